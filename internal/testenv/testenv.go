@@ -1,0 +1,36 @@
+// Package testenv decides what a test does when the machine lacks something.
+package testenv
+
+import (
+	"os"
+	"os/exec"
+	"testing"
+)
+
+// Missing skips the test with a reason. Under CI=true, where everything must
+// be present, it fails the test instead.
+func Missing(tb testing.TB, format string, args ...any) {
+	tb.Helper()
+	if os.Getenv("CI") == "true" {
+		tb.Fatalf(format, args...)
+	}
+	tb.Skipf(format, args...)
+}
+
+// Program returns the path of a program that the test needs.
+func Program(tb testing.TB, name string) string {
+	tb.Helper()
+	path, err := exec.LookPath(name)
+	if err != nil {
+		Missing(tb, "needs %s on the PATH", name)
+	}
+	return path
+}
+
+// Root stops a test that needs root when it has none.
+func Root(tb testing.TB) {
+	tb.Helper()
+	if os.Geteuid() != 0 {
+		Missing(tb, "needs root")
+	}
+}
