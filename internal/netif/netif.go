@@ -1,0 +1,203 @@
+// Package netif chooses the network interfaces and ports that a rank uses.
+// It never resolves a name: addresses come from interfaces and routes.
+package netif
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/weftccl/weft/transport"
+)
+
+// defaultMbps stands in for a speed that the driver does not report.
+const defaultMbps = 10_000
+
+// Options narrow the choice.
+type Options struct {
+	// Ifname is WEFT_SOCKET_IFNAME: a comma list of name prefixes. A leading ^
+	// excludes them, and a leading = (after any ^) makes them whole names.
+	Ifname string
+
+	// Loopback keeps the job on the loopback interface.
+	Loopback bool
+
+	// Toward, if valid, puts first the interface that routes to this address.
+	Toward netip.Addr
+}
+
+// Interface is one network interface, with the verdict on it.
+type Interface struct {
+	Name  string
+	Index int
+
+	// Addrs holds IPv4 before IPv6. Link-local addresses are listed only where
+	// there is no other; see Addr.
+	Addrs []netip.Prefix
+
+	Loopback bool
+	Mbps     int
+	Assumed  bool   // Mbps is a default, not a reading
+	PCIPath  string // sysfs folder of its PCI function, if it has one
+
+	Used   bool
+	Reason string // why it is used or passed over
+
+	up, carrier, routes bool
+}
+
+// Addr returns Addrs[i] ready to bind: a link-local IPv6 address gets its zone.
+func (f *Interface) Addr(i int) netip.Addr {
+	addr := f.Addrs[i].Addr()
+	if addr.Is6() && addr.IsLinkLocalUnicast() {
+		return addr.WithZone(f.Name)
+	}
+	return addr
+}
+
+// Choose lists every interface, best first. Without an error at least one is
+// Used, and loopback is Used only where no other is. If Ifname is malformed or
+// selects nothing usable, the error is a *transport.SettingError.
+func Choose(opts Options) ([]Interface, error) {
+	all, err := list(opts.Toward)
+	if err != nil {
+		return nil, fmt.Errorf("listing network interfaces: %w", err)
+	}
+	return choose(all, opts)
+}
+
+// A tier is used only if no better one has a member.
+type tier int
+
+const (
+	routable tier = iota
+	hostBridge
+	linkLocal
+	loopback
+	unusable
+)
+
+func choose(all []Interface, opts Options) ([]Interface, error) {
+	names, err := parseFilter(opts.Ifname)
+	if err != nil {
+		return nil, ifnameError(opts, err)
+	}
+	tiers := make(map[string]tier, len(all))
+	best := unusable
+	for i := range all {
+		f := &all[i]
+		f.Addrs = usableAddrs(f.Addrs)
+		if f.Mbps <= 0 || f.Mbps == 1<<16-1 {
+			f.Mbps, f.Assumed = defaultMbps, true
+		}
+		tiers[f.Name], f.Reason = classify(f, names)
+		best = min(best, tiers[f.Name])
+	}
+	// A job on loopback honours a filter that was meant for other jobs, such as
+	// "eth0" or "^lo", by not using the network at all.
+	if best == unusable && (!opts.Loopback || names.selects()) {
+		return nil, nothingUsable(all, opts)
+	}
+	for i := range all {
+		f := &all[i]
+		switch t := tiers[f.Name]; {
+		case opts.Loopback && f.Loopback && f.up && len(f.Addrs) > 0:
+			f.Used, f.Reason = true, "the job is on loopback"
+		case t == unusable:
+		case opts.Loopback:
+			f.Reason = "the job is on loopback"
+		case t == best:
+			f.Used = true
+		default:
+			f.Reason += ", and a better interface is up"
+		}
+	}
+	slices.SortStableFunc(all, func(a, b Interface) int {
+		return cmp.Or(
+			trueFirst(a.Used, b.Used),
+			cmp.Compare(tiers[a.Name], tiers[b.Name]),
+			trueFirst(a.routes, b.routes),
+			trueFirst(a.PCIPath != "", b.PCIPath != ""),
+			cmp.Compare(b.Mbps, a.Mbps),
+			cmp.Compare(a.Name, b.Name))
+	})
+	if len(all) == 0 || !all[0].Used {
+		return nil, errors.New("the loopback interface is down; bring it up with `ip link set lo up`")
+	}
+	return all, nil
+}
+
+func classify(f *Interface, names filter) (tier, string) {
+	switch {
+	case !names.admits(f.Name):
+		return unusable, "not selected by the interface setting"
+	case !f.up:
+		return unusable, "down"
+	case !f.carrier:
+		return unusable, "no carrier"
+	case len(f.Addrs) == 0:
+		return unusable, "no address"
+	case f.Loopback:
+		return loopback, "reaches only this host"
+	case f.routes:
+		return routable, "routes to the rendezvous"
+	case f.Addrs[0].Addr().IsLinkLocalUnicast():
+		return linkLocal, "has only a link-local address"
+	case names.selects():
+		return routable, "selected by the interface setting"
+	case isHostBridge(f.Name):
+		return hostBridge, "serves this host's containers or guests"
+	}
+	return routable, "up, with a routable address"
+}
+
+// isHostBridge knows the names that container and VM managers give the
+// interfaces they make, which often have the same address on every host.
+func isHostBridge(name string) bool {
+	return slices.ContainsFunc(
+		[]string{"docker", "virbr", "podman", "lxcbr", "lxdbr", "cni", "kube-ipvs", "nodelocaldns"},
+		func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+}
+
+func usableAddrs(addrs []netip.Prefix) []netip.Prefix {
+	addrs = slices.Clone(addrs)
+	isLocal := func(p netip.Prefix) bool { return p.Addr().IsLinkLocalUnicast() }
+	if slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return !isLocal(p) }) {
+		addrs = slices.DeleteFunc(addrs, isLocal)
+	}
+	// Hosts put service addresses on lo, and those are reachable from outside.
+	if slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return p.Addr().IsLoopback() }) {
+		addrs = slices.DeleteFunc(addrs, func(p netip.Prefix) bool { return !p.Addr().IsLoopback() })
+	}
+	slices.SortStableFunc(addrs, func(a, b netip.Prefix) int { return trueFirst(a.Addr().Is4(), b.Addr().Is4()) })
+	return addrs
+}
+
+func trueFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
+		return -1
+	}
+	return 1
+}
+
+func nothingUsable(all []Interface, opts Options) error {
+	found := make([]string, len(all))
+	for i, f := range all {
+		found[i] = fmt.Sprintf("%s (%s)", f.Name, f.Reason)
+	}
+	have := strings.Join(found, ", ")
+	if strings.TrimSpace(opts.Ifname) == "" {
+		return fmt.Errorf("no usable network interface; bring one up and give it an address: %s", have)
+	}
+	return ifnameError(opts, fmt.Errorf("selects no usable interface; name one that is up, or unset it: %s", have))
+}
+
+func ifnameError(opts Options, err error) error {
+	return &transport.SettingError{Name: "WEFT_SOCKET_IFNAME", Value: opts.Ifname, Err: err}
+}
