@@ -1,0 +1,3 @@
+package reduce
+
+func usable() []*assembly { return []*assembly{nil} }

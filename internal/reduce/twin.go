@@ -1,0 +1,168 @@
+package reduce
+
+import (
+	"math"
+	"unsafe"
+)
+
+// The Go twins define the results. They also serve processors that have no
+// assembly, and finish the elements that the assembly for Mean leaves.
+
+type integer interface {
+	int8 | uint8 | int16 | uint16 | int32 | uint32 | int64 | uint64
+}
+
+type float interface{ float32 | float64 }
+
+// A format moves elements between memory and T, the type they are computed in.
+type format[T integer | float] struct {
+	size    int
+	load    func(p unsafe.Pointer) T
+	store   func(p unsafe.Pointer, v T)
+	largest T // of the floats only
+}
+
+func twin(t Type, op Op) *Kernel {
+	switch t {
+	case Int8:
+		return native[int8]().kernel(op)
+	case Uint8:
+		return native[uint8]().kernel(op)
+	case Int16:
+		return native[int16]().kernel(op)
+	case Uint16:
+		return native[uint16]().kernel(op)
+	case Int32:
+		return native[int32]().kernel(op)
+	case Uint32:
+		return native[uint32]().kernel(op)
+	case Int64:
+		return native[int64]().kernel(op)
+	case Uint64:
+		return native[uint64]().kernel(op)
+	case Float16:
+		return floatKernel(half(FromFloat16, ToFloat16), op, maxFloat16, storedNaN32)
+	case BFloat16:
+		return floatKernel(half(FromBFloat16, ToBFloat16), op, maxBFloat16, storedNaN32)
+	case Float32:
+		return floatKernel(native[float32](), op, math.MaxFloat32, storedNaN32)
+	default:
+		return floatKernel(native[float64](), op, math.MaxFloat64, storedNaN64)
+	}
+}
+
+var (
+	storedNaN32 = math.Float32frombits(math.MaxInt32)
+	storedNaN64 = math.Float64frombits(math.MaxInt64)
+)
+
+func native[T integer | float]() format[T] {
+	return format[T]{
+		size:  int(unsafe.Sizeof(T(0))),
+		load:  func(p unsafe.Pointer) T { return *(*T)(p) },
+		store: func(p unsafe.Pointer, v T) { *(*T)(p) = v },
+	}
+}
+
+func half(widen func(uint16) float32, narrow func(float32) uint16) format[float32] {
+	return format[float32]{
+		size:  2,
+		load:  func(p unsafe.Pointer) float32 { return widen(*(*uint16)(p)) },
+		store: func(p unsafe.Pointer, v float32) { *(*uint16)(p) = narrow(v) },
+	}
+}
+
+func floatKernel[T float](f format[T], op Op, largest, nan T) *Kernel {
+	store := f.store
+	f.largest = largest
+	f.store = func(p unsafe.Pointer, v T) {
+		if math.IsNaN(float64(v)) {
+			v = nan
+		}
+		store(p, v)
+	}
+	k := f.kernel(op)
+	k.exact = func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, from, to int) {
+		for at := from; at < to; at += f.size {
+			f.put(dst, out, at, meanAt(&f, srcs, weights, divisor, at))
+		}
+	}
+	return k
+}
+
+func (f format[T]) kernel(op Op) *Kernel {
+	fold := func(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, _ bool) {
+		for at := from; at < to; at += f.size {
+			v := apply(op, f.load(unsafe.Add(a, at)), f.load(unsafe.Add(b, at)))
+			for _, src := range more {
+				v = apply(op, v, f.load(unsafe.Add(src, at)))
+			}
+			f.put(dst, out, at, v)
+		}
+	}
+	return &Kernel{
+		Pair: func(dst, a, b unsafe.Pointer, bytes int) { fold(nil, dst, a, b, nil, 0, bytes, false) },
+		fold: fold,
+		size: f.size,
+	}
+}
+
+func (f *format[T]) put(dst, out unsafe.Pointer, at int, v T) {
+	f.store(unsafe.Add(out, at), v)
+	if dst != nil {
+		f.store(unsafe.Add(dst, at), v)
+	}
+}
+
+func apply[T integer | float](op Op, a, b T) T {
+	switch op {
+	case Sum:
+		return a + b
+	case Prod:
+		return a * b
+	case Min:
+		return min(a, b)
+	default:
+		return max(a, b)
+	}
+}
+
+func meanAt[T float](f *format[T], srcs []unsafe.Pointer, weights []float64, divisor float64, at int) T {
+	v, _ := weighted(f, srcs, weights, 1, at)
+	if v /= T(divisor); -f.largest <= v && v <= f.largest {
+		return v
+	}
+	// The scaled weights add up to about a half at most, so only an infinite
+	// operand can make this sum infinite.
+	_, exp := math.Frexp(divisor)
+	scale := math.Ldexp(1, -exp-1)
+	v, finite := weighted(f, srcs, weights, scale, at)
+	v /= T(divisor * scale)
+	if finite {
+		v = max(-f.largest, min(v, f.largest))
+	}
+	return v
+}
+
+// weighted returns the weighted sum of one element, and whether all of its
+// operands are finite.
+func weighted[T float](f *format[T], srcs []unsafe.Pointer, weights []float64, scale float64, at int) (sum T, finite bool) {
+	sum, finite = T(math.Copysign(0, -1)), true // +0 would turn a sum of -0 into +0
+	for i, src := range srcs {
+		w, x := scale, f.load(unsafe.Add(src, at))
+		if weights != nil {
+			w *= weights[i]
+		}
+		finite = finite && -f.largest <= x && x <= f.largest
+		sum += T(T(w) * x) // the conversion forbids a fused multiply-add
+	}
+	return sum, finite
+}
+
+func copyTwin(dst, out, src unsafe.Pointer, from, to int, _ bool) {
+	data := unsafe.Slice((*byte)(src), to)[from:]
+	copy(unsafe.Slice((*byte)(out), to)[from:], data)
+	if dst != nil {
+		copy(unsafe.Slice((*byte)(dst), to)[from:], data)
+	}
+}

@@ -1,0 +1,73 @@
+package reduce
+
+import "strconv"
+
+// Type is an element type. The values appear on the wire and in the C ABI.
+type Type uint8
+
+// The element types.
+const (
+	Int8 Type = iota
+	Uint8
+	Int16
+	Uint16
+	Int32
+	Uint32
+	Int64
+	Uint64
+	Float16
+	BFloat16
+	Float32
+	Float64
+
+	numTypes = iota
+)
+
+var (
+	typeSizes = [numTypes]uint8{1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8}
+	typeNames = [numTypes]string{
+		"int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64",
+		"float16", "bfloat16", "float32", "float64",
+	}
+)
+
+// Size returns the bytes in one element, or 0 for an unknown type.
+func (t Type) Size() int {
+	if t >= numTypes {
+		return 0
+	}
+	return int(typeSizes[t])
+}
+
+// IsFloat reports whether t is one of the four floating-point types.
+func (t Type) IsFloat() bool { return Float16 <= t && t <= Float64 }
+
+func (t Type) String() string {
+	if t >= numTypes {
+		return "type(" + strconv.Itoa(int(t)) + ")"
+	}
+	return typeNames[t]
+}
+
+// Op is a reduction. The values appear on the wire and in the C ABI.
+type Op uint8
+
+// The reductions.
+const (
+	Sum Op = iota
+	Prod
+	Min
+	Max
+	Avg
+
+	numOps = iota
+)
+
+var opNames = [numOps]string{"sum", "prod", "min", "max", "avg"}
+
+func (op Op) String() string {
+	if op >= numOps {
+		return "op(" + strconv.Itoa(int(op)) + ")"
+	}
+	return opNames[op]
+}
