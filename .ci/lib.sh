@@ -1,0 +1,52 @@
+# shellcheck shell=bash
+# Helpers for .ci/run, test.sh and the scripts in .ci/setup.d.
+
+# Where tools that are not the system's go. Tests and benchmarks look here too.
+export WEFT_TOOLS=${WEFT_TOOLS:-$HOME/.cache/weft}
+
+# step NAME CMD...: run a command under a heading, and say how long it took.
+step() {
+	local name=$1 start=$SECONDS
+	shift
+	echo "=== $name"
+	"$@"
+	echo "--- $name: $((SECONDS - start)) s"
+}
+
+as_root() {
+	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# apt_install PKG...: install the Debian packages that are missing.
+apt_install() {
+	local pkg missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600)
+	for pkg; do
+		[ "$(dpkg-query -W -f '${db:Status-Status}' "$pkg" 2>/dev/null)" = installed ] || missing+=("$pkg")
+	done
+	[ ${#missing[@]} -gt 0 ] || return 0
+	if [ -z "${apt_updated:-}" ]; then
+		as_root "${apt[@]}" update
+		apt_updated=1
+	fi
+	as_root "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# conda_env NAME PKG...: make $WEFT_TOOLS/NAME hold these conda-forge packages.
+conda_env() {
+	local prefix=$WEFT_TOOLS/$1 verb=create
+	shift
+	local stamp=$prefix/.weft-packages
+	if grep -qxF -- "$*" "$stamp" 2>/dev/null; then return 0; fi
+	if ! command -v micromamba >/dev/null; then
+		echo "micromamba is needed to install $* from conda-forge: put it on the PATH" >&2
+		return 1
+	fi
+	if [ -d "$prefix/conda-meta" ]; then verb=install; fi
+	micromamba "$verb" -q -y -p "$prefix" -c conda-forge "$@" >/dev/null
+	echo "$*" >>"$stamp"
+}
+
+# modules: print the folder of each Go module in the repository.
+modules() {
+	git ls-files -co --exclude-standard -- go.mod '*/go.mod' | grep -v testdata/ | xargs -n1 dirname
+}
