@@ -20,6 +20,8 @@ package reduce
 
 import "unsafe"
 
+//go:generate go run ./gen
+
 // Kernel is one reduction of one element type.
 type Kernel struct {
 	// Pair stores a op b in dst.
@@ -47,7 +49,7 @@ type meanTwin func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []flo
 const (
 	cacheLine = 64
 	// meanBlock is the most that a meanFunc gives up on at once.
-	meanBlock = 256
+	meanBlock = 128
 )
 
 // For returns the kernel for a type and a reduction, or nil if either is

@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+# Runs the NEON kernels on other processors.
+apt_install qemu-user

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Holds the NEON kernels to their Go twins, under emulation.
+set -euo pipefail
+
+if [ "$(go env GOHOSTARCH)" = arm64 ]; then
+	exit 0 # go test has run them
+fi
+if ! command -v qemu-aarch64 >/dev/null; then
+	echo "skipping the NEON kernels: needs qemu-aarch64 (package qemu-user)"
+	[ "${CI:-}" != true ]
+	exit
+fi
+GOARCH=arm64 CGO_ENABLED=0 go vet ./internal/reduce
+GOARCH=arm64 CGO_ENABLED=0 go test -exec 'qemu-aarch64 -cpu cortex-a53' ./internal/reduce
