@@ -1,0 +1,288 @@
+//go:build linux && (amd64 || arm64) && !nodlopen
+
+package ncclnet
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/transport"
+)
+
+// A message is cut into fragments of one slot each. A fragment starts with the
+// message's tag and length, since a plugin reports neither.
+const (
+	headerSize  = 16
+	slotSize    = 128 << 10
+	minSlotSize = transport.EagerLimit + headerSize
+
+	// goodbye stands for the length in the fragments that end a direction. Their
+	// tag counts the fragments that have reached the closing end. A whole ring of
+	// them is sent, so that every posted receive completes: plugins cannot
+	// cancel one, and some take a close with open requests for a fault.
+	goodbye = math.MaxUint64
+
+	// closeGrace bounds the wait for the goodbyes of a peer that may be dead.
+	closeGrace = 250 * time.Millisecond
+
+	never = math.MaxUint64 >> 1 // a fragment number that is not reached
+)
+
+// A conn copies messages through two rings of registered memory. Receives are
+// always posted, so short sends finish early and the plugin never sees, or has
+// to register, the caller's memory.
+type conn struct {
+	endpoint    *endpoint
+	plugin      *plugin
+	peer        string
+	devices     []int // one for each lane
+	memory      []byte
+	peerHandles []byte
+	traffic     []struct{ sent, received atomic.Uint64 }
+
+	mu     sync.Mutex // between the driver and the endpoint's tender
+	closed bool
+
+	out             ring
+	sends           transport.Queue
+	sendOffset      int
+	staged, retired uint64               // fragments filled, and reported to the driver
+	ends            []*transport.Request // by slot: the send that ends there
+	goodbyeFrom     uint64
+
+	in              ring
+	recvs           transport.Queue
+	recvOffset      uint64
+	checked, taken  uint64 // fragments found sound, and copied out
+	peerGoodbyeFrom uint64
+	peerGot         uint64
+}
+
+func newConn(e *endpoint, peer string, devices []int, slotSize int) (*conn, error) {
+	slots := max(8, 4*len(devices))
+	page := unix.Getpagesize()
+	ringSize := slots * slotSize
+	ringSpace := (ringSize + page - 1) / page * page // some plugins register whole pages only
+	memory, err := unix.Mmap(-1, 0, 2*ringSpace+page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, fmt.Errorf("mapping buffers for the plugin: %w", err)
+	}
+	return &conn{
+		endpoint: e, plugin: e.plugin, peer: peer, devices: devices, memory: memory,
+		out:         newRing(e.plugin, true, memory[:ringSize], slotSize, len(devices)),
+		in:          newRing(e.plugin, false, memory[ringSpace:][:ringSize], slotSize, len(devices)),
+		peerHandles: memory[2*ringSpace:][:len(devices)*handleSize],
+		ends:        make([]*transport.Request, slots),
+		traffic:     make([]struct{ sent, received atomic.Uint64 }, len(devices)),
+		goodbyeFrom: never, peerGoodbyeFrom: never,
+	}, nil
+}
+
+func (c *conn) Send(r *transport.Request) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.sends.Push(r)
+	if !c.closed {
+		c.stage()
+	}
+}
+
+func (c *conn) Recv(r *transport.Request) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.recvs.Push(r)
+}
+
+func (c *conn) Poll() (moved bool, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return false, net.ErrClosed
+	}
+	moved = c.advance()
+	moved = c.retire() || moved
+	moved = c.stage() || moved
+	moved = c.deliver() || moved
+	if moved {
+		return true, nil
+	}
+	return false, c.failure()
+}
+
+// Arm has nothing to offer: a plugin shows no descriptor.
+func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) { return watch, false }
+
+// advance works the plugin, and touches no request of the driver's.
+func (c *conn) advance() (moved bool) {
+	c.in.post(min(c.taken, c.peerGoodbyeFrom) + c.in.size())
+	moved = c.in.collect()
+	c.check()
+	if c.peerGoodbyeFrom != never {
+		c.sayGoodbye()
+	}
+	c.out.post(c.staged)
+	return c.out.collect() || moved
+}
+
+// stage copies queued sends into free slots.
+func (c *conn) stage() (moved bool) {
+	for r := c.sends.Front(); r != nil && c.staged < c.retired+c.out.size() && c.goodbyeFrom == never; r = c.sends.Front() {
+		s := c.out.slot(c.staged)
+		n := copy(s.buf[headerSize:], r.Buf[c.sendOffset:])
+		s.seal(r.Tag, uint64(len(r.Buf)), n)
+		c.traffic[c.staged%uint64(len(c.traffic))].sent.Add(uint64(n))
+		if c.sendOffset += n; c.sendOffset == len(r.Buf) {
+			c.ends[c.staged%c.out.size()], c.sendOffset = c.sends.Pop(), 0
+		}
+		c.staged++
+		c.out.post(c.staged)
+		moved = true
+	}
+	return moved
+}
+
+// retire finishes the sends that the plugin, or a closing peer, has confirmed.
+func (c *conn) retire() (moved bool) {
+	for ; c.retired < min(max(c.out.finished, c.peerGot), c.goodbyeFrom); c.retired++ {
+		if end := &c.ends[c.retired%c.out.size()]; *end != nil {
+			(*end).Done, *end = true, nil
+		}
+		moved = true
+	}
+	return moved
+}
+
+// check looks over the fragments that have arrived, up to the first goodbye.
+func (c *conn) check() {
+	for ; c.checked < c.in.finished && c.peerGoodbyeFrom == never; c.checked++ {
+		s := c.in.slot(c.checked)
+		if s.size < headerSize || s.size > len(s.buf) {
+			c.in.err = fmt.Errorf("the plugin %s delivered a fragment of %d bytes", c.plugin.file, s.size)
+			return
+		}
+		if tag, length := s.header(); length == goodbye {
+			c.peerGoodbyeFrom, c.peerGot = c.checked, min(tag, c.out.posted)
+			c.sayGoodbye()
+			return
+		}
+	}
+}
+
+// deliver copies fragments into the queued receives.
+func (c *conn) deliver() (moved bool) {
+	for r := c.recvs.Front(); r != nil && c.taken < c.checked; r = c.recvs.Front() {
+		s := c.in.slot(c.taken)
+		tag, length := s.header()
+		payload := s.buf[headerSize:s.size]
+		end := c.recvOffset + uint64(len(payload))
+		if length > math.MaxInt || end > length || end < length && s.size < len(s.buf) {
+			c.in.err = fmt.Errorf("the plugin %s delivered %d bytes of a message of %d", c.plugin.file, end, length)
+			break
+		}
+		if length <= uint64(len(r.Buf)) {
+			copy(r.Buf[c.recvOffset:], payload)
+		}
+		c.traffic[c.taken%uint64(len(c.traffic))].received.Add(uint64(len(payload)))
+		if c.recvOffset = end; end == length {
+			c.recvs.Pop()
+			r.Tag, r.N, r.Done, c.recvOffset = tag, int(length), true, 0
+		}
+		c.taken++
+		moved = true
+	}
+	if moved {
+		c.in.post(min(c.taken, c.peerGoodbyeFrom) + c.in.size())
+	}
+	return moved
+}
+
+// failure says why an open request will never finish, if that is so.
+func (c *conn) failure() error {
+	var err error
+	sending := c.sends.Front() != nil || c.retired < min(c.staged, c.goodbyeFrom)
+	switch {
+	case !sending && c.recvs.Front() == nil:
+	case c.peerGoodbyeFrom != never:
+		return fmt.Errorf("%s closed the connection", c.peer)
+	case sending:
+		err = cmp.Or(c.out.err, c.in.err)
+	default:
+		err = c.in.err
+	}
+	if err != nil {
+		return fmt.Errorf("connection to %s: %w", c.peer, err)
+	}
+	return nil
+}
+
+// sayGoodbye ends the outward direction, as far as there are free slots.
+func (c *conn) sayGoodbye() {
+	c.goodbyeFrom = min(c.goodbyeFrom, c.staged)
+	for ; c.staged < min(c.goodbyeFrom, c.out.finished)+c.out.size(); c.staged++ {
+		c.out.slot(c.staged).seal(c.checked, goodbye, 0)
+	}
+}
+
+// tend keeps receives posted and answers a goodbye while the driver is away.
+func (c *conn) tend() {
+	if c.mu.TryLock() {
+		defer c.mu.Unlock()
+		for !c.closed && c.advance() {
+		}
+	}
+}
+
+func (c *conn) Close(ctx context.Context) error {
+	c.endpoint.forget(c)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return nil
+	}
+	c.closed = true
+	ctx, cancel := context.WithTimeout(ctx, closeGrace)
+	defer cancel()
+	// Sends that are Done are the plugin's to deliver, so giving up loses nothing.
+	_ = retry(ctx, func() (bool, error) {
+		c.sayGoodbye()
+		c.advance()
+		c.taken = c.checked
+		return c.out.finished == c.goodbyeFrom+c.out.size() && c.in.finished == c.peerGoodbyeFrom+c.in.size(), cmp.Or(c.out.err, c.in.err)
+	})
+	return c.release()
+}
+
+func (c *conn) release() error {
+	if err := errors.Join(c.out.close(), c.in.close()); err != nil {
+		return err // the plugin may still write to the memory, so it stays
+	}
+	return unix.Munmap(c.memory)
+}
+
+func (c *conn) Traffic() []transport.Traffic {
+	all := make([]transport.Traffic, len(c.devices))
+	for i, device := range c.devices {
+		all[i] = transport.Traffic{Device: c.endpoint.devices[device].Name, Sent: c.traffic[i].sent.Load(), Received: c.traffic[i].received.Load()}
+	}
+	return all
+}
+
+func (s *slot) seal(tag, length uint64, payload int) {
+	binary.LittleEndian.PutUint64(s.buf, tag)
+	binary.LittleEndian.PutUint64(s.buf[8:], length)
+	s.size = headerSize + payload
+}
+
+func (s *slot) header() (tag, length uint64) {
+	return binary.LittleEndian.Uint64(s.buf), binary.LittleEndian.Uint64(s.buf[8:])
+}

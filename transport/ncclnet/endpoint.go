@@ -1,0 +1,162 @@
+//go:build linux && (amd64 || arm64) && !nodlopen
+
+package ncclnet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/weftccl/weft/transport"
+)
+
+const (
+	assumedGBs = 1.25 // 10 Gbit/s, for a device that gives no speed
+
+	// A plugin moves only when it is called, and offers nothing to sleep on. So
+	// connections that nobody polls are tended at this interval.
+	tendInterval = 10 * time.Millisecond
+)
+
+type endpoint struct {
+	options Options
+	plugin  *plugin
+	devices []transport.Device
+	near    []int  // the plugin's numbers for the devices that carry traffic
+	maxSlot uint32 // the longest message that all of those take
+
+	mu      sync.Mutex
+	conns   map[*conn]bool
+	tending bool
+	tender  sync.WaitGroup
+	stop    func() error
+}
+
+func (h host) Open(_ context.Context, env transport.Env) (transport.Endpoint, error) {
+	file, err := h.options.Find(env.Log)
+	if err != nil {
+		return nil, err
+	}
+	pluginLog.to.Store(env.Log)
+	if h.options.Plugin == "" {
+		pluginLog.probing.Add(1)
+		defer pluginLog.probing.Add(-1)
+	}
+	lib, err := load(file)
+	if err != nil {
+		return nil, h.options.blame(err)
+	}
+	p, err := lib.start()
+	if err != nil {
+		return nil, h.options.blame(err)
+	}
+	e := &endpoint{options: h.options, plugin: p, maxSlot: slotSize, conns: map[*conn]bool{}, stop: sync.OnceValue(p.stop)}
+	if err := e.findDevices(env); err != nil {
+		return nil, h.options.blame(errors.Join(err, e.stop()))
+	}
+	env.Log.Info("loaded an NCCL net plugin", "name", p.name, "file", file, "version", p.version)
+	return e, nil
+}
+
+func (e *endpoint) findDevices(env transport.Env) error {
+	all, err := e.plugin.devices()
+	if err != nil {
+		return err
+	}
+	var usable []transport.Device
+	var numbers []int
+	for i, props := range all {
+		d := e.describe(i, props)
+		e.devices = append(e.devices, d)
+		if d.Used {
+			usable, numbers = append(usable, d), append(numbers, i)
+		}
+	}
+	if usable == nil {
+		return fmt.Errorf("the plugin %s has no usable device: %s %s", e.plugin.file, e.devices[0].Name, e.devices[0].Reason)
+	}
+	env.Place(usable)
+	for i, number := range numbers {
+		e.devices[number] = usable[i]
+		if usable[i].Near {
+			e.near = append(e.near, number)
+		}
+	}
+	if e.near == nil {
+		e.near = numbers
+	}
+	for _, number := range e.near {
+		if limit := all[number].maxMessage; limit != 0 {
+			e.maxSlot = uint32(min(uint64(e.maxSlot), limit))
+		}
+	}
+	return nil
+}
+
+func (e *endpoint) describe(number int, props properties) transport.Device {
+	d := transport.Device{
+		Name: props.name, Port: max(props.port, 0), PCIPath: props.pciPath, GBs: float64(props.mbps) / 8000,
+		Details: map[string]any{"plugin": e.plugin.name, "plugin_file": e.plugin.file, "plugin_version": e.plugin.version},
+	}
+	if d.Name == "" {
+		d.Name = fmt.Sprintf("%s%d", e.plugin.name, number)
+	}
+	if props.mbps <= 0 {
+		d.GBs, d.Assumed = assumedGBs, true
+	}
+	switch {
+	case !props.hostMemory:
+		d.Reason = "works only with a GPU"
+	case props.maxMessage != 0 && props.maxMessage < minSlotSize:
+		d.Reason = fmt.Sprintf("takes only %d bytes a message, and weft needs %d", props.maxMessage, minSlotSize)
+	default:
+		d.Used, d.Reason = true, fmt.Sprintf("offered by the plugin %s (%s)", e.plugin.name, e.plugin.file)
+	}
+	return d
+}
+
+func (e *endpoint) Devices() []transport.Device { return slices.Clone(e.devices) }
+
+func (e *endpoint) Close() error {
+	e.mu.Lock()
+	clear(e.conns)
+	e.mu.Unlock()
+	e.tender.Wait()
+	return e.stop()
+}
+
+func (e *endpoint) adopt(c *conn) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.conns[c] = true
+	if !e.tending {
+		e.tending = true
+		e.tender.Go(e.tend)
+	}
+}
+
+func (e *endpoint) forget(c *conn) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.conns, c)
+}
+
+// tend runs while there are connections.
+func (e *endpoint) tend() {
+	for {
+		time.Sleep(tendInterval)
+		e.mu.Lock()
+		for c := range e.conns {
+			c.tend()
+		}
+		e.tending = len(e.conns) > 0
+		done := !e.tending
+		e.mu.Unlock()
+		if done {
+			return
+		}
+	}
+}

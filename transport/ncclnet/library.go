@@ -1,0 +1,178 @@
+//go:build linux && (amd64 || arm64) && !nodlopen
+
+package ncclnet
+
+import (
+	"fmt"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	oldestVersion = 8
+	newestVersion = 12
+)
+
+// An entry is a word of the plugin's table. All versions share this order.
+type entry int
+
+const (
+	entryName entry = iota
+	entryInit
+	entryDevices
+	entryGetProperties
+	entryListen
+	entryConnect
+	entryAccept
+	entryRegMr
+	_ // regMrDmaBuf
+	entryDeregMr
+	entryIsend
+	entryIrecv
+	_ // iflush
+	entryTest
+	entryCloseSend
+	entryCloseRecv
+	entryCloseListen
+	_             // getDeviceMr
+	_             // irecvConsumed
+	_             // makeVDevice, from version 9
+	entryFinalize // from version 11
+)
+
+var entryNames = [...]string{
+	entryInit: "init", entryDevices: "devices", entryGetProperties: "getProperties",
+	entryListen: "listen", entryConnect: "connect", entryAccept: "accept",
+	entryRegMr: "regMr", entryDeregMr: "deregMr", entryIsend: "isend", entryIrecv: "irecv",
+	entryTest: "test", entryCloseSend: "closeSend", entryCloseRecv: "closeRecv",
+	entryCloseListen: "closeListen", entryFinalize: "finalize",
+}
+
+var resultNames = [...]string{
+	1: "a CUDA error", 2: "a system error", 3: "an internal error", 4: "an invalid argument",
+	5: "invalid usage", 6: "a remote error", 7: `"in progress"`, 8: "a timeout",
+}
+
+// A library is a loaded plugin. It is never unloaded, since a plugin may keep
+// threads, and before version 11 has no way to be shut down.
+type library struct {
+	file    string
+	version int
+	table   unsafe.Pointer
+
+	// mu covers every call and the scratch below. Plugins may share state
+	// between connections without a lock, as NCCL drives them from one thread.
+	mu      sync.Mutex
+	args    [8]uintptr
+	in, out [4]uintptr // arguments passed by address, and results
+
+	// Before version 11, init runs once in a process.
+	started  bool
+	startErr error
+}
+
+var libraries = struct {
+	sync.Mutex
+	byHandle map[uintptr]*library
+}{byHandle: map[uintptr]*library{}}
+
+// load opens file and finds its newest table.
+func load(file string) (*library, error) {
+	libraries.Lock()
+	defer libraries.Unlock()
+	runtime.LockOSThread() // the loader keeps its error text for each thread
+	defer runtime.UnlockOSThread()
+	handle, err := purego.Dlopen(file, purego.RTLD_NOW|purego.RTLD_LOCAL)
+	if err != nil {
+		return nil, fmt.Errorf("cannot load the plugin %s: %w", file, err)
+	}
+	if l := libraries.byHandle[handle]; l != nil {
+		return l, nil
+	}
+	var other string
+	for version := newestVersion + 8; version >= 2; version-- {
+		table, err := purego.Dlsym(handle, fmt.Sprintf("ncclNetPlugin_v%d", version))
+		if err != nil {
+			continue
+		}
+		if version < oldestVersion || version > newestVersion {
+			other = fmt.Sprintf(", only version %d", version)
+			continue
+		}
+		l := &library{file: file, version: version, table: pointer(table)}
+		libraries.byHandle[handle] = l
+		return l, nil
+	}
+	return nil, fmt.Errorf("%s exports no ncclNetPlugin_v%d to _v%d%s; use a plugin built for NCCL 2.20 to 2.30",
+		file, oldestVersion, newestVersion, other)
+}
+
+// word reads the table afresh each time: a plugin may fill it during init.
+func (l *library) word(e entry) uintptr {
+	return *(*uintptr)(unsafe.Add(l.table, uintptr(e)*unsafe.Sizeof(uintptr(0))))
+}
+
+// call runs one entry, with l.mu held. Addresses among args must be of memory
+// that cannot move: the heap or a mapping, never a goroutine's stack.
+func (l *library) call(e entry, args ...uintptr) error {
+	fn := l.word(e)
+	if fn == 0 {
+		return fmt.Errorf("the plugin %s has no %s function", l.file, entryNames[e])
+	}
+	l.out = [4]uintptr{}
+	n := copy(l.args[:], args)
+	warnings := pluginLog.warnings.Load()
+	result, _, _ := purego.SyscallN(fn, l.args[:n]...)
+	code := uint32(result)
+	if code == 0 {
+		return nil
+	}
+	what := fmt.Sprintf("code %d", int32(code))
+	if int(code) < len(resultNames) {
+		what = resultNames[code]
+	}
+	if pluginLog.warnings.Load() != warnings {
+		what += ": " + *pluginLog.lastWarning.Load()
+	}
+	return fmt.Errorf("%s of the plugin %s failed with %s", entryNames[e], l.file, what)
+}
+
+// loaderFolders asks the dynamic loader where it looks: the program's run
+// path and the system's folders.
+func loaderFolders() []string {
+	const searchInfo, searchInfoSize = 4, 5 // requests of dlinfo(3)
+	dlinfo, err := purego.Dlsym(purego.RTLD_DEFAULT, "dlinfo")
+	if err != nil {
+		return nil
+	}
+	program, err := purego.Dlopen("", purego.RTLD_LAZY)
+	if err != nil {
+		return nil
+	}
+	// The answer is its size, a count, and two words for each folder.
+	info := make([]uintptr, 4)
+	if r, _, _ := purego.SyscallN(dlinfo, program, searchInfoSize, uintptr(unsafe.Pointer(&info[0]))); int32(r) != 0 {
+		return nil
+	}
+	info = append(info, make([]uintptr, info[0]/8)...)
+	if r, _, _ := purego.SyscallN(dlinfo, program, searchInfo, uintptr(unsafe.Pointer(&info[0]))); int32(r) != 0 {
+		return nil
+	}
+	text := unsafe.Pointer(&info[0])
+	dirs := make([]string, uint32(info[1]))
+	for i := range dirs {
+		dirs[i] = unix.BytePtrToString((*byte)(unsafe.Add(text, info[2+2*i]-uintptr(text))))
+	}
+	return dirs
+}
+
+// pointer turns the address of C memory into a pointer.
+func pointer(address uintptr) unsafe.Pointer { return *(*unsafe.Pointer)(unsafe.Pointer(&address)) }
+
+func address[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
+
+func goString(address uintptr) string { return unix.BytePtrToString((*byte)(pointer(address))) }

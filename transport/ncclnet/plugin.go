@@ -1,0 +1,201 @@
+//go:build linux && (amd64 || arm64) && !nodlopen
+
+package ncclnet
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"unsafe"
+)
+
+const (
+	handleSize  = 128 // what listen may write
+	hostPointer = 1   // the memory type that is not a GPU's
+)
+
+// A plugin is one use of a library, from init to finalize. Its methods hide
+// the differences between versions.
+type plugin struct {
+	*library
+	name         string
+	context      uintptr // from version 11
+	trafficClass int32   // the plugin may keep its address
+
+	// The plugin reads and writes these, so they must not be on a stack.
+	handle [handleSize]byte
+	answer [32]uint64
+}
+
+// start runs init as NCCL does: from version 11 for each communicator, and
+// before that once in a process.
+func (l *library) start() (*plugin, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	p := &plugin{library: l, trafficClass: -1}
+	logger, profiler := callbacks()
+	if l.version >= 11 {
+		if err := l.call(entryInit, address(&l.out[0]), uintptr(rand.Uint64()), address(&p.trafficClass), logger, profiler); err != nil {
+			return nil, err
+		}
+		p.context = l.out[0]
+	} else if !l.started {
+		l.started, l.startErr = true, l.call(entryInit, logger, profiler)
+	}
+	p.name = goString(l.word(entryName))
+	return p, l.startErr
+}
+
+func (p *plugin) stop() error {
+	if p.version < 11 {
+		return nil
+	}
+	return p.do(entryFinalize, p.context)
+}
+
+// do calls an entry that has no result but its error.
+func (p *plugin) do(e entry, args ...uintptr) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.call(e, args...)
+}
+
+// properties is what weft needs to know of a device.
+type properties struct {
+	name, pciPath string
+	mbps, port    int
+	hostMemory    bool // it takes ordinary memory, with no help from a GPU
+	maxMessage    uint64
+}
+
+// maxDevices is far above any machine, and stops a wild count.
+const maxDevices = 1024
+
+func (p *plugin) devices() ([]properties, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.call(entryDevices, address(&p.out[0])); err != nil {
+		return nil, err
+	}
+	count := int(int32(p.out[0]))
+	if count < 1 || count > maxDevices {
+		return nil, fmt.Errorf("the plugin %s reports %d devices", p.file, count)
+	}
+	all := make([]properties, count)
+	for i := range all {
+		clear(p.answer[:])
+		if err := p.call(entryGetProperties, uintptr(i), address(&p.answer)); err != nil {
+			return nil, err
+		}
+		all[i] = p.decodeProperties()
+	}
+	return all, nil
+}
+
+func (p *plugin) decodeProperties() properties {
+	ints := (*[64]int32)(unsafe.Pointer(&p.answer))
+	// Version 9 put one more int before the speed, and size limits after a list
+	// of merged devices, which version 12 made longer.
+	speed, limit := 9, p.answer[11]
+	switch p.version {
+	case 8:
+		speed, limit = 8, 0
+	case 12:
+		limit = p.answer[13]
+	}
+	offload := ints[speed+5]
+	return properties{
+		name: goString(uintptr(p.answer[0])), pciPath: goString(uintptr(p.answer[1])),
+		mbps: int(ints[speed]), port: int(ints[speed+1]),
+		hostMemory: ints[6]&hostPointer != 0 && offload == 0,
+		maxMessage: limit,
+	}
+}
+
+// withContext puts the context before args where the version takes one.
+func (p *plugin) withContext(args ...uintptr) []uintptr {
+	if p.version < 11 {
+		return args
+	}
+	return slices.Insert(args, 0, p.context)
+}
+
+func (p *plugin) listen(device int) (listener uintptr, handle [handleSize]byte, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	clear(p.handle[:])
+	if err := p.call(entryListen, p.withContext(uintptr(device), address(&p.handle), address(&p.out[0]))...); err != nil {
+		return 0, handle, err
+	}
+	if p.out[0] == 0 {
+		return 0, handle, fmt.Errorf("listen of the plugin %s returned no listener", p.file)
+	}
+	return p.out[0], p.handle, nil
+}
+
+// connect returns 0 until it is through. The plugin keeps its progress in
+// handle, which must be the same mapped memory each time.
+func (p *plugin) connect(device int, handle []byte) (comm uintptr, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	args := p.withContext(uintptr(device), address(&handle[0]), address(&p.out[0]), address(&p.out[1]))
+	if p.version == 10 {
+		args = slices.Insert(args, 1, address(&p.trafficClass))
+	}
+	return p.result(p.call(entryConnect, args...))
+}
+
+// accept returns 0 until it is through.
+func (p *plugin) accept(listener uintptr) (comm uintptr, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.result(p.call(entryAccept, listener, address(&p.out[0]), address(&p.out[1])))
+}
+
+func (p *plugin) register(comm uintptr, mapped []byte) (region uintptr, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.result(p.call(entryRegMr, comm, address(&mapped[0]), uintptr(len(mapped)), hostPointer, address(&p.out[0])))
+}
+
+// isend returns 0 for "try again".
+func (p *plugin) isend(comm, region uintptr, buf []byte) (request uintptr, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	const tag, profile = 0, 0
+	data, size, out := address(&buf[0]), uintptr(len(buf)), address(&p.out[0])
+	if p.version >= 10 {
+		return p.result(p.call(entryIsend, comm, data, size, tag, region, profile, out))
+	}
+	return p.result(p.call(entryIsend, comm, data, size, tag, region, out))
+}
+
+// irecv returns 0 for "try again".
+func (p *plugin) irecv(comm, region uintptr, buf []byte) (request uintptr, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	// Lists of one. Version 8 reads the size as an int: the word's low half.
+	p.in = [4]uintptr{address(&buf[0]), uintptr(len(buf)), region, 0}
+	data, sizes, regions := address(&p.in[0]), address(&p.in[1]), address(&p.in[2])
+	tags, profiles, out := address(&p.in[3]), address(&p.out[1]), address(&p.out[0])
+	if p.version >= 10 {
+		return p.result(p.call(entryIrecv, comm, 1, data, sizes, tags, regions, profiles, out))
+	}
+	return p.result(p.call(entryIrecv, comm, 1, data, sizes, tags, regions, out))
+}
+
+// test must not see a request again once it is done.
+func (p *plugin) test(request uintptr) (done bool, size int, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	err = p.call(entryTest, request, address(&p.out[0]), address(&p.out[1]))
+	return err == nil && int32(p.out[0]) != 0, int(int32(p.out[1])), err
+}
+
+// result is the first output of the call that returned err.
+func (p *plugin) result(err error) (uintptr, error) {
+	if err != nil {
+		return 0, err
+	}
+	return p.out[0], nil
+}

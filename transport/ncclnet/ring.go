@@ -1,0 +1,107 @@
+//go:build linux && (amd64 || arm64) && !nodlopen
+
+package ncclnet
+
+import (
+	"errors"
+	"slices"
+)
+
+// A ring is one direction of a connection: registered slots that the plugin
+// sends or fills in order. Fragment n uses slot n and lane n, both modulo.
+type ring struct {
+	plugin  *plugin
+	sending bool
+	memory  []byte
+	slots   []slot
+	lanes   []lane
+
+	// Fragments given to the plugin, and those of them that it has finished.
+	posted, finished uint64
+	err              error
+}
+
+type slot struct {
+	buf     []byte
+	size    int     // of the fragment in buf
+	request uintptr // the plugin's, until it is done
+}
+
+// A lane is one of the plugin's one-way connections.
+type lane struct {
+	comm, region uintptr
+	registered   bool // region may be 0 all the same
+}
+
+func newRing(p *plugin, sending bool, memory []byte, slotSize, lanes int) ring {
+	r := ring{plugin: p, sending: sending, memory: memory, lanes: make([]lane, lanes)}
+	for buf := range slices.Chunk(memory, slotSize) {
+		r.slots = append(r.slots, slot{buf: buf})
+	}
+	return r
+}
+
+func (r *ring) size() uint64 { return uint64(len(r.slots)) }
+
+func (r *ring) slot(n uint64) *slot { return &r.slots[n%r.size()] }
+
+func (r *ring) register() error {
+	for i := range r.lanes {
+		region, err := r.plugin.register(r.lanes[i].comm, r.memory)
+		if err != nil {
+			return err
+		}
+		r.lanes[i].region, r.lanes[i].registered = region, true
+	}
+	return nil
+}
+
+// post offers the plugin the fragments before limit, until it says "try again".
+func (r *ring) post(limit uint64) {
+	for ; r.posted < limit && r.err == nil; r.posted++ {
+		s, l := r.slot(r.posted), r.lanes[r.posted%uint64(len(r.lanes))]
+		if r.sending {
+			s.request, r.err = r.plugin.isend(l.comm, l.region, s.buf[:s.size])
+		} else {
+			s.request, r.err = r.plugin.irecv(l.comm, l.region, s.buf)
+		}
+		if s.request == 0 {
+			return
+		}
+	}
+}
+
+// collect tests the oldest request of each lane, as long as some finish.
+func (r *ring) collect() (moved bool) {
+	for n := r.finished; n < min(r.posted, r.finished+uint64(len(r.lanes))) && r.err == nil; n++ {
+		s := r.slot(n)
+		if s.request != 0 {
+			done, size, err := r.plugin.test(s.request)
+			if r.err = err; !done {
+				continue
+			}
+			s.request, s.size, moved = 0, size, true
+		}
+		if n == r.finished {
+			r.finished++
+		}
+	}
+	return moved
+}
+
+func (r *ring) close() error {
+	closeComm := entryCloseRecv
+	if r.sending {
+		closeComm = entryCloseSend
+	}
+	var errs []error
+	for _, l := range r.lanes {
+		if l.registered {
+			errs = append(errs, r.plugin.do(entryDeregMr, l.comm, l.region))
+		}
+		if l.comm != 0 {
+			errs = append(errs, r.plugin.do(closeComm, l.comm))
+		}
+	}
+	return errors.Join(errs...)
+}
