@@ -1,0 +1,194 @@
+// Package launch finds a process's place in its job from what the launcher
+// put in the environment.
+package launch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"github.com/weftccl/weft/transport"
+)
+
+// maxSize is far above any real job, and stops a mistyped size from sizing tables.
+const maxSize = 1 << 24
+
+// Job is a process's place in its job. With more than one rank it has an Addr,
+// a Store or both.
+type Job struct {
+	Launcher   string
+	Rank, Size int
+	LocalRank  int // 0 where the launcher does not say
+
+	// Addr is host:port for rank 0 to listen on. Beside a Store it is the
+	// store's address, and only shows which network the job is on.
+	Addr  string
+	Store Store
+}
+
+// Store carries values from rank 0 to the others. A Store that is an io.Closer
+// is closed when start-up ends, and can then be used again.
+type Store interface {
+	Set(ctx context.Context, key string, value []byte) error
+	// Get waits for the key. The value may be that of an earlier start-up.
+	Get(ctx context.Context, key string) ([]byte, error)
+}
+
+// launchers are tried in order. They nest (srun or a pod starts mpirun or
+// torchrun), and the innermost one is the one that numbers this process.
+var launchers = []struct {
+	marker string
+	detect func(*environ) Job
+}{
+	{"RANK", fromRank},
+	{"OMPI_COMM_WORLD_RANK", fromOpenMPI},
+	{"PMI_FD", fromPMI},
+	{"PMI_PORT", fromPMIPort},
+	{"SLURM_STEP_NUM_TASKS", fromSlurm}, // a batch script has SLURM_PROCID too, but is no step
+	{"PET_NODE_RANK", fromKubeflowTrainer},
+	{"JOB_COMPLETION_INDEX", fromIndexedJob},
+	{"WORLD_SIZE", fromRank},
+	{"MASTER_ADDR", fromRank},
+	{"MASTER_PORT", fromRank},
+}
+
+// Detect reads the launcher's variables. With none of them, the job is one
+// rank. It does no I/O. Its error is a *transport.SettingError.
+func Detect(getenv func(string) string) (Job, error) {
+	for _, l := range launchers {
+		if getenv(l.marker) == "" {
+			continue
+		}
+		env := &environ{get: getenv, marker: l.marker}
+		job := l.detect(env)
+		if env.err != nil {
+			return Job{}, env.err
+		}
+		if job.Size == 1 {
+			job.Store = nil
+		}
+		return job, nil
+	}
+	return Job{Launcher: "none", Size: 1}, nil
+}
+
+func fromRank(env *environ) Job {
+	job := env.place("env", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+	job.Addr = env.master(job, "MASTER_ADDR", "MASTER_PORT")
+	if strings.EqualFold(env.get("TORCHELASTIC_USE_AGENT_STORE"), "true") {
+		job.Launcher, job.Store = "torchrun", tcpStore{job.Addr}
+	}
+	return job
+}
+
+func fromOpenMPI(env *environ) Job {
+	job := env.place("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
+	return env.meet(job, pmixBroadcast(env.get, job.Rank))
+}
+
+func fromPMI(env *environ) Job {
+	job := env.place("pmi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
+	return env.meet(job, pmiBroadcast(env.number("PMI_FD", 0, 1<<30), job.Rank))
+}
+
+func fromPMIPort(env *environ) Job {
+	env.fail("PMI_PORT", "weft speaks PMI only over PMI_FD: start mpiexec without -pmi-port")
+	return Job{}
+}
+
+// fromKubeflowTrainer serves a program that stands where torchrun would: one rank a pod.
+func fromKubeflowTrainer(env *environ) Job {
+	job := env.place("kubeflow", "PET_NODE_RANK", "PET_NNODES", "")
+	job.Addr = env.master(job, "PET_MASTER_ADDR", "PET_MASTER_PORT")
+	return job
+}
+
+func fromIndexedJob(env *environ) Job {
+	job := env.place("kubernetes", "JOB_COMPLETION_INDEX", "WORLD_SIZE", "")
+	job.Addr = env.master(job, "MASTER_ADDR", "MASTER_PORT")
+	return job
+}
+
+// environ reads variables and keeps the first error.
+type environ struct {
+	get    func(string) string
+	marker string // the variable that picked the launcher
+	err    error
+}
+
+func (e *environ) fail(name, format string, args ...any) {
+	if e.err == nil {
+		e.err = &transport.SettingError{Name: name, Value: e.get(name), Err: fmt.Errorf(format, args...)}
+	}
+}
+
+func (e *environ) text(name string) string {
+	value := strings.TrimSpace(e.get(name))
+	if value == "" {
+		e.fail(e.marker, "%s is not set: set it too, or unset %s", name, e.marker)
+	}
+	return value
+}
+
+func (e *environ) number(name string, least, most int) int {
+	n, err := strconv.Atoi(e.text(name))
+	if err != nil || n < least || n > most {
+		e.fail(name, "want a whole number from %d to %d", least, most)
+	}
+	return n
+}
+
+// place reads the rank, the size and, if it is set, the local rank.
+func (e *environ) place(launcher, rank, size, local string) Job {
+	job := Job{Launcher: launcher, Rank: e.number(rank, 0, maxSize-1), Size: e.number(size, 1, maxSize)}
+	if job.Rank >= job.Size {
+		e.fail(rank, "want a rank below %s=%q", size, e.get(size))
+	}
+	if local != "" && e.get(local) != "" {
+		// Some training scripts export -1 for "none".
+		job.LocalRank = max(0, e.number(local, -1, maxSize-1))
+	}
+	if e.get("WORLD_SIZE") != "" && e.number("WORLD_SIZE", 1, maxSize) != job.Size {
+		e.fail("WORLD_SIZE", "the launcher says %s=%q: correct WORLD_SIZE or unset it", size, e.get(size))
+	}
+	return job
+}
+
+// master reads rank 0's address, which a job of one rank may leave out.
+func (e *environ) master(job Job, host, port string) string {
+	if job.Size == 1 && (e.get(host) == "" || e.get(port) == "") {
+		return ""
+	}
+	return hostPort(e.host(host), e.port(port))
+}
+
+func (e *environ) host(name string) string {
+	host := e.text(name)
+	if inner, ok := strings.CutPrefix(host, "["); ok && strings.HasSuffix(inner, "]") {
+		host = strings.TrimSuffix(inner, "]")
+	}
+	if _, err := netip.ParseAddr(host); err != nil && strings.ContainsAny(host, ":/[], \t") {
+		e.fail(name, "want one host name or IP address, with no port")
+	}
+	return host
+}
+
+func (e *environ) port(name string) int { return e.number(name, 1, 1<<16-1) }
+
+func hostPort(host string, port int) string { return net.JoinHostPort(host, strconv.Itoa(port)) }
+
+// meet has the ranks of an MPI launcher meet through it, unless the user gave an address.
+func (e *environ) meet(job Job, share broadcast) Job {
+	if e.get("MASTER_ADDR") != "" && e.get("MASTER_PORT") != "" {
+		job.Addr = e.master(job, "MASTER_ADDR", "MASTER_PORT")
+	} else {
+		job.Store = &onceStore{once: &processOnce, rank: job.Rank, share: share, getenv: e.get}
+	}
+	return job
+}
+
+var errNotRankZero = errors.New("only rank 0 can put a value in the launcher's store")

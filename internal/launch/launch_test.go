@@ -1,0 +1,109 @@
+package launch
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/weftccl/weft/transport"
+)
+
+func envOf(text string) func(string) string {
+	vars := map[string]string{}
+	for field := range strings.FieldsSeq(text) {
+		name, value, _ := strings.Cut(field, "=")
+		vars[name] = value
+	}
+	return func(name string) string { return vars[name] }
+}
+
+const (
+	master = " MASTER_ADDR=head MASTER_PORT=29500 "
+	srun   = " SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1 SLURM_STEP_NODELIST=n[01-04,7] SLURM_JOB_ID=10 SLURM_STEP_ID=2 "
+	mpirun = " OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 "
+	hydra  = " PMI_FD=6 PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 "
+)
+
+func TestDetect(t *testing.T) {
+	for _, tc := range [][2]string{
+		{"", "none 0/1 local 0  <nil>"},
+		{"RANK= WORLD_SIZE=", "none 0/1 local 0  <nil>"},
+		{"RANK=0 WORLD_SIZE=1", "env 0/1 local 0  <nil>"},
+		{"RANK=1 WORLD_SIZE=2 LOCAL_RANK=-1" + master, "env 1/2 local 0 head:29500 <nil>"},
+		{"RANK=1 WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=1", "env 1/2 local 0 [::1]:1 <nil>"},
+		{"RANK=1 WORLD_SIZE=2 MASTER_ADDR=[::1] MASTER_PORT=1", "env 1/2 local 0 [::1]:1 <nil>"},
+		{"RANK=1 WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=False" + master, "env 1/2 local 0 head:29500 <nil>"},
+		{"RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 TORCHELASTIC_USE_AGENT_STORE=True" + master + srun + mpirun,
+			"torchrun 1/2 local 1 head:29500 launch.tcpStore"},
+		{mpirun + srun, "mpirun 3/4 local 1  *launch.onceStore"},
+		{mpirun + master, "mpirun 3/4 local 1 head:29500 <nil>"},
+		{hydra + srun, "pmi 1/2 local 1  *launch.onceStore"},
+		{"PMI_FD=6 PMI_RANK=0 PMI_SIZE=1", "pmi 0/1 local 0  <nil>"},
+		{srun, "srun 5/8 local 1 n01:21012 <nil>"},
+		{srun + "WORLD_SIZE=8" + master, "srun 5/8 local 1 head:29500 <nil>"},
+		{srun + "MASTER_PORT=7", "srun 5/8 local 1 n01:7 <nil>"},
+		{srun + "WEFT_PORT_RANGE=40000-40099", "srun 5/8 local 1 n01:40012 <nil>"},
+		{"SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=1", "none 0/1 local 0  <nil>"},
+		{"PET_NODE_RANK=2 PET_NNODES=3 PET_MASTER_ADDR=j-0.j PET_MASTER_PORT=9 JOB_COMPLETION_INDEX=2", "kubeflow 2/3 local 0 j-0.j:9 <nil>"},
+		{"JOB_COMPLETION_INDEX=2 WORLD_SIZE=4" + master, "kubernetes 2/4 local 0 head:29500 <nil>"},
+	} {
+		job, err := Detect(envOf(tc[0]))
+		got := fmt.Sprintf("%s %d/%d local %d %s %T", job.Launcher, job.Rank, job.Size, job.LocalRank, job.Addr, job.Store)
+		if err != nil || got != tc[1] {
+			t.Errorf("%s:\n got %s, %v\nwant %s", tc[0], got, err, tc[1])
+		}
+	}
+}
+
+func TestDetectErrors(t *testing.T) {
+	for _, tc := range [][2]string{
+		{"RANK=1", `RANK="1": WORLD_SIZE is not set`},
+		{"WORLD_SIZE=2" + master, `WORLD_SIZE="2": RANK is not set`},
+		{"MASTER_PORT=5", `MASTER_PORT="5": RANK is not set`},
+		{"RANK=1 WORLD_SIZE=2", `MASTER_ADDR is not set`},
+		{"RANK=1 WORLD_SIZE=2 MASTER_ADDR=a", `MASTER_PORT is not set`},
+		{"RANK=one WORLD_SIZE=2" + master, `RANK="one"`},
+		{"RANK=-1 WORLD_SIZE=2" + master, `RANK="-1"`},
+		{"RANK=2 WORLD_SIZE=2" + master, `RANK="2": want a rank below WORLD_SIZE="2"`},
+		{"RANK=0 WORLD_SIZE=0" + master, `WORLD_SIZE="0"`},
+		{"RANK=0 WORLD_SIZE=99999999999" + master, `WORLD_SIZE="99999999999"`},
+		{"RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", `MASTER_PORT="70000"`},
+		{"RANK=0 WORLD_SIZE=2 MASTER_ADDR=a:80 MASTER_PORT=80", `MASTER_ADDR="a:80"`},
+		{mpirun + "WORLD_SIZE=2", `WORLD_SIZE="2": the launcher says OMPI_COMM_WORLD_SIZE="4"`},
+		{hydra + "PMI_FD=x", `PMI_FD="x"`},
+		{"PMI_PORT=h:1 PMI_ID=0", "-pmi-port"},
+		{srun + "SLURM_STEP_NODELIST=n[", `SLURM_STEP_NODELIST="n["`},
+		{srun + "WEFT_PORT_RANGE=9-1", `WEFT_PORT_RANGE="9-1"`},
+		{"PET_NODE_RANK=0 PET_NNODES=1:4", `PET_NNODES="1:4"`},
+		{"JOB_COMPLETION_INDEX=1", "WORLD_SIZE is not set"},
+	} {
+		_, err := Detect(envOf(tc[0]))
+		if _, ok := errors.AsType[*transport.SettingError](err); !ok || !strings.Contains(err.Error(), tc[1]) {
+			t.Errorf("%s:\n got %v\nwant %s", tc[0], err, tc[1])
+		}
+	}
+}
+
+func TestFirstHost(t *testing.T) {
+	for list, want := range map[string]string{
+		"a": "a", "a,b[1-2]": "a", "n[007-010]": "n007", "n[3,5-6],m": "n3", "r[1-2]n[04,07]-ib": "r1n04-ib",
+		"": "", ",a": "", "n[]": "", "n[a]": "", "n[1": "", "n]": "",
+	} {
+		if got, err := firstHost(list); got != want || (err != nil) != (want == "") {
+			t.Errorf("firstHost(%q) = %q, %v; want %q", list, got, err, want)
+		}
+	}
+}
+
+func FuzzDetect(f *testing.F) {
+	for _, seed := range []string{srun, hydra, mpirun, "RANK=0 WORLD_SIZE=2" + master} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		job, err := Detect(envOf(text))
+		if err == nil && (job.Rank < 0 || job.Rank >= job.Size || job.Size > 1 && job.Addr == "" && job.Store == nil) {
+			t.Errorf("accepted %+v", job)
+		}
+	})
+}

@@ -1,0 +1,109 @@
+package launch
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"sync"
+	"sync/atomic"
+)
+
+// A broadcast gives every rank the bytes that rank 0 passes to it. It blocks
+// until all ranks call it, cannot be cancelled, and works once in a process.
+type broadcast func(fromRankZero []byte) ([]byte, error)
+
+// onceStore makes a Store of an MPI launcher's broadcast.
+//
+// These launchers end the job when a rank exits without saying goodbye, and
+// hear nothing after the goodbye. A library cannot know which Join is the
+// last, so it says goodbye in the first. That broadcast carries the first
+// value, and the address of a relay on rank 0 that serves the later ones.
+type onceStore struct {
+	once   *onceState
+	rank   int
+	share  broadcast
+	getenv func(string) string
+}
+
+// processOnce is global because the link to the launcher is.
+var processOnce onceState
+
+type onceState struct {
+	start sync.Once
+	relay relay // rank 0's
+
+	done     chan struct{} // closed when greeting and err are set
+	greeting greeting
+	err      error
+	spent    atomic.Bool // the greeting's value has been handed out
+}
+
+// greeting is what the one broadcast carries.
+type greeting struct {
+	Key   string
+	Value []byte
+	Relay relayAddress
+}
+
+func (s *onceStore) Set(ctx context.Context, key string, value []byte) error {
+	if s.rank != 0 {
+		return errNotRankZero
+	}
+	s.once.relay.put(key, value)
+	return s.greet(ctx, func() (greeting, error) {
+		at, err := s.once.relay.listen(ctx, s.getenv)
+		return greeting{key, value, at}, err
+	})
+}
+
+func (s *onceStore) Get(ctx context.Context, key string) ([]byte, error) {
+	if err := s.greet(ctx, func() (greeting, error) { return greeting{}, nil }); err != nil {
+		return nil, err
+	}
+	first := &s.once.greeting
+	if key == first.Key && !s.once.spent.Swap(true) {
+		return first.Value, nil
+	}
+	return first.Relay.get(ctx, key)
+}
+
+// Close withdraws the values, so that the next Join waits for fresh ones.
+func (s *onceStore) Close() error {
+	s.once.relay.clear()
+	return nil
+}
+
+// greet starts the broadcast if nobody has, and waits for it.
+func (s *onceStore) greet(ctx context.Context, compose func() (greeting, error)) error {
+	o := s.once
+	o.start.Do(func() {
+		o.done = make(chan struct{})
+		mine, err := compose()
+		go func() {
+			defer close(o.done)
+			if o.err = err; err == nil {
+				o.greeting, o.err = s.exchange(mine)
+			}
+		}()
+	})
+	select {
+	case <-o.done:
+		return o.err
+	case <-ctx.Done():
+		return fmt.Errorf("waiting in the launcher's barrier for every rank to call Join: %w", context.Cause(ctx))
+	}
+}
+
+func (s *onceStore) exchange(mine greeting) (got greeting, err error) {
+	text, err := json.Marshal(mine)
+	if err == nil {
+		text, err = s.share(text)
+	}
+	if err == nil {
+		err = json.Unmarshal(text, &got)
+	}
+	if err != nil {
+		return got, fmt.Errorf("finding rank 0 through the launcher: %w; set MASTER_ADDR and MASTER_PORT to do without it", err)
+	}
+	return got, nil
+}

@@ -1,0 +1,40 @@
+package launch
+
+import (
+	"context"
+	"encoding/hex"
+	"os"
+	"path/filepath"
+)
+
+// pmixBroadcast goes through Open MPI's own libpmix. Without that library, a
+// job on one host can still meet in mpirun's private folder.
+func pmixBroadcast(getenv func(string) string, rank int) broadcast {
+	return func(value []byte) ([]byte, error) {
+		share, err := loadPMIx(rank)
+		if err == nil {
+			return share(value)
+		}
+		dir := getenv("PMIX_SERVER_TMPDIR")
+		if dir == "" || getenv("OMPI_COMM_WORLD_LOCAL_SIZE") != getenv("OMPI_COMM_WORLD_SIZE") {
+			return nil, err
+		}
+		name := "weft-" + hex.EncodeToString([]byte(getenv("PMIX_NAMESPACE")))
+		return fileBroadcast(filepath.Join(dir, name), rank, value)
+	}
+}
+
+// fileBroadcast leaves its file for mpirun to remove with the folder.
+func fileBroadcast(path string, rank int, value []byte) ([]byte, error) {
+	if rank == 0 {
+		if err := os.WriteFile(path+".new", value, 0o600); err != nil {
+			return nil, err
+		}
+		return value, os.Rename(path+".new", path)
+	}
+	err := retry(context.Background(), func() (err error) {
+		value, err = os.ReadFile(path)
+		return err
+	})
+	return value, err
+}

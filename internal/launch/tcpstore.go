@@ -1,0 +1,161 @@
+package launch
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+)
+
+// The requests of PyTorch's TCPStore that weft makes. Numbers are little-endian.
+const (
+	opValidate = 0
+	opSet      = 1
+	opGet      = 3
+	opWait     = 6
+	opPing     = 13
+
+	storeMagic = 0x3C85F7CE
+	pingNonce  = 0x74666577
+)
+
+const (
+	// maxValue bounds what a store or rank 0 can make this process allocate.
+	maxValue = 1 << 20
+	// The agent's store is up before any worker, so a long silence is a wrong address.
+	storePatience = 30 * time.Second
+	retryDelay    = 100 * time.Millisecond
+)
+
+var errNotTCPStore = errors.New("that port is not a TCPStore: if no torchrun agent holds it, unset TORCHELASTIC_USE_AGENT_STORE")
+
+// tcpStore is a client of the store that torchrun's agent keeps. Each request
+// has its own connection, so nothing stays open and cancelling is closing.
+type tcpStore struct{ addr string }
+
+func (s tcpStore) Set(ctx context.Context, key string, value []byte) error {
+	return s.request(ctx, func(conn net.Conn) error {
+		// A set has no reply: the ping behind it shows that it was taken.
+		return ping(conn, appendString(appendKey([]byte{opSet}, key), value))
+	})
+}
+
+func (s tcpStore) Get(ctx context.Context, key string) (value []byte, err error) {
+	err = s.request(ctx, func(conn net.Conn) error {
+		wait := binary.LittleEndian.AppendUint64([]byte{opWait}, 1)
+		if err := expect(conn, appendKey(wait, key), "\x00"); err != nil {
+			return err
+		}
+		if _, err := conn.Write(appendKey([]byte{opGet}, key)); err != nil {
+			return err
+		}
+		value, err = readString(conn)
+		return err
+	})
+	return value, err
+}
+
+func (s tcpStore) request(ctx context.Context, do func(net.Conn) error) error {
+	conn, err := s.open(ctx)
+	if err == nil {
+		err = converse(ctx, conn, do)
+		conn.Close()
+	}
+	if err != nil {
+		return fmt.Errorf("torchrun's store at MASTER_ADDR:MASTER_PORT=%s: %w", s.addr, err)
+	}
+	return nil
+}
+
+func (s tcpStore) open(ctx context.Context) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, storePatience)
+	defer cancel()
+	var conn net.Conn
+	err := retry(ctx, func() (err error) {
+		conn, err = new(net.Dialer).DialContext(ctx, "tcp", s.addr)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	err = converse(ctx, conn, func(conn net.Conn) error {
+		return ping(conn, binary.LittleEndian.AppendUint32([]byte{opValidate}, storeMagic))
+	})
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+// ping sends the request with a ping behind it, and waits for the echo.
+func ping(conn net.Conn, request []byte) error {
+	nonce := binary.LittleEndian.AppendUint32(nil, pingNonce)
+	return expect(conn, append(append(request, opPing), nonce...), string(nonce))
+}
+
+func expect(conn net.Conn, request []byte, want string) error {
+	if _, err := conn.Write(request); err != nil {
+		return err
+	}
+	got := make([]byte, len(want))
+	if _, err := io.ReadFull(conn, got); err != nil {
+		return err
+	}
+	if string(got) != want {
+		return errNotTCPStore
+	}
+	return nil
+}
+
+// appendKey keeps clear of PyTorch's own keys, which all begin with a slash.
+func appendKey(p []byte, key string) []byte { return appendString(p, []byte("weft/"+key)) }
+
+func appendString(p, s []byte) []byte {
+	return append(binary.LittleEndian.AppendUint64(p, uint64(len(s))), s...)
+}
+
+func readString(r io.Reader) ([]byte, error) {
+	var n uint64
+	if err := binary.Read(r, binary.LittleEndian, &n); err != nil {
+		return nil, err
+	}
+	if n > maxValue {
+		return nil, fmt.Errorf("a value of %d bytes is over the limit of %d", n, maxValue)
+	}
+	s := make([]byte, n)
+	_, err := io.ReadFull(r, s)
+	return s, err
+}
+
+// converse runs do, and breaks the connection if the context ends first.
+func converse(ctx context.Context, conn net.Conn, do func(net.Conn) error) error {
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	err := do(conn)
+	if !stop() {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+// retry repeats try until it succeeds or the context ends.
+func retry(ctx context.Context, try func() error) error {
+	var last error
+	for {
+		err := try()
+		if err == nil {
+			return nil
+		}
+		if last == nil || ctx.Err() == nil {
+			last = err
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("%w (last try: %w)", context.Cause(ctx), last)
+		case <-time.After(retryDelay):
+		}
+	}
+}
