@@ -1,4 +1,4 @@
-//go:build linux && !weft_static
+//go:build linux && (amd64 || arm64) && !nodlopen
 
 package launch
 
@@ -22,8 +22,8 @@ const (
 
 // pmixProc is pmix_proc_t.
 type pmixProc struct {
-	namespace [256]byte
-	rank      uint32
+	_    [256]byte // the namespace
+	rank uint32
 }
 
 // pmixValue is pmix_value_t, with its union read as a string.

@@ -1,4 +1,4 @@
-//go:build !linux || weft_static
+//go:build !linux || !(amd64 || arm64) || nodlopen
 
 package launch
 
