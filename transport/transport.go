@@ -44,7 +44,8 @@ type Endpoint interface {
 
 	// Connect runs on both ends at once and may block until ctx ends. It proves
 	// the path before it returns. After an error on either end the registry
-	// closes what the other end made and tries the next transport.
+	// closes what the other end made and tries the next transport, unless the
+	// error wraps a *SettingError. The Conn outlives ctx.
 	Connect(ctx context.Context, link Link) (Conn, error)
 
 	// Close is called after every Conn is closed. It leaves no descriptor,
@@ -76,7 +77,8 @@ type Link struct {
 	// Side is a reliable, authenticated byte stream to the peer's Connect, for
 	// swapping addresses and handles. Reads fail when the peer's Connect has
 	// failed or ctx has ended. If both ends succeed, it stays open until the
-	// Conn is closed.
+	// Conn is closed. From the registry it is also an io.Closer: closing it ends
+	// this end's reads at once and gives the peer io.EOF.
 	Side io.ReadWriter
 
 	// First is true on exactly one end.
@@ -127,6 +129,7 @@ type Conn interface {
 
 	// Close abandons the open requests; no buffer is touched after it returns.
 	// Sends that are Done still get delivered, unless ctx ends first.
+	// A second call does nothing.
 	Close(ctx context.Context) error
 }
 

@@ -1,0 +1,19 @@
+package transport
+
+import "errors"
+
+// ErrNotApplicable is wrapped by an error of [Endpoint.Connect] to say that the
+// transport is not meant for this link, as shared memory is not between hosts.
+// The registry then tries the next one without warning of a downgrade.
+var ErrNotApplicable = errors.New("does not apply")
+
+// NoDeviceError is an error of [Transport.Open] that also lists the devices it
+// found and passed over, so that the registry can report them.
+type NoDeviceError struct {
+	Devices []Device
+	Err     error
+}
+
+func (e *NoDeviceError) Error() string { return e.Err.Error() }
+
+func (e *NoDeviceError) Unwrap() error { return e.Err }

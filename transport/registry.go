@@ -1,0 +1,196 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+)
+
+const transportSetting = "WEFT_TRANSPORT"
+
+// Registry holds one rank's open transports and picks one for each link.
+// Its methods are safe for concurrent use.
+type Registry struct {
+	log     *slog.Logger
+	only    []string
+	entries []entry // best first
+
+	warned    sync.Map // the downgrades already warned of
+	closeOnce sync.Once
+	closeErr  error
+}
+
+// entry is a candidate with its endpoint, or with the reason it has none.
+type entry struct {
+	name     string
+	endpoint Endpoint
+	err      error
+}
+
+// Verdict says whether a rank can use a transport.
+type Verdict struct {
+	Name    string
+	Used    bool
+	Reason  string
+	Devices []Device
+}
+
+// Open opens the candidates, which are listed best first. Of two with one name,
+// the first stands. If only is not empty, it names those that may be used, as
+// WEFT_TRANSPORT does; its order does not matter.
+//
+// A transport that cannot open is passed over. It is an error if none is left,
+// or if one reports a [SettingError].
+func Open(ctx context.Context, env Env, candidates []Transport, only []string) (*Registry, error) {
+	if env.Log == nil {
+		env.Log = slog.Default()
+	}
+	if env.Place == nil {
+		env.Place = placeAnywhere
+	}
+	if slices.Contains(candidates, nil) {
+		return nil, errors.New("a transport in the list of candidates is nil")
+	}
+	r := &Registry{log: env.Log, only: slices.Clone(only)}
+	allowed, err := r.allowedNames(candidates)
+	if err != nil {
+		return nil, err
+	}
+	for i, t := range candidates {
+		if slices.ContainsFunc(candidates[:i], named(t.Name())) {
+			continue
+		}
+		e := entry{name: t.Name()}
+		if len(allowed) > 0 && !slices.Contains(allowed, e.name) {
+			e.err = fmt.Errorf("not listed in %s", transportSetting)
+		} else if e.endpoint, e.err = t.Open(ctx, env); e.err != nil {
+			e.endpoint = nil
+			if isSettingError(e.err) || ctx.Err() != nil {
+				return nil, errors.Join(fmt.Errorf("transport %s: %w", e.name, e.err), r.Close())
+			}
+		}
+		r.entries = append(r.entries, e)
+	}
+	if len(r.Names()) == 0 {
+		return nil, r.noneOpened(allowed)
+	}
+	r.logPassedOver(allowed)
+	return r, nil
+}
+
+func placeAnywhere(devices []Device) {
+	for i := range devices {
+		devices[i].PathGBs, devices[i].Near = devices[i].GBs, true
+	}
+}
+
+func isSettingError(err error) bool {
+	_, ok := errors.AsType[*SettingError](err)
+	return ok
+}
+
+// allowedNames checks the names in r.only and returns them in lower case.
+func (r *Registry) allowedNames(candidates []Transport) ([]string, error) {
+	var allowed []string
+	for _, given := range r.only {
+		name := strings.ToLower(strings.TrimSpace(given))
+		if name == "" {
+			continue
+		}
+		if !slices.ContainsFunc(candidates, named(name)) {
+			var known []string
+			for _, t := range candidates {
+				known = append(known, t.Name())
+			}
+			return nil, r.blameSetting(fmt.Errorf("no transport is named %q; choose from %s", name, strings.Join(known, ", ")))
+		}
+		allowed = append(allowed, name)
+	}
+	return allowed, nil
+}
+
+// blameSetting attributes err to WEFT_TRANSPORT, if that narrowed the choice.
+func (r *Registry) blameSetting(err error) error {
+	if len(r.only) == 0 {
+		return err
+	}
+	return &SettingError{Name: transportSetting, Value: strings.Join(r.only, ","), Err: err}
+}
+
+func (r *Registry) noneOpened(allowed []string) error {
+	err := errors.New("no transport can be used")
+	for _, e := range r.entries {
+		if len(allowed) == 0 || slices.Contains(allowed, e.name) {
+			err = fmt.Errorf("%w; %s: %w", err, e.name, e.err)
+		}
+	}
+	return r.blameSetting(err)
+}
+
+func (r *Registry) logPassedOver(allowed []string) {
+	for _, e := range r.entries {
+		switch {
+		case e.err == nil:
+		case slices.Contains(allowed, e.name):
+			r.log.Warn("a transport listed in "+transportSetting+" cannot be used", "transport", e.name, "reason", e.err)
+		default:
+			r.log.Debug("transport passed over", "transport", e.name, "reason", e.err)
+		}
+	}
+}
+
+// Names lists the transports that opened, best first.
+func (r *Registry) Names() []string {
+	var names []string
+	for _, e := range r.entries {
+		if e.endpoint != nil {
+			names = append(names, e.name)
+		}
+	}
+	return names
+}
+
+// Endpoint returns the open transport of that name, or nil.
+func (r *Registry) Endpoint(name string) Endpoint {
+	for _, e := range r.entries {
+		if e.name == name {
+			return e.endpoint
+		}
+	}
+	return nil
+}
+
+// Report gives a verdict on every candidate, best first.
+func (r *Registry) Report() []Verdict {
+	report := make([]Verdict, len(r.entries))
+	for i, e := range r.entries {
+		if e.endpoint != nil {
+			report[i] = Verdict{Name: e.name, Used: true, Reason: "available", Devices: e.endpoint.Devices()}
+			continue
+		}
+		report[i] = Verdict{Name: e.name, Reason: e.err.Error()}
+		if found, ok := errors.AsType[*NoDeviceError](e.err); ok {
+			report[i].Devices = slices.Clone(found.Devices)
+		}
+	}
+	return report
+}
+
+// Close closes the endpoints. Every Conn must be closed first.
+func (r *Registry) Close() error {
+	r.closeOnce.Do(func() {
+		for _, e := range r.entries {
+			if e.endpoint == nil {
+				continue
+			}
+			if err := e.endpoint.Close(); err != nil {
+				r.closeErr = errors.Join(r.closeErr, fmt.Errorf("close transport %s: %w", e.name, err))
+			}
+		}
+	})
+	return r.closeErr
+}
