@@ -8,6 +8,9 @@ TEXT ·avx2PairSumInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -35,7 +38,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -47,7 +51,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -59,7 +64,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step1:
 	LEAQ 1(AX), BX
 	CMPQ BX, CX
@@ -249,6 +255,9 @@ TEXT ·avx2PairProdInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -296,7 +305,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -313,7 +323,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -330,7 +341,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step1:
 	LEAQ 1(AX), BX
 	CMPQ BX, CX
@@ -595,6 +607,9 @@ TEXT ·avx2PairMinInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -622,7 +637,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -634,7 +650,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -646,7 +663,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step1:
 	LEAQ 1(AX), BX
 	CMPQ BX, CX
@@ -836,6 +854,9 @@ TEXT ·avx2PairMaxInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -863,7 +884,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -875,7 +897,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -887,7 +910,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step1:
 	LEAQ 1(AX), BX
 	CMPQ BX, CX
@@ -1077,6 +1101,9 @@ TEXT ·avx2PairMinUint8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -1104,7 +1131,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -1116,7 +1144,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -1128,7 +1157,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step1:
 	LEAQ 1(AX), BX
 	CMPQ BX, CX
@@ -1318,6 +1348,9 @@ TEXT ·avx2PairMaxUint8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -1345,7 +1378,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -1357,7 +1391,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -1369,7 +1404,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step1:
 	LEAQ 1(AX), BX
 	CMPQ BX, CX
@@ -1559,6 +1595,9 @@ TEXT ·avx2PairSumInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -1586,7 +1625,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -1598,7 +1638,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -1610,7 +1651,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -1800,6 +1842,9 @@ TEXT ·avx2PairProdInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -1827,7 +1872,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -1839,7 +1885,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -1851,7 +1898,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -2041,6 +2089,9 @@ TEXT ·avx2PairMinInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -2068,7 +2119,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -2080,7 +2132,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -2092,7 +2145,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -2282,6 +2336,9 @@ TEXT ·avx2PairMaxInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -2309,7 +2366,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -2321,7 +2379,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -2333,7 +2392,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -2523,6 +2583,9 @@ TEXT ·avx2PairMinUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -2550,7 +2613,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -2562,7 +2626,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -2574,7 +2639,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -2764,6 +2830,9 @@ TEXT ·avx2PairMaxUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -2791,7 +2860,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -2803,7 +2873,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -2815,7 +2886,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -3005,6 +3077,9 @@ TEXT ·avx2PairSumInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -3032,7 +3107,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -3044,7 +3120,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -3056,7 +3133,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -3241,6 +3319,9 @@ TEXT ·avx2PairProdInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -3268,7 +3349,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -3280,7 +3362,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -3292,7 +3375,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -3477,6 +3561,9 @@ TEXT ·avx2PairMinInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -3504,7 +3591,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -3516,7 +3604,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -3528,7 +3617,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -3713,6 +3803,9 @@ TEXT ·avx2PairMaxInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -3740,7 +3833,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -3752,7 +3846,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -3764,7 +3859,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -3949,6 +4045,9 @@ TEXT ·avx2PairMinUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -3976,7 +4075,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -3988,7 +4088,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -4000,7 +4101,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -4185,6 +4287,9 @@ TEXT ·avx2PairMaxUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -4212,7 +4317,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -4224,7 +4330,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -4236,7 +4343,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -4421,6 +4529,9 @@ TEXT ·avx2PairSumInt64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -4448,7 +4559,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -4460,7 +4572,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -4618,6 +4731,9 @@ TEXT ·avx2PairProdInt64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -4673,7 +4789,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -4692,7 +4809,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -4941,6 +5059,9 @@ TEXT ·avx2PairMinInt64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -4972,7 +5093,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -4985,7 +5107,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -5156,6 +5279,9 @@ TEXT ·avx2PairMaxInt64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -5187,7 +5313,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -5200,7 +5327,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -5371,6 +5499,9 @@ TEXT ·avx2PairMinUint64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -5410,7 +5541,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -5425,7 +5557,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -5622,6 +5755,9 @@ TEXT ·avx2PairMaxUint64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -5661,7 +5797,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -5676,7 +5813,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -5873,6 +6011,9 @@ TEXT ·avx2PairSumFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -5956,7 +6097,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -5982,7 +6124,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -6008,7 +6151,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -6338,6 +6482,9 @@ TEXT ·avx2PairProdFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -6421,7 +6568,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -6447,7 +6595,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -6473,7 +6622,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -6803,6 +6953,9 @@ TEXT ·avx2PairMinFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -6902,7 +7055,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -6932,7 +7086,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -6962,7 +7117,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -7352,6 +7508,9 @@ TEXT ·avx2PairMaxFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -7467,7 +7626,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -7501,7 +7661,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -7535,7 +7696,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -8180,6 +8342,9 @@ TEXT ·avx2PairSumBFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -8287,7 +8452,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -8319,7 +8485,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -8351,7 +8518,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -8722,6 +8890,9 @@ TEXT ·avx2PairProdBFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -8829,7 +9000,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -8861,7 +9033,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -8893,7 +9066,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -9264,6 +9438,9 @@ TEXT ·avx2PairMinBFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -9387,7 +9564,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -9423,7 +9601,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -9459,7 +9638,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -9890,6 +10070,9 @@ TEXT ·avx2PairMaxBFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -10029,7 +10212,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -10069,7 +10253,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -10109,7 +10294,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step2:
 	LEAQ 2(AX), BX
 	CMPQ BX, CX
@@ -10830,6 +11016,9 @@ TEXT ·avx2PairSumFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -10865,7 +11054,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -10879,7 +11069,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -10893,7 +11084,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -11094,6 +11286,9 @@ TEXT ·avx2PairProdFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -11129,7 +11324,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -11143,7 +11339,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -11157,7 +11354,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -11358,6 +11556,9 @@ TEXT ·avx2PairMinFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -11401,7 +11602,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -11417,7 +11619,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -11433,7 +11636,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -11664,6 +11868,9 @@ TEXT ·avx2PairMaxFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -11715,7 +11922,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -11733,7 +11941,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -11751,7 +11960,8 @@ step8:
 	ADDQ $8, AX
 	CMPQ AX, CX
 	JNE step8
-	JMP done
+	VZEROUPPER
+	RET
 step4:
 	LEAQ 4(AX), BX
 	CMPQ BX, CX
@@ -12137,6 +12347,9 @@ TEXT ·avx2PairSumFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -12172,7 +12385,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -12186,7 +12400,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -12358,6 +12573,9 @@ TEXT ·avx2PairProdFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -12393,7 +12611,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -12407,7 +12626,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -12579,6 +12799,9 @@ TEXT ·avx2PairMinFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -12622,7 +12845,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -12638,7 +12862,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX
@@ -12836,6 +13061,9 @@ TEXT ·avx2PairMaxFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), DI
 	MOVQ a+8(FP), SI
 	MOVQ b+16(FP), DX
+	LEAQ 32(AX), BX
+	CMPQ BX, CX
+	JGT step8
 step128:
 	LEAQ 128(AX), BX
 	CMPQ BX, CX
@@ -12887,7 +13115,8 @@ step128:
 	ADDQ $128, AX
 	CMPQ AX, CX
 	JNE step128
-	JMP done
+	VZEROUPPER
+	RET
 step32:
 	LEAQ 32(AX), BX
 	CMPQ BX, CX
@@ -12905,7 +13134,8 @@ step32:
 	ADDQ $32, AX
 	CMPQ AX, CX
 	JNE step32
-	JMP done
+	VZEROUPPER
+	RET
 step8:
 	LEAQ 8(AX), BX
 	CMPQ BX, CX

@@ -8,6 +8,9 @@ TEXT ·neonPairSumInt8(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -34,7 +37,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -49,7 +52,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -64,7 +67,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step1:
 	ADD $1, R4, R10
 	CMP R5, R10
@@ -265,6 +268,9 @@ TEXT ·neonPairProdInt8(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -291,7 +297,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -306,7 +312,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -321,7 +327,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step1:
 	ADD $1, R4, R10
 	CMP R5, R10
@@ -522,6 +528,9 @@ TEXT ·neonPairMinInt8(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -548,7 +557,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -563,7 +572,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -578,7 +587,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step1:
 	ADD $1, R4, R10
 	CMP R5, R10
@@ -779,6 +788,9 @@ TEXT ·neonPairMaxInt8(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -805,7 +817,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -820,7 +832,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -835,7 +847,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step1:
 	ADD $1, R4, R10
 	CMP R5, R10
@@ -1036,6 +1048,9 @@ TEXT ·neonPairMinUint8(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -1062,7 +1077,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -1077,7 +1092,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -1092,7 +1107,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step1:
 	ADD $1, R4, R10
 	CMP R5, R10
@@ -1293,6 +1308,9 @@ TEXT ·neonPairMaxUint8(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -1319,7 +1337,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -1334,7 +1352,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -1349,7 +1367,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step1:
 	ADD $1, R4, R10
 	CMP R5, R10
@@ -1550,6 +1568,9 @@ TEXT ·neonPairSumInt16(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -1576,7 +1597,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -1591,7 +1612,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -1606,7 +1627,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -1807,6 +1828,9 @@ TEXT ·neonPairProdInt16(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -1833,7 +1857,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -1848,7 +1872,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -1863,7 +1887,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -2064,6 +2088,9 @@ TEXT ·neonPairMinInt16(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -2090,7 +2117,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -2105,7 +2132,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -2120,7 +2147,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -2321,6 +2348,9 @@ TEXT ·neonPairMaxInt16(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -2347,7 +2377,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -2362,7 +2392,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -2377,7 +2407,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -2578,6 +2608,9 @@ TEXT ·neonPairMinUint16(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -2604,7 +2637,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -2619,7 +2652,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -2634,7 +2667,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -2835,6 +2868,9 @@ TEXT ·neonPairMaxUint16(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -2861,7 +2897,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -2876,7 +2912,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -2891,7 +2927,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -3092,6 +3128,9 @@ TEXT ·neonPairSumInt32(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -3118,7 +3157,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -3133,7 +3172,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -3148,7 +3187,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -3341,6 +3380,9 @@ TEXT ·neonPairProdInt32(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -3367,7 +3409,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -3382,7 +3424,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -3397,7 +3439,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -3590,6 +3632,9 @@ TEXT ·neonPairMinInt32(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -3616,7 +3661,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -3631,7 +3676,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -3646,7 +3691,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -3839,6 +3884,9 @@ TEXT ·neonPairMaxInt32(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -3865,7 +3913,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -3880,7 +3928,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -3895,7 +3943,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -4088,6 +4136,9 @@ TEXT ·neonPairMinUint32(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -4114,7 +4165,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -4129,7 +4180,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -4144,7 +4195,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -4337,6 +4388,9 @@ TEXT ·neonPairMaxUint32(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -4363,7 +4417,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -4378,7 +4432,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -4393,7 +4447,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -4586,6 +4640,9 @@ TEXT ·neonPairSumInt64(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -4612,7 +4669,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -4627,7 +4684,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -4789,6 +4846,9 @@ TEXT ·neonPairProdInt64(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -4843,7 +4903,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -4865,7 +4925,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -5118,6 +5178,9 @@ TEXT ·neonPairMinInt64(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -5148,7 +5211,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -5164,7 +5227,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -5339,6 +5402,9 @@ TEXT ·neonPairMaxInt64(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -5369,7 +5435,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -5385,7 +5451,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -5560,6 +5626,9 @@ TEXT ·neonPairMinUint64(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -5590,7 +5659,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -5606,7 +5675,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -5781,6 +5850,9 @@ TEXT ·neonPairMaxUint64(SB), NOSPLIT, $0-32
 	MOVD dst+0(FP), R1
 	MOVD a+8(FP), R2
 	MOVD b+16(FP), R3
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -5811,7 +5883,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -5827,7 +5899,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -6004,6 +6076,9 @@ TEXT ·neonPairSumFloat16(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -6074,7 +6149,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -6100,7 +6175,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -6126,7 +6201,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -6440,6 +6515,9 @@ TEXT ·neonPairProdFloat16(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -6510,7 +6588,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -6536,7 +6614,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -6562,7 +6640,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -6876,6 +6954,9 @@ TEXT ·neonPairMinFloat16(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -6946,7 +7027,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -6972,7 +7053,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -6998,7 +7079,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -7312,6 +7393,9 @@ TEXT ·neonPairMaxFloat16(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -7382,7 +7466,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -7408,7 +7492,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -7434,7 +7518,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -7972,6 +8056,9 @@ TEXT ·neonPairSumBFloat16(SB), NOSPLIT, $0-32
 	VDUP R10, V18.D2
 	MOVD $0x100000001, R10
 	VDUP R10, V19.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -8070,7 +8157,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -8103,7 +8190,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -8136,7 +8223,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -8518,6 +8605,9 @@ TEXT ·neonPairProdBFloat16(SB), NOSPLIT, $0-32
 	VDUP R10, V18.D2
 	MOVD $0x100000001, R10
 	VDUP R10, V19.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -8616,7 +8706,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -8649,7 +8739,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -8682,7 +8772,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -9064,6 +9154,9 @@ TEXT ·neonPairMinBFloat16(SB), NOSPLIT, $0-32
 	VDUP R10, V18.D2
 	MOVD $0x100000001, R10
 	VDUP R10, V19.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -9162,7 +9255,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -9195,7 +9288,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -9228,7 +9321,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -9610,6 +9703,9 @@ TEXT ·neonPairMaxBFloat16(SB), NOSPLIT, $0-32
 	VDUP R10, V18.D2
 	MOVD $0x100000001, R10
 	VDUP R10, V19.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -9708,7 +9804,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -9741,7 +9837,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -9774,7 +9870,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step2:
 	ADD $2, R4, R10
 	CMP R5, R10
@@ -10409,6 +10505,9 @@ TEXT ·neonPairSumFloat32(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -10443,7 +10542,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -10460,7 +10559,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -10477,7 +10576,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -10690,6 +10789,9 @@ TEXT ·neonPairProdFloat32(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -10724,7 +10826,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -10741,7 +10843,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -10758,7 +10860,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -10971,6 +11073,9 @@ TEXT ·neonPairMinFloat32(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -11005,7 +11110,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -11022,7 +11127,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -11039,7 +11144,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -11252,6 +11357,9 @@ TEXT ·neonPairMaxFloat32(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -11286,7 +11394,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -11303,7 +11411,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -11320,7 +11428,7 @@ step8:
 	ADD $8, R4
 	CMP R5, R4
 	BNE step8
-	JMP done
+	RET
 step4:
 	ADD $4, R4, R10
 	CMP R5, R10
@@ -11676,6 +11784,9 @@ TEXT ·neonPairSumFloat64(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffffffffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -11710,7 +11821,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -11727,7 +11838,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -11907,6 +12018,9 @@ TEXT ·neonPairProdFloat64(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffffffffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -11941,7 +12055,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -11958,7 +12072,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -12138,6 +12252,9 @@ TEXT ·neonPairMinFloat64(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffffffffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -12172,7 +12289,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -12189,7 +12306,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10
@@ -12369,6 +12486,9 @@ TEXT ·neonPairMaxFloat64(SB), NOSPLIT, $0-32
 	MOVD b+16(FP), R3
 	MOVD $0x7fffffffffffffff, R10
 	VDUP R10, V16.D2
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
@@ -12403,7 +12523,7 @@ step64:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
-	JMP done
+	RET
 step16:
 	ADD $16, R4, R10
 	CMP R5, R10
@@ -12420,7 +12540,7 @@ step16:
 	ADD $16, R4
 	CMP R5, R4
 	BNE step16
-	JMP done
+	RET
 step8:
 	ADD $8, R4, R10
 	CMP R5, R10

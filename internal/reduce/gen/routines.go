@@ -11,7 +11,8 @@ type routine struct {
 	name, signature string
 	frame           int // bytes of arguments and results
 	elem            elem
-	smallest        int // the shortest step, in bytes; 0 is a whole vector
+	smallest        int  // the shortest step, in bytes; 0 is a whole vector
+	urgent          bool // short calls matter, so they take as few jumps as can be
 
 	enter    func(w writer)
 	step     func(w writer)
@@ -44,6 +45,14 @@ func (r routine) write(m machine) {
 		if r.smallest != 0 {
 			steps = append(steps, r.smallest)
 		}
+		if r.urgent {
+			m.jumpIfShort(s.vector, "step8")
+		}
+	}
+	exit := func() {
+		r.finish(w)
+		m.leave()
+		s.emit("RET")
 	}
 	for i, bytes := range steps {
 		w.vectors, w.bytes = max(1, bytes/s.vector), min(bytes, s.vector)
@@ -56,7 +65,11 @@ func (r routine) write(m machine) {
 		r.step(w)
 		m.add(bytes, rAt)
 		m.jumpIf("NE", rAt, rTo, w.local("step"))
-		if next != "done" {
+		switch {
+		case next == "done":
+		case r.urgent:
+			exit()
+		default:
 			s.emit("JMP done")
 		}
 	}
@@ -67,16 +80,14 @@ func (r routine) write(m machine) {
 		s.emit("JMP ·%s%s(SB)", s.rest, r.name)
 		return
 	}
-	r.finish(w)
-	m.leave()
-	s.emit("RET")
+	exit()
 }
 
 func pair(e elem, op string) routine {
 	args := map[reg]string{rOut: "dst+0", rA: "a+8", rB: "b+16"}
 	return routine{
 		name: "Pair" + op + e.name, signature: "(dst, a, b unsafe.Pointer, bytes int)",
-		frame: 32, elem: e, smallest: e.size,
+		frame: 32, elem: e, smallest: e.size, urgent: true,
 		enter: func(w writer) {
 			w.arg("bytes+24", rTo)
 			w.move("$0", w.name(rAt))
