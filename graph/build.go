@@ -1,0 +1,268 @@
+package graph
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// builder turns elements into nodes and links.
+type builder struct {
+	*Graph
+	ids      map[string]int   // how often each ID was asked for
+	ports    map[string]bool  // those already entered
+	wires    map[string]int   // the first link of each shared wire
+	byBusID  map[string][]int // bus ids repeat in some files
+	nvswitch int              // the node, or -1
+}
+
+func build(root *element) *Graph {
+	if root.child("cpu") == nil {
+		root.add(newElement("cpu", "numaid", "0"))
+		root.notef("no NUMA node is described; assuming one")
+	}
+	b := builder{
+		Graph: &Graph{source: root}, nvswitch: -1,
+		ids: map[string]int{}, ports: map[string]bool{}, wires: map[string]int{}, byBusID: map[string][]int{},
+	}
+	for _, text := range root.notes {
+		b.Notes = append(b.Notes, Note{Text: text})
+	}
+	for i, cpu := range root.children {
+		id := cpu.number("numaid", i)
+		node := b.addNode(cpu, Node{
+			ID: "cpu:" + strconv.Itoa(id), Kind: CPU, Index: id, CPUs: parseMask(cpu.get("affinity")),
+			Name: strings.TrimSpace(cmp.Or(cpu.get("vendor"), cpu.get("arch"))),
+		})
+		b.addChildren(node, cpu)
+	}
+	b.numberDevices()
+	b.linkCPUs()
+	b.linkGPUs()
+	b.linkSwitches()
+	b.choosePorts()
+	b.flagNarrowSwitches()
+	return b.Graph
+}
+
+func (b *builder) addNode(source *element, node Node) int {
+	for wanted := node.ID; b.ids[node.ID] > 0; {
+		b.ids[wanted]++
+		node.ID = fmt.Sprintf("%s#%d", wanted, b.ids[wanted])
+	}
+	b.ids[node.ID]++
+	node.source, node.Up = source, -1
+	index := len(b.Nodes)
+	b.Nodes = append(b.Nodes, node)
+	b.adjacent = append(b.adjacent, nil)
+	if node.BusID != "" {
+		b.byBusID[node.BusID] = append(b.byBusID[node.BusID], index)
+	}
+	if source != nil {
+		for _, text := range source.notes {
+			b.note(index, "%s", text)
+		}
+	}
+	return index
+}
+
+// addLink enters a link. Links that give the same wire share their bandwidth.
+func (b *builder) addLink(link Link, wire string) int {
+	index := len(b.Links)
+	link.Wire = index
+	if first, shared := b.wires[wire]; shared {
+		link.Wire = first
+	} else if wire != "" {
+		b.wires[wire] = index
+	}
+	b.Links = append(b.Links, link)
+	b.adjacent[link.From] = append(b.adjacent[link.From], index)
+	b.adjacent[link.To] = append(b.adjacent[link.To], index)
+	return index
+}
+
+func (b *builder) addChildren(parent int, e *element) {
+	for _, child := range e.children {
+		switch child.name {
+		case "pci":
+			b.addPCI(parent, child)
+		case "nic":
+			for _, net := range child.children {
+				b.addPort(parent, net)
+			}
+		}
+	}
+}
+
+func (b *builder) addPCI(parent int, pci *element) {
+	kind := kindOf(pci)
+	if kind == NVSwitch && b.nvswitch >= 0 {
+		b.addChildren(parent, pci)
+		return
+	}
+	id := pci.get("busid")
+	node := b.addNode(pci, Node{ID: string(kind) + ":" + id, Kind: kind, BusID: id, Name: describe(pci), Index: -1})
+	link := b.sizePCI(node, pci)
+	link.From, link.To = parent, node
+	link.Internal = kind == PCI && b.Nodes[parent].Kind == PCI && isOneSwitch(b.Nodes[parent].source, pci)
+	wire := ""
+	if slot := pci.get("slot"); slot != "" {
+		wire = fmt.Sprint("slot ", parent, " ", slot)
+	}
+	b.Nodes[node].Up = b.addLink(link, wire)
+
+	switch kind {
+	case NVSwitch:
+		b.nvswitch, node = node, parent
+	case GPU:
+		b.Nodes[node].Index = pci.child("gpu").number("dev", -1)
+		if parts := len(pci.named("gpu")); parts > 1 {
+			b.note(node, "its %d partitions count as one GPU", parts)
+		}
+		node = parent // PCI traffic does not pass through a GPU
+	case PCI:
+		if code := class(pci.get("class")); !strings.HasPrefix(code, "06") && code != "080100" {
+			b.note(node, "class %q is no GPU, NIC or switch; assuming a bridge", pci.get("class"))
+		}
+	default:
+	}
+	b.addChildren(node, pci)
+}
+
+// describe names a device by its architecture, or else by its PCI ids.
+func describe(pci *element) string {
+	gpu := pci.child("gpu")
+	switch {
+	case gpu.get("gcn") != "":
+		return "gfx" + strings.TrimPrefix(gpu.get("gcn"), "gfx")
+	case gpu.number("sm", 0) > 0:
+		return fmt.Sprint("sm", gpu.number("sm", 0))
+	case pci.id("vendor") >= 0 && pci.id("device") >= 0:
+		return fmt.Sprintf("%04x:%04x", pci.id("vendor"), pci.id("device"))
+	}
+	return ""
+}
+
+func (b *builder) sizePCI(node int, pci *element) Link {
+	link := Link{Kind: LinkPCI}
+	rate, lanes := laneRates[linkSpeed(pci.get("link_speed"))], linkWidth(pci.get("link_width"))
+	var guesses []string
+	if rate == 0 {
+		rate, guesses = defaultLaneRate, append(guesses, unknown("PCI speed", pci.get("link_speed"))+", assumed 8 GT/s")
+	}
+	if lanes == 0 {
+		lanes, guesses = defaultLanes, append(guesses, unknown("PCI width", pci.get("link_width"))+", assumed x16")
+	}
+	if link.Assumed = len(guesses) > 0; link.Assumed {
+		b.note(node, "%s", strings.Join(guesses, "; "))
+	}
+	link.GBs = float64(lanes*rate) / 80
+	return link
+}
+
+func unknown(what, value string) string {
+	if value == "" || value == "0" {
+		return what + " unknown"
+	}
+	return fmt.Sprintf("%s %.40q unknown", what, value)
+}
+
+// numberDevices numbers what a file did not: GPUs by bus id, as the driver does.
+func (b *builder) numberDevices() {
+	var open []int
+	taken := map[int]bool{}
+	for _, gpu := range b.Of(GPU) {
+		if index := b.Nodes[gpu].Index; index < 0 || taken[index] {
+			open = append(open, gpu)
+		} else {
+			taken[index] = true
+		}
+	}
+	slices.SortStableFunc(open, func(x, y int) int { return cmp.Compare(b.Nodes[x].BusID, b.Nodes[y].BusID) })
+	b.number(open, taken)
+}
+
+// number gives each node the lowest index that is not taken.
+func (b *builder) number(nodes []int, taken map[int]bool) {
+	next := 0
+	for _, node := range nodes {
+		for taken[next] {
+			next++
+		}
+		b.Nodes[node].Index = next
+		next++
+	}
+}
+
+func (b *builder) linkCPUs() {
+	cpus := b.Of(CPU)
+	speeds := make([]float64, len(cpus))
+	for i, cpu := range cpus {
+		if speeds[i] = sysGBs(b.Nodes[cpu].source); speeds[i] == 0 && len(cpus) > 1 {
+			b.note(cpu, "processor unknown, assumed %d GB/s to other NUMA nodes", defaultSysGBs)
+		}
+		for j := range i {
+			b.addLink(Link{
+				From: cpus[j], To: cpu, Kind: LinkSys,
+				GBs:     min(cmp.Or(speeds[i], defaultSysGBs), cmp.Or(speeds[j], defaultSysGBs)),
+				Assumed: speeds[i] == 0 || speeds[j] == 0,
+			}, "")
+		}
+	}
+}
+
+// find returns the node of a kind at a bus id, or -1. A dump of an NVLink
+// domain holds several hosts, so the host of the node that asks comes first.
+func (b *builder) find(from int, kind Kind, id string) int {
+	found := -1
+	for _, node := range b.byBusID[id] {
+		switch {
+		case b.Nodes[node].Kind != kind:
+		case b.hostOf(node) == b.hostOf(from):
+			return node
+		case found < 0:
+			found = node
+		}
+	}
+	return found
+}
+
+func (b *builder) hostOf(node int) string { return b.Nodes[b.Home(node)].source.get("host_hash") }
+
+// linkSwitches enters the side links between PCI switches.
+func (b *builder) linkSwitches() {
+	linked := map[[2]int]bool{}
+	for _, from := range b.Of(PCI) {
+		for _, side := range b.Nodes[from].source.named("pcilink") {
+			to := b.find(from, PCI, side.get("target"))
+			pair := [2]int{min(from, to), max(from, to)}
+			if to < 0 || to == from || linked[pair] {
+				continue
+			}
+			linked[pair] = true
+			gbs := max(b.Links[b.Nodes[from].Up].GBs, b.Links[b.Nodes[to].Up].GBs)
+			b.addLink(Link{From: pair[0], To: pair[1], Kind: LinkPCI, GBs: gbs, Assumed: true, Internal: true}, "")
+			b.note(from, "side link to %s assumed to limit nothing", b.Nodes[to].ID)
+		}
+	}
+}
+
+// flagNarrowSwitches finds the switches that hypervisors make up, which claim
+// Gen1 x1 above devices hundreds of times faster.
+func (b *builder) flagNarrowSwitches() {
+	const implausible = 16
+	for _, node := range b.Of(PCI) {
+		up, widest := b.Links[b.Nodes[node].Up], 0.0
+		for _, l := range b.adjacent[node] {
+			if link := b.Links[l]; link.From == node && !link.Assumed {
+				widest = max(widest, link.GBs)
+			}
+		}
+		if !up.Internal && widest >= implausible*up.GBs {
+			b.warn(node, "%g GB/s above a device of %g GB/s is implausible; if the switch is emulated, "+
+				"give its link_speed and link_width in a WEFT_TOPO_FILE", up.GBs, widest)
+		}
+	}
+}

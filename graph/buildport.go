@@ -1,0 +1,127 @@
+package graph
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// implausibleMbps is twice the fastest port that has been announced.
+const implausibleMbps = 6_400_000
+
+// Files do not say what an interface is, so these go by its name.
+var (
+	rdmaPrefixes = []string{
+		"mlx", "bnxt_re", "rdma", "roce", "ibp", "efa", "ionic", "irdma", "erdma", "hfi", "qedr", "hns", "rxe", "siw", "cxi",
+	}
+	hostOnlyPrefixes = []string{"veth", "cali", "tunl", "docker", "flannel", "cni", "cilium", "virbr", "kube-", "dummy"}
+)
+
+func hasPrefix(name string, prefixes []string) bool {
+	return slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(strings.ToLower(name), p) })
+}
+
+func (b *builder) addPort(parent int, net *element) {
+	name, port := net.get("name"), net.number("rdma_port", net.number("port", 0))
+
+	// NCCL lists an interface without a PCI device under every rank's CPU.
+	key := fmt.Sprint(b.hostOf(parent), "/", b.Nodes[parent].BusID, "/", name, "/", port)
+	if name != "" && b.ports[key] {
+		return
+	}
+	b.ports[key] = true
+
+	rdma := net.number("rdma", -1) == 1
+	if net.get("rdma") == "" {
+		rdma = port > 0 || net.number("gdr", 0) > 0 || hasPrefix(name, rdmaPrefixes)
+	}
+	id := "net:" + name
+	if net.number("rdma_port", 0) > 1 {
+		id += ":" + net.get("rdma_port")
+	}
+	node := b.addNode(net, Node{ID: id, Kind: Net, Name: name, Index: net.number("dev", -1), RDMA: rdma, Port: max(port, 0)})
+
+	mbps := portMbps(net)
+	switch {
+	case mbps == 0:
+		b.note(node, "%s, assumed %d Gbit/s", unknown("port speed", net.get("speed")), defaultPortMbps/1000)
+	case mbps > implausibleMbps:
+		b.warn(node, "a speed of %d Mbit/s is implausible; only its path limits it", mbps)
+	}
+	wire := ""
+	if guid := net.get("guid"); guid != "" {
+		wire = fmt.Sprint("guid ", b.hostOf(parent), "/", guid, "/", net.number("port", 0))
+	}
+	b.Nodes[node].Up = b.addLink(Link{
+		From: parent, To: node, Kind: LinkNet, GBs: float64(cmp.Or(mbps, defaultPortMbps)) / 8000, Assumed: mbps == 0,
+	}, wire)
+}
+
+// standbyReasons are in order of merit. A machine uses the best sort of port
+// that it has.
+var standbyReasons = []string{
+	"",
+	"RDMA ports come first",
+	"virtual interface",
+	"serves this host's containers",
+	"loopback",
+	"link is down",
+	"not a network for collectives",
+}
+
+func (b *builder) portMerit(node int) int {
+	n := &b.Nodes[node]
+	onPCI := b.Nodes[b.Links[n.Up].From].Kind != CPU
+	switch {
+	case n.source.number("net", 1) == 0:
+		return 6
+	case n.source.get("state") == "down":
+		return 5
+	case strings.EqualFold(n.Name, "lo"):
+		return 4
+	case !onPCI && hasPrefix(n.Name, hostOnlyPrefixes):
+		return 3
+	case n.source.number("virtual", 0) == 1:
+		return 2
+	case n.source.number("rdma", 1) == 0:
+		return 1
+	}
+	return 0
+}
+
+// choosePorts sets the lesser ports aside, and numbers those that a file did not.
+func (b *builder) choosePorts() {
+	ports := b.Of(Net)
+	best := len(standbyReasons)
+	for _, port := range ports {
+		best = min(best, b.portMerit(port))
+	}
+	var used, aside []int
+	taken := map[int]bool{}
+	for _, port := range ports {
+		node := &b.Nodes[port]
+		if merit := b.portMerit(port); merit > best {
+			node.Standby = standbyReasons[merit]
+		}
+		switch {
+		case node.Index >= 0:
+			taken[node.Index] = true
+		case node.Standby == "":
+			used = append(used, port)
+		default:
+			aside = append(aside, port)
+		}
+	}
+	slices.SortStableFunc(used, func(x, y int) int { return compareNames(b.Nodes[x].Name, b.Nodes[y].Name) })
+	b.number(append(used, aside...), taken)
+}
+
+// compareNames puts mlx5_2 before mlx5_10.
+func compareNames(a, b string) int {
+	const digits = "0123456789"
+	return cmp.Or(
+		cmp.Compare(strings.TrimRight(a, digits), strings.TrimRight(b, digits)),
+		cmp.Compare(len(a), len(b)),
+		cmp.Compare(a, b))
+}

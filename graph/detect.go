@@ -1,0 +1,252 @@
+package graph
+
+import (
+	"cmp"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+const (
+	nodeDir = "sys/devices/system/node"
+	pciDir  = "sys/bus/pci/devices"
+)
+
+// Detect reads a machine from a tree that holds sys/ and proc/: os.DirFS("/"),
+// or a snapshot. It never fails; what it cannot read gets a default and a note.
+func Detect(root fs.FS) *Graph {
+	d := detector{
+		sysfs:  sysfs{root: root, resolved: map[string]string{}},
+		system: newElement("system"),
+		byNUMA: map[int]*element{},
+		byPCI:  map[string]*element{},
+	}
+	d.readCPUs()
+	d.readPCI()
+	d.readRDMA()
+	d.readInterfaces()
+	d.readXGMI()
+	return build(d.system)
+}
+
+type detector struct {
+	sysfs
+	system *element
+	numa   []int            // every NUMA node, in the order of the distance files
+	byNUMA map[int]*element // those that have CPUs
+	byPCI  map[string]*element
+}
+
+func (d *detector) readCPUs() {
+	model := d.readModel()
+	addCPU := func(id int, cpus []int) {
+		cpu := newElement("cpu", "numaid", strconv.Itoa(id))
+		if len(cpus) > 0 {
+			cpu.set("affinity", formatMask(cpus))
+		}
+		cpu.attrs, cpu.detected = append(cpu.attrs, model...), true
+		d.byNUMA[id] = d.system.add(cpu)
+	}
+	for _, name := range d.list(nodeDir) {
+		id, err := strconv.Atoi(strings.TrimPrefix(name, "node"))
+		if err != nil {
+			continue
+		}
+		d.numa = append(d.numa, id)
+		dir := path.Join(nodeDir, name)
+		cpus := d.readCPUSet(dir, "cpumap", "cpulist")
+		if len(cpus) > 0 || !d.exists(dir, "cpumap") && !d.exists(dir, "cpulist") {
+			addCPU(id, cpus)
+		} else {
+			d.system.notef("NUMA node %d has no CPU, so no rank can run there; left out", id)
+		}
+	}
+	if len(d.byNUMA) == 0 {
+		addCPU(0, parseList(d.read("sys/devices/system/cpu", "online")))
+		if len(d.list(pciDir)) > 0 {
+			d.system.notef("sysfs shows no NUMA node; assuming one")
+		}
+	}
+}
+
+func (d *detector) readCPUSet(dir, mask, list string) []int {
+	if cpus := parseMask(d.read(dir, mask)); len(cpus) > 0 {
+		return cpus
+	}
+	return parseList(d.read(dir, list))
+}
+
+// readModel goes by the tree alone, since a snapshot may be of another architecture.
+func (d *detector) readModel() []attribute {
+	info := d.fields("proc", "cpuinfo", ":")
+	switch {
+	case info["CPU implementer"] != "":
+		return []attribute{{"arch", "arm64"}}
+	case strings.HasPrefix(info["cpu"], "POWER"):
+		return []attribute{{"arch", "ppc64"}}
+	case info["cpu family"] != "":
+		return newElement("cpu", "arch", "x86_64", "vendor", canonical("vendor", info["vendor_id"]),
+			"familyid", info["cpu family"], "modelid", info["model"]).attrs
+	}
+	return nil
+}
+
+// readPCI enters the GPUs, NICs and NVSwitches, and the switches above them.
+func (d *detector) readPCI() {
+	names := d.list(pciDir)
+	if len(names) == 0 {
+		d.system.notef("sysfs shows no PCI devices; assuming a flat machine")
+	}
+	slices.Sort(names)
+	for _, name := range names {
+		dir := d.resolve(path.Join(pciDir, name))
+		code := class(d.read(dir, "class"))
+		if !hasPrefix(code, []string{"02", "03", "0c06", "12", classNVSwitch}) {
+			continue
+		}
+		identity := d.identify(dir)
+		switch {
+		case strings.HasPrefix(code, "12") && identity.id("vendor") == vendorAMD:
+			d.enter(pciChain(dir)).ensure("gpu") // Instinct boards call themselves accelerators
+		case kindOf(identity) != PCI:
+			d.enter(pciChain(dir))
+		case strings.HasPrefix(code, "03"):
+			d.system.notef("%s is a console display, not a GPU; left out", name)
+		}
+	}
+}
+
+func (d *detector) identify(dir string) *element {
+	pci := newElement("pci", "busid", canonical("busid", path.Base(dir)))
+	for _, key := range []string{"class", "vendor", "device", "subsystem_vendor", "subsystem_device"} {
+		if value := d.read(dir, key); parseHex(value, -1) >= 0 {
+			pci.set(key, canonical(key, value))
+		}
+	}
+	pci.detected = true
+	return pci
+}
+
+// enter returns the element of the last function in a chain, or of the first
+// CPU for an empty chain. A link joins a function to the port above it, so each
+// step towards the CPU takes two off the chain.
+func (d *detector) enter(chain []string) *element {
+	if len(chain) == 0 {
+		return d.system.children[0]
+	}
+	dir := chain[len(chain)-1]
+	id := canonical("busid", path.Base(dir))
+	if pci := d.byPCI[id]; pci != nil {
+		return pci
+	}
+	pci := d.identify(dir)
+	ends := chain[max(0, len(chain)-2):]
+	d.sizeLink(pci, ends)
+	var parent *element
+	if len(chain) > 2 {
+		parent = d.enter(chain[:len(chain)-2])
+	} else {
+		parent = d.homeOf(pci, chain)
+	}
+	if len(ends) == 2 && kindOf(pci) == NIC {
+		d.shareSlot(pci, ends[0])
+	}
+	d.byPCI[id] = parent.add(pci)
+	return pci
+}
+
+// shareSlot marks a NIC function with the port above it if that is a PCIe port,
+// whose one link all the functions below it share.
+func (d *detector) shareSlot(pci *element, port string) {
+	if linkSpeed(d.read(port, "max_link_speed")) > 0 {
+		pci.set("slot", path.Base(port))
+	}
+}
+
+// sizeLink takes what both ends can do. An idle device slows its link to save
+// power, so the current speed says nothing; a lost lane is worth a note.
+func (d *detector) sizeLink(pci *element, ends []string) {
+	var gts float64
+	var lanes int
+	for _, end := range ends {
+		if speed := linkSpeed(d.read(end, "max_link_speed")); speed > 0 {
+			gts = min(cmp.Or(gts, speed), speed)
+		}
+		if width := linkWidth(d.read(end, "max_link_width")); width > 0 {
+			lanes = min(cmp.Or(lanes, width), width)
+		}
+	}
+	pci.set("link_speed", spellSpeed(gts))
+	pci.set("link_width", strconv.Itoa(lanes))
+	if now := linkWidth(d.read(ends[len(ends)-1], "current_link_width")); now > 0 && now < lanes {
+		pci.notef("its link runs at x%d now, though both ends can do x%d", now, lanes)
+	}
+}
+
+// homeOf finds the NUMA node of a function next to the root.
+func (d *detector) homeOf(pci *element, chain []string) *element {
+	for _, dir := range slices.Backward(chain) {
+		if id, err := strconv.Atoi(d.read(dir, "numa_node")); err == nil && id >= 0 {
+			if cpu := cmp.Or(d.byNUMA[id], d.nearest(id)); cpu != nil {
+				return cpu
+			}
+		}
+	}
+	local := d.readCPUSet(chain[len(chain)-1], "local_cpus", "local_cpulist")
+	var homes []*element
+	for _, cpu := range d.system.children {
+		if slices.ContainsFunc(parseMask(cpu.get("affinity")), func(n int) bool { return slices.Contains(local, n) }) {
+			homes = append(homes, cpu)
+		}
+	}
+	if len(homes) == 0 {
+		homes = d.system.children
+	}
+	if len(homes) > 1 {
+		pci.notef("NUMA node unknown, assumed %s", homes[0].get("numaid"))
+	}
+	return homes[0]
+}
+
+// nearest returns the NUMA node with CPUs that is closest to one without, or nil.
+func (d *detector) nearest(id int) *element {
+	var best *element
+	shortest := 0
+	for i, field := range strings.Fields(d.read(nodeDir, fmt.Sprintf("node%d/distance", id))) {
+		distance, err := strconv.Atoi(field)
+		if err == nil && i < len(d.numa) && d.byNUMA[d.numa[i]] != nil && (best == nil || distance < shortest) {
+			best, shortest = d.byNUMA[d.numa[i]], distance
+		}
+	}
+	return best
+}
+
+// readXGMI takes the links between AMD GPUs from their compute driver.
+func (d *detector) readXGMI() {
+	const nodes, xgmiType = "sys/class/kfd/kfd/topology/nodes", "11"
+	gpus := map[string]*element{}
+	for _, name := range d.list(nodes) {
+		properties := d.fields(path.Join(nodes, name), "properties", " ")
+		number := func(key string) int { return int(quantity(properties[key])) }
+		at, version := number("location_id"), number("gfx_target_version")
+		pci := d.byPCI[fmt.Sprintf("%04x:%02x:%02x.%x", number("domain"), at>>8, at>>3&31, at&7)]
+		if pci != nil && version > 0 && pci.child("gpu").get("gcn") == "" {
+			pci.ensure("gpu").set("gcn", fmt.Sprintf("gfx%d%x%x", version/10000, version/100%100, version%100))
+			gpus[name] = pci
+		}
+	}
+	for _, name := range d.list(nodes) {
+		links := path.Join(nodes, name, "io_links")
+		for _, link := range d.list(links) {
+			properties := d.fields(path.Join(links, link), "properties", " ")
+			from, to := gpus[name], gpus[properties["node_to"]]
+			// The driver also lists peers that are several hops away, at a higher weight.
+			if from != nil && to != nil && properties["type"] == xgmiType && quantity(properties["weight"]) <= 15 {
+				from.child("gpu").add(newElement("xgmi", "target", to.get("busid"), "count", "1", "tclass", to.get("class")))
+			}
+		}
+	}
+}

@@ -1,0 +1,182 @@
+package graph
+
+import (
+	"cmp"
+	"path"
+	"slices"
+	"strconv"
+)
+
+// Merge lays a topology file, g, over a detected machine. What the file
+// describes keeps its place and its figures: ports are matched by name, and PCI
+// devices by bus id. What it leaves open is filled in, and what it lacks goes
+// where it was detected. Devices that only the file has stay; see Trim.
+func (g *Graph) Merge(detected *Graph) *Graph {
+	m := merger{root: g.source.clone(), byBusID: map[string]*element{}, byName: map[string][]*element{}}
+	m.root.notes = slices.Clone(detected.source.notes)
+	for pci := range m.root.all("pci") {
+		m.byBusID[pci.get("busid")] = cmp.Or(m.byBusID[pci.get("busid")], pci)
+	}
+	for net := range m.root.all("net") {
+		m.byName[net.get("name")] = append(m.byName[net.get("name")], net)
+	}
+	claimed := map[int]bool{}
+	for _, cpu := range m.root.children {
+		for _, n := range parseMask(cpu.get("affinity")) {
+			claimed[n] = true
+		}
+	}
+	for _, cpu := range detected.source.children {
+		m.mergeChildren(m.mergeCPU(cpu, claimed), cpu)
+	}
+	// A switch whose devices the file has moved elsewhere is of no more use.
+	m.root.prune(func(e *element) bool {
+		return len(e.children) == 0 && (e.name == "nic" || e.name == "pci" && e.detected && kindOf(e) == PCI)
+	})
+	for _, cpu := range m.root.children {
+		fill(cpu, detected.source.children[0], "arch", "vendor", "familyid", "modelid")
+	}
+	return build(m.root)
+}
+
+// Trim returns a merged graph without the devices that were not detected, and
+// the switches that led only to them.
+func (g *Graph) Trim() *Graph {
+	root := g.source.clone()
+	root.prune(func(e *element) bool {
+		switch e.name {
+		case "net":
+			return !e.detected
+		case "nic":
+			return len(e.children) == 0
+		case "pci":
+			return !e.detected && e.child("pci") == nil && e.child("nic") == nil
+		}
+		return false
+	})
+	return build(root)
+}
+
+// Port is an interface or RDMA port as a transport knows it.
+type Port struct {
+	Name    string
+	Port    int     // of an RDMA device, from 1; otherwise 0
+	PCIPath string  // its sysfs folder, if it is on a PCI function
+	GBs     float64 // 0 if unknown
+}
+
+// WithPorts returns a detected machine with the given ports in place of those
+// in sysfs, which lacks a plugin's and may show another network namespace's.
+// A port on no known PCI function hangs from the first NUMA node.
+func (g *Graph) WithPorts(ports []Port) *Graph {
+	root := g.source.clone()
+	root.prune(func(e *element) bool { return e.name == "net" })
+	byBusID := map[string]*element{}
+	for pci := range root.all("pci") {
+		byBusID[pci.get("busid")] = pci
+	}
+	for _, port := range ports {
+		parent, rdmaPort := root.children[0], ""
+		if chain := pciChain(path.Clean(port.PCIPath)); len(chain) > 0 {
+			parent = cmp.Or(byBusID[canonical("busid", path.Base(chain[len(chain)-1]))], parent)
+		}
+		if port.Port > 0 {
+			rdmaPort = strconv.Itoa(port.Port)
+		}
+		parent.ensure("nic").add(newPort(port.Name, port.GBs*8000, rdmaPort))
+	}
+	return build(root)
+}
+
+type merger struct {
+	root    *element
+	byBusID map[string]*element
+	byName  map[string][]*element
+}
+
+// mergeCPU leaves the CPUs that the file has claimed with the file's nodes.
+func (m *merger) mergeCPU(found *element, claimed map[int]bool) *element {
+	i := slices.IndexFunc(m.root.children, func(cpu *element) bool {
+		return cpu.number("numaid", 0) == found.number("numaid", 0)
+	})
+	if i < 0 {
+		i = len(m.root.children)
+		m.root.add(newElement("cpu", "numaid", found.get("numaid")))
+	}
+	cpu := m.root.children[i]
+	if cpu.get("affinity") == "" && found.get("affinity") != "" {
+		cpu.set("affinity", formatMask(slices.DeleteFunc(parseMask(found.get("affinity")), func(n int) bool { return claimed[n] })))
+	}
+	return cpu
+}
+
+func (m *merger) mergeChildren(parent, found *element) {
+	for _, child := range found.children {
+		switch child.name {
+		case "pci":
+			m.mergeChildren(m.mergePCI(parent, child), child)
+		case "gpu":
+			if parent.child("gpu") == nil {
+				parent.add(child.clone())
+			}
+		case "nic":
+			for _, net := range child.children {
+				m.mergePort(parent, net)
+			}
+		}
+	}
+}
+
+func (m *merger) mergePCI(parent, found *element) *element {
+	pci := m.byBusID[found.get("busid")]
+	if pci == nil {
+		return parent.add(found.bare())
+	}
+	pci.detected = true
+	fill(pci, found, "vendor", "device", "subsystem_vendor", "subsystem_device", "link_speed", "link_width")
+	if code := found.get("class"); code != "" {
+		pci.set("class", code)
+	}
+	return pci
+}
+
+func (m *merger) mergePort(parent, found *element) {
+	named := m.byName[found.get("name")]
+	// Dumps renumber ports, so the number only tells those of one name apart.
+	if same := slices.DeleteFunc(slices.Clone(named), func(net *element) bool {
+		return net.number("rdma_port", net.number("port", 0)) != found.number("rdma_port", 0)
+	}); len(same) > 0 {
+		named = same
+	} else if found.number("rdma_port", 0) > 1 {
+		named = nil
+	}
+	i := slices.IndexFunc(named, func(net *element) bool { return !net.detected })
+	if i < 0 {
+		parent.ensure("nic").add(found.bare())
+		return
+	}
+	net := named[i]
+	net.detected = true
+	fill(net, found, "speed")
+	net.set("rdma_port", cmp.Or(found.get("rdma_port"), "0"))
+	net.set("rdma", found.get("rdma"))
+	net.set("state", cmp.Or(found.get("state"), "up"))
+}
+
+// fill copies the values that a file left out, or gave as unknown.
+func fill(e, found *element, keys ...string) {
+	for _, key := range keys {
+		known := e.get(key) != ""
+		switch key {
+		case "link_speed":
+			known = linkSpeed(e.get(key)) > 0
+		case "link_width":
+			known = linkWidth(e.get(key)) > 0
+		case "speed":
+			known = portMbps(e) > 0
+		}
+		if value, ok := found.lookup(key); ok && !known {
+			e.set(key, value)
+		}
+	}
+}

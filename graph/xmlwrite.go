@@ -1,0 +1,45 @@
+package graph
+
+import (
+	"bytes"
+	"encoding/xml"
+	"io"
+	"strings"
+)
+
+// WriteXML writes a topology file that ReadFile and NCCL read. What was assumed
+// is left open, so that a reader detects or assumes it afresh. A machine with
+// AMD GPUs gets RCCL's version of the format.
+func (g *Graph) WriteXML(w io.Writer) error {
+	root := *g.source
+	root.attrs = []attribute{{"version", "1"}}
+	for gpu := range root.all("gpu") {
+		if gpu.get("gcn") != "" || gpu.child("xgmi") != nil {
+			root.set("version", "2")
+		}
+	}
+	var out bytes.Buffer
+	root.write(&out, 0)
+	_, err := out.WriteTo(w)
+	return err
+}
+
+// write keeps to what NCCL's parser takes: no declaration, and no tabs.
+func (e *element) write(out *bytes.Buffer, depth int) {
+	indent := strings.Repeat("  ", depth)
+	out.WriteString(indent + "<" + e.name)
+	for _, a := range e.attrs {
+		out.WriteString(" " + a.key + `="`)
+		_ = xml.EscapeText(out, []byte(a.value)) // a Buffer takes every write
+		out.WriteByte('"')
+	}
+	if len(e.children) == 0 {
+		out.WriteString("/>\n")
+		return
+	}
+	out.WriteString(">\n")
+	for _, child := range e.children {
+		child.write(out, depth+1)
+	}
+	out.WriteString(indent + "</" + e.name + ">\n")
+}

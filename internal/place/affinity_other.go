@@ -1,0 +1,5 @@
+//go:build !linux
+
+package place
+
+func affinity() []int { return nil }

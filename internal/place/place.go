@@ -1,0 +1,145 @@
+// Package place finds where a rank runs in its host's topology graph, and from
+// that its position in rings and its nearest NICs.
+package place
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/transport"
+)
+
+// Options are a rank's settings.
+type Options struct {
+	TopoFile string       // merged with what is detected
+	Device   string       // a GPU index, a PCI bus id or numa:N; empty goes by CPU affinity
+	Log      *slog.Logger // nil discards
+
+	// Root holds sys/ and proc/ of another machine, on which the rank counts as
+	// unpinned. Nil is this machine.
+	Root fs.FS
+}
+
+// Placement is where one rank runs.
+type Placement struct {
+	// Position is where its NUMA node or GPU stands in the host's best ring.
+	Position int
+
+	// CPUs is its affinity, or nil where the system does not tell.
+	CPUs []int
+
+	detected *graph.Graph
+	file     *graph.Graph // nil without one
+	seats    []string     // IDs of the nodes that it runs at
+	pinned   bool
+	log      *slog.Logger
+}
+
+var thisMachine = sync.OnceValue(func() *graph.Graph { return graph.Detect(os.DirFS("/")) })
+
+// Find places this process. It fails only for a bad file or device, with a
+// *transport.SettingError.
+func Find(o Options) (*Placement, error) {
+	if o.Root != nil {
+		return find(o, graph.Detect(o.Root), nil)
+	}
+	return find(o, thisMachine(), affinity())
+}
+
+func find(o Options, detected *graph.Graph, cpus []int) (*Placement, error) {
+	p := &Placement{CPUs: cpus, detected: detected, log: o.Log}
+	if p.log == nil {
+		p.log = slog.New(slog.DiscardHandler)
+	}
+	if o.TopoFile != "" {
+		var err error
+		if p.file, err = graph.ReadFile(o.TopoFile); err != nil {
+			return nil, &transport.SettingError{Name: "WEFT_TOPO_FILE", Value: o.TopoFile, Err: err}
+		}
+	}
+	g := p.merged(detected)
+	g.Log(p.log)
+
+	seats, pinned := seatsByAffinity(g, cpus)
+	if o.Device != "" {
+		seat, err := seatAt(g, o.Device)
+		if err != nil {
+			return nil, &transport.SettingError{Name: "WEFT_DEVICE", Value: o.Device, Err: err}
+		}
+		seats, pinned = []int{seat}, true
+	}
+	for _, seat := range seats {
+		p.seats = append(p.seats, g.Nodes[seat].ID)
+	}
+	if p.pinned = pinned; pinned {
+		p.Position = position(g, seats[0])
+	}
+	p.log.Info("rank placed", "at", p.seats, "pinned", pinned, "position", p.Position)
+	return p, nil
+}
+
+func (p *Placement) merged(detected *graph.Graph) *graph.Graph {
+	if p.file == nil {
+		return detected
+	}
+	return p.file.Merge(detected)
+}
+
+// seatsByAffinity returns the NUMA nodes that hold any of the CPUs. A rank that
+// may run on all of them, or on none that is known, is not pinned.
+func seatsByAffinity(g *graph.Graph, cpus []int) (seats []int, pinned bool) {
+	for _, node := range g.Of(graph.CPU) {
+		if slices.ContainsFunc(g.Nodes[node].CPUs, func(cpu int) bool { return slices.Contains(cpus, cpu) }) {
+			seats = append(seats, node)
+		} else if len(g.Nodes[node].CPUs) > 0 {
+			pinned = true
+		}
+	}
+	if len(seats) == 0 {
+		return g.Of(graph.CPU), false
+	}
+	return seats, pinned
+}
+
+func seatAt(g *graph.Graph, device string) (int, error) {
+	device = strings.ToLower(strings.TrimSpace(device))
+	kind, what := graph.GPU, "GPU"
+	if number, ok := strings.CutPrefix(device, "numa:"); ok {
+		kind, what, device = graph.CPU, "NUMA node", number
+	} else if strings.Contains(device, ".") && strings.Contains(device, ":") {
+		return seatAtBusID(g, device)
+	}
+	index, err := strconv.Atoi(device)
+	if err != nil {
+		return 0, errors.New("want a GPU index, a PCI bus id such as 0000:17:00.0, or numa:N")
+	}
+	var present []int
+	for _, node := range g.Of(kind) {
+		if g.Nodes[node].Index == index {
+			return node, nil
+		}
+		present = append(present, g.Nodes[node].Index)
+	}
+	if len(present) == 0 {
+		return 0, errors.New("this host has no GPU; use numa:N, or leave it unset to go by CPU affinity")
+	}
+	return 0, fmt.Errorf("this host has no such %s; it has %v", what, present)
+}
+
+// seatAtBusID takes the domain as sysfs, nvidia-smi or lspci spells it.
+func seatAtBusID(g *graph.Graph, id string) (int, error) {
+	for i, node := range g.Nodes {
+		if node.BusID != "" && strings.TrimLeft(node.BusID, "0:") == strings.TrimLeft(id, "0:") {
+			return i, nil
+		}
+	}
+	return 0, errors.New("this host has no GPU, NIC or switch at that bus id; `weft topo` lists them")
+}
