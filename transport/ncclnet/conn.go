@@ -32,11 +32,11 @@ const (
 	// cancel one, and some take a close with open requests for a fault.
 	goodbye = math.MaxUint64
 
-	// closeGrace bounds the wait for the goodbyes of a peer that may be dead.
-	closeGrace = 250 * time.Millisecond
-
 	never = math.MaxUint64 >> 1 // a fragment number that is not reached
 )
+
+// closeGrace bounds the wait for the goodbyes of a peer that may be dead.
+var closeGrace = 250 * time.Millisecond
 
 // A conn copies messages through two rings of registered memory. Receives are
 // always posted, so short sends finish early and the plugin never sees, or has
@@ -52,6 +52,7 @@ type conn struct {
 
 	mu     sync.Mutex // between the driver and the endpoint's tender
 	closed bool
+	err    error // what Poll has reported
 
 	out             ring
 	sends           transport.Queue
@@ -113,10 +114,10 @@ func (c *conn) Poll() (moved bool, err error) {
 	moved = c.retire() || moved
 	moved = c.stage() || moved
 	moved = c.deliver() || moved
-	if moved {
-		return true, nil
+	if !moved && c.err == nil {
+		c.err = c.failure()
 	}
-	return false, c.failure()
+	return moved, c.err
 }
 
 // Arm has nothing to offer: a plugin shows no descriptor.

@@ -38,14 +38,17 @@ type offer struct {
 
 func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
 	c, err := e.negotiate(link)
-	if err != nil {
-		return nil, e.options.blame(err)
+	if err == nil {
+		if err = e.join(ctx, link, c); err == nil {
+			e.adopt(c)
+			return c, nil
+		}
+		err = errors.Join(err, c.release())
 	}
-	if err := e.join(ctx, link, c); err != nil {
-		return nil, e.options.blame(errors.Join(err, c.release()))
+	if ctx.Err() != nil {
+		return nil, err // not this end's plugin at fault
 	}
-	e.adopt(c)
-	return c, nil
+	return nil, e.options.blame(err)
 }
 
 // negotiate returns a connection of a shape that suits both ends.

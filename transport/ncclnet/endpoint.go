@@ -76,7 +76,8 @@ func (e *endpoint) findDevices(env transport.Env) error {
 		}
 	}
 	if usable == nil {
-		return fmt.Errorf("the plugin %s has no usable device: %s %s", e.plugin.file, e.devices[0].Name, e.devices[0].Reason)
+		err := fmt.Errorf("the plugin %s has no usable device: %s %s", e.plugin.file, e.devices[0].Name, e.devices[0].Reason)
+		return &transport.NoDeviceError{Devices: e.devices, Err: err}
 	}
 	env.Place(usable)
 	for i, number := range numbers {

@@ -18,13 +18,16 @@ type ring struct {
 
 	// Fragments given to the plugin, and those of them that it has finished.
 	posted, finished uint64
-	err              error
+
+	refused bool // a post failed, so no more follow
+	err     error
 }
 
 type slot struct {
 	buf     []byte
 	size    int     // of the fragment in buf
 	request uintptr // the plugin's, until it is done
+	err     error   // becomes the ring's once the fragments before it are through
 }
 
 // A lane is one of the plugin's one-way connections.
@@ -58,14 +61,14 @@ func (r *ring) register() error {
 
 // post offers the plugin the fragments before limit, until it says "try again".
 func (r *ring) post(limit uint64) {
-	for ; r.posted < limit && r.err == nil; r.posted++ {
+	for ; r.posted < limit && !r.refused && r.err == nil; r.posted++ {
 		s, l := r.slot(r.posted), r.lanes[r.posted%uint64(len(r.lanes))]
 		if r.sending {
-			s.request, r.err = r.plugin.isend(l.comm, l.region, s.buf[:s.size])
+			s.request, s.err = r.plugin.isend(l.comm, l.region, s.buf[:s.size])
 		} else {
-			s.request, r.err = r.plugin.irecv(l.comm, l.region, s.buf)
+			s.request, s.err = r.plugin.irecv(l.comm, l.region, s.buf)
 		}
-		if s.request == 0 {
+		if r.refused = s.err != nil; !r.refused && s.request == 0 {
 			return
 		}
 	}
@@ -77,13 +80,15 @@ func (r *ring) collect() (moved bool) {
 		s := r.slot(n)
 		if s.request != 0 {
 			done, size, err := r.plugin.test(s.request)
-			if r.err = err; !done {
+			if !done && err == nil {
 				continue
 			}
-			s.request, s.size, moved = 0, size, true
+			s.request, s.size, s.err, moved = 0, size, err, true
 		}
 		if n == r.finished {
-			r.finished++
+			if r.err = s.err; r.err == nil {
+				r.finished++
+			}
 		}
 	}
 	return moved

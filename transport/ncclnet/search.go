@@ -44,20 +44,23 @@ type place struct {
 // error lists every name and place tried. It is a *transport.SettingError if a
 // plugin that was asked for is missing.
 func (o Options) Find(log *slog.Logger) (file string, err error) {
-	file, err = o.search(log)
+	if o.RootDir != "" {
+		log.Warn("NCCL_ROOT_DIR is deprecated in favour of NCCL_ROOT", "NCCL_ROOT_DIR", o.RootDir)
+	}
+	file, err = o.search()
 	if err != nil && !errors.Is(err, errOwnLibrary) && !errors.Is(err, errTurnedOff) {
 		err = o.blame(err)
 	}
 	return file, err
 }
 
-func (o Options) search(log *slog.Logger) (string, error) {
+func (o Options) search() (string, error) {
 	if strings.EqualFold(o.Plugin, "none") {
 		return "", errTurnedOff
 	}
 	var misses []string
 	for _, entry := range o.entries() {
-		file, miss := o.findEntry(entry, log)
+		file, miss := o.findEntry(entry)
 		switch {
 		case file == "" && (entry == "weft" || entry == ownLibrary):
 			return "", errOwnLibrary // NCCL may find it in places of its own
@@ -76,7 +79,7 @@ func (o Options) search(log *slog.Logger) (string, error) {
 }
 
 // findEntry returns the file that entry stands for, or else what was tried.
-func (o Options) findEntry(entry string, log *slog.Logger) (file, miss string) {
+func (o Options) findEntry(entry string) (file, miss string) {
 	if isPath(entry) {
 		if isFile(entry) {
 			return entry, ""
@@ -88,25 +91,16 @@ func (o Options) findEntry(entry string, log *slog.Logger) (file, miss string) {
 		names = []string{"libnccl-net-" + entry + ".so", entry}
 	}
 	var tried []string
-	search := func(places ...place) bool {
-		for _, p := range places {
-			tried = append(tried, p.label)
-			for _, name := range names {
-				if file = p.find(name); file != "" {
-					return true
-				}
+	for _, p := range slices.Concat(
+		rootPlaces(o.Root, "NCCL_ROOT"), rootPlaces(o.RootDir, "NCCL_ROOT_DIR"),
+		[]place{loaderPlace()}, rootPlaces(defaultRoot, "default"),
+	) {
+		tried = append(tried, p.label)
+		for _, name := range names {
+			if file := p.find(name); file != "" {
+				return file, ""
 			}
 		}
-		return false
-	}
-	if search(rootPlaces(o.Root, "NCCL_ROOT")...) {
-		return file, ""
-	}
-	if o.RootDir != "" {
-		log.Warn("NCCL_ROOT_DIR is deprecated in favour of NCCL_ROOT", "NCCL_ROOT_DIR", o.RootDir)
-	}
-	if search(rootPlaces(o.RootDir, "NCCL_ROOT_DIR")...) || search(loaderPlace()) || search(rootPlaces(defaultRoot, "default")...) {
-		return file, ""
 	}
 	return "", fmt.Sprintf("tried %s in %s", strings.Join(names, " and "), strings.Join(tried, ", "))
 }

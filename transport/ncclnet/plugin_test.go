@@ -1,0 +1,216 @@
+//go:build linux && (amd64 || arm64) && !nodlopen
+
+package ncclnet
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os/exec"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/ebitengine/purego"
+
+	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/transport"
+	"github.com/weftccl/weft/transport/transporttest"
+)
+
+// BuildStrict compiles testdata/strict.c with the given macros. Each build is a
+// library of its own, with its own state.
+func BuildStrict(tb testing.TB, macros ...string) string {
+	tb.Helper()
+	args := []string{"-Wall", "-Wextra", "-Werror", "-I../../cmd/libweft", "testdata/strict.c"}
+	for _, macro := range macros {
+		args = append(args, "-D"+macro)
+	}
+	return buildLibrary(tb, "", args...)
+}
+
+func buildLibrary(tb testing.TB, source string, args ...string) string {
+	tb.Helper()
+	file := filepath.Join(tb.TempDir(), "plugin.so")
+	cc := exec.Command(testenv.Program(tb, "cc"), append(args, "-shared", "-fPIC", "-o", file, "-xc", "-")...)
+	cc.Stdin = strings.NewReader(source)
+	if out, err := cc.CombinedOutput(); err != nil {
+		tb.Fatalf("%v\n%s", err, out)
+	}
+	return file
+}
+
+// counter reads one of the strict plugin's counters.
+func counter(t *testing.T, file, name string) int64 {
+	t.Helper()
+	handle, err := purego.Dlopen(file, purego.RTLD_NOW)
+	if err != nil {
+		t.Fatal(err)
+	}
+	symbol, err := purego.Dlsym(handle, "strict_"+name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return atomic.LoadInt64((*int64)(pointer(symbol)))
+}
+
+// open returns a registry of the plugin alone, and its log.
+func open(t *testing.T, o Options) (*transport.Registry, *bytes.Buffer, error) {
+	t.Helper()
+	log := new(bytes.Buffer)
+	r, err := transport.Open(t.Context(), transport.Env{Log: slog.New(slog.NewTextHandler(log, nil))}, []transport.Transport{New(o)}, nil)
+	if err == nil {
+		t.Cleanup(func() { _ = r.Close() })
+	}
+	return r, log, err
+}
+
+func wantSettingError(t *testing.T, err error, parts ...string) {
+	t.Helper()
+	if _, ok := errors.AsType[*transport.SettingError](err); !ok {
+		t.Fatalf("got %v, want a SettingError", err)
+	}
+	for _, part := range parts {
+		if !strings.Contains(err.Error(), part) {
+			t.Errorf("%q lacks %q", err, part)
+		}
+	}
+}
+
+func TestConformance(t *testing.T) {
+	builds := [][]string{
+		{"VERSION=12", "DEVICES=3", "MAX_MESSAGE=20000"},
+		{"VERSION=8"}, {"VERSION=9", "MAX_MESSAGE=70001"}, {"VERSION=10", "DEVICES=2"}, {"VERSION=11"},
+	}
+	if testing.Short() {
+		builds = builds[:2]
+	}
+	for _, macros := range builds {
+		t.Run(macros[0], func(t *testing.T) {
+			file := BuildStrict(t, macros...)
+			transporttest.Run(t, New(Options{Plugin: file}), transporttest.Options{Large: 3 << 20, Messages: 300})
+			if live := counter(t, file, "live_objects"); live != 0 {
+				t.Errorf("%d of the plugin's listeners and connections were never closed", live)
+			}
+		})
+	}
+}
+
+func TestDevices(t *testing.T) {
+	for version := oldestVersion; version <= newestVersion; version++ {
+		file := BuildStrict(t, fmt.Sprint("VERSION=", version), "DEVICES=2")
+		r, _, err := open(t, Options{Plugin: file})
+		if err != nil {
+			t.Fatal(err)
+		}
+		reason := "offered by the plugin strict (" + file + ")"
+		details := map[string]any{"plugin": "strict", "plugin_file": file, "plugin_version": version}
+		want := []transport.Device{
+			{Name: "strict0", Port: 1, PCIPath: "/sys/devices/pci0000:10/0000:10:00.0", GBs: 50, PathGBs: 50, Near: true, Used: true, Reason: reason, Details: details},
+			{Name: "strict1", Port: 2, GBs: 1.25, Assumed: true, PathGBs: 1.25, Near: true, Used: true, Reason: reason, Details: details},
+		}
+		if got := r.Endpoint(name).Devices(); !reflect.DeepEqual(got, want) {
+			t.Errorf("version %d:\n got %+v\nwant %+v", version, got, want)
+		}
+	}
+}
+
+// More rounds than a process can have callbacks.
+func TestInitAndFinalizeFollowTheVersion(t *testing.T) {
+	const rounds = 2100
+	const message = "ints -1 1099511627776 text 0xff c 7    2 floats 1.5 2.5 3.5 4.5 5.5 6.5 7.5 8.5 9.5 between 10.25 100%"
+	for version, want := range map[int][2]int64{10: {1, 0}, 11: {rounds, rounds}} {
+		file := BuildStrict(t, fmt.Sprint("VERSION=", version))
+		var logged int64
+		for range rounds {
+			r, log, err := open(t, Options{Plugin: file})
+			if err != nil {
+				t.Fatal(err)
+			}
+			if err := r.Close(); err != nil {
+				t.Fatal(err)
+			}
+			logged += int64(strings.Count(log.String(), message))
+		}
+		if got := [2]int64{counter(t, file, "inits"), counter(t, file, "finalizes")}; got != want || logged != want[0] {
+			t.Errorf("version %d: inits and finalizes are %v, with %d messages intact; want %v", version, got, logged, want)
+		}
+	}
+}
+
+func TestUnusablePlugin(t *testing.T) {
+	for cause, file := range map[string]string{
+		"init of the plugin":                 BuildStrict(t, "FAIL=INIT", "VERSION=9"),
+		"system error: strict: no adapter":   BuildStrict(t, "FAIL=INIT"),
+		"reports 0 devices":                  BuildStrict(t, "DEVICES=0"),
+		"strict0 works only with a GPU":      BuildStrict(t, "MEMORY_KINDS=NET_GPU_MEMORY"),
+		"takes only 100 bytes":               BuildStrict(t, "MAX_MESSAGE=100"),
+		"_v12, only version 6":               buildLibrary(t, "void *ncclNetPlugin_v6[20];"),
+		"exports no ncclNetPlugin_v8":        buildLibrary(t, "int other;"),
+		"has no init function":               buildLibrary(t, "void *ncclNetPlugin_v10[20];"),
+		"undefined symbol: cudaGetLastError": buildLibrary(t, "int cudaGetLastError(void); int f(void) { return cudaGetLastError(); }"),
+		"cannot load the plugin":             touch(t, t.TempDir(), "text.so"),
+	} {
+		_, _, err := open(t, Options{Plugin: file})
+		wantSettingError(t, err, "WEFT_NET_PLUGIN", file, cause)
+	}
+}
+
+func TestUnnamedPluginFailsQuietly(t *testing.T) {
+	root := t.TempDir()
+	link(t, BuildStrict(t, "FAIL=INIT"), filepath.Join(root, defaultLibrary))
+	_, log, err := open(t, Options{Root: root})
+	if _, stops := errors.AsType[*transport.SettingError](err); stops || err == nil || !strings.Contains(err.Error(), "no adapter answers") {
+		t.Errorf("got %v, want the plugin's reason, and no SettingError", err)
+	}
+	if strings.Contains(log.String(), "WARN") {
+		t.Errorf("it warned: %s", log)
+	}
+}
+
+func TestFailedConnectNamesTheCause(t *testing.T) {
+	for macro, cause := range map[string]string{"FAIL=LISTEN": "no queue is free", "FAIL=CONNECT": "no route", "NAME=other": `"other"`} {
+		files := []string{BuildStrict(t), BuildStrict(t, macro)}
+		var sides [2]net.Conn
+		sides[0], sides[1] = net.Pipe()
+		errs := make([]error, 2)
+		var wg sync.WaitGroup
+		for i, file := range files {
+			r, _, err := open(t, Options{Plugin: file})
+			if err != nil {
+				t.Fatal(err)
+			}
+			wg.Go(func() {
+				_, _, errs[i] = r.Connect(t.Context(), transport.Link{Side: sides[i], First: i == 0, Peer: "the peer"})
+			})
+		}
+		wg.Wait()
+		wantSettingError(t, errors.Join(errs...), cause)
+		for i, file := range files {
+			sides[i].Close()
+			if live := counter(t, file, "live_objects"); errs[i] == nil || live != 0 {
+				t.Errorf("%s: end %d got %v and left %d objects", macro, i, errs[i], live)
+			}
+		}
+	}
+}
+
+func TestCloseLeavesThePluginNoOpenRequest(t *testing.T) {
+	defer func(grace time.Duration) { closeGrace = grace }(closeGrace)
+	closeGrace = time.Minute // whatever the machine's load
+	file := BuildStrict(t, "DEVICES=2")
+	a, b := transporttest.Pair(t, New(Options{Plugin: file}), transporttest.Options{})
+	if err := errors.Join(a.Close(context.Background()), b.Close(context.Background())); err != nil {
+		t.Fatal(err)
+	}
+	if n := counter(t, file, "closes_with_open_requests"); n != 0 {
+		t.Errorf("%d of the plugin's connections were closed with requests open", n)
+	}
+}
