@@ -9211,41 +9211,9 @@ step64:
 	VBIF V9.B16, V16.B16, V3.B16
 	WORD $0x4e27e4e9 // fcmeq v9, v7, v7
 	VBIF V9.B16, V16.B16, V7.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
-	VUSHR $16, V1.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28421 // add v1, v1, v18
-	WORD $0x4ea98421 // add v1, v1, v9
-	VUSHR $16, V5.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284a5 // add v5, v5, v18
-	WORD $0x4ea984a5 // add v5, v5, v9
 	VTRN2 V5.H8, V1.H8, V1.H8
-	VUSHR $16, V2.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28442 // add v2, v2, v18
-	WORD $0x4ea98442 // add v2, v2, v9
-	VUSHR $16, V6.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284c6 // add v6, v6, v18
-	WORD $0x4ea984c6 // add v6, v6, v9
 	VTRN2 V6.H8, V2.H8, V2.H8
-	VUSHR $16, V3.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28463 // add v3, v3, v18
-	WORD $0x4ea98463 // add v3, v3, v9
-	VUSHR $16, V7.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284e7 // add v7, v7, v18
-	WORD $0x4ea984e7 // add v7, v7, v9
 	VTRN2 V7.H8, V3.H8, V3.H8
 	ADD R4, R1, R13
 	FMOVQ F0, 0(R13)
@@ -9274,14 +9242,6 @@ step16:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	ADD R4, R1, R13
 	FMOVQ F0, 0(R13)
@@ -9307,14 +9267,6 @@ step8:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	ADD R4, R1, R13
 	FMOVD F0, 0(R13)
@@ -9342,14 +9294,6 @@ step2:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	FMOVD F0, R10
 	ADD R4, R1, R13
@@ -9464,41 +9408,9 @@ summed64:
 	VBIF V9.B16, V16.B16, V3.B16
 	WORD $0x4e27e4e9 // fcmeq v9, v7, v7
 	VBIF V9.B16, V16.B16, V7.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
-	VUSHR $16, V1.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28421 // add v1, v1, v18
-	WORD $0x4ea98421 // add v1, v1, v9
-	VUSHR $16, V5.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284a5 // add v5, v5, v18
-	WORD $0x4ea984a5 // add v5, v5, v9
 	VTRN2 V5.H8, V1.H8, V1.H8
-	VUSHR $16, V2.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28442 // add v2, v2, v18
-	WORD $0x4ea98442 // add v2, v2, v9
-	VUSHR $16, V6.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284c6 // add v6, v6, v18
-	WORD $0x4ea984c6 // add v6, v6, v9
 	VTRN2 V6.H8, V2.H8, V2.H8
-	VUSHR $16, V3.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28463 // add v3, v3, v18
-	WORD $0x4ea98463 // add v3, v3, v9
-	VUSHR $16, V7.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284e7 // add v7, v7, v18
-	WORD $0x4ea984e7 // add v7, v7, v9
 	VTRN2 V7.H8, V3.H8, V3.H8
 	CBZ R0, second64
 	ADD R4, R0, R13
@@ -9556,14 +9468,6 @@ summed16:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	CBZ R0, second16
 	ADD R4, R0, R13
@@ -9608,14 +9512,6 @@ summed8:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	CBZ R0, second8
 	ADD R4, R0, R13
@@ -9663,14 +9559,6 @@ summed2:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	CBZ R0, second2
 	FMOVD F0, R10
@@ -9760,41 +9648,9 @@ step64:
 	VBIF V9.B16, V16.B16, V3.B16
 	WORD $0x4e27e4e9 // fcmeq v9, v7, v7
 	VBIF V9.B16, V16.B16, V7.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
-	VUSHR $16, V1.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28421 // add v1, v1, v18
-	WORD $0x4ea98421 // add v1, v1, v9
-	VUSHR $16, V5.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284a5 // add v5, v5, v18
-	WORD $0x4ea984a5 // add v5, v5, v9
 	VTRN2 V5.H8, V1.H8, V1.H8
-	VUSHR $16, V2.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28442 // add v2, v2, v18
-	WORD $0x4ea98442 // add v2, v2, v9
-	VUSHR $16, V6.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284c6 // add v6, v6, v18
-	WORD $0x4ea984c6 // add v6, v6, v9
 	VTRN2 V6.H8, V2.H8, V2.H8
-	VUSHR $16, V3.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28463 // add v3, v3, v18
-	WORD $0x4ea98463 // add v3, v3, v9
-	VUSHR $16, V7.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284e7 // add v7, v7, v18
-	WORD $0x4ea984e7 // add v7, v7, v9
 	VTRN2 V7.H8, V3.H8, V3.H8
 	ADD R4, R1, R13
 	FMOVQ F0, 0(R13)
@@ -9823,14 +9679,6 @@ step16:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	ADD R4, R1, R13
 	FMOVQ F0, 0(R13)
@@ -9856,14 +9704,6 @@ step8:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	ADD R4, R1, R13
 	FMOVD F0, 0(R13)
@@ -9891,14 +9731,6 @@ step2:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	FMOVD F0, R10
 	ADD R4, R1, R13
@@ -10013,41 +9845,9 @@ summed64:
 	VBIF V9.B16, V16.B16, V3.B16
 	WORD $0x4e27e4e9 // fcmeq v9, v7, v7
 	VBIF V9.B16, V16.B16, V7.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
-	VUSHR $16, V1.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28421 // add v1, v1, v18
-	WORD $0x4ea98421 // add v1, v1, v9
-	VUSHR $16, V5.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284a5 // add v5, v5, v18
-	WORD $0x4ea984a5 // add v5, v5, v9
 	VTRN2 V5.H8, V1.H8, V1.H8
-	VUSHR $16, V2.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28442 // add v2, v2, v18
-	WORD $0x4ea98442 // add v2, v2, v9
-	VUSHR $16, V6.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284c6 // add v6, v6, v18
-	WORD $0x4ea984c6 // add v6, v6, v9
 	VTRN2 V6.H8, V2.H8, V2.H8
-	VUSHR $16, V3.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28463 // add v3, v3, v18
-	WORD $0x4ea98463 // add v3, v3, v9
-	VUSHR $16, V7.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb284e7 // add v7, v7, v18
-	WORD $0x4ea984e7 // add v7, v7, v9
 	VTRN2 V7.H8, V3.H8, V3.H8
 	CBZ R0, second64
 	ADD R4, R0, R13
@@ -10105,14 +9905,6 @@ summed16:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	CBZ R0, second16
 	ADD R4, R0, R13
@@ -10157,14 +9949,6 @@ summed8:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	CBZ R0, second8
 	ADD R4, R0, R13
@@ -10212,14 +9996,6 @@ summed2:
 	VBIF V9.B16, V16.B16, V0.B16
 	WORD $0x4e24e489 // fcmeq v9, v4, v4
 	VBIF V9.B16, V16.B16, V4.B16
-	VUSHR $16, V0.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28400 // add v0, v0, v18
-	WORD $0x4ea98400 // add v0, v0, v9
-	VUSHR $16, V4.S4, V9.S4
-	VAND V19.B16, V9.B16, V9.B16
-	WORD $0x4eb28484 // add v4, v4, v18
-	WORD $0x4ea98484 // add v4, v4, v9
 	VTRN2 V4.H8, V0.H8, V0.H8
 	CBZ R0, second2
 	FMOVD F0, R10

@@ -154,7 +154,7 @@ func weighted[T float](f *format[T], srcs []unsafe.Pointer, weights []float64, s
 			w *= weights[i]
 		}
 		finite = finite && -f.largest <= x && x <= f.largest
-		sum += T(T(w) * x) // the conversion forbids a fused multiply-add
+		sum += T(T(w) * x) //nolint:unconvert // it forbids a fused multiply-add
 	}
 	return sum, finite
 }

@@ -145,7 +145,8 @@ func (m *arm) stream(base reg) {
 	}
 }
 
-func (m *arm) widen(e elem, v int) {
+func (m *arm) widen(e elem, p place, v int) {
+	m.load(p, v)
 	if e.name == "Float16" {
 		m.unary("fcvtl2", v+unroll, v)
 		m.unary("fcvtl", v, v)
@@ -155,12 +156,19 @@ func (m *arm) widen(e elem, v int) {
 	m.emit("VSHL $16, V%d.S4, V%[1]d.S4", v)
 }
 
-func (m *arm) narrow(e elem, v int) {
+func (m *arm) narrow(e elem, v int, exact bool) {
 	if e.name == "Float16" {
 		m.unary("fcvtn", v, v)
 		m.unary("fcvtn2", v, v+unroll)
 		return
 	}
+	if !exact {
+		m.roundBFloat16(e, v)
+	}
+	m.emit("VTRN2 V%d.H8, V%d.H8, V%[2]d.H8", v+unroll, v)
+}
+
+func (m *arm) roundBFloat16(e elem, v int) {
 	lanes := elem{size: 4}
 	for _, part := range e.parts(v) {
 		m.emit("VUSHR $16, V%d.S4, V%d.S4", part, vTemp)
@@ -168,7 +176,6 @@ func (m *arm) narrow(e elem, v int) {
 		m.binary("add", lanes, part, part, m.constant(underHalf))
 		m.binary("add", lanes, part, part, vTemp)
 	}
-	m.emit("VTRN2 V%d.H8, V%d.H8, V%[2]d.H8", v+unroll, v)
 }
 
 func (m *arm) apply(e elem, op string, operand, acc int) {

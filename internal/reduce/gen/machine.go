@@ -140,10 +140,10 @@ type machine interface {
 	stream(base reg) // stores a block of accumulators past the cache
 	fence()
 
-	widen(e elem, v int)
+	widen(e elem, p place, v int)              // loads a half type
 	apply(e elem, op string, operand, acc int) // also Div
 	settleNaN(e elem, v int)
-	narrow(e elem, v int)
+	narrow(e elem, v int, exact bool)
 	fill(pattern uint64, v int)
 	broadcast(e elem, float64At string, v int)
 	jumpIfHuge(e elem, v int, label string) // or NaN

@@ -98,7 +98,7 @@ func pair(e elem, op string) routine {
 		step: func(w writer) {
 			w.begin(rA)
 			w.combine(op, rB)
-			w.pack(true)
+			w.pack(op)
 			w.storeAll(rOut)
 		},
 		handOver: func(w writer) {
@@ -130,7 +130,7 @@ func fold(e elem, op string) routine {
 			w.begin(rA)
 			w.combine(op, rB)
 			w.eachSource(func() { w.combine(op, rSrc) })
-			w.pack(true)
+			w.pack(op)
 			w.tee(true)
 		},
 		handOver: func(w writer) { w.result("from+56") },
@@ -183,7 +183,7 @@ func mean(e elem) routine {
 				w.apply(e, "Div", vDivisor, acc)
 				w.jumpIfHuge(e, acc, "done")
 			})
-			w.pack(false)
+			w.pack("Div")
 			w.tee(false)
 		},
 		handOver: func(w writer) { w.result("from+64") },
@@ -232,15 +232,22 @@ func (w writer) eachAccumulator(body func(acc int)) {
 	}
 }
 
+// hint fetches ahead of p. Only the half types have loops so long that the
+// processor does not look far enough by itself.
+func (w writer) hint(p place) {
+	if w.elem.half() && w.vectors == unroll && p.offset%cacheLine == 0 {
+		w.prefetch(p)
+	}
+}
+
 // read loads and widens the v-th vector of a step.
 func (w writer) read(base reg, v, into int) {
 	p := w.at(base, v)
-	if w.vectors == unroll && p.offset%cacheLine == 0 {
-		w.prefetch(p)
-	}
-	w.load(p, into)
+	w.hint(p)
 	if w.elem.half() {
-		w.widen(w.elem, into)
+		w.widen(w.elem, p, into)
+	} else {
+		w.load(p, into)
 	}
 }
 
@@ -263,20 +270,21 @@ func (w writer) combine(op string, base reg) {
 	w.eachOperand(base, func(operand, acc int) { w.apply(w.elem, op, operand, acc) })
 }
 
-// pack leaves the bytes to be stored in the first accumulators.
-func (w writer) pack(mayBeNaN bool) {
-	if w.elem.float && mayBeNaN {
+// pack leaves the result of op, as it is to be stored, in the first accumulators.
+func (w writer) pack(op string) {
+	if w.elem.float && op != "Div" { // Mean leaves NaN to Go
 		w.eachAccumulator(func(acc int) { w.settleNaN(w.elem, acc) })
 	}
 	if w.elem.half() {
 		for v := range w.vectors {
-			w.narrow(w.elem, v)
+			w.narrow(w.elem, v, op == "Min" || op == "Max")
 		}
 	}
 }
 
 func (w writer) storeAll(base reg) {
 	for v := range w.vectors {
+		w.hint(w.at(base, v))
 		w.store(v, w.at(base, v))
 	}
 }

@@ -7,7 +7,7 @@ import (
 )
 
 // prefetchAhead is how far, in bytes, reading runs ahead of the arithmetic.
-const prefetchAhead = 512
+const prefetchAhead = 1024
 
 // x86 writes AVX2 with F16C, or AVX-512 F, BW and DQ. It keeps to the first 16
 // vector registers, whose upper halves VZEROUPPER clears.
@@ -144,8 +144,16 @@ func floatSuffix(e elem) string {
 
 // widen splits float16 into its lower and upper halves, and bfloat16 into its
 // even and odd elements, which needs no shuffle.
-func (m *x86) widen(e elem, v int) {
+func (m *x86) widen(e elem, p place, v int) {
 	second := v + unroll
+	if e.name == "Float16" && p.bytes == m.vector {
+		for _, part := range e.parts(v) {
+			m.emit("VCVTPH2PS %s, %s", m.address(p), m.v(part))
+			p.offset += m.vector / 2
+		}
+		return
+	}
+	m.load(p, v)
 	if e.name == "BFloat16" {
 		m.op("VANDPS", v, m.constant(upperHalf), second)
 		m.op("VPSLLD", v, "$16", v)
@@ -156,7 +164,7 @@ func (m *x86) widen(e elem, v int) {
 	m.emit("VCVTPH2PS %s, %s", m.low(second), m.v(second))
 }
 
-func (m *x86) narrow(e elem, v int) {
+func (m *x86) narrow(e elem, v int, exact bool) {
 	second := v + unroll
 	if e.name == "Float16" {
 		m.emit("VCVTPS2PH $0, %s, %s", m.v(v), m.low(v))
@@ -164,6 +172,15 @@ func (m *x86) narrow(e elem, v int) {
 		m.op("VINSERT"+m.halfSuffix(), v, "$1, "+m.low(second), v)
 		return
 	}
+	if !exact {
+		m.roundBFloat16(e, v)
+	}
+	m.op("VPSRLD", v, "$16", v)
+	m.op("VANDPS", second, m.constant(upperHalf), second)
+	m.op("VORPS", v, m.v(second), v)
+}
+
+func (m *x86) roundBFloat16(e elem, v int) {
 	// VCVTNEPS2BF16 would flush subnormals, so this rounds with integers.
 	for _, part := range e.parts(v) {
 		m.op("VPSRLD", part, "$16", vTemp)
@@ -171,9 +188,6 @@ func (m *x86) narrow(e elem, v int) {
 		m.op("VPADDD", part, m.constant(underHalf), part)
 		m.op("VPADDD", part, m.v(vTemp), part)
 	}
-	m.op("VPSRLD", v, "$16", v)
-	m.op("VANDPS", second, m.constant(upperHalf), second)
-	m.op("VORPS", v, m.v(second), v)
 }
 
 func (m *x86) halfSuffix() string {
