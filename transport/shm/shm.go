@@ -1,0 +1,125 @@
+// Package shm is the transport between ranks of one host. Each connection is a
+// small segment of shared memory, and a socket that wakes a sleeping peer and
+// shows when it has died. Sharing is proved by trying it.
+package shm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync/atomic"
+
+	"github.com/weftccl/weft/internal/shmem"
+	"github.com/weftccl/weft/transport"
+)
+
+// nominalGBs stands in for the speed of a copy between two cores.
+const nominalGBs = 10
+
+// New returns the transport named "shm". It needs Linux.
+func New() transport.Transport { return shmTransport{} }
+
+type shmTransport struct{}
+
+func (shmTransport) Name() string { return "shm" }
+
+func (shmTransport) Open(context.Context, transport.Env) (transport.Endpoint, error) {
+	probe, err := shmem.Create(segmentSize(minSlotShift))
+	if err != nil {
+		return nil, err
+	}
+	return &endpoint{}, probe.Close()
+}
+
+type endpoint struct {
+	conns atomic.Int64
+}
+
+func (*endpoint) Devices() []transport.Device {
+	return []transport.Device{{
+		Name: "memfd", GBs: nominalGBs, Assumed: true, PathGBs: nominalGBs, Near: true,
+		Used: true, Reason: "for ranks on this host",
+	}}
+}
+
+func (*endpoint) Close() error { return nil }
+
+// slotShiftFor gives the nth connection of a rank smaller slots as n grows, so
+// that 256 connections come to about 30 MiB, shared with their peers.
+func slotShiftFor(n int64) byte {
+	switch {
+	case n <= 24:
+		return maxSlotShift
+	case n <= 64:
+		return maxSlotShift - 2
+	default:
+		return minSlotShift
+	}
+}
+
+// Connect has the second end say what slot size it can afford, and the first end
+// answer with the size of the segment that it then offers.
+func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
+	if !link.SameHost {
+		return nil, fmt.Errorf("%w between hosts", transport.ErrNotApplicable)
+	}
+	connect := join
+	if link.First {
+		connect = host
+	}
+	c, err := connect(ctx, link, slotShiftFor(e.conns.Add(1)))
+	if err != nil {
+		e.conns.Add(-1)
+		return nil, err
+	}
+	c.endpoint = e
+	_ = c.segment.CloseFile() // The mapping is all that a connection needs.
+	return c, nil
+}
+
+func host(ctx context.Context, link transport.Link, affordable byte) (*conn, error) {
+	shift, err := readSlotShift(link.Side)
+	if err != nil {
+		return nil, err
+	}
+	shift = min(shift, affordable)
+	segment, err := shmem.Create(segmentSize(shift))
+	if err != nil {
+		return nil, err
+	}
+	tether, err := shmem.OfferTethered(ctx, link.Key, segment, func() error {
+		_, err := link.Side.Write([]byte{shift})
+		return err
+	})
+	if err != nil {
+		return nil, errors.Join(err, segment.Close())
+	}
+	return newConn(segment, tether, shift, link), nil
+}
+
+func join(ctx context.Context, link transport.Link, affordable byte) (*conn, error) {
+	if _, err := link.Side.Write([]byte{affordable}); err != nil {
+		return nil, err
+	}
+	shift, err := readSlotShift(link.Side)
+	if err != nil {
+		return nil, err
+	}
+	segment, tether, err := shmem.FetchTethered(ctx, link.Key, segmentSize(shift))
+	if err != nil {
+		return nil, err
+	}
+	return newConn(segment, tether, shift, link), nil
+}
+
+func readSlotShift(side io.Reader) (byte, error) {
+	var b [1]byte
+	if _, err := io.ReadFull(side, b[:]); err != nil {
+		return 0, err
+	}
+	if b[0] < minSlotShift || b[0] > maxSlotShift {
+		return 0, fmt.Errorf("the peer asks for slots of 2^%d bytes", b[0])
+	}
+	return b[0], nil
+}
