@@ -88,3 +88,13 @@ func pciPath(name, hardwareAddr string) string {
 	}
 	return strings.TrimSuffix(pciFunction.FindString(dir), "/")
 }
+
+// Egress returns the index of the interface that packets from one of this
+// host's addresses leave by, on their way to another address.
+func Egress(from, to netip.Addr) (index int, ok bool) {
+	routes, err := netlink.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: from.AsSlice()})
+	if err != nil || len(routes) == 0 {
+		return 0, false
+	}
+	return routes[0].LinkIndex, true
+}

@@ -1,0 +1,173 @@
+package socket
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/weftccl/weft/internal/netif"
+)
+
+// path is a route that may reach the peer. Only dialling it tells.
+type path struct {
+	route
+	hops []hop // ways to dial it, best first
+	tier int   // how many of its ends stand by; the lowest tier that works is used
+
+	down   atomic.Bool // the last dial failed
+	worked atomic.Bool // some dial succeeded
+}
+
+type hop struct {
+	from netip.Addr
+	to   netip.AddrPort
+	fit  fit
+}
+
+// fit says how likely a pair of addresses is to use the two NICs that hold them.
+type fit int
+
+const (
+	sameSubnet fit = iota
+	routed         // the kernel sends it out of the local NIC
+	detour         // the kernel sends it out of another
+	noFit
+)
+
+// routes is the kernel's routing table.
+type routes interface {
+	isOwn(addr netip.Addr) bool
+	egress(from, to netip.Addr) (index int, ok bool)
+}
+
+type kernelRoutes struct{}
+
+func (kernelRoutes) isOwn(addr netip.Addr) bool {
+	return addr.IsLoopback() || netif.Source(addr) == addr
+}
+
+func (kernelRoutes) egress(from, to netip.Addr) (int, bool) { return netif.Egress(from, to) }
+
+// findPaths pairs each remote NIC with the local one that suits it best, and
+// each local NIC left over with a remote one on its subnet.
+func findPaths(local, remote []nic, table routes) []*path {
+	if len(local) == 0 || len(remote) == 0 {
+		return nil
+	}
+	if p := ownPath(local, remote, table); p != nil {
+		return []*path{p}
+	}
+	var pairs []*path
+	for l := range local {
+		for r := range remote {
+			if hops := findHops(&local[l], &remote[r], table); len(hops) > 0 {
+				pairs = append(pairs, &path{route: route{l, r}, hops: hops, tier: tierOf(&local[l], &remote[r])})
+			}
+		}
+	}
+	slices.SortStableFunc(pairs, func(a, b *path) int {
+		return cmp.Or(cmp.Compare(a.hops[0].fit, b.hops[0].fit), cmp.Compare(a.tier, b.tier))
+	})
+	var paths []*path
+	var localTaken, remoteTaken [maxNICs]bool
+	take := func(wanted func(p *path) bool) {
+		for _, p := range pairs {
+			if wanted(p) {
+				paths = append(paths, p)
+				localTaken[p.local], remoteTaken[p.remote] = true, true
+			}
+		}
+	}
+	for f := range noFit {
+		take(func(p *path) bool { return p.hops[0].fit == f && !localTaken[p.local] && !remoteTaken[p.remote] })
+		take(func(p *path) bool {
+			return p.hops[0].fit == f && (!remoteTaken[p.remote] || f == sameSubnet && !localTaken[p.local])
+		})
+	}
+	// Short messages take the first rail.
+	speed := func(p *path) float64 { return min(local[p.local].GBs, remote[p.remote].GBs) }
+	slices.SortStableFunc(paths, func(a, b *path) int {
+		return cmp.Or(cmp.Compare(a.tier, b.tier), cmp.Compare(speed(b), speed(a)))
+	})
+	return paths[:min(len(paths), maxLanes)]
+}
+
+func tierOf(a, b *nic) int {
+	tier := 0
+	for _, n := range []*nic{a, b} {
+		if !n.Near {
+			tier++
+		}
+	}
+	return tier
+}
+
+// ownPath is the one path to a peer in this network stack, or nil for any other.
+func ownPath(local, remote []nic, table routes) *path {
+	for _, n := range remote {
+		for _, a := range n.Addrs {
+			if !table.isOwn(zoned(a.At.Addr(), n.Name)) {
+				return nil
+			}
+		}
+	}
+	at := remote[0].Addrs[0].At
+	to := zoned(at.Addr(), remote[0].Name)
+	same := slices.IndexFunc(local, func(n nic) bool { return n.Name == remote[0].Name })
+	return &path{route: route{max(same, 0), 0}, hops: []hop{{from: to, to: netip.AddrPortFrom(to, at.Port())}}}
+}
+
+func findHops(local, remote *nic, table routes) []hop {
+	var hops []hop
+	for _, there := range remote.Addrs {
+		to := zoned(there.At.Addr(), local.Name)
+		if table.isOwn(to) {
+			continue // both hosts have this address, as container bridges do
+		}
+		best := hop{to: netip.AddrPortFrom(to, there.At.Port()), fit: noFit}
+		for _, here := range local.Addrs {
+			if f := fitOf(local, here, there.At.Addr(), table); f < best.fit {
+				best.from, best.fit = zoned(here.At.Addr(), local.Name), f
+			}
+		}
+		if best.fit != noFit {
+			hops = append(hops, best)
+		}
+	}
+	slices.SortStableFunc(hops, func(a, b hop) int { return cmp.Compare(a.fit, b.fit) })
+	return hops
+}
+
+func fitOf(local *nic, here address, to netip.Addr, table routes) fit {
+	from := here.At.Addr()
+	switch {
+	case from.Is4() != to.Is4(), from.IsLoopback(), from.IsLinkLocalUnicast() != to.IsLinkLocalUnicast():
+		return noFit
+	case here.subnet().Contains(to):
+		return sameSubnet
+	}
+	if index, ok := table.egress(from, to); ok && index == local.index {
+		return routed
+	}
+	return detour
+}
+
+func zoned(addr netip.Addr, zone string) netip.Addr {
+	if addr.IsLinkLocalUnicast() {
+		return addr.WithZone(zone)
+	}
+	return addr
+}
+
+func describe(nics []nic) string {
+	var parts []string
+	for _, n := range nics {
+		for _, a := range n.Addrs {
+			parts = append(parts, fmt.Sprintf("%s %s", n.Name, a.subnet()))
+		}
+	}
+	return "[" + strings.Join(parts, ", ") + "]"
+}

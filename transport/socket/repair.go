@@ -1,0 +1,231 @@
+package socket
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/weftccl/weft/internal/auth"
+)
+
+// unreachableWarning is how long a peer is out of reach before that is logged.
+const unreachableWarning = 3 * time.Second
+
+// health is what a connection knows about its sessions, past and future.
+type health struct {
+	epoch    uint64
+	gathered []stream // the listener's next session
+	routes   []route  // the latest session's
+	missing  []route  // lost, and not yet back
+
+	repairing    bool
+	downSince    time.Time
+	refusedSince time.Time // since when nothing has listened at the peer's addresses
+	warned       bool
+
+	probing   bool
+	probes    int
+	nextProbe time.Time
+
+	lastCount uint64 // segments moved, at the watcher's last visit
+	idleTicks int
+}
+
+// install makes s the session, resuming after the segments that the peer has.
+func (c *conn) install(s *session, received uint64) error {
+	if c.err == nil {
+		if err := c.acknowledge(received); err != nil {
+			c.fail(err)
+		}
+	}
+	if c.err != nil {
+		s.close()
+		return c.err
+	}
+	s.notes.closingDue = c.closing
+	c.session, c.refusedSince, c.warned = s, time.Time{}, false
+	if c.routes != nil {
+		s.rails[0].meter.reconnects.Add(1)
+		c.startRepair() // to resend
+	}
+	c.reportRails(s)
+	return nil
+}
+
+func (c *conn) reportRails(s *session) {
+	var routes []route
+	var names []string
+	for _, r := range s.rails {
+		routes, names = append(routes, r.route), append(names, c.routeName(r.route))
+		if i := slices.Index(c.missing, r.route); i >= 0 {
+			c.missing = slices.Delete(c.missing, i, i+1)
+			c.e.log.Info("socket: a rail is back", "peer", c.name, "rail", c.routeName(r.route))
+		}
+	}
+	for _, r := range c.routes {
+		// A stand-by that hands back to a nearer rail is not lost.
+		if !slices.Contains(routes, r) && c.tier(r) <= c.tier(routes[0]) {
+			c.missing = append(c.missing, r)
+			c.e.log.Warn("socket: a rail is down; its traffic has moved",
+				"peer", c.name, "rail", c.routeName(r), "using", names)
+		}
+	}
+	if c.routes == nil {
+		c.e.log.Debug("socket: connected", "peer", c.name, "rails", names, "streams", len(s.lanes))
+	}
+	c.routes = routes
+}
+
+func (c *conn) tier(r route) int { return tierOf(&c.e.nics[r.local], &c.remote.NICs[r.remote]) }
+
+// flush writes what is owed to the peer, for a driver that may never call again.
+func (c *conn) flush() {
+	s := c.session
+	if s == nil {
+		return
+	}
+	err := c.writeNotes(s)
+	if err == nil {
+		_, err = c.transmit(s)
+	}
+	if err != nil {
+		c.lose(err)
+	}
+}
+
+func (c *conn) startRepair() {
+	if c.err != nil {
+		return
+	}
+	if !c.repairing {
+		c.repairing = true
+		c.background.Go(c.repair)
+		return
+	}
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+// repair runs until there is a session and the sends that are Done have been
+// written to it again.
+func (c *conn) repair() {
+	for attempt, resends := 0, 0; ; {
+		c.mu.Lock()
+		c.flush()
+		s := c.session
+		if c.err != nil || s != nil && !c.resending(s) {
+			c.repairing = false
+			c.mu.Unlock()
+			return
+		}
+		c.mu.Unlock()
+
+		var pause time.Duration
+		if s != nil {
+			attempt, resends, pause = 0, resends+1, min(backoff(resends), tick)
+		} else if err := c.reconnect(attempt); err != nil {
+			attempt, resends, pause = attempt+1, 0, backoff(attempt)
+			c.judge(err)
+		}
+		if !sleep(c.life, pause, c.wake) {
+			return
+		}
+	}
+}
+
+func (c *conn) resending(s *session) bool {
+	t := &c.tx
+	if c.peer.closing {
+		return false
+	}
+	return t.dealt < t.settled || slices.ContainsFunc(s.lanes, func(l *lane) bool {
+		return l.out.queue.len > 0 && l.out.queue.at(0).seq < t.settled
+	})
+}
+
+var errAwaitingDial = errors.New("the peer has not dialled again")
+
+// reconnect is one attempt. The end that does not dial only looks, now and
+// then, whether the peer is still there.
+func (c *conn) reconnect(attempt int) error {
+	const quietAttempts = 5
+	wait := patience{dial: time.Second, handshake: 2 * time.Second << min(attempt/2, 4)}
+	if c.dials {
+		return c.establish(c.life, wait)
+	}
+	if attempt >= quietAttempts {
+		rails, errs := c.probe(c.paths, wait)
+		if rails == 0 {
+			return &dialError{errs}
+		}
+	}
+	return errAwaitingDial
+}
+
+// probe returns how many of the paths reach the peer.
+func (c *conn) probe(paths []*path, wait patience) (int, []error) {
+	rails, errs := c.reachAll(c.life, paths, wait)
+	for _, r := range rails {
+		_ = r.conn.Close()
+	}
+	return len(rails), errs
+}
+
+// judge draws what conclusions it can from a failed attempt. Whether a silent
+// peer is dead is not among them: that is for whoever closes the connection.
+func (c *conn) judge(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.session != nil {
+		return
+	}
+	failed, ok := errors.AsType[*dialError](err)
+	refused := ok && !failed.answered() && errors.Is(err, syscall.ECONNREFUSED)
+	if !refused {
+		c.refusedSince = time.Time{}
+	} else if c.refusedSince.IsZero() {
+		c.refusedSince = time.Now()
+	}
+	down, limit := time.Since(c.downSince), c.e.opts.PeerTimeout
+	switch {
+	case errors.Is(err, errProtocol):
+		c.fail(err)
+	case forgotten(failed), refused && c.peer.closing:
+		c.fail(errPeerClosed)
+	case limit > 0 && down > limit:
+		c.fail(fmt.Errorf("out of reach for %v: %w", limit, withRemedy(err)))
+	case down > unreachableWarning && !refused && !c.warned:
+		c.warned = true
+		c.e.log.Warn("socket: cannot reach a peer; still trying", "peer", c.name, "cause", withRemedy(err))
+	}
+}
+
+// forgotten reports whether a listener that once took this connection's
+// streams no longer knows it.
+func forgotten(failed *dialError) bool {
+	return failed != nil && slices.ContainsFunc(failed.causes, func(err error) bool {
+		cause, ok := errors.AsType[*pathError](err)
+		return ok && cause.worked && errors.Is(err, auth.ErrUnknown)
+	})
+}
+
+func backoff(attempt int) time.Duration {
+	return min(time.Millisecond<<min(attempt, 10), 500*time.Millisecond)
+}
+
+// sleep returns false if ctx ends. A signal on wake cuts it short.
+func sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-ctx.Done():
+	case <-wake:
+	case <-timer.C:
+	}
+	return ctx.Err() == nil
+}

@@ -1,0 +1,206 @@
+// Package socket is weft's TCP transport.
+//
+// A connection is a series of sessions. A session is one or more lanes, which
+// are TCP streams that carry data, and one more stream for notes such as
+// acknowledgements. Messages are cut into numbered segments, and a segment into
+// at most one piece for each lane. When any stream fails, both ends drop the
+// session, make another over the rails that still work, and resume from the
+// first segment that the receiver lacks.
+package socket
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/netif"
+	"github.com/weftccl/weft/transport"
+)
+
+// Options configure the transport. The zero value is the default.
+type Options struct {
+	// Ifname is WEFT_SOCKET_IFNAME: a comma list of interface name prefixes.
+	// A leading ^ excludes them, and a leading = makes them whole names.
+	Ifname string
+
+	// PortRange is WEFT_PORT_RANGE, such as "40000-40099".
+	PortRange string
+
+	// Streams is how many TCP streams share each rail, up to 16. With 0, it is
+	// one for every 25 Gbit/s, up to 4. A connection takes the larger of its
+	// two ends' numbers.
+	Streams int
+
+	// Workers moves long messages on goroutines of their own, one for each
+	// stream and direction. It pays where cores are spare.
+	Workers bool
+
+	// PeerTimeout fails a connection that has had no path to its peer for this
+	// long. With 0, it keeps trying until it is closed.
+	PeerTimeout time.Duration
+}
+
+// New returns the transport named "socket".
+func New(opts Options) transport.Transport { return tcp{opts} }
+
+type tcp struct{ opts Options }
+
+func (tcp) Name() string { return "socket" }
+
+func (t tcp) Open(ctx context.Context, env transport.Env) (transport.Endpoint, error) {
+	if t.opts.Streams < 0 || t.opts.Streams > maxStreams {
+		return nil, fmt.Errorf("%d streams a rail: want 1 to %d, or 0 for the default", t.opts.Streams, maxStreams)
+	}
+	ports, err := netif.ParsePortRange(t.opts.PortRange)
+	if err != nil {
+		return nil, err
+	}
+	found, err := netif.Choose(netif.Options{Ifname: t.opts.Ifname, Loopback: env.Loopback})
+	if err != nil {
+		return nil, err
+	}
+	e := &endpoint{opts: t.opts, log: env.Log, loopback: env.Loopback, conns: map[linkID]*conn{}}
+	if e.log == nil {
+		e.log = slog.Default()
+	}
+	e.life, e.stop = context.WithCancel(context.WithoutCancel(ctx))
+	e.replayBudget.add(replayBudget)
+	if err := e.claim(ctx, found, ports, env.Place); err != nil {
+		return nil, errors.Join(err, e.Close())
+	}
+	e.watcher.Go(e.watch)
+	return e, nil
+}
+
+type endpoint struct {
+	opts     Options
+	log      *slog.Logger
+	loopback bool
+
+	devices []transport.Device
+	nics    []nic // the devices in use
+	guards  []*auth.Guard
+
+	replayBudget budget
+	pipes        pipePool
+
+	life    context.Context //nolint:containedctx // ends the endpoint's own goroutines
+	stop    context.CancelFunc
+	watcher sync.WaitGroup
+
+	warnOnce sync.Once
+
+	mu    sync.Mutex
+	conns map[linkID]*conn
+}
+
+// claim listens on the chosen interfaces and has them placed in the topology.
+func (e *endpoint) claim(ctx context.Context, found []netif.Interface, ports netif.PortRange, place func([]transport.Device)) error {
+	var used, unused []transport.Device
+	var failure error
+	for _, f := range found {
+		gbs := float64(f.Mbps) / 8000
+		d := transport.Device{Name: f.Name, PCIPath: f.PCIPath, GBs: gbs, Assumed: f.Assumed, Reason: f.Reason}
+		if f.Used && len(used) == maxNICs {
+			f.Used, d.Reason = false, fmt.Sprintf("%d better interfaces are in use", maxNICs)
+		}
+		if !f.Used {
+			unused = append(unused, d)
+			continue
+		}
+		addrs, err := e.listen(ctx, &f, ports)
+		if _, ok := errors.AsType[*transport.SettingError](err); ok {
+			return err
+		}
+		if len(addrs) == 0 {
+			failure, d.Reason = err, err.Error()
+			unused = append(unused, d)
+			continue
+		}
+		d.Used, d.Near, d.PathGBs = true, true, gbs
+		d.Details = map[string]any{"address": addrs[0].At.Addr().String()}
+		used = append(used, d)
+		e.nics = append(e.nics, nic{Name: f.Name, Addrs: addrs, index: f.Index})
+	}
+	if len(used) == 0 {
+		return withRemedy(failure)
+	}
+	if place != nil {
+		place(used)
+	}
+	for i, d := range used {
+		e.nics[i].GBs, e.nics[i].Near = d.PathGBs, d.Near
+		if d.PathGBs <= 0 {
+			e.nics[i].GBs = d.GBs
+		}
+	}
+	e.devices = slices.Concat(used, unused)
+	return nil
+}
+
+// listen returns the addresses that it could listen on, and the last failure.
+func (e *endpoint) listen(ctx context.Context, f *netif.Interface, ports netif.PortRange) (addrs []address, failure error) {
+	for i, prefix := range f.Addrs {
+		if f.Loopback && len(addrs) > 0 || !worthListening(addrs, prefix) {
+			continue
+		}
+		l, err := netif.Listen(ctx, f.Addr(i), ports)
+		if err != nil {
+			failure = err
+			continue
+		}
+		e.guards = append(e.guards, auth.Serve(l, auth.Gate{Lookup: e.lookup, Admit: e.admit, Dropped: e.dropped}))
+		addrs = append(addrs, address{At: netip.AddrPortFrom(prefix.Addr(), addrOf(l.Addr()).Port()), Bits: prefix.Bits()})
+	}
+	return addrs, failure
+}
+
+// worthListening takes one address in each subnet, and leaves room for both families.
+func worthListening(have []address, p netip.Prefix) bool {
+	sameFamily := 0
+	for _, a := range have {
+		if p.Contains(a.At.Addr()) {
+			return false
+		}
+		if a.At.Addr().Is4() == p.Addr().Is4() {
+			sameFamily++
+		}
+	}
+	return sameFamily < maxAddrs/2
+}
+
+func addrOf(addr net.Addr) netip.AddrPort {
+	tcpAddr, _ := addr.(*net.TCPAddr)
+	return tcpAddr.AddrPort()
+}
+
+func (e *endpoint) Devices() []transport.Device { return slices.Clone(e.devices) }
+
+func (e *endpoint) Close() error {
+	e.stop()
+	var err error
+	for _, g := range e.guards {
+		err = errors.Join(err, g.Close())
+	}
+	e.guards = nil
+	e.watcher.Wait()
+	for _, c := range e.openConns() {
+		c.release()
+	}
+	e.pipes.close()
+	return err
+}
+
+func (e *endpoint) openConns() []*conn {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return slices.Collect(maps.Values(e.conns))
+}

@@ -1,0 +1,110 @@
+package socket
+
+import (
+	"errors"
+	"io"
+	"net"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// detach returns a non-blocking descriptor for conn that Go's poller does not know.
+func detach(conn net.Conn) (fd int, err error) {
+	socket, ok := conn.(syscall.Conn)
+	if !ok {
+		return -1, errors.ErrUnsupported
+	}
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	if failed := raw.Control(func(old uintptr) { fd, err = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) }); failed != nil {
+		return -1, failed
+	}
+	return fd, err
+}
+
+func closeFD(fd int) { _ = unix.Close(fd) }
+
+// setOption is for options that only help: a kernel may lack any of them.
+func setOption(fd, level, name, value int) { _ = unix.SetsockoptInt(fd, level, name, value) }
+
+// tune sets up a session's socket. Keep-alives notice a dead rail under an idle
+// stream, and are quick if there is another rail to move to.
+func tune(fd int, local, hasSpare bool) {
+	idle, count := 3, 3
+	if hasSpare {
+		idle, count = 1, 2
+	}
+	setOption(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
+	setOption(fd, unix.IPPROTO_TCP, keepIdle, idle)
+	setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, 1)
+	setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, count)
+	setOption(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
+	if local {
+		tuneLocal(fd)
+	}
+}
+
+// reset ends a stream at once, and keeps its descriptor.
+func reset(fd int) {
+	_ = unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+	disconnect(fd)
+}
+
+// outcome turns "try again" into no bytes and no error.
+func outcome(n int, errno syscall.Errno) (int, error) {
+	switch errno {
+	case 0:
+		return n, nil
+	case unix.EAGAIN, unix.EINTR, unix.ENOBUFS:
+		return 0, nil
+	default:
+		return 0, errno
+	}
+}
+
+// recv reads what has arrived into b, which is not empty.
+func recv(fd int, b []byte) (int, error) {
+	n, errno := sysRecv(fd, b)
+	if n == 0 && errno == 0 {
+		return 0, io.EOF
+	}
+	return outcome(n, errno)
+}
+
+// send writes as much of head and then body as the kernel takes.
+func send(fd int, head, body []byte) (int, error) {
+	if len(head) == 0 {
+		head, body = body, nil
+	}
+	return outcome(sysSend(fd, head, body))
+}
+
+func pollOne(fd int, events int16, milliseconds int) bool {
+	fds := [1]unix.PollFd{{Fd: int32(fd), Events: events}}
+	n, _ := unix.Poll(fds[:], milliseconds)
+	return n > 0
+}
+
+func readable(fd int) bool { return pollOne(fd, unix.POLLIN, 0) }
+
+// await sleeps until fd is ready, or for a short while.
+func await(fd int, write bool) {
+	events := int16(unix.POLLIN)
+	if write {
+		events = unix.POLLOUT
+	}
+	pollOne(fd, events, 50)
+}
+
+// hungUp reports whether any of the streams has ended, even behind unread data.
+func hungUp(fds []int) bool {
+	polled := make([]unix.PollFd, len(fds))
+	for i, fd := range fds {
+		polled[i] = unix.PollFd{Fd: int32(fd), Events: pollHangUp}
+	}
+	n, _ := unix.Poll(polled, 0)
+	return n > 0
+}

@@ -1,0 +1,67 @@
+package socket
+
+import (
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	keepIdle   = unix.TCP_KEEPIDLE
+	pollHangUp = unix.POLLRDHUP
+)
+
+// The calls that move data never block, so they skip the scheduler.
+
+func sysRecv(fd int, b []byte) (int, syscall.Errno) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), 0, 0, 0)
+	return int(n), errno
+}
+
+func sysSend(fd int, head, body []byte) (int, syscall.Errno) {
+	if len(body) == 0 {
+		return sendFlags(fd, head, 0)
+	}
+	parts := [2]unix.Iovec{{Base: &head[0]}, {Base: &body[0]}}
+	parts[0].SetLen(len(head))
+	parts[1].SetLen(len(body))
+	message := unix.Msghdr{Iov: &parts[0], Iovlen: 2}
+	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
+	return int(n), errno
+}
+
+func sendFlags(fd int, b []byte, flags uintptr) (int, syscall.Errno) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)),
+		flags|unix.MSG_NOSIGNAL, 0, 0)
+	return int(n), errno
+}
+
+// prepareDial lets connections to different peers share a source port.
+func prepareDial(fd int) { setOption(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1) }
+
+// tuneLocal suits a stream that never leaves the host, where pacing only costs.
+func tuneLocal(fd int) {
+	_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+}
+
+// disconnect discards what is queued and sends a reset, by connecting to no address.
+func disconnect(fd int) {
+	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+	_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
+	_ = unix.Shutdown(fd, unix.SHUT_RDWR)
+}
+
+// unconfirmed reports whether the peer's kernel has yet to acknowledge some bytes.
+func unconfirmed(fd int) bool {
+	n, err := unix.IoctlGetUint32(fd, unix.SIOCOUTQ)
+	return err == nil && n > 0
+}
+
+// silent reports whether the peer's kernel has stopped answering. Unlike
+// TCP_USER_TIMEOUT, it lets a slow reader keep its window shut.
+func silent(fd int) bool {
+	const tries, milliseconds = 3, 1500
+	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	return err == nil && max(info.Retransmits, info.Probes) >= tries && info.Last_ack_recv >= milliseconds
+}

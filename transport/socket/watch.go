@@ -1,0 +1,99 @@
+package socket
+
+import (
+	"errors"
+	"slices"
+	"time"
+)
+
+const (
+	tick = 100 * time.Millisecond
+
+	// A connection that has moved nothing for idleAfter ticks is visited on one
+	// tick in idleStride.
+	idleAfter  = 20
+	idleStride = 4
+
+	// A rail that has never worked is tried less and less often.
+	probeInterval = time.Second
+	maxProbeShift = 5
+)
+
+var (
+	errHungUp = errors.New("a stream was reset or timed out")
+	errSilent = errors.New("a stream's packets get no answer")
+)
+
+// watch looks after the connections whose drivers are away or asleep. It runs
+// on a timer, so that no packet wakes it.
+func (e *endpoint) watch() {
+	for sleep(e.life, tick, nil) {
+		for _, c := range e.openConns() {
+			c.visit()
+		}
+	}
+}
+
+func (c *conn) visit() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if count := c.tx.next() + c.rx.seq; count != c.lastCount {
+		c.lastCount, c.idleTicks = count, 0
+	}
+	if c.idleTicks++; c.idleTicks > idleAfter && c.idleTicks%idleStride != 0 {
+		return
+	}
+	c.examine()
+	if s := c.session; s != nil && c.dials && !c.peer.closing {
+		c.seekRails(s)
+	}
+}
+
+// examine notices a failed session, and does the writing that a driver left undone.
+func (c *conn) examine() {
+	s := c.session
+	if s == nil || c.peer.bye {
+		return
+	}
+	var err error
+	switch fds := s.fds(); {
+	case hungUp(fds):
+		err = errHungUp
+	case c.idleTicks > 1 && slices.ContainsFunc(fds, silent):
+		err = errSilent
+	case !c.driven():
+		// Otherwise the notes are left to wake the driver.
+		err = c.readNotes(s)
+	}
+	if err != nil {
+		c.lose(err)
+	} else if s.notes.pending() || !c.driven() {
+		c.flush()
+	}
+}
+
+// seekRails starts a new session when a path that it would use answers again.
+func (c *conn) seekRails(s *session) {
+	if c.probing || len(c.paths) == len(s.rails) || time.Now().Before(c.nextProbe) {
+		return
+	}
+	wanted := slices.DeleteFunc(slices.Clone(c.paths), func(p *path) bool {
+		overdue := p.worked.Load() || c.probes&(c.probes-1) == 0 || c.probes%(1<<maxProbeShift) == 0
+		return p.tier > c.tier(c.routes[0]) || slices.Contains(c.routes, p.route) || !overdue
+	})
+	c.probes++
+	c.nextProbe = time.Now().Add(probeInterval)
+	if len(wanted) == 0 {
+		return
+	}
+	c.probing = true
+	c.background.Go(func() {
+		found, _ := c.probe(wanted, patience{dial: time.Second, handshake: 5 * time.Second})
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.probing = false
+		if found > 0 && c.session == s && !c.closing && !c.peer.closing {
+			c.lose(errors.New("another rail is up"))
+		}
+	})
+}

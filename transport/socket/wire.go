@@ -1,0 +1,106 @@
+package socket
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+)
+
+// Limits on what a peer may ask for.
+const (
+	maxNICs    = 32
+	maxAddrs   = 4 // for each NIC
+	maxStreams = 16
+	maxLanes   = 64
+	maxSpan    = 64 << 20
+)
+
+var (
+	errProtocol   = errors.New("the peer broke the socket protocol")
+	errPeerClosed = errors.New("the peer closed the connection")
+)
+
+func protocolError(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", errProtocol, fmt.Sprintf(format, args...))
+}
+
+var order = binary.LittleEndian
+
+// header comes before each piece on a lane. It describes the piece fully, so
+// the lanes need no order among themselves.
+type header struct {
+	seq    uint64 // the segment's number
+	ack    uint64 // how many segments the sender has received
+	tag    uint64 // the message's
+	size   uint64 // the message's length
+	span   uint32 // the segment's length
+	offset uint32 // where the piece starts in the segment
+	length uint32 // the piece's length
+	flags  uint32
+}
+
+const headerSize = 48
+
+const (
+	// flagAck asks for an acknowledgement at once. Without it, the
+	// acknowledgement rides on the next header that goes the other way.
+	flagAck = 1 << iota
+
+	// flagLent says that the kernel reads the piece from the sender's own pages.
+	flagLent
+)
+
+func (h *header) put(b []byte) {
+	_ = b[headerSize-1]
+	order.PutUint64(b, h.seq)
+	order.PutUint64(b[8:], h.ack)
+	order.PutUint64(b[16:], h.tag)
+	order.PutUint64(b[24:], h.size)
+	order.PutUint32(b[32:], h.span)
+	order.PutUint32(b[36:], h.offset)
+	order.PutUint32(b[40:], h.length)
+	order.PutUint32(b[44:], h.flags)
+}
+
+func (h *header) parse(b []byte) error {
+	_ = b[headerSize-1]
+	*h = header{
+		seq: order.Uint64(b), ack: order.Uint64(b[8:]), tag: order.Uint64(b[16:]), size: order.Uint64(b[24:]),
+		span: order.Uint32(b[32:]), offset: order.Uint32(b[36:]), length: order.Uint32(b[40:]), flags: order.Uint32(b[44:]),
+	}
+	if h.size > math.MaxInt || h.span > maxSpan || uint64(h.span) > h.size ||
+		h.offset > h.span || h.length > h.span-h.offset ||
+		h.length == 0 && h.size > 0 || h.flags&^(flagAck|flagLent) != 0 {
+		return protocolError("impossible header %+v", *h)
+	}
+	return nil
+}
+
+// A note is a kind, a rail, six spare bytes and a value. Notes have a stream of
+// their own, so none can be stuck behind data that nobody has asked for.
+const noteSize = 16
+
+const (
+	noteAck     = 1 + iota // this many segments have been received
+	noteShare              // the rail should carry this many parts in shareScale
+	noteClosing            // the sender receives no more, and sends this many segments in all
+	noteBye                // those segments have reached the receiver's kernel
+)
+
+const shareScale = 1 << 20
+
+func appendNote(b []byte, kind, rail byte, value uint64) []byte {
+	return order.AppendUint64(append(b, kind, rail, 0, 0, 0, 0, 0, 0), value)
+}
+
+// join is what the dialler says on each stream of a new session, after proving
+// the key. The listener answers with a noteAck once it has them all.
+type join struct {
+	Epoch    uint64 // rises with each attempt
+	Received uint64 // where the listener resumes
+	Index    uint8  // 0 for the notes, then the lanes, rail by rail
+	Count    uint8
+	Dialler  uint8 // the rail's NICs, as positions in the two offers
+	Listener uint8
+}
