@@ -82,7 +82,7 @@ func pciPath(name, hardwareAddr string) string {
 	if err != nil {
 		return ""
 	}
-	listed, err := os.ReadFile(filepath.Join(dir, "address")) //nolint:gosec // the kernel gave the name
+	listed, err := os.ReadFile(filepath.Join(dir, "address"))
 	if err != nil || strings.TrimSpace(string(listed)) != hardwareAddr {
 		return ""
 	}

@@ -55,10 +55,10 @@ func Listen(ctx context.Context, addr netip.Addr, ports PortRange) (*net.TCPList
 	var config net.ListenConfig
 	config.SetMultipathTCP(false) // it lacks socket options that weft sets
 	count := int(ports.Last-ports.First) + 1
-	start := rand.IntN(count) //nolint:gosec // only keeps a host's ranks from racing for one port
+	start := rand.IntN(count)
 	var err error
 	for i := range count {
-		port := ports.First + uint16((start+i)%count) //nolint:gosec // less than count
+		port := ports.First + uint16((start+i)%count)
 		var l net.Listener
 		l, err = config.Listen(ctx, "tcp", netip.AddrPortFrom(addr, port).String())
 		if tcp, ok := l.(*net.TCPListener); ok {

@@ -26,7 +26,7 @@ type conn struct {
 	paths  []*path
 	meters []meter // one for each of the endpoint's NICs
 
-	life       context.Context //nolint:containedctx // ends the background work
+	life       context.Context
 	stop       context.CancelFunc
 	background sync.WaitGroup
 	wake       chan struct{} // tells the repairer that the session has changed

@@ -197,6 +197,8 @@ func (c *conn) judge(err error) {
 		c.fail(err)
 	case forgotten(failed), refused && c.peer.closing:
 		c.fail(errPeerClosed)
+	case limit > 0 && refused && time.Since(c.refusedSince) > time.Second:
+		c.fail(fmt.Errorf("its process seems to have ended: %w", err))
 	case limit > 0 && down > limit:
 		c.fail(fmt.Errorf("out of reach for %v: %w", limit, withRemedy(err)))
 	case down > unreachableWarning && !refused && !c.warned:

@@ -12,6 +12,7 @@ const (
 	stripeMin  = 64 << 10  // a shorter segment stays on the first lane
 	streamMin  = 256 << 10 // the least that is worth another stream on a rail
 	pieceAlign = 4096
+	cutAlign   = 128 // a GPU may read whole lines of a buffer while it fills
 	lendMin    = 64 << 10
 
 	// piecesPerPoll bounds the work on each lane in one call.
@@ -207,7 +208,7 @@ func (s *session) deal(seq uint64, g *segment) {
 		sum += r.share
 		end := size
 		if i < len(s.rails)-1 {
-			end = min(size, max(start+pieceAlign, int(sum/total*float64(size))&^63))
+			end = min(size, max(start+pieceAlign, int(sum/total*float64(size))&^(cutAlign-1)))
 		}
 		streams := min(len(r.lanes), max(1, (end-start)/streamMin))
 		each := ((end-start)/streams + pieceAlign) &^ (pieceAlign - 1)

@@ -43,8 +43,9 @@ type Options struct {
 	// stream and direction. It pays where cores are spare.
 	Workers bool
 
-	// PeerTimeout fails a connection that has had no path to its peer for this
-	// long. With 0, it keeps trying until it is closed.
+	// PeerTimeout is for callers with no other way to learn of a dead peer. It
+	// fails a connection that has had no path for this long, or whose peer's
+	// ports have been closed for a second. With 0, a connection keeps trying.
 	PeerTimeout time.Duration
 }
 
@@ -92,7 +93,7 @@ type endpoint struct {
 	replayBudget budget
 	pipes        pipePool
 
-	life    context.Context //nolint:containedctx // ends the endpoint's own goroutines
+	life    context.Context
 	stop    context.CancelFunc
 	watcher sync.WaitGroup
 
