@@ -21,16 +21,13 @@ const (
 	// livenessEvery is how many fruitless polls pass between two looks at the
 	// tether, for a driver that never arms.
 	livenessEvery = 1 << 13
-)
 
-var (
 	// A message is cut into about chunksWanted chunks of at least minChunk bytes.
 	chunksWanted = 4
-	minChunk     = 4096
+	minChunk     = 8 << 10
 
-	// A message this long would only flush the cache on its way through.
+	// A message this long would only flush the receiver's cache.
 	streamFrom = 8 << 20
-	reuse      = true
 )
 
 type conn struct {
@@ -45,11 +42,13 @@ type conn struct {
 	written    uint32 // cells
 	peerRead   uint32 // of those, as of the last receipt
 	peerFlips  uint32
+	routed     uint32 // chunks long enough to choose a route
 
 	recvs      transport.Queue
 	recvOffset int
 	read       uint32 // cells
 	flips      uint32
+	costs      routeCosts
 
 	idlePolls uint32
 	peerGone  bool
@@ -125,8 +124,7 @@ func (c *conn) peerLeft() bool {
 }
 
 func (c *conn) cellWaits() bool {
-	number, _, _ := unpackHead(c.theirs.cells[c.read%cellCount].head.Load())
-	return number == c.read+1
+	return uint32(c.theirs.cells[c.read%cellCount].head.Load()) == c.read+1
 }
 
 // writeCell sends the next piece of the oldest send, if there is room.
@@ -136,33 +134,60 @@ func (c *conn) writeCell() bool {
 	if c.err != nil || !c.hasRoom(inline) && (!c.takeReceipt() || !c.hasRoom(inline)) {
 		return false
 	}
-	var slot uint8
-	var chunk int
+	var piece chunk
 	cell := &c.mine.cells[c.written%cellCount]
 	if inline {
 		copy(cell.inline[:], r.Buf)
 	} else {
-		slot = c.slots.popWarm()
-		chunk = copy(c.slot(slot)[:c.chunkSize(len(r.Buf))], r.Buf[c.sendOffset:])
-		c.sendOffset += chunk
+		piece = c.writeChunk(r.Buf)
 	}
 	cell.length, cell.tag = uint64(len(r.Buf)), r.Tag
 	c.written++
-	cell.head.Store(packHead(c.written, slot, chunk))
+	cell.head.Store(packHead(c.written, piece))
 	c.wake(wantsCell)
 	if inline || c.sendOffset == len(r.Buf) {
 		c.sends.Pop()
 		c.sendOffset, r.Done = 0, true
+		if !inline && len(r.Buf) < routedFrom {
+			c.warmNextSlot(len(r.Buf))
+		}
 	}
 	return true
 }
 
-func (c *conn) hasRoom(inline bool) bool {
-	return c.written-c.peerRead < cellCount && (inline || c.slots.count > 0)
+// warmNextSlot bets that the next message is like the last, and fetches its
+// lines while nobody waits for them.
+func (c *conn) warmNextSlot(length int) {
+	if c.slots.count > 0 || c.takeReceipt() && c.slots.count > 0 {
+		prefetchForWrite(c.slot(c.slots.warmest())[:length])
+	}
 }
 
-func (c *conn) chunkSize(length int) int {
-	return min(max((length/chunksWanted+63)&^63, minChunk), 1<<c.slotShift)
+func (c *conn) writeChunk(message []byte) chunk {
+	size := min(max((len(message)/chunksWanted+63)&^63, minChunk), 1<<c.slotShift)
+	piece := chunk{slot: c.slots.popWarm(), length: min(size, len(message)-c.sendOffset)}
+	if piece.length >= routedFrom {
+		piece.route = route(c.theirs.prefers.Load() & 1)
+		if c.routed++; c.routed%probeEvery == 0 {
+			piece.route ^= 1
+		}
+	}
+	move(c.slot(piece.slot), message[c.sendOffset:][:piece.length], piece.route == throughMemory)
+	c.sendOffset += piece.length
+	return piece
+}
+
+// move copies all of src, which is not empty. With stream it bypasses the cache.
+func move(dst, src []byte, stream bool) {
+	if dst = dst[:len(src)]; stream {
+		reduce.CopyStream(unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), len(src))
+	} else {
+		copy(dst, src)
+	}
+}
+
+func (c *conn) hasRoom(inline bool) bool {
+	return c.written-c.peerRead < cellCount && (inline || c.slots.count > 0)
 }
 
 func (c *conn) slot(i uint8) []byte {
@@ -192,7 +217,7 @@ func (c *conn) readCell() bool {
 		return false
 	}
 	cell := &c.theirs.cells[c.read%cellCount]
-	number, slot, chunk := unpackHead(cell.head.Load())
+	number, piece := unpackHead(cell.head.Load())
 	if number != c.read+1 {
 		return false
 	}
@@ -201,13 +226,14 @@ func (c *conn) readCell() bool {
 		r.N, r.Tag = int(min(cell.length, math.MaxInt)), cell.tag
 	}
 	switch {
-	case chunk == 0 && r.N <= inlineSize:
+	case piece.length == 0 && r.N <= inlineSize:
 		copy(r.Buf, cell.inline[:r.N])
 		c.recvOffset = r.N
-	case chunk == 0, chunk > min(1<<c.slotShift, r.N-c.recvOffset), slot >= slotCount, c.slots.owned&(1<<slot) != 0:
+	case piece.length == 0, piece.length > min(1<<c.slotShift, r.N-c.recvOffset),
+		piece.slot >= slotCount, c.slots.owned&(1<<piece.slot) != 0:
 		return c.garbled()
 	default:
-		c.readChunk(r, slot, chunk)
+		c.readChunk(r, piece)
 	}
 	c.read++
 	c.mine.receipt.Store(uint64(c.read) | uint64(c.flips)<<32)
@@ -219,20 +245,21 @@ func (c *conn) readCell() bool {
 	return true
 }
 
-func (c *conn) readChunk(r *transport.Request, slot uint8, chunk int) {
-	switch src := c.slot(slot)[:chunk]; {
+func (c *conn) readChunk(r *transport.Request, piece chunk) {
+	switch src := c.slot(piece.slot)[:piece.length]; {
 	case r.N > len(r.Buf): // The message is dropped.
-	case r.N >= streamFrom:
-		reduce.CopyStream(unsafe.Pointer(&r.Buf[c.recvOffset]), unsafe.Pointer(&src[0]), chunk)
-	default:
+	case piece.length < routedFrom:
 		copy(r.Buf[c.recvOffset:], src)
+	default:
+		start := now()
+		move(r.Buf[c.recvOffset:], src, r.N >= streamFrom)
+		c.costs.observe(piece.route, piece.length, now()-start)
+		if best := uint32(c.costs.preferred()); c.mine.prefers.Load() != best {
+			c.mine.prefers.Store(best)
+		}
 	}
-	c.recvOffset += chunk
-	if !reuse {
-		c.flips ^= 1 << slot
-		return
-	}
-	c.slots.pushWarm(slot)
+	c.recvOffset += piece.length
+	c.slots.pushWarm(piece.slot)
 	c.flips ^= 1 << c.slots.popCold()
 }
 

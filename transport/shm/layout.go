@@ -47,9 +47,10 @@ type lane struct {
 	_       [separation - 8]byte
 
 	// armed says what this end sleeps for. The peer clears it as it rings.
-	armed  atomic.Uint32
-	closed atomic.Uint32
-	_      [separation - 8]byte
+	armed   atomic.Uint32
+	closed  atomic.Uint32
+	prefers atomic.Uint32 // the route by which this end would like its chunks
+	_       [separation - 12]byte
 }
 
 const (
@@ -65,14 +66,20 @@ const (
 
 func segmentSize(slotShift byte) int { return lanesSize + slotCount<<slotShift }
 
-// packHead holds a cell's number, from 1, and its chunk. A chunk of no bytes
-// means that the message is inline.
-func packHead(number uint32, slot uint8, chunk int) uint64 {
-	return uint64(number) | uint64(slot)<<32 | uint64(chunk)<<40
+// chunk is a piece of a message in a slot. With no length, the message is inline.
+type chunk struct {
+	slot   uint8
+	route  route
+	length int
 }
 
-func unpackHead(head uint64) (number uint32, slot uint8, chunk int) {
-	return uint32(head), uint8(head >> 32), int(head >> 40)
+// packHead puts a cell's number, from 1, and its chunk in one word.
+func packHead(number uint32, c chunk) uint64 {
+	return uint64(number) | uint64(c.slot)<<32 | uint64(c.route)<<40 | uint64(c.length)<<41
+}
+
+func unpackHead(head uint64) (number uint32, c chunk) {
+	return uint32(head), chunk{slot: uint8(head >> 32), route: route(head >> 40 & 1), length: int(head >> 41)}
 }
 
 // slotList is the slots that an end owns, from the coldest to the warmest.
@@ -105,8 +112,10 @@ func (l *slotList) popCold() uint8 {
 }
 
 func (l *slotList) popWarm() uint8 {
+	slot := l.warmest()
 	l.count--
-	slot := l.ring[(l.first+l.count)%slotCount]
 	l.owned &^= 1 << slot
 	return slot
 }
+
+func (l *slotList) warmest() uint8 { return l.ring[(l.first+l.count-1)%slotCount] }
