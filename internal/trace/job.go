@@ -1,0 +1,206 @@
+package trace
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+)
+
+var fileName = regexp.MustCompile(`^rank-\d+(\.\d+)?\.json$`)
+
+// Job is the traces in one folder.
+type Job struct {
+	Ranks []Rank `json:"ranks"`
+
+	// Compared counts the calls that show who waited for whom.
+	Compared int `json:"compared_calls"`
+
+	// Straggler is the rank that the others wait for, or nil if none stands out.
+	Straggler *int `json:"straggler"`
+
+	// ClockShifts is what Merge adds to the times of hosts whose clocks are off.
+	ClockShifts map[string]time.Duration `json:"clock_shifts_ns"`
+
+	files []file
+}
+
+// Rank sums up one rank's calls.
+type Rank struct {
+	Rank    int           `json:"rank"`
+	Host    string        `json:"host"`
+	Calls   int           `json:"calls"`
+	InCalls time.Duration `json:"in_calls_ns"`
+
+	// Last counts the compared calls that it was the last to reach, and Delay is
+	// how long the others waited for it there, on average over them.
+	Last  int           `json:"arrived_last"`
+	Delay time.Duration `json:"delay_caused_ns"`
+
+	// Unfinished says that its trace breaks off: it died, or is still running.
+	Unfinished bool `json:"unfinished"`
+}
+
+type file struct {
+	header
+	path string
+}
+
+type callID struct{ comm, seq uint64 }
+
+// meeting is one collective, over the ranks that recorded it. No rank can leave
+// it before all have arrived, so the one that spent the least time in it came
+// last. That needs no common clock.
+type meeting struct {
+	ranks           int
+	total, shortest time.Duration
+	last            int
+}
+
+// isMeeting leaves out the rooted and point-to-point calls, which some ranks can
+// finish without the others.
+func isMeeting(e *Event) bool {
+	switch strings.ToLower(e.Name) {
+	case "allreduce", "allgather", "reducescatter", "alltoall":
+		return e.Seq != 0 && e.Bytes > 0
+	case "barrier":
+		return e.Seq != 0
+	}
+	return false
+}
+
+// Load reads the traces in dir and works out who waits for whom.
+func Load(dir string) (*Job, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	t := tally{ranks: map[int]*Rank{}, meetings: map[callID]meeting{}, clocks: clocks{}}
+	job := &Job{}
+	for _, entry := range entries {
+		if !fileName.MatchString(entry.Name()) {
+			continue
+		}
+		f := file{path: filepath.Join(dir, entry.Name())}
+		if f.header, err = readFile(f.path, t.add); err != nil {
+			return nil, err
+		}
+		if !f.origin.IsZero() {
+			r := t.rank(&f.header)
+			r.Unfinished = r.Unfinished || !f.closed
+			job.files = append(job.files, f)
+		}
+	}
+	if len(job.files) == 0 {
+		return nil, fmt.Errorf("%s holds no trace (rank-N.json); run the job with WEFT_TRACE set to that folder", dir)
+	}
+	slices.SortStableFunc(job.files, func(a, b file) int { return cmp.Compare(a.rank, b.rank) })
+	job.ClockShifts = t.clocks.shifts(job.files[0].host)
+	t.conclude(job)
+	return job, nil
+}
+
+func readFile(path string, visit func(*header, call)) (header, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return header{}, err
+	}
+	defer f.Close()
+	h, err := read(f, visit)
+	if err != nil {
+		return h, fmt.Errorf("%s: %w", path, err)
+	}
+	return h, nil
+}
+
+type tally struct {
+	ranks    map[int]*Rank
+	meetings map[callID]meeting
+	clocks   clocks
+}
+
+func (t *tally) rank(h *header) *Rank {
+	if t.ranks[h.rank] == nil {
+		t.ranks[h.rank] = &Rank{Rank: h.rank, Host: h.host}
+	}
+	return t.ranks[h.rank]
+}
+
+func (t *tally) add(h *header, c call) {
+	r, took := t.rank(h), c.End.Sub(c.Start)
+	r.Calls++
+	r.InCalls += took
+	if !isMeeting(&c.Event) {
+		return
+	}
+	id := callID{c.Comm, c.Seq}
+	m := t.meetings[id]
+	if m.ranks == 0 || took < m.shortest {
+		m.shortest, m.last = took, h.rank
+	}
+	m.ranks++
+	m.total += took
+	t.meetings[id] = m
+	t.clocks.add(h.host, id, span{c.Start, c.End})
+}
+
+func (t *tally) conclude(job *Job) {
+	var inMeetings time.Duration // for a rank that is not last
+	for _, m := range t.meetings {
+		if m.ranks < 2 {
+			continue
+		}
+		others := (m.total - m.shortest) / time.Duration(m.ranks-1)
+		t.ranks[m.last].Last++
+		t.ranks[m.last].Delay += others - m.shortest
+		inMeetings += others
+		job.Compared++
+	}
+	for _, rank := range slices.Sorted(maps.Keys(t.ranks)) {
+		job.Ranks = append(job.Ranks, *t.ranks[rank])
+	}
+	// Somebody is always last. It matters if it is mostly one rank, and costly.
+	worst := slices.SortedFunc(slices.Values(job.Ranks), func(a, b Rank) int { return cmp.Compare(b.Delay, a.Delay) })
+	if len(worst) > 1 && worst[0].Delay > 2*worst[1].Delay && worst[0].Delay > inMeetings/10 {
+		job.Straggler = &worst[0].Rank
+	}
+}
+
+// Reads reports whether path is one of the job's own files, under any name.
+func (j *Job) Reads(path string) bool {
+	target, err := os.Stat(path)
+	return err == nil && slices.ContainsFunc(j.files, func(f file) bool {
+		source, err := os.Stat(f.path)
+		return err == nil && os.SameFile(source, target)
+	})
+}
+
+// Merge writes all the ranks' calls as one trace.
+func (j *Job) Merge(w io.Writer) error {
+	shifted := func(f file, t time.Time) time.Time { return t.Add(j.ClockShifts[f.host]) }
+	first := slices.MinFunc(j.files, func(a, b file) int { return shifted(a, a.origin).Compare(shifted(b, b.origin)) })
+	origin := shifted(first, first.origin)
+
+	out := bufio.NewWriter(w) // It keeps its first error for Flush.
+	separator := "[\n"
+	for _, f := range j.files {
+		fmt.Fprintf(out, "%s%s", separator, processLine(f.rank, f.host, origin.UnixNano()))
+		separator = ",\n"
+		_, err := readFile(f.path, func(_ *header, c call) {
+			start := shifted(f, c.Start).Sub(origin)
+			_, _ = out.Write(appendCall(out.AvailableBuffer(), &c.Event, f.rank, c.track, start, c.End.Sub(c.Start)))
+		})
+		if err != nil {
+			return err
+		}
+	}
+	fmt.Fprint(out, "\n]\n")
+	return out.Flush()
+}
