@@ -2,8 +2,8 @@
 // rings and trees of a job over it.
 //
 // A [Graph] comes from sysfs ([Detect]), from an NCCL or RCCL topology file
-// ([ReadFile]), or from both ([Graph.Merge]). [NewPlan] packs channels onto its
-// links. Bandwidth is in GB/s each way throughout.
+// ([ReadFile]), or from both ([Graph.Merge]). [PlanRings] and [PlanTrees] pack
+// channels onto its links. Bandwidth is in GB/s each way throughout.
 package graph
 
 import (

@@ -128,3 +128,10 @@ func (g *Graph) hopClass(path Path, here, there Kind, link *Link) (before, hop C
 func (p Path) then(next Path) Path {
 	return Path{From: p.From, Links: slices.Concat(p.Links, next.Links), Class: max(p.Class, next.Class), GBs: min(p.GBs, next.GBs)}
 }
+
+// reversed is the way back from the path's end.
+func (p Path) reversed(end int) Path {
+	p.From, p.Links = end, slices.Clone(p.Links)
+	slices.Reverse(p.Links)
+	return p
+}
