@@ -27,9 +27,7 @@ func build(root *element) *Graph {
 		Graph: &Graph{source: root}, nvswitch: -1,
 		ids: map[string]int{}, ports: map[string]bool{}, wires: map[string]int{}, byBusID: map[string][]int{},
 	}
-	for _, text := range root.notes {
-		b.Notes = append(b.Notes, Note{Text: text})
-	}
+	b.Notes = slices.Clone(root.notes)
 	for i, cpu := range root.children {
 		id := cpu.number("numaid", i)
 		node := b.addNode(cpu, Node{
@@ -61,8 +59,9 @@ func (b *builder) addNode(source *element, node Node) int {
 		b.byBusID[node.BusID] = append(b.byBusID[node.BusID], index)
 	}
 	if source != nil {
-		for _, text := range source.notes {
-			b.note(index, "%s", text)
+		for _, note := range source.notes {
+			note.Node = node.ID
+			b.Notes = append(b.Notes, note)
 		}
 	}
 	return index
@@ -158,7 +157,7 @@ func (b *builder) sizePCI(node int, pci *element) Link {
 	if link.Assumed = len(guesses) > 0; link.Assumed {
 		b.note(node, "%s", strings.Join(guesses, "; "))
 	}
-	link.GBs = float64(lanes*rate) / 80
+	link.GBs = pciGBs(lanes, rate)
 	return link
 }
 
@@ -249,10 +248,16 @@ func (b *builder) linkSwitches() {
 	}
 }
 
-// flagNarrowSwitches finds the switches that hypervisors make up, which claim
-// Gen1 x1 above devices hundreds of times faster.
+// Hypervisors make up switches and ports that claim Gen1 x1, above devices
+// hundreds of times faster. Real designs stay under this ratio.
+const implausibleRatio = 16
+
+func implausible(above, device float64) string {
+	return fmt.Sprintf("%g GB/s above a device of %g GB/s is implausible; if the link is emulated, "+
+		"give its link_speed and link_width in a WEFT_TOPO_FILE", above, device)
+}
+
 func (b *builder) flagNarrowSwitches() {
-	const implausible = 16
 	for _, node := range b.Of(PCI) {
 		up, widest := b.Links[b.Nodes[node].Up], 0.0
 		for _, l := range b.adjacent[node] {
@@ -260,9 +265,8 @@ func (b *builder) flagNarrowSwitches() {
 				widest = max(widest, link.GBs)
 			}
 		}
-		if !up.Internal && widest >= implausible*up.GBs {
-			b.warn(node, "%g GB/s above a device of %g GB/s is implausible; if the switch is emulated, "+
-				"give its link_speed and link_width in a WEFT_TOPO_FILE", up.GBs, widest)
+		if !up.Internal && widest >= implausibleRatio*up.GBs {
+			b.warn(node, "%s", implausible(up.GBs, widest))
 		}
 	}
 }

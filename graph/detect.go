@@ -50,6 +50,7 @@ func (d *detector) readCPUs() {
 		cpu.attrs, cpu.detected = append(cpu.attrs, model...), true
 		d.byNUMA[id] = d.system.add(cpu)
 	}
+	var memoryOnly []int
 	for _, name := range d.list(nodeDir) {
 		id, err := strconv.Atoi(strings.TrimPrefix(name, "node"))
 		if err != nil {
@@ -61,8 +62,11 @@ func (d *detector) readCPUs() {
 		if len(cpus) > 0 || !d.exists(dir, "cpumap") && !d.exists(dir, "cpulist") {
 			addCPU(id, cpus)
 		} else {
-			d.system.notef("NUMA node %d has no CPU, so no rank can run there; left out", id)
+			memoryOnly = append(memoryOnly, id)
 		}
+	}
+	if len(memoryOnly) > 0 {
+		d.system.notef("NUMA nodes %v have no CPU, so no rank can run there; left out", memoryOnly)
 	}
 	if len(d.byNUMA) == 0 {
 		addCPU(0, parseList(d.read("sys/devices/system/cpu", "online")))
@@ -169,15 +173,18 @@ func (d *detector) shareSlot(pci *element, port string) {
 // sizeLink takes what both ends can do. An idle device slows its link to save
 // power, so the current speed says nothing; a lost lane is worth a note.
 func (d *detector) sizeLink(pci *element, ends []string) {
-	var gts float64
+	var gts, own float64
 	var lanes int
 	for _, end := range ends {
-		if speed := linkSpeed(d.read(end, "max_link_speed")); speed > 0 {
-			gts = min(cmp.Or(gts, speed), speed)
+		if pci.id("vendor") == vendorVirtio {
+			break // it has no link, and the figures that it shows limit nothing
 		}
-		if width := linkWidth(d.read(end, "max_link_width")); width > 0 {
-			lanes = min(cmp.Or(lanes, width), width)
-		}
+		speed, width := linkSpeed(d.read(end, "max_link_speed")), linkWidth(d.read(end, "max_link_width"))
+		gts, lanes = lower(gts, speed), lower(lanes, width)
+		own = pciGBs(width, laneRates[speed])
+	}
+	if gbs := pciGBs(lanes, laneRates[gts]); own > 0 && own >= implausibleRatio*gbs {
+		pci.notes = append(pci.notes, Note{Text: implausible(gbs, own), Warning: true})
 	}
 	pci.set("link_speed", spellSpeed(gts))
 	pci.set("link_width", strconv.Itoa(lanes))
@@ -185,6 +192,9 @@ func (d *detector) sizeLink(pci *element, ends []string) {
 		pci.notef("its link runs at x%d now, though both ends can do x%d", now, lanes)
 	}
 }
+
+// lower returns the lower of two readings, of which 0 is unknown.
+func lower[T int | float64](a, b T) T { return min(cmp.Or(a, b), cmp.Or(b, a)) }
 
 // homeOf finds the NUMA node of a function next to the root.
 func (d *detector) homeOf(pci *element, chain []string) *element {

@@ -17,8 +17,8 @@ type element struct {
 	attrs    []attribute
 	children []*element
 
-	notes    []string // what detection had to say about it
-	detected bool     // it was seen on the machine, not only in a file
+	notes    []Note // what detection had to say about it
+	detected bool   // it was seen on the machine, not only in a file
 }
 
 type attribute struct{ key, value string }
@@ -86,7 +86,7 @@ func (e *element) set(key, value string) {
 }
 
 func (e *element) notef(format string, args ...any) {
-	e.notes = append(e.notes, fmt.Sprintf(format, args...))
+	e.notes = append(e.notes, Note{Text: fmt.Sprintf(format, args...)})
 }
 
 func (e *element) add(child *element) *element {

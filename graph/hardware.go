@@ -20,11 +20,14 @@ const (
 	vendorNVIDIA = 0x10de
 	vendorAMD    = 0x1002
 	vendorIntel  = 0x8086
+	vendorVirtio = 0x1af4
 )
 
 // laneRates gives what a PCI lane carries at each speed in GT/s, in NCCL's
 // unit of 100 Mbit/s after protocol overhead.
 var laneRates = map[float64]int{2.5: 15, 5: 30, 8: 60, 16: 120, 32: 240, 64: 480}
+
+func pciGBs(lanes, laneRate int) float64 { return float64(lanes*laneRate) / 80 }
 
 var leadingNumber = regexp.MustCompile(`^[0-9]+([.,][0-9]+)?`)
 
@@ -93,7 +96,7 @@ const (
 // controllers, and the adapters that hypervisors emulate.
 var consoleVendors = []int{
 	0x1a03, 0x102b, 0x18ca, 0x126f, 0x19e5, 0x1039, 0x5333, 0x1bd4, 0x0014, // ASPEED, Matrox, XGI, SMI, Huawei, SiS, S3, Inspur, Loongson
-	0x1234, 0x1af4, 0x1b36, 0x1013, 0x15ad, 0x1414, 0x80ee, // QEMU, virtio, QXL, Cirrus, VMware, Hyper-V, VirtualBox
+	0x1234, vendorVirtio, 0x1b36, 0x1013, 0x15ad, 0x1414, 0x80ee, // QEMU, virtio, QXL, Cirrus, VMware, Hyper-V, VirtualBox
 	0x1d0f, 0x1ae0, 0x5853, 0x1ab8, 0xfb5d, // Amazon, Google, Xen, Parallels, bhyve
 }
 

@@ -41,7 +41,7 @@ var holds = map[string][]string{
 // ReadFile reads an NCCL or RCCL topology file, as written. An error gives the
 // file's name, the line and the cause.
 func ReadFile(name string) (*Graph, error) {
-	file, err := os.Open(name) //nolint:gosec // the user names the file
+	file, err := os.Open(name)
 	if err != nil {
 		return nil, err
 	}

@@ -1,0 +1,69 @@
+package main
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/topoview"
+)
+
+func newTopoCommand() *cobra.Command {
+	var xml, root, format string
+	cmd := &cobra.Command{
+		Use:   "topo",
+		Short: "Show a machine's NUMA nodes, switches, GPUs and NICs, with the bandwidth of each link",
+		Long: `Show a machine's NUMA nodes, switches, GPUs and NICs, with the bandwidth of each link.
+
+With --xml or --root it uses that alone, as written. Otherwise it reads this
+machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
+		Example: `  weft topo
+  weft topo --xml vendor.xml --format svg > machine.svg
+  weft topo --format xml > topo.xml    # to correct, for WEFT_TOPO_FILE or NCCL_TOPO_FILE`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			g, err := topoview.Load(xml, root, os.Getenv)
+			if err != nil {
+				return err
+			}
+			var data []byte
+			switch strings.ToLower(format) {
+			case "text":
+				data = topoview.Text(g)
+			case "json":
+				data, err = topoview.JSON(g)
+			case "dot":
+				data = topoview.DOT(g)
+			case "svg":
+				data = topoview.SVG(g)
+			case "xml":
+				err = g.WriteXML(cmd.OutOrStdout())
+			default:
+				err = fmt.Errorf("--format %q: want text, json, xml, dot or svg", format)
+			}
+			if err != nil {
+				return err
+			}
+			logTopologyNotes(cmd, g)
+			_, err = cmd.OutOrStdout().Write(data)
+			return err
+		},
+	}
+	cmd.Flags().StringVar(&xml, "xml", "", "read this NCCL or RCCL topology `file`")
+	cmd.Flags().StringVar(&root, "root", "", "read this `folder`, which holds sys/ and proc/")
+	cmd.Flags().StringVar(&format, "format", "text", "text, json, xml, dot or svg")
+	return cmd
+}
+
+// logTopologyNotes logs warnings, and under WEFT_LOG=info every assumed value too.
+func logTopologyNotes(cmd *cobra.Command, g *graph.Graph) {
+	var level slog.Level
+	if level.UnmarshalText([]byte(os.Getenv("WEFT_LOG"))) != nil {
+		level = slog.LevelWarn
+	}
+	g.Log(slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level})))
+}
