@@ -73,7 +73,12 @@ func (c *conn) drained(saidBye **session) bool {
 	c.examine()
 	s := c.session
 	switch {
-	case c.err != nil, c.peer.closing:
+	case c.err != nil:
+		return true
+	case c.peer.closing:
+		if s != nil {
+			_ = c.writeNotes(s) // so that its Close waits no longer either
+		}
 		return true
 	case s == nil:
 		return !c.refusedSince.IsZero() && time.Since(c.refusedSince) > refusedPatience ||

@@ -196,6 +196,11 @@ func (c *conn) dial(dialing, proving context.Context, h hop) (net.Conn, error) {
 		LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(h.from, 0)),
 		KeepAlive: -1,
 		Control: func(_, _ string, raw syscall.RawConn) error {
+			if h.pin != "" {
+				if err := pinRaw(raw, h.pin); err != nil {
+					return err
+				}
+			}
 			return raw.Control(func(fd uintptr) { prepareDial(int(fd)) })
 		},
 	}

@@ -59,7 +59,7 @@ func (c *conn) heed(s *session, kind byte, rail int, value uint64) error {
 // writeNotes sends what is due.
 func (c *conn) writeNotes(s *session) error {
 	n := &s.notes
-	for !c.peer.closing && n.pending() {
+	for n.pending() && (c.closing || !c.peer.closing) {
 		if len(n.out) == 0 {
 			b := appendNote(n.outBuf[:0], noteAck, 0, c.rx.seq)
 			b = s.balance.appendShares(b)

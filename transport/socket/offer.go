@@ -29,6 +29,11 @@ type nic struct {
 type address struct {
 	At   netip.AddrPort
 	Bits int // the subnet's prefix length
+
+	// Where NICs share a subnet, the kernel routes all of it through one. Pinned
+	// is then a second port, whose streams keep to this NIC. Whether packets
+	// also arrive by it is up to ARP, so the first port stays as a fall-back.
+	Pinned uint16
 }
 
 func (a address) subnet() netip.Prefix { return netip.PrefixFrom(a.At.Addr(), a.Bits) }

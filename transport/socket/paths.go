@@ -25,6 +25,7 @@ type hop struct {
 	from netip.Addr
 	to   netip.AddrPort
 	fit  fit
+	pin  string // the device to keep to, if routes would not
 }
 
 // fit says how likely a pair of addresses is to use the two NICs that hold them.
@@ -128,14 +129,24 @@ func findHops(local, remote *nic, table routes) []hop {
 			continue // both hosts have this address, as container bridges do
 		}
 		best := hop{to: netip.AddrPortFrom(to, there.At.Port()), fit: noFit}
+		pinned := false
 		for _, here := range local.Addrs {
 			if f := fitOf(local, here, there.At.Addr(), table); f < best.fit {
-				best.from, best.fit = zoned(here.At.Addr(), local.Name), f
+				best.from, best.fit, pinned = zoned(here.At.Addr(), local.Name), f, here.Pinned != 0
 			}
 		}
-		if best.fit != noFit {
-			hops = append(hops, best)
+		if best.fit == noFit {
+			continue
 		}
+		if pinned || there.Pinned != 0 {
+			h := best
+			h.to = netip.AddrPortFrom(to, cmp.Or(there.Pinned, there.At.Port()))
+			if pinned {
+				h.pin = local.Name
+			}
+			hops = append(hops, h)
+		}
+		hops = append(hops, best)
 	}
 	slices.SortStableFunc(hops, func(a, b hop) int { return cmp.Compare(a.fit, b.fit) })
 	return hops

@@ -89,7 +89,7 @@ func (c *conn) flush() {
 	}
 	err := c.writeNotes(s)
 	if err == nil {
-		_, err = c.transmit(s)
+		_, err = c.write(s)
 	}
 	if err != nil {
 		c.lose(err)

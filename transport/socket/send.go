@@ -114,16 +114,22 @@ func (c *conn) acknowledge(count uint64) error {
 	return nil
 }
 
-// transmit writes what the kernel will take.
+// transmit takes on waiting requests, and writes. Only the driver calls it,
+// since it may read a note that a sleeping driver is waiting for.
 func (c *conn) transmit(s *session) (moved bool, err error) {
-	t := &c.tx
-	if c.peer.closing {
-		return false, nil
-	}
-	if t.waiting.Front() != nil {
+	if c.tx.waiting.Front() != nil && !c.peer.closing {
 		if err := c.admit(s); err != nil {
 			return false, err
 		}
+	}
+	return c.write(s)
+}
+
+// write gives the kernel as much of the log as it will take.
+func (c *conn) write(s *session) (moved bool, err error) {
+	t := &c.tx
+	if c.peer.closing {
+		return false, nil
 	}
 	for range piecesPerPoll {
 		for t.dealt < t.next() && s.hasRoom() {

@@ -14,8 +14,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -101,86 +99,6 @@ type endpoint struct {
 
 	mu    sync.Mutex
 	conns map[linkID]*conn
-}
-
-// claim listens on the chosen interfaces and has them placed in the topology.
-func (e *endpoint) claim(ctx context.Context, found []netif.Interface, ports netif.PortRange, place func([]transport.Device)) error {
-	var used, unused []transport.Device
-	var failure error
-	for _, f := range found {
-		gbs := float64(f.Mbps) / 8000
-		d := transport.Device{Name: f.Name, PCIPath: f.PCIPath, GBs: gbs, Assumed: f.Assumed, Reason: f.Reason}
-		if f.Used && len(used) == maxNICs {
-			f.Used, d.Reason = false, fmt.Sprintf("%d better interfaces are in use", maxNICs)
-		}
-		if !f.Used {
-			unused = append(unused, d)
-			continue
-		}
-		addrs, err := e.listen(ctx, &f, ports)
-		if _, ok := errors.AsType[*transport.SettingError](err); ok {
-			return err
-		}
-		if len(addrs) == 0 {
-			failure, d.Reason = err, err.Error()
-			unused = append(unused, d)
-			continue
-		}
-		d.Used, d.Near, d.PathGBs = true, true, gbs
-		d.Details = map[string]any{"address": addrs[0].At.Addr().String()}
-		used = append(used, d)
-		e.nics = append(e.nics, nic{Name: f.Name, Addrs: addrs, index: f.Index})
-	}
-	if len(used) == 0 {
-		return withRemedy(failure)
-	}
-	if place != nil {
-		place(used)
-	}
-	for i, d := range used {
-		e.nics[i].GBs, e.nics[i].Near = d.PathGBs, d.Near
-		if d.PathGBs <= 0 {
-			e.nics[i].GBs = d.GBs
-		}
-	}
-	e.devices = slices.Concat(used, unused)
-	return nil
-}
-
-// listen returns the addresses that it could listen on, and the last failure.
-func (e *endpoint) listen(ctx context.Context, f *netif.Interface, ports netif.PortRange) (addrs []address, failure error) {
-	for i, prefix := range f.Addrs {
-		if f.Loopback && len(addrs) > 0 || !worthListening(addrs, prefix) {
-			continue
-		}
-		l, err := netif.Listen(ctx, f.Addr(i), ports)
-		if err != nil {
-			failure = err
-			continue
-		}
-		e.guards = append(e.guards, auth.Serve(l, auth.Gate{Lookup: e.lookup, Admit: e.admit, Dropped: e.dropped}))
-		addrs = append(addrs, address{At: netip.AddrPortFrom(prefix.Addr(), addrOf(l.Addr()).Port()), Bits: prefix.Bits()})
-	}
-	return addrs, failure
-}
-
-// worthListening takes one address in each subnet, and leaves room for both families.
-func worthListening(have []address, p netip.Prefix) bool {
-	sameFamily := 0
-	for _, a := range have {
-		if p.Contains(a.At.Addr()) {
-			return false
-		}
-		if a.At.Addr().Is4() == p.Addr().Is4() {
-			sameFamily++
-		}
-	}
-	return sameFamily < maxAddrs/2
-}
-
-func addrOf(addr net.Addr) netip.AddrPort {
-	tcpAddr, _ := addr.(*net.TCPAddr)
-	return tcpAddr.AddrPort()
 }
 
 func (e *endpoint) Devices() []transport.Device { return slices.Clone(e.devices) }

@@ -31,6 +31,8 @@ func withErrno(n int, err error) (int, syscall.Errno) {
 // prepareDial has the kernel drop a stream whose packets get no answer.
 func prepareDial(fd int) { setOption(fd, unix.IPPROTO_TCP, unix.TCP_RXT_CONNDROPTIME, 3) }
 
+func pin(int, string) error { return errors.ErrUnsupported }
+
 func tuneLocal(int) {}
 
 func disconnect(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) }

@@ -40,6 +40,8 @@ func sendFlags(fd int, b []byte, flags uintptr) (int, syscall.Errno) {
 // prepareDial lets connections to different peers share a source port.
 func prepareDial(fd int) { setOption(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1) }
 
+func pin(fd int, device string) error { return unix.BindToDevice(fd, device) }
+
 // tuneLocal suits a stream that never leaves the host, where pacing only costs.
 func tuneLocal(fd int) {
 	_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")

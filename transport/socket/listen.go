@@ -1,0 +1,130 @@
+package socket
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"syscall"
+
+	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/netif"
+	"github.com/weftccl/weft/transport"
+)
+
+// claim listens on the chosen interfaces and has them placed in the topology.
+func (e *endpoint) claim(ctx context.Context, found []netif.Interface, ports netif.PortRange, place func([]transport.Device)) error {
+	var used, unused []transport.Device
+	var failure error
+	for _, f := range found {
+		gbs := float64(f.Mbps) / 8000
+		d := transport.Device{Name: f.Name, PCIPath: f.PCIPath, GBs: gbs, Assumed: f.Assumed, Reason: f.Reason}
+		if f.Used && len(used) == maxNICs {
+			f.Used, d.Reason = false, fmt.Sprintf("%d better interfaces are in use", maxNICs)
+		}
+		if !f.Used {
+			unused = append(unused, d)
+			continue
+		}
+		addrs, err := e.listen(ctx, &f, found, ports)
+		if _, ok := errors.AsType[*transport.SettingError](err); ok {
+			return err
+		}
+		if len(addrs) == 0 {
+			failure, d.Reason = err, err.Error()
+			unused = append(unused, d)
+			continue
+		}
+		d.Used, d.Near, d.PathGBs = true, true, gbs
+		d.Details = map[string]any{"address": addrs[0].At.Addr().String()}
+		used = append(used, d)
+		e.nics = append(e.nics, nic{Name: f.Name, Addrs: addrs, index: f.Index})
+	}
+	if len(used) == 0 {
+		return withRemedy(failure)
+	}
+	if place != nil {
+		place(used)
+	}
+	for i, d := range used {
+		e.nics[i].GBs, e.nics[i].Near = d.PathGBs, d.Near
+		if d.PathGBs <= 0 {
+			e.nics[i].GBs = d.GBs
+		}
+	}
+	e.devices = slices.Concat(used, unused)
+	return nil
+}
+
+// listen returns the addresses that it could listen on, and the last failure.
+func (e *endpoint) listen(ctx context.Context, f *netif.Interface, all []netif.Interface, ports netif.PortRange) (addrs []address, failure error) {
+	for i, prefix := range f.Addrs {
+		if f.Loopback && len(addrs) > 0 || !worthListening(addrs, prefix) {
+			continue
+		}
+		l, err := netif.Listen(ctx, f.Addr(i), ports)
+		if err != nil {
+			failure = err
+			continue
+		}
+		a := address{At: netip.AddrPortFrom(prefix.Addr(), e.serve(l)), Bits: prefix.Bits()}
+		if sharesSubnet(f, prefix, all) {
+			a.Pinned = e.listenPinned(ctx, f.Addr(i), f.Name, ports)
+		}
+		addrs = append(addrs, a)
+	}
+	return addrs, failure
+}
+
+func (e *endpoint) serve(l net.Listener) (port uint16) {
+	e.guards = append(e.guards, auth.Serve(l, auth.Gate{Lookup: e.lookup, Admit: e.admit, Dropped: e.dropped}))
+	return addrOf(l.Addr()).Port()
+}
+
+func sharesSubnet(f *netif.Interface, subnet netip.Prefix, all []netif.Interface) bool {
+	return !subnet.Addr().IsLinkLocalUnicast() && slices.ContainsFunc(all, func(other netif.Interface) bool {
+		return other.Name != f.Name && slices.ContainsFunc(other.Addrs, subnet.Overlaps)
+	})
+}
+
+// listenPinned returns a port whose streams keep to the device, or 0.
+func (e *endpoint) listenPinned(ctx context.Context, addr netip.Addr, device string, ports netif.PortRange) uint16 {
+	l, err := netif.Listen(ctx, addr, ports)
+	if err != nil {
+		return 0
+	}
+	raw, err := l.SyscallConn()
+	if err != nil || pinRaw(raw, device) != nil {
+		_ = l.Close()
+		return 0
+	}
+	return e.serve(l)
+}
+
+func pinRaw(raw syscall.RawConn, device string) (err error) {
+	if failed := raw.Control(func(fd uintptr) { err = pin(int(fd), device) }); failed != nil {
+		return failed
+	}
+	return err
+}
+
+// worthListening takes one address in each subnet, and leaves room for both families.
+func worthListening(have []address, p netip.Prefix) bool {
+	sameFamily := 0
+	for _, a := range have {
+		if p.Contains(a.At.Addr()) {
+			return false
+		}
+		if a.At.Addr().Is4() == p.Addr().Is4() {
+			sameFamily++
+		}
+	}
+	return sameFamily < maxAddrs/2
+}
+
+func addrOf(addr net.Addr) netip.AddrPort {
+	tcpAddr, _ := addr.(*net.TCPAddr)
+	return tcpAddr.AddrPort()
+}

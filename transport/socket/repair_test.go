@@ -1,0 +1,279 @@
+package socket
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/weftccl/weft/transport"
+	"github.com/weftccl/weft/transport/transporttest"
+)
+
+const hung = 60 * time.Second
+
+func pair(tb testing.TB, opts Options) (a, b *conn) {
+	tb.Helper()
+	x, y := transporttest.Pair(tb, New(opts), transporttest.Options{})
+	return x.(*conn), y.(*conn)
+}
+
+// finish polls until the requests are Done.
+func finish(c transport.Conn, requests ...*transport.Request) error {
+	start := time.Now()
+	for _, r := range requests {
+		for idle := 0; !r.Done; idle++ {
+			moved, err := c.Poll()
+			switch {
+			case err != nil:
+				return err
+			case moved:
+				idle = 0
+			case time.Since(start) > hung:
+				return errors.New("hung")
+			case idle > 100:
+				time.Sleep(50 * time.Microsecond)
+			default:
+				runtime.Gosched()
+			}
+		}
+	}
+	return nil
+}
+
+func mustSend(t *testing.T, c transport.Conn, data []byte) {
+	t.Helper()
+	r := &transport.Request{Buf: data}
+	c.Send(r)
+	if err := finish(c, r); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func mustRecv(t *testing.T, c transport.Conn, want []byte) {
+	t.Helper()
+	r := &transport.Request{Buf: make([]byte, len(want))}
+	c.Recv(r)
+	if err := finish(c, r); err != nil || r.N != len(want) || !bytes.Equal(r.Buf, want) {
+		t.Fatalf("a message of %d bytes arrived wrong, with %d: %v", len(want), r.N, err)
+	}
+}
+
+// sever resets one stream behind the connection's back.
+func (c *conn) sever(stream int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.session != nil {
+		fds := c.session.fds()
+		reset(fds[stream%len(fds)])
+	}
+}
+
+func reconnects(c *conn) (n uint64) {
+	for _, t := range c.Traffic() {
+		n += t.Reconnects
+	}
+	return n
+}
+
+// converse exchanges batches of seeded messages until either end has had enough.
+func converse(c transport.Conn, me uint64, enough func() bool) error {
+	sizes := []int{0, 1, 1000, transport.EagerLimit, 50_000, copyLimit, copyLimit + 1, 700_001, 5<<20 + 3}
+	source := pattern(7, 6<<20)
+	const batch, last = 4, 1
+	var out, in [batch][]byte
+	for i := range batch {
+		out[i], in[i] = make([]byte, len(source)), make([]byte, len(source))
+	}
+	message := func(from uint64, n int) []byte {
+		random := rand.New(rand.NewPCG(from, uint64(n)))
+		return source[random.IntN(1<<19):][:sizes[random.IntN(1+random.IntN(len(sizes)))]]
+	}
+	for n := 0; ; n += batch {
+		var tag uint64
+		if enough() {
+			tag = last
+		}
+		var requests []*transport.Request
+		for i := range batch {
+			recv := &transport.Request{Buf: in[i]}
+			send := &transport.Request{Buf: append(out[i][:0], message(me, n+i)...), Tag: tag}
+			c.Recv(recv)
+			c.Send(send)
+			requests = append(requests, recv, send)
+		}
+		if err := finish(c, requests...); err != nil {
+			return fmt.Errorf("batch from %d: %w", n, err)
+		}
+		for i := range batch {
+			clear(requests[2*i+1].Buf) // it is the caller's again
+			if r := requests[2*i]; !bytes.Equal(r.Buf[:r.N], message(1-me, n+i)) {
+				return fmt.Errorf("message %d is wrong", n+i)
+			}
+		}
+		if tag == last || requests[0].Tag == last {
+			return nil
+		}
+	}
+}
+
+func TestResetsAreInvisible(t *testing.T) {
+	resets := uint64(150)
+	if testing.Short() {
+		resets = 20
+	}
+	for name, opts := range layouts {
+		t.Run(name, func(t *testing.T) {
+			a, b := pair(t, opts)
+			results := make(chan error, 2)
+			for me, c := range []*conn{a, b} {
+				go func() { results <- converse(c, uint64(me), func() bool { return reconnects(c) >= resets }) }()
+			}
+			random := rand.New(rand.NewPCG(1, 2))
+			for ended := 0; ended < 2; {
+				select {
+				case err := <-results:
+					if ended++; err != nil {
+						t.Error(err)
+					}
+				case <-time.After(time.Duration(random.IntN(8000)) * time.Microsecond):
+					[]*conn{a, b}[random.IntN(2)].sever(random.IntN(16))
+				}
+			}
+		})
+	}
+}
+
+// eachWay runs a test with the dialler as a, and again with the listener as a.
+func eachWay(t *testing.T, test func(t *testing.T, a, b *conn)) {
+	t.Run("dialler", func(t *testing.T) { a, b := pair(t, Options{}); test(t, a, b) })
+	t.Run("listener", func(t *testing.T) { a, b := pair(t, Options{}); test(t, b, a) })
+}
+
+// discard loses what is on its way to c.
+func (c *conn) discard() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.lose(errors.New("lost by the test"))
+}
+
+func TestDoneSendsAreResentWithNoFurtherCall(t *testing.T) {
+	eachWay(t, func(t *testing.T, a, b *conn) {
+		buf := make([]byte, 30_000)
+		for i := range uint64(8) {
+			copy(buf, pattern(i, len(buf)))
+			mustSend(t, a, buf)
+		}
+		b.discard()
+		for i := range uint64(8) {
+			mustRecv(t, b, pattern(i, len(buf)))
+		}
+	})
+}
+
+func TestCloseDeliversAcrossAReset(t *testing.T) {
+	eachWay(t, func(t *testing.T, a, b *conn) {
+		mustSend(t, a, pattern(1, 100))
+		b.discard()
+		if err := a.Close(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		time.Sleep(2 * tick) // b's watcher sees the streams end
+		mustRecv(t, b, pattern(1, 100))
+		r := &transport.Request{}
+		b.Recv(r)
+		if err := finish(b, r); !errors.Is(err, errPeerClosed) {
+			t.Errorf("got %v, want %v", err, errPeerClosed)
+		}
+	})
+}
+
+func TestAbandonedSendIsNeverDeliveredChanged(t *testing.T) {
+	eachWay(t, func(t *testing.T, a, b *conn) {
+		// Warm up, so that the kernel's buffers can hold a whole long message.
+		results := make(chan error, 1)
+		rounds := 0
+		go func() { results <- converse(a, 0, func() bool { rounds++; return rounds > 20 }) }()
+		if err := errors.Join(converse(b, 1, func() bool { return false }), <-results); err != nil {
+			t.Fatal(err)
+		}
+		mustSend(t, a, pattern(1, 10))
+		long := pattern(2, copyLimit+1)
+		a.Send(&transport.Request{Buf: long})
+		mustRecv(t, b, pattern(1, 10))
+		if err := a.Close(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		clear(long)
+		r := &transport.Request{Buf: make([]byte, len(long))}
+		b.Recv(r)
+		if err := finish(b, r); !errors.Is(err, errPeerClosed) && !bytes.Equal(r.Buf, pattern(2, len(long))) {
+			t.Errorf("received bytes that were never sent, and the error %v", err)
+		}
+	})
+}
+
+// vanish ends c as the death of its process would.
+func (c *conn) vanish(t *testing.T) {
+	t.Helper()
+	if err := c.e.Close(); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestADeadPeerIsNotJudgedAndNotWaitedFor(t *testing.T) {
+	eachWay(t, func(t *testing.T, a, b *conn) {
+		mustSend(t, a, pattern(1, 10))
+		b.vanish(t)
+		a.Recv(&transport.Request{})
+		for start := time.Now(); time.Since(start) < 3*tick; time.Sleep(time.Millisecond) {
+			if _, err := a.Poll(); err != nil {
+				t.Fatal(err)
+			}
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), closePatience-time.Second)
+		defer cancel()
+		if err := a.Close(ctx); err != nil {
+			t.Error(err)
+		}
+	})
+}
+
+func TestPeerTimeoutFailsADeadPeer(t *testing.T) {
+	t.Parallel()
+	for _, survivor := range []int{0, 1} {
+		a, b := pair(t, Options{PeerTimeout: time.Hour})
+		ends := []*conn{a, b}
+		ends[1-survivor].vanish(t)
+		r := &transport.Request{}
+		ends[survivor].Recv(r)
+		if _, ok := errors.AsType[*dialError](finish(ends[survivor], r)); !ok {
+			t.Errorf("end %d did not report the refused dials", survivor)
+		}
+	}
+}
+
+func TestAResetWakesASleepingDriver(t *testing.T) {
+	eachWay(t, func(t *testing.T, a, b *conn) {
+		r := &transport.Request{Buf: make([]byte, 10)}
+		a.Recv(r)
+		watch, ok := a.Arm(nil)
+		if !ok {
+			t.Fatal("Arm gave no descriptors")
+		}
+		b.discard()
+		mustSend(t, b, pattern(1, 10)) // on the next session, which a makes in the background
+		for _, w := range watch {
+			if !readable(w.FD) || !hungUp([]int{w.FD}) {
+				t.Errorf("descriptor %d would not wake the driver", w.FD)
+			}
+		}
+		if err := finish(a, r); err != nil {
+			t.Error(err)
+		}
+	})
+}
