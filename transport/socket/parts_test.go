@@ -23,7 +23,7 @@ func nics(specs ...string) []nic {
 		n := nic{Name: name, GBs: 1, Near: !far, index: i + 1}
 		for _, field := range fields[1:] {
 			p := netip.MustParsePrefix(field)
-			n.Addrs = append(n.Addrs, address{netip.AddrPortFrom(p.Addr(), 1), p.Bits()})
+			n.Addrs = append(n.Addrs, address{At: netip.AddrPortFrom(p.Addr(), 1), Bits: p.Bits()})
 		}
 		all = append(all, n)
 	}
