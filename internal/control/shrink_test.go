@@ -1,0 +1,149 @@
+package control
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/weftccl/weft/internal/agree"
+)
+
+// shrink calls Shrink on every rank but those in skip, and replaces the groups
+// that it succeeds on.
+func (c *cluster) shrink(skip []int, exclude func(rank int) []int) []error {
+	errs := make([]error, len(c.groups))
+	each(len(c.groups), func(rank int) {
+		if slices.Contains(skip, rank) {
+			return
+		}
+		var listed []int
+		if exclude != nil {
+			listed = exclude(rank)
+		}
+		next, err := c.groups[rank].Shrink(c.Context(), listed)
+		if errs[rank] = err; err == nil {
+			_ = c.groups[rank].Close()
+			c.groups[rank] = next
+		}
+	})
+	return errs
+}
+
+// wantSurvivors checks that all but the given ranks form one working group.
+func (c *cluster) wantSurvivors(without ...int) {
+	c.Helper()
+	var groups []*Group
+	for rank, g := range c.groups {
+		if slices.Contains(without, rank) {
+			continue
+		}
+		if g.Rank() != len(groups) || g.Size() != len(c.groups)-len(without) || g.Host(g.Rank()) != fmt.Sprint("host", rank) {
+			c.Fatalf("without %v, rank %d became rank %d of %d", without, rank, g.Rank(), g.Size())
+		}
+		groups = append(groups, g)
+	}
+	c.wantWorking(groups)
+}
+
+func TestShrinkDropsTheDeadWithoutAMajority(t *testing.T) {
+	for _, dead := range [][]int{{}, {0}, {5}, {0, 1, 2, 3, 4, 6, 7}, {0, 1, 2, 3, 4, 5, 6, 7}} {
+		simulate(t, 9, func(c *cluster) {
+			c.join(nil)
+			for _, rank := range dead {
+				c.hosts[rank].Kill()
+			}
+			if err := errors.Join(c.shrink(dead, nil)...); err != nil {
+				c.Fatal(err)
+			}
+			c.wantSurvivors(dead...)
+		})
+	}
+}
+
+func TestShrinkSurvivesASecondDeath(t *testing.T) {
+	for seed := range uint64(60) {
+		rng := rand.New(rand.NewPCG(seed, 0))
+		size := 3 + rng.IntN(20)
+		simulate(t, size, func(c *cluster) {
+			c.join(nil)
+			dead := rng.Perm(size)[:2]
+			c.hosts[dead[0]].Kill()
+			delays := rng.Perm(size)
+			killer := time.AfterFunc(time.Duration(rng.IntN(size))*50*time.Millisecond, c.hosts[dead[1]].Kill)
+			errs := c.shrink(dead[:1], func(rank int) []int {
+				time.Sleep(time.Duration(delays[rank]) * 50 * time.Millisecond)
+				return nil
+			})
+			killer.Stop()
+			c.hosts[dead[1]].Kill()
+			if errs[dead[1]] = nil; errors.Join(errs...) != nil {
+				c.Fatalf("seed %d: %v", seed, errors.Join(errs...))
+			}
+			// A rank that died after doing its part takes one more round.
+			if err := errors.Join(c.shrink(dead, nil)...); err != nil {
+				c.Fatalf("seed %d: %v", seed, err)
+			}
+			c.wantSurvivors(dead...)
+		})
+	}
+}
+
+func TestOnlyAMajorityDropsTheUnreachable(t *testing.T) {
+	simulate(t, 7, func(c *cluster) {
+		c.join(nil)
+		minority := []int{0, 1, 2}
+		c.isolate(minority...)
+		errs := c.shrink(nil, nil)
+		for _, rank := range minority {
+			c.wantText(errs[rank], "no majority")
+		}
+		c.net.Cut(nil)
+		time.Sleep(time.Minute)
+		c.wantSurvivors(minority...)
+	})
+}
+
+func TestListingSettlesAnEvenSplit(t *testing.T) {
+	simulate(t, 4, func(c *cluster) {
+		c.join(nil)
+		c.isolate(0, 1)
+		for _, err := range c.shrink(nil, nil) {
+			c.wantText(err, "no majority")
+		}
+		c.shrink([]int{0, 1}, func(int) []int { return []int{0, 1} })
+		c.wantSurvivors(0, 1)
+	})
+}
+
+func TestRankThatComesBackCannotFormItsOwnGroup(t *testing.T) {
+	simulate(t, 4, func(c *cluster) {
+		c.join(nil)
+		c.isolate(2)
+		c.shrink([]int{2}, nil)
+		time.Sleep(time.Minute)
+		c.net.Cut(nil)
+		time.Sleep(5 * time.Second)
+		if _, err := c.groups[2].Shrink(c.Context(), nil); !errors.Is(err, agree.ErrExcluded) {
+			c.Errorf("got %v", err)
+		}
+		c.wantSurvivors(2)
+	})
+}
+
+func TestListsAreMergedAndTheListedAreTold(t *testing.T) {
+	simulate(t, 8, func(c *cluster) {
+		c.join(nil)
+		errs := c.shrink(nil, func(rank int) []int { return map[int][]int{1: {0}, 4: {4}, 7: {5}}[rank] })
+		for _, rank := range []int{0, 4, 5} {
+			if !errors.Is(errs[rank], agree.ErrExcluded) {
+				c.Errorf("rank %d: %v", rank, errs[rank])
+			}
+		}
+		c.wantSurvivors(0, 4, 5)
+		_, err := c.groups[1].Shrink(c.Context(), []int{5})
+		c.wantText(err, "cannot exclude rank 5")
+	})
+}

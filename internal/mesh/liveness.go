@@ -1,0 +1,124 @@
+package mesh
+
+import (
+	"context"
+	"fmt"
+	"time"
+)
+
+const (
+	// startupTimeout is the least peer timeout before Settle.
+	startupTimeout = 15 * time.Second
+
+	// lastWords lets a process's goodbye be read before its exit is acted on.
+	lastWords = 50 * time.Millisecond
+)
+
+// pace says after how much silence a link does what. Silence is counted in
+// ticks that this process lived through, so time for which it was itself
+// stopped or starved is held against nobody.
+type pace struct {
+	tick, ping, redial, timeout time.Duration
+}
+
+func paceFor(timeout time.Duration) pace {
+	tick := min(max(timeout/10, time.Millisecond), 250*time.Millisecond)
+	ping := max(2*tick, min(timeout/10, time.Second))
+	// The last word from a peer comes up to one ping before it stops.
+	return pace{tick: tick, ping: ping, redial: ping + min(2*tick+timeout/10, time.Second), timeout: timeout + 2*tick}
+}
+
+func (n *Node) keepTime() {
+	ticker := time.NewTicker(n.pace.tick)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-n.ctx.Done():
+			return
+		}
+		timeout := n.pace.timeout
+		if !n.settled.Load() {
+			timeout = max(timeout, startupTimeout)
+		}
+		for _, l := range n.allLinks() {
+			l.tick(timeout)
+		}
+	}
+}
+
+func (l *link) tick(timeout time.Duration) {
+	l.telling.Lock()
+	defer l.telling.Unlock()
+	l.mu.Lock()
+	pace, before := l.node.pace, l.quiet
+	if l.needed() {
+		l.quiet += pace.tick
+	}
+	l.answer = l.answer || l.ackDue
+	if before < pace.ping && l.quiet >= pace.ping {
+		l.wantAck = true // once is enough: TCP keeps sending it
+	}
+	if l.quiet >= pace.redial {
+		l.dial(0)
+	}
+	l.kick()
+	silent := l.state == Up && l.quiet >= timeout
+	if silent {
+		l.state = Silent
+	}
+	tried := l.tried
+	l.mu.Unlock()
+
+	if silent {
+		cause := fmt.Errorf("no answer for %v (WEFT_PEER_TIMEOUT): it is frozen or unreachable", l.node.cfg.PeerTimeout)
+		if tried != nil {
+			cause = fmt.Errorf("%w; %s", cause, tried.Error())
+		}
+		l.node.signalDrained()
+		l.node.handler.Changed(l.rank, Silent, cause)
+	}
+}
+
+// heard notes a sign of life, and reports whether it ends a silence.
+func (l *link) heard() (revived bool) {
+	l.quiet = 0
+	if l.conn != nil {
+		l.cancelDial()
+	}
+	if l.state != Silent {
+		return false
+	}
+	l.state = Up
+	return true
+}
+
+func (l *link) watch(change int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.watchers += change
+	l.watchProcess()
+	if l.conn == nil {
+		l.dial(l.courtesy())
+	}
+}
+
+// watchProcess starts or stops watching the peer's process, as the link's state
+// calls for. A child that it forked keeps its sockets open, so on one host they
+// are not the first to tell.
+func (l *link) watchProcess() {
+	switch wanted := l.watchers > 0 && !l.over() && l.process.visible(); {
+	case wanted && l.stopProcess == nil:
+		ctx, cancel := context.WithCancel(l.node.ctx)
+		l.stopProcess = cancel
+		peer := l.process
+		l.node.spawn(func() {
+			if peer.wait(ctx) && Sleep(ctx, lastWords) {
+				l.declare(Dead, fmt.Errorf("its process (pid %d) ended without closing", peer.pid))
+			}
+		})
+	case !wanted && l.stopProcess != nil:
+		l.stopProcess()
+		l.stopProcess = nil
+	}
+}

@@ -1,0 +1,7 @@
+//go:build !linux
+
+package mesh
+
+import "context"
+
+func (process) waitOnDescriptor(context.Context) bool { return false }
