@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/weftccl/weft/internal/forkfd"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -62,6 +63,7 @@ func Listen(ctx context.Context, addr netip.Addr, ports PortRange) (*net.TCPList
 		var l net.Listener
 		l, err = config.Listen(ctx, "tcp", netip.AddrPortFrom(addr, port).String())
 		if tcp, ok := l.(*net.TCPListener); ok {
+			forkfd.Mark(tcp)
 			return tcp, nil
 		}
 		if ports.First == 0 || !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EACCES) {

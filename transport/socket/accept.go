@@ -22,11 +22,15 @@ func (e *endpoint) find(claim []byte) *conn {
 	return e.conns[linkID(claim)]
 }
 
+// lookup disowns a connection that has failed, so that its peer stops trying.
 func (e *endpoint) lookup(claim []byte) (auth.Key, bool) {
-	if c := e.find(claim); c != nil {
-		return c.key, true
+	c := e.find(claim)
+	if c == nil {
+		return auth.Key{}, false
 	}
-	return auth.Key{}, false
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.key, c.err == nil
 }
 
 func (e *endpoint) dropped(from net.Addr, cause error) {

@@ -7,6 +7,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/internal/forkfd"
 )
 
 // detach returns a non-blocking descriptor for conn that Go's poller does not know.
@@ -15,6 +17,7 @@ func detach(conn net.Conn) (fd int, err error) {
 	if !ok {
 		return -1, errors.ErrUnsupported
 	}
+	forkfd.Mark(conn)
 	raw, err := socket.SyscallConn()
 	if err != nil {
 		return -1, err
