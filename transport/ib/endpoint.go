@@ -1,0 +1,209 @@
+//go:build linux
+
+package ib
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/transport"
+	"github.com/weftccl/weft/transport/ib/internal/flow"
+	"github.com/weftccl/weft/transport/ib/internal/ports"
+	"github.com/weftccl/weft/transport/ib/internal/verbs"
+)
+
+// tendEvery is how often connections that nobody polls are looked after.
+const tendEvery = 100 * time.Millisecond
+
+type endpoint struct {
+	opts     Options
+	log      *slog.Logger
+	machine  machine
+	devices  []transport.Device
+	adapters []*adapter
+	ports    []*port // the usable ones, in the order of devices
+
+	frugal  bool // the memory-lock limit is low
+	locked  atomic.Int64
+	staging []byte
+	pool    *flow.Pool
+	regions flow.Regions
+
+	mu            sync.Mutex
+	conns         map[*conn]struct{}
+	registrations map[*registration]struct{}
+
+	closing sync.RWMutex // held for reading while the adapters must stay open
+	closed  bool
+
+	stop    chan struct{}
+	tending sync.WaitGroup
+}
+
+var (
+	_ transport.Registrar   = (*endpoint)(nil)
+	_ transport.DeviceMeter = (*endpoint)(nil)
+)
+
+// open looks at sysfs first, so a machine without RDMA never loads the library.
+func open(m machine, library string, opts Options, env transport.Env) (*endpoint, error) {
+	e := &endpoint{
+		opts: opts, log: cmp.Or(env.Log, slog.Default()), machine: m,
+		conns: map[*conn]struct{}{}, registrations: map[*registration]struct{}{}, stop: make(chan struct{}),
+	}
+	found, err := scan(m, &e.opts, e.log)
+	if err != nil {
+		return nil, err
+	}
+	if err := verdict(found, &e.opts); err != nil {
+		return nil, &transport.NoDeviceError{Devices: describe(found, e.log), Err: m.explain(err)}
+	}
+	if err := e.start(found, library, env.Place); err != nil {
+		for i := range found {
+			found[i].Problem = cmp.Or(found[i].Problem, err)
+		}
+		e.log.Warn("this host has an active RDMA port, but cannot use it", "cause", err)
+		return nil, &transport.NoDeviceError{Devices: describe(found, e.log), Err: errors.Join(err, e.Close())}
+	}
+	return e, nil
+}
+
+func (e *endpoint) start(found []ports.Port, library string, place func([]transport.Device)) error {
+	lib, err := verbs.Load(library)
+	if err != nil {
+		return fmt.Errorf("cannot load libibverbs (Debian's libibverbs1, or rdma-core): %w", err)
+	}
+	for i := range found {
+		if p := &found[i]; p.Problem == nil {
+			p.Problem = e.addPort(lib, p)
+		}
+	}
+	if err := verdict(found, &e.opts); err != nil {
+		return err
+	}
+	for i := range found {
+		if p := &found[i]; errors.Is(p.Problem, errOpening) {
+			e.log.Warn("passing over an active RDMA port", "port", p.String(), "cause", p.Problem)
+		}
+	}
+	e.devices = describe(found, e.log)
+	e.place(place)
+	if err := e.makePool(); err != nil {
+		return err
+	}
+	for _, a := range e.adapters {
+		if err := a.device.Watch(func(event verbs.EventType, number int) { e.handleEvent(a, event, number) }); err != nil {
+			return err
+		}
+	}
+	e.tending.Go(e.tend)
+	return nil
+}
+
+// place asks the topology graph which ports should carry this rank's traffic.
+func (e *endpoint) place(place func([]transport.Device)) {
+	usable := slices.DeleteFunc(slices.Clone(e.devices), func(d transport.Device) bool { return !d.Used })
+	if place != nil {
+		place(usable)
+	}
+	anyNear := slices.ContainsFunc(usable, func(d transport.Device) bool { return d.Near })
+	next := 0
+	for i := range e.devices {
+		d := &e.devices[i]
+		if !d.Used {
+			continue
+		}
+		p := e.ports[next]
+		*d = usable[next]
+		next++
+		d.Near = d.Near || !anyNear
+		p.near, p.gbs = d.Near, cmp.Or(d.PathGBs, d.GBs, ports.Assumed.GBs())
+		p.adapter.near = p.adapter.near || d.Near
+		if !d.Near {
+			d.Reason += "; stands by, as another is nearer"
+		}
+	}
+}
+
+func (e *endpoint) Devices() []transport.Device {
+	devices := slices.Clone(e.devices)
+	for i := range devices {
+		devices[i].Details = maps.Clone(devices[i].Details)
+	}
+	return devices
+}
+
+func (e *endpoint) DeviceCounters() map[string]map[string]uint64 {
+	counters := map[string]map[string]uint64{}
+	for _, p := range e.ports {
+		counters[p.name()] = portCounters(p.adapter.name, p.number)
+	}
+	return counters
+}
+
+// tend advances the connections whose driver is away or asleep. It notices a
+// failed write after its Send has returned, and frees chunks that others need.
+func (e *endpoint) tend() {
+	ticker := time.NewTicker(tendEvery)
+	defer ticker.Stop()
+	var conns []*conn
+	for {
+		select {
+		case <-e.stop:
+			return
+		case <-ticker.C:
+		}
+		conns = e.appendConns(conns[:0])
+		for _, c := range conns {
+			c.tend()
+		}
+		clear(conns)
+	}
+}
+
+func (e *endpoint) appendConns(conns []*conn) []*conn {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for c := range e.conns {
+		conns = append(conns, c)
+	}
+	return conns
+}
+
+func (e *endpoint) Close() error {
+	e.closing.Lock()
+	defer e.closing.Unlock()
+	if e.closed {
+		return nil
+	}
+	e.closed = true
+	e.mu.Lock()
+	registrations := slices.Collect(maps.Keys(e.registrations))
+	e.mu.Unlock()
+	close(e.stop)
+	e.tending.Wait()
+
+	var err error
+	for _, c := range e.appendConns(nil) {
+		_ = c.Close(expired()) // the caller should have; their memory is about to go
+	}
+	for _, r := range registrations {
+		err = errors.Join(err, r.Close())
+	}
+	for _, a := range e.adapters {
+		err = errors.Join(err, a.close())
+	}
+	if e.staging != nil {
+		err = errors.Join(err, unix.Munmap(e.staging))
+	}
+	return err
+}

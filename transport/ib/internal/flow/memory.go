@@ -1,0 +1,110 @@
+package flow
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+)
+
+// ChunkSize is the unit of staging: small enough to stay in the cache between
+// the copy and the write, and large enough to hide the cost of a grant.
+const ChunkSize = 128 << 10
+
+// Pool is the staging memory that all sessions of a rank share. Sending and
+// receiving have a half each, so neither can wait on chunks that the other holds.
+type Pool struct {
+	out, in chunks
+}
+
+// NewPool cuts mem, which is registered with every lane's adapter, into chunks.
+func NewPool(mem []byte) *Pool {
+	p := new(Pool)
+	for i := range len(mem) / ChunkSize {
+		half := &p.out
+		if i%2 == 1 {
+			half = &p.in
+		}
+		half.put(mem[i*ChunkSize:][:ChunkSize])
+	}
+	return p
+}
+
+// chunks is a stack, so the chunk handed out is the one most likely cached.
+type chunks struct {
+	mu   sync.Mutex
+	free [][]byte
+}
+
+// get returns nil if all are taken.
+func (c *chunks) get() (chunk []byte) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if last := len(c.free) - 1; last >= 0 {
+		chunk, c.free = c.free[last], c.free[:last]
+	}
+	return chunk
+}
+
+func (c *chunks) put(chunk []byte) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.free = append(c.free, chunk)
+}
+
+// Region is a buffer that its owner has registered. It holds on to the buffer,
+// so the addresses cannot come to mean other pages while it is listed.
+type Region struct {
+	Buf  []byte
+	Keys map[int]Keys // by Lane.Adapter; fixed once the region is listed
+}
+
+// keys says whether the lane can reach the region, which may be nil.
+func (r *Region) keys(lane *Lane) (_ Keys, ok bool) {
+	if r == nil || lane.AnyMemory {
+		return Keys{}, lane.AnyMemory
+	}
+	keys, ok := r.Keys[lane.Adapter]
+	return keys, ok
+}
+
+// Regions lists the registered buffers. It is safe for concurrent use.
+type Regions struct {
+	mu   sync.Mutex // serialises changes; readers take no lock
+	list atomic.Pointer[[]*Region]
+}
+
+// Add lists r.
+func (t *Regions) Add(r *Region) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.list.Store(new(append(slices.Clone(t.all()), r)))
+}
+
+// Remove takes r off the list.
+func (t *Regions) Remove(r *Region) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.list.Store(new(slices.DeleteFunc(slices.Clone(t.all()), func(other *Region) bool { return other == r })))
+}
+
+func (t *Regions) all() []*Region {
+	if list := t.list.Load(); list != nil {
+		return *list
+	}
+	return nil
+}
+
+// find returns a region that holds all of buf, or nil.
+func (t *Regions) find(buf []byte) *Region {
+	start := Address(buf)
+	for _, r := range t.all() {
+		if base := Address(r.Buf); start >= base && start+uint64(len(buf)) <= base+uint64(len(r.Buf)) {
+			return r
+		}
+	}
+	return nil
+}
+
+// Address is how a peer names the start of b.
+func Address(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }

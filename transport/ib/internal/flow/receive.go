@@ -1,0 +1,211 @@
+package flow
+
+import (
+	"math"
+
+	"github.com/weftccl/weft/transport"
+)
+
+type receiver struct {
+	waiting  transport.Queue // buffers that have no message yet
+	messages [window]incoming
+	head     uint64 // ring position of the next frame
+
+	// Counts of messages.
+	arrived  uint64 // in the ring
+	matched  uint64 // given a buffer
+	asking   uint64 // granted in full
+	received uint64 // delivered in full
+	told     uint64 // received, as the peer knows it
+
+	untoldBytes int  // of the ring, freed since the peer was told
+	urgent      bool // a long send is waiting for the count
+
+	pieces           [maxGrants]piece
+	granted, retired uint64    // counts of grants
+	load             []float64 // bytes granted over weight, by lane
+	chunks           int
+}
+
+type incoming struct {
+	request *transport.Request
+	region  *Region
+	at      uint64 // ring position of its frame
+	tag     uint64
+	length  int
+	asked   int // bytes granted
+	have    int // bytes in the buffer, or dropped
+}
+
+type piece struct {
+	message *incoming
+	dst     []byte // its place in the caller's buffer
+	chunk   []byte // where it lands first, unless nil
+	lane    int
+	landed  bool
+}
+
+func (s *Session) frameArrived() error {
+	rx := &s.rx
+	frame := s.mem[s.layout.inRing()+s.layout.offset(rx.head):]
+	tag, length := order.Uint64(frame), order.Uint64(frame[8:])
+	if rx.arrived-rx.received == window || length > math.MaxInt {
+		return violation("message %d, of %d bytes, with %d unread", rx.arrived, length, rx.arrived-rx.received)
+	}
+	rx.messages[rx.arrived%window] = incoming{at: rx.head, tag: tag, length: int(length)}
+	if int(length) <= s.layout.eager() {
+		s.lanes[0].Counter.Received.Add(length)
+	}
+	rx.head += uint64(s.layout.frameSize(int(length)))
+	rx.arrived++
+	return nil
+}
+
+// awaited returns the piece that a note names, or nil if none is due.
+func (s *Session) awaited(value uint32) *piece {
+	rx := &s.rx
+	n := rx.retired + uint64((value-uint32(rx.retired))&noteMask)
+	if p := &rx.pieces[n%maxGrants]; n < rx.granted && !p.landed {
+		return p
+	}
+	return nil
+}
+
+func (s *Session) pieceArrived(value uint32) error {
+	p := s.awaited(value)
+	if p == nil {
+		return violation("piece %d was not granted", value)
+	}
+	p.landed = true
+	s.lanes[p.lane].Counter.Received.Add(uint64(len(p.dst)))
+	return nil
+}
+
+// match gives buffers to messages, and fills those whose frame holds the data.
+func (s *Session) match() {
+	for rx := &s.rx; rx.matched < rx.arrived && rx.waiting.Front() != nil; rx.matched++ {
+		m := &rx.messages[rx.matched%window]
+		m.request = rx.waiting.Pop()
+		switch buf := m.request.Buf; {
+		case m.length > len(buf):
+			m.asked, m.have = m.length, m.length
+		case m.length <= s.layout.eager():
+			copy(buf[:m.length], s.mem[s.layout.inRing()+s.layout.offset(m.at)+headerSize:])
+			m.asked, m.have = m.length, m.length
+		default:
+			m.region = s.regions.find(buf[:m.length])
+		}
+		s.moved = true
+	}
+}
+
+// retire takes in landed pieces, in order so that what a message has is always a
+// prefix, and then finishes the messages that are whole.
+func (s *Session) retire() {
+	rx := &s.rx
+	for ; rx.retired < rx.granted && rx.pieces[rx.retired%maxGrants].landed; rx.retired++ {
+		p := &rx.pieces[rx.retired%maxGrants]
+		copy(p.dst, p.chunk)
+		p.message.have += len(p.dst)
+		s.release(p)
+		s.pieces++
+		s.moved = true
+	}
+	for ; rx.received < rx.matched; rx.received++ {
+		m := &rx.messages[rx.received%window]
+		if m.have < m.length {
+			break
+		}
+		m.request.Tag, m.request.N = m.tag, m.length
+		s.finished.Push(m.request)
+		m.request, m.region = nil, nil
+		rx.untoldBytes += s.layout.frameSize(m.length)
+		rx.urgent = rx.urgent || m.length > s.layout.eager()
+	}
+	rx.asking = max(rx.asking, rx.received)
+}
+
+func (s *Session) release(p *piece) {
+	if p.chunk != nil {
+		s.pool.in.put(p.chunk)
+		s.rx.chunks--
+	}
+	*p = piece{}
+}
+
+func (s *Session) postGrants() {
+	rx := &s.rx
+	for rx.asking < rx.matched && rx.granted-rx.retired < maxGrants {
+		m := &rx.messages[rx.asking%window]
+		if m.asked == m.length {
+			rx.asking++
+			continue
+		}
+		if !s.wire.Room(0) {
+			return
+		}
+		p := piece{message: m, lane: rx.leastLoaded()}
+		lane := &s.lanes[p.lane]
+		keys, direct := m.region.keys(lane)
+		p.dst = m.request.Buf[m.asked:m.length]
+		p.dst = p.dst[:min(len(p.dst), pieceSize(m.length, len(s.lanes), direct))]
+		addr := Address(p.dst)
+		if !direct {
+			if p.chunk = s.take(&s.pool.in, &rx.chunks); p.chunk == nil {
+				return
+			}
+			addr, keys = Address(p.chunk), lane.Pool
+		}
+		g := grant{
+			message: rx.asking, offset: uint64(m.asked), size: uint32(len(p.dst)),
+			addr: addr, key: keys.Remote, lane: uint32(p.lane),
+		}
+		offset := grantOffset(rx.granted)
+		g.put(s.mem[outGrants+offset:])
+		s.post(noteGrant, outGrants+offset, inGrants+offset, grantSize)
+		rx.pieces[rx.granted%maxGrants] = p
+		rx.granted++
+		rx.load[p.lane] += float64(len(p.dst)) / lane.Weight
+		m.asked += len(p.dst)
+	}
+}
+
+func (rx *receiver) leastLoaded() (best int) {
+	for lane, load := range rx.load {
+		if load < rx.load[best] {
+			best = lane
+		}
+	}
+	return best
+}
+
+// pieceSize cuts a message so that every lane gets some, and so that staged
+// copies overlap with the transfer.
+func pieceSize(length, lanes int, direct bool) int {
+	parts, limit := lanes, maxPiece
+	if !direct {
+		parts, limit = max(lanes, 4), ChunkSize
+	}
+	const page = 4096
+	return min(max((length/parts+page)&^(page-1), minPiece), limit)
+}
+
+// postCount sends the count alone if the peer waits for it or soon would.
+func (s *Session) postCount() {
+	rx := &s.rx
+	if (rx.urgent || rx.received-rx.told >= window/4 || rx.untoldBytes >= int(s.layout)/4) && s.wire.Room(0) {
+		s.post(noteCount, 0, 0, 0)
+	}
+}
+
+// dropGrants rewinds each message to the bytes that it has.
+func (s *Session) dropGrants() {
+	rx := &s.rx
+	s.retire()
+	for n := rx.retired; n < rx.granted; n++ {
+		p := &rx.pieces[n%maxGrants]
+		p.message.asked = p.message.have
+		s.release(p)
+	}
+	rx.granted, rx.retired, rx.asking = 0, 0, rx.received
+}

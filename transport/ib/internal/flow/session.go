@@ -1,0 +1,179 @@
+// Package flow is the message protocol of the verbs back end. It turns RDMA
+// writes into ordered messages, and carries on over another wire when one fails.
+//
+// Each message puts a frame in the receiver's ring. A short message is inside
+// its frame. For a long one the frame gives only the length; once the receiver
+// has a buffer, it grants the message piece by piece, each grant naming a lane
+// and a place to write to: the buffer itself if that is registered, otherwise a
+// staging chunk. The count of messages received goes back with other traffic,
+// or alone when it must. It frees the ring and finishes long sends.
+//
+// The sender keeps each frame until it is counted, and the receiver knows which
+// pieces it lacks. So the two ends resume on a new wire from one Position each.
+package flow
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/weftccl/weft/transport"
+)
+
+// Session is one end of a connection. It is not safe for concurrent use.
+type Session struct {
+	layout  Layout
+	mem     []byte
+	pool    *Pool
+	regions *Regions
+
+	wire  Wire // nil between wires
+	lanes []Lane
+	write Write // kept here so that passing it to the wire allocates nothing
+
+	tx sender
+	rx receiver
+
+	finished transport.Queue
+	pieces   uint64 // written or retired, over all wires
+	moved    bool
+	starved  bool // waiting for a chunk that another session holds
+}
+
+// NewSession makes a session in mem, which has layout.Size() bytes that every
+// wire's lanes can write from and the peer can write to.
+func NewSession(layout Layout, mem []byte, pool *Pool, regions *Regions) *Session {
+	return &Session{layout: layout, mem: mem, pool: pool, regions: regions}
+}
+
+// ErrProtocol marks traffic that no weft peer would send.
+var ErrProtocol = errors.New("protocol violation")
+
+func violation(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrProtocol, fmt.Sprintf(format, args...))
+}
+
+// Position is how far one end has come, in messages.
+type Position struct {
+	Sent     uint64 // frames put on a wire
+	Arrived  uint64 // frames that reached the ring
+	Received uint64 // messages delivered in full
+}
+
+// Position tells the peer where to resume, once the last wire is detached.
+func (s *Session) Position() Position {
+	return Position{Sent: s.tx.posted, Arrived: s.rx.arrived, Received: s.rx.received}
+}
+
+// Progress is a number that grows whenever the peer confirms or supplies data.
+func (s *Session) Progress() uint64 { return s.tx.acked + s.rx.arrived + s.pieces }
+
+// Attach resumes on w, from where the peer stood when it lost the last wire.
+func (s *Session) Attach(w Wire, peer Position) error {
+	if peer.Arrived < peer.Received || peer.Arrived > s.tx.admitted {
+		return violation("the peer has %d of %d messages", peer.Arrived, s.tx.admitted)
+	}
+	if err := s.Acknowledge(peer.Received); err != nil {
+		return err
+	}
+	s.wire, s.lanes = w, w.Lanes()
+	s.tx.posted = peer.Arrived
+	s.rx.load = make([]float64, len(s.lanes))
+	return nil
+}
+
+// Detach forgets the wire, which must no longer touch any memory.
+func (s *Session) Detach() {
+	s.wire, s.lanes = nil, nil
+	s.dropWrites()
+	s.dropGrants()
+}
+
+// Send queues a message.
+func (s *Session) Send(r *transport.Request) { s.tx.waiting.Push(r) }
+
+// Recv queues a buffer.
+func (s *Session) Recv(r *transport.Request) { s.rx.waiting.Push(r) }
+
+// Advance does a bounded amount of work, first polling the wire if asked to.
+// It sets no request's Done. After an error the wire is spent.
+func (s *Session) Advance(poll bool) (moved bool, err error) {
+	s.moved, s.starved = false, false
+	if s.wire != nil && poll {
+		err = s.wire.Poll(s)
+	}
+	s.match()
+	s.retire()
+	if s.wire != nil && err == nil {
+		// Frames and grants go first, as they carry the count for nothing.
+		s.postFrames()
+		s.postGrants()
+		s.postCount()
+		if err = s.serveGrants(); err == nil {
+			err = s.wire.Flush()
+		}
+		if err == nil && !s.wire.Busy() {
+			s.tx.left = max(s.tx.left, s.tx.posted)
+		}
+	}
+	s.finishSends()
+	return s.moved, err
+}
+
+// Reap sets Done on the requests that have finished, and says if there were any.
+func (s *Session) Reap() bool {
+	found := s.finished.Front() != nil
+	for r := s.finished.Pop(); r != nil; r = s.finished.Pop() {
+		r.Done = true
+	}
+	return found
+}
+
+// Starved says that progress depends on other sessions, so no event will come.
+func (s *Session) Starved() bool { return s.starved }
+
+// Owes says that a finished send may not have reached the peer.
+func (s *Session) Owes() bool { return s.tx.acked < s.tx.finished }
+
+// Posted says that every finished send is on the present wire or past it.
+func (s *Session) Posted() bool { return s.tx.posted >= s.tx.finished }
+
+// OnlyUnread says that nothing is open, and a message waits for a buffer.
+func (s *Session) OnlyUnread() bool {
+	return s.tx.waiting.Front() == nil && s.tx.finished == s.tx.admitted &&
+		s.rx.received == s.rx.matched && s.rx.matched < s.rx.arrived
+}
+
+// Arrived handles the note of a write that has landed here.
+func (s *Session) Arrived(note uint32) error {
+	s.moved = true
+	kind, value := splitNote(note)
+	if kind == notePiece {
+		return s.pieceArrived(value)
+	}
+	if err := s.Acknowledge(s.tx.acked + uint64((value-uint32(s.tx.acked))&noteMask)); err != nil {
+		return err
+	}
+	switch kind {
+	case noteFrame:
+		return s.frameArrived()
+	case noteGrant:
+		if s.tx.granted++; s.tx.granted-s.tx.served > maxGrants {
+			return violation("more than %d grants", maxGrants)
+		}
+	}
+	return nil
+}
+
+// post sends part of the session's memory, with the count, down the first lane.
+// That one lane keeps frames, grants and counts in order.
+func (s *Session) post(kind uint32, from, to, size int) {
+	lane := &s.lanes[0]
+	s.write = Write{
+		Src: s.mem[from : from+size], LocalKey: lane.Session.Local,
+		Addr: lane.PeerAddr + uint64(to), RemoteKey: lane.PeerKey,
+		Note: makeNote(kind, s.rx.received), Notify: true,
+	}
+	s.wire.Post(&s.write)
+	s.rx.told, s.rx.untoldBytes, s.rx.urgent = s.rx.received, 0, false
+	s.moved = true
+}

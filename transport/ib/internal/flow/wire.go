@@ -1,0 +1,60 @@
+package flow
+
+import "sync/atomic"
+
+// Wire carries a session's writes. Writes on one lane arrive in order.
+type Wire interface {
+	// Lanes never changes, and matches the peer's list by position.
+	Lanes() []Lane
+
+	// Room says that the lane takes one more Post.
+	Room(lane int) bool
+
+	// Post queues a write. Flush starts those queued, and reports any failure.
+	Post(w *Write)
+	Flush() error
+
+	// Busy says that a flushed frame needs more polling to leave this end.
+	Busy() bool
+
+	// Poll reports a bounded number of events to s.Arrived and s.Written.
+	Poll(s *Session) error
+}
+
+// Write copies Src to Addr at the peer.
+type Write struct {
+	Lane      int
+	Src       []byte
+	LocalKey  uint32
+	Addr      uint64
+	RemoteKey uint32
+
+	Note   uint32
+	Notify bool   // pass Note to the peer's Arrived once the bytes are there
+	Token  uint32 // unless 0, pass it to Written once Src is free again
+}
+
+// Lane is one queue pair, or a stream that stands in for one.
+type Lane struct {
+	Weight   float64 // its share of the bulk data
+	MaxWrite int
+	Counter  *Counter
+
+	// AnyMemory says that the lane needs no registered memory, and no more fields.
+	AnyMemory bool
+
+	Adapter       int  // selects a Region's keys
+	Session, Pool Keys // of this end's memory
+	PeerAddr      uint64
+	PeerKey       uint32 // with PeerAddr, the peer's session memory
+}
+
+// Keys give one adapter access to registered memory.
+type Keys struct {
+	Local, Remote uint32
+}
+
+// Counter counts payload bytes.
+type Counter struct {
+	Sent, Received atomic.Uint64
+}

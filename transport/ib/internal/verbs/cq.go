@@ -1,0 +1,83 @@
+package verbs
+
+import (
+	"errors"
+	"runtime"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// PollBatch is the most completions that one Poll returns.
+const PollBatch = 32
+
+// CQ is a completion queue with a channel of its own. One goroutine uses it at
+// a time.
+type CQ struct {
+	lib          *Library
+	cq, channel  uintptr
+	poll, notify uintptr
+	armed        bool // an event may be waiting on the channel
+
+	// C is given addresses inside this pinned struct, so calls allocate nothing.
+	pin         runtime.Pinner
+	args        [3]uintptr
+	event       [2]uintptr
+	completions [PollBatch]Completion
+}
+
+// NewCQ makes a queue with room for depth completions.
+func (d *Device) NewCQ(depth int) (*CQ, error) {
+	l := d.lib
+	q := &CQ{lib: l, poll: *at[uintptr](d.context, contextPollCQ), notify: *at[uintptr](d.context, contextReqNotifyCQ)}
+	var err error
+	if q.channel, err = l.create("ibv_create_comp_channel", l.createChannel, d.context); err != nil {
+		return nil, err
+	}
+	if err = unix.SetNonblock(q.FD(), true); err == nil {
+		q.cq, err = l.create("ibv_create_cq", l.createCQ, d.context, uintptr(depth), 0, q.channel, 0)
+	}
+	if err != nil {
+		call(l.destroyChannel, q.channel)
+		return nil, err
+	}
+	q.pin.Pin(q)
+	return q, nil
+}
+
+// FD becomes readable at the first completion after Arm.
+func (q *CQ) FD() int { return int(*at[int32](q.channel, channelFD)) }
+
+// Poll returns the next completions, which are valid until the next Poll.
+func (q *CQ) Poll() ([]Completion, error) {
+	q.args = [3]uintptr{q.cq, PollBatch, uintptr(unsafe.Pointer(&q.completions))}
+	n := int32(call(q.poll, q.args[:]...))
+	if n < 0 {
+		return nil, errors.New("ibv_poll_cq failed")
+	}
+	return q.completions[:n], nil
+}
+
+// Arm clears the channel and asks for an event at the next completion.
+// Completions that are already queued raise none, so poll once more.
+func (q *CQ) Arm() error {
+	for q.armed {
+		q.args = [3]uintptr{q.channel, uintptr(unsafe.Pointer(&q.event[0])), uintptr(unsafe.Pointer(&q.event[1]))}
+		if int32(call(q.lib.getCQEvent, q.args[:]...)) != 0 {
+			break
+		}
+		q.args = [3]uintptr{q.cq, 1}
+		call(q.lib.ackCQEvents, q.args[:]...)
+	}
+	q.armed = true
+	q.args = [3]uintptr{q.cq}
+	return check("ibv_req_notify_cq", call(q.notify, q.args[:]...))
+}
+
+// Close must follow the closing of the queue pairs that use q.
+func (q *CQ) Close() error {
+	defer q.pin.Unpin()
+	return errors.Join(
+		check("ibv_destroy_cq", call(q.lib.destroyCQ, q.cq)),
+		check("ibv_destroy_comp_channel", call(q.lib.destroyChannel, q.channel)))
+}

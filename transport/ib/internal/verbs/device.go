@@ -1,0 +1,189 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Device is an open adapter with one protection domain. Its methods are safe
+// for concurrent use.
+type Device struct {
+	lib     *Library
+	context uintptr
+	pd      uintptr
+
+	events   *os.File // nil until Watch
+	watching sync.WaitGroup
+}
+
+// Open opens the adapter of that name.
+func (l *Library) Open(name string) (*Device, error) {
+	count := new(int32)
+	list, err := l.create("ibv_get_device_list", l.getDeviceList, uintptr(unsafe.Pointer(count)))
+	if err != nil {
+		return nil, err
+	}
+	defer call(l.freeDeviceList, list)
+	for _, device := range unsafe.Slice(at[uintptr](list, 0), *count) {
+		if unix.BytePtrToString(at[byte](call(l.getDeviceName, device), 0)) != name {
+			continue
+		}
+		d := &Device{lib: l}
+		if d.context, err = l.create("ibv_open_device", l.openDevice, device); err != nil {
+			return nil, err
+		}
+		if d.pd, err = l.create("ibv_alloc_pd", l.allocPD, d.context); err != nil {
+			call(l.closeDevice, d.context)
+			return nil, err
+		}
+		return d, nil
+	}
+	return nil, fmt.Errorf("libibverbs has no driver for %s: install its provider (ibverbs-providers on Debian)", name)
+}
+
+// Close must follow the closing of everything made from the device.
+func (d *Device) Close() error {
+	if d.events != nil {
+		d.events.Close()
+		d.watching.Wait()
+	}
+	return errors.Join(
+		check("ibv_dealloc_pd", call(d.lib.deallocPD, d.pd)),
+		check("ibv_close_device", call(d.lib.closeDevice, d.context)))
+}
+
+// QueryPort reads a port's attributes, ActiveSpeedEx included where it exists.
+func (d *Device) QueryPort(port int) (PortAttr, error) {
+	// The exported symbol stops at byte 48 in every release, so go the way of
+	// the C macro where that is open. The symbol ignores the extra argument.
+	fn := d.extendedQueryPort()
+	if fn == 0 {
+		fn = d.lib.queryPort
+	}
+	attr := new(PortAttr)
+	result := call(fn, d.context, uintptr(port), uintptr(unsafe.Pointer(attr)), unsafe.Sizeof(*attr))
+	return *attr, check("ibv_query_port", result)
+}
+
+func (d *Device) extendedQueryPort() uintptr {
+	if *at[uintptr](d.context, contextABICompat()) != ^uintptr(0) {
+		return 0
+	}
+	if size := *at[int](d.context, extendedSize); size < contextABICompat()+8-extendedQueryPort {
+		return 0
+	}
+	return *at[uintptr](d.context, extendedQueryPort)
+}
+
+// contextABICompat is the offset of the context's last field.
+func contextABICompat() int {
+	if runtime.GOARCH == "arm64" && !musl() {
+		return contextMutex + 48
+	}
+	return contextMutex + 40
+}
+
+// musl has a shorter mutex than glibc on arm64.
+func musl() bool {
+	_, err := dlsym(0, "gnu_get_libc_version")
+	return err != nil
+}
+
+// QuerySpeed returns the whole port's speed in Mb/s, or 0 if the library or the
+// driver cannot tell.
+func (d *Device) QuerySpeed(port int) uint64 {
+	if d.lib.queryPortSpeed == 0 {
+		return 0
+	}
+	speed := new(uint64)
+	if int32(call(d.lib.queryPortSpeed, d.context, uintptr(port), uintptr(unsafe.Pointer(speed)))) != 0 {
+		return 0
+	}
+	return *speed * 100
+}
+
+// QueryGID reads one entry of a port's GID table.
+func (d *Device) QueryGID(port, index int) ([16]byte, error) {
+	gid := new([16]byte)
+	if int32(call(d.lib.queryGID, d.context, uintptr(port), uintptr(index), uintptr(unsafe.Pointer(gid)))) != 0 {
+		return *gid, fmt.Errorf("ibv_query_gid: cannot read GID %d", index)
+	}
+	return *gid, nil
+}
+
+// Watch calls handle with each asynchronous event, from a goroutine of its
+// own, until the device is closed. The port is 0 for events of no one port.
+func (d *Device) Watch(handle func(event EventType, port int)) error {
+	fd, err := unix.FcntlInt(uintptr(*at[int32](d.context, contextAsyncFD)), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("duplicating the event descriptor: %w", err)
+	}
+	if err := unix.SetNonblock(fd, true); err != nil {
+		unix.Close(fd)
+		return fmt.Errorf("unblocking the event descriptor: %w", err)
+	}
+	d.events = os.NewFile(uintptr(fd), "verbs events")
+	raw, err := d.events.SyscallConn()
+	if err != nil {
+		return err
+	}
+	event := new(asyncEvent)
+	d.watching.Go(func() {
+		// The only error is the closing of the file.
+		_ = raw.Read(func(uintptr) bool {
+			for int32(call(d.lib.getAsyncEvent, d.context, uintptr(unsafe.Pointer(event)))) == 0 {
+				// Until this, destroying the queue that the event names would block.
+				call(d.lib.ackAsyncEvent, uintptr(unsafe.Pointer(event)))
+				port := 0
+				if event.eventType.OfPort() {
+					port = int(uint32(event.element))
+				}
+				handle(event.eventType, port)
+			}
+			return false
+		})
+	})
+	return nil
+}
+
+// Region is registered memory that peers may write to.
+type Region struct {
+	LKey, RKey uint32
+
+	lib *Library
+	mr  uintptr
+	pin runtime.Pinner
+}
+
+// Register pins buf until the region is closed. With relaxed, and a library
+// that knows the flag, the adapter may reorder its writes to the region.
+func (d *Device) Register(buf []byte, relaxed bool) (*Region, error) {
+	r := &Region{lib: d.lib}
+	r.pin.Pin(unsafe.SliceData(buf))
+	addr, length := uintptr(unsafe.Pointer(unsafe.SliceData(buf))), uintptr(len(buf))
+	const access = accessLocalWrite | accessRemoteWrite
+	var err error
+	if relaxed && d.lib.regMRIOVA2 != 0 {
+		r.mr, err = d.lib.create("ibv_reg_mr", d.lib.regMRIOVA2, d.pd, addr, length, addr, access|accessRelaxedOrdering)
+	} else {
+		r.mr, err = d.lib.create("ibv_reg_mr", d.lib.regMR, d.pd, addr, length, access)
+	}
+	if err != nil {
+		r.pin.Unpin()
+		return nil, err
+	}
+	r.LKey, r.RKey = *at[uint32](r.mr, mrLKey), *at[uint32](r.mr, mrRKey)
+	return r, nil
+}
+
+// Close ends the adapter's access to the memory.
+func (r *Region) Close() error {
+	defer r.pin.Unpin()
+	return check("ibv_dereg_mr", call(r.lib.deregMR, r.mr))
+}

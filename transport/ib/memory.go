@@ -1,0 +1,200 @@
+//go:build linux
+
+package ib
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/transport/ib/internal/flow"
+	"github.com/weftccl/weft/transport/ib/internal/verbs"
+)
+
+const (
+	stagingSize       = 8 << 20
+	frugalStagingSize = 2 << 20
+
+	// ampleLimit, for each adapter in use, is a memory-lock limit that needs no care.
+	ampleLimit = 64 << 20
+)
+
+// layout gives a rank's first connections long rings, so that more messages go
+// without a grant, and the rest short ones. With the staging, 550 connections
+// stay under 32 MiB.
+func (e *endpoint) layout(conns int) flow.Layout {
+	switch {
+	case e.frugal || conns > 80:
+		return flow.Small
+	case conns > 16:
+		return flow.Medium
+	}
+	return flow.Large
+}
+
+// makePool registers the staging with the near adapters now, so that a low limit
+// shows at start-up. One that stands by gets it when first used.
+func (e *endpoint) makePool() (err error) {
+	near := e.nearAdapters()
+	limit, limited := lockLimit()
+	size := stagingSize
+	if e.frugal = limited && limit < ampleLimit*uint64(len(near)); e.frugal {
+		size = frugalStagingSize
+	}
+	if e.staging, err = mapMemory(size); err != nil {
+		return err
+	}
+	e.pool = flow.NewPool(e.staging)
+	for i, a := range near {
+		if a.staging, err = e.pin(a, e.staging, len(near)-i); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (e *endpoint) stagingKeys(a *adapter) (_ flow.Keys, err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.staging == nil {
+		if a.staging, err = e.pin(a, e.staging, 1); err != nil {
+			return flow.Keys{}, err
+		}
+	}
+	return a.staging.keys(), nil
+}
+
+func (e *endpoint) nearAdapters() (near []*adapter) {
+	for _, a := range e.adapters {
+		if a.near {
+			near = append(near, a)
+		}
+	}
+	return near
+}
+
+func mapMemory(size int) ([]byte, error) {
+	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, fmt.Errorf("mapping %s: %w", inUnits(uint64(size)), err)
+	}
+	return mem, nil
+}
+
+// pinned is memory registered with one adapter, and counted as locked.
+type pinned struct {
+	region   *verbs.Region
+	endpoint *endpoint
+	size     int
+}
+
+// pin registers buf. The kernel counts the pages once for each adapter, so an
+// error asks for enough to register them that many more times.
+func (e *endpoint) pin(a *adapter, buf []byte, times int) (*pinned, error) {
+	region, err := a.device.Register(buf, !e.opts.NoRelaxedOrdering)
+	if errors.Is(err, syscall.EFAULT) {
+		err = fmt.Errorf("%w: the memory must be mapped and writable", err)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", a.name, e.explainLimit(err, len(buf)*times))
+	}
+	e.locked.Add(int64(len(buf)))
+	return &pinned{region, e, len(buf)}, nil
+}
+
+func (p *pinned) keys() flow.Keys { return flow.Keys{Local: p.region.LKey, Remote: p.region.RKey} }
+
+func (p *pinned) Close() error {
+	p.endpoint.locked.Add(-int64(p.size))
+	return p.region.Close()
+}
+
+// explainLimit adds the limit, the need and the remedy to an error that the
+// memory-lock limit may have caused.
+func (e *endpoint) explainLimit(err error, more int) error {
+	limit, limited := lockLimit()
+	if !limited || !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) && !errors.Is(err, syscall.EAGAIN) {
+		return err
+	}
+	return fmt.Errorf("%w: the memory-lock limit (ulimit -l) is %s, and this communicator needs at least %s; raise it with "+
+		"`ulimit -l unlimited`, Docker's `--ulimit memlock=-1` or systemd's LimitMEMLOCK=infinity",
+		err, inUnits(limit), inUnits(uint64(e.locked.Load())+uint64(more)))
+}
+
+func lockLimit() (limit uint64, limited bool) {
+	var rlimit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &rlimit) != nil || rlimit.Cur == unix.RLIM_INFINITY {
+		return 0, false
+	}
+	var caps [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
+	return rlimit.Cur, err != nil || caps[0].Effective&(1<<unix.CAP_IPC_LOCK) == 0
+}
+
+func inUnits(bytes uint64) string {
+	if bytes%(1<<20) == 0 && bytes > 0 {
+		return fmt.Sprintf("%d MiB", bytes>>20)
+	}
+	return fmt.Sprintf("%d KiB", (bytes+1023)>>10)
+}
+
+// registration is a caller's buffer, pinned on every near adapter.
+type registration struct {
+	endpoint *endpoint
+	region   flow.Region
+	pins     []*pinned
+	once     sync.Once
+}
+
+func (e *endpoint) Register(buf []byte) (io.Closer, error) {
+	r := &registration{endpoint: e, region: flow.Region{Buf: buf, Keys: map[int]flow.Keys{}}}
+	if err := r.open(); err != nil {
+		return nil, fmt.Errorf("registering %s: %w", inUnits(uint64(len(buf))), errors.Join(err, r.Close()))
+	}
+	return r, nil
+}
+
+func (r *registration) open() error {
+	e := r.endpoint
+	e.closing.RLock()
+	defer e.closing.RUnlock()
+	if e.closed {
+		return net.ErrClosed
+	}
+	if len(r.region.Buf) == 0 {
+		return nil
+	}
+	near := e.nearAdapters()
+	for i, a := range near {
+		p, err := e.pin(a, r.region.Buf, len(near)-i)
+		if err != nil {
+			return err
+		}
+		r.pins = append(r.pins, p)
+		r.region.Keys[a.index] = p.keys()
+	}
+	e.regions.Add(&r.region)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.registrations[r] = struct{}{}
+	return nil
+}
+
+func (r *registration) Close() (err error) {
+	r.once.Do(func() {
+		e := r.endpoint
+		e.regions.Remove(&r.region)
+		for _, p := range r.pins {
+			err = errors.Join(err, p.Close())
+		}
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		delete(e.registrations, r)
+	})
+	return err
+}

@@ -1,0 +1,208 @@
+//go:build linux
+
+package ib
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weftccl/weft/transport/ib/internal/ports"
+	"github.com/weftccl/weft/transport/ib/internal/verbs"
+)
+
+type adapter struct {
+	name   string
+	index  int
+	device *verbs.Device
+	near   bool // one of its ports is
+
+	mu      sync.Mutex
+	staging *pinned // nil until first used
+}
+
+func (a *adapter) close() error {
+	var err error
+	if a.staging != nil {
+		err = a.staging.Close()
+	}
+	return errors.Join(err, a.device.Close())
+}
+
+// port is a port that was usable when the endpoint opened.
+type port struct {
+	adapter *adapter
+	number  int
+	near    bool
+	gbs     float64
+
+	// outage is replaced at each event after which its queue pairs are no good.
+	outage atomic.Pointer[error]
+
+	mu      sync.Mutex
+	address address
+	read    time.Time
+}
+
+// name is the adapter's, with the number for any port but the first.
+func (p *port) name() string {
+	if p.number == 1 {
+		return p.adapter.name
+	}
+	return fmt.Sprintf("%s:%d", p.adapter.name, p.number)
+}
+
+// address is what a peer must know about a port.
+type address struct {
+	Name     string
+	Down     string `json:",omitempty"` // why it cannot be used now
+	Near     bool
+	GBs      float64
+	Ethernet bool
+	Bonded   bool
+	NeedsGRH bool
+	LID      uint16
+	MTU      uint32
+	MaxWrite int
+	GIDs     []gid
+}
+
+type gid struct {
+	ports.GID
+	Subnet netip.Prefix // of its interface, if known
+}
+
+// Limits on a port's largest message. The lower leaves room for any frame.
+const (
+	minWrite = 64 << 10
+	maxWrite = 1 << 30
+)
+
+func (a *address) check() error {
+	switch {
+	case a.MTU < 1 || a.MTU > 5:
+		return fmt.Errorf("unknown MTU code %d", a.MTU)
+	case a.MaxWrite < minWrite || a.MaxWrite > maxWrite:
+		return fmt.Errorf("its largest message is %d bytes", a.MaxWrite)
+	case len(a.GIDs) == 0:
+		return errors.New("no GID")
+	}
+	return nil
+}
+
+var errOpening = errors.New("cannot open it")
+
+// addPort opens the port, and corrects found by what the library says.
+func (e *endpoint) addPort(lib *verbs.Library, found *ports.Port) error {
+	subnets := e.machine.complete(found)
+	if found.Problem != nil {
+		return fmt.Errorf("%w: %w", errOpening, found.Problem)
+	}
+	i := slices.IndexFunc(e.adapters, func(a *adapter) bool { return a.name == found.Adapter })
+	if i < 0 {
+		device, err := lib.Open(found.Adapter)
+		if err != nil {
+			return fmt.Errorf("%w: %w", errOpening, err)
+		}
+		i = len(e.adapters)
+		e.adapters = append(e.adapters, &adapter{name: found.Adapter, index: i, device: device})
+	}
+	p := &port{adapter: e.adapters[i], number: found.Number}
+	if err := e.query(p, found, subnets); err != nil {
+		return fmt.Errorf("%w: %w", errOpening, err)
+	}
+	e.ports = append(e.ports, p)
+	return nil
+}
+
+// query sets the port's address from the adapter's own answers.
+func (e *endpoint) query(p *port, found *ports.Port, subnets []netip.Prefix) error {
+	device := p.adapter.device
+	attr, err := device.QueryPort(p.number)
+	switch {
+	case err != nil:
+		return err
+	case attr.State != verbs.PortActive:
+		return errors.New("the port is not active")
+	case e.opts.PKeyIndex >= max(int(attr.PkeyTblLen), 1):
+		return settingError("PKEY", e.opts.PKeyIndex,
+			fmt.Errorf("want an index into the port's table of %d partitions, not a key", attr.PkeyTblLen))
+	}
+	found.Speed = found.Speed.Refine(ports.Reading{
+		PortMbps: device.QuerySpeed(p.number), SpeedEx: attr.ActiveSpeedEx, Speed: attr.ActiveSpeed, Width: attr.ActiveWidth,
+	})
+	a := address{
+		Name: p.name(), Ethernet: attr.LinkLayer == verbs.LinkLayerEthernet, Bonded: found.Bonded,
+		NeedsGRH: attr.Flags&verbs.FlagGRHRequired != 0, LID: attr.LID,
+		MTU: attr.ActiveMTU, MaxWrite: int(min(cmp.Or(attr.MaxMsgSz, maxWrite), maxWrite)),
+	}
+	for i := range found.GIDs {
+		raw, err := device.QueryGID(p.number, found.GIDs[i].Index)
+		if err != nil {
+			return err
+		}
+		found.GIDs[i].Addr = netip.AddrFrom16(raw)
+		g := gid{GID: found.GIDs[i]}
+		for _, subnet := range subnets {
+			if subnet.Addr() == g.Addr.Unmap() {
+				g.Subnet = subnet.Masked()
+			}
+		}
+		a.GIDs = append(a.GIDs, g)
+	}
+	if err := a.check(); err != nil {
+		return err
+	}
+	p.address, p.read = a, time.Now()
+	return nil
+}
+
+// addressOf returns the port's address, reading it afresh if it is older than
+// maxAge. A link that comes back may have another GID index or LID.
+func (e *endpoint) addressOf(p *port, maxAge time.Duration) address {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if time.Since(p.read) >= maxAge {
+		found := ports.Read(e.machine.tree(), p.adapter.name, p.number, e.opts.gidRule())
+		var subnets []netip.Prefix
+		if found.Problem == nil {
+			subnets = e.machine.complete(&found)
+		}
+		if found.Problem == nil {
+			found.Problem = e.query(p, &found, subnets)
+		}
+		if found.Problem != nil {
+			p.address.Down, p.read = found.Problem.Error(), time.Now()
+		}
+	}
+	a := p.address
+	a.Near, a.GBs = p.near, p.gbs
+	return a
+}
+
+// handleEvent leaves a failed queue pair to its own connection, which sees the
+// flushed receives. The events that it acts on may come with no completion.
+func (e *endpoint) handleEvent(a *adapter, event verbs.EventType, number int) {
+	e.log.Info("RDMA event", "adapter", a.name, "port", number, "event", event.String())
+	fatal := event == verbs.EventPortErr || event == verbs.EventDeviceFatal || event == verbs.EventCQErr
+	if !fatal && !event.OfPort() {
+		return
+	}
+	for _, p := range e.ports {
+		if p.adapter != a || number != 0 && number != p.number {
+			continue
+		}
+		if fatal {
+			p.outage.Store(new(fmt.Errorf("%s: %s", p.name(), event)))
+		}
+		e.addressOf(p, 0)
+	}
+	for _, c := range e.appendConns(nil) {
+		c.portChanged()
+	}
+}

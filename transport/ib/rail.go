@@ -1,0 +1,235 @@
+//go:build linux
+
+package ib
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"syscall"
+	"time"
+
+	"github.com/weftccl/weft/transport/ib/internal/flow"
+	"github.com/weftccl/weft/transport/ib/internal/verbs"
+)
+
+const (
+	sendDepth   = 128
+	signalEvery = 32
+	// With receives reposted in batches, this many never run out.
+	recvDepth = flow.MaxNotes + 2*verbs.PostBatch
+
+	inlineSize = 188 // with its headers, a work request of four cache lines on mlx5
+
+	adaptiveThreshold = 8192
+)
+
+// rail is the queue pairs between one port here and one port at the peer.
+type rail struct {
+	pair     pair
+	name     string
+	port     *port
+	outage   *error // the port's, when the rail was made
+	cq       *verbs.CQ
+	queues   []*queue
+	lane     flow.Lane
+	adaptive bool
+	psn      uint32
+	err      error // why it failed its trial
+}
+
+// queue is a queue pair and the count of what is on it.
+type queue struct {
+	*verbs.QP
+	rail  *rail
+	index uint64
+
+	posted, signaled, completed uint32 // writes; a completion covers all before it
+	consumed                    int    // receives not yet replaced
+}
+
+// A work request's id: the queue's index, then a token and the count posted.
+const (
+	idReceive    = 1 << 63
+	idQueueShift = 48
+	idTokenShift = 32
+)
+
+// railEnd is what the peer needs to connect to a rail.
+type railEnd struct {
+	Err    string `json:",omitempty"`
+	Queues []uint32
+	PSN    uint32
+	Addr   uint64
+	Key    uint32
+}
+
+// open makes the near end. After an error the rail must still be closed.
+func (r *rail) open(c *conn, queues int) (_ railEnd, err error) {
+	e, a := c.endpoint, r.port.adapter
+	if r.lane.Pool, err = e.stagingKeys(a); err != nil {
+		return railEnd{}, err
+	}
+	if r.lane.Session, err = c.keysFor(a); err != nil {
+		return railEnd{}, err
+	}
+	const queueMemory = 64 << 10 // a guess at what the provider pins for each
+	if r.cq, err = a.device.NewCQ(queues * (sendDepth + recvDepth)); err != nil {
+		return railEnd{}, e.explainLimit(err, queues*queueMemory)
+	}
+	cfg := verbs.QPConfig{CQ: r.cq, Port: r.port.number, PKeyIndex: e.opts.PKeyIndex, SendDepth: sendDepth, RecvDepth: recvDepth}
+	if !e.opts.NoInline {
+		cfg.Inline = inlineSize
+	}
+	// Packets of an earlier rail must not pass for this one's.
+	r.psn = rand.Uint32()
+	end := railEnd{PSN: r.psn, Addr: flow.Address(c.mem), Key: r.lane.Session.Remote}
+	for i := range queues {
+		qp, err := a.device.NewQP(cfg)
+		if err != nil {
+			return railEnd{}, e.explainLimit(err, (queues-i)*queueMemory)
+		}
+		q := &queue{QP: qp, rail: r, index: uint64(i), consumed: recvDepth}
+		r.queues = append(r.queues, q)
+		if err := q.replenish(); err != nil {
+			return railEnd{}, err
+		}
+		end.Queues = append(end.Queues, qp.Num)
+	}
+	return end, nil
+}
+
+// connect joins the queues to the peer's, trying that many times if no route
+// resolves.
+func (r *rail) connect(c *conn, far railEnd, tries int) error {
+	opts := &c.endpoint.opts
+	if len(far.Queues) != len(r.queues) {
+		return fmt.Errorf("the peer made %d queue pairs, not %d", len(far.Queues), len(r.queues))
+	}
+	r.lane.PeerAddr, r.lane.PeerKey = far.Addr, far.Key
+	peer := verbs.Peer{
+		Route:   r.pair.route(c.end, r.port.number, opts),
+		MTU:     min(r.pair.address[0].MTU, r.pair.address[1].MTU),
+		SendPSN: r.psn, RecvPSN: far.PSN,
+		Timeout: cmp.Or(opts.Timeout, defaultTimeout), Retry: opts.retries(),
+	}
+	for i, q := range r.queues {
+		peer.QPNum = far.Queues[i]
+		err := q.Connect(peer)
+		for try := 1; try < tries && errors.Is(err, syscall.ETIMEDOUT); try++ {
+			time.Sleep(time.Duration(try) * 100 * time.Millisecond)
+			err = q.Connect(peer)
+		}
+		switch from := r.pair.gid[c.end]; {
+		case errors.Is(err, syscall.EINVAL):
+			return fmt.Errorf("%w: GID index %d may be wrong (WEFT_IB_GID_INDEX)", err, from.Index)
+		case err != nil:
+			return fmt.Errorf("%w: from %s to %s", err, from.Addr.Unmap(), r.pair.gid[1-c.end].Addr.Unmap())
+		}
+	}
+	return nil
+}
+
+// probe sends a packet of the full MTU down each queue. A shorter one would pass
+// a switch that drops the real traffic.
+func (r *rail) probe(mem []byte) error {
+	for _, q := range r.queues {
+		w := verbs.Write{Src: mem[:flow.ScratchSize], LKey: r.lane.Session.Local, Addr: r.lane.PeerAddr, RKey: r.lane.PeerKey, Signaled: true}
+		if err := errors.Join(q.post(&w, 0), q.Flush()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// idle says that the peer's adapter has acknowledged every write.
+func (r *rail) idle() bool {
+	for _, q := range r.queues {
+		if q.completed != q.posted {
+			return false
+		}
+	}
+	return true
+}
+
+// post asks for a completion now and then even if w does not, since only a
+// completion frees places in the send queue.
+func (q *queue) post(w *verbs.Write, token uint32) error {
+	q.posted++
+	w.ID = q.index<<idQueueShift | uint64(token)<<idTokenShift | uint64(q.posted)
+	if w.Signaled = w.Signaled || token != 0 || q.posted-q.signaled >= signalEvery; w.Signaled {
+		q.signaled = q.posted
+	}
+	return q.Queue(w)
+}
+
+func (q *queue) replenish() error {
+	for ; q.consumed >= verbs.PostBatch; q.consumed -= verbs.PostBatch {
+		if err := q.PostReceives(idReceive | q.index<<idQueueShift); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// statusError is a completion that failed.
+type statusError struct {
+	status verbs.Status
+	vendor uint32
+}
+
+func (e *statusError) Error() string {
+	return fmt.Sprintf("%s, vendor code %#x", e.status, e.vendor)
+}
+
+// poll handles one batch of completions, all of it even if one has failed. The
+// session is nil while the rail is on trial.
+func (r *rail) poll(s *flow.Session) (count int, err error) {
+	completions, err := r.cq.Poll()
+	for i := range completions {
+		err = cmp.Or(err, r.complete(&completions[i], s))
+	}
+	return len(completions), err
+}
+
+func (r *rail) complete(wc *verbs.Completion, s *flow.Session) error {
+	if wc.Status != verbs.Success {
+		return &statusError{wc.Status, wc.VendorErr}
+	}
+	q := r.queues[uint8(wc.WRID>>idQueueShift)]
+	if wc.WRID&idReceive == 0 {
+		q.completed = uint32(wc.WRID)
+		if token := uint16(wc.WRID >> idTokenShift); token != 0 {
+			s.Written(uint32(token))
+		}
+		return nil
+	}
+	if s == nil {
+		return fmt.Errorf("%w: data before the path was agreed", flow.ErrProtocol)
+	}
+	if err := s.Arrived(binary.BigEndian.Uint32(wc.ImmData[:])); err != nil {
+		return err
+	}
+	q.consumed++
+	return q.replenish()
+}
+
+func (r *rail) close() (err error) {
+	for _, q := range r.queues {
+		err = errors.Join(err, q.Close())
+	}
+	if r.cq != nil {
+		err = errors.Join(err, r.cq.Close())
+	}
+	r.queues, r.cq = nil, nil
+	return err
+}
+
+func (r *rail) blame(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", r.name, err)
+}

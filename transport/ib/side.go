@@ -1,0 +1,189 @@
+//go:build linux
+
+package ib
+
+import (
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+
+	"github.com/weftccl/weft/transport/ib/internal/flow"
+)
+
+const (
+	protocolVersion = 1
+
+	// What a peer may say.
+	maxMessage = 1 << 20
+	maxPorts   = 256
+	maxGIDs    = 4
+)
+
+// The steps of a round, in order. Goodbye may come in place of any of them.
+const (
+	stepOffer   = "offer"
+	stepQueues  = "queues"
+	stepReady   = "ready"
+	stepProved  = "proved"
+	stepResume  = "resume"
+	stepGoodbye = "goodbye"
+)
+
+// message is what the two ends say to each other outside the data path.
+type message struct {
+	Step  string
+	Fault string `json:",omitempty"`
+
+	// In an offer.
+	Version    int         `json:",omitempty"`
+	Proof      []byte      `json:",omitempty"`
+	Layout     flow.Layout `json:",omitempty"`
+	QueuePairs int         `json:",omitempty"`
+	Ports      []address   `json:",omitempty"`
+
+	// In queues, ready and proved: one for each pair on trial.
+	Rails []railEnd `json:",omitempty"`
+
+	// In resume and goodbye.
+	Position flow.Position `json:",omitzero"`
+	Flushed  bool          `json:",omitempty"` // all that was sent will arrive
+}
+
+func readMessage(r io.Reader) (*message, error) {
+	var size uint32
+	if err := binary.Read(r, binary.BigEndian, &size); err != nil {
+		return nil, err
+	}
+	if size > maxMessage {
+		return nil, fmt.Errorf("a message of %d bytes", size)
+	}
+	data := make([]byte, size)
+	if _, err := io.ReadFull(r, data); err != nil {
+		return nil, err
+	}
+	m := new(message)
+	if err := json.Unmarshal(data, m); err != nil {
+		return nil, err
+	}
+	if m.Step == stepOffer {
+		return m, m.checkOffer()
+	}
+	return m, nil
+}
+
+func (m *message) checkOffer() error {
+	if m.Version != protocolVersion {
+		return fmt.Errorf("the peer speaks version %d of the verbs protocol, and this end %d", m.Version, protocolVersion)
+	}
+	if !m.Layout.Valid() || m.QueuePairs < 0 || m.QueuePairs > maxQueuePairs || len(m.Ports) > maxPorts {
+		return errors.New("an offer out of bounds")
+	}
+	for _, a := range m.Ports {
+		if err := a.check(); err != nil {
+			return fmt.Errorf("port %q: %w", a.Name, err)
+		}
+		if a.GBs <= 0 || len(a.GIDs) > maxGIDs {
+			return fmt.Errorf("port %q is out of bounds", a.Name)
+		}
+	}
+	return nil
+}
+
+// side carries messages over a link's side stream.
+type side struct {
+	rw      io.ReadWriter
+	writing sync.Mutex
+	inbox   chan *message // closed when reading fails
+	err     error         // why; set before that
+	done    chan struct{}
+}
+
+func newSide(rw io.ReadWriter) *side {
+	s := &side{rw: rw, inbox: make(chan *message, 2), done: make(chan struct{})}
+	go s.read()
+	return s
+}
+
+func (s *side) read() {
+	defer close(s.inbox)
+	for {
+		m, err := readMessage(s.rw)
+		if err != nil {
+			s.err = fmt.Errorf("lost the side channel: %w", err)
+			return
+		}
+		select {
+		case s.inbox <- m:
+		case <-s.done:
+			return
+		}
+	}
+}
+
+// send writes from a goroutine, since a Writer knows no context.
+func (s *side) send(ctx context.Context, m *message) error {
+	data, err := json.Marshal(m)
+	if err != nil {
+		return err
+	}
+	written := make(chan error, 1)
+	go func() {
+		s.writing.Lock()
+		defer s.writing.Unlock()
+		_, err := s.rw.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(data))), data...))
+		written <- err
+	}()
+	select {
+	case err := <-written:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// goodbyeError is the peer's last message, come in place of the one awaited.
+type goodbyeError struct{ *message }
+
+func (e goodbyeError) Error() string {
+	if e.Fault != "" {
+		return "the peer gave up: " + e.Fault
+	}
+	return "the peer closed the connection"
+}
+
+// swap sends m and returns the peer's message for the same step. If the write
+// fails, the read tells why, and brings any goodbye that came first.
+func (s *side) swap(ctx context.Context, m *message) (*message, error) {
+	_ = s.send(ctx, m)
+	select {
+	case reply := <-s.inbox:
+		return s.expect(m.Step, reply)
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// expect checks a value taken from the inbox.
+func (s *side) expect(step string, m *message) (*message, error) {
+	switch {
+	case m == nil:
+		return nil, s.err
+	case m.Step == stepGoodbye:
+		return nil, goodbyeError{m}
+	case m.Step != step:
+		return nil, fmt.Errorf("%w: got %.20q in place of %q", flow.ErrProtocol, m.Step, step)
+	}
+	return m, nil
+}
+
+// close ends the reader if the stream allows; otherwise its owner's Close does.
+func (s *side) close() {
+	close(s.done)
+	if closer, ok := s.rw.(io.Closer); ok {
+		closer.Close()
+	}
+}

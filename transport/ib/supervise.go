@@ -1,0 +1,215 @@
+//go:build linux
+
+package ib
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/weftccl/weft/transport/ib/internal/flow"
+)
+
+const (
+	// With no path at all, rounds follow each other until patience runs out.
+	repairPause = 250 * time.Millisecond
+	patience    = 5 * time.Second
+
+	// maxFutile is how many paths in a row may pass their trial and then fail a
+	// write with nothing delivered.
+	maxFutile = 5
+
+	// On a lesser path, the pause between looks for a better one doubles up to
+	// the first limit, or to the second if a better one has never worked.
+	firstLook   = time.Second
+	lookForLost = 4 * time.Second
+	lookForNew  = 2 * time.Minute
+)
+
+// supervisor is the state of a connection's goroutine.
+type supervisor struct {
+	*conn
+	inbox    <-chan *message // nil once the side channel is lost
+	due      time.Time       // of the next round
+	pause    time.Duration
+	best     grade
+	brokenAt time.Time
+	progress uint64
+	futile   int
+}
+
+func (c *conn) supervise(ctx context.Context) {
+	defer close(c.supervised)
+	s := &supervisor{conn: c, inbox: c.side.inbox, pause: firstLook, best: c.grade, due: time.Now().Add(firstLook)}
+	err := s.run(ctx)
+	if err == nil || ctx.Err() != nil {
+		return // Close takes over
+	}
+	if goodbye, ok := errors.AsType[goodbyeError](err); ok {
+		c.peerLeft(ctx, goodbye)
+		return
+	}
+	c.mu.Lock()
+	c.fail(err)
+	c.mu.Unlock()
+	c.sayGoodbye(ctx, &message{Fault: err.Error()})
+}
+
+// run returns nil when the connection is closing and its sends are delivered.
+func (s *supervisor) run(ctx context.Context) error {
+	for {
+		wait, done, err := s.look()
+		if done || err != nil {
+			return err
+		}
+		var alarm <-chan time.Time
+		if wait != never {
+			alarm = time.After(wait)
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-s.wake:
+		case m := <-s.inbox:
+			if m == nil {
+				s.inbox = nil
+			} else if m, err = s.side.expect(stepOffer, m); err == nil {
+				err = s.round(ctx, m)
+			}
+		case <-alarm:
+			if s.wantsRound() && !time.Now().Before(s.due) {
+				err = s.round(ctx, nil)
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+const never time.Duration = -1
+
+// look acts on the connection's state, and says how long to sleep.
+func (s *supervisor) look() (wait time.Duration, done bool, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	wait = never
+	if s.path != nil && (s.closing || s.inbox == nil) {
+		// Without the side channel, only a write can tell if the peer is alive.
+		if s.path.confirm(!s.closing) && s.closing && s.session.Posted() {
+			return 0, true, nil
+		}
+		s.advanceForDriver()
+		if wait = tendEvery; s.closing {
+			wait = 200 * time.Microsecond
+		}
+	}
+	switch {
+	case s.err != nil:
+		return 0, false, errors.Unwrap(s.err)
+	case s.fault != nil && s.inbox == nil:
+		return 0, false, fmt.Errorf("%w; %w", s.fault, s.side.err)
+	case s.fault != nil && s.brokenAt.IsZero():
+		s.brokenAt, s.due = time.Now(), time.Now()
+		if s.inVain() {
+			return 0, false, fmt.Errorf("%d paths in a row failed at once, the last with %w", maxFutile, s.fault)
+		}
+	case s.changed:
+		s.pause, s.due = firstLook, time.Now()
+	}
+	s.changed = false
+	if wait == never && s.needsRound() {
+		wait = max(time.Until(s.due), 0)
+	}
+	return wait, false, nil
+}
+
+func (s *supervisor) inVain() bool {
+	if progress := s.session.Progress(); progress != s.progress {
+		s.progress, s.futile = progress, 0
+	}
+	if _, failedWrite := errors.AsType[*statusError](s.fault); failedWrite {
+		s.futile++
+	}
+	return s.futile >= maxFutile
+}
+
+func (s *supervisor) wantsRound() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.needsRound()
+}
+
+func (s *supervisor) needsRound() bool {
+	return s.inbox != nil && (s.fault != nil || s.grade < s.ideal && !s.closing)
+}
+
+// round runs one, and sets the time of the next.
+func (s *supervisor) round(ctx context.Context, offer *message) error {
+	err := s.laterRound(ctx, offer)
+	if _, none := errors.AsType[*noPathError](err); none {
+		if s.brokenAt.IsZero() {
+			s.brokenAt = time.Now()
+		}
+		if s.due = time.Now().Add(repairPause); time.Since(s.brokenAt) < patience {
+			return nil
+		}
+	}
+	if err != nil {
+		if fault := s.currentFault(); fault != nil {
+			return fmt.Errorf("%w; %w", fault, err)
+		}
+		return err
+	}
+	limit := lookForNew
+	if s.best = max(s.best, s.grade); s.grade < s.best {
+		limit = lookForLost
+	}
+	s.pause = min(s.pause, limit)
+	s.brokenAt, s.due = time.Time{}, time.Now().Add(s.pause)
+	s.pause *= 2
+	return nil
+}
+
+func (c *conn) currentFault() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.fault
+}
+
+// breakPath keeps this end's own cause if it has one.
+func (c *conn) breakPath(cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.fault == nil {
+		c.pathFailed(cause)
+	}
+}
+
+// suspend drops the path, and returns where the peer should resume.
+func (c *conn) suspend() flow.Position {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.dropPath()
+	return c.session.Position()
+}
+
+func (c *conn) install(next path, peer flow.Position) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.err != nil {
+		return errors.Unwrap(c.err)
+	}
+	if err := c.session.Attach(next, peer); err != nil {
+		return err
+	}
+	c.path, c.fault = next, nil
+	c.meter.follow(next)
+	if err := next.outage(); err != nil {
+		c.pathFailed(err)
+	}
+	c.advance(false)
+	c.ring()
+	return nil
+}
