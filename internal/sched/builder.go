@@ -1,0 +1,137 @@
+package sched
+
+import (
+	"cmp"
+	"slices"
+)
+
+// span is a range of parts of a tile.
+type span struct{ lo, hi int }
+
+func part(i int) span { return span{i, i + 1} }
+
+func (s span) len() int { return s.hi - s.lo }
+
+var (
+	none Ref
+	src  = Ref{Space: Src}
+	dst  = Ref{Space: Dst}
+)
+
+// at moves r on by i segments or blocks.
+func (r Ref) at(i int) Ref {
+	r.Index += int32(i)
+	return r
+}
+
+// of marks r as holding the input of so many ranks.
+func (r Ref) of(ranks int) Ref {
+	r.Weight = int32(ranks)
+	return r
+}
+
+// builder collects one rank's steps.
+//
+// An algorithm places its steps in numbered rounds, in any order of rounds.
+// Two rules make it free of deadlock at every pipeline depth: a message is sent
+// and received in the same round, and what it or a flag delivers is used only
+// in a later one. The builder adds the Await steps.
+type builder struct {
+	*Layout
+	plan    Plan
+	rank    int
+	root    int
+	inPlace bool
+
+	round  int
+	steps  []Step // Lag holds the round until the steps are folded
+	blocks int
+}
+
+func (b *builder) whole() span { return span{0, b.plan.Parts} }
+
+func (b *builder) add(s Step, over span) {
+	s.Lag, s.Lo, s.Hi = int32(b.round), int32(over.lo), int32(over.hi)
+	b.steps = append(b.steps, s)
+}
+
+// scratch claims private blocks and returns the first.
+func (b *builder) scratch(blocks int) Ref {
+	b.blocks += blocks
+	return Ref{Space: Scratch, Index: int32(b.blocks - blocks)}
+}
+
+func (b *builder) send(peer int, from Ref, over span) {
+	b.add(Step{Action: Send, Peer: int32(peer), From: []Ref{from}}, over)
+}
+
+func (b *builder) recv(peer int, to Ref, over span) {
+	b.add(Step{Action: Recv, Peer: int32(peer), To: to}, over)
+}
+
+// sendBlocks sends several whole tiles, side by side in scratch, as one message.
+func (b *builder) sendBlocks(peer int, from Ref, blocks int) {
+	b.add(Step{Action: Send, Peer: int32(peer), From: []Ref{from}, Extra: int32(blocks - 1)}, part(0))
+}
+
+func (b *builder) recvBlocks(peer int, to Ref, blocks int) {
+	b.add(Step{Action: Recv, Peer: int32(peer), To: to, Extra: int32(blocks - 1)}, part(0))
+}
+
+// combine reduces from into to and out; with one operand it copies.
+func (b *builder) combine(to, out Ref, over span, from ...Ref) {
+	action := Combine
+	if len(from) == 1 {
+		action = Copy
+	}
+	for i := range from {
+		from[i].Weight = max(from[i].Weight, 1)
+	}
+	if b.plan.Collective != Barrier {
+		b.add(Step{Action: action, To: to, Out: out, From: from}, over)
+	}
+}
+
+// copy stores what will be read again.
+func (b *builder) copy(to Ref, over span, from Ref) { b.combine(to, none, over, from) }
+
+// deliver stores a result that will not be read again.
+func (b *builder) deliver(out Ref, over span, from ...Ref) { b.combine(none, out, over, from...) }
+
+func (b *builder) post() { b.add(Step{Action: Post, Slot: int32(b.round + 1)}, span{}) }
+
+// wait blocks until the rank at seat has posted in the given round.
+func (b *builder) wait(seat, round int) {
+	b.add(Step{Action: Wait, Peer: int32(seat), Slot: int32(round + 1)}, span{})
+}
+
+// finish orders the steps, adds the waits for requests, and folds the rounds
+// into a pipeline: with depth d, the rounds are cut into d runs, and each run
+// works on a tile of its own.
+func (b *builder) finish() *Schedule {
+	slices.SortStableFunc(b.steps, func(x, y Step) int { return cmp.Compare(x.Lag, y.Lag) })
+	s := &Schedule{Scratch: b.blocks, Frames: 1}
+	s.Steps, s.Requests = b.withAwaits()
+	if len(s.Steps) == 0 {
+		return s
+	}
+
+	run := int32(ceilDiv(b.plan.rounds, b.plan.Depth))
+	first := s.Steps[0].Lag / run
+	s.Frames = int(s.Steps[len(s.Steps)-1].Lag/run-first) + 1
+	if s.Frames > 1 {
+		slices.SortStableFunc(s.Steps, func(x, y Step) int { return cmp.Compare(x.Lag%run, y.Lag%run) })
+	}
+	for i := range s.Steps {
+		step := &s.Steps[i]
+		step.Lag = step.Lag/run - first
+		if step.Action == Send || step.Action == Recv {
+			s.Peers = append(s.Peers, int(step.Peer))
+		}
+	}
+	slices.Sort(s.Peers)
+	s.Peers = slices.Clone(slices.Compact(s.Peers))
+	return s
+}
+
+func ceilDiv[T int | int64](a, b T) T { return (a + b - 1) / b }

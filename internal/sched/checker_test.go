@@ -1,0 +1,297 @@
+package sched
+
+import (
+	"fmt"
+	"slices"
+)
+
+// The checker runs all the ranks' schedules on symbols in place of numbers. It
+// assumes no buffering: a send finishes only when its receive is posted.
+
+// value is a symbolic block.
+type value struct {
+	expr   uint64 // a hash of the whole expression, order of operands included
+	leaves uint64 // a hash of the multiset of inputs in it
+	count  int32
+}
+
+func mix(a, b uint64) uint64 {
+	x := (a ^ b<<1 ^ b>>7) * 0x9e3779b97f4a7c15
+	x = (x ^ x>>29 + b) * 0xbf58476d1ce4e5b9
+	return x ^ x>>32
+}
+
+func input(rank, segment, tile, part int) value {
+	h := mix(mix(mix(mix(1, uint64(rank)), uint64(segment)), uint64(tile)), uint64(part))
+	return value{h, h, 1}
+}
+
+// combined differs for one pass over three operands and two passes over two,
+// as the bits of half types do.
+func combined(operands []value) value {
+	if len(operands) == 1 {
+		return operands[0]
+	}
+	var v value
+	for _, o := range operands {
+		v = value{mix(v.expr, o.expr), v.leaves + o.leaves, v.count + o.count}
+	}
+	return v
+}
+
+type address struct {
+	space             Space
+	owner             int32 // a rank, or for a bank its island
+	tile, index, part int32
+}
+
+// access is a moment in one rank's history.
+type access struct{ seat, time int }
+
+type memory struct {
+	value
+	sending   int
+	receiving bool
+
+	written access // in shared memory
+	read    []access
+}
+
+type transfer struct {
+	cells   []*memory
+	parts   [3]int32
+	tile    int
+	receive bool
+	matched bool
+}
+
+type process struct {
+	*Schedule
+	rank, island, seat int
+	inPlace            bool
+
+	beat, pc int
+	begun    bool // the beat's tile is open
+	finished int  // tiles
+	requests map[[2]int32]*transfer
+
+	clock  []int // by seat: how much of each history happened before now
+	starts []int // by tile: its own clock when it began
+	posts  map[[2]int32][]int
+	phase  map[int32]int32
+}
+
+type checker struct {
+	l     *Layout
+	plan  Plan
+	root  int
+	tiles int
+
+	ranks   []*process
+	cells   map[address]*memory
+	pending map[[2]int][]*transfer // unmatched, by sender and receiver
+	wake    []int
+}
+
+type flaw string
+
+func fail(format string, args ...any) { panic(flaw(fmt.Sprintf(format, args...))) }
+
+// check proves the schedules right, free of races and free of deadlock.
+func check(l *Layout, p Plan, root, tiles int, ordered bool, schedule func(rank int) (s *Schedule, inPlace bool)) (err error) {
+	defer func() {
+		switch r := recover().(type) {
+		case nil:
+		case flaw:
+			err = fmt.Errorf("%s", string(r))
+		default:
+			panic(r)
+		}
+	}()
+	c := &checker{l: l, plan: p, root: root, tiles: tiles, cells: map[address]*memory{}, pending: map[[2]int][]*transfer{}}
+	for rank := range l.n {
+		seats, seat := l.Island(rank)
+		r := &process{
+			rank: rank, island: l.islandOf[rank], seat: seat, clock: make([]int, len(seats)),
+			requests: map[[2]int32]*transfer{}, posts: map[[2]int32][]int{}, phase: map[int32]int32{},
+		}
+		r.Schedule, r.inPlace = schedule(rank)
+		r.clock[seat] = 1
+		c.ranks, c.wake = append(c.ranks, r), append(c.wake, rank)
+	}
+	c.runAll()
+	c.checkResults(ordered)
+	return nil
+}
+
+func (c *checker) runAll() {
+	for len(c.wake) > 0 {
+		batch := c.wake
+		c.wake = nil
+		slices.Sort(batch)
+		for _, rank := range slices.Compact(batch) {
+			c.run(c.ranks[rank])
+		}
+	}
+	for _, r := range c.ranks {
+		if r.finished < c.tiles {
+			fail("deadlock: rank %d is stuck at step %d of beat %d", r.rank, r.pc, r.beat)
+		}
+		for key, t := range r.requests {
+			if !t.matched || t.receive {
+				fail("rank %d ends with request %d open", r.rank, key[1])
+			}
+		}
+	}
+}
+
+func (c *checker) onBoard(r *process) bool { return c.plan.Board && len(r.clock) > 1 }
+
+func (c *checker) wakeIsland(r *process) { c.wake = append(c.wake, c.l.island(r.island)...) }
+
+// run advances a rank until it has to wait.
+func (c *checker) run(r *process) {
+	for ; r.finished < c.tiles; r.beat, r.pc, r.begun = r.beat+1, 0, false {
+		if !r.begun && r.beat < c.tiles && !c.begin(r) {
+			return
+		}
+		for ; r.pc < len(r.Steps); r.pc++ {
+			s := &r.Steps[r.pc]
+			if tile := r.beat - int(s.Lag); tile >= 0 && tile < c.tiles && !c.step(r, s, tile) {
+				return
+			}
+		}
+		if r.beat >= r.Frames-1 {
+			c.end(r)
+		}
+	}
+}
+
+// begin opens a tile, once the bank that it needs is free.
+func (c *checker) begin(r *process) bool {
+	if c.onBoard(r) {
+		banks := c.l.Room().Banks
+		if c.plan.Lockstep {
+			banks = 2
+		}
+		for _, rank := range c.l.island(r.island) {
+			if c.ranks[rank].finished <= r.beat-banks {
+				return false
+			}
+		}
+	}
+	r.clock[r.seat]++
+	r.starts, r.begun = append(r.starts, r.clock[r.seat]), true
+	return true
+}
+
+func (c *checker) end(r *process) {
+	tile := r.finished
+	r.finished++
+	if !c.onBoard(r) {
+		return
+	}
+	c.wakeIsland(r)
+	for seat, rank := range c.l.island(r.island) {
+		other := c.ranks[rank]
+		if c.plan.Lockstep && (r.Frames > 1 || len(other.starts) <= tile || r.clock[seat] < other.starts[tile]) {
+			fail("not in lockstep: rank %d ends tile %d before it knows that rank %d began it", r.rank, tile, rank)
+		}
+	}
+}
+
+func (c *checker) step(r *process, s *Step, tile int) bool {
+	slot := [2]int32{int32(tile % r.Frames), s.Slot}
+	switch s.Action {
+	case Send, Recv:
+		if !c.await(r, slot) {
+			return false
+		}
+		r.requests[slot] = c.post(r, s, tile)
+	case Await:
+		return c.await(r, slot)
+	case Post:
+		if s.Slot <= r.phase[int32(tile)] {
+			fail("rank %d lowers its flag", r.rank)
+		}
+		r.phase[int32(tile)], r.posts[[2]int32{int32(tile), s.Slot}] = s.Slot, slices.Clone(r.clock)
+		r.clock[r.seat]++
+		c.wakeIsland(r)
+	case Wait:
+		clock, ok := c.ranks[c.l.island(r.island)[s.Peer]].posts[[2]int32{int32(tile), s.Slot}]
+		for seat := range clock {
+			r.clock[seat] = max(r.clock[seat], clock[seat])
+		}
+		return ok
+	case Copy, Combine:
+		c.compute(r, s, tile)
+	}
+	return true
+}
+
+func (c *checker) await(r *process, slot [2]int32) bool {
+	t := r.requests[slot]
+	if t == nil || !t.matched {
+		return t == nil
+	}
+	for _, m := range t.cells {
+		if t.receive {
+			m.receiving = false
+		} else {
+			m.sending--
+		}
+	}
+	delete(r.requests, slot)
+	return true
+}
+
+func (c *checker) post(r *process, s *Step, tile int) *transfer {
+	t := &transfer{parts: [3]int32{s.Lo, s.Hi, s.Extra}, tile: tile, receive: s.Action == Recv}
+	if int(s.Slot) >= r.Requests || !slices.Contains(r.Peers, int(s.Peer)) || int(s.Peer) == r.rank {
+		fail("rank %d posts request %d to rank %d, which its schedule does not declare", r.rank, s.Slot, s.Peer)
+	}
+	pair := [2]int{r.rank, int(s.Peer)}
+	for i := range s.Hi - s.Lo + s.Extra {
+		if t.receive {
+			t.cells = append(t.cells, c.write(r, s, s.To, tile, i))
+			t.cells[i].receiving, pair = true, [2]int{int(s.Peer), r.rank}
+		} else {
+			t.cells = append(t.cells, c.read(r, s, s.From[0], tile, i))
+			t.cells[i].sending++
+		}
+	}
+	queue := c.pending[pair]
+	if len(queue) == 0 || queue[0].receive == t.receive {
+		c.pending[pair] = append(queue, t)
+		return t
+	}
+	from, to := queue[0], t
+	if c.pending[pair] = queue[1:]; from.receive {
+		from, to = to, from
+	}
+	if from.parts != to.parts || from.tile != to.tile {
+		fail("rank %d sends parts %v of tile %d, but rank %d expects %v of tile %d", pair[0], from.parts, from.tile, pair[1], to.parts, to.tile)
+	}
+	for i := range from.cells {
+		to.cells[i].value = from.cells[i].value
+	}
+	from.matched, to.matched, c.wake = true, true, append(c.wake, int(s.Peer))
+	return t
+}
+
+func (c *checker) compute(r *process, s *Step, tile int) {
+	operands := make([]value, len(s.From))
+	for i := range s.Hi - s.Lo {
+		for k, ref := range s.From {
+			operands[k] = c.read(r, s, ref, tile, i).value
+			if s.Action == Combine && operands[k].count != ref.Weight {
+				fail("rank %d gives weight %d to an operand of %d ranks", r.rank, ref.Weight, operands[k].count)
+			}
+		}
+		for _, ref := range []Ref{s.To, s.Out} {
+			if ref.Space != None {
+				c.write(r, s, ref, tile, i).value = combined(operands)
+			}
+		}
+	}
+}

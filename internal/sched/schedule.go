@@ -1,0 +1,133 @@
+// Package sched holds the collective algorithms as pure schedules, and the
+// cost model that chooses between them. It does no I/O and reads no clock.
+//
+// A call's buffers are made of segments of equal length: one for a reduction,
+// one for each rank in a gather. The executor cuts each segment into tiles and
+// runs the schedule once for each tile. The schedule cuts a tile into Parts,
+// and never names a byte offset, so that it serves every count.
+package sched
+
+// Collective is a kind of call.
+type Collective uint8
+
+// The collectives that have schedules.
+const (
+	AllReduce Collective = iota
+	Reduce
+	ReduceScatter
+	AllGather
+	AllToAll
+	Broadcast
+	Gather
+	Scatter
+	Barrier
+
+	// Collectives is their number.
+	Collectives = iota
+)
+
+func (c Collective) String() string {
+	return [...]string{
+		"AllReduce", "Reduce", "ReduceScatter", "AllGather", "AllToAll",
+		"Broadcast", "Gather", "Scatter", "Barrier",
+	}[c]
+}
+
+// Reduces reports whether c combines values with an operator.
+func (c Collective) Reduces() bool { return c <= ReduceScatter }
+
+// Rooted reports whether c takes a root.
+func (c Collective) Rooted() bool {
+	return c == Reduce || c == Broadcast || c == Gather || c == Scatter
+}
+
+// Segments returns the number of segments in the two buffers for n ranks.
+func (c Collective) Segments(n int) (dst, src int) {
+	switch c {
+	case AllGather, Gather:
+		return n, 1
+	case ReduceScatter, Scatter:
+		return 1, n
+	case AllToAll:
+		return n, n
+	default:
+		return 1, 1
+	}
+}
+
+// Space is a kind of memory that a step can name.
+type Space uint8
+
+// In the callers' buffers a Ref's Index is a segment. In the other spaces it
+// is a block, which holds one part of the current tile.
+const (
+	None    Space = iota
+	Src           // the caller's input
+	Dst           // the caller's output
+	PeerSrc       // the input of the rank at seat Owner, mapped into this process
+	PeerDst       // its output, likewise
+	Scratch       // private to this rank and tile
+	Bank          // shared by the ranks on this board, for this tile
+	Note          // a few shared bytes beside the flag of the rank at seat Owner
+
+	// Spaces is their number.
+	Spaces = iota
+)
+
+// Segmented reports whether s is a caller's buffer.
+func (s Space) Segmented() bool { return s < Scratch }
+
+// Ref names the memory of one operand.
+type Ref struct {
+	Space Space
+	Owner int32
+	Index int32
+
+	// Weight is the number of ranks whose input a reduction's operand holds.
+	// An average scales partial sums by it, so that they cannot overflow.
+	Weight int32
+}
+
+// Action is what a step does.
+type Action uint8
+
+// Send and Recv only post a request; Await waits for it.
+const (
+	Send    Action = iota // From[0] to rank Peer, as request Slot
+	Recv                  // from rank Peer into To, as request Slot
+	Await                 // request Slot
+	Copy                  // From[0] into To and Out
+	Combine               // From, left to right, into To and Out
+	Post                  // raise this rank's flag on the board to phase Slot
+	Wait                  // until the flag at seat Peer reaches phase Slot
+)
+
+// Step is one instruction for one rank.
+type Step struct {
+	Action Action
+
+	// Lag pipelines tiles: in beat b the step works on tile b-Lag.
+	Lag int32
+
+	Peer, Slot int32
+
+	// The step covers parts Lo to Hi-1. A message from or to scratch may go on
+	// over Extra more blocks.
+	Lo, Hi, Extra int32
+
+	// Either destination may be None. No later step reads Out, so it may be
+	// written past the cache.
+	To, Out Ref
+	From    []Ref
+}
+
+// Schedule is what one rank does in each beat of a call.
+type Schedule struct {
+	Steps []Step
+
+	Frames   int // tiles open at once: the greatest Lag, plus one
+	Requests int // for each open tile
+	Scratch  int // blocks, for each open tile
+
+	Peers []int // the ranks that it sends to or receives from
+}
