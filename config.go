@@ -1,0 +1,95 @@
+package weft
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/weftccl/weft/transport"
+	"github.com/weftccl/weft/transport/ib"
+	"github.com/weftccl/weft/transport/ncclnet"
+)
+
+// Config says how to join a job. The zero value is a job of one rank with the
+// default settings. [ConfigFromEnv] fills each field from the variable beside it.
+type Config struct {
+	Rank int // RANK
+	Size int // WORLD_SIZE
+
+	// Addr is the host:port at which rank 0 listens for the others. A loopback
+	// address keeps the whole job on loopback. (MASTER_ADDR, MASTER_PORT)
+	Addr string
+
+	// Store, if not nil, is where rank 0 publishes an address of its own choosing.
+	// Addr is then optional, and only shows which network to use.
+	Store Store
+
+	// Token is a secret that all the ranks share and prove to each other. Without
+	// one, they rely on a secret made at the rendezvous. (WEFT_TOKEN)
+	Token string
+
+	// Transports names the only transports that may be used. (WEFT_TRANSPORT)
+	Transports []string
+
+	// Plugins are more transports. They, and then those given to
+	// transport.Register, rank below shared memory and above the other built-in ones.
+	Plugins []transport.Transport
+
+	// Algo binds the collectives that have an algorithm of that name, such as
+	// "ring" or "tree". Empty leaves the choice to the planner. (WEFT_ALGO)
+	Algo string
+
+	// Reproducible makes every reduction equal, bit for bit, to the left-to-right
+	// one in rank order, with half types summed in float32. (WEFT_REPRODUCIBLE)
+	Reproducible bool
+
+	// SocketIfname selects interfaces by prefix, as in NCCL: "eth,ib", "=eth0" for
+	// exact names, "^docker" to exclude. (WEFT_SOCKET_IFNAME)
+	SocketIfname string
+
+	// PortRange, such as "40000-40099", bounds the ports that weft picks for
+	// itself. (WEFT_PORT_RANGE)
+	PortRange string
+
+	// HostID replaces the detected identity of this host. Only ranks with the same
+	// one share memory. (WEFT_HOSTID)
+	HostID string
+
+	// TopoFile is a topology in NCCL's XML, merged with what is detected.
+	// (WEFT_TOPO_FILE)
+	TopoFile string
+
+	// Device places this rank at a GPU index, a PCI bus id or "numa:N". Empty
+	// places it by its CPU affinity. (WEFT_DEVICE)
+	Device string
+
+	// Timeout is how long start-up, or a call that makes no progress, waits for a
+	// rank that is alive. Zero means 30 minutes. (WEFT_TIMEOUT)
+	Timeout time.Duration
+
+	// PeerTimeout is how long a rank may be silent before it counts as frozen or
+	// cut off. Zero means 30 seconds. (WEFT_PEER_TIMEOUT)
+	PeerTimeout time.Duration
+
+	// TraceDir is a folder that receives a trace of each rank's calls. (WEFT_TRACE)
+	TraceDir string
+
+	IB        ib.Options      // WEFT_IB_*
+	NetPlugin ncclnet.Options // WEFT_NET_PLUGIN
+
+	// Log receives weft's messages. Nil writes warnings to standard error. (WEFT_LOG)
+	Log *slog.Logger
+
+	// spellings maps the way that errors quote a setting to the way that it was set.
+	spellings map[string]string
+}
+
+// Store is a key-value store that every rank of a job can reach, such as a
+// runtime's own. Rank 0 sets one key, and the others get it.
+type Store interface {
+	// Set creates or replaces a key.
+	Set(ctx context.Context, key string, value []byte) error
+
+	// Get waits until the key exists, and returns its latest value.
+	Get(ctx context.Context, key string) ([]byte, error)
+}

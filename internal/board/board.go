@@ -1,0 +1,181 @@
+// Package board is the memory that the ranks of one host share for collectives.
+//
+// Ranks take turns together. In a turn each seat has a note, which is a flag
+// that others wait on, followed by the call's tag and a small payload. Larger
+// data goes in the turn's bank. Notes and banks are reused in rotation, once
+// every seat has finished the turn that last had them.
+//
+// Nothing read from a board is used as a length or an offset unchecked.
+package board
+
+import (
+	"errors"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/shmem"
+)
+
+// Geometry is the size of a board's areas. All its ranks must use the same.
+type Geometry struct {
+	Seats            int
+	Notes, NoteBytes int
+	Banks, BankBytes int
+}
+
+const (
+	// line keeps words that different ranks write apart, also from a processor
+	// that fetches cache lines in pairs.
+	line = 128
+	page = 4096
+
+	// NoteHeader is the offset of a note's payload.
+	NoteHeader = int(unsafe.Sizeof(Note{}))
+
+	// phaseBits is the room for the rounds of one turn in a flag.
+	phaseBits = 16
+)
+
+// The areas, in order: the count of sleepers; whom each sleeps on; each seat's
+// last finished turn; the notes; the banks.
+func (g Geometry) sleepsAt() int   { return line }
+func (g Geometry) finishedAt() int { return roundUp(g.sleepsAt()+4*g.Seats, line) }
+func (g Geometry) notesAt() int    { return g.finishedAt() + line*g.Seats }
+func (g Geometry) noteStride() int { return roundUp(NoteHeader+g.NoteBytes, line) }
+func (g Geometry) banksAt() int    { return roundUp(g.notesAt()+g.Notes*g.Seats*g.noteStride(), page) }
+
+// Size returns the bytes of the segment that a board needs.
+func (g Geometry) Size() int { return g.banksAt() + g.Banks*g.BankBytes }
+
+func roundUp(n, to int) int { return (n + to - 1) / to * to }
+
+// Note is the head of one seat's note. Its payload starts in the same cache
+// line, so that a small message and its flag cross between cores together.
+type Note struct {
+	Flag atomic.Uint64
+	Tag  uint64
+}
+
+// Turn is one tile's share of the board.
+type Turn struct {
+	Notes unsafe.Pointer // seat 0's note
+	Bank  unsafe.Pointer
+
+	number uint64
+}
+
+// Level returns the value of a flag that has reached a phase of this turn.
+func (t *Turn) Level(phase int32) uint64 { return t.number<<phaseBits + uint64(phase) }
+
+// rotation hands out the slots of one area.
+type rotation struct {
+	base   unsafe.Pointer
+	stride int
+	used   []uint64 // the turn that last had each slot
+	next   int
+}
+
+// take claims a slot for a turn, and returns the turn that must finish first.
+// Ranks in lockstep need only two slots, which then stay in cache.
+func (r *rotation) take(turn uint64, lockstep bool) (slot unsafe.Pointer, after uint64) {
+	i := r.next
+	if i >= len(r.used) || lockstep && i >= 2 {
+		i = 0
+	}
+	r.next = i + 1
+	after, r.used[i] = r.used[i], turn
+	return unsafe.Add(r.base, i*r.stride), after
+}
+
+// Board is one rank's view. One goroutine drives it at a time.
+type Board struct {
+	// NoteStride is the distance between the notes of two seats.
+	NoteStride int
+
+	seat         int
+	turn         uint64
+	notes, banks rotation
+	allFinished  uint64 // every seat is known to have finished this turn
+
+	finished unsafe.Pointer
+	sleepers *atomic.Int32
+	sleepsOn []atomic.Int32 // for each sleeper, the seat that it waits for, plus one
+
+	segment *shmem.Segment
+	bell    *shmem.Bell
+	Arena   *Arena
+}
+
+// New takes a seat at the board in segment, and takes over segment and bell.
+func New(g Geometry, seat int, segment *shmem.Segment, bell *shmem.Bell) *Board {
+	at := func(offset int) unsafe.Pointer { return unsafe.Pointer(&segment.Mem[offset]) }
+	return &Board{
+		NoteStride: g.noteStride(), seat: seat,
+		notes:    rotation{base: at(g.notesAt()), stride: g.Seats * g.noteStride(), used: make([]uint64, g.Notes)},
+		banks:    rotation{base: at(g.banksAt()), stride: g.BankBytes, used: make([]uint64, g.Banks)},
+		finished: at(g.finishedAt()),
+		sleepers: (*atomic.Int32)(at(0)),
+		sleepsOn: unsafe.Slice((*atomic.Int32)(at(g.sleepsAt())), g.Seats),
+		segment:  segment, bell: bell, Arena: newArena(segment.FD(), seat),
+	}
+}
+
+// Begin starts the next turn. Unless it returns 0, the caller must wait until
+// every seat has finished the returned turn, and then call AllFinished.
+func (b *Board) Begin(t *Turn, lockstep, bank bool) (after uint64) {
+	b.turn++
+	t.number = b.turn
+	t.Notes, after = b.notes.take(b.turn, lockstep)
+	if after > b.allFinished && b.turn-after >= uint64(len(b.notes.used)) {
+		// A rank that runs ahead waits for several notes at once, so that it does
+		// not take the slowest rank's cache line away at every turn.
+		after += uint64(len(b.notes.used)) / 4
+	}
+	if bank {
+		var bankAfter uint64
+		t.Bank, bankAfter = b.banks.take(b.turn, lockstep)
+		after = max(after, bankAfter)
+	}
+	if after <= b.allFinished {
+		return 0
+	}
+	return after
+}
+
+// Finished returns the word that holds the last turn that a seat has finished.
+func (b *Board) Finished(seat int) *atomic.Uint64 {
+	return (*atomic.Uint64)(unsafe.Add(b.finished, seat*line))
+}
+
+// AllFinished records that every seat has finished a turn.
+func (b *Board) AllFinished(turn uint64) { b.allFinished = turn }
+
+// Note returns a seat's note in a turn.
+func (b *Board) Note(t *Turn, seat int) *Note {
+	return (*Note)(unsafe.Add(t.Notes, seat*b.NoteStride))
+}
+
+// Post raises this rank's flag. A seat that sleeps on it is woken by the next
+// End or Wake, which keeps the cost of a fence off this path.
+func (b *Board) Post(t *Turn, phase int32, tag uint64) {
+	note := b.Note(t, b.seat)
+	note.Tag = tag
+	storeRelease(&note.Flag, t.Level(phase))
+}
+
+// End finishes a turn. Turns end in the order in which they began.
+func (b *Board) End(t *Turn, lockstep bool) {
+	if lockstep {
+		b.allFinished = t.number - 1
+	}
+	b.Finished(b.seat).Store(t.number)
+	if b.sleepers.Load() != 0 {
+		b.ring()
+	}
+}
+
+// Close leaves the board. Buffers from its arena stay valid until they are freed.
+func (b *Board) Close() error {
+	b.Arena.close()
+	return errors.Join(b.bell.Close(), b.segment.Close())
+}

@@ -1,0 +1,104 @@
+package engine
+
+import (
+	"context"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/reduce"
+)
+
+// channel carries point-to-point messages in one direction with one peer. Each
+// has its own queue and connection, so that none can hold up another.
+type channel struct {
+	queue
+	driver
+	lane     int
+	link     *link // nil until it is connected
+	transfer transfer
+
+	calls, bytes atomic.Uint64
+}
+
+// channel finds or makes the channel of a Send or Recv.
+func (c *Comm) channel(call *Call) *channel {
+	at := 2*int(call.Root) + int(call.Kind-Send)
+	if table := c.channels.Load(); table != nil {
+		if ch := (*table)[at].Load(); ch != nil {
+			return ch
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed.Load() {
+		return nil
+	}
+	if c.channels.Load() == nil {
+		table := make([]atomic.Pointer[channel], 2*c.size)
+		c.channels.Store(&table)
+	}
+	slot := &(*c.channels.Load())[at]
+	if slot.Load() == nil {
+		ch := &channel{driver: driver{comm: c}, lane: downwardLane}
+		if (call.Kind == Send) == (c.rank < int(call.Root)) {
+			ch.lane = upwardLane
+		}
+		ch.queue.comm, ch.queue.run = c, ch.move
+		slot.Store(ch)
+	}
+	return slot.Load()
+}
+
+// allChannels yields the channels that have been used, with their peers.
+func (c *Comm) allChannels(yield func(peer int, ch *channel) bool) {
+	if table := c.channels.Load(); table != nil {
+		for i := range *table {
+			if ch := (*table)[i].Load(); ch != nil && !yield(i/2, ch) {
+				return
+			}
+		}
+	}
+}
+
+// move runs one Send or Recv.
+func (ch *channel) move(ctx context.Context, call *Call) error {
+	ch.ctx, ch.call = ctx, call.Signature
+	if err := ch.interrupted(); err != nil {
+		return err
+	}
+	if ch.driver.comm.node.trace != nil {
+		return ch.traced(call, ch.transmit)
+	}
+	return ch.transmit(call)
+}
+
+func (ch *channel) transmit(call *Call) error {
+	c, peer := ch.driver.comm, int(call.Root)
+	if ch.link == nil {
+		l := c.links.get(peer, ch.lane)
+		if err := ch.connected(l); err != nil {
+			return err
+		}
+		ch.link = l
+	}
+	// The tag holds the count and the type, from which a mismatch is explained.
+	t, tag := &ch.transfer, uint64(call.Count)<<8|uint64(call.Type)
+	buf := unsafe.Slice((*byte)(call.Dst), call.bytes())
+	if call.Kind == Send {
+		ch.send(t, ch.link, buf, tag)
+	} else {
+		ch.recv(t, ch.link, buf)
+	}
+	if err := ch.finish(t); err != nil {
+		ch.quiesce()
+		return err
+	}
+	t.Buf = nil
+	if call.Kind == Recv && (t.Tag != tag || t.N != len(buf)) {
+		sent := Signature{Kind: Send, Count: int(t.Tag >> 8), Type: reduce.Type(t.Tag), Root: int32(c.rank)}
+		return c.disagree(peer, call.String(), sent.String())
+	}
+	ch.calls.Add(1)
+	ch.bytes.Add(uint64(len(buf)))
+	return nil
+}

@@ -1,0 +1,120 @@
+package engine
+
+import (
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// program is a schedule whose connections are made.
+type program struct {
+	sched.Plan
+	*sched.Schedule
+	links []*link // by step, for sends and receives
+
+	onBoard bool
+	widest  int // the most operands of any step
+}
+
+type programKey struct {
+	root       int32
+	collective sched.Collective
+	class      uint8
+	inPlace    bool
+}
+
+// maxPrograms bounds the cache, which a job that roots calls at every rank
+// would otherwise fill without end.
+const maxPrograms = 512
+
+// program finds or builds the program for a call.
+func (x *executor) program(call *Call) (*program, error) {
+	key := programKey{call.Root, sched.Collective(call.Kind), uint8(sched.SizeClass(call.bytes())), call.InPlace}
+	if call.Kind == Split {
+		key.collective = sched.AllGather
+	}
+	if p := x.programs[key]; p != nil {
+		return p, nil
+	}
+	p, err := x.compile(x.comm.layout.Choose(key.collective, int(key.class)), int(key.root), key.inPlace)
+	if err != nil {
+		return nil, err
+	}
+	if len(x.programs) >= maxPrograms {
+		clear(x.programs)
+	}
+	x.programs[key] = p
+	return p, nil
+}
+
+func (x *executor) compile(plan sched.Plan, root int, inPlace bool) (*program, error) {
+	c := x.comm
+	p := &program{Plan: plan, Schedule: c.layout.Build(plan, c.rank, root, inPlace), onBoard: plan.Board && x.board != nil}
+	if len(p.Peers) > 0 {
+		p.links = make([]*link, len(p.Steps))
+	}
+	for i, s := range p.Steps {
+		p.widest = max(p.widest, len(s.From))
+		if s.Action == sched.Send || s.Action == sched.Recv {
+			p.links[i] = c.links.get(int(s.Peer), collectiveLane)
+		}
+	}
+	for _, peer := range p.Peers {
+		if err := x.connected(c.links.get(peer, collectiveLane)); err != nil {
+			return nil, err
+		}
+	}
+	c.node.log.Debug("planned", "collective", plan.Collective, "algorithm", plan.Algo, "tile", plan.Tile, "depth", plan.Depth)
+	return p, nil
+}
+
+// load makes p the current program, with room for segments of the given size.
+func (x *executor) load(p *program, bytes int) {
+	x.current, x.bytes = p, bytes
+	x.tiles = max(1, (bytes+p.Tile-1)/p.Tile)
+	x.frames = grown(x.frames, p.Frames)
+	x.transfers = grown(x.transfers, p.Frames*p.Requests)
+	x.operands, x.weights = grown(x.operands, p.widest), grown(x.weights, p.widest)
+
+	frameScratch := p.Scratch * partBytes(min(bytes, p.Tile), p.Parts)
+	scratch := x.reserve(min(x.tiles, p.Frames) * frameScratch)
+	for i := range min(x.tiles, p.Frames) {
+		f := &x.frames[i]
+		f.transfers = x.transfers[i*p.Requests:][:p.Requests]
+		f.length = -1
+		if frameScratch > 0 {
+			f.base[sched.Scratch] = unsafe.Pointer(&scratch[i*frameScratch])
+		}
+		for _, space := range [...]sched.Space{sched.Src, sched.Dst} {
+			f.stride[space] = bytes
+		}
+	}
+}
+
+// grown returns s, or a longer slice in its place. It is only for idle memory.
+func grown[T any](s []T, n int) []T {
+	if len(s) < n {
+		return make([]T, n)
+	}
+	return s
+}
+
+// reserve returns the executor's scratch, aligned to a cache line.
+func (x *executor) reserve(bytes int) []byte {
+	if len(x.scratch) < bytes {
+		// Powers of two bound the garbage that a rising series of sizes leaves.
+		size := min(1<<sched.SizeClass(bytes), max(bytes, sched.ScratchBytes))
+		x.scratch = make([]byte, max(size, bytes, sched.PartAlign))
+	}
+	return x.scratch
+}
+
+// partBytes returns the distance between the parts of a tile.
+func partBytes(tile, parts int) int {
+	if parts == 1 {
+		return tile
+	}
+	return alignPart((tile + parts - 1) / parts)
+}
+
+func alignPart(bytes int) int { return (bytes + sched.PartAlign - 1) &^ (sched.PartAlign - 1) }

@@ -1,0 +1,78 @@
+package engine
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/weftccl/weft/internal/control"
+)
+
+// stall tells the control plane about a wait that is making no progress, so that
+// it can compare calls with the peer and find the rank that is late.
+type stall struct {
+	driver        *driver
+	peer          int
+	since, latest time.Time
+}
+
+// stallGrace is how long past the timeout the control plane has to name a rank.
+const stallGrace = 2 * time.Second
+
+func (d *driver) stall(since time.Time, peer int) stall {
+	if d.call.Kind < Send {
+		d.comm.awaited.Store(int32(peer) + 1)
+	}
+	return stall{d, peer, since, since}
+}
+
+func (s *stall) report() {
+	now := time.Now()
+	if now.Sub(s.latest) < stallEvery {
+		return
+	}
+	s.latest = now
+	c, call, waited := s.driver.comm, s.driver.call, now.Sub(s.since)
+	if s.peer != c.rank {
+		report := control.Stall{Call: call.String(), Peers: []int{s.peer}, Waited: waited}
+		if call.Kind < Send {
+			report.Seq = c.journal.started.Load()
+		}
+		c.group.Stalled(report)
+	}
+	if waited > c.node.timeout+stallGrace {
+		c.group.Abort(fmt.Errorf("%v made no progress in %v (WEFT_TIMEOUT), waiting for rank %d", call, c.node.timeout, s.peer))
+	}
+}
+
+func (s *stall) end() {
+	if s.driver.call.Kind < Send {
+		s.driver.comm.awaited.Store(0)
+	}
+}
+
+// witness answers the control plane's questions about a communicator.
+type witness struct{ *Comm }
+
+func (w witness) Call(seq uint64) (string, bool) {
+	s, ok := w.journal.lookup(seq)
+	if !ok {
+		return "", false
+	}
+	return s.String(), true
+}
+
+func (w witness) Progress() (started uint64, waitingOn []int) {
+	if awaited := w.awaited.Load(); awaited != 0 {
+		waitingOn = []int{int(awaited - 1)}
+	}
+	return w.journal.started.Load(), waitingOn
+}
+
+func (w witness) Incoming(peer, lane int) {
+	if peer >= 0 && peer < w.size && peer != w.rank && lane >= 0 && lane < lanes {
+		w.links.get(peer, lane)
+	}
+}
+
+// Broken has nothing to do: every wait looks at the group's error.
+func (w witness) Broken() {}
