@@ -6,6 +6,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/weftccl/weft/internal/forkfd"
 )
 
 const (
@@ -58,6 +60,7 @@ func Serve(l net.Listener, gate Gate) *Guard {
 		gate.Dropped = func(net.Addr, error) {}
 	}
 	g := &Guard{listener: l, gate: gate, closed: make(chan struct{}), room: make(chan struct{}, 1)}
+	forkfd.Mark(l)
 	g.wg.Go(g.accept)
 	return g
 }
@@ -90,6 +93,7 @@ func (g *Guard) accept() {
 			}
 			continue
 		}
+		forkfd.Mark(conn)
 		g.mu.Lock()
 		place := g.pending.PushBack(visitor{conn, time.Now()})
 		g.mu.Unlock()

@@ -22,6 +22,8 @@ import (
 	"io"
 	"net"
 	"time"
+
+	"github.com/weftccl/weft/internal/forkfd"
 )
 
 // MaxClaim is the longest claim, in bytes.
@@ -71,6 +73,7 @@ func Verify(ctx context.Context, conn net.Conn, lookup Lookup) (claim []byte, er
 
 // during interrupts f's reads and writes when ctx ends.
 func during(ctx context.Context, conn net.Conn, f func() error) error {
+	forkfd.Mark(conn)
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 	err := f()
 	if !stop() {

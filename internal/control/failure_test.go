@@ -24,6 +24,7 @@ func TestKillIsNamedWithinASecond(t *testing.T) {
 			c.hosts[tc[1]].Kill()
 			time.Sleep(600 * time.Millisecond)
 			c.wantBlame(c.groups, tc[1], "process ended")
+			synctest.Wait()
 			if e := c.engines[1-min(tc[1], 1)]; e.broken != 1 {
 				c.Errorf("Broken was called %d times", e.broken)
 			}
@@ -68,7 +69,7 @@ func TestAbortCarriesItsCause(t *testing.T) {
 }
 
 func TestStreamsSurviveResetsAndALostRail(t *testing.T) {
-	for seed := range uint64(20) {
+	for seed := range seeds(20) {
 		simulate(t, 6, func(c *cluster) {
 			c.join(func(cfg *Config) { cfg.PeerTimeout = 6 * time.Second })
 			rng := rand.New(rand.NewPCG(seed, 0))
@@ -250,7 +251,7 @@ func TestBlamePrefersTheRealCause(t *testing.T) {
 	lost := errors.New("connection reset")
 	for want, fault := range map[string]func(c *cluster){
 		"rank 5 on host5: rank 2 lost its connection to it: connection reset": func(*cluster) {},
-		"rank 5 on host5: it has closed":                                      func(c *cluster) { go c.groups[5].Close() }, //nolint:errcheck // always nil
+		"rank 5 on host5: it has closed":                                      func(c *cluster) { go c.groups[5].Close() },
 		"rank 5 on host5: its process ended":                                  func(c *cluster) { c.hosts[5].Kill() },
 		"rank 7 on host7: out of memory":                                      func(c *cluster) { c.groups[7].Abort(errors.New("out of memory")) },
 	} {

@@ -81,6 +81,14 @@ func closeAll(groups []*Group) {
 	})
 }
 
+// seeds returns how many of n seeds to run.
+func seeds(n uint64) uint64 {
+	if testing.Short() {
+		return n / 10
+	}
+	return n
+}
+
 func each(n int, f func(rank int)) {
 	var wg sync.WaitGroup
 	for rank := range n {

@@ -73,9 +73,10 @@ func TestMissingRanksAreNamedAtTheDeadline(t *testing.T) {
 			simulate(t, 4, func(c *cluster) {
 				began := time.Now()
 				for rank, err := range c.tryJoin(func(cfg *Config) {
-					if cfg.Rank == absent {
+					switch cfg.Rank {
+					case absent:
 						cfg.Size = 0
-					} else if cfg.Rank == impatient {
+					case impatient:
 						cfg.Timeout = time.Second
 					}
 				}) {

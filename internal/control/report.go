@@ -147,7 +147,7 @@ func (g *Group) compare(peer int, theirs report) {
 	}
 	first := theirs.last + 1 - uint64(len(theirs.calls))
 	for i, call := range theirs.calls {
-		own, ok := e.Call(first + uint64(i)) //nolint:gosec // an index
+		own, ok := e.Call(first + uint64(i))
 		if own = clip(own); !ok || own == call {
 			continue
 		}

@@ -64,7 +64,7 @@ func TestShrinkDropsTheDeadWithoutAMajority(t *testing.T) {
 }
 
 func TestShrinkSurvivesASecondDeath(t *testing.T) {
-	for seed := range uint64(60) {
+	for seed := range seeds(60) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		size := 3 + rng.IntN(20)
 		simulate(t, size, func(c *cluster) {

@@ -2,6 +2,7 @@ package control
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -120,7 +121,7 @@ func (g *Group) stalled(s Stall) {
 	cause := fmt.Sprintf("rank %d waited for %v (WEFT_TIMEOUT) in %s", g.rank, timeout, s.Call)
 	switch {
 	case len(s.Peers) == 0:
-		g.fail(fmt.Errorf("%s", cause), false)
+		g.fail(errors.New(cause), false)
 	case s.Waited < timeout+chaseTime:
 		g.chase(s.Peers, s.Seq, cause)
 	default:

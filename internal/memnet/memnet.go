@@ -29,7 +29,7 @@ func New(rails int) *Net {
 
 // Addr returns a host's address on a rail.
 func Addr(host, rail int) netip.Addr {
-	return netip.AddrFrom4([4]byte{10, byte(rail), byte(host >> 8), byte(host)}) //nolint:gosec // wraps by design
+	return netip.AddrFrom4([4]byte{10, byte(rail), byte(host >> 8), byte(host)})
 }
 
 // Place undoes Addr.

@@ -66,7 +66,7 @@ type Node struct {
 	cfg   Config
 	addrs []netip.AddrPort
 	pace  pace
-	ctx   context.Context //nolint:containedctx // the node's lifetime
+	ctx   context.Context
 	stop  context.CancelFunc
 
 	key    auth.Key

@@ -2,6 +2,7 @@ package mesh
 
 import (
 	"context"
+	"errors"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -24,8 +25,8 @@ func (p process) waitOnDescriptor(ctx context.Context) bool {
 	defer context.AfterFunc(ctx, func() { _ = file.Close() })()
 	err = raw.Read(func(fd uintptr) bool {
 		for {
-			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0) //nolint:gosec // a descriptor
-			if err != unix.EINTR {                                                          //nolint:errorlint // a bare errno
+			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			if !errors.Is(err, unix.EINTR) {
 				return ready > 0
 			}
 		}

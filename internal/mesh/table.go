@@ -38,7 +38,7 @@ func EncodeTable(peers []Peer) []byte {
 // ParseTable checks data, and keeps it.
 func ParseTable(data []byte) (*Table, error) {
 	r := wire.Read(data)
-	offset := func() uint32 { return uint32(len(data) - len(r.Rest())) } //nolint:gosec // at most MaxMessage
+	offset := func() uint32 { return uint32(len(data) - len(r.Rest())) }
 	t := &Table{data: data, hosts: make([]uint32, r.Count())}
 	for i := range t.hosts {
 		t.hosts[i] = offset()
@@ -117,5 +117,5 @@ func readAddr(r *wire.Reader) netip.AddrPort {
 	if !ok {
 		r.Reject()
 	}
-	return netip.AddrPortFrom(addr, uint16(r.Below(1<<16))) //nolint:gosec // just bounded
+	return netip.AddrPortFrom(addr, uint16(r.Below(1<<16)))
 }

@@ -71,7 +71,7 @@ func (m *Meeting) checkIn(ctx context.Context) (welcome, error) {
 		if reminder.Due(time.Since(began), m.cfg.Timeout) {
 			m.cfg.Log.Warn("start-up is waiting for rank 0", "waited", time.Since(began).Round(time.Second), "err", why)
 		}
-		wait = min(time.Duration(tries)*5*time.Millisecond, 250*time.Millisecond) + rand.N(crowd) //nolint:gosec // jitter
+		wait = min(time.Duration(tries)*5*time.Millisecond, 250*time.Millisecond) + rand.N(crowd)
 	}
 	return welcome{}, fmt.Errorf("rank 0 is missing (%s): %w", why.Error(), context.Cause(ctx))
 }

@@ -67,7 +67,7 @@ type Meeting struct {
 
 	notices chan notice // holds the first that arrives
 
-	spreadCtx  context.Context //nolint:containedctx // outlives Meet, until Finish
+	spreadCtx  context.Context
 	stopSpread context.CancelFunc
 	spreading  sync.WaitGroup
 	mu         sync.Mutex
@@ -123,7 +123,7 @@ func (m *Meeting) prepare(ctx context.Context) error {
 	}()
 
 	// A link and a process handle for each neighbour, and some to work with.
-	need := uint64(24 + 2*len(overlay.Neighbours(cfg.Rank, cfg.Size))) //nolint:gosec // small
+	need := uint64(24 + 2*len(overlay.Neighbours(cfg.Rank, cfg.Size)))
 	if limit := mesh.DescriptorLimit(); limit < need {
 		return fmt.Errorf("the limit on open files is %d, and %d ranks need at least %d each; %s", limit, cfg.Size, need, mesh.LimitRemedy)
 	}

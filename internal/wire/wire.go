@@ -20,7 +20,7 @@ type Message []byte
 func (m Message) Uint(v uint64) Message { return binary.AppendUvarint(m, v) }
 
 // Int appends a number that is not negative.
-func (m Message) Int(v int) Message { return m.Uint(uint64(v)) } //nolint:gosec // the reader refuses what was negative
+func (m Message) Int(v int) Message { return m.Uint(uint64(v)) }
 
 // Bool appends a flag.
 func (m Message) Bool(v bool) Message {
@@ -72,7 +72,7 @@ func (r *Reader) Uint() uint64 {
 
 // Below reads a number that must be less than limit.
 func (r *Reader) Below(limit int) int {
-	v := int(r.Uint()) //nolint:gosec // checked next
+	v := int(r.Uint())
 	if v < 0 || v >= limit {
 		r.Reject()
 		return 0
@@ -105,7 +105,7 @@ func (r *Reader) Text() string { return string(r.Bytes()) }
 func AppendFrame(b []byte, parts ...[]byte) []byte {
 	var size uint32
 	for _, p := range parts {
-		size += uint32(len(p)) //nolint:gosec // senders keep far below 4 GiB
+		size += uint32(len(p))
 	}
 	b = binary.LittleEndian.AppendUint32(b, size)
 	for _, p := range parts {

@@ -1,0 +1,65 @@
+package control
+
+import (
+	"flag"
+	"math/bits"
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/weftccl/weft/internal/memnet"
+)
+
+var scaleRanks = flag.Int("ranks", 256, "the largest job in TestStartUpTraffic")
+
+// TestStartUpTraffic runs the real rendezvous, on a fake clock, and counts what
+// the busiest ranks send and receive. Run it with -v for the counts.
+func TestStartUpTraffic(t *testing.T) {
+	const factsSize, entrySize = 32, 64
+	for size := 16; size <= *scaleRanks && (size <= 64 || !testing.Short()); size *= 4 {
+		simulate(t, size, func(c *cluster) {
+			before := liveMemory()
+			c.join(func(cfg *Config) {
+				cfg.PeerTimeout = 0
+				cfg.Facts = func(bool) ([]byte, error) { return make([]byte, factsSize), nil }
+			})
+			joined := make([]memnet.Counts, size)
+			for rank, h := range c.hosts {
+				joined[rank] = h.Counts()
+			}
+			time.Sleep(2 * time.Second)
+			memory := (liveMemory() - before) / size
+			var other memnet.Counts
+			var open, idle int
+			settled := make([]int, size)
+			for _, n := range joined[1:] {
+				other = memnet.Counts{Conns: max(other.Conns, n.Conns), Writes: max(other.Writes, n.Writes), Bytes: max(other.Bytes, n.Bytes)}
+			}
+			for rank, h := range c.hosts {
+				settled[rank] = h.Counts().Writes
+			}
+			time.Sleep(4 * time.Second)
+			for rank, h := range c.hosts {
+				open, idle = max(open, h.Counts().Open), max(idle, (h.Counts().Writes-settled[rank])/4)
+			}
+			root := joined[0]
+			c.Logf("%d ranks: rank 0: %d connections, %d messages, %d bytes; busiest other: %d, %d, %d; then at most %d connections, %d messages a second, %d KiB a rank",
+				size, root.Conns, root.Writes, root.Bytes, other.Conns, other.Writes, other.Bytes, open, idle, memory>>10)
+
+			log := bits.Len(uint(size)) - 1
+			if open > log || idle > 4*log || other.Conns > 2*log+16 || other.Bytes > 6*size*entrySize+1024*log {
+				c.Error("a rank's connections or traffic grow faster than log n and one table")
+			}
+			if root.Conns > 2*size+16 || root.Bytes > 1024*(size+log) {
+				c.Error("rank 0's traffic for each rank is not constant")
+			}
+		})
+	}
+}
+
+func liveMemory() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc + stats.StackInuse)
+}
