@@ -37,6 +37,7 @@ func newRootCommand() *cobra.Command {
 	})
 	root.AddCommand(
 		newRunCommand(),
+		newBenchCommand(),
 		newTopoCommand(),
 		newTraceCommand(),
 	)
