@@ -1,0 +1,128 @@
+package bench_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/spawn"
+)
+
+// Rank r's input is all r+1. last is what rank 0's output must end in.
+var collectiveCalls = []struct {
+	name string
+	last float32
+	call func(ctx context.Context, c *weft.Comm, dst, src []float32) error
+}{
+	{"allreduce", 3, func(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+		return weft.AllReduce(ctx, c, dst, src, weft.Sum)
+	}},
+	{"allreduce-async", 3, func(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+		return weft.StartAllReduce(ctx, c, dst, src, weft.Sum).Wait()
+	}},
+	{"reduce", 3, func(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+		return weft.Reduce(ctx, c, dst, src, weft.Sum, 0)
+	}},
+	{"reducescatter", 3, func(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+		return weft.ReduceScatter(ctx, c, dst[len(dst)/2:], src, weft.Sum)
+	}},
+	{"broadcast", 2, func(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+		if c.Rank() == 1 {
+			dst = src
+		}
+		return weft.Broadcast(ctx, c, dst, 1)
+	}},
+	{"allgather", 2, func(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+		return weft.AllGather(ctx, c, dst, src[len(src)/2:])
+	}},
+	{"gather", 2, func(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+		return weft.Gather(ctx, c, dst, src[len(src)/2:], 0)
+	}},
+	{"scatter", 2, func(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+		return weft.Scatter(ctx, c, dst[len(dst)/2:], src, 1)
+	}},
+	{"alltoall", 2, weft.AllToAll[float32]},
+	{"sendrecv", 2, func(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+		if c.Rank() == 1 {
+			return weft.Send(ctx, c, src, 0)
+		}
+		return weft.Recv(ctx, c, dst, 1)
+	}},
+}
+
+// BenchmarkCollectives runs two ranks in this process, so that the allocations are those of both.
+func BenchmarkCollectives(b *testing.B) {
+	for _, transport := range []string{"shm", "socket"} {
+		b.Run(transport, func(b *testing.B) {
+			pair := joinPair(b, transport)
+			for _, coll := range collectiveCalls {
+				for _, size := range []bytesize.Size{8, 1 << 10, 64 << 10, 1 << 20, 16 << 20} {
+					b.Run(coll.name+"/"+strings.ReplaceAll(size.String(), " ", ""), func(b *testing.B) {
+						var dst, src [2][]float32
+						for rank := range pair {
+							dst[rank], src[rank] = make([]float32, size/4), make([]float32, size/4)
+							for i := range src[rank] {
+								src[rank][i] = float32(rank + 1)
+							}
+						}
+						b.SetBytes(int64(size))
+						timeBoth(b, func(ctx context.Context, rank int) error { return coll.call(ctx, pair[rank], dst[rank], src[rank]) })
+						if got := dst[0][size/4-1]; got != coll.last {
+							b.Fatalf("the result ends in %v, want %v", got, coll.last)
+						}
+					})
+				}
+			}
+			b.Run("barrier", func(b *testing.B) {
+				timeBoth(b, func(ctx context.Context, rank int) error { return pair[rank].Barrier(ctx) })
+			})
+		})
+	}
+}
+
+// timeBoth times b.N calls on both ranks, after one that makes the connections.
+func timeBoth(b *testing.B, call func(ctx context.Context, rank int) error) {
+	ctx := b.Context()
+	b.ReportAllocs()
+	for _, calls := range []int{1, b.N} {
+		b.ResetTimer()
+		onBoth(b, func(rank int) (err error) {
+			for i := 0; i < calls && err == nil; i++ {
+				err = call(ctx, rank)
+			}
+			return err
+		})
+	}
+}
+
+func joinPair(b *testing.B, transport string) (pair [2]*weft.Comm) {
+	port, err := spawn.ReservePort()
+	if err != nil {
+		b.Fatal(err)
+	}
+	defer port.Close()
+	onBoth(b, func(rank int) (err error) {
+		cfg := weft.Config{Rank: rank, Size: 2, Addr: fmt.Sprint("127.0.0.1:", port.Number), Transports: []string{transport}}
+		pair[rank], err = weft.Join(b.Context(), cfg)
+		return err
+	})
+	b.Cleanup(func() { onBoth(b, func(rank int) error { return pair[rank].Close() }) })
+	return pair
+}
+
+func onBoth(b *testing.B, do func(rank int) error) {
+	var errs [2]error
+	var wg sync.WaitGroup
+	for rank := range errs {
+		wg.Go(func() { errs[rank] = do(rank) })
+	}
+	wg.Wait()
+	if err := errors.Join(errs[:]...); err != nil {
+		b.Fatal(err)
+	}
+}

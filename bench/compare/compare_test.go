@@ -1,0 +1,103 @@
+package main
+
+import (
+	"bytes"
+	"encoding/xml"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/weftccl/weft/internal/testenv"
+)
+
+func TestBestRival(t *testing.T) {
+	c := cell{Weft: []float64{1, 2, 4}, Rivals: map[string][]float64{
+		"near":    {2, 6, 8},
+		"far":     {3, 6, 12},
+		"crashed": {1},
+	}}
+	if name, ratio := c.best(); name != "near" || ratio != 2 {
+		t.Errorf("best = %s, %v; want near, 2", name, ratio)
+	}
+}
+
+func TestRetire(t *testing.T) {
+	c := cell{Size: 8, retired: map[string]bool{}, Rivals: map[string][]float64{
+		"leader": {10, 10}, "once close": {30, 11}, "far": {20, 20},
+	}}
+	c.retire(1)
+	if got := slices.Collect(maps.Keys(c.retired)); !slices.Equal(got, []string{"far"}) {
+		t.Errorf("retired %q, want far", got)
+	}
+}
+
+func TestMissNeverReadsAsTarget(t *testing.T) {
+	if got := verdict(1.499, 1.5); got != "1.49 ✗" {
+		t.Errorf("got %q", got)
+	}
+}
+
+func compare(t *testing.T, args string) (string, error) {
+	t.Helper()
+	var out, log bytes.Buffer
+	cmd := newCommand()
+	cmd.SetArgs(strings.Fields(args))
+	cmd.SetOut(&out)
+	cmd.SetErr(&log)
+	err := cmd.ExecuteContext(t.Context())
+	t.Log(log.String())
+	return out.String(), err
+}
+
+func TestBadFlags(t *testing.T) {
+	for args, want := range map[string]string{
+		"--suite fast": `--suite "fast"`, "-t ib": `--transport "ib"`, "--peers nccl": `--peers "nccl"`,
+		"-r 0": "1 round", "-n 1": "2 ranks", "-s alloc -t socket": "nothing to measure",
+	} {
+		if _, err := compare(t, args); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s gave %v, want %s", args, err, want)
+		}
+	}
+}
+
+// TestEveryPeerRuns judges no time: each peer's program checks its own results.
+func TestEveryPeerRuns(t *testing.T) {
+	if testing.Short() {
+		t.Skip("runs the real peers")
+	}
+	dir := t.TempDir()
+	saved, chart := filepath.Join(dir, "all.json"), filepath.Join(dir, "chart.svg")
+	printed, err := compare(t, "-r 1 --loop-time 0s --sizes 5000 --peers "+strings.Join(peerNames, ",")+
+		" -c "+strings.Join(collectives, ",")+" --json "+saved)
+	if err != nil && strings.Contains(err.Error(), "not on the PATH") {
+		testenv.Missing(t, "%v", err)
+	}
+	if err != nil || strings.Contains(printed, "failed") {
+		t.Fatalf("%v\n%s", err, printed)
+	}
+	var again bytes.Buffer
+	all, err := readResults([]string{saved}, &again)
+	if err != nil || len(all.Tables) != 2 || !strings.HasPrefix(printed, again.String()) {
+		t.Fatalf("the saved results print as\n%s\nand not as\n%s\nerror: %v", &again, printed, err)
+	}
+	for _, c := range all.Tables[1].Cells {
+		for _, peer := range peerNames {
+			if c.fastest(peer) <= 0 || c.ratio() <= 0 {
+				t.Errorf("%s has no time for %s", c.Collective, peer)
+			}
+		}
+	}
+	if _, err := compare(t, "--from "+saved+" --chart "+chart); err != nil {
+		t.Fatal(err)
+	}
+	var svg struct {
+		Bars []struct{} `xml:"g>rect"`
+	}
+	text, _ := os.ReadFile(chart)
+	if err := xml.Unmarshal(text, &svg); err != nil || len(svg.Bars) != 2 {
+		t.Errorf("the chart has %d bars, want 2; error: %v", len(svg.Bars), err)
+	}
+}

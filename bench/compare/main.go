@@ -1,0 +1,145 @@
+// Command compare runs weft beside tuned Open MPI, MPICH and Gloo in
+// alternating rounds, and prints the ratios of their times as Markdown.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+type options struct {
+	suites, transports, collectives, peers, algos []string
+	ranks                                         []int
+	sizes                                         bytesize.List
+
+	rounds, loops int
+	loopTime      time.Duration
+	limits        bool
+
+	weft, json, chart string
+	from              []string
+	verbose           bool
+}
+
+func main() {
+	// Each run is its own process group, which Ctrl-C does not reach by itself.
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := newCommand().ExecuteContext(ctx)
+	stop()
+	if err != nil {
+		os.Exit(1)
+	}
+}
+
+func newCommand() *cobra.Command {
+	var o options
+	cmd := &cobra.Command{
+		Use:   "compare",
+		Short: "Run weft beside tuned Open MPI, MPICH and Gloo",
+		Long: `Run weft beside tuned Open MPI, MPICH and Gloo, on float32 sums, with results checked.
+
+Each round runs weft, with default settings, and each setting of each peer, in
+an order that alternates. A cell's ratio is the median over the rounds of the
+best peer setting's time over weft's. Settings far behind the best in a cell sit
+out its later rounds.
+
+Suites:
+  allreduce    2 ranks, 8 B to 128 MiB
+  ranks        the same with 4 and 8 ranks (8 and 16, given 16 cores)
+  collectives  the other collectives with 2, 3 and 8 ranks, up to 16 MiB
+  planner      weft's own choice beside each forced WEFT_ALGO
+  alloc        weft.Alloc buffers beside ordinary ones, inputs rewritten
+
+Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
+.ci/run installs them.`,
+		Example: `  go run ./bench/compare
+  go run ./bench/compare -t shm -n 4 --sizes 8,64K --peers openmpi4 --rounds 3
+  go run ./bench/compare --suite all --json all.json
+  go run ./bench/compare --from all.json --chart chart.svg`,
+		Args:         cobra.NoArgs,
+		SilenceUsage: true,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return o.run(cmd.Context(), cmd.OutOrStdout(), cmd.ErrOrStderr())
+		},
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.StringSliceVarP(&o.suites, "suite", "s", []string{"allreduce"}, "suites, or all")
+	flags.StringSliceVarP(&o.transports, "transport", "t", transports, "transports")
+	flags.IntSliceVarP(&o.ranks, "ranks", "n", nil, "rank counts (default: the suite's)")
+	flags.StringSliceVarP(&o.collectives, "collective", "c", nil, "collectives (default: the suite's)")
+	flags.Var(&o.sizes, "sizes", "sizes, as in 8,64K,16M (default: the suite's)")
+	flags.StringSliceVar(&o.peers, "peers", nil, "of openmpi4, openmpi5, mpich and gloo (default: those installed)")
+	flags.StringSliceVar(&o.algos, "algos", sched.Algos(), "algorithms for the planner suite")
+	flags.IntVarP(&o.rounds, "rounds", "r", 5, "rounds")
+	flags.IntVar(&o.loops, "loops", 1, "timed loops for each cell in each run")
+	flags.DurationVar(&o.loopTime, "loop-time", 20*time.Millisecond, "length of a timed loop")
+	flags.BoolVar(&o.limits, "limits", true, "measure a local add and raw TCP beside 2-rank allreduce")
+	flags.StringVar(&o.weft, "weft", "", "weft's binary (default: the one beside this program, else built now)")
+	flags.StringVar(&o.json, "json", "", "write every sample to `FILE`, after each table")
+	flags.StringVar(&o.chart, "chart", "", "draw the first two allreduce tables in `FILE.svg`")
+	flags.StringSliceVar(&o.from, "from", nil, "report on these --json files, and run nothing")
+	flags.BoolVarP(&o.verbose, "verbose", "v", false, "print each command and its times")
+	return cmd
+}
+
+func (o *options) run(ctx context.Context, stdout, stderr io.Writer) error {
+	var all results
+	var err error
+	if len(o.from) > 0 {
+		all, err = readResults(o.from, stdout)
+	} else {
+		all, err = o.measure(ctx, stdout, stderr)
+	}
+	if len(all.Tables) > 0 {
+		fmt.Fprintln(stdout, all.summary())
+	}
+	if err == nil && o.chart != "" {
+		return all.writeChart(o.chart)
+	}
+	return err
+}
+
+func (o *options) measure(ctx context.Context, stdout, stderr io.Writer) (all results, err error) {
+	tables, err := o.tables()
+	if err != nil {
+		return all, err
+	}
+	dir, err := os.MkdirTemp("", "weft-compare-")
+	if err != nil {
+		return all, err
+	}
+	defer os.RemoveAll(dir)
+	r := &runner{options: o, dir: dir, log: stderr}
+	if err := r.prepare(ctx, tables); err != nil {
+		return all, err
+	}
+	all.Setup = r.setup()
+	fmt.Fprintf(stdout, "%s\n\n", all.Setup)
+	for _, t := range tables {
+		if failed := r.measure(ctx, t); failed != nil {
+			// The tables that follow may still be had.
+			if err = errors.Join(err, fmt.Errorf("%s: %w", t.title(), failed)); ctx.Err() != nil {
+				break
+			}
+			fmt.Fprintf(stderr, "%s: %v\n", t.title(), failed)
+			continue
+		}
+		t.print(stdout)
+		if all.Tables = append(all.Tables, t); o.json != "" {
+			err = errors.Join(err, all.write(o.json))
+		}
+	}
+	return all, err
+}

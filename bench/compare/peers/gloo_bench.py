@@ -1,0 +1,150 @@
+"""Times and checks Gloo's collectives on float32 over loopback TCP.
+
+    python gloo_bench.py RANKS LOOP_SECONDS LOOPS allreduce:8 allgather:65536 ...
+
+The script starts its own ranks. Its method and output are mpi_bench.c's, except
+that allreduce and reduce are in place, which is all that torch.distributed
+offers and is Gloo's best case.
+"""
+
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+# Before torch loads. Without the first, Gloo listens on the host name's address.
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import torch
+import torch.distributed as dist
+
+WARMUP_SHARE = 0.15
+MAX_CALLS = 1 << 24
+PERIOD = 251
+
+# A call, the tensor that it fills, and the offset from the pattern of each block there.
+Trial = tuple[Callable[[], object], torch.Tensor, list[float]]
+
+
+def pattern(count: int) -> torch.Tensor:
+    """Small whole numbers, so that a sum is exact in any order."""
+    return torch.arange(PERIOD, dtype=torch.float32).repeat(count // PERIOD + 1)[:count]
+
+
+def round_trip(src: torch.Tensor, out: torch.Tensor) -> None:
+    rank = dist.get_rank()
+    peer = rank ^ 1
+    if peer == dist.get_world_size():
+        return
+    if rank < peer:
+        dist.send(src, peer)
+    dist.recv(out, peer)
+    if rank > peer:
+        dist.send(out, peer)
+
+
+def prepare(name: str, base: torch.Tensor) -> Trial:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    mine = base + rank
+    mean = (ranks - 1) / 2
+    if name == "allreduce":
+        return lambda: dist.all_reduce(mine), mine, [mean]
+    if name == "reduce":
+        return lambda: dist.reduce(mine, 0), mine, [mean] if rank == 0 else []
+    if name == "broadcast":
+        return lambda: dist.broadcast(mine, 0), mine, [0]
+    if name == "barrier":
+        return dist.barrier, mine, []
+    if name in ("pingpong", "reducescatter"):
+        out = torch.zeros_like(mine)
+    else:
+        out = torch.zeros(len(base) * ranks)
+    if name == "pingpong":
+        return lambda: round_trip(mine, out), out, [rank & ~1] if rank ^ 1 < ranks else []
+    if name == "allgather":
+        return lambda: dist.all_gather_into_tensor(out, mine), out, list(range(ranks))
+    src = torch.cat([mine + 7 * block for block in range(ranks)])
+    if name == "reducescatter":
+        return lambda: dist.reduce_scatter_tensor(out, src), out, [mean + 7 * rank]
+    if name == "alltoall":
+        return lambda: dist.all_to_all_single(out, src), out, [r + 7 * rank for r in range(ranks)]
+    sys.exit(f"unknown collective {name}")
+
+
+def time_calls(call: Callable[[], object], calls: int) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    each = torch.tensor([(time.perf_counter() - start) / calls], dtype=torch.float64)
+    dist.all_reduce(each, op=dist.ReduceOp.MAX)
+    return float(each.item())
+
+
+def measure(name: str, size: int, loop_seconds: float, loops: int) -> float:
+    ranks = dist.get_world_size()
+    blocks = ranks if name in ("allgather", "reducescatter", "alltoall") else 1
+    base = pattern(max(size // 4 // blocks, 1))
+    call, out, offsets = prepare(name, base)
+
+    # In-place loops feed on their own results, so it is the first call that is checked.
+    time_calls(call, 1)
+    for got, offset in zip(out.split(len(base)), offsets, strict=False):
+        want = base + offset
+        if not torch.equal(got, want.mul_(ranks) if "reduce" in name else want):
+            sys.exit(f"rank {dist.get_rank()}: wrong result: {name}")
+
+    calls = 1
+    while (each := time_calls(call, calls)) * calls < WARMUP_SHARE * loop_seconds:
+        calls *= 2
+    seconds = []
+    for _ in range(loops):
+        each = time_calls(call, min(int(loop_seconds / each) + 1, MAX_CALLS))
+        seconds.append(each)
+    return statistics.median(seconds) / (2 if name == "pingpong" else 1)
+
+
+def run_rank(rank: int, ranks: int, store: str) -> None:
+    if os.environ.get("GLOO_BENCH_BIND"):
+        cpus = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cpus[rank % len(cpus)]})
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=ranks, rank=rank)
+    for cell in sys.argv[4:]:
+        name, size = cell.split(":")
+        seconds = measure(name, int(size), float(sys.argv[2]), int(sys.argv[3]))
+        if rank == 0:
+            print(f"{seconds * 1e6:.4f}", flush=True)
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    if len(sys.argv) < 5:
+        sys.exit(__doc__)
+    ranks = int(sys.argv[1])
+    fork = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+        # Daemons end with this process, so one failed rank does not leave the others waiting.
+        store = os.path.join(folder, "store")
+        procs = [
+            fork.Process(target=run_rank, args=(rank, ranks, store), daemon=True)
+            for rank in range(ranks)
+        ]
+        for proc in procs:
+            proc.start()
+        while procs:
+            multiprocessing.connection.wait([proc.sentinel for proc in procs])
+            if any(proc.exitcode for proc in procs):
+                sys.exit(1)
+            procs = [proc for proc in procs if proc.exitcode != 0]
+
+
+if __name__ == "__main__":
+    main()

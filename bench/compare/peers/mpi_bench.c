@@ -1,0 +1,199 @@
+/*
+ * Times and checks MPI's collectives on float32, out of place, by the method
+ * of `weft bench`.
+ *
+ *   mpicc -O2 -o mpi_bench mpi_bench.c
+ *   mpirun -n 2 ./mpi_bench LOOP_SECONDS LOOPS allreduce:8 allgather:65536 ...
+ *
+ * For each COLLECTIVE:BYTES, rank 0 prints the microseconds a call: the slowest
+ * rank's mean over a loop of back-to-back calls, median of LOOPS loops. Every
+ * rank checks every element after each loop.
+ */
+#include <limits.h>
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WARMUP_SHARE 0.15
+#define MAX_CALLS (1L << 24)
+#define MAX_LOOPS 1000
+#define PERIOD 1021
+#define ALL_RANKS (-1)
+#define WORLD MPI_COMM_WORLD
+
+enum collective { ALLREDUCE, REDUCE, BROADCAST, PINGPONG, BARRIER, ALLGATHER, REDUCESCATTER, ALLTOALL, KINDS };
+
+static const char *const names[KINDS] = {"allreduce", "reduce",    "broadcast",     "pingpong",
+                                         "barrier",   "allgather", "reducescatter", "alltoall"};
+
+static int rank, ranks;
+static float *in, *out;
+/* Changes every input, so that an earlier result is a wrong one. */
+static int generation;
+
+struct cell {
+    enum collective kind;
+    int count; /* elements in a block */
+};
+
+static void die(const char *what, const char *detail) {
+    fprintf(stderr, "rank %d: %s: %s\n", rank, what, detail);
+    MPI_Abort(WORLD, 1);
+    exit(1);
+}
+
+static int blocks(enum collective kind) { return kind >= ALLGATHER ? ranks : 1; }
+
+static struct cell parse_cell(const char *arg) {
+    char name[16], extra;
+    long long bytes;
+    if (sscanf(arg, "%15[a-z]:%12lld%c", name, &bytes, &extra) == 2 && bytes >= 0 && bytes / 4 <= INT_MAX)
+        for (enum collective kind = 0; kind < KINDS; kind++)
+            if (!strcmp(name, names[kind])) {
+                int count = (int)(bytes / 4 / blocks(kind));
+                return (struct cell){kind, kind == BARRIER ? 0 : count ? count : bytes > 0};
+            }
+    die("not COLLECTIVE:BYTES", arg);
+    return (struct cell){0};
+}
+
+/* Inputs are small whole numbers, so a sum is exact in any order. */
+static void make_pattern(float *pattern, int origin, int block) {
+    for (int i = 0; i < PERIOD; i++) {
+        int base = (i + 7 * block + generation) % 251 + 1;
+        pattern[i] = (float)(origin == ALL_RANKS ? ranks * base + ranks * (ranks - 1) / 2 : base + origin);
+    }
+}
+
+static size_t period_bytes(long left) { return sizeof(float) * (size_t)(left < PERIOD ? left : PERIOD); }
+
+static void fill(float *p, int count, int origin, int block) {
+    float pattern[PERIOD];
+    make_pattern(pattern, origin, block);
+    for (long i = 0; i < count; i += PERIOD)
+        memcpy(p + i, pattern, period_bytes(count - i));
+}
+
+static void expect(struct cell c, int at, int origin, int block) {
+    float pattern[PERIOD];
+    make_pattern(pattern, origin, block);
+    for (long i = 0; i < c.count; i += PERIOD)
+        if (memcmp(out + (long)at * c.count + i, pattern, period_bytes(c.count - i)))
+            die("wrong result", names[c.kind]);
+}
+
+static void new_inputs(struct cell c) {
+    generation++;
+    if (c.kind == BROADCAST) {
+        if (rank == 0)
+            fill(out, c.count, 0, 0);
+        return;
+    }
+    for (int b = 0; b < (c.kind == ALLGATHER ? 1 : blocks(c.kind)); b++)
+        fill(in + (long)b * c.count, c.count, rank, b);
+}
+
+static void check(struct cell c) {
+    if (c.kind == ALLREDUCE || (c.kind == REDUCE && rank == 0))
+        expect(c, 0, ALL_RANKS, 0);
+    else if (c.kind == REDUCESCATTER)
+        expect(c, 0, ALL_RANKS, rank);
+    else if (c.kind == BROADCAST)
+        expect(c, 0, 0, 0);
+    else if (c.kind == PINGPONG && (rank ^ 1) < ranks)
+        expect(c, 0, rank & ~1, 0);
+    else if (c.kind == ALLGATHER || c.kind == ALLTOALL)
+        for (int peer = 0; peer < ranks; peer++)
+            expect(c, peer, peer, c.kind == ALLTOALL ? rank : 0);
+}
+
+/* All pairs of neighbours make round trips at once. An odd rank out rests. */
+static void round_trip(int count) {
+    int peer = rank ^ 1;
+    if (peer == ranks)
+        return;
+    if (rank < peer)
+        MPI_Send(in, count, MPI_FLOAT, peer, 0, WORLD);
+    MPI_Recv(out, count, MPI_FLOAT, peer, 0, WORLD, MPI_STATUS_IGNORE);
+    if (rank > peer)
+        MPI_Send(out, count, MPI_FLOAT, peer, 0, WORLD);
+}
+
+#define REPEAT(call)                 \
+    for (long i = 0; i < calls; i++) \
+        call;                        \
+    break
+
+/* Returns the slowest rank's seconds a call, the same value on all ranks. */
+static double time_calls(struct cell c, long calls) {
+    int n = c.count;
+    MPI_Barrier(WORLD);
+    double start = MPI_Wtime();
+    switch (c.kind) {
+    case ALLREDUCE: REPEAT(MPI_Allreduce(in, out, n, MPI_FLOAT, MPI_SUM, WORLD));
+    case REDUCE: REPEAT(MPI_Reduce(in, out, n, MPI_FLOAT, MPI_SUM, 0, WORLD));
+    case BROADCAST: REPEAT(MPI_Bcast(out, n, MPI_FLOAT, 0, WORLD));
+    case ALLGATHER: REPEAT(MPI_Allgather(in, n, MPI_FLOAT, out, n, MPI_FLOAT, WORLD));
+    case REDUCESCATTER: REPEAT(MPI_Reduce_scatter_block(in, out, n, MPI_FLOAT, MPI_SUM, WORLD));
+    case ALLTOALL: REPEAT(MPI_Alltoall(in, n, MPI_FLOAT, out, n, MPI_FLOAT, WORLD));
+    case PINGPONG: REPEAT(round_trip(n));
+    default: REPEAT(MPI_Barrier(WORLD));
+    }
+    double mine = (MPI_Wtime() - start) / (double)calls, slowest;
+    MPI_Allreduce(&mine, &slowest, 1, MPI_DOUBLE, MPI_MAX, WORLD);
+    return slowest;
+}
+
+static int by_value(const void *a, const void *b) {
+    double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+static double measure(struct cell c, double loop_seconds, int loops) {
+    /* The first call opens connections and faults pages in: discard it. Then
+     * double the loop until it is long enough to size the timed loops by. */
+    new_inputs(c);
+    time_calls(c, 1);
+    double each, seconds[MAX_LOOPS];
+    for (long calls = 1;; calls *= 2) {
+        each = time_calls(c, calls);
+        if (each * (double)calls >= WARMUP_SHARE * loop_seconds || calls >= MAX_CALLS)
+            break;
+    }
+    for (int i = 0; i < loops; i++) {
+        new_inputs(c);
+        seconds[i] = each = time_calls(c, each * MAX_CALLS > loop_seconds ? (long)(loop_seconds / each) + 1 : MAX_CALLS);
+        check(c);
+    }
+    qsort(seconds, (size_t)loops, sizeof seconds[0], by_value);
+    return (seconds[loops / 2] + seconds[(loops - 1) / 2]) / 2 / (c.kind == PINGPONG ? 2 : 1);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &ranks);
+    int loops = argc > 3 ? atoi(argv[2]) : 0;
+    if (loops < 1 || loops > MAX_LOOPS)
+        die("usage", "mpi_bench LOOP_SECONDS LOOPS COLLECTIVE:BYTES...");
+
+    size_t most = sizeof(float);
+    for (int a = 3; a < argc; a++) {
+        struct cell c = parse_cell(argv[a]);
+        size_t bytes = sizeof(float) * (size_t)c.count * (size_t)blocks(c.kind);
+        most = bytes > most ? bytes : most;
+    }
+    if (posix_memalign((void **)&in, 4096, most) || posix_memalign((void **)&out, 4096, most))
+        die("no memory", "choose a smaller size");
+
+    for (int a = 3; a < argc; a++) {
+        double seconds = measure(parse_cell(argv[a]), atof(argv[1]), loops);
+        if (rank == 0) {
+            printf("%.4f\n", seconds * 1e6);
+            fflush(stdout);
+        }
+    }
+    MPI_Finalize();
+    return 0;
+}

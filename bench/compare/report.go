@@ -1,0 +1,251 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/weftccl/weft/internal/plot"
+)
+
+// results is what --json writes.
+type results struct {
+	Setup  string   `json:"setup"`
+	Tables []*table `json:"tables"`
+}
+
+func (r results) write(path string) error {
+	text, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, append(text, '\n'), 0o666)
+}
+
+// readResults prints and joins earlier results.
+func readResults(paths []string, w io.Writer) (all results, err error) {
+	for _, path := range paths {
+		var one results
+		text, err := os.ReadFile(path)
+		if err != nil {
+			return all, err
+		}
+		if err := json.Unmarshal(text, &one); err != nil {
+			return all, fmt.Errorf("%s: %w", path, err)
+		}
+		if len(one.Tables) == 0 || slices.ContainsFunc(one.Tables, func(t *table) bool { return t == nil || slices.Contains(t.Cells, nil) }) {
+			return all, fmt.Errorf("%s was not written by --json", path)
+		}
+		fmt.Fprintf(w, "%s\n\n", one.Setup)
+		for _, t := range one.Tables {
+			t.print(w)
+		}
+		all = results{one.Setup, append(all.Tables, one.Tables...)}
+	}
+	return all, nil
+}
+
+func (t *table) title() string {
+	what := "collectives"
+	if len(t.Collectives) == 1 {
+		what = t.Collectives[0]
+	}
+	return fmt.Sprintf("%s, %s, %d ranks, against %s", what, t.Transport, t.Ranks, t.Against)
+}
+
+func (t *table) print(w io.Writer) {
+	fmt.Fprintf(w, "### %s\n\n", t.title())
+	if len(t.Collectives) == 1 {
+		printMarkdown(w, t.detail())
+	} else {
+		printMarkdown(w, t.overview())
+	}
+	for _, failure := range t.Failures {
+		fmt.Fprintf(w, "- %s\n\n", failure)
+	}
+}
+
+// detail has a column for each size of one collective.
+func (t *table) detail() [][]string {
+	row := func(name string, text func(*cell) string) []string {
+		fields := []string{name}
+		for _, c := range t.Cells {
+			fields = append(fields, text(c))
+		}
+		return fields
+	}
+	rows := [][]string{
+		row("µs a call", func(c *cell) string { return c.Size.String() }),
+		row("weft", func(c *cell) string { return number(median(c.Weft)) }),
+	}
+	for _, family := range t.families() {
+		rows = append(rows, row(family, func(c *cell) string { return number(c.fastest(family)) }))
+	}
+	return slices.DeleteFunc(append(rows,
+		row(limitNames[t.Transport], func(c *cell) string { return number(median(c.Limit)) }),
+		row("best", func(c *cell) string { name, _ := c.best(); return name }),
+		row("ratio", func(c *cell) string { return verdict(c.ratio(), c.Target) }),
+		row("target", func(c *cell) string { return number(c.Target) }),
+	), func(fields []string) bool { return strings.Join(fields[1:], "") == "" })
+}
+
+// families names the rivals, without their settings.
+func (t *table) families() (names []string) {
+	for _, c := range t.Cells {
+		for name := range c.Rivals {
+			names = append(names, familyOf(name))
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+func familyOf(rival string) string {
+	family, _, _ := strings.Cut(rival, " ")
+	return family
+}
+
+// fastest is the time of a family's best setting.
+func (c *cell) fastest(family string) float64 {
+	among := cell{Weft: c.Weft, Rivals: map[string][]float64{}}
+	for name, times := range c.Rivals {
+		if familyOf(name) == family {
+			among.Rivals[name] = times
+		}
+	}
+	name, _ := among.best()
+	return median(c.Rivals[name])
+}
+
+// overview has a row for each collective.
+func (t *table) overview() [][]string {
+	head := []string{"ratio (rival / weft, µs)"}
+	for _, size := range t.Sizes {
+		head = append(head, size.String())
+	}
+	rows := [][]string{append(head, "mean")}
+	for _, name := range t.Collectives {
+		fields := make([]string, len(t.Sizes))
+		cells := t.row(name)
+		for i, c := range cells[:min(len(cells), len(fields))] {
+			rival, ratio := c.best()
+			fields[i] = fmt.Sprintf("%s (%s / %s)", verdict(ratio, c.Target), number(median(c.Rivals[rival])), number(median(c.Weft)))
+		}
+		rows = append(rows, slices.Concat([]string{name}, fields, []string{verdict(meanRatio(cells), t.meanTarget(name))}))
+	}
+	return rows
+}
+
+func (t *table) meanTarget(collective string) float64 {
+	if t.Against != againstPeers || collective == "allreduce" {
+		return 0
+	}
+	return meanTarget
+}
+
+func (r results) summary() string {
+	var targets, met, lost int
+	count := func(ratio, target float64) {
+		if target > 0 {
+			targets++
+			if ratio >= target {
+				met++
+			}
+		}
+	}
+	for _, t := range r.Tables {
+		for _, c := range t.Cells {
+			if count(c.ratio(), c.Target); t.Against == againstPeers && c.ratio() > 0 && c.ratio() < 1 {
+				lost++
+			}
+		}
+		for _, name := range t.Collectives {
+			count(meanRatio(t.row(name)), t.meanTarget(name))
+		}
+	}
+	return fmt.Sprintf("%d of %d targets are met (✗ marks a miss). Cells where a peer is faster: %d.", met, targets, lost)
+}
+
+func verdict(ratio, target float64) string {
+	switch {
+	case ratio == 0:
+		return "none"
+	case ratio < target:
+		// Rounded down, so that a miss never reads as the target.
+		return fmt.Sprintf("%.2f ✗", math.Floor(ratio*100)/100)
+	}
+	return fmt.Sprintf("%.2f", ratio)
+}
+
+func number(value float64) string {
+	if value == 0 {
+		return ""
+	}
+	return plot.Number(value)
+}
+
+// printMarkdown pads the columns, so that the table reads in a terminal too.
+func printMarkdown(w io.Writer, rows [][]string) {
+	widths := make([]int, len(rows[0]))
+	for _, row := range rows {
+		for i, field := range row {
+			widths[i] = max(widths[i], len([]rune(field)))
+		}
+	}
+	for n, row := range rows {
+		fmt.Fprintf(w, "| %-*s |", widths[0], row[0])
+		rule := "|" + strings.Repeat("-", widths[0]+2) + "|"
+		for i := 1; i < len(row); i++ {
+			fmt.Fprintf(w, " %*s |", widths[i], row[i])
+			rule += strings.Repeat("-", widths[i]+1) + ":|"
+		}
+		if fmt.Fprintln(w); n == 0 {
+			fmt.Fprintln(w, rule)
+		}
+	}
+	fmt.Fprintln(w)
+}
+
+func (r results) writeChart(path string) error {
+	var panels []plot.Bars
+	most := 0.0
+	for _, t := range r.Tables {
+		cells := t.row("allreduce")
+		if t.Against != againstPeers || len(cells) == 0 || len(panels) == 2 {
+			continue
+		}
+		medium := map[string]string{"shm": "Shared memory", "socket": "TCP on loopback"}[t.Transport]
+		panel := plot.Bars{Title: fmt.Sprintf("%s, %d ranks", medium, t.Ranks), Label: "best peer's time / weft's"}
+		for _, c := range cells {
+			rival, ratio := c.best()
+			panel.Bars = append(panel.Bars, plot.Bar{Name: c.Size.String(), Notes: []string{duration(median(c.Weft)), "vs " + familyOf(rival)}, Ratio: ratio})
+			most = max(most, ratio)
+		}
+		panels = append(panels, panel)
+	}
+	if len(panels) == 0 {
+		return errors.New("--chart draws allreduce against the peers, which was not measured")
+	}
+	machine, _, _ := strings.Cut(r.Setup, ". Median")
+	chart := plot.Chart{Title: "Float32 allreduce: weft's speed over the best tuned peer", Subtitle: machine}
+	for _, panel := range panels {
+		panel.Most = most
+		chart.Panels = append(chart.Panels, panel)
+	}
+	return os.WriteFile(path, chart.SVG(), 0o666)
+}
+
+func duration(micros float64) string {
+	switch {
+	case micros < 1:
+		return plot.Number(micros*1000) + " ns"
+	case micros < 1000:
+		return plot.Number(micros) + " µs"
+	}
+	return plot.Number(micros/1000) + " ms"
+}

@@ -1,0 +1,260 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/weftccl/weft/internal/bench"
+	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/spawn"
+)
+
+// runner measures tables.
+type runner struct {
+	*options
+	dir   string
+	log   io.Writer
+	found []peer
+}
+
+// A contender is one program with one setting.
+type contender struct {
+	name         string
+	command, env []string
+	covers       func(*cell) bool // nil: every cell
+	isWeft       bool
+}
+
+func (r *runner) prepare(ctx context.Context, tables []*table) error {
+	if r.weft == "" {
+		self, _ := os.Executable()
+		r.weft = filepath.Join(filepath.Dir(self), "weft")
+		if info, err := os.Stat(r.weft); err != nil || info.IsDir() {
+			r.weft = filepath.Join(r.dir, "weft")
+			out, err := exec.CommandContext(ctx, "go", "build", "-o", r.weft, "github.com/weftccl/weft/cmd/weft").CombinedOutput()
+			if err != nil {
+				return fmt.Errorf("building weft (--weft names a binary instead): %w\n%s", err, out)
+			}
+		}
+	}
+	if slices.ContainsFunc(tables, func(t *table) bool { return t.Against == againstPeers }) {
+		return r.findPeers(ctx)
+	}
+	return nil
+}
+
+// setup describes the machine, the peers and the method.
+func (r *runner) setup() string {
+	cpu := runtime.GOARCH
+	info, _ := os.ReadFile("/proc/cpuinfo")
+	if m := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(info); m != nil {
+		cpu = string(m[1])
+	}
+	parts := []string{fmt.Sprintf("%d CPUs of %s", runtime.NumCPU(), cpu)}
+	for _, p := range r.found {
+		parts = append(parts, p.version)
+	}
+	for _, setting := range os.Environ() {
+		if name, _, _ := strings.Cut(setting, "="); strings.HasPrefix(name, "WEFT_") && name != "WEFT_TOKEN" && name != "WEFT_TOOLS" {
+			parts = append(parts, setting)
+		}
+	}
+	return strings.Join(parts, "; ") + fmt.Sprintf(". Median of %d rounds of %d × %v loops.", r.rounds, r.loops, r.loopTime)
+}
+
+// contenders returns weft as it is judged, then its rivals.
+func (r *runner) contenders(t *table) []contender {
+	weft := func(name, flag string, env ...string) contender {
+		if t.Transport != "shm" { // which weft must pick by itself
+			env = append(env, "WEFT_TRANSPORT="+t.Transport)
+		}
+		command := append([]string{r.weft, "bench", "-n", strconv.Itoa(t.Ranks)}, strings.Fields(flag)...)
+		return contender{name: name, command: command, env: env, isWeft: true}
+	}
+	all := []contender{weft("weft", "")}
+	switch t.Against {
+	case againstPlain:
+		return []contender{weft("weft", "--alloc"), weft("ordinary", "--rewrite")}
+	case againstAlgos:
+		for _, algo := range r.algos {
+			all = append(all, weft(algo, "", "WEFT_ALGO="+algo))
+		}
+	case againstPeers:
+		for _, p := range r.found {
+			all = append(all, p.settings(t)...)
+		}
+	}
+	return all
+}
+
+func (r *runner) measure(ctx context.Context, t *table) error {
+	start := time.Now()
+	all := r.contenders(t)
+	if len(all) == 1 {
+		return errors.New("none of these peers can run it")
+	}
+	// From the middle, weft is as near in time to each rival as it can be.
+	order := slices.Insert(slices.Clone(all[1:]), (len(all)-1)/2, all[0])
+	for round := range r.rounds {
+		for _, c := range order {
+			if err := r.turn(ctx, t, c, round); err != nil {
+				return err
+			}
+		}
+		if r.limits && t.Against == againstPeers && t.Ranks == 2 {
+			if err := t.measureLimits(r.loopTime); err != nil {
+				return err
+			}
+		}
+		for _, c := range t.Cells {
+			c.retire(round)
+		}
+		slices.Reverse(order)
+	}
+	fmt.Fprintf(r.log, "%s: %.0f s\n", t.title(), time.Since(start).Seconds())
+	return nil
+}
+
+// turn runs one contender once. A rival's failure is noted; weft's is an error.
+func (r *runner) turn(ctx context.Context, t *table, c contender, round int) error {
+	cells := slices.DeleteFunc(slices.Clone(t.Cells), func(cell *cell) bool {
+		return cell.retired[c.name] || c.covers != nil && !c.covers(cell)
+	})
+	if len(cells) == 0 {
+		return nil
+	}
+	run := r.runPeer
+	if c.isWeft {
+		run = r.runWeft
+	}
+	times, err := run(ctx, t, c, cells)
+	if c.name == "weft" && err != nil || ctx.Err() != nil {
+		return errors.Join(err, ctx.Err())
+	}
+	for i, micros := range times {
+		cells[i].record(c.name, round, micros)
+	}
+	if err != nil {
+		// Weft refuses an algorithm that this job cannot use, which is no failure.
+		if !strings.Contains(err.Error(), `WEFT_ALGO="`) {
+			t.Failures = append(t.Failures, fmt.Sprintf("%s failed in round %d: %v", c.name, round+1, err))
+		}
+		// It is given up where it failed, or everywhere if it did not even begin.
+		if cells = cells[len(times):]; len(times) > 0 {
+			cells = cells[:min(len(cells), 1)]
+		}
+		for _, cell := range cells {
+			cell.retired[c.name] = true
+		}
+	}
+	return nil
+}
+
+// runPeer returns the times of the cells that the peer finished, in order.
+func (r *runner) runPeer(ctx context.Context, t *table, c contender, cells []*cell) (times []float64, err error) {
+	args := []string{fmt.Sprint(r.loopTime.Seconds()), strconv.Itoa(r.loops)}
+	for _, cell := range cells {
+		args = append(args, fmt.Sprintf("%s:%d", cell.Collective, cell.Size))
+	}
+	out, err := r.execute(ctx, c, args, r.patience(t, cells))
+	for line := range strings.Lines(string(out)) {
+		// Launchers print their notices here too.
+		if micros, err := strconv.ParseFloat(strings.TrimSpace(line), 64); err == nil && len(times) < len(cells) {
+			times = append(times, micros)
+		}
+	}
+	if err == nil && len(times) < len(cells) {
+		err = fmt.Errorf("%d times for %d cells", len(times), len(cells))
+	}
+	return times, err
+}
+
+// runWeft returns the times of all the cells, or an error.
+func (r *runner) runWeft(ctx context.Context, t *table, c contender, cells []*cell) ([]float64, error) {
+	// weft bench measures each collective at each size, and a barrier once.
+	var names []string
+	var sizes bytesize.List
+	for _, cell := range cells {
+		if !slices.Contains(names, cell.Collective) {
+			names = append(names, cell.Collective)
+		}
+		if !slices.Contains(sizes, cell.Size) && cell.Collective != "barrier" {
+			sizes = append(sizes, cell.Size)
+		}
+	}
+	sizes = either(sizes, []bytesize.Size{0})
+	out, err := r.execute(ctx, c, []string{
+		"--format=json", "--collective=" + strings.Join(names, ","), "--sizes=" + sizes.String(),
+		fmt.Sprint("--loops=", r.loops), fmt.Sprint("--loop-time=", r.loopTime),
+	}, r.patience(t, t.Cells))
+	if err != nil {
+		return nil, err
+	}
+	var rows []bench.Row
+	if err := json.Unmarshal(out, &rows); err != nil {
+		return nil, err
+	}
+	var times []float64
+	for _, cell := range cells {
+		i := slices.IndexFunc(rows, func(row bench.Row) bool { return row.Collective == cell.Collective })
+		if i >= 0 && cell.Collective != "barrier" {
+			i += slices.Index(sizes, cell.Size)
+		}
+		if i < 0 || i >= len(rows) {
+			return nil, fmt.Errorf("no row for %s of %v", cell.Collective, cell.Size)
+		}
+		if rows[i].Transport != t.Transport {
+			return nil, fmt.Errorf("weft ran over %q, not %s", rows[i].Transport, t.Transport)
+		}
+		times = append(times, rows[i].Time)
+	}
+	return times, nil
+}
+
+// patience is several times what a run of these cells should take.
+func (r *runner) patience(t *table, cells []*cell) time.Duration {
+	const slowBytesPerSecond = 200e6
+	total := 20 * time.Second
+	for _, cell := range cells {
+		moved := float64(cell.Size) * float64(t.Ranks) * float64(2+r.loops)
+		total += 5*time.Duration(r.loops)*r.loopTime + time.Duration(moved/slowBytesPerSecond*float64(time.Second))
+	}
+	return total.Round(time.Second)
+}
+
+func (r *runner) execute(ctx context.Context, c contender, args []string, patience time.Duration) ([]byte, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("no end after %v", patience))
+	defer cancel()
+	cmd := exec.CommandContext(ctx, c.command[0], slices.Concat(c.command[1:], args)...)
+	var stderr bytes.Buffer
+	cmd.Env, cmd.Stderr, cmd.SysProcAttr = append(os.Environ(), c.env...), &stderr, spawn.ProcAttr()
+	// SIGTERM lets a launcher end its ranks, which it puts in groups of their own.
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGTERM) }
+	cmd.WaitDelay = 5 * time.Second
+	start := time.Now()
+	out, err := cmd.Output()
+	if r.verbose {
+		fmt.Fprintf(r.log, "%s %s\n  %.2f s: %s\n", strings.Join(c.env, " "), cmd, time.Since(start).Seconds(), bytes.Fields(out))
+	}
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return out, context.Cause(ctx)
+	case err != nil:
+		return out, fmt.Errorf("%w: %.600s", err, strings.Join(strings.Fields(stderr.String()), " "))
+	}
+	return out, nil
+}

@@ -1,0 +1,111 @@
+package main
+
+import (
+	"maps"
+	"math"
+	"slices"
+
+	"github.com/weftccl/weft/internal/bench"
+	"github.com/weftccl/weft/internal/bytesize"
+)
+
+// A table is the cells of one transport and rank count.
+type table struct {
+	Against     rivalry         `json:"against"`
+	Transport   string          `json:"transport"`
+	Ranks       int             `json:"ranks"`
+	Collectives []string        `json:"collectives"`
+	Sizes       []bytesize.Size `json:"sizes"`
+	Cells       []*cell         `json:"cells"`
+	Failures    []string        `json:"failures,omitempty"`
+}
+
+// A cell holds microseconds a call for each round, with 0 for a round sat out.
+type cell struct {
+	Collective string               `json:"collective"`
+	Size       bytesize.Size        `json:"size"`
+	Target     float64              `json:"target,omitempty"`
+	Weft       []float64            `json:"weft"`
+	Rivals     map[string][]float64 `json:"rivals"`
+	Limit      []float64            `json:"limit,omitempty"`
+
+	retired map[string]bool
+}
+
+func (c *cell) record(name string, round int, micros float64) {
+	if name == "weft" {
+		c.Weft = append(c.Weft, micros)
+		return
+	}
+	missed := make([]float64, round-len(c.Rivals[name]))
+	c.Rivals[name] = slices.Concat(c.Rivals[name], missed, []float64{micros})
+}
+
+// retire takes out of the later rounds the rivals that have never come near
+// the leader. The first margin is wide where one run can differ threefold from
+// the next, as the cores' distance changes under a hypervisor.
+func (c *cell) retire(round int) {
+	margins := []float64{3, 1.4, 1.15}
+	if c.Size >= 16*mib {
+		margins = []float64{1.35, 1.15, 1.05}
+	}
+	leader := math.Inf(1)
+	for name, times := range c.Rivals {
+		if !c.retired[name] {
+			leader = min(leader, median(times))
+		}
+	}
+	for name, times := range c.Rivals {
+		if slices.Min(ran(times)) > leader*margins[min(round, len(margins)-1)] {
+			c.retired[name] = true
+		}
+	}
+}
+
+// best returns the rival nearest to weft, of those that ran the longest, and
+// the median over the rounds of its time over weft's.
+func (c *cell) best() (rival string, ratio float64) {
+	longest := 0
+	for _, name := range slices.Sorted(maps.Keys(c.Rivals)) {
+		times := c.Rivals[name]
+		var ratios []float64
+		for round := range min(len(times), len(c.Weft)) {
+			ratios = append(ratios, times[round]/c.Weft[round])
+		}
+		if r := median(ratios); len(times) > longest || len(times) == longest && r < ratio {
+			rival, ratio, longest = name, r, len(times)
+		}
+	}
+	return rival, ratio
+}
+
+func (c *cell) ratio() float64 {
+	_, ratio := c.best()
+	return ratio
+}
+
+func ran(times []float64) []float64 {
+	return slices.DeleteFunc(slices.Clone(times), func(t float64) bool { return t == 0 })
+}
+
+// median is of the rounds that were run, and 0 if none was.
+func median(times []float64) float64 {
+	if times = ran(times); len(times) == 0 {
+		return 0
+	}
+	return bench.Median(times)
+}
+
+// row returns the cells of one collective.
+func (t *table) row(collective string) []*cell {
+	return slices.DeleteFunc(slices.Clone(t.Cells), func(c *cell) bool { return c.Collective != collective })
+}
+
+// meanRatio is the geometric mean, and 0 if a cell has no ratio.
+func meanRatio(cells []*cell) float64 {
+	sum := 0.0
+	for _, c := range cells {
+		sum += math.Log(c.ratio())
+	}
+	return math.Exp(sum / float64(len(cells)))
+}

@@ -1,0 +1,92 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/weftccl/weft"
+)
+
+type usage struct{ MemoryKiB, Descriptors, Written int }
+
+func readUsage() (usage, error) {
+	peak, err1 := procField("status", "VmHWM:")
+	written, err2 := procField("io", "wchar:")
+	open, err3 := os.ReadDir("/proc/self/fd")
+	return usage{peak, len(open), written}, errors.Join(err1, err2, err3)
+}
+
+func procField(file, name string) (value int, err error) {
+	text, err := os.ReadFile("/proc/self/" + file)
+	if err != nil {
+		return 0, err
+	}
+	_, rest, _ := strings.Cut(string(text), name)
+	if _, err := fmt.Sscan(rest, &value); err != nil {
+		return 0, fmt.Errorf("/proc/self/%s has no %s", file, name)
+	}
+	return value, nil
+}
+
+func (s scenario) playRank(ctx context.Context, w io.Writer) error {
+	cfg, err := weft.ConfigFromEnv()
+	if err != nil {
+		return err
+	}
+	if s.perHost > 0 {
+		cfg.HostID = fmt.Sprint("host", cfg.Rank/s.perHost)
+	}
+	count := max(int(s.size)/4/cfg.Size, 1) * cfg.Size
+	src, dst := make([]float32, count), make([]float32, count)
+	for i := range src {
+		src[i], dst[i] = float32(cfg.Rank+i%251), -1
+	}
+
+	before, err := readUsage()
+	if err != nil {
+		return err
+	}
+	c, err := weft.Join(ctx, cfg)
+	if err != nil {
+		return err
+	}
+	joined, err1 := readUsage()
+	err = s.work(ctx, c, dst, src)
+	after, err2 := readUsage()
+	// Nobody closes before everybody has counted.
+	if err := errors.Join(err, err1, err2, c.Barrier(ctx), c.Close()); err != nil {
+		return err
+	}
+	return json.NewEncoder(w).Encode(usage{after.MemoryKiB - before.MemoryKiB, after.Descriptors - before.Descriptors, joined.Written - before.Written})
+}
+
+func (s scenario) work(ctx context.Context, c *weft.Comm, dst, src []float32) error {
+	n := c.Size()
+	if block := len(src) / n; s.every {
+		if err := errors.Join(
+			weft.Broadcast(ctx, c, dst, 0),
+			weft.Reduce(ctx, c, dst, src, weft.Sum, 0),
+			weft.ReduceScatter(ctx, c, dst[:block], src, weft.Sum),
+			weft.AllGather(ctx, c, dst, src[:block]),
+			weft.Gather(ctx, c, dst, src[:block], 0),
+			weft.Scatter(ctx, c, dst[:block], src, 0),
+			weft.AllToAll(ctx, c, dst, src),
+		); err != nil {
+			return err
+		}
+	}
+	if err := weft.AllReduce(ctx, c, dst, src, weft.Sum); err != nil {
+		return err
+	}
+	for i, got := range dst {
+		if want := float32(n*(n-1)/2 + n*(i%251)); got != want {
+			return fmt.Errorf("element %d is %v, want %v", i, got, want)
+		}
+	}
+	return nil
+}
