@@ -9,7 +9,7 @@ type Status uint32
 const (
 	Success         Status = 0
 	localQPError    Status = 2
-	Flushed         Status = 5
+	flushed         Status = 5
 	retryExceeded   Status = 12
 	fatalError      Status = 19
 	responseTimeout Status = 20
@@ -53,7 +53,7 @@ func (s Status) String() string {
 // same write may succeed on another queue pair.
 func (s Status) OfPath() bool {
 	switch s {
-	case localQPError, Flushed, retryExceeded, fatalError, responseTimeout, generalError:
+	case localQPError, flushed, retryExceeded, fatalError, responseTimeout, generalError:
 		return true
 	}
 	return false
@@ -66,7 +66,7 @@ type EventType uint32
 const (
 	EventCQErr            EventType = 0
 	EventDeviceFatal      EventType = 8
-	EventPortActive       EventType = 9
+	eventPortActive       EventType = 9
 	EventPortErr          EventType = 10
 	eventLIDChange        EventType = 11
 	eventPkeyChange       EventType = 12
@@ -93,7 +93,7 @@ func (e EventType) String() string {
 // OfPort says that the event names a port.
 func (e EventType) OfPort() bool {
 	switch e {
-	case EventPortActive, EventPortErr, eventLIDChange, eventPkeyChange, eventSMChange, eventClientReregister, eventGIDChange:
+	case eventPortActive, EventPortErr, eventLIDChange, eventPkeyChange, eventSMChange, eventClientReregister, eventGIDChange:
 		return true
 	}
 	return false

@@ -1,0 +1,149 @@
+//go:build linux && !nodlopen
+
+package ib
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+	"testing/fstest"
+
+	"github.com/ebitengine/purego"
+
+	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/transport"
+)
+
+// fabric is the fake library of testdata/fakeverbs.c, for one test.
+type fabric struct {
+	tb   testing.TB
+	path string
+
+	reset func(seed uint32)
+	add   func(name string, spec *portSpec, gids *[16][16]byte) int32
+	link  func(port int32, state int32)
+	count func(*counts)
+	last  func(port int32, out *connected)
+
+	ports map[string]int32
+}
+
+// These three mirror the C file.
+type (
+	portSpec  struct{ ethernet, lid, mtu, width, speed, speedEx, portSpeed, maxMessage, flags, island int }
+	counts    struct{ objects, misuses, sends, polls, otherCalls, writes, signaled, inlined, plain, relaxed, longest int }
+	connected struct{ mtu, global, dlid, gidIndex, sl, tc, pkey, timeout, retries int }
+)
+
+const (
+	linkUp           = iota
+	linkCut          // silently: writes fail, and the port stays active
+	linkDown         // with an event, and no completion
+	smallPacketsOnly // a switch with a lower MTU
+)
+
+var fabrics = map[string]*fabric{}
+
+// newFabric compiles the library on first use. With a seed, writes lag. When the
+// test ends, nothing may be left open or have been misused.
+func newFabric(tb testing.TB, version string, seed uint32) *fabric {
+	tb.Helper()
+	f := fabrics[version]
+	if f == nil {
+		f = &fabric{path: filepath.Join(tb.TempDir(), "libfakeverbs-"+version+".so")}
+		if _, err := os.Stat("/usr/include/infiniband/verbs.h"); err != nil {
+			testenv.Missing(tb, "needs the libibverbs headers: %v", err)
+		}
+		cc := exec.Command(testenv.Program(tb, "cc"), "-shared", "-fPIC", "-O1", "-Wall", "-Wl,-Bsymbolic",
+			"-D"+version, "-o", f.path, "testdata/fakeverbs.c")
+		if out, err := cc.CombinedOutput(); err != nil {
+			tb.Fatalf("%v\n%s", err, out)
+		}
+		handle, err := purego.Dlopen(f.path, purego.RTLD_NOW) // the path stays loaded after the file has gone
+		if err != nil {
+			tb.Fatal(err)
+		}
+		for name, fn := range map[string]any{"reset": &f.reset, "add": &f.add, "link": &f.link, "count": &f.count, "last": &f.last} {
+			purego.RegisterLibFunc(fn, handle, "fake_"+name)
+		}
+		fabrics[version] = f
+	}
+	f.tb, f.ports = tb, map[string]int32{}
+	f.reset(seed)
+	tb.Cleanup(func() {
+		if c := f.counts(); c.objects != 0 || c.misuses != 0 {
+			tb.Errorf("%d verbs objects are left, and %d calls were misuse", c.objects, c.misuses)
+		}
+	})
+	return f
+}
+
+func (f *fabric) counts() (c counts) {
+	f.count(&c)
+	return c
+}
+
+func (f *fabric) lastConnected(name string) (c connected) {
+	f.last(f.ports[name], &c)
+	return c
+}
+
+func (f *fabric) set(name string, state int32) { f.link(f.ports[name], state) }
+
+// fakePort is a one-port adapter. By default it is 4X NDR InfiniBand.
+type fakePort struct {
+	name string
+	portSpec
+	rate string
+	gids map[int]string // an address, then " v1" or " v2" for RoCE
+}
+
+// fakeHost is a transport that sees only its own ports.
+type fakeHost struct {
+	library string
+	tree    fstest.MapFS
+	opts    Options
+}
+
+func (fakeHost) Name() string { return "ib" }
+
+func (h fakeHost) Open(_ context.Context, env transport.Env) (transport.Endpoint, error) {
+	return open(snapshot{h.tree}, h.library, h.opts, env)
+}
+
+func (f *fabric) host(opts Options, ports ...fakePort) fakeHost {
+	h := fakeHost{f.path, fstest.MapFS{}, opts}
+	for _, p := range ports {
+		serial := len(f.ports) + 1
+		p.lid, p.mtu, p.width = cmp.Or(p.lid, serial), cmp.Or(p.mtu, 5), cmp.Or(p.width, 2)
+		p.speed, p.maxMessage = cmp.Or(p.speed, 128), cmp.Or(p.maxMessage, 1<<30)
+		if p.gids == nil {
+			p.gids = map[int]string{0: fmt.Sprintf("fe80::%d", serial)}
+		}
+		var table [16][16]byte
+		for index, entry := range p.gids {
+			addr, _ := splitGID(entry)
+			table[index] = netip.MustParseAddr(addr).As16()
+		}
+		f.ports[p.name] = f.add(p.name, &p.portSpec, &table)
+		layer := []string{"InfiniBand", "Ethernet"}[p.ethernet]
+		maps.Copy(h.tree, portTree(p.name, layer, cmp.Or(p.rate, "400 Gb/sec (4X NDR)"), p.gids))
+	}
+	return h
+}
+
+// rails gives each of two hosts, a and b, that many InfiniBand ports.
+func (f *fabric) rails(opts Options, n int) (a, b fakeHost) {
+	var ports [2][]fakePort
+	for i := range n {
+		ports[0] = append(ports[0], fakePort{name: fmt.Sprint("a", i)})
+		ports[1] = append(ports[1], fakePort{name: fmt.Sprint("b", i)})
+	}
+	return f.host(opts, ports[0]...), f.host(opts, ports[1]...)
+}

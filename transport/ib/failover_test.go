@@ -1,0 +1,175 @@
+//go:build linux && !nodlopen
+
+package ib
+
+import (
+	"bytes"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/transport"
+)
+
+// withFallback connects two hosts that have rails and one more transport.
+func withFallback(t *testing.T, f *fabric, rails int, place func([]transport.Device), seed uint64) (a, b *rank) {
+	t.Helper()
+	x, y := f.rails(Options{}, rails)
+	next := memconn.New(memconn.Options{Name: "next", Seed: seed})
+	return setup{has(x, next), has(y, next), place}.connect(t)
+}
+
+func (r *rank) logged(text string) func() bool {
+	return func() bool { return strings.Contains(r.log.String(), text) }
+}
+
+func TestTrafficMovesAndReturns(t *testing.T) {
+	for name, c := range map[string]struct {
+		rails int
+		place func([]transport.Device)
+		port  string
+		link  int32
+		using string
+	}{
+		"to the other rail":         {2, nil, "b0", linkCut, `using="a1 to b1"`},
+		"to a port that stands by":  {2, firstIsNear, "a0", linkDown, `using="a1 to b0"`},
+		"to the fallback":           {1, nil, "b0", linkDown, "fallback"},
+		"to the fallback, silently": {1, nil, "a0", linkCut, "fallback"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newFabric(t, "NEW", 1)
+			a, b := withFallback(t, f, c.rails, c.place, 0)
+			talk := &talker{a: a, b: b}
+			must(t, talk.exchange(8, 1<<20))
+			f.set(c.port, c.link)
+			talk.until(t, "a warning", a.logged("lost an RDMA path"))
+			must(t, talk.exchange(0, 8, 3<<20, 40_000))
+			mentions(t, a.log, "WARN", `peer="rank 1"`, c.using)
+			f.set(c.port, linkUp)
+			talk.until(t, "the return", a.logged("is back"))
+			talk.untilCarried(t, "a0")
+			var reconnects uint64
+			for _, traffic := range a.traffic() {
+				reconnects += traffic.Reconnects
+			}
+			if reconnects < 2 {
+				t.Errorf("%d reconnections", reconnects)
+			}
+		})
+	}
+}
+
+// The sender never calls again, so the repair must happen without it.
+func TestFinishedSendSurvivesItsRail(t *testing.T) {
+	for _, closes := range []bool{false, true} {
+		t.Run(fmt.Sprint("closes=", closes), func(t *testing.T) {
+			f := newFabric(t, "NEW", 0)
+			a, b := withFallback(t, f, 1, nil, 0)
+			f.set("a0", linkCut)
+			for number := range 3 {
+				send := &transport.Request{Buf: bytes.Clone(content(number, 1000)), Tag: uint64(number)}
+				a.Send(send)
+				must(t, wait(a, send))
+				clear(send.Buf)
+			}
+			if closes {
+				must(t, a.Close(t.Context()))
+			}
+			for number := range 3 {
+				recv := &transport.Request{Buf: make([]byte, 1000)}
+				b.Recv(recv)
+				must(t, wait(b, recv))
+				must(t, verify(recv, number, 1000))
+			}
+		})
+	}
+}
+
+func TestNothingIsLostOrDoubledWhileRailsFlap(t *testing.T) {
+	for seed := range uint64(4) {
+		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
+			f := newFabric(t, "NEW", uint32(seed))
+			a, b := withFallback(t, f, 1+int(seed/2), nil, seed)
+			a.register(t, noise()[:300_000])
+			var stop atomic.Bool
+			must(t, together(func() error {
+				defer stop.Store(true)
+				random := rand.New(rand.NewPCG(seed, 1))
+				for range 150 {
+					port := fmt.Sprintf("%c%d", "ab"[random.IntN(2)], random.IntN(len(f.ports)/2))
+					f.set(port, linkDown)
+					time.Sleep(time.Duration(random.IntN(4000)) * time.Microsecond)
+					f.set(port, linkUp)
+					time.Sleep(time.Duration(random.IntN(4000)) * time.Microsecond)
+				}
+				return nil
+			}, func() error {
+				random, talk := rand.New(rand.NewPCG(seed, 2)), &talker{a: a, b: b}
+				for !stop.Load() {
+					lengths := make([]int, 1+random.IntN(60))
+					for i := range lengths {
+						lengths[i] = random.IntN(1 << random.IntN(21))
+					}
+					if err := talk.exchange(lengths...); err != nil {
+						return err
+					}
+				}
+				return nil
+			}))
+			mentions(t, a.log, "lost an RDMA path")
+			t.Log(strings.Count(a.log.String(), "using="), "changes of path")
+		})
+	}
+}
+
+func TestLastPathLostIsAnErrorAtBothEnds(t *testing.T) {
+	if testing.Short() {
+		t.Skip("waits for the patience to run out")
+	}
+	f := newFabric(t, "NEW", 0)
+	x, y := f.rails(Options{}, 1)
+	a, b := setup{a: has(x), b: has(y)}.connect(t)
+	f.set("b0", linkCut)
+	err := oneWay(a, b, content(0, 1<<20), make([]byte, 1<<20))
+	mentions(t, err, "connection to rank 1", "connection to rank 0", "a0 to b0", "retries exceeded", "status 12")
+}
+
+func TestFailedCompletionFailsTheCall(t *testing.T) {
+	f := newFabric(t, "NEW", 0)
+	a, b := withFallback(t, f, 1, nil, 0)
+	send, recv := &transport.Request{Buf: content(0, 1<<20)}, &transport.Request{Buf: make([]byte, 1<<20)}
+	release := b.register(t, recv.Buf)
+	b.Recv(recv)
+	func() {
+		// Keep the sender from serving the grant until the registration has gone.
+		sender := a.Conn.(*conn)
+		a.Send(send)
+		sender.mu.Lock()
+		defer sender.mu.Unlock()
+		_, err := b.Poll()
+		must(t, err)
+		must(t, release())
+	}()
+	mentions(t, wait(a, send), "rank 1", "a0 to b0", "remote access error", "status 10")
+	mentions(t, wait(b, recv), "rank 0", "remote access error")
+	if send.Done || recv.Done {
+		t.Error("a buffer was handed back as a result")
+	}
+}
+
+func TestWithoutTheSideChannel(t *testing.T) {
+	f := newFabric(t, "NEW", 0)
+	a, b := withFallback(t, f, 1, nil, 0)
+	a.side.Close()
+	must(t, (&talker{a: a, b: b}).exchange(8, 1<<20))
+
+	// A peer that dies says no goodbye, and a receive alone would never fail.
+	recv := new(transport.Request)
+	b.Recv(recv)
+	must(t, a.Close(t.Context()))
+	mentions(t, wait(b, recv), "rank 0", "retries exceeded", "side channel")
+}

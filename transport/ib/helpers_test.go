@@ -1,0 +1,74 @@
+package ib
+
+import (
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"strings"
+	"sync"
+	"testing"
+	"testing/fstest"
+)
+
+// journal collects log lines.
+type journal struct {
+	mu   sync.Mutex
+	text strings.Builder
+}
+
+func (j *journal) logger() *slog.Logger { return slog.New(slog.NewTextHandler(j, nil)) }
+
+func (j *journal) Write(p []byte) (int, error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.text.Write(p)
+}
+
+func (j *journal) String() string {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.text.String()
+}
+
+func must(tb testing.TB, err error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+func mentions(tb testing.TB, got any, parts ...string) {
+	tb.Helper()
+	for _, part := range parts {
+		if !strings.Contains(fmt.Sprint(got), part) {
+			tb.Errorf("%q does not mention %q", fmt.Sprint(got), part)
+		}
+	}
+}
+
+func file(text string) *fstest.MapFile { return &fstest.MapFile{Data: []byte(text + "\n")} }
+
+func splitGID(entry string) (addr, version string) {
+	addr, version, _ = strings.Cut(entry, " ")
+	return addr, version
+}
+
+// portTree is the sysfs of an adapter with one active port and 16 GID slots. A
+// slot with no version has no type file, as when reading that gives EINVAL.
+func portTree(adapter, layer, rate string, gids map[int]string) fstest.MapFS {
+	dir := "sys/class/infiniband/" + adapter + "/ports/1/"
+	tree := fstest.MapFS{dir + "state": file("4: ACTIVE"), dir + "link_layer": file(layer), dir + "rate": file(rate)}
+	for index := range 16 {
+		addr, version := netip.IPv6Unspecified(), ""
+		if entry, ok := gids[index]; ok {
+			var text string
+			text, version = splitGID(entry)
+			addr = netip.MustParseAddr(text)
+		}
+		tree[fmt.Sprint(dir, "gids/", index)] = file(netip.AddrFrom16(addr.As16()).StringExpanded())
+		if kind, ok := map[string]string{"v1": "IB/RoCE v1", "v2": "RoCE v2"}[version]; ok {
+			tree[fmt.Sprint(dir, "gid_attrs/types/", index)] = file(kind)
+		}
+	}
+	return tree
+}
