@@ -1,0 +1,208 @@
+//go:build linux
+
+package ncclexport
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/transport"
+)
+
+const (
+	// attemptLimit bounds one try at a link, after its address has answered.
+	attemptLimit = 10 * time.Second
+
+	// A claim is a door's id, the index of a lane, and a nonce.
+	idSize    = 8
+	claimSize = idSize + 1 + 16
+)
+
+// A link is a connection from the registry, with the side stream that made it.
+type link struct {
+	conn      transport.Conn
+	side      net.Conn
+	key       auth.Key
+	peer      string
+	transport string
+	endpoint  transport.Endpoint
+	once      sync.Once
+}
+
+func (l *link) close(ctx context.Context) {
+	l.once.Do(func() {
+		_ = l.conn.Close(ctx) // a peer that misses a message reports it
+		_ = l.side.Close()
+	})
+}
+
+// A door is what the holder of a secret may connect to.
+type door struct {
+	key    auth.Key
+	device int
+	ctx    context.Context                                     // ends when nobody waits behind the door
+	enter  func(ctx context.Context, index int, l *link) error // takes over l, and answers its signal
+	refuse func(error)                                         // hears of what no retry will mend
+}
+
+type doorID [idSize]byte
+
+func idOf(secret auth.Key) doorID {
+	id := auth.Derive(secret, "nccl door")
+	return doorID(id[:])
+}
+
+// keyOf mixes in the job's token, since NCCL carries the secret in the clear.
+func (n *network) keyOf(secret auth.Key) auth.Key {
+	return auth.Derive(auth.FromToken(n.Token), string(secret[:]))
+}
+
+func (n *network) openDoor(secret auth.Key, d door) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	d.key = n.keyOf(secret)
+	n.doors[idOf(secret)] = d
+}
+
+func (n *network) closeDoor(secret auth.Key) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	delete(n.doors, idOf(secret))
+}
+
+func (n *network) findDoor(claim []byte) (door, bool) {
+	if len(claim) != claimSize {
+		return door{}, false
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	d, ok := n.doors[doorID(claim)]
+	return d, ok
+}
+
+// admit is the listener's half of one attempt. After a failure the other end
+// tries again.
+func (n *network) admit(side net.Conn, claim []byte) {
+	d, ok := n.findDoor(claim)
+	if !ok || !n.begin() {
+		_ = side.Close()
+		return
+	}
+	defer n.tasks.Done()
+	ctx, cancel := context.WithTimeout(d.ctx, attemptLimit)
+	defer cancel()
+	l, err := n.establish(ctx, d.device, side, auth.Derive(d.key, string(claim)), false)
+	if err == nil {
+		err = d.enter(ctx, int(claim[idSize]), l)
+	}
+	if isSettingError(err) && d.refuse != nil {
+		d.refuse(err)
+	} else if err != nil {
+		n.Log.Info("a connection failed while it was set up", "from", side.RemoteAddr(), "cause", err)
+	}
+}
+
+// dial tries the handle's addresses in turn until a link stands.
+func (n *network) dial(ctx context.Context, device int, h handle, index int) (*link, error) {
+	ctx, cancel := context.WithTimeout(ctx, n.Timeout)
+	defer cancel()
+	causes := make([]error, len(h.addresses))
+	for round := 1; ; round++ {
+		hopeless := true
+		for i, address := range h.addresses {
+			// Short at first, so that a dead rail costs little.
+			l, err := n.attempt(ctx, device, n.withZone(device, address), h.secret, index, time.Duration(round)*time.Second)
+			if err == nil || isSettingError(err) {
+				return l, err
+			}
+			if causes[i] == nil || ctx.Err() == nil {
+				causes[i] = fmt.Errorf("%s: %w", address, err)
+			}
+			hopeless = hopeless && (errors.Is(err, auth.ErrUnknown) || errors.Is(err, auth.ErrWrongKey) || errors.Is(err, auth.ErrNotWeft))
+		}
+		if hopeless {
+			return nil, fmt.Errorf("the peer turned the connection away (is WEFT_TOKEN the same on both?): %w", errors.Join(causes...))
+		}
+		select {
+		case <-time.After(min(time.Duration(round*round)*time.Millisecond, time.Second/4)):
+		case <-ctx.Done():
+			return nil, fmt.Errorf("no connection in %v (is the peer alive, and WEFT_SOCKET_IFNAME right?): %w", n.Timeout, errors.Join(causes...))
+		}
+	}
+}
+
+func (n *network) attempt(ctx context.Context, device int, address netip.AddrPort, secret auth.Key, index int, patience time.Duration) (*link, error) {
+	side, err := (&net.Dialer{Timeout: patience}).DialContext(ctx, "tcp", address.String())
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, attemptLimit)
+	defer cancel()
+	id, key, claim := idOf(secret), n.keyOf(secret), make([]byte, claimSize)
+	claim[copy(claim, id[:])] = byte(index)
+	_, _ = rand.Read(claim[idSize+1:]) // never fails
+	if err := auth.Prove(ctx, side, key, claim); err != nil {
+		return nil, errors.Join(err, side.Close())
+	}
+	l, err := n.establish(ctx, device, side, auth.Derive(key, string(claim)), true)
+	if err != nil {
+		return nil, err
+	}
+	return l, l.signal(ctx, l.conn.Recv)
+}
+
+// establish takes over side.
+//
+// A reset of the side stream can leave just one end with a connection. So the
+// ends commit over the connection itself, which outlives resets: the dialler
+// signals here, and the listener answers once it is ready for traffic.
+func (n *network) establish(ctx context.Context, device int, side net.Conn, key auth.Key, dialler bool) (*link, error) {
+	registry, err := n.registries[role{device, dialler}]()
+	if err != nil {
+		return nil, errors.Join(err, side.Close())
+	}
+	local, remote := side.LocalAddr().(*net.TCPAddr).IP, side.RemoteAddr().(*net.TCPAddr).IP
+	l := &link{side: side, key: key, peer: "the NCCL rank at " + side.RemoteAddr().String()}
+	var choice transport.Choice
+	l.conn, choice, err = registry.Connect(ctx, transport.Link{
+		Side: side, First: dialler, Key: key, Peer: l.peer, SameHost: remote.IsLoopback() || remote.Equal(local),
+	})
+	if err != nil {
+		return nil, errors.Join(err, side.Close())
+	}
+	l.transport, l.endpoint = choice.Transport, registry.Endpoint(choice.Transport)
+	if dialler {
+		return l, l.signal(ctx, l.conn.Send)
+	}
+	return l, l.signal(ctx, l.conn.Recv)
+}
+
+// signal sends or receives an empty message, and closes the link if it cannot.
+func (l *link) signal(ctx context.Context, post func(*transport.Request)) error {
+	r := new(transport.Request)
+	post(r)
+	for !r.Done {
+		moved, err := l.conn.Poll()
+		if err = cmp.Or(err, ctx.Err()); err != nil && !r.Done {
+			l.close(abandon())
+			return err
+		}
+		if !moved && !r.Done {
+			time.Sleep(nap)
+		}
+	}
+	return nil
+}
+
+func isSettingError(err error) bool {
+	_, ok := errors.AsType[*transport.SettingError](err)
+	return ok
+}

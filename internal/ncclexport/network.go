@@ -1,0 +1,212 @@
+//go:build linux
+
+package ncclexport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/netif"
+	"github.com/weftccl/weft/transport"
+)
+
+// Options configure the network.
+type Options struct {
+	Log *slog.Logger
+
+	// Transports are the candidates, best first, and Only is WEFT_TRANSPORT.
+	Transports []transport.Transport
+	Only       []string
+
+	// Ifname and PortRange say where connections are set up. Token is WEFT_TOKEN.
+	Ifname, PortRange, Token string
+
+	// Timeout bounds the making of a connection, and its draining after a close.
+	Timeout time.Duration
+
+	// Streams is how many TCP connections share a long message.
+	Streams int
+}
+
+// A network is the state behind all of a process's contexts.
+type network struct {
+	Options
+	ctx    context.Context
+	cancel context.CancelFunc
+	tasks  sync.WaitGroup
+
+	interfaces []netif.Interface // those in use
+	ports      netif.PortRange
+	devices    []transport.Device
+
+	// NCCL picks a device for each connection. So each device has a registry,
+	// opened on first use, in which it carries the traffic and the rest stand by.
+	// It has one for each direction, as both ends of a link may be in one process.
+	registries map[role]func() (*transport.Registry, error)
+
+	mu      sync.Mutex
+	doors   map[doorID]door
+	entries map[netip.Addr]netip.AddrPort // where this process listens
+	closers []func() error
+}
+
+type role struct {
+	device  int
+	sending bool
+}
+
+func openNetwork(o Options) (*network, error) {
+	n := &network{Options: o, doors: map[doorID]door{}, entries: map[netip.Addr]netip.AddrPort{}}
+	var err error
+	if n.ports, err = netif.ParsePortRange(o.PortRange); err != nil {
+		return nil, err
+	}
+	if n.interfaces, err = netif.Choose(netif.Options{Ifname: o.Ifname}); err != nil {
+		return nil, err
+	}
+	n.interfaces = slices.DeleteFunc(n.interfaces, func(f netif.Interface) bool { return !f.Used })
+	n.ctx, n.cancel = context.WithCancel(context.Background())
+	if err := n.findDevices(); err != nil {
+		n.cancel()
+		return nil, err
+	}
+	return n, nil
+}
+
+func (n *network) openRegistry(log *slog.Logger, place func([]transport.Device)) (*transport.Registry, error) {
+	env := transport.Env{Log: log, Loopback: n.interfaces[0].Loopback, Place: place}
+	return transport.Open(n.ctx, env, n.Transports, n.Only)
+}
+
+// findDevices takes the devices of the best transport that opens.
+func (n *network) findDevices() error {
+	survey, err := n.openRegistry(n.Log, nil)
+	if err != nil {
+		return err
+	}
+	best := survey.Names()[0]
+	n.devices = slices.DeleteFunc(survey.Endpoint(best).Devices(), func(d transport.Device) bool { return !d.Used })
+	if err := survey.Close(); err != nil {
+		return err
+	}
+	if len(n.devices) == 0 {
+		return fmt.Errorf("the transport %s has no device", best)
+	}
+	n.registries = map[role]func() (*transport.Registry, error){}
+	for i, d := range n.devices {
+		n.Log.Info("device", "number", i, "transport", best, "name", d.Name, "gbs", d.GBs, "pci", d.PCIPath)
+		open := func() (*transport.Registry, error) {
+			r, err := n.openRegistry(n.Log, preferring(d))
+			if err == nil {
+				n.mu.Lock()
+				defer n.mu.Unlock()
+				n.closers = append(n.closers, r.Close)
+			}
+			return r, err
+		}
+		n.registries[role{i, true}], n.registries[role{i, false}] = sync.OnceValues(open), sync.OnceValues(open)
+	}
+	return nil
+}
+
+// preferring marks the chosen device as near. In another transport, that means
+// the device on the same PCI function, or all of them if there is none.
+func preferring(chosen transport.Device) func([]transport.Device) {
+	return func(devices []transport.Device) {
+		near := slices.IndexFunc(devices, func(d transport.Device) bool { return d.Name == chosen.Name && d.Port == chosen.Port })
+		if near < 0 && chosen.PCIPath != "" {
+			near = slices.IndexFunc(devices, func(d transport.Device) bool { return d.PCIPath == chosen.PCIPath })
+		}
+		for i := range devices {
+			devices[i].PathGBs, devices[i].Near = devices[i].GBs, near < 0 || i == near
+		}
+	}
+}
+
+// addresses returns where a peer can reach this process: on the device's own
+// interface first, and then on as many others as a handle holds.
+func (n *network) addresses(device int) ([]netip.AddrPort, error) {
+	interfaces := slices.Clone(n.interfaces)
+	if i := slices.IndexFunc(interfaces, func(f netif.Interface) bool { return f.Name == n.devices[device].Name }); i > 0 {
+		interfaces[0], interfaces[i] = interfaces[i], interfaces[0]
+	}
+	var all []netip.AddrPort
+	var failure error
+	for rank := range maxAddresses { // every interface's first address before any second
+		for _, f := range interfaces {
+			if rank >= len(f.Addrs) || len(all) == maxAddresses {
+				continue
+			}
+			if entry, err := n.entry(f.Addr(rank)); err != nil {
+				failure = err
+			} else {
+				all = append(all, entry)
+			}
+		}
+	}
+	if all == nil {
+		return nil, fmt.Errorf("cannot listen on any interface: %w", failure)
+	}
+	return all, nil
+}
+
+// entry returns the one listener that all doors share on an address.
+func (n *network) entry(addr netip.Addr) (netip.AddrPort, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if entry, ok := n.entries[addr]; ok {
+		return entry, nil
+	}
+	l, err := netif.Listen(n.ctx, addr, n.ports)
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	guard := auth.Serve(l, auth.Gate{Admit: n.admit, Lookup: func(claim []byte) (auth.Key, bool) {
+		d, ok := n.findDoor(claim)
+		return d.key, ok
+	}})
+	n.closers = append(n.closers, guard.Close)
+	n.entries[addr] = netip.AddrPortFrom(addr, l.Addr().(*net.TCPAddr).AddrPort().Port())
+	return n.entries[addr], nil
+}
+
+// withZone makes a peer's link-local address one that this host can dial.
+func (n *network) withZone(device int, address netip.AddrPort) netip.AddrPort {
+	if !address.Addr().IsLinkLocalUnicast() {
+		return address
+	}
+	i := slices.IndexFunc(n.interfaces, func(f netif.Interface) bool { return f.Name == n.devices[device].Name })
+	return netip.AddrPortFrom(address.Addr().WithZone(n.interfaces[max(i, 0)].Name), address.Port())
+}
+
+// begin counts a task that close must wait for, unless it is too late.
+func (n *network) begin() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.ctx.Err() != nil {
+		return false
+	}
+	n.tasks.Add(1)
+	return true
+}
+
+// close follows that of every listener and comm.
+func (n *network) close() error {
+	n.mu.Lock()
+	n.cancel()
+	n.mu.Unlock()
+	n.tasks.Wait()
+	var errs []error
+	for _, closer := range n.closers {
+		errs = append(errs, closer())
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,309 @@
+//go:build linux
+
+package ncclexport
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"sync"
+	"unsafe"
+
+	"github.com/weftccl/weft/transport"
+)
+
+// Plugin answers the calls of NCCL that are off the data path. NCCL may make
+// them from any thread. The network opens with the first context, and closes
+// when the last context, listener and connection has gone.
+type Plugin struct {
+	// Configure reads the settings, each time that the network opens.
+	Configure func() (Options, error)
+
+	mu        sync.Mutex
+	network   *network
+	lastID    uintptr
+	contexts  map[uintptr]bool
+	listeners map[uintptr]*listener
+	dials     map[[HandleSize]byte]*dial
+	comms     map[*Queue]*comm
+	regions   map[uintptr]region
+}
+
+// A dial is a connect that NCCL has yet to collect.
+type dial struct {
+	done bool
+	comm *comm
+	err  error
+}
+
+type region struct {
+	from, to uintptr
+	pinned   io.Closer // nil if the transport copies
+}
+
+// errMisuse marks a call that NCCL's own rules forbid.
+var errMisuse = errors.New("misuse of the plugin")
+
+func misuse(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", errMisuse, fmt.Sprintf(format, args...))
+}
+
+// Answer runs one call, logs its failure or panic, and returns the code for it.
+func Answer(log *slog.Logger, name string, call func() error) (result Result) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			log.Warn(fmt.Sprintf("%s: panic: %v", name, cause))
+			result = InternalError
+		}
+	}()
+	err := call()
+	if err == nil {
+		return OK
+	}
+	log.Warn(fmt.Sprintf("%s: %v", name, err))
+	switch {
+	case errors.Is(err, errMisuse):
+		return InternalError
+	case isSettingError(err):
+		return InvalidUsage
+	default:
+		return SystemError
+	}
+}
+
+func (p *Plugin) newID() uintptr {
+	p.lastID++
+	return p.lastID
+}
+
+// Init returns a new context.
+func (p *Plugin) Init() (context uintptr, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.network == nil {
+		options, err := p.Configure()
+		if err != nil {
+			return 0, err
+		}
+		if p.network, err = openNetwork(options); err != nil {
+			return 0, err
+		}
+		p.contexts, p.listeners, p.regions = map[uintptr]bool{}, map[uintptr]*listener{}, map[uintptr]region{}
+		p.dials, p.comms = map[[HandleSize]byte]*dial{}, map[*Queue]*comm{}
+	}
+	context = p.newID()
+	p.contexts[context] = true
+	return context, nil
+}
+
+// Finalize ends a context.
+func (p *Plugin) Finalize(context uintptr) error {
+	return p.release(func() bool { return remove(p.contexts, context) }, "context")
+}
+
+// release takes something away under the lock, and closes the network after the last.
+func (p *Plugin) release(take func() (found bool), what string) error {
+	p.mu.Lock()
+	if !take() {
+		p.mu.Unlock()
+		return misuse("no such %s", what)
+	}
+	if len(p.contexts)+len(p.listeners)+len(p.comms) > 0 {
+		p.mu.Unlock()
+		return nil
+	}
+	n, dials := p.network, p.dials
+	p.network, p.dials = nil, nil
+	p.mu.Unlock()
+	for _, d := range dials { // left by a communicator that was aborted
+		if d.comm != nil {
+			d.comm.close()
+		}
+	}
+	return n.close()
+}
+
+func remove[K comparable, V any](m map[K]V, key K) (found bool) {
+	_, found = m[key]
+	delete(m, key)
+	return found
+}
+
+// Devices lists what NCCL may choose from, by number.
+func (p *Plugin) Devices() ([]transport.Device, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.checkDevice(0); err != nil {
+		return nil, err
+	}
+	return p.network.devices, nil
+}
+
+// Device describes one of them.
+func (p *Plugin) Device(number int) (transport.Device, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.checkDevice(number); err != nil {
+		return transport.Device{}, err
+	}
+	return p.network.devices[number], nil
+}
+
+func (p *Plugin) checkDevice(number int) error {
+	if p.network == nil {
+		return misuse("init has not been called")
+	}
+	if number < 0 || number >= len(p.network.devices) {
+		return misuse("device %d of %d", number, len(p.network.devices))
+	}
+	return nil
+}
+
+// Listen returns a listener, and the handle that connects to it.
+func (p *Plugin) Listen(device int) (id uintptr, handle [HandleSize]byte, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.checkDevice(device); err != nil {
+		return 0, handle, err
+	}
+	l, err := p.network.listen(device)
+	if err != nil {
+		return 0, handle, err
+	}
+	id = p.newID()
+	p.listeners[id] = l
+	return id, l.handle.encode(), nil
+}
+
+// Accept returns nil until a peer has connected.
+func (p *Plugin) Accept(id uintptr) (*Queue, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	l := p.listeners[id]
+	if l == nil {
+		return nil, misuse("no such listener")
+	}
+	return p.hand(l.accept())
+}
+
+// Connect starts to connect, and returns nil until a later call finds it done.
+func (p *Plugin) Connect(device int, encoded [HandleSize]byte) (*Queue, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.checkDevice(device); err != nil {
+		return nil, err
+	}
+	if d := p.dials[encoded]; d != nil {
+		if d.done {
+			delete(p.dials, encoded)
+		}
+		return p.hand(d.comm, d.err)
+	}
+	h, err := parseHandle(encoded)
+	if err != nil {
+		return nil, err
+	}
+	n, d := p.network, new(dial)
+	p.dials[encoded] = d
+	n.tasks.Go(func() {
+		var c *comm
+		l, err := n.dial(n.ctx, device, h, 0)
+		if err == nil {
+			c, err = n.newComm(l, device, &h)
+		}
+		p.mu.Lock()
+		wanted := p.network == n
+		if wanted {
+			*d = dial{true, c, err}
+		}
+		p.mu.Unlock()
+		if !wanted && c != nil {
+			c.close()
+		}
+	})
+	return nil, nil
+}
+
+// hand gives NCCL a connection, if there is one.
+func (p *Plugin) hand(c *comm, err error) (*Queue, error) {
+	if c == nil {
+		return nil, err
+	}
+	p.network.Log.Info("connected", "peer", c.lead.link.peer, "transport", c.lead.link.transport, "sending", c.lead.sending)
+	p.comms[c.queue] = c
+	return c.queue, nil
+}
+
+// CloseListen leaves the connections that the listener gave as they are.
+func (p *Plugin) CloseListen(id uintptr) error {
+	p.mu.Lock()
+	l := p.listeners[id]
+	p.mu.Unlock()
+	if l != nil {
+		l.close()
+	}
+	return p.release(func() bool { return remove(p.listeners, id) }, "listener")
+}
+
+// Close abandons a connection's open requests, and frees its queue.
+func (p *Plugin) Close(q *Queue) error {
+	c, err := p.comm(q)
+	if err != nil {
+		return err
+	}
+	c.stop()
+	defer c.free() // last, or a new queue could take the address while it is listed
+	return p.release(func() bool { return remove(p.comms, q) }, "connection")
+}
+
+func (p *Plugin) comm(q *Queue) (*comm, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c := p.comms[q]; c != nil {
+		return c, nil
+	}
+	return nil, misuse("no such connection")
+}
+
+// Register spares buf the staging copy, on a transport that has one.
+func (p *Plugin) Register(q *Queue, buf []byte) (id uintptr, err error) {
+	c, err := p.comm(q)
+	if err != nil {
+		return 0, err
+	}
+	r := region{from: uintptr(unsafe.Pointer(unsafe.SliceData(buf)))}
+	r.to = r.from + uintptr(len(buf))
+	if registrar, ok := c.lead.link.endpoint.(transport.Registrar); ok && len(buf) > 0 {
+		if r.pinned, err = registrar.Register(buf); err != nil {
+			r.pinned = nil
+			c.network.Log.Warn("a buffer could not be registered, so its data is copied", "cause", err)
+		}
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	id = p.newID()
+	p.regions[id] = r
+	return id, nil
+}
+
+// Deregister lets go of a buffer. When NCCL aborts, it frees its buffers before
+// it closes the connection, so one that is still at work on them stops here.
+func (p *Plugin) Deregister(q *Queue, id uintptr) error {
+	c, err := p.comm(q)
+	p.mu.Lock()
+	r, found := p.regions[id]
+	delete(p.regions, id)
+	p.mu.Unlock()
+	if err != nil || !found {
+		return cmp.Or(err, misuse("no such registration"))
+	}
+	if c.busyIn(r.from, r.to) {
+		c.stop()
+	}
+	if r.pinned == nil {
+		return nil
+	}
+	return r.pinned.Close()
+}

@@ -1,0 +1,125 @@
+//go:build linux
+
+package ncclexport
+
+import (
+	"bytes"
+	"log/slog"
+	"math/rand/v2"
+	"testing"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/transport"
+	"github.com/weftccl/weft/transport/socket"
+)
+
+// The C tests in cmd/libweft hold the plugin to NCCL's rules. These put the same
+// paths under the race detector, and look at what C cannot see.
+
+func start(t *testing.T, o Options) *Plugin {
+	t.Helper()
+	o.Log, o.Ifname, o.Timeout = slog.New(slog.NewTextHandler(t.Output(), nil)), "lo", 20*time.Second
+	if o.Transports == nil {
+		o.Transports = []transport.Transport{socket.New(socket.Options{})}
+	}
+	p := &Plugin{Configure: func() (Options, error) { return o, nil }}
+	context := must(p.Init())
+	t.Cleanup(func() {
+		if err := p.Finalize(context); err != nil || p.network != nil {
+			t.Errorf("after the last finalize: %v, with the network %v", err, p.network)
+		}
+	})
+	return p
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func connect(t *testing.T, from, to *Plugin) (out, in *Queue, err error) {
+	t.Helper()
+	id, handle, err := to.Listen(0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for ; out == nil && err == nil; time.Sleep(nap) {
+		out, err = from.Connect(0, handle)
+	}
+	for ; in == nil && err == nil; time.Sleep(nap) {
+		in, err = to.Accept(id)
+	}
+	if err := to.CloseListen(id); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _, _ = from.Close(out), to.Close(in) }) // nil after an error
+	return out, in, err
+}
+
+// post does what C does.
+func post(q *Queue, buf []byte) *Request {
+	index := q.Posted.Load() % MaxRequests
+	r := &q.Requests[index]
+	r.Data, r.Size, q.Order[index] = unsafe.Pointer(unsafe.SliceData(buf)), uint64(len(buf)), uint8(index)
+	r.Result.Store(int32(InProgress))
+	q.Posted.Add(1)
+	if q.Asleep.Swap(0) != 0 {
+		must(unix.Write(int(q.Bell), []byte{1, 0, 0, 0, 0, 0, 0, 0}))
+	}
+	return r
+}
+
+func mapped(t *testing.T, size int) []byte {
+	buf := must(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
+	t.Cleanup(func() { _ = unix.Munmap(buf) })
+	return buf
+}
+
+// transfer sends a message of a random length, and checks it.
+func transfer(t *testing.T, random *rand.ChaCha8, out, in *Queue, src, dst []byte) {
+	t.Helper()
+	src = src[:random.Uint64()%uint64(len(src))]
+	must(random.Read(src))
+	for _, r := range []*Request{post(out, src), post(in, dst)} {
+		for Result(r.Result.Load()) == InProgress {
+			time.Sleep(nap)
+		}
+		if result := Result(r.Result.Load()); result != OK || int(r.Size) != len(src) {
+			t.Fatalf("a message of %d bytes ended with the result %d and %d bytes", len(src), result, r.Size)
+		}
+	}
+	if !bytes.Equal(src, dst[:len(src)]) {
+		t.Fatalf("a message of %d bytes arrived changed", len(src))
+	}
+}
+
+func TestLongMessagesUseEveryStream(t *testing.T) {
+	const streams = 3
+	src, dst, random := mapped(t, 2<<20), mapped(t, 2<<20), rand.NewChaCha8([32]byte{})
+	p := start(t, Options{Streams: streams})
+	out, in, err := connect(t, p, p)
+	if err != nil {
+		t.Fatal(err)
+	}
+	c := must(p.comm(out))
+	transfer(t, random, out, in, src[:minPiece], dst)
+	if width := c.width.Load(); width != 0 {
+		t.Errorf("%d streams were opened for a short message", width)
+	}
+	for deadline := time.Now().Add(time.Minute); c.width.Load() < streams && time.Now().Before(deadline); {
+		transfer(t, random, out, in, src, dst)
+	}
+	for range 20 {
+		transfer(t, random, out, in, src, dst)
+	}
+	for i := range streams {
+		if traffic := c.bulk[i].Load().link.conn.(transport.Meter).Traffic(); traffic[0].Sent < 1<<20 {
+			t.Errorf("stream %d carried only %+v", i, traffic)
+		}
+	}
+}
