@@ -26,7 +26,7 @@ var (
 var (
 	// NCCL_DEBUG chooses what NCCL shows of the log.
 	netLog    = ncclexport.NewLogger(slog.LevelInfo, logToNCCL)
-	netPlugin = ncclexport.Plugin{Configure: func() (ncclexport.Options, error) { return ncclexport.OptionsFromEnv(getenv, netLog) }}
+	netPlugin = ncclexport.Plugin{Configure: func() (ncclexport.Options, error) { return netOptions(getenv, netLog) }}
 )
 
 func logToNCCL(level slog.Level, line string) {

@@ -157,7 +157,7 @@ func (c *comm) take() (piece, bool) {
 			return piece{transport.Request{Tag: s.tag()}, m}, true
 		}
 		// Only TCP spends a core on each connection.
-		if !c.widening && c.network.Streams > 1 && c.lead.link.transport == "socket" {
+		if !c.widening && c.network.Streams > 1 && c.lead.link.transport == c.network.TCP.Name() {
 			c.widening = true
 			c.widener.Go(c.widen)
 		}

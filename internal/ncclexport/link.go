@@ -8,6 +8,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"sync"
@@ -21,15 +22,17 @@ const (
 	// attemptLimit bounds one try at a link, after its address has answered.
 	attemptLimit = 10 * time.Second
 
-	// A claim is a door's id, the index of a lane, and a nonce.
-	idSize    = 8
-	claimSize = idSize + 1 + 16
+	// A claim is a door's id, the index of a lane, a 1 to ask for a tunnel, and a nonce.
+	idSize      = 8
+	claimIndex  = idSize
+	claimTunnel = idSize + 1
+	claimSize   = idSize + 2 + 16
 )
 
 // A link is a connection from the registry, with the side stream that made it.
 type link struct {
 	conn      transport.Conn
-	side      net.Conn
+	side      io.Closer
 	key       auth.Key
 	peer      string
 	transport string
@@ -99,9 +102,9 @@ func (n *network) admit(side net.Conn, claim []byte) {
 	defer n.tasks.Done()
 	ctx, cancel := context.WithTimeout(d.ctx, attemptLimit)
 	defer cancel()
-	l, err := n.establish(ctx, d.device, side, auth.Derive(d.key, string(claim)), false)
+	l, err := n.establish(ctx, role{d.device, false}, side, d.key, claim)
 	if err == nil {
-		err = d.enter(ctx, int(claim[idSize]), l)
+		err = d.enter(ctx, int(claim[claimIndex]), l)
 	}
 	if isSettingError(err) && d.refuse != nil {
 		d.refuse(err)
@@ -147,42 +150,66 @@ func (n *network) attempt(ctx context.Context, device int, address netip.AddrPor
 	ctx, cancel := context.WithTimeout(ctx, attemptLimit)
 	defer cancel()
 	id, key, claim := idOf(secret), n.keyOf(secret), make([]byte, claimSize)
-	claim[copy(claim, id[:])] = byte(index)
-	_, _ = rand.Read(claim[idSize+1:]) // never fails
+	_, _ = rand.Read(claim) // never fails
+	copy(claim, id[:])
+	claim[claimIndex], claim[claimTunnel] = byte(index), 0
+	if n.best != n.TCP.Name() {
+		claim[claimTunnel] = 1
+	}
 	if err := auth.Prove(ctx, side, key, claim); err != nil {
 		return nil, errors.Join(err, side.Close())
 	}
-	l, err := n.establish(ctx, device, side, auth.Derive(key, string(claim)), true)
+	l, err := n.establish(ctx, role{device, true}, side, key, claim)
 	if err != nil {
 		return nil, err
 	}
 	return l, l.signal(ctx, l.conn.Recv)
 }
 
-// establish takes over side.
+// establish takes over raw.
 //
 // A reset of the side stream can leave just one end with a connection. So the
 // ends commit over the connection itself, which outlives resets: the dialler
 // signals here, and the listener answers once it is ready for traffic.
-func (n *network) establish(ctx context.Context, device int, side net.Conn, key auth.Key, dialler bool) (*link, error) {
-	registry, err := n.registries[role{device, dialler}]()
-	if err != nil {
-		return nil, errors.Join(err, side.Close())
+func (n *network) establish(ctx context.Context, r role, raw net.Conn, key auth.Key, claim []byte) (*link, error) {
+	local, remote := raw.LocalAddr().(*net.TCPAddr).IP, raw.RemoteAddr().(*net.TCPAddr).IP
+	plan := transport.Link{
+		First: r.sending, Key: auth.Derive(key, string(claim)),
+		Peer: "the NCCL rank at " + remote.String(), SameHost: remote.IsLoopback() || remote.Equal(local),
 	}
-	local, remote := side.LocalAddr().(*net.TCPAddr).IP, side.RemoteAddr().(*net.TCPAddr).IP
-	l := &link{side: side, key: key, peer: "the NCCL rank at " + side.RemoteAddr().String()}
-	var choice transport.Choice
-	l.conn, choice, err = registry.Connect(ctx, transport.Link{
-		Side: side, First: dialler, Key: key, Peer: l.peer, SameHost: remote.IsLoopback() || remote.Equal(local),
-	})
-	if err != nil {
-		return nil, errors.Join(err, side.Close())
+	var side io.ReadWriteCloser = raw
+	if claim[claimTunnel] == 1 {
+		under, err := n.connect(ctx, role{tunnels, r.sending}, side, plan)
+		if err != nil {
+			return nil, err
+		}
+		side, plan.Key = &tunnel{link: under}, auth.Derive(plan.Key, "tunnelled")
 	}
-	l.transport, l.endpoint = choice.Transport, registry.Endpoint(choice.Transport)
-	if dialler {
+	l, err := n.connect(ctx, r, side, plan)
+	if err != nil {
+		return nil, err
+	}
+	if r.sending {
 		return l, l.signal(ctx, l.conn.Send)
 	}
 	return l, l.signal(ctx, l.conn.Recv)
+}
+
+// connect takes over side.
+func (n *network) connect(ctx context.Context, r role, side io.ReadWriteCloser, plan transport.Link) (*link, error) {
+	registry, err := n.registries[r]()
+	if err != nil {
+		return nil, errors.Join(err, side.Close())
+	}
+	plan.Side = side
+	conn, choice, err := registry.Connect(ctx, plan)
+	if err != nil {
+		return nil, errors.Join(err, side.Close())
+	}
+	return &link{
+		conn: conn, side: side, key: plan.Key, peer: plan.Peer,
+		transport: choice.Transport, endpoint: registry.Endpoint(choice.Transport),
+	}, nil
 }
 
 // signal sends or receives an empty message, and closes the link if it cannot.

@@ -26,6 +26,9 @@ type Options struct {
 	Transports []transport.Transport
 	Only       []string
 
+	// TCP is the socket transport, which carries the side streams of the others.
+	TCP transport.Transport
+
 	// Ifname and PortRange say where connections are set up. Token is WEFT_TOKEN.
 	Ifname, PortRange, Token string
 
@@ -45,6 +48,7 @@ type network struct {
 
 	interfaces []netif.Interface // those in use
 	ports      netif.PortRange
+	best       string // the transport that the devices belong to
 	devices    []transport.Device
 
 	// NCCL picks a device for each connection. So each device has a registry,
@@ -59,9 +63,12 @@ type network struct {
 }
 
 type role struct {
-	device  int
+	device  int // or tunnels
 	sending bool
 }
+
+// tunnels stands for the device of the registries that hold TCP alone.
+const tunnels = -1
 
 func openNetwork(o Options) (*network, error) {
 	n := &network{Options: o, doors: map[doorID]door{}, entries: map[netip.Addr]netip.AddrPort{}}
@@ -81,40 +88,44 @@ func openNetwork(o Options) (*network, error) {
 	return n, nil
 }
 
-func (n *network) openRegistry(log *slog.Logger, place func([]transport.Device)) (*transport.Registry, error) {
-	env := transport.Env{Log: log, Loopback: n.interfaces[0].Loopback, Place: place}
-	return transport.Open(n.ctx, env, n.Transports, n.Only)
+func (n *network) env(place func([]transport.Device)) transport.Env {
+	return transport.Env{Log: n.Log, Loopback: n.interfaces[0].Loopback, Place: place}
 }
 
 // findDevices takes the devices of the best transport that opens.
 func (n *network) findDevices() error {
-	survey, err := n.openRegistry(n.Log, nil)
+	survey, err := transport.Open(n.ctx, n.env(nil), n.Transports, n.Only)
 	if err != nil {
 		return err
 	}
-	best := survey.Names()[0]
-	n.devices = slices.DeleteFunc(survey.Endpoint(best).Devices(), func(d transport.Device) bool { return !d.Used })
+	n.best = survey.Names()[0]
+	n.devices = slices.DeleteFunc(survey.Endpoint(n.best).Devices(), func(d transport.Device) bool { return !d.Used })
 	if err := survey.Close(); err != nil {
 		return err
 	}
 	if len(n.devices) == 0 {
-		return fmt.Errorf("the transport %s has no device", best)
+		return fmt.Errorf("the transport %s has no device", n.best)
 	}
 	n.registries = map[role]func() (*transport.Registry, error){}
+	n.addRegistries(tunnels, n.env(nil), []transport.Transport{n.TCP}, nil)
 	for i, d := range n.devices {
-		n.Log.Info("device", "number", i, "transport", best, "name", d.Name, "gbs", d.GBs, "pci", d.PCIPath)
-		open := func() (*transport.Registry, error) {
-			r, err := n.openRegistry(n.Log, preferring(d))
-			if err == nil {
-				n.mu.Lock()
-				defer n.mu.Unlock()
-				n.closers = append(n.closers, r.Close)
-			}
-			return r, err
-		}
-		n.registries[role{i, true}], n.registries[role{i, false}] = sync.OnceValues(open), sync.OnceValues(open)
+		n.Log.Info("device", "number", i, "transport", n.best, "name", d.Name, "gbs", d.GBs, "pci", d.PCIPath)
+		n.addRegistries(i, n.env(preferring(d)), n.Transports, n.Only)
 	}
 	return nil
+}
+
+func (n *network) addRegistries(device int, env transport.Env, candidates []transport.Transport, only []string) {
+	open := func() (*transport.Registry, error) {
+		r, err := transport.Open(n.ctx, env, candidates, only)
+		if err == nil {
+			n.mu.Lock()
+			defer n.mu.Unlock()
+			n.closers = append(n.closers, r.Close)
+		}
+		return r, err
+	}
+	n.registries[role{device, true}], n.registries[role{device, false}] = sync.OnceValues(open), sync.OnceValues(open)
 }
 
 // preferring marks the chosen device as near. In another transport, that means

@@ -22,9 +22,8 @@ import (
 func start(t *testing.T, o Options) *Plugin {
 	t.Helper()
 	o.Log, o.Ifname, o.Timeout = slog.New(slog.NewTextHandler(t.Output(), nil)), "lo", 20*time.Second
-	if o.Transports == nil {
-		o.Transports = []transport.Transport{socket.New(socket.Options{})}
-	}
+	o.TCP = socket.New(socket.Options{})
+	o.Transports = append(o.Transports, o.TCP)
 	p := &Plugin{Configure: func() (Options, error) { return o, nil }}
 	context := must(p.Init())
 	t.Cleanup(func() {
