@@ -36,7 +36,8 @@ func build(root *element) *Graph {
 		})
 		b.addChildren(node, cpu)
 	}
-	b.numberDevices()
+	b.numberByBusID(GPU)
+	b.numberByBusID(NIC)
 	b.linkCPUs()
 	b.linkGPUs()
 	b.linkSwitches()
@@ -168,13 +169,13 @@ func unknown(what, value string) string {
 	return fmt.Sprintf("%s %.40q unknown", what, value)
 }
 
-// numberDevices numbers what a file did not: GPUs by bus id, as the driver does.
-func (b *builder) numberDevices() {
+// numberByBusID numbers the devices that a file did not, as their drivers do.
+func (b *builder) numberByBusID(kind Kind) {
 	var open []int
 	taken := map[int]bool{}
-	for _, gpu := range b.Of(GPU) {
-		if index := b.Nodes[gpu].Index; index < 0 || taken[index] {
-			open = append(open, gpu)
+	for _, node := range b.Of(kind) {
+		if index := b.Nodes[node].Index; index < 0 || taken[index] {
+			open = append(open, node)
 		} else {
 			taken[index] = true
 		}

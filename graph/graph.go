@@ -44,7 +44,7 @@ type Node struct {
 	Kind  Kind
 	BusID string // its PCI address, if it has one
 	Name  string // an interface or RDMA device, or what else is known of it
-	Index int    // the number of a NUMA node, or NCCL's for a GPU or port
+	Index int    // the number of a NUMA node, or NCCL's for a GPU, NIC or port
 	Up    int    // the link towards its CPU, or -1
 
 	CPUs []int // of a NUMA node, where known

@@ -50,6 +50,9 @@ func (g *Graph) Paths(from int) []Path {
 		queued[at] = false
 		for _, l := range g.adjacent[at] {
 			link := &g.Links[l]
+			if link.Kind == LinkSys && paths[at].Class == SYS {
+				continue // every pair of NUMA nodes has a link of its own
+			}
 			next, to := paths[at], link.other(at)
 			if next.Class = g.classVia(next, at, link); !link.Internal {
 				next.GBs = min(next.GBs, link.GBs)
@@ -92,9 +95,7 @@ func (g *Graph) classVia(path Path, at int, link *Link) Class {
 		switch {
 		case here == GPU && hops == 1 && g.Nodes[path.From].Kind == GPU && there == GPU && last.isFabric():
 			return NVB
-		case here == GPU,
-			here == NVSwitch && (!last.isFabric() || !link.isFabric()),
-			link.Kind == LinkSys && last.Kind == LinkSys:
+		case here == GPU, here == NVSwitch && (!last.isFabric() || !link.isFabric()):
 			return DIS
 		}
 	}

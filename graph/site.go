@@ -74,7 +74,7 @@ func (g *Graph) usablePorts() []int {
 	slices.SortStableFunc(ports, func(a, b int) int { return cmp.Compare(speed(b), speed(a)) })
 	ports = ports[:min(len(ports), maxPorts)]
 	slices.SortFunc(ports, func(a, b int) int {
-		return cmp.Or(cmp.Compare(g.Nodes[a].Index, g.Nodes[b].Index), cmp.Compare(g.Nodes[a].BusID, g.Nodes[b].BusID), cmp.Compare(a, b))
+		return cmp.Or(cmp.Compare(g.Nodes[a].Index, g.Nodes[b].Index), cmp.Compare(a, b))
 	})
 	return ports
 }

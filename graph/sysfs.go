@@ -18,6 +18,7 @@ type sysfs struct {
 const (
 	maxLinkDepth = 16
 	maxValueSize = 16 << 10
+	nowhere      = "\x00" // where a loop of links leads; no file has this name
 )
 
 // resolve returns the path of name with no link in it.
@@ -32,7 +33,10 @@ func (s *sysfs) follow(name string, depth int) string {
 	}
 	dir := s.follow(path.Dir(name), depth)
 	found := path.Join(dir, path.Base(name))
-	if target, err := fs.ReadLink(s.root, found); err == nil && depth > 0 {
+	if target, err := fs.ReadLink(s.root, found); err == nil {
+		if depth == 0 {
+			return nowhere
+		}
 		if !path.IsAbs(target) {
 			target = path.Join("/", dir, target)
 		}

@@ -25,7 +25,7 @@ const (
 	maxDepth      = 128
 	maxElements   = 100_000
 	maxAttributes = 64
-	maxNUMANodes  = 512
+	maxNUMANodes  = 256
 	maxGPUs       = 1024
 )
 

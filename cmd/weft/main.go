@@ -39,6 +39,7 @@ func newRootCommand() *cobra.Command {
 		newRunCommand(),
 		newBenchCommand(),
 		newTopoCommand(),
+		newPlanCommand(),
 		newTraceCommand(),
 	)
 	return root

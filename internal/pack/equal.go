@@ -18,8 +18,8 @@ func (t target) total() int64 { return int64(t.count) * t.rate }
 // equalChannels returns the best equal channels that it finds, or best if it
 // finds none better. Targets are tried from the most promising, briefly at
 // first, since some look possible and are not.
-func (s *solver) equalChannels(l limit, best []Channel) []Channel {
-	s.steps = equalSteps
+func (s *solver) equalChannels(l limit, best []Channel, steps int) []Channel {
+	s.steps = steps
 	targets := s.targets(l)
 	for _, sweeps := range []int{6, 60, 600} {
 		share := s.steps / 2

@@ -62,6 +62,7 @@ func Total(channels []Channel) (total int64) {
 
 // Steps allowed for each phase; a step takes a few nanoseconds.
 const (
+	briefSteps = 3_000_000
 	equalSteps = 20_000_000
 	lpSteps    = 40_000_000
 )
@@ -83,16 +84,22 @@ func Solve(p Problem) []Channel {
 		prices[link] = 1
 	}
 	limit := s.limitBy(prices)
-	best := s.equalChannels(limit, nil)
+	best := s.equalChannels(limit, nil, briefSteps)
 	if !limit.reached(best) {
 		unequal, duals := s.unequalChannels(best, limit.total)
 		if duals != nil {
 			if tighter := s.limitBy(duals); tighter.total < limit.total*(1-tolerance) {
-				best = s.equalChannels(tighter, best)
+				limit = tighter
 			}
 		}
+		if !mayDiffer {
+			unequal = nil
+		}
+		if float64(Total(unequal)) < limit.total-0.5 {
+			best = s.equalChannels(limit, best, equalSteps)
+		}
 		gain := float64(Total(unequal)-Total(best)) / float64(max(1, Total(best)))
-		if mayDiffer && (gain > tolerance || gain >= 0 && len(unequal) < len(best)) {
+		if gain > tolerance || gain >= 0 && len(unequal) < len(best) {
 			best = unequal
 		}
 	}

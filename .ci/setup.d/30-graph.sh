@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+# Runs the planner as another architecture.
+apt_install qemu-user

@@ -1,0 +1,89 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/planview"
+	"github.com/weftccl/weft/internal/topoview"
+)
+
+func newPlanCommand() *cobra.Command {
+	var (
+		job          planview.Job
+		files        []string
+		root, format string
+		sizes        bytesize.List
+	)
+	cmd := &cobra.Command{
+		Use:   "plan",
+		Short: "Show the rings, trees and algorithms for a job on hosts like this one",
+		Long: `Show the rings, trees and algorithms for a job on hosts like this one.
+
+With --xml or --root it uses that alone, as written. Otherwise it reads this
+machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
+		Example: `  weft plan --hosts 4
+  weft plan --xml dgx.xml --hosts 128 --bytes 25M
+  weft plan --xml old.xml --xml new.xml --hosts 6    # two sorts of host, in turn
+  weft plan --xml dgx.xml --hosts 2 --format nccl-graph > graph.xml`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if cmd.Flags().Changed("ranks-per-host") && job.RanksPerHost == 0 {
+				return errors.New("--ranks-per-host 0: want at least 1")
+			}
+			if len(files) == 0 {
+				files = []string{""}
+			}
+			for _, file := range files {
+				g, err := topoview.Load(file, root, os.Getenv)
+				if err != nil {
+					return err
+				}
+				logTopologyNotes(cmd, g)
+				job.Machines = append(job.Machines, g)
+			}
+			for _, size := range sizes {
+				job.Sizes = append(job.Sizes, int(size))
+			}
+			job.Algo = os.Getenv("WEFT_ALGO")
+			return writePlan(cmd.OutOrStdout(), job, strings.ToLower(format))
+		},
+	}
+	flags := cmd.Flags()
+	flags.IntVar(&job.Hosts, "hosts", 1, "the `number` of hosts")
+	flags.IntVar(&job.RanksPerHost, "ranks-per-host", 0, "the `number` of ranks on each (default: one for each GPU, else each NUMA node)")
+	flags.Var(&sizes, "bytes", "the `sizes` of allreduce to predict, such as 4K,25M (default: 8 to 1G)")
+	flags.StringArrayVar(&files, "xml", nil, "read this NCCL or RCCL topology `file`; repeat it for hosts that differ")
+	flags.StringVar(&root, "root", "", "read this `folder`, which holds sys/ and proc/")
+	flags.StringVar(&format, "format", "text", "text, json, svg or nccl-graph")
+	return cmd
+}
+
+func writePlan(w io.Writer, job planview.Job, format string) error {
+	if format == "nccl-graph" {
+		data, err := planview.NCCLGraph(job)
+		if err == nil {
+			_, err = w.Write(data)
+		}
+		return err
+	}
+	write := map[string]func(*planview.Report, io.Writer) error{
+		"text": (*planview.Report).WriteText,
+		"json": (*planview.Report).WriteJSON,
+		"svg":  (*planview.Report).WriteSVG,
+	}[format]
+	if write == nil {
+		return fmt.Errorf("--format %q: want text, json, svg or nccl-graph", format)
+	}
+	report, err := planview.New(job)
+	if err != nil {
+		return err
+	}
+	return write(report, w)
+}
