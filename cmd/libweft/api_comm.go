@@ -1,0 +1,159 @@
+package main
+
+// #include "api.h"
+import "C"
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"unsafe"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/launch"
+)
+
+// withComm runs f on the communicator behind a handle.
+func withComm(handle C.weft_comm, f func(c *weft.Comm) C.weft_result) C.weft_result {
+	c, err := lookUp[*weft.Comm](handle, "communicator")
+	if err != nil {
+		return outcome(err)
+	}
+	return f(c)
+}
+
+// create runs something that makes a communicator, and stores its handle in out.
+func create(out *C.weft_comm, mode C.weft_mode, f func(context.Context) (*weft.Comm, error)) C.weft_result {
+	if out == nil {
+		return outcome(badArgument("the place for the new communicator is NULL"))
+	}
+	if err := checkMode(mode); err != nil {
+		return outcome(err)
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan struct{})
+	var err error
+	go func() {
+		defer close(done)
+		defer cancel()
+		var c *weft.Comm
+		if c, err = f(ctx); c != nil {
+			*out = newHandle(c)
+		} else {
+			*out = 0
+		}
+	}()
+	r := &request{done: done, cancel: cancel, wait: func() error { <-done; return err }}
+	if mode == C.WEFT_BLOCK {
+		return outcome(r.wait())
+	}
+	return newHandle(r)
+}
+
+//export weftJoin
+func weftJoin(config *C.weft_config, out *C.weft_comm, mode C.weft_mode) C.weft_result {
+	cfg, err := readConfig(config)
+	if err != nil {
+		return outcome(err)
+	}
+	return create(out, mode, func(ctx context.Context) (*weft.Comm, error) {
+		if store, ok := cfg.Store.(*callerStore); ok {
+			defer store.detach()
+		}
+		return weft.Join(ctx, cfg)
+	})
+}
+
+func readConfig(config *C.weft_config) (weft.Config, error) {
+	cfg := weft.Config{Rank: int(config.rank), Size: int(config.size), Addr: C.GoString(config.address)}
+	setting, err := withOverrides(config.settings)
+	if err != nil {
+		return cfg, err
+	}
+	switch {
+	case cfg.Size == 0:
+		job, err := launch.Detect(setting)
+		if err != nil {
+			return cfg, err
+		}
+		cfg.Rank, cfg.Size, cfg.Addr, cfg.Store = job.Rank, job.Size, job.Addr, job.Store
+	case config.store == nil:
+	case config.store.set == nil || config.store.get == nil:
+		return cfg, badArgument("a store needs both set and get")
+	default:
+		functions := *config.store
+		cfg.Store = &callerStore{functions: &functions}
+	}
+	err = cfg.ReadSettings(setting)
+	return cfg, err
+}
+
+// withOverrides returns getenv, with a NULL-ended list of NAME=value put first.
+func withOverrides(list **C.char) (func(string) string, error) {
+	overrides := map[string]string{}
+	for ; list != nil && *list != nil; list = (**C.char)(unsafe.Add(unsafe.Pointer(list), unsafe.Sizeof(*list))) {
+		name, value, ok := strings.Cut(C.GoString(*list), "=")
+		if !ok {
+			return nil, badArgument("setting %q is not of the form NAME=value", name)
+		}
+		overrides[name] = value
+	}
+	return func(name string) string {
+		if value, ok := overrides[name]; ok {
+			return value
+		}
+		return getenv(name)
+	}, nil
+}
+
+//export weftSplit
+func weftSplit(handle C.weft_comm, color, key C.int, out *C.weft_comm, mode C.weft_mode) C.weft_result {
+	return withComm(handle, func(c *weft.Comm) C.weft_result {
+		return create(out, mode, func(ctx context.Context) (*weft.Comm, error) { return c.Split(ctx, int(color), int(key)) })
+	})
+}
+
+//export weftShrink
+func weftShrink(handle C.weft_comm, exclude *C.int, count C.size_t, out *C.weft_comm, mode C.weft_mode) C.weft_result {
+	return withComm(handle, func(c *weft.Comm) C.weft_result {
+		var args buffers[C.int]
+		var ranks []int
+		for _, rank := range args.slice("exclude", unsafe.Pointer(exclude), count, 1) {
+			ranks = append(ranks, int(rank))
+		}
+		if args.err != nil {
+			return outcome(args.err)
+		}
+		return create(out, mode, func(ctx context.Context) (*weft.Comm, error) { return c.Shrink(ctx, ranks...) })
+	})
+}
+
+//export weftAbort
+func weftAbort(handle C.weft_comm, cause *C.char) C.weft_result {
+	return withComm(handle, func(c *weft.Comm) C.weft_result {
+		text := C.GoString(cause)
+		if text == "" {
+			text = "no cause was given"
+		}
+		c.Abort(errors.New(text))
+		return C.WEFT_OK
+	})
+}
+
+//export weftClose
+func weftClose(handle C.weft_comm) C.weft_result {
+	return withComm(handle, func(c *weft.Comm) C.weft_result {
+		handles.Delete(handle)
+		return outcome(c.Close())
+	})
+}
+
+//export weftRank
+func weftRank(handle C.weft_comm) C.weft_result {
+	return withComm(handle, func(c *weft.Comm) C.weft_result { return C.weft_result(c.Rank()) })
+}
+
+//export weftSize
+func weftSize(handle C.weft_comm) C.weft_result {
+	return withComm(handle, func(c *weft.Comm) C.weft_result { return C.weft_result(c.Size()) })
+}

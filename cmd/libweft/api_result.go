@@ -1,0 +1,125 @@
+package main
+
+// #include "api.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/weftccl/weft"
+)
+
+// handles maps the numbers that C holds to a *weft.Comm or a *request. Unlike
+// a pointer, a stale number can be told from a live one.
+var (
+	handles    sync.Map
+	lastHandle atomic.Int64
+)
+
+func newHandle(value any) C.int64_t {
+	handle := C.int64_t(lastHandle.Add(1))
+	handles.Store(handle, value)
+	return handle
+}
+
+func lookUp[T any](handle C.int64_t, kind string) (T, error) {
+	value, _ := handles.Load(handle)
+	found, ok := value.(T)
+	if !ok {
+		return found, badArgument("%d is not an open %s", handle, kind)
+	}
+	return found, nil
+}
+
+// An argumentError is a call that could not even be put into Go's terms.
+type argumentError struct{ error }
+
+func badArgument(format string, args ...any) error {
+	return argumentError{fmt.Errorf("weft: "+format, args...)}
+}
+
+func checkMode(mode C.weft_mode) error {
+	if mode > C.WEFT_START {
+		return badArgument("mode %d is neither WEFT_BLOCK nor WEFT_START", int32(mode))
+	}
+	return nil
+}
+
+// outcome turns err into a result. It must run on the goroutine that C called,
+// which is the only one on the caller's thread.
+func outcome(err error) C.weft_result {
+	if err == nil {
+		return C.WEFT_OK
+	}
+	code, rank := C.WEFT_ERR_FAILED, -1
+	if _, ok := errors.AsType[*weft.MismatchError](err); ok {
+		code = C.WEFT_ERR_MISMATCH
+	} else if guilty, ok := errors.AsType[*weft.RankError](err); ok {
+		code, rank = C.WEFT_ERR_RANK, guilty.Rank
+	} else if errors.As(err, new(argumentError)) {
+		code = C.WEFT_ERR_ARGUMENT
+	}
+	text := err.Error()
+	C.weft_set_error((*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text)), C.int(rank))
+	return C.weft_result(code)
+}
+
+// A request is work that goes on after its call has returned.
+type request struct {
+	done   <-chan struct{}
+	wait   func() error
+	cancel func()
+}
+
+var errCancelled = errors.New("a call was cancelled")
+
+func (r *request) finished() bool {
+	select {
+	case <-r.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (r *request) finishesWithin(seconds float64) bool {
+	if r.finished() || seconds == 0 {
+		return r.finished()
+	}
+	timer := time.NewTimer(time.Duration(min(seconds, math.MaxInt32) * float64(time.Second)))
+	defer timer.Stop()
+	select {
+	case <-r.done:
+		return true
+	case <-timer.C:
+		return false
+	}
+}
+
+//export weftWait
+func weftWait(handle C.weft_result, seconds C.double) C.weft_result {
+	r, err := lookUp[*request](handle, "request")
+	if err != nil {
+		return outcome(err)
+	}
+	if seconds >= 0 && !r.finishesWithin(float64(seconds)) {
+		return handle
+	}
+	defer handles.Delete(handle)
+	return outcome(r.wait())
+}
+
+//export weftCancel
+func weftCancel(handle C.weft_result) C.weft_result {
+	r, err := lookUp[*request](handle, "request")
+	if err == nil && !r.finished() {
+		r.cancel()
+	}
+	return outcome(err)
+}

@@ -1,0 +1,174 @@
+// Uses all of weft.h, with a thread for each rank and a store of its own.
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "weft.h"
+
+#define CHECK(condition)                                                                           \
+  do {                                                                                             \
+    if (!(condition)) {                                                                            \
+      fprintf(stderr, "line %d: %s (last error: %s)\n", __LINE__, #condition, weft_last_error());  \
+      exit(1);                                                                                     \
+    }                                                                                              \
+  } while (0)
+#define OK(call) CHECK(weft_wait(call, -1) == WEFT_OK)
+#define FAILS(call, code, text) CHECK(weft_wait(call, -1) == (code) && strstr(weft_last_error(), text))
+
+enum { N = 3 };
+
+static pthread_barrier_t together;
+static pthread_mutex_t store_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct entry {
+  char *key, *value;
+  size_t size;
+  struct entry *next;
+} *entries;
+
+static int64_t set(void *user, const char *key, const void *value, size_t size) {
+  struct entry *e = malloc(sizeof *e);
+  pthread_mutex_lock(user);
+  *e = (struct entry){strdup(key), memcpy(malloc(size), value, size), size, entries};
+  entries = e;
+  pthread_mutex_unlock(user);
+  return 0;
+}
+
+static int64_t get(void *user, const char *key, void *value, size_t capacity) {
+  pthread_mutex_lock(user);
+  struct entry *e = entries;
+  pthread_mutex_unlock(user);
+  while (e && strcmp(e->key, key)) e = e->next;
+  if (!e) return WEFT_STORE_MISSING;
+  if (e->size <= capacity) memcpy(value, e->value, e->size);
+  return e->size;
+}
+
+static const weft_store store = {&store_lock, set, get};
+static const char *const settings[] = {"WEFT_SOCKET_IFNAME=lo", "WEFT_TIMEOUT=60s", NULL};
+
+static void transfers(weft_comm c, int rank, weft_mode mode) {
+  int32_t one = rank + 1, got = 0, all[N] = {0}, each[N] = {10 * rank, 10 * rank + 1, 10 * rank + 2};
+  OK(weft_all_reduce(c, &got, &one, 1, WEFT_INT32, WEFT_PROD, mode));
+  CHECK(got == 6);
+  OK(weft_reduce(c, rank == 1 ? &got : NULL, &one, 1, WEFT_INT32, WEFT_MAX, 1, mode));
+  CHECK(got == (rank == 1 ? 3 : 6));
+  OK(weft_reduce_scatter(c, &got, each, 1, WEFT_INT32, WEFT_SUM, mode));
+  CHECK(got == 30 + 3 * rank);
+  OK(weft_all_gather(c, all, &one, 1, WEFT_INT32, mode));
+  CHECK(all[0] == 1 && all[2] == 3);
+  OK(weft_all_to_all(c, all, each, 1, WEFT_INT32, mode));
+  CHECK(all[0] == rank && all[2] == 20 + rank);
+  OK(weft_gather(c, rank == 2 ? all : NULL, &one, 1, WEFT_INT32, 2, mode));
+  OK(weft_scatter(c, &got, rank == 2 ? all : NULL, 1, WEFT_INT32, 2, mode));
+  CHECK(got == one);
+  OK(weft_broadcast(c, &got, 1, WEFT_INT32, 1, mode));
+  CHECK(got == 2);
+
+  int32_t rows[N][N];
+  weft_block dst[N], src[N];
+  for (int peer = 0; peer < N; peer++) {
+    dst[peer] = (weft_block){rows[peer], rank + 1};
+    src[peer] = (weft_block){each, peer + 1};
+  }
+  OK(weft_all_to_all_v(c, dst, src, WEFT_INT32, mode));
+  CHECK(rows[2][rank] == 20 + rank);
+
+  weft_result sending = weft_send(c, &one, 1, WEFT_INT32, (rank + 1) % N, WEFT_START);
+  OK(weft_recv(c, &got, 1, WEFT_INT32, (rank + N - 1) % N, mode));
+  OK(sending);
+  CHECK(got == (rank + N - 1) % N + 1);
+  FAILS(sending, WEFT_ERR_ARGUMENT, "not an open request");
+  if (rank == 0) OK(weft_send(c, NULL, 0, WEFT_INT8, 1, mode));
+  if (rank == 1) OK(weft_recv(c, NULL, 0, WEFT_INT8, 0, mode));
+
+  double x = rank;
+  OK(weft_all_reduce(c, &x, &x, 1, WEFT_FLOAT64, WEFT_AVG, mode));
+  CHECK(x == 1);
+  OK(weft_barrier(c, mode));
+}
+
+static void bad_arguments(weft_comm c) {
+  float x;
+  FAILS(weft_barrier(0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "not an open communicator");
+  FAILS(weft_barrier(c, (weft_mode)-1), WEFT_ERR_ARGUMENT, "mode -1");
+  FAILS(weft_broadcast(c, NULL, 1, WEFT_INT8, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
+  FAILS(weft_broadcast(c, &x, -1, WEFT_INT8, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "negative");
+  FAILS(weft_broadcast(c, &x, 1, (weft_type)12, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_type");
+  FAILS(weft_broadcast(c, &x, 1, WEFT_INT8, N, WEFT_START), WEFT_ERR_FAILED, "root 3");
+  FAILS(weft_all_reduce(c, &x, &x, 1, WEFT_FLOAT32, (weft_op)5, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_op");
+  FAILS(weft_all_to_all_v(c, NULL, NULL, WEFT_INT8, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
+  FAILS(weft_split(c, 0, 0, NULL, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
+  FAILS(weft_shrink(c, NULL, 1, &c, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
+  FAILS(c, WEFT_ERR_ARGUMENT, "not an open request");
+  CHECK(weft_last_error_rank() == -1);
+}
+
+static void *run_rank(void *argument) {
+  int rank = (int)(intptr_t)argument;
+  weft_comm c, part, rest;
+  OK(weft_join(&(weft_config){.rank = rank, .size = N, .store = &store, .settings = settings}, &c, WEFT_BLOCK));
+  CHECK(weft_rank(c) == rank && weft_size(c) == N);
+  bad_arguments(c);
+  transfers(c, rank, WEFT_BLOCK);
+  transfers(c, rank, WEFT_START);
+
+  OK(weft_split(c, rank == 1 ? -1 : 0, -rank, &part, WEFT_START));
+  CHECK(rank == 1 ? part == 0 : weft_rank(part) == (rank == 0));
+  if (part) {
+    int32_t x = 0;
+    FAILS(weft_all_reduce(part, &x, &x, 1, WEFT_INT32, rank ? WEFT_MIN : WEFT_SUM, WEFT_BLOCK), WEFT_ERR_MISMATCH, "AllReduce");
+  }
+  pthread_barrier_wait(&together);
+  if (part) OK(weft_close(part));
+
+  weft_result waiting = rank == 1 ? WEFT_OK : weft_barrier(c, WEFT_START);
+  CHECK(weft_wait(waiting, 0.01) == waiting);
+  pthread_barrier_wait(&together);
+  if (rank == 1) {
+    OK(weft_abort(c, "out of tea"));
+  } else {
+    FAILS(waiting, WEFT_ERR_RANK, "out of tea");
+    CHECK(weft_last_error_rank() == 1);
+    OK(weft_shrink(c, (int[]){1}, 1, &rest, WEFT_BLOCK));
+    CHECK(weft_size(rest) == 2);
+    OK(weft_barrier(rest, WEFT_BLOCK));
+  }
+  pthread_barrier_wait(&together);
+  if (rank == 0) {
+    waiting = weft_barrier(rest, WEFT_START);
+    OK(weft_cancel(waiting));
+    FAILS(waiting, WEFT_ERR_RANK, "cancelled");
+  }
+  pthread_barrier_wait(&together);
+  if (rank != 1) OK(weft_close(rest));
+  OK(weft_close(c));
+  FAILS(weft_close(c), WEFT_ERR_ARGUMENT, "not an open communicator");
+  return NULL;
+}
+
+int main(void) {
+  CHECK(weft_abi_version() == WEFT_ABI_VERSION && !*weft_last_error());
+  weft_comm c;
+  weft_result lonely = weft_join(&(weft_config){.rank = 1, .size = N, .store = &store, .settings = settings}, &c, WEFT_START);
+  OK(weft_cancel(lonely));
+  FAILS(lonely, WEFT_ERR_FAILED, "cancel");
+  FAILS(weft_join(&(weft_config){.size = 1, .settings = (const char *[]){"WEFT_LOG", NULL}}, &c, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NAME=value");
+  FAILS(weft_join(&(weft_config){.size = 2, .store = &(weft_store){0}}, &c, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "set and get");
+  setenv("WEFT_TIMEOUT", "soon", 1); // after the library was loaded; the ranks override it
+  FAILS(weft_join(NULL, &c, WEFT_BLOCK), WEFT_ERR_FAILED, "WEFT_TIMEOUT=\"soon\"");
+
+  pthread_t threads[N];
+  pthread_barrier_init(&together, NULL, N);
+  for (intptr_t rank = 0; rank < N; rank++) pthread_create(&threads[rank], NULL, run_rank, (void *)rank);
+  for (int rank = 0; rank < N; rank++) pthread_join(threads[rank], NULL);
+  CHECK(strstr(weft_last_error(), "soon")); // the other threads' errors were their own
+
+  if (fork() == 0) _exit(weft_join(NULL, &c, WEFT_BLOCK) != WEFT_ERR_FORKED);
+  int status;
+  CHECK(wait(&status) > 0 && status == 0);
+  return 0;
+}

@@ -1,0 +1,129 @@
+// The C interface of weft. docs/c-api.md explains it, with an example.
+//
+// Every function may be called from any thread. Ranks must issue the
+// collectives of one communicator in the same order.
+#ifndef WEFT_H
+#define WEFT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Changes only when a program built with an earlier header would break.
+#define WEFT_ABI_VERSION 1
+int weft_abi_version(void);
+
+// A communicator. Handles are never reused, and 0 is none.
+typedef int64_t weft_comm;
+
+// WEFT_OK, an error below 0, or above 0 a request to pass to weft_wait.
+typedef int64_t weft_result;
+
+enum {
+  WEFT_OK = 0,
+  WEFT_ERR_FAILED = -1,   // anything not listed here
+  WEFT_ERR_ARGUMENT = -2, // a bad handle, pointer, count or enumerator; nothing was sent
+  WEFT_ERR_MISMATCH = -3, // ranks made different calls
+  WEFT_ERR_RANK = -4,     // another rank is at fault: see weft_last_error_rank
+  WEFT_ERR_FORKED = -5,   // this process was forked after the library was loaded
+};
+
+// The text of this thread's last error, valid until its next one.
+const char *weft_last_error(void);
+// The rank at fault if that error was WEFT_ERR_RANK, and otherwise -1.
+int weft_last_error_rank(void);
+
+typedef enum {
+  WEFT_BLOCK, // return when finished
+  WEFT_START, // return a request at once
+} weft_mode;
+
+typedef enum {
+  WEFT_INT8, WEFT_UINT8, WEFT_INT16, WEFT_UINT16,
+  WEFT_INT32, WEFT_UINT32, WEFT_INT64, WEFT_UINT64,
+  WEFT_FLOAT16, WEFT_BFLOAT16, WEFT_FLOAT32, WEFT_FLOAT64,
+} weft_type;
+
+typedef enum { WEFT_SUM, WEFT_PROD, WEFT_MIN, WEFT_MAX, WEFT_AVG } weft_op;
+
+// Waits up to that many seconds, or without limit if they are negative. Returns
+// the request if it is still running. Otherwise it returns the outcome, and
+// the request is used up. Until then, the memory given to the call is weft's.
+// Given WEFT_OK or an error, it returns that.
+weft_result weft_wait(weft_result request, double seconds);
+
+// Makes a request end soon; it must still be waited for. Cancelling a transfer
+// that has not finished breaks its communicator, as weft_abort does.
+weft_result weft_cancel(weft_result request);
+
+// Your runtime's key-value store, through which the ranks find each other. The
+// functions are called one at a time, on weft's threads, only during the join.
+typedef struct {
+  void *user;
+  // Returns 0, or WEFT_STORE_FAILED.
+  int64_t (*set)(void *user, const char *key, const void *value, size_t size);
+  // Returns the value's size and copies it if it fits. For a key that is not
+  // there yet it returns WEFT_STORE_MISSING, without waiting.
+  int64_t (*get)(void *user, const char *key, void *value, size_t capacity);
+} weft_store;
+
+enum { WEFT_STORE_MISSING = -1, WEFT_STORE_FAILED = -2 };
+
+typedef struct {
+  // With a size of 0, rank, size, address and store come from the launcher.
+  int rank, size;
+  // host:port for rank 0 to listen on. Beside a store it may be NULL, and only
+  // shows which network the job is on.
+  const char *address;
+  const weft_store *store;
+  // NULL, or "WEFT_NAME=value" strings ended by NULL. They override the environment.
+  const char *const *settings;
+} weft_config;
+
+// Joins a job. A NULL config is one of all zeros. The config is copied, and
+// *comm is written when the join succeeds.
+weft_result weft_join(const weft_config *config, weft_comm *comm, weft_mode mode);
+// Makes a communicator for each color, with its ranks in the order of key.
+// A negative color gives the handle 0.
+weft_result weft_split(weft_comm comm, int color, int key, weft_comm *part, weft_mode mode);
+// Makes a communicator without the ranks that failed and those listed. It works on a broken one.
+weft_result weft_shrink(weft_comm comm, const int *exclude, size_t count, weft_comm *rest, weft_mode mode);
+// Fails every open and later call, here and on the peers, with this cause.
+weft_result weft_abort(weft_comm comm, const char *cause);
+// Frees a communicator, broken or not. Open requests fail.
+weft_result weft_close(weft_comm comm);
+
+// These return a number from 0, or an error.
+int weft_rank(weft_comm comm);
+int weft_size(weft_comm comm);
+
+// Counts are in elements. Where a buffer has a block for each rank, count is
+// the length of one block. A buffer that only the root needs is ignored elsewhere.
+weft_result weft_all_reduce(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, weft_mode mode);
+weft_result weft_reduce_scatter(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, weft_mode mode);
+weft_result weft_reduce(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, int root, weft_mode mode);
+weft_result weft_all_gather(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_mode mode);
+weft_result weft_all_to_all(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_mode mode);
+weft_result weft_gather(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, int root, weft_mode mode);
+weft_result weft_scatter(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, int root, weft_mode mode);
+weft_result weft_broadcast(weft_comm comm, void *buf, size_t count, weft_type type, int root, weft_mode mode);
+weft_result weft_send(weft_comm comm, const void *buf, size_t count, weft_type type, int peer, weft_mode mode);
+weft_result weft_recv(weft_comm comm, void *buf, size_t count, weft_type type, int peer, weft_mode mode);
+weft_result weft_barrier(weft_comm comm, weft_mode mode);
+
+typedef struct {
+  void *data;
+  size_t count;
+} weft_block;
+
+// dst and src each list a block for every rank. The lists are copied.
+weft_result weft_all_to_all_v(weft_comm comm, const weft_block *dst, const weft_block *src, weft_type type, weft_mode mode);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
