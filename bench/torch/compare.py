@@ -1,0 +1,158 @@
+"""Times weft beside Gloo from Python, on one host.
+
+    pip install ./python && python bench/torch/compare.py
+
+The same processes hold a group of each back end, and time them in alternating rounds. A
+round's time is the slowest rank's mean. The ratio is the median, over the rounds, of Gloo's
+time over weft's. Gloo's time is the better of its default two worker threads and one.
+"""
+
+import argparse
+import multiprocessing
+import multiprocessing.connection
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import weft_torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+Groups = dict[str, dist.ProcessGroup]
+Steps = dict[str, Callable[[], object]]
+
+
+def seconds_per_call(step: Callable[[], object], calls: int) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    each = torch.tensor([(time.perf_counter() - start) / calls], dtype=torch.float64)
+    dist.all_reduce(each, dist.ReduceOp.MAX)
+    return each.item()
+
+
+def compare(title: str, steps: Steps, args: argparse.Namespace, calls: int = 0) -> None:
+    """Prints one row. With calls, every back end takes the same number of steps."""
+    counts, times = {}, {name: list[float]() for name in steps}
+    for name, step in steps.items():
+        seconds_per_call(step, 2)
+        counts[name] = calls or int(args.seconds / seconds_per_call(step, 5)) + 1
+    for _ in range(args.rounds):
+        for name, step in steps.items():
+            times[name].append(seconds_per_call(step, counts[name]))
+    ours = times.pop("weft")
+    theirs = min(times.values(), key=statistics.median)
+    ratio = statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
+    if dist.get_rank() == 0:
+        gloo, weft = (1e6 * statistics.median(t) for t in (theirs, ours))
+        print(f"{title:<40}{gloo:>12.1f}{weft:>12.1f}{ratio:>8.2f}", flush=True)
+
+
+def all_reduce(size: int, groups: Groups, args: argparse.Namespace) -> None:
+    # The timed calls add zeros, since in place anything else would overflow.
+    tensor = torch.zeros(size // 4)
+    steps: Steps = {name: partial(dist.all_reduce, tensor, group=g) for name, g in groups.items()}
+    compare(f"all_reduce, {size} bytes", steps, args)
+    pattern = torch.arange(len(tensor)) % 251
+    for name, step in steps.items():
+        tensor.copy_(pattern + dist.get_rank())
+        step()
+        if not torch.equal(tensor.long(), pattern * args.n + sum(range(args.n))):
+            sys.exit(f"{name} gave a wrong sum of {size} bytes")
+
+
+def ddp(groups: Groups, args: argparse.Namespace, views: bool) -> None:
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad(set_to_none=not views)
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    torch.manual_seed(dist.get_rank())
+    batch, models = torch.randn(args.batch, 1024), {}
+    for name, group in groups.items():
+        torch.manual_seed(0)
+        layers = (m for _ in range(24) for m in (nn.Linear(1024, 1024), nn.LayerNorm(1024)))
+        models[name] = DistributedDataParallel(
+            nn.Sequential(*layers), process_group=group, gradient_as_bucket_view=views
+        )
+    steps: Steps = {
+        name: partial(step, model, torch.optim.SGD(model.parameters(), 0.01))
+        for name, model in models.items()
+    }
+    compare("DDP step, 25 M parameters" + (", bucket views" if views else ""), steps, args, 2)
+    exactly = {"rtol": 0, "atol": 0} if args.n <= 2 else {}  # two addends have only one order
+    torch.testing.assert_close(models["weft"].state_dict(), models["gloo"].state_dict(), **exactly)  # type: ignore[arg-type]
+
+
+def gloo_with_one_thread(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = [dist.ProcessGroupGloo.create_device(interface="lo")]
+    options._threads = 1
+    backend = dist.ProcessGroupGloo(store, rank, size, options)
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return group
+
+
+def run_rank(rank: int, args: argparse.Namespace, path: str) -> None:
+    if args.bind:
+        cpus = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cpus[rank % len(cpus)]})
+    torch.set_num_threads(1)
+    store = dist.FileStore(path, args.n)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=args.n)
+    groups = {name: dist.new_group(backend=name) for name in ("gloo", "weft")}
+    groups["gloo, 1 thread"] = gloo_with_one_thread(dist.PrefixStore("one", store), rank, args.n)
+    for size in args.sizes:
+        all_reduce(size, groups, args)
+    if args.batch:
+        del groups["gloo, 1 thread"]
+        for views in (False, True):
+            ddp(groups, args, views)
+    dist.destroy_process_group()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("-n", type=int, default=2, help="ranks (2)")
+    add("--sizes", type=int, nargs="*", default=[8, 1 << 10, 1 << 16, 1 << 20, 1 << 24])
+    add("--batch", type=int, default=8, help="samples a rank in the DDP step; 0 skips it (8)")
+    add("--rounds", type=int, default=7, help="rounds (7)")
+    add("--seconds", type=float, default=0.1, help="length of a round of all_reduce (0.1)")
+    add("--bind", action="store_true", help="pin each rank to one core")
+    args = parser.parse_args()
+    if min(args.n, args.rounds) < 1 or any(size < 4 or size % 4 for size in args.sizes):
+        parser.error("-n and --rounds must be positive, and sizes positive multiples of 4")
+
+    weft_torch.register()
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["WEFT_SOCKET_IFNAME"] = "lo"
+    print(
+        f"{f'{args.n} ranks, float32':<40}{'Gloo, us':>12}{'weft, us':>12}{'ratio':>8}", flush=True
+    )
+    fork = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+        running = [
+            fork.Process(target=run_rank, args=(rank, args, f"{folder}/store"), daemon=True)
+            for rank in range(args.n)
+        ]
+        for process in running:
+            process.start()
+        while running:
+            multiprocessing.connection.wait([process.sentinel for process in running])
+            if any(process.exitcode for process in running):
+                return 1  # the others are daemons, and end with this process
+            running = [process for process in running if process.exitcode != 0]
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

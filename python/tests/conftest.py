@@ -1,0 +1,76 @@
+import multiprocessing
+import os
+import time
+import traceback
+from datetime import timedelta
+from itertools import count
+
+import pytest
+import torch
+import torch._dynamo  # or each rank that makes an optimizer would import it
+import torch.distributed as dist
+import weft_torch  # noqa: F401
+
+os.environ["WEFT_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.set_num_threads(1)
+
+# Forking saves importing torch in every rank. This process never loads the library.
+FORK = multiprocessing.get_context("fork")
+LIMIT = 120
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    """Runs body(rank) in n processes, and returns what each returned."""
+    jobs = count()
+
+    def run(n, body, backend="weft", env=(), killed=(), timeout=LIMIT):
+        store = f"file://{tmp_path}/store{next(jobs)}"
+
+        def main(rank, pipe):
+            try:
+                os.environ.update(env)
+                if backend:
+                    dist.init_process_group(backend, store, timedelta(seconds=timeout), n, rank)
+                result = body(rank)
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+                pipe.send((result, ""))
+            except BaseException:
+                pipe.send((None, f"rank {rank}: {traceback.format_exc()}"))
+
+        started = []
+        try:
+            for rank in range(n):
+                reader, writer = FORK.Pipe(duplex=False)
+                process = FORK.Process(target=main, args=(rank, writer))
+                process.start()
+                writer.close()
+                started.append((process, reader))
+            deadline, answers = time.monotonic() + LIMIT, []
+            for rank, (process, reader) in enumerate(started):
+                if rank in killed:
+                    answers.append((None, ""))
+                elif reader.poll(max(0, deadline - time.monotonic())):
+                    answers.append(reader.recv())
+                    process.join(LIMIT)
+                    assert process.exitcode == 0
+                else:
+                    answers.append((None, f"rank {rank} hangs\n"))
+        finally:
+            for process, _ in started:
+                process.kill()
+                process.join()
+        if failures := "".join(failure for _, failure in answers):
+            pytest.fail(failures, pytrace=False)
+        return [result for result, _ in answers]
+
+    return run
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    # Counting devices, unlike using one, leaves CUDA usable in forked children.
+    if request.param == "cuda" and not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
+    return request.param
