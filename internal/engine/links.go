@@ -181,13 +181,13 @@ func (d *driver) connected(l *link) error {
 			}
 		}
 	}
-	var setting *transport.SettingError
-	switch {
-	case l.err == nil:
+	if l.err == nil {
 		return nil
+	}
+	switch _, setting := errors.AsType[*transport.SettingError](l.err); {
 	case d.comm.closed.Load():
 		return d.interrupted()
-	case errors.As(l.err, &setting):
+	case setting:
 		return d.comm.giveUp(l.err)
 	default:
 		return d.comm.group.Blame(l.peer, l.err)
