@@ -1,0 +1,97 @@
+package bench_test
+
+import (
+	"bytes"
+	"errors"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/transport"
+	"github.com/weftccl/weft/transport/shm"
+	"github.com/weftccl/weft/transport/socket"
+	"github.com/weftccl/weft/transport/transporttest"
+)
+
+// rawEnd drives one end of a connection by spinning, with no engine above it.
+type rawEnd struct {
+	conn       transport.Conn
+	_          [128]byte // keeps the two ends' requests off each other's cache lines
+	send, recv transport.Request
+	_          [128]byte
+}
+
+func (e *rawEnd) move(send, recv bool) error {
+	if e.send.Done, e.recv.Done = !send, !recv; recv {
+		e.conn.Recv(&e.recv)
+	}
+	if send {
+		e.conn.Send(&e.send)
+	}
+	for !e.send.Done || !e.recv.Done {
+		if _, err := e.conn.Poll(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// rawPatterns each move one message in each direction.
+var rawPatterns = []struct {
+	name  string
+	round func(e *rawEnd, first bool) error
+}{
+	{"pingpong", func(e *rawEnd, first bool) error {
+		if err := e.move(first, !first); err != nil {
+			return err
+		}
+		return e.move(!first, first)
+	}},
+	{"exchange", func(e *rawEnd, _ bool) error { return e.move(true, true) }},
+}
+
+// BenchmarkTransport times a round on a bare connection between two threads.
+// Half a pingpong round is the time of one message.
+func BenchmarkTransport(b *testing.B) {
+	if runtime.GOMAXPROCS(0) < 2 {
+		b.Skip("needs a core for each end")
+	}
+	for _, tr := range []transport.Transport{shm.New(), socket.New(socket.Options{})} {
+		for _, pattern := range rawPatterns {
+			for _, size := range []bytesize.Size{8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20} {
+				b.Run(tr.Name()+"/"+pattern.name+"/"+strings.ReplaceAll(size.String(), " ", ""), func(b *testing.B) {
+					timeRounds(b, tr, int(size), pattern.round)
+				})
+			}
+		}
+	}
+}
+
+func timeRounds(b *testing.B, tr transport.Transport, size int, round func(*rawEnd, bool) error) {
+	if tr.Name() == "shm" && runtime.GOOS != "linux" {
+		b.Skip("needs Linux")
+	}
+	near, far := &rawEnd{}, &rawEnd{}
+	near.conn, far.conn = transporttest.Pair(b, tr, transporttest.Options{})
+	for i, e := range []*rawEnd{near, far} {
+		e.send.Buf = bytes.Repeat([]byte{byte(i), 2, 3, 4, 5, 6, 7}, size/7+1)[:size]
+		e.recv.Buf = bytes.Repeat([]byte{0xFF}, size)
+	}
+	run := func(e *rawEnd) (err error) {
+		for i := 0; i < b.N && err == nil; i++ {
+			err = round(e, e == near)
+		}
+		return err
+	}
+	b.SetBytes(2 * int64(size))
+	b.ReportAllocs()
+	b.ResetTimer()
+	result := make(chan error)
+	go func() { result <- run(far) }()
+	err := errors.Join(run(near), <-result)
+	b.StopTimer()
+	if err != nil || !bytes.Equal(near.recv.Buf, far.send.Buf) || !bytes.Equal(far.recv.Buf, near.send.Buf) {
+		b.Fatalf("the messages differ; error: %v", err)
+	}
+}
