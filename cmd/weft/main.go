@@ -40,6 +40,8 @@ func newRootCommand() *cobra.Command {
 		newBenchCommand(),
 		newTopoCommand(),
 		newPlanCommand(),
+		newDevicesCommand(),
+		newDoctorCommand(),
 		newTraceCommand(),
 	)
 	return root

@@ -6,9 +6,12 @@ import "net/netip"
 type Described struct {
 	Name string
 	Down bool
+
+	// ForContainers supposes that it has no address, unless Ifname is set.
+	ForContainers bool
 }
 
-// ChooseAmong is Choose for another machine. It supposes that every interface
+// ChooseAmong is Choose for another machine. It supposes that an interface
 // has an address, and returns the verdicts in the order given, error or not.
 func ChooseAmong(described []Described, ifname string) ([]Interface, error) {
 	all := make([]Interface, len(described))
@@ -16,6 +19,9 @@ func ChooseAmong(described []Described, ifname string) ([]Interface, error) {
 		all[i] = Interface{
 			Name: d.Name, Index: i, Loopback: d.Name == "lo", up: !d.Down, carrier: true,
 			Addrs: []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0)},
+		}
+		if d.ForContainers && ifname == "" {
+			all[i].Addrs = nil
 		}
 	}
 	_, err := choose(all, Options{Ifname: ifname})

@@ -7,6 +7,7 @@ import (
 	"math"
 	"math/bits"
 	"net"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/reduce"
@@ -49,6 +50,8 @@ type conn struct {
 	read       uint32 // cells
 	flips      uint32
 	costs      routeCosts
+
+	sent, received atomic.Uint64 // bytes
 
 	idlePolls uint32
 	peerGone  bool
@@ -147,6 +150,7 @@ func (c *conn) writeCell() bool {
 	c.wake(wantsCell)
 	if inline || c.sendOffset == len(r.Buf) {
 		c.sends.Pop()
+		c.sent.Add(uint64(len(r.Buf)))
 		c.sendOffset, r.Done = 0, true
 		if !inline && len(r.Buf) < routedFrom {
 			c.warmNextSlot(len(r.Buf))
@@ -240,6 +244,7 @@ func (c *conn) readCell() bool {
 	c.wake(wantsRoom)
 	if c.recvOffset == r.N {
 		c.recvs.Pop()
+		c.received.Add(uint64(r.N))
 		c.recvOffset, r.Done = 0, true
 	}
 	return true
@@ -293,6 +298,10 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 	}
 	c.mine.armed.Store(wants)
 	return append(watch, transport.Watch{FD: c.tether.FD()}), true
+}
+
+func (c *conn) Traffic() []transport.Traffic {
+	return []transport.Traffic{{Device: deviceName, Sent: c.sent.Load(), Received: c.received.Load()}}
 }
 
 // Close need not wait: the peer's mapping keeps what was sent.

@@ -14,6 +14,8 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
+const deviceName = "memfd"
+
 // nominalGBs stands in for the speed of a copy between two cores.
 const nominalGBs = 10
 
@@ -38,7 +40,7 @@ type endpoint struct {
 
 func (*endpoint) Devices() []transport.Device {
 	return []transport.Device{{
-		Name: "memfd", GBs: nominalGBs, Assumed: true, PathGBs: nominalGBs, Near: true,
+		Name: deviceName, GBs: nominalGBs, Assumed: true, PathGBs: nominalGBs, Near: true,
 		Used: true, Reason: "for ranks on this host",
 	}}
 }

@@ -112,9 +112,9 @@ func FuzzLane(f *testing.F) {
 	}
 	f.Add(bytes.Clone(theirs[:6*64]), uint64(0))
 	f.Add([]byte{}, ^uint64(0))
-	fresh := *y.(*conn)
+	b := y.(*conn)
 	f.Fuzz(func(t *testing.T, cells []byte, receipt uint64) {
-		c := fresh
+		c := newConn(b.segment, b.tether, b.slotShift, transport.Link{})
 		clear(theirs)
 		copy(theirs, cells)
 		c.theirs.receipt.Store(receipt)

@@ -67,7 +67,9 @@ func (e *end) send(number, length int) *request {
 
 func (e *end) postSend(r *request) {
 	e.sends = append(e.sends, r)
-	e.Send(&r.Request)
+	if e.Send(&r.Request); r.Done {
+		clear(r.Buf)
+	}
 }
 
 func (e *end) recv(length int) *request {

@@ -1,0 +1,61 @@
+package main
+
+import (
+	"context"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/devices"
+	"github.com/weftccl/weft/internal/topoview"
+)
+
+func newDevicesCommand() *cobra.Command {
+	var xml, root string
+	format := textOrJSON("text")
+	cmd := &cobra.Command{
+		Use:   "devices",
+		Short: "Show which transports and devices a rank would use, and why not the rest",
+		Long: `Show which transports and devices a rank of a multi-host job would use under the
+current settings, best first, and why not the rest.
+
+With --xml or --root it judges the RDMA ports and interfaces described there, and
+looks at nothing on this machine.`,
+		Example: "  weft devices\n  WEFT_IB_HCA=mlx5_1 weft devices --root snapshot --format json",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			list, err := listDevices(cmd.Context(), xml, root)
+			if err != nil {
+				return err
+			}
+			return format.write(cmd.OutOrStdout(), list, list.WriteText)
+		},
+	}
+	cmd.Flags().StringVar(&xml, "xml", "", "read this NCCL or RCCL topology `file`")
+	cmd.Flags().StringVar(&root, "root", "", "read this `folder`, which holds sys/ and proc/")
+	cmd.Flags().Var(&format, "format", "text or json")
+	return cmd
+}
+
+func listDevices(ctx context.Context, xml, root string) (devices.List, error) {
+	var cfg weft.Config
+	if err := cfg.ReadSettings(os.Getenv); err != nil {
+		return nil, err
+	}
+	if xml != "" {
+		g, err := topoview.Load(xml, root, os.Getenv)
+		if err != nil {
+			return nil, err
+		}
+		return devices.FromFile(g, cfg)
+	}
+	if root != "" {
+		snapshot, err := topoview.Snapshot(root)
+		if err != nil {
+			return nil, err
+		}
+		return devices.FromSnapshot(snapshot, cfg)
+	}
+	return devices.OnThisMachine(ctx, cfg)
+}

@@ -1,0 +1,62 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/weftccl/weft/internal/doctor"
+	"github.com/weftccl/weft/internal/testnet"
+)
+
+func TestDoctorNamesTheShapedLink(t *testing.T) {
+	if testing.Short() {
+		t.Skip("measures six links")
+	}
+	// With every link shaped, the figures do not depend on how busy the cores are.
+	net := testnet.New(t, 3)
+	net.Rail("eth0").Shape(200)
+	net.Rail("eth1").Shape(200)
+	net.Hosts[2].Run("tc", "qdisc", "replace", "dev", "eth1", "root", "tbf", "rate", "20mbit", "burst", "16k", "latency", "50ms")
+
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var cmds []*exec.Cmd
+	stdout, stderr := make([]bytes.Buffer, 3), make([]bytes.Buffer, 3)
+	for rank, host := range net.Hosts {
+		cmd := host.Command(self, "doctor", "--format", "json")
+		cmd.Env = append(cmd.Env, "TEST_AS_WEFT=1", "WEFT_TIMEOUT=1m", fmt.Sprint("RANK=", rank), "WORLD_SIZE=3",
+			"MASTER_ADDR="+net.Hosts[0].Addr("eth0"), "MASTER_PORT=29500")
+		cmd.Stdout, cmd.Stderr = &stdout[rank], &stderr[rank]
+		cmds, err = append(cmds, cmd), errors.Join(err, cmd.Start())
+	}
+	for _, cmd := range cmds {
+		err = errors.Join(err, cmd.Wait())
+	}
+	var report doctor.Report
+	if err := errors.Join(err, json.Unmarshal(stdout[0].Bytes(), &report)); err != nil || len(report.Links) != 6 {
+		t.Fatal(err, &stdout[0], &stderr[0], &stderr[1], &stderr[2])
+	}
+	var text strings.Builder
+	if err := report.WriteText(&text); err != nil {
+		t.Fatal(err)
+	}
+	t.Log("\n" + text.String())
+	for _, m := range report.Links {
+		shaped := m.Rail == "socket eth1" && m.Hosts[1] == "host2"
+		if m.Error != "" || m.PredictedGBs != 1.25 || shaped != (m.GBs[1] < 0.005) {
+			t.Errorf("%+v", m)
+		}
+	}
+	if !slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool { return strings.HasPrefix(f.Text, "outlier: eth1 on host2,") }) {
+		t.Error("the outlier is not named")
+	}
+}

@@ -1,0 +1,93 @@
+package devices
+
+import (
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"strings"
+	"testing"
+	"testing/fstest"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/graph"
+)
+
+func settings(t *testing.T, name, value string) weft.Config {
+	t.Helper()
+	cfg := weft.Config{Log: slog.New(slog.DiscardHandler)}
+	if err := cfg.ReadSettings(func(asked string) string { return map[string]string{name: value}[asked] }); err != nil {
+		t.Fatal(err)
+	}
+	return cfg
+}
+
+func used(list List, err error) string {
+	if err != nil {
+		return err.Error()
+	}
+	var names []string
+	for _, r := range list {
+		if r.Used {
+			names = append(names, fmt.Sprintf("%s=%g/%g", r.Label(), r.GBs, r.PathGBs))
+		}
+	}
+	return strings.Join(names, " ")
+}
+
+func TestSettingsApplyToAFile(t *testing.T) {
+	g, err := graph.ReadXML("test", strings.NewReader(`<system version="1"><cpu numaid="0">
+		<pci busid="0000:01:00.0" class="0x020700" link_speed="8 GT/s" link_width="16"><nic>
+			<net name="mlx5_1" dev="0" speed="200000" port="1" guid="0x1"/></nic></pci>
+		<pci busid="0000:02:00.0" class="0x020700" link_speed="16 GT/s" link_width="16"><nic>
+			<net name="mlx5_11" dev="1" speed="100000" port="1" guid="0x2"/></nic></pci>
+		<nic><net name="eth0" dev="2" speed="10000" port="0"/><net name="docker0" dev="3" speed="10000" port="0"/></nic>
+		</cpu></system>`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, c := range [][3]string{
+		{"", "", "mlx5_1:1=25/12 mlx5_11:1=12.5/12.5 eth0=1.25/1.25"},
+		{"NCCL_IB_HCA", "=mlx5_1:1", "mlx5_1:1=25/12 eth0=1.25/1.25"},
+		{"WEFT_IB_DISABLE", "1", "eth0=1.25/1.25"},
+		{"WEFT_TRANSPORT", "socket", "eth0=1.25/1.25"},
+		{"WEFT_SOCKET_IFNAME", "docker", "mlx5_1:1=25/12 mlx5_11:1=12.5/12.5 docker0=1.25/1.25"},
+		{"WEFT_SOCKET_IFNAME", "bond", `WEFT_SOCKET_IFNAME="bond"`},
+		{"WEFT_TRANSPORT", "tcp", `WEFT_TRANSPORT="tcp"`},
+	} {
+		if got := used(FromFile(g, settings(t, c[0], c[1]))); got != c[2] && !strings.HasPrefix(got, c[2]+": ") {
+			t.Errorf("%s=%s: got %s, want %s", c[0], c[1], got, c[2])
+		}
+	}
+}
+
+func TestSnapshotAsJSON(t *testing.T) {
+	tree := fstest.MapFS{}
+	for name, text := range map[string]string{
+		"infiniband/mlx5_0/ports/1/state": "4: ACTIVE", "infiniband/mlx5_0/ports/1/link_layer": "InfiniBand",
+		"infiniband/mlx5_0/ports/1/rate": "800 Gb/sec (4X XDR)", "infiniband/mlx5_1/ports/1/state": "1: DOWN",
+		"net/eth0/speed": "100000", "net/eth0/operstate": "up", "net/eth1/operstate": "down",
+	} {
+		tree["sys/class/"+name] = &fstest.MapFile{Data: []byte(text + "\n")}
+	}
+	list, err := FromSnapshot(tree, settings(t, "", ""))
+	if err != nil {
+		t.Fatal(err)
+	}
+	text, err := json.Marshal(list)
+	var rows []map[string]any
+	if err != nil || json.Unmarshal(text, &rows) != nil || len(rows) != 4 {
+		t.Fatalf("%v: %s", err, text)
+	}
+	for i, want := range []map[string]any{
+		{"transport": "ib", "name": "mlx5_0", "port": 1.0, "gbs": 100.0, "used": true, "gid_index": 0.0, "speed_source": "sysfs rate"},
+		{"name": "mlx5_1", "used": false, "reason": "the port is not active (DOWN)"},
+		{"transport": "socket", "name": "eth0", "gbs": 12.5, "used": true},
+		{"name": "eth1", "used": false, "reason": "down"},
+	} {
+		for key, value := range want {
+			if rows[i][key] != value {
+				t.Errorf("row %d: %s is %v, want %v", i, key, rows[i][key], value)
+			}
+		}
+	}
+}
