@@ -114,8 +114,8 @@ func (p peer) settings(t *table) []contender {
 // crowded means that ranks share cores.
 func (t *table) crowded() bool { return t.Ranks > runtime.NumCPU() }
 
-func allreduceIn(least, most bytesize.Size) func(*cell) bool {
-	return func(c *cell) bool { return c.Collective == "allreduce" && least <= c.Size && c.Size <= most }
+func allreduceIn(from, to bytesize.Size) func(*cell) bool {
+	return func(c *cell) bool { return c.Collective == "allreduce" && from <= c.Size && c.Size <= to }
 }
 
 func othersUpTo(most bytesize.Size) func(*cell) bool {

@@ -87,7 +87,7 @@ func (t *table) detail() [][]string {
 		rows = append(rows, row(family, func(c *cell) string { return number(c.fastest(family)) }))
 	}
 	return slices.DeleteFunc(append(rows,
-		row(limitNames[t.Transport], func(c *cell) string { return number(median(c.Limit)) }),
+		row(limitNames[t.Transport], func(c *cell) string { return number(least(c.Limit)) }),
 		row("best", func(c *cell) string { name, _ := c.best(); return name }),
 		row("ratio", func(c *cell) string { return verdict(c.ratio(), c.Target) }),
 		row("target", func(c *cell) string { return number(c.Target) }),

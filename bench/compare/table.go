@@ -56,7 +56,7 @@ func (c *cell) retire(round int) {
 		}
 	}
 	for name, times := range c.Rivals {
-		if slices.Min(ran(times)) > leader*margins[min(round, len(margins)-1)] {
+		if least(times) > leader*margins[min(round, len(margins)-1)] {
 			c.retired[name] = true
 		}
 	}
@@ -86,6 +86,14 @@ func (c *cell) ratio() float64 {
 
 func ran(times []float64) []float64 {
 	return slices.DeleteFunc(slices.Clone(times), func(t float64) bool { return t == 0 })
+}
+
+// least is of the rounds that were run, and 0 if none was.
+func least(times []float64) float64 {
+	if times = ran(times); len(times) == 0 {
+		return 0
+	}
+	return slices.Min(times)
 }
 
 // median is of the rounds that were run, and 0 if none was.

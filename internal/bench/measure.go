@@ -16,8 +16,11 @@ import (
 
 // The method is that of the peers' programs in bench/compare: change both or neither.
 const (
-	warmupShare = 0.15 // of a loop's time
-	maxCalls    = 1 << 24
+	// A warm-up ends with a loop of this share of a timed one. The first is long:
+	// the kernel takes tens of milliseconds to spread new processes over the cores.
+	firstWarmup, laterWarmup = 1.5, 0.15
+
+	maxCalls = 1 << 24
 )
 
 // run measures a series.
@@ -101,6 +104,10 @@ type meter[T weft.Elem] struct {
 func (m *meter[T]) measure(ctx context.Context) (seconds float64, wrong int64, err error) {
 	// The first call opens connections and faults pages in: discard it. Then
 	// double the loop until it is long enough to size the timed loops by.
+	warmup := laterWarmup
+	if m.numbers.round == 0 {
+		warmup = firstWarmup
+	}
 	m.newInputs()
 	var t timing
 	if _, err := m.time(ctx, 1); err != nil {
@@ -110,7 +117,7 @@ func (m *meter[T]) measure(ctx context.Context) (seconds float64, wrong int64, e
 		if t, err = m.time(ctx, calls); err != nil {
 			return 0, 0, err
 		}
-		if t.elapsed*float64(calls) >= warmupShare*m.o.LoopTime.Seconds() || calls >= maxCalls {
+		if t.elapsed*float64(calls) >= warmup*m.o.LoopTime.Seconds() || calls >= maxCalls {
 			break
 		}
 	}

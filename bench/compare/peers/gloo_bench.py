@@ -25,7 +25,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import torch
 import torch.distributed as dist
 
-WARMUP_SHARE = 0.15
+FIRST_WARMUP, LATER_WARMUP = 1.5, 0.15  # of a loop's time
 MAX_CALLS = 1 << 24
 PERIOD = 251
 
@@ -88,7 +88,7 @@ def time_calls(call: Callable[[], object], calls: int) -> float:
     return float(each.item())
 
 
-def measure(name: str, size: int, loop_seconds: float, loops: int) -> float:
+def measure(name: str, size: int, warmup: float, loop_seconds: float, loops: int) -> float:
     ranks = dist.get_world_size()
     blocks = ranks if name in ("allgather", "reducescatter", "alltoall") else 1
     base = pattern(max(size // 4 // blocks, 1))
@@ -102,7 +102,7 @@ def measure(name: str, size: int, loop_seconds: float, loops: int) -> float:
             sys.exit(f"rank {dist.get_rank()}: wrong result: {name}")
 
     calls = 1
-    while (each := time_calls(call, calls)) * calls < WARMUP_SHARE * loop_seconds:
+    while (each := time_calls(call, calls)) * calls < warmup * loop_seconds:
         calls *= 2
     seconds = []
     for _ in range(loops):
@@ -117,9 +117,10 @@ def run_rank(rank: int, ranks: int, store: str) -> None:
         os.sched_setaffinity(0, {cpus[rank % len(cpus)]})
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=ranks, rank=rank)
-    for cell in sys.argv[4:]:
+    for i, cell in enumerate(sys.argv[4:]):
         name, size = cell.split(":")
-        seconds = measure(name, int(size), float(sys.argv[2]), int(sys.argv[3]))
+        warmup = LATER_WARMUP if i else FIRST_WARMUP
+        seconds = measure(name, int(size), warmup, float(sys.argv[2]), int(sys.argv[3]))
         if rank == 0:
             print(f"{seconds * 1e6:.4f}", flush=True)
     dist.destroy_process_group()

@@ -15,7 +15,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define WARMUP_SHARE 0.15
+#define FIRST_WARMUP 1.5 /* of a loop's time */
+#define LATER_WARMUP 0.15
 #define MAX_CALLS (1L << 24)
 #define MAX_LOOPS 1000
 #define PERIOD 1021
@@ -153,12 +154,13 @@ static int by_value(const void *a, const void *b) {
 static double measure(struct cell c, double loop_seconds, int loops) {
     /* The first call opens connections and faults pages in: discard it. Then
      * double the loop until it is long enough to size the timed loops by. */
+    double warmup = generation ? LATER_WARMUP : FIRST_WARMUP;
     new_inputs(c);
     time_calls(c, 1);
     double each, seconds[MAX_LOOPS];
     for (long calls = 1;; calls *= 2) {
         each = time_calls(c, calls);
-        if (each * (double)calls >= WARMUP_SHARE * loop_seconds || calls >= MAX_CALLS)
+        if (each * (double)calls >= warmup * loop_seconds || calls >= MAX_CALLS)
             break;
     }
     for (int i = 0; i < loops; i++) {
