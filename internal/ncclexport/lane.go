@@ -12,7 +12,7 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-var (
+const (
 	// spin is how long a lane looks for more work before it parks.
 	spin = 30 * time.Microsecond
 
@@ -138,19 +138,18 @@ func (l *lane) retire() (moved bool) {
 func (l *lane) park() error {
 	l.sleeper.asleep.Store(1)
 	defer l.sleeper.asleep.Store(0)
-	armed := true
+	limit := time.Hour
+	l.watches = append(l.watches[:0], transport.Watch{FD: l.sleeper.bell})
 	if l.head != l.tail {
-		l.watches, armed = l.link.conn.Arm(l.watches[:0])
-		armed = armed && l.sleeper.watch(l.watches)
+		var armed bool
+		if l.watches, armed = l.link.conn.Arm(l.watches); !armed {
+			limit = nap
+		}
 	}
 	if moved, err := l.step(); moved || err != nil || l.stopping.Load() {
 		return err
 	}
-	if armed {
-		l.sleeper.sleep()
-	} else {
-		time.Sleep(nap)
-	}
+	l.sleeper.sleep(l.watches, limit)
 	return nil
 }
 

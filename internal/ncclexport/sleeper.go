@@ -5,53 +5,34 @@ package ncclexport
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"os"
 	"sync/atomic"
-	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/park"
 	"github.com/weftccl/weft/transport"
 )
 
 // A sleeper parks one goroutine until its bell rings or a descriptor is ready.
-// It parks in Go's poller, so a thousand idle connections hold no thread.
+// The bell is an eventfd, so that C can ring it too.
 type sleeper struct {
 	asleep *atomic.Uint32 // lets those with work skip the bell
 	bell   int
-	epoll  *os.File
-	fd     int
-	raw    syscall.RawConn
-	woken  func(fd uintptr) bool
-	events [8]unix.EpollEvent
+	parker *park.Parker
 }
 
 func newSleeper(asleep *atomic.Uint32) (*sleeper, error) {
 	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
-		return nil, fmt.Errorf("eventfd: %w", err)
+		return nil, os.NewSyscallError("eventfd", err)
 	}
-	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	parker, err := park.New()
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("epoll_create: %w", err), unix.Close(bell))
+		return nil, errors.Join(err, unix.Close(bell))
 	}
-	// Edge-triggered, each ring is one event, and the count is never read.
-	err = errors.Join(unix.SetNonblock(fd, true),
-		unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, bell, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET}))
-	s := &sleeper{asleep: asleep, bell: bell, fd: fd, epoll: os.NewFile(uintptr(fd), "epoll")}
-	s.woken = func(uintptr) bool {
-		n, _ := unix.EpollWait(fd, s.events[:], 0)
-		return n != 0
-	}
-	if err == nil {
-		s.raw, err = s.epoll.SyscallConn()
-	}
-	if err != nil {
-		s.close()
-		return nil, fmt.Errorf("epoll: %w", err)
-	}
-	return s, nil
+	return &sleeper{asleep, bell, parker}, nil
 }
 
 // ring follows the handing over of work.
@@ -63,24 +44,14 @@ func (s *sleeper) ring() {
 	}
 }
 
-// watch adds descriptors for the next sleep, and reports whether it could.
-func (s *sleeper) watch(watches []transport.Watch) bool {
-	for _, w := range watches {
-		s.events[0] = unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT}
-		if w.Write {
-			s.events[0].Events |= unix.EPOLLOUT
-		}
-		if unix.EpollCtl(s.fd, unix.EPOLL_CTL_MOD, w.FD, &s.events[0]) != nil &&
-			unix.EpollCtl(s.fd, unix.EPOLL_CTL_ADD, w.FD, &s.events[0]) != nil {
-			return false
-		}
-	}
-	return true
+// sleep needs the bell among the watches.
+func (s *sleeper) sleep(watches []transport.Watch, limit time.Duration) {
+	s.parker.Sleep(watches, limit)
+	var count [8]byte
+	_, _ = unix.Read(s.bell, count[:]) // fails if it has not rung
 }
 
-func (s *sleeper) sleep() { _ = s.raw.Read(s.woken) } // fails only after close
-
 func (s *sleeper) close() {
-	_ = s.epoll.Close()
+	_ = s.parker.Close()
 	_ = unix.Close(s.bell)
 }

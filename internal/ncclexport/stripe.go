@@ -6,7 +6,7 @@ package ncclexport
 const MaxStreams = 16
 
 // minPiece is the least that pays for waking another goroutine.
-var minPiece = 256 << 10
+const minPiece = 256 << 10
 
 // pieceAlign keeps NCCL's 128-byte lines whole: under its LL protocols the GPU
 // reads a buffer while it fills.
