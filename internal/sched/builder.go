@@ -87,9 +87,7 @@ func (b *builder) combine(to, out Ref, over span, from ...Ref) {
 	for i := range from {
 		from[i].Weight = max(from[i].Weight, 1)
 	}
-	if b.plan.Collective != Barrier {
-		b.add(Step{Action: action, To: to, Out: out, From: from}, over)
-	}
+	b.add(Step{Action: action, To: to, Out: out, From: from}, over)
 }
 
 // copy stores what will be read again.
@@ -112,6 +110,11 @@ func (b *builder) finish() *Schedule {
 	slices.SortStableFunc(b.steps, func(x, y Step) int { return cmp.Compare(x.Lag, y.Lag) })
 	s := &Schedule{Scratch: b.blocks, Frames: 1}
 	s.Steps, s.Requests = b.withAwaits()
+	if b.plan.Collective == Barrier {
+		// There is nothing to compute, but these steps made each send wait for the
+		// receives before it.
+		s.Steps = slices.DeleteFunc(s.Steps, func(step Step) bool { return step.Action == Copy || step.Action == Combine })
+	}
 	if len(s.Steps) == 0 {
 		return s
 	}
