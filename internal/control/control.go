@@ -52,9 +52,14 @@ type Config struct {
 	Facts func(loopback bool) ([]byte, error)
 
 	Log *slog.Logger
+}
 
-	// Network, if set, replaces TCP, and with it Ifname and PortRange.
-	Network mesh.Network
+type networkKey struct{}
+
+// WithNetwork makes a Join use network in place of TCP. It travels in the context
+// so that a test can reach it through the public API.
+func WithNetwork(ctx context.Context, network mesh.Network) context.Context {
+	return context.WithValue(ctx, networkKey{}, network)
 }
 
 // Engine is what a group needs from the code that runs its calls. No method may
@@ -66,7 +71,7 @@ type Engine interface {
 	Call(seq uint64) (text string, ok bool)
 
 	// Progress returns how many collectives have been started, and which ranks
-	// a stalled call waits on.
+	// a stalled one waits on.
 	Progress() (started uint64, waitingOn []int)
 
 	// Incoming says that peer has written to a stream not yet opened here.
@@ -81,12 +86,20 @@ func Join(ctx context.Context, cfg Config) (*Group, error) {
 	if err := cfg.complete(); err != nil {
 		return nil, err
 	}
+	ports, err := netif.ParsePortRange(cfg.PortRange)
+	if err != nil {
+		return nil, err
+	}
 	if cfg.Size == 1 {
 		return joinAlone(cfg)
 	}
+	network, ok := ctx.Value(networkKey{}).(mesh.Network)
+	if !ok {
+		network = mesh.TCP{Ifname: cfg.Ifname, Ports: ports}
+	}
 	meeting, err := rendezvous.Meet(ctx, rendezvous.Config{
 		Rank: cfg.Rank, Size: cfg.Size, Addr: cfg.Addr, Store: cfg.Store, Token: cfg.Token, Host: cfg.Host,
-		Settings: cfg.Settings, Facts: cfg.Facts, Network: cfg.Network,
+		Settings: cfg.Settings, Facts: cfg.Facts, Network: network,
 		Timeout: cfg.Timeout, PeerTimeout: cfg.PeerTimeout, Log: cfg.Log,
 	})
 	if f, ok := err.(*rendezvous.Failure); ok && f.Rank >= 0 { //nolint:errorlint // a wrapped one keeps its wrapper
@@ -140,9 +153,5 @@ func (c *Config) complete() error {
 	if c.Facts == nil {
 		c.Facts = func(bool) ([]byte, error) { return nil, nil }
 	}
-	ports, err := netif.ParsePortRange(c.PortRange)
-	if c.Network == nil {
-		c.Network = mesh.TCP{Ifname: c.Ifname, Ports: ports}
-	}
-	return err
+	return nil
 }

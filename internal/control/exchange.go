@@ -26,7 +26,6 @@ const (
 // rank and its bytes; a list of them is their concatenation.
 type exchange struct {
 	running  bool
-	awaited  []int
 	gathered map[int][]byte // by child
 	result   []byte
 	answered bool // the parent has sent the result, or given up
@@ -62,7 +61,7 @@ func (g *Group) Exchange(ctx context.Context, note []byte) (map[int][]byte, erro
 	x.running = true
 	children := overlay.Children(g.rank, g.size)
 	result, err := g.gatherAndWait(ctx, note, children)
-	x.running, x.awaited, x.result, x.answered, x.finished = false, nil, nil, false, false
+	x.running, x.result, x.answered, x.finished = false, nil, false, false
 
 	if !g.closed {
 		msg := append(g.message(kindResult).Bool(err == nil), result...)
@@ -91,7 +90,6 @@ func (g *Group) gatherAndWait(ctx context.Context, note []byte, children []int) 
 	ticker := time.NewTicker(stallPeriod)
 	defer ticker.Stop()
 	wait := func(peers []int) {
-		x.awaited = peers
 		if ctx.Err() != nil {
 			g.fail(g.rankError(g.rank, context.Cause(ctx)), false)
 		} else if g.sleep(ctx.Done(), ticker.C) {

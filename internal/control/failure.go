@@ -47,7 +47,7 @@ func (g *Group) end(err error) (first bool) {
 // fail ends the group and floods the reason. With dead, the rank at fault is
 // known to have died, which concerns the receivers' other groups too.
 func (g *Group) fail(err error, dead bool) {
-	if g.Err() != nil {
+	if g.Err() != nil || g.failure != nil {
 		return
 	}
 	var failure wire.Message
@@ -62,12 +62,13 @@ func (g *Group) fail(err error, dead bool) {
 		err = e
 		failure = failure.Bool(false).Int(e.Rank).Bool(dead).Text(clip(fmt.Sprint(e.Cause)))
 	}
-	g.end(err)
+	// The neighbours hear first, since the caller may exit on seeing the error.
 	g.failure = failure
-	g.job.cfg.Log.Debug("the communicator has failed", "err", err)
 	for _, peer := range g.neighbours {
 		g.sendFailure(peer)
 	}
+	g.end(err)
+	g.job.cfg.Log.Debug("the communicator has failed", "err", err)
 	g.tell(Engine.Broken)
 }
 

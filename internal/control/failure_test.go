@@ -53,7 +53,7 @@ func TestAbortCarriesItsCause(t *testing.T) {
 		cause := errors.New("the loss is NaN")
 		each(20, func(rank int) {
 			var err error
-			if c.groups[rank], err = Join(c.Context(), c.config(rank)); err != nil {
+			if c.groups[rank], err = c.joinFrom(c.Context(), rank, c.config(rank)); err != nil {
 				c.Errorf("an abort after Join failed it on rank %d: %v", rank, err)
 			} else if rank == 1 {
 				c.groups[rank].Abort(cause)
@@ -234,6 +234,17 @@ func TestLateRanksAreWarnedOfAndThenNamed(t *testing.T) {
 		if n := strings.Count(c.log.String(), `"AllReduce is waiting: not yet reached by ranks 22, 23" rank=0 `); n != 4 {
 			c.Errorf("rank 0 warned %d times:\n%s", n, c.log.String())
 		}
+	})
+}
+
+func TestTimeoutFollowsAChainOfReceives(t *testing.T) {
+	simulate(t, 6, func(c *cluster) {
+		c.join(nil)
+		each(5, func(rank int) {
+			time.Sleep(time.Duration(rank) * 5 * time.Second)
+			c.stall(c.Context(), rank, 0, rank+1)
+		})
+		c.wantBlame(c.groups, 5, "late", "Recv")
 	})
 }
 

@@ -100,9 +100,13 @@ func each(n int, f func(rank int)) {
 func (c *cluster) config(rank int) Config {
 	return Config{
 		Rank: rank, Size: len(c.hosts), Addr: netip.AddrPortFrom(memnet.Addr(0, 0), 29500).String(),
-		Host: fmt.Sprint("host", rank), Network: c.hosts[rank], Timeout: time.Minute, PeerTimeout: testPeerTimeout,
+		Host: fmt.Sprint("host", rank), Timeout: time.Minute, PeerTimeout: testPeerTimeout,
 		Log: slog.New(slog.NewTextHandler(&c.log, nil)).With("rank", rank),
 	}
+}
+
+func (c *cluster) joinFrom(ctx context.Context, host int, cfg Config) (*Group, error) {
+	return Join(WithNetwork(ctx, c.hosts[host]), cfg)
 }
 
 // tryJoin joins the ranks, but for those whose edit sets Size to 0.
@@ -114,7 +118,7 @@ func (c *cluster) tryJoin(edit func(*Config)) []error {
 			edit(&cfg)
 		}
 		if cfg.Size > 0 {
-			c.groups[rank], errs[rank] = Join(c.Context(), cfg)
+			c.groups[rank], errs[rank] = c.joinFrom(c.Context(), rank, cfg)
 		}
 	})
 	return errs
@@ -192,9 +196,10 @@ func (c *cluster) wantWorking(groups []*Group) {
 // stall has a rank wait on peers, as an engine would, until its group fails or ctx ends.
 func (c *cluster) stall(ctx context.Context, rank int, seq uint64, peers ...int) {
 	e, g := c.engines[rank], c.groups[rank]
-	e.set(func() { e.waitingOn = peers })
 	call, ok := e.Call(seq)
-	if !ok {
+	if ok {
+		e.set(func() { e.waitingOn = peers })
+	} else {
 		call = "Recv"
 	}
 	for began := time.Now(); ; {

@@ -106,7 +106,7 @@ func TestJoinCanBeCancelledAtAnyMoment(t *testing.T) {
 			each(6, func(rank int) {
 				time.Sleep(time.Duration(5-rank) * 5 * time.Millisecond)
 				var err error
-				if c.groups[rank], err = Join(ctx, c.config(rank)); err != nil && !errors.Is(err, context.Canceled) {
+				if c.groups[rank], err = c.joinFrom(ctx, rank, c.config(rank)); err != nil && !errors.Is(err, context.Canceled) {
 					c.Errorf("rank %d: %v", rank, err)
 				}
 			})
@@ -142,7 +142,7 @@ func TestRestartedRankTakesItsSeatBack(t *testing.T) {
 			case 1:
 				first := *cfg
 				first.Timeout = time.Second
-				_, err := Join(c.Context(), first)
+				_, err := c.joinFrom(c.Context(), 1, first)
 				c.wantText(err, "missing rank 2")
 			case 2:
 				time.Sleep(5 * time.Second)
@@ -158,7 +158,7 @@ func TestWrongTokenIsTurnedAway(t *testing.T) {
 			if cfg.Token = "the secret"; cfg.Rank == 1 {
 				stranger := *cfg
 				stranger.Token = "a guess"
-				_, err := Join(c.Context(), stranger)
+				_, err := c.joinFrom(c.Context(), 1, stranger)
 				c.wantText(err, "WEFT_TOKEN")
 			}
 		})

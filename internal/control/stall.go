@@ -57,8 +57,9 @@ type inquiry struct {
 	seq  uint64 // the latest collective to stall
 	late map[int]sighting
 
-	reminders [2]reminder // for other waits, and for collectives
-	chased    time.Time   // when this rank last passed a chase on
+	awaited   map[int]time.Time // when a wait outside the collectives last named each peer
+	reminders [2]reminder       // for other waits, and for collectives
+	chased    time.Time         // when this rank last passed a chase on
 }
 
 type reminder struct {
@@ -150,11 +151,15 @@ func (g *Group) checkDepartures(s Stall) (failed bool) {
 func (g *Group) askAround(s Stall) {
 	q := &g.inquiry
 	if q.asked == nil {
-		q.asked = map[int]time.Time{}
+		q.asked, q.awaited = map[int]time.Time{}, map[int]time.Time{}
 	}
 	peers := s.Peers[:min(len(s.Peers), maxAsked)]
 	if s.Seq != 0 {
 		peers = slices.Concat(peers, g.neighbours)
+	} else {
+		for _, peer := range peers {
+			q.awaited[peer] = time.Now()
+		}
 	}
 	period := min(s.Waited/4, 1500*time.Millisecond)
 	for _, peer := range peers {
@@ -227,7 +232,10 @@ func (g *Group) receiveChase(r *wire.Reader) {
 		}
 		g.job.mu.Lock()
 		defer g.job.mu.Unlock()
-		waitingOn = slices.Concat(waitingOn, g.exchange.awaited)
+		if len(waitingOn) == 0 {
+			maps.DeleteFunc(g.inquiry.awaited, func(_ int, when time.Time) bool { return time.Since(when) > 2*stallPeriod })
+			waitingOn = slices.Sorted(maps.Keys(g.inquiry.awaited))
+		}
 		switch {
 		case len(waitingOn) > 0:
 			g.chase(waitingOn, seq, cause)

@@ -119,8 +119,11 @@ func (l *link) kick() {
 	case conn == nil:
 		l.dial(0)
 	case l.writer != conn && l.writable():
-		l.writer = conn
-		l.node.spawn(func() { l.write(conn) })
+		// Writing here and now gets a failure out even if the process exits next.
+		if rest := writeNow(conn, l.takeFrames()); len(rest) > 0 {
+			l.writer = conn
+			l.node.spawn(func() { l.write(conn, rest) })
+		}
 	}
 }
 
@@ -130,22 +133,19 @@ func (l *link) writable() bool {
 
 // write runs only while there is something to write. It leaves errors to the
 // reader, which may have a goodbye still to read.
-func (l *link) write(conn net.Conn) {
-	for {
-		l.mu.Lock()
-		if l.conn != conn || !l.writable() {
-			if l.writer == conn {
-				l.writer = nil
-			}
-			l.mu.Unlock()
-			return
-		}
-		frames := l.takeFrames()
-		l.mu.Unlock()
+func (l *link) write(conn net.Conn, frames []byte) {
+	for frames != nil {
 		if _, err := conn.Write(frames); err != nil {
 			_ = conn.SetReadDeadline(time.Now().Add(headStart))
 			return
 		}
+		l.mu.Lock()
+		if frames = nil; l.conn == conn && l.writable() {
+			frames = l.takeFrames()
+		} else if l.writer == conn {
+			l.writer = nil
+		}
+		l.mu.Unlock()
 	}
 }
 

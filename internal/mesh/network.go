@@ -109,6 +109,22 @@ func hangUp(conn net.Conn) {
 	_ = conn.Close()
 }
 
+// writeNow writes what a socket takes without waiting, and returns the rest.
+func writeNow(conn net.Conn, b []byte) []byte {
+	tcp, ok := conn.(*net.TCPConn)
+	if !ok {
+		return b
+	}
+	if raw, err := tcp.SyscallConn(); err == nil {
+		_ = raw.Write(func(fd uintptr) bool {
+			n, _ := syscall.Write(int(fd), b)
+			b = b[max(n, 0):]
+			return true
+		})
+	}
+	return b
+}
+
 // AddrOf converts a TCP address.
 func AddrOf(addr net.Addr) netip.AddrPort {
 	tcp, _ := addr.(*net.TCPAddr)
