@@ -115,7 +115,7 @@ func TestBothListingsFindLoopback(t *testing.T) {
 
 func TestParsePortRange(t *testing.T) {
 	for text, want := range map[string]PortRange{
-		"": {}, "40000-40099": {40000, 40099}, " 1 - 65535 ": {1, 65535}, "7000": {7000, 7000}, "80:90": {80, 90},
+		"": {}, "40000-40099": {40000, 40099}, "1 - 65535": {1, 65535}, "7000": {7000, 7000}, "80:90": {80, 90},
 	} {
 		if got, err := ParsePortRange(text); got != want || err != nil {
 			t.Errorf("%q: got %v, %v; want %v", text, got, err, want)

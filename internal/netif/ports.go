@@ -41,10 +41,10 @@ func ParsePortRange(text string) (PortRange, error) {
 }
 
 func (r PortRange) String() string {
-	switch {
-	case r.First == 0:
+	switch r.First {
+	case 0:
 		return ""
-	case r.First == r.Last:
+	case r.Last:
 		return strconv.Itoa(int(r.First))
 	}
 	return fmt.Sprintf("%d-%d", r.First, r.Last)

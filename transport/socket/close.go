@@ -43,7 +43,7 @@ func (c *conn) abandon() bool {
 	}
 	t := &c.tx
 	s := c.session
-	midway := s != nil && (t.dealt > t.settled || slices.ContainsFunc(s.lanes, func(l *lane) bool { return l.in.handed }))
+	midway := s != nil && t.dealt > t.settled
 	c.closing = true
 	c.rx.posted, t.waiting = transport.Queue{}, transport.Queue{}
 	t.log.truncate(int(t.settled - t.first))

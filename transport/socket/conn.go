@@ -17,14 +17,14 @@ import (
 const sweepEvery = 64
 
 type conn struct {
-	e      *endpoint
-	id     linkID
-	key    auth.Key
-	name   string // the peer's
-	dials  bool   // this end makes the sessions
-	remote offer
-	paths  []*path
-	meters []meter // one for each of the endpoint's NICs
+	e          *endpoint
+	id, peerID linkID
+	key        auth.Key
+	name       string // the peer's
+	dials      bool   // this end makes the sessions
+	remote     offer
+	paths      []*path
+	meters     []meter // one for each of the endpoint's NICs
 
 	life       context.Context
 	stop       context.CancelFunc
@@ -136,9 +136,6 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 	start := len(watch)
 	watch = append(watch, transport.Watch{FD: s.notes.fd, Write: len(s.notes.out) > 0})
 	for _, l := range s.lanes {
-		if l.out.handed || l.in.handed {
-			return watch[:start], false
-		}
 		reads := c.rx.posted.Front() != nil && (!l.in.parsed || l.in.seq == c.rx.seq)
 		writes := l.out.queue.len > 0
 		if writes && !reads && readable(l.fd) {

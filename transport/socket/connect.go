@@ -11,7 +11,7 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// linkID tells a listener which connection a stream is for.
+// linkID tells a listener which end of which connection a stream is for.
 type linkID [16]byte
 
 // Connect swaps offers. The First end then dials, and tells the other how it went.
@@ -47,9 +47,13 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 }
 
 func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
-	id := auth.Derive(link.Key, "socket link")
+	id, peerID := auth.Derive(link.Key, "socket dialler"), auth.Derive(link.Key, "socket listener")
+	if !link.First {
+		id, peerID = peerID, id
+	}
 	c := &conn{
-		e: e, id: linkID(id[:]), key: auth.Derive(link.Key, "socket stream"), name: link.Peer, dials: link.First,
+		e: e, id: linkID(id[:]), peerID: linkID(peerID[:]), key: auth.Derive(link.Key, "socket stream"),
+		name: link.Peer, dials: link.First,
 		remote: theirs, paths: findPaths(mine.NICs, theirs.NICs, kernelRoutes{}),
 		meters: make([]meter, len(e.nics)), wake: make(chan struct{}, 1),
 	}

@@ -208,7 +208,7 @@ func (c *conn) dial(dialing, proving context.Context, h hop) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := auth.Prove(proving, conn, c.key, c.id[:]); err != nil {
+	if err := auth.Prove(proving, conn, c.key, c.peerID[:]); err != nil {
 		_ = conn.Close()
 		return nil, fmt.Errorf("%w with %s: %w", errHandshake, h.to, err)
 	}

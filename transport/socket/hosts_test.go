@@ -197,7 +197,7 @@ func TestLeavesALostRailAndTakesItBack(t *testing.T) {
 		low, high float64 // eth0's share while all is well
 	}{
 		"silent":          {part{}, false, 0.3, 0.7},
-		"no carrier":      {part{Options: Options{Streams: 2, Workers: true}}, true, 0.3, 0.7},
+		"no carrier":      {part{Options: Options{Streams: 2}}, true, 0.3, 0.7},
 		"short messages":  {part{Size: 2000}, false, 0.9, 1},
 		"with a stand-by": {part{Near: near}, true, 0.99, 1},
 	} {

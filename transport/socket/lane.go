@@ -28,7 +28,6 @@ type piece struct {
 type outgoing struct {
 	queue ring[piece]
 	begun bool // the first piece is in head and body
-	deputy
 
 	head, body []byte // what is left to write
 	pipe       *pipe  // set while the body's pages are being lent
@@ -43,6 +42,7 @@ func (o *outgoing) begin(h *header, body []byte) {
 	}
 }
 
+// step writes what it can of the piece without waiting.
 func (o *outgoing) step(fd int) (done, moved bool, err error) {
 	body := o.body[:min(len(o.body), callLimit)]
 	if o.pipe != nil {
@@ -65,7 +65,6 @@ type incoming struct {
 	header
 	parsed bool // header is the next piece's
 	begun  bool // body and skip say where that piece goes
-	deputy
 
 	body []byte // what is left to fill
 	skip int    // what is left of a message that does not fit
@@ -96,6 +95,7 @@ func (in *incoming) begin(body []byte, skip int) {
 	in.begun, in.body, in.skip = true, body[copied:], skip-skipped
 }
 
+// step reads what it can of the piece without waiting.
 func (in *incoming) step(fd int) (done, moved bool, err error) {
 	var n int
 	switch {

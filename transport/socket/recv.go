@@ -74,12 +74,8 @@ func (c *conn) readLane(s *session, l *lane, r *transport.Request) (moved bool, 
 		} else {
 			in.begin(nil, int(in.length))
 		}
-		if s.workers && len(in.body) >= workMin {
-			in.hand(s, l.fd, in, false)
-			return true, nil
-		}
 	}
-	done, read, err := in.advance(l.fd, in)
+	done, read, err := in.step(l.fd)
 	if !done {
 		return moved || read, err
 	}

@@ -5,6 +5,9 @@ import "github.com/weftccl/weft/transport"
 const (
 	maxLog = 4096 // segments that are not yet acknowledged
 
+	// laneSpan is about how much of a full segment each lane carries.
+	laneSpan = maxSpan / maxLanes
+
 	// dealAhead bounds how far one lane runs ahead of another, so that new
 	// shares take effect soon.
 	dealAhead = 4
@@ -175,7 +178,7 @@ func (c *conn) admit(s *session) error {
 				break // it must not come to depend on its own Recv
 			}
 		}
-		g.data = r.Buf[t.cut:min(t.cut+s.span, len(r.Buf))]
+		g.data = r.Buf[t.cut:min(t.cut+laneSpan*len(s.lanes), len(r.Buf))]
 		if t.cut += len(g.data); t.cut == len(r.Buf) {
 			g.request, t.cut = t.waiting.Pop(), 0
 		}
@@ -254,12 +257,8 @@ func (c *conn) writeLane(s *session, l *lane) (moved bool, err error) {
 			}
 		}
 		out.begin(&h, g.data[p.offset:][:p.length])
-		if s.workers && p.length >= workMin {
-			out.hand(s, l.fd, out, true)
-			return true, nil
-		}
 	}
-	done, moved, err := out.advance(l.fd, out)
+	done, moved, err := out.step(l.fd)
 	if done {
 		l.rail.meter.sent.Add(uint64(p.length))
 		out.end()

@@ -3,15 +3,6 @@ package socket
 import (
 	"net"
 	"slices"
-	"sync"
-	"sync/atomic"
-)
-
-// A segment gives each lane about this much. Workers get more, since they all
-// wait for the slowest at the end of each segment.
-const (
-	laneSpan   = 1 << 20
-	workerSpan = 4 << 20
 )
 
 // session is the sockets that carry a connection until one of them fails.
@@ -20,17 +11,12 @@ type session struct {
 	lanes []*lane
 	rails []*rail
 
-	local   bool // both ends are in one network stack
-	workers bool
-	span    int // the longest segment to make
+	local bool // both ends are in one network stack
 
 	queued  int // pieces on all the lanes
 	turn    int
 	balance balancer
 	watched bool // Arm has given out its descriptors
-
-	ended   atomic.Bool
-	working sync.WaitGroup
 }
 
 // route names a rail by its NIC at each end, as positions in the two offers.
@@ -65,7 +51,7 @@ func closeStreams(streams []stream) {
 func (c *conn) newSession(streams []stream) (*session, error) {
 	defer closeStreams(streams)
 	here, there := addrOf(streams[0].LocalAddr()).Addr(), addrOf(streams[0].RemoteAddr()).Addr()
-	s := &session{local: here == there || here.IsLoopback(), workers: c.e.opts.Workers}
+	s := &session{local: here == there || here.IsLoopback()}
 	for i, st := range streams {
 		fd, err := detach(st.Conn)
 		if err != nil {
@@ -83,11 +69,6 @@ func (c *conn) newSession(streams []stream) (*session, error) {
 	}
 	c.label(s.rails)
 	s.balance = newBalancer(s.rails)
-	s.span = laneSpan
-	if s.workers {
-		s.span = workerSpan
-	}
-	s.span = min(maxSpan, s.span*len(s.lanes))
 	return s, nil
 }
 
@@ -128,24 +109,15 @@ func (s *session) fds() []int {
 	return fds
 }
 
-// abort resets the streams, which tells the peer and wakes whoever sleeps on
-// them here, and takes the buffers back from the workers.
+// abort resets the streams, which tells the peer and wakes whoever sleeps on them here.
 func (s *session) abort() {
 	for _, fd := range s.fds() {
 		reset(fd)
 	}
-	s.quiesce()
+	s.dropPieces()
 }
 
-func (s *session) quiesce() {
-	if s.ended.Swap(true) {
-		return
-	}
-	for _, l := range s.lanes {
-		l.out.dismiss()
-		l.in.dismiss()
-	}
-	s.working.Wait()
+func (s *session) dropPieces() {
 	for _, l := range s.lanes {
 		l.out.end()
 		l.in.body = nil
@@ -153,7 +125,7 @@ func (s *session) quiesce() {
 }
 
 func (s *session) close() {
-	s.quiesce()
+	s.dropPieces()
 	for _, fd := range s.fds() {
 		closeFD(fd)
 	}

@@ -37,10 +37,6 @@ type Options struct {
 	// two ends' numbers.
 	Streams int
 
-	// Workers moves long messages on goroutines of their own, one for each
-	// stream and direction. It pays where cores are spare.
-	Workers bool
-
 	// PeerTimeout is for callers with no other way to learn of a dead peer. It
 	// fails a connection that has had no path for this long, or whose peer's
 	// ports have been closed for a second. With 0, a connection keeps trying.

@@ -1,8 +1,11 @@
 package socket
 
 import (
+	"errors"
+	"net"
 	"testing"
 
+	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/transporttest"
 )
 
@@ -10,13 +13,34 @@ import (
 var layouts = map[string]Options{
 	"plain":   {},
 	"streams": {Streams: 3},
-	"workers": {Streams: 4, Workers: true},
 }
 
 func TestConformance(t *testing.T) {
 	for name, opts := range layouts {
 		t.Run(name, func(t *testing.T) { transporttest.Run(t, New(opts), transporttest.Options{}) })
 	}
+}
+
+func TestOneEndpointCanHoldBothEnds(t *testing.T) {
+	e, err := New(Options{}).Open(t.Context(), transport.Env{Loopback: true})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer e.Close()
+	here, there := net.Pipe()
+	var b transport.Conn
+	result := make(chan error)
+	go func() {
+		var err error
+		b, err = e.Connect(t.Context(), transport.Link{Side: there})
+		result <- err
+	}()
+	a, err := e.Connect(t.Context(), transport.Link{Side: here, First: true})
+	if err := errors.Join(err, <-result); err != nil {
+		t.Fatal(err)
+	}
+	mustSend(t, a, pattern(1, 10))
+	mustRecv(t, b, pattern(1, 10))
 }
 
 // pattern returns bytes that depend on the seed and on their position.

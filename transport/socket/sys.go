@@ -85,21 +85,10 @@ func send(fd int, head, body []byte) (int, error) {
 	return outcome(sysSend(fd, head, body))
 }
 
-func pollOne(fd int, events int16, milliseconds int) bool {
-	fds := [1]unix.PollFd{{Fd: int32(fd), Events: events}}
-	n, _ := unix.Poll(fds[:], milliseconds)
+func readable(fd int) bool {
+	fds := [1]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
+	n, _ := unix.Poll(fds[:], 0)
 	return n > 0
-}
-
-func readable(fd int) bool { return pollOne(fd, unix.POLLIN, 0) }
-
-// await sleeps until fd is ready, or for a short while.
-func await(fd int, write bool) {
-	events := int16(unix.POLLIN)
-	if write {
-		events = unix.POLLOUT
-	}
-	pollOne(fd, events, 50)
 }
 
 // hungUp reports whether any of the streams has ended, even behind unread data.

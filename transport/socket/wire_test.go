@@ -28,9 +28,9 @@ func fed(t *testing.T, data []byte) int {
 }
 
 func frame(h header, body string) []byte {
-	b := make([]byte, headerSize)
-	h.put(b)
-	return append(b, body...)
+	var b [headerSize]byte
+	h.put(b[:])
+	return append(b[:], body...)
 }
 
 // FuzzSession plays a peer that holds the key and says anything at all.
@@ -44,7 +44,7 @@ func FuzzSession(f *testing.F) {
 		e := &endpoint{log: slog.New(slog.DiscardHandler), life: t.Context(), conns: map[linkID]*conn{}}
 		c := e.newConn(transport.Link{}, offer{}, offer{})
 		defer c.release()
-		s := &session{notes: noteStream{fd: fed(t, notes)}, span: laneSpan}
+		s := &session{notes: noteStream{fd: fed(t, notes)}}
 		for i, data := range [][]byte{first, second} {
 			s.addLane(fed(t, data), route{i, i}, &meter{})
 			s.rails[i].share = 0.5

@@ -1,0 +1,78 @@
+package bench_test
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/weftccl/weft/internal/testnet"
+)
+
+// BenchmarkShapedNetwork runs an allreduce, with no settings, between hosts made
+// of network namespaces. It reports how much of the links' rate that uses.
+// TCP's headers leave about 95%.
+func BenchmarkShapedNetwork(b *testing.B) {
+	for _, job := range []struct {
+		name               string
+		hosts, ranks, size int
+		mbits              []int
+	}{
+		{"rails=300+900Mbit", 2, 2, 32 << 20, []int{300, 900}},
+		{"hosts=4x2/rail=1Gbit", 4, 8, 64 << 20, []int{1000}},
+	} {
+		b.Run(job.name, func(b *testing.B) {
+			net := testnet.New(b, job.hosts)
+			var bytesPerSecond float64
+			for i, mbit := range job.mbits {
+				net.Rail(fmt.Sprint("eth", i)).Shape(mbit)
+				bytesPerSecond += float64(mbit) * 1e6 / 8
+			}
+			program := filepath.Join(b.TempDir(), "weft")
+			if out, err := exec.Command("go", "build", "-o", program, "../cmd/weft").CombinedOutput(); err != nil {
+				b.Fatalf("%v: %s", err, out)
+			}
+			var seconds float64
+			for b.Loop() {
+				seconds += allReduceOn(b, net, program, job.ranks, job.size)
+			}
+			seconds /= float64(b.N)
+			// No allreduce sends less than this from each host.
+			least := 2 * float64(job.size) * float64(job.hosts-1) / float64(job.hosts)
+			b.ReportMetric(seconds*1e9, "ns/op")
+			b.ReportMetric(100*least/seconds/bytesPerSecond, "%-of-links")
+		})
+	}
+}
+
+// allReduceOn runs weft bench with the ranks dealt to the hosts in turn, which is
+// the worst order for a naive ring, and returns the seconds that a call takes.
+func allReduceOn(b *testing.B, net *testnet.Net, program string, ranks, size int) float64 {
+	report, complaints := make([]bytes.Buffer, ranks), make([]bytes.Buffer, ranks)
+	var running []*exec.Cmd
+	for rank := range ranks {
+		cmd := net.Hosts[rank%len(net.Hosts)].Command(program, "bench", "--sizes", fmt.Sprint(size), "--format", "json")
+		cmd.Env = append(cmd.Env, fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", ranks),
+			"MASTER_ADDR="+net.Hosts[0].Addr("eth0"), "MASTER_PORT=29500")
+		cmd.Stdout, cmd.Stderr = &report[rank], &complaints[rank]
+		if err := cmd.Start(); err != nil {
+			b.Fatal(err)
+		}
+		running = append(running, cmd)
+	}
+	for rank, cmd := range running {
+		if err := cmd.Wait(); err != nil {
+			b.Errorf("rank %d: %v: %s", rank, err, &complaints[rank])
+		}
+	}
+	var rows []struct {
+		Time  float64 // µs
+		Wrong int
+	}
+	if err := json.Unmarshal(report[0].Bytes(), &rows); err != nil || len(rows) != 1 || rows[0].Wrong != 0 {
+		b.Fatalf("rank 0 reported %q: %v", &report[0], err)
+	}
+	return rows[0].Time / 1e6
+}
