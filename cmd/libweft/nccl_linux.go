@@ -26,7 +26,7 @@ var (
 var (
 	// NCCL_DEBUG chooses what NCCL shows of the log.
 	netLog    = ncclexport.NewLogger(slog.LevelInfo, logToNCCL)
-	netPlugin = ncclexport.Plugin{Configure: func() (ncclexport.Options, error) { return netOptions(getenv, netLog) }}
+	netPlugin = ncclexport.Plugin{Configure: netOptions}
 )
 
 func logToNCCL(level slog.Level, line string) {
@@ -62,7 +62,7 @@ func weftNetInit(context *C.uintptr_t) C.int {
 	return answerNCCL("init", func() error {
 		id, err := netPlugin.Init()
 		*context = C.uintptr_t(id)
-		return err
+		return asSpelled(err)
 	})
 }
 

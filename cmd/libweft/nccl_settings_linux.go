@@ -2,8 +2,8 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
-	"log/slog"
 	"runtime"
 	"slices"
 	"strconv"
@@ -23,7 +23,7 @@ const (
 )
 
 // netOptions configures NCCL's network from the variables that a job reads.
-func netOptions(getenv func(string) string, log *slog.Logger) (ncclexport.Options, error) {
+func netOptions() (ncclexport.Options, error) {
 	var cfg weft.Config
 	if err := cfg.ReadSettings(getenv); err != nil {
 		return ncclexport.Options{}, err
@@ -33,7 +33,7 @@ func netOptions(getenv func(string) string, log *slog.Logger) (ncclexport.Option
 	// Each stream is a connection of its own, and only it can tell of a dead peer.
 	tcp := socket.New(socket.Options{Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Streams: 1, PeerTimeout: timeout})
 	return ncclexport.Options{
-		Log: log, Transports: []transport.Transport{ib.New(cfg.IB), tcp}, TCP: tcp,
+		Log: netLog, Transports: []transport.Transport{ib.New(cfg.IB), tcp}, TCP: tcp,
 		// NCCL has shared memory and plugins of its own.
 		Only:   slices.DeleteFunc(cfg.Transports, func(name string) bool { return name == "shm" || name == "ncclnet" }),
 		Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Token: cfg.Token, Timeout: timeout, Streams: streams,
@@ -49,4 +49,17 @@ func netStreams(setting string) (int, error) {
 		return 0, &transport.SettingError{Name: streamsVariable, Value: setting, Err: fmt.Errorf("use a number from 1 to %d", ncclexport.MaxStreams)}
 	}
 	return streams, nil
+}
+
+// asSpelled makes an error name NCCL's variable, if that is the one that was set.
+func asSpelled(err error) error {
+	setting, ok := errors.AsType[*transport.SettingError](err)
+	if !ok || getenv(setting.Name) != "" {
+		return err
+	}
+	name := strings.Replace(setting.Name, "WEFT_", "NCCL_", 1)
+	if getenv(name) == "" {
+		return err
+	}
+	return &transport.SettingError{Name: name, Value: setting.Value, Err: setting.Err}
 }

@@ -4,14 +4,20 @@ package ncclexport
 
 import (
 	"bytes"
+	"context"
+	"io"
 	"log/slog"
 	"math/rand/v2"
+	"os"
+	"reflect"
+	"strconv"
 	"testing"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/memconn"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/socket"
 )
@@ -25,9 +31,9 @@ func start(t *testing.T, o Options) *Plugin {
 	o.TCP = socket.New(socket.Options{})
 	o.Transports = append(o.Transports, o.TCP)
 	p := &Plugin{Configure: func() (Options, error) { return o, nil }}
-	context := must(p.Init())
+	id := must(p.Init())
 	t.Cleanup(func() {
-		if err := p.Finalize(context); err != nil || p.network != nil {
+		if err := p.Finalize(id); err != nil || p.network != nil {
 			t.Errorf("after the last finalize: %v, with the network %v", err, p.network)
 		}
 	})
@@ -120,5 +126,67 @@ func TestLongMessagesUseEveryStream(t *testing.T) {
 		if traffic := c.bulk[i].Load().link.conn.(transport.Meter).Traffic(); traffic[0].Sent < 1<<20 {
 			t.Errorf("stream %d carried only %+v", i, traffic)
 		}
+	}
+}
+
+// talkative stands for verbs: a transport that goes on using its side stream.
+type talkative struct {
+	transport.Transport
+	transport.Endpoint
+	sides chan io.ReadWriter
+}
+
+func (k talkative) Open(ctx context.Context, env transport.Env) (_ transport.Endpoint, err error) {
+	k.Endpoint, err = k.Transport.Open(ctx, env)
+	return k, err
+}
+
+func (k talkative) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
+	k.sides <- link.Side
+	return k.Endpoint.Connect(ctx, link)
+}
+
+// resetAll resets the process's TCP connections, by connecting them to no address.
+func resetAll() (resets int) {
+	for _, entry := range must(os.ReadDir("/proc/self/fd")) {
+		fd := must(strconv.Atoi(entry.Name()))
+		if peer, _ := unix.Getpeername(fd); reflect.TypeOf(peer) == reflect.TypeFor[*unix.SockaddrInet4]() {
+			var nowhere unix.RawSockaddr
+			if _, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere)); errno == 0 {
+				resets++
+			}
+		}
+	}
+	return resets
+}
+
+func TestSideStreamOfAnotherTransportOutlivesResets(t *testing.T) {
+	k := talkative{Transport: memconn.New(memconn.Options{}), sides: make(chan io.ReadWriter, 2)}
+	p := start(t, Options{Transports: []transport.Transport{k}})
+	if _, _, err := connect(t, p, p); err != nil {
+		t.Fatal(err)
+	}
+	a, b := <-k.sides, <-k.sides
+	for _, ends := range [][2]io.ReadWriter{{a, b}, {b, a}} {
+		if resetAll() == 0 {
+			t.Fatal("there was no connection to reset")
+		}
+		want, got := bytes.Repeat([]byte("repair"), 2000), make([]byte, 12000)
+		must(ends[0].Write(want))
+		if _, err := io.ReadFull(ends[1], got); err != nil || !bytes.Equal(got, want) {
+			t.Fatalf("the side stream gave %v, and %.20q", err, got)
+		}
+	}
+}
+
+func TestEndsWithDifferentTransportsMeetOnTCP(t *testing.T) {
+	src, dst, random := mapped(t, 1<<20), mapped(t, 1<<20), rand.NewChaCha8([32]byte{})
+	rich, plain := start(t, Options{Transports: []transport.Transport{memconn.New(memconn.Options{})}}), start(t, Options{})
+	for _, ends := range [][2]*Plugin{{rich, plain}, {plain, rich}} {
+		out, in, err := connect(t, ends[0], ends[1])
+		if err != nil {
+			t.Fatal(err)
+		}
+		transfer(t, random, out, in, src, dst)
 	}
 }

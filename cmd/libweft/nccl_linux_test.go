@@ -1,0 +1,255 @@
+package main
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/ncclexport"
+	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/transport/ncclnet"
+)
+
+// hungAfter ends a C program that hangs, on however busy a machine.
+const hungAfter = 2 * time.Minute
+
+// ncclHost is testdata/nccl_host.c, built for one version of the table.
+type ncclHost struct{ program, library string }
+
+func buildHost(tb testing.TB, version int) ncclHost {
+	tb.Helper()
+	h := ncclHost{filepath.Join(tb.TempDir(), "nccl_host"), library(tb)}
+	cc := exec.Command(testenv.Program(tb, "cc"), "-O2", "-Wall", "-Werror", "-I.", fmt.Sprint("-DVERSION=", version),
+		"-o", h.program, "testdata/nccl_host.c", "-pthread", "-ldl")
+	if out, err := cc.CombinedOutput(); err != nil {
+		tb.Fatalf("%v\n%s", err, out)
+	}
+	return h
+}
+
+// A hostProcess plays one scenario.
+type hostProcess struct {
+	*exec.Cmd
+	tb    testing.TB
+	input io.Closer
+	lines chan string
+	log   bytes.Buffer
+}
+
+// start runs a scenario on a test host or, with nil, on this one's loopback.
+func (h ncclHost) start(tb testing.TB, on *testnet.Host, env []string, scenario ...string) *hostProcess {
+	tb.Helper()
+	p := &hostProcess{tb: tb, lines: make(chan string, 1<<16)}
+	args := append([]string{h.library}, scenario...)
+	if on != nil {
+		p.Cmd = on.Command(h.program, args...)
+	} else {
+		p.Cmd = exec.CommandContext(tb.Context(), h.program, args...)
+		p.Env = append(os.Environ(), "NCCL_SOCKET_IFNAME=lo")
+	}
+	p.Env, p.Stderr = slices.Concat(p.Env, []string{"WEFT_NET_STREAMS=3", "NCCL_IB_DISABLE=1"}, env), &p.log
+	input, inErr := p.StdinPipe()
+	output, outErr := p.StdoutPipe()
+	if err := errors.Join(inErr, outErr, p.Start()); err != nil {
+		tb.Fatal(err)
+	}
+	p.input = input
+	watchdog := time.AfterFunc(hungAfter, func() { _ = p.Process.Kill() })
+	go func() {
+		defer watchdog.Stop()
+		defer close(p.lines)
+		for s := bufio.NewScanner(output); s.Scan(); {
+			p.lines <- s.Text()
+		}
+	}()
+	return p
+}
+
+// next waits for a line of output.
+func (p *hostProcess) next() string {
+	p.tb.Helper()
+	line, ok := <-p.lines
+	if !ok {
+		p.tb.Fatalf("%v ended early: %v\n%s", p.Args[2:], p.Wait(), &p.log)
+	}
+	return line
+}
+
+// progress waits until a sink has checked 50 messages that were yet to be sent.
+func (p *hostProcess) progress() {
+	p.tb.Helper()
+	for range len(p.lines) + 2 {
+		p.next()
+	}
+}
+
+// finish checks the exit status and the log, and returns the rest of the output.
+func (p *hostProcess) finish(status ncclexport.Result, logged ...string) (output string) {
+	p.tb.Helper()
+	for line := range p.lines {
+		output += line + "\n"
+	}
+	if err := p.Wait(); p.ProcessState.ExitCode() != int(status) {
+		p.tb.Fatalf("%v: %v, want the status %d\n%s", p.Args[2:], err, status, &p.log)
+	}
+	for _, part := range logged {
+		if !strings.Contains(p.log.String(), part) {
+			p.tb.Errorf("the log lacks %q:\n%s", part, &p.log)
+		}
+	}
+	return output
+}
+
+func TestEveryTableKeepsTheRules(t *testing.T) {
+	for version := 12; version >= 8 && (version == 12 || !testing.Short()); version-- {
+		h := buildHost(t, version)
+		scenarios := map[string][]string{
+			"devices":       {"INFO NET/weft: device number=0 transport=socket name=lo"},
+			"open-requests": nil,
+			"forks":         {"WARN NET/weft: weft cannot run in a process forked"},
+			"errors": {
+				"device 99 of 1", "does not use weft as its network", "no such connection", "turned the connection away",
+				"only host memory", "exactly one buffer", "goes the other way",
+				"message_bytes=8 receive_bytes=7", "message_bytes=2097152 receive_bytes=2097151", "the peer closed the connection",
+			},
+		}
+		if version >= 11 {
+			scenarios["contexts"] = nil
+		}
+		if version == 12 || version == 8 { // with contexts, and without
+			scenarios["aborts"], scenarios["unload"], scenarios["threads"] = nil, nil, nil
+		}
+		for scenario, logged := range scenarios {
+			t.Run(fmt.Sprintf("v%d/%s", version, scenario), func(t *testing.T) {
+				// A job that also runs weft's own collectives may set this.
+				output := h.start(t, nil, []string{"WEFT_TRANSPORT=shm,socket"}, scenario).finish(ncclexport.OK, logged...)
+				if scenario == "devices" && output != "weft lo 10000 virtual\n" {
+					t.Errorf("the devices are %q", output)
+				}
+			})
+		}
+	}
+}
+
+func TestSettingsAreReadAtInit(t *testing.T) {
+	h := buildHost(t, 12)
+	for name, value := range map[string]string{
+		"WEFT_NET_STREAMS": "17", "WEFT_SOCKET_IFNAME": "=absent0", "WEFT_PORT_RANGE": "9-1", "WEFT_TRANSPORT": "pigeon",
+		"NCCL_IB_GID_INDEX": "x",
+	} {
+		h.start(t, nil, nil, "late-setting", name, value).finish(ncclexport.OK, fmt.Sprintf("%s=%q", name, value))
+	}
+	h.start(t, nil, []string{"NCCL_SOCKET_IFNAME==absent0"}, "devices").finish(1, `NCCL_SOCKET_IFNAME="=absent0"`)
+}
+
+func TestResetsAreInvisible(t *testing.T) {
+	buildHost(t, 12).start(t, nil, nil, "resets", "100").finish(ncclexport.OK)
+}
+
+func TestTokensMustAgree(t *testing.T) {
+	h := buildHost(t, 11)
+	sink := h.start(t, nil, []string{"WEFT_TOKEN=right"}, "sink", "0")
+	handle := sink.next()
+	h.start(t, nil, []string{"WEFT_TOKEN=wrong"}, "source", "0", handle).finish(ncclexport.SystemError, "WEFT_TOKEN")
+	source := h.start(t, nil, []string{"WEFT_TOKEN=right"}, "source", "0", handle)
+	sink.progress()
+	source.input.Close()
+	source.finish(ncclexport.OK)
+	sink.finish(ncclexport.OK)
+}
+
+func TestKilledPeerIsAnError(t *testing.T) {
+	h := buildHost(t, 10)
+	for victim := range 2 {
+		sink := h.start(t, nil, nil, "sink", "0")
+		ends := []*hostProcess{sink, h.start(t, nil, nil, "source", "0", sink.next())}
+		sink.progress()
+		if err := ends[victim].Process.Signal(syscall.SIGKILL); err != nil {
+			t.Fatal(err)
+		}
+		ends[victim].finish(-1)
+		ends[1-victim].finish(ncclexport.RemoteError, "WARN NET/weft: lost the connection", "127.0.0.1")
+	}
+}
+
+func TestTrafficTakesTheChosenRailAndOutlivesIt(t *testing.T) {
+	if testing.Short() {
+		t.Skip("waits for a rail to time out")
+	}
+	h, net := buildHost(t, 12), testnet.New(t, 2)
+	rails := map[string]*testnet.Rail{"eth0": net.Rail("eth0"), "eth1": net.Rail("eth1")}
+	devices := strings.Split(h.start(t, net.Hosts[0], nil, "devices").finish(ncclexport.OK), "\n")
+	chosen, spare := strings.Fields(devices[1])[1], strings.Fields(devices[0])[1]
+	sent := func(rail string) int64 {
+		bytes, _ := net.Hosts[0].Bytes(rail)
+		return bytes
+	}
+
+	sink := h.start(t, net.Hosts[1], nil, "sink", "1")
+	source := h.start(t, net.Hosts[0], nil, "source", "1", sink.next())
+	sink.progress()
+	const much = 10 << 20
+	if sent(chosen) < much || sent(spare) > much/10 {
+		t.Errorf("the chosen rail carried %d bytes and the spare one %d", sent(chosen), sent(spare))
+	}
+	rails[chosen].Cut()
+	for sent(spare) < much {
+		sink.progress()
+	}
+	source.input.Close()
+	source.finish(ncclexport.OK, "WARN")
+	sink.finish(ncclexport.OK)
+
+	// A connection can still be made, although the handle names the dead rail first.
+	sink = h.start(t, net.Hosts[1], nil, "sink", "1")
+	source = h.start(t, net.Hosts[0], nil, "source", "1", sink.next())
+	sink.progress()
+	source.input.Close()
+	source.finish(ncclexport.OK)
+	sink.finish(ncclexport.OK)
+}
+
+func TestWeftDoesNotHostItself(t *testing.T) {
+	renamed := filepath.Join(t.TempDir(), "libnccl-net.so")
+	if err := os.Symlink(library(t), renamed); err != nil {
+		t.Fatal(err)
+	}
+	cfg := weft.Config{Addr: "127.0.0.1:1", NetPlugin: ncclnet.Options{Plugin: renamed}}
+	registry, err := cfg.OpenRegistry(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer registry.Close()
+	maps, err := os.ReadFile("/proc/self/maps")
+	if names := registry.Names(); err != nil || slices.Contains(names, "ncclnet") || bytes.Contains(maps, []byte(library(t))) {
+		t.Errorf("the library was loaded (%v), with the transports %v", err, names)
+	}
+}
+
+// BenchmarkTest times NCCL's test call on a receive that waits, and shows what
+// the library's own threads cost meanwhile.
+func BenchmarkTest(b *testing.B) {
+	const calls = 100_000_000
+	h := buildHost(b, 12)
+	var nanoseconds, cores float64
+	for b.Loop() {
+		output := h.start(b, nil, nil, "waiting", fmt.Sprint(calls)).finish(ncclexport.OK)
+		if _, err := fmt.Sscan(output, &nanoseconds, &cores); err != nil {
+			b.Fatal(err)
+		}
+	}
+	b.ReportMetric(nanoseconds, "ns/op")
+	b.ReportMetric(cores, "idle-cores")
+}
