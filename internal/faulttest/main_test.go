@@ -1,0 +1,126 @@
+package faulttest
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/spawn"
+	"github.com/weftccl/weft/internal/testenv"
+)
+
+func TestMain(m *testing.M) { Main(m) }
+
+// path is a way for data to travel, as the settings that choose it.
+type path func(rank int) []string
+
+// onEveryPath runs f with each way for data to travel on one machine.
+func onEveryPath(t *testing.T, f func(*testing.T, path)) {
+	only := func(env ...string) path { return func(int) []string { return env } }
+	t.Run("socket", func(t *testing.T) { f(t, only("WEFT_TRANSPORT=socket")) })
+	if runtime.GOOS != "linux" {
+		return
+	}
+	t.Run("shm", func(t *testing.T) { f(t, only("WEFT_TRANSPORT=shm")) })
+	t.Run("hosts", func(t *testing.T) {
+		f(t, func(rank int) []string { return []string{fmt.Sprint("WEFT_HOSTID=host", rank%2)} })
+	})
+	t.Run("ncclnet", func(t *testing.T) {
+		plugin := filepath.Join(t.TempDir(), "plugin.so")
+		cc := exec.Command(testenv.Program(t, "cc"), "-shared", "-fPIC", "-I../../cmd/libweft", "-o", plugin, "../../transport/ncclnet/testdata/strict.c")
+		if out, err := cc.CombinedOutput(); err != nil {
+			t.Fatalf("%v\n%s", err, out)
+		}
+		f(t, only("WEFT_TRANSPORT=ncclnet", "WEFT_NET_PLUGIN="+plugin))
+	})
+	// Only inside the Soft-RoCE machine, whose rails lead nowhere else.
+	if _, err := os.Stat("/sys/class/infiniband/rxe0"); err == nil && exec.Command("ip", "link", "show", "rail0").Run() == nil {
+		t.Run("ib", func(t *testing.T) { f(t, only("WEFT_TRANSPORT=ib", "MASTER_ADDR=10.77.0.1")) })
+	}
+}
+
+// wrap is a Wrap that applies the settings.
+func (p path) wrap(rank int) []string { return append([]string{"env"}, p(rank)...) }
+
+func each(n int, f func(i int)) {
+	var wg sync.WaitGroup
+	for i := range n {
+		wg.Go(func() { f(i) })
+	}
+	wg.Wait()
+}
+
+// several runs n cases a few at a time, since they mostly wait.
+func several(n int, f func(i int)) {
+	const width = 8
+	each(width, func(first int) {
+		for i := first; i < n; i += width {
+			f(i)
+		}
+	})
+}
+
+// inProcess runs body on each rank of a job of goroutines.
+func (p path) inProcess(t *testing.T, size int, body func(context.Context, *weft.Comm)) {
+	port, err := spawn.ReservePort()
+	if err != nil {
+		t.Error(err)
+		return
+	}
+	defer port.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), Patience)
+	defer cancel()
+	each(size, func(rank int) {
+		getenv := func(name string) string {
+			env := append(p(rank), "MASTER_ADDR=127.0.0.1", name+"=")
+			return env[slices.IndexFunc(env, func(s string) bool { return strings.HasPrefix(s, name+"=") })][len(name)+1:]
+		}
+		cfg := weft.Config{Rank: rank, Size: size, Addr: fmt.Sprint(getenv("MASTER_ADDR"), ":", port.Number)}
+		if err := cfg.ReadSettings(getenv); err != nil {
+			t.Error(err)
+			return
+		}
+		cfg.Log = slog.New(slog.DiscardHandler)
+		c, err := weft.Join(ctx, cfg)
+		if err != nil {
+			t.Errorf("rank %d: %v", rank, err)
+			return
+		}
+		defer c.Close()
+		body(ctx, c)
+	})
+}
+
+// wantFailure waits for each rank's first failure, and checks the rank that it
+// names and its text.
+func wantFailure(t *testing.T, j *Job, ranks []*Rank, guilty int, parts ...string) {
+	t.Helper()
+	j.Await(ranks, "a failure", func(r *Rank) bool { return len(r.Status().Failures) > 0 })
+	for _, r := range ranks {
+		f := r.Status().Failures[0]
+		if f.Rank != guilty || slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(f.Text, part) }) {
+			t.Fatalf("rank %d: want an error that names rank %d, with %q\n%v", r.Number, guilty, parts, j)
+		}
+	}
+}
+
+// wantSurvivors waits until the ranks have a communicator of their own that works.
+func wantSurvivors(j *Job, ranks []*Rank) {
+	j.Await(ranks, "shrinking", func(r *Rank) bool { return r.Status().Size == len(ranks) })
+	j.Advance(ranks, 20)
+}
+
+func slow(t *testing.T) {
+	if testing.Short() {
+		t.Skip("slow")
+	}
+}

@@ -1,0 +1,208 @@
+package faulttest
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"net/netip"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/internal/memnet"
+	"github.com/weftccl/weft/transport"
+)
+
+var (
+	firstSeed = flag.Int("seed", 1, "the first seed of TestSeededFaults")
+	seedCount = flag.Int("seeds", 300, "how many seeds it runs")
+)
+
+// TestSeededFaults runs the real engine and control plane over fakes. Data
+// connections delay and refuse, control connections are reset all the time, and
+// one rank meets a fault. A seed fixes the job, its calls, the fault, and the
+// fakes' choices; goroutines still run in any order.
+func TestSeededFaults(t *testing.T) {
+	count := *seedCount
+	if testing.Short() {
+		count = min(count, 12)
+	}
+	several(count, func(i int) {
+		seed := *firstSeed + i
+		if err := newScenario(uint64(seed)).run(t.Context()); err != nil {
+			t.Errorf("replay with -run SeededFaults -seeds 1 -seed %d:\n%v", seed, err)
+		}
+	})
+}
+
+var faults = []string{"none", "kill", "break", "abort", "cancel", "close"}
+
+const scenarioSteps = 12
+
+type scenario struct {
+	seed         uint64
+	size, victim int
+	algo, fault  string
+	step         int64         // at whose start the fault's delay begins
+	delay        time.Duration // zero strikes between calls
+
+	net   *memnet.Net
+	hosts []*memnet.Host
+
+	mu    sync.Mutex
+	conns []*memconn.Conn // the victim's
+	dead  bool
+}
+
+var errInjected = errors.New("an injected fault")
+
+func newScenario(seed uint64) *scenario {
+	rng := rand.New(rand.NewPCG(seed, 2))
+	s := &scenario{seed: seed, size: 2 + rng.IntN(6), fault: faults[seed%uint64(len(faults))], net: memnet.New(2)}
+	s.victim, s.step, s.delay = rng.IntN(s.size), 1+rng.Int64N(scenarioSteps-1), time.Duration(rng.IntN(3)*rng.IntN(2000))*time.Microsecond
+	s.algo = []string{"", "", "ring", "tree"}[rng.IntN(4)]
+	for rank := range s.size {
+		s.hosts = append(s.hosts, s.net.Host(rank))
+	}
+	return s
+}
+
+func (s *scenario) run(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, Patience)
+	var resets sync.WaitGroup
+	defer resets.Wait()
+	defer cancel()
+	resets.Go(func() {
+		for rng := rand.New(rand.NewPCG(s.seed, 3)); ctx.Err() == nil; time.Sleep(time.Duration(rng.IntN(30_000)) * time.Microsecond) {
+			s.net.Reset(func() bool { return rng.IntN(8) == 0 })
+		}
+	})
+	errs := make([]error, s.size)
+	each(s.size, func(rank int) {
+		if err := s.play(ctx, rank); err != nil {
+			errs[rank] = fmt.Errorf("rank %d of %d, with %s on rank %d: %w", rank, s.size, s.fault, s.victim, err)
+		}
+	})
+	if open := s.net.Open(); open > 0 {
+		errs = append(errs, fmt.Errorf("%d sockets are left open", open))
+	}
+	return errors.Join(errs...)
+}
+
+func (s *scenario) join(ctx context.Context, rank int) (*weft.Comm, error) {
+	opts := memconn.Options{Name: "flaky", Seed: s.seed, Refuse: 0.3}
+	if rank == s.victim {
+		opts.OnConnect = func(_ string, c *memconn.Conn) {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			if s.conns = append(s.conns, c); s.dead {
+				c.Break(errInjected)
+			}
+		}
+	}
+	flaky := memconn.New(opts)
+	opts.Name, opts.Refuse = "slow", 0
+	return weft.Join(control.WithNetwork(ctx, s.hosts[rank]), weft.Config{
+		Rank: rank, Size: s.size, Addr: netip.AddrPortFrom(memnet.Addr(0, 0), 1).String(), Algo: s.algo,
+		Transports: []string{"flaky", "slow"}, Plugins: []transport.Transport{flaky, memconn.New(opts)},
+		HostID: fmt.Sprint("host", rank), Log: slog.New(slog.DiscardHandler),
+	})
+}
+
+func (s *scenario) strike(c *weft.Comm, cancel context.CancelCauseFunc) {
+	switch s.fault {
+	case "kill":
+		s.hosts[s.victim].Kill()
+		fallthrough
+	case "break":
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.dead = s.fault == "kill"
+		for _, conn := range s.conns {
+			conn.Break(errInjected)
+		}
+	case "abort":
+		c.Abort(errInjected)
+	case "cancel":
+		cancel(errInjected)
+	case "close":
+		_ = c.Close()
+	}
+}
+
+// play checks that every result is right, that the fault is put down to the
+// victim, and that the survivors then finish the work.
+func (s *scenario) play(ctx context.Context, rank int) error {
+	c, err := s.join(ctx, rank)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = c.Close() }()
+	work := Workload{Seed: s.seed, MaxBytes: 64 << 10}
+	calls, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+
+	var striking sync.WaitGroup
+	var step int64
+	// With a fault to come, the work has no end.
+	for ; err == nil && (step < scenarioSteps || s.fault != "none"); step++ {
+		if rank == s.victim && step == s.step {
+			striking.Go(func() { time.Sleep(s.delay); s.strike(c, cancel) })
+			if s.delay == 0 {
+				striking.Wait()
+			}
+		}
+		if err = work.Step(calls, c, step); err == nil && step == 0 {
+			err = c.Barrier(calls) // so that there is a connection to break
+		}
+	}
+	striking.Wait()
+	leaves := s.fault == "kill" || s.fault == "close"
+	if s.fault == "none" || errors.Is(err, ErrWrong) || ctx.Err() != nil {
+		return err
+	}
+	if rank == s.victim && leaves {
+		return nil
+	}
+	if err := s.judge(rank, err); err != nil {
+		return err
+	}
+
+	size := s.size
+	if leaves {
+		size--
+	}
+	if c, step, err = Recover(ctx, c, step-1); err == nil && c.Size() != size {
+		err = fmt.Errorf("it has %d ranks, not %d", c.Size(), size)
+	}
+	for end := step + 4; err == nil && step < end; step++ {
+		err = work.Step(ctx, c, step)
+	}
+	if err != nil {
+		return fmt.Errorf("after Shrink: %w", err)
+	}
+	return nil
+}
+
+func (s *scenario) judge(rank int, err error) error {
+	e, ok := errors.AsType[*weft.RankError](err)
+	switch injected := strings.Contains(err.Error(), errInjected.Error()); {
+	case s.fault == "break": // either end of a connection may blame the other
+		ok = ok && injected
+	case s.fault == "cancel" && rank == s.victim:
+		ok = injected
+	default:
+		ok = ok && e.Rank == s.victim && (injected || s.fault == "kill" || s.fault == "close")
+	}
+	if !ok {
+		return fmt.Errorf("the wrong error: %w", err)
+	}
+	return nil
+}
