@@ -53,17 +53,19 @@ func splitGID(entry string) (addr, version string) {
 	return addr, version
 }
 
-// portTree is the sysfs of an adapter with one active port and 16 GID slots. A
+// portTree is the sysfs of an adapter with one active port and its GID table. A
 // slot with no version has no type file, as when reading that gives EINVAL.
 func portTree(adapter, layer, rate string, gids map[int]string) fstest.MapFS {
 	dir := "sys/class/infiniband/" + adapter + "/ports/1/"
 	tree := fstest.MapFS{dir + "state": file("4: ACTIVE"), dir + "link_layer": file(layer), dir + "rate": file(rate)}
-	for index := range 16 {
+	for index := range 256 {
 		addr, version := netip.IPv6Unspecified(), ""
 		if entry, ok := gids[index]; ok {
 			var text string
 			text, version = splitGID(entry)
 			addr = netip.MustParseAddr(text)
+		} else if index >= 16 {
+			continue // a long MapFS is slow
 		}
 		tree[fmt.Sprint(dir, "gids/", index)] = file(netip.AddrFrom16(addr.As16()).StringExpanded())
 		if kind, ok := map[string]string{"v1": "IB/RoCE v1", "v2": "RoCE v2"}[version]; ok {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"sync"
 	"syscall"
@@ -136,11 +137,12 @@ func lockLimit() (limit uint64, limited bool) {
 	return rlimit.Cur, err != nil || caps[0].Effective&(1<<unix.CAP_IPC_LOCK) == 0
 }
 
+// inUnits rounds up, so that a need is never understated.
 func inUnits(bytes uint64) string {
-	if bytes%(1<<20) == 0 && bytes > 0 {
-		return fmt.Sprintf("%d MiB", bytes>>20)
+	if bytes < 1<<20 {
+		return fmt.Sprintf("%d KiB", (bytes+1023)>>10)
 	}
-	return fmt.Sprintf("%d KiB", (bytes+1023)>>10)
+	return fmt.Sprintf("%v MiB", math.Ceil(float64(bytes)*10/(1<<20))/10)
 }
 
 // registration is a caller's buffer, pinned on every near adapter.

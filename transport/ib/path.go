@@ -126,8 +126,8 @@ func (p *railPath) arm(watch []transport.Watch) (_ []transport.Watch, ok bool) {
 
 func (p *railPath) outage() error {
 	for _, r := range p.rails {
-		if now := r.port.outage.Load(); now != r.outage {
-			return *now
+		if err := r.portFailure(); err != nil {
+			return err
 		}
 	}
 	return nil

@@ -144,6 +144,14 @@ func (r *rail) probe(mem []byte) error {
 	return nil
 }
 
+// portFailure reports an outage since the rail was made.
+func (r *rail) portFailure() error {
+	if now := r.port.outage.Load(); now != r.outage {
+		return *now
+	}
+	return nil
+}
+
 // idle says that the peer's adapter has acknowledged every write.
 func (r *rail) idle() bool {
 	for _, q := range r.queues {

@@ -11,7 +11,6 @@ import (
 	"math"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/weftccl/weft/internal/auth"
@@ -22,14 +21,7 @@ import (
 // Either may begin one by sending an offer. Each then sends one message a step,
 // and both draw the same conclusions from the same two messages.
 
-// How long a first message may take. A repair is in a hurry, and a rail that it
-// wrongly passes over comes back with the next round.
-const (
-	firstProbeTime = 5 * time.Second
-	laterProbeTime = time.Second
-
-	fallbackTime = 10 * time.Second
-)
+const fallbackTime = 10 * time.Second
 
 // grade ranks paths: the fallback, then spare pairs, then one more for each
 // preferred pair.
@@ -56,6 +48,7 @@ func filter[T any](all []T, keep func(T) bool) []T {
 type round struct {
 	*conn
 	first    bool
+	repair   bool
 	queues   int
 	planned  []pair
 	problems []string // why pairs were passed over
@@ -159,6 +152,7 @@ func (c *conn) laterRound(ctx context.Context, theirs *message) (err error) {
 	}
 	c.breakPath(fmt.Errorf("at the peer: %s", theirs.Fault))
 	cause := c.currentFault()
+	r.repair = true
 	rails, err := r.trial(ctx, func(pair) bool { return true })
 	if err == nil {
 		err = r.resume(ctx, rails)
@@ -195,135 +189,6 @@ func pairsOf(rails []*rail) []pair {
 		pairs[i] = rail.pair
 	}
 	return pairs
-}
-
-// trial connects and proves the wanted pairs, all at once, and returns the rails
-// that the connection should use.
-func (r *round) trial(ctx context.Context, want func(pair) bool) (chosen []*rail, err error) {
-	pairs := filter(r.planned, func(p pair) bool { return p.up() && want(p) })
-	if len(pairs) == 0 {
-		return nil, nil
-	}
-	rails, ends := make([]*rail, len(pairs)), make([]railEnd, len(pairs))
-	defer func() {
-		_ = closeRails(filter(rails, func(rail *rail) bool { return !slices.Contains(chosen, rail) }))
-	}()
-	for i, p := range pairs {
-		rails[i] = r.newRail(p)
-		queues := r.queues
-		if p.address[0].Bonded || p.address[1].Bonded {
-			queues = max(queues, 2) // a queue pair stays on one member of a bond
-		}
-		ends[i], rails[i].err = rails[i].open(r.conn, queues)
-	}
-	far, err := r.compare(ctx, stepQueues, rails, ends)
-	if err != nil {
-		return nil, err
-	}
-	tries := 1
-	if r.first {
-		tries = 3
-	}
-	var connecting sync.WaitGroup // resolving a route can take a second
-	for i, rail := range rails {
-		if rail.err == nil {
-			connecting.Go(func() { rail.err = rail.connect(r.conn, far[i], tries) })
-		}
-	}
-	connecting.Wait()
-	if _, err := r.compare(ctx, stepReady, rails, make([]railEnd, len(rails))); err != nil {
-		return nil, err
-	}
-	r.prove(ctx, rails)
-	if _, err := r.compare(ctx, stepProved, rails, make([]railEnd, len(rails))); err != nil {
-		return nil, err
-	}
-	return r.choose(rails), nil
-}
-
-func (r *round) newRail(p pair) *rail {
-	port := r.endpoint.ports[p.port[r.end]]
-	return &rail{
-		pair: p, name: r.railName(&p), port: port, outage: port.outage.Load(),
-		adaptive: *cmp.Or(r.endpoint.opts.AdaptiveRouting, new(!p.address[0].Ethernet)),
-		lane:     flow.Lane{Adapter: port.adapter.index, MaxWrite: min(p.address[0].MaxWrite, p.address[1].MaxWrite)},
-	}
-}
-
-// compare swaps ends with the peer, and fails each rail that failed at either.
-func (r *round) compare(ctx context.Context, step string, rails []*rail, ends []railEnd) ([]railEnd, error) {
-	for i, rail := range rails {
-		if rail.err != nil {
-			ends[i].Err = rail.err.Error()
-		}
-	}
-	reply, err := r.side.swap(ctx, &message{Step: step, Rails: ends})
-	if err != nil {
-		return nil, err
-	}
-	if len(reply.Rails) != len(rails) {
-		return nil, fmt.Errorf("%w: the peer tried %d pairs of ports, not %d", flow.ErrProtocol, len(reply.Rails), len(rails))
-	}
-	for i, end := range reply.Rails {
-		if rails[i].err == nil && end.Err != "" {
-			rails[i].err = fmt.Errorf("at the peer: %s", end.Err)
-		}
-	}
-	return reply.Rails, nil
-}
-
-// prove fails the rails whose first message is not acknowledged in time.
-func (r *round) prove(ctx context.Context, rails []*rail) {
-	limit := laterProbeTime
-	if r.first {
-		limit = firstProbeTime
-	}
-	for _, rail := range rails {
-		if rail.err == nil {
-			rail.err = rail.probe(r.mem)
-		}
-	}
-	start := time.Now()
-	for nap := 20 * time.Microsecond; ; nap = min(2*nap, 5*time.Millisecond) {
-		late := time.Since(start) > limit || ctx.Err() != nil
-		waiting := false
-		for _, rail := range rails {
-			if rail.err != nil || rail.idle() {
-				continue
-			}
-			if _, rail.err = rail.poll(nil); rail.err == nil && !rail.idle() {
-				if waiting = true; late {
-					rail.err = fmt.Errorf("no answer to a first message in %v", limit)
-				}
-			}
-		}
-		if !waiting || late {
-			return
-		}
-		time.Sleep(nap)
-	}
-}
-
-// choose takes the preferred rails that work. Failing any, it takes as many
-// spares as there should have been rails, no two on one port.
-func (r *round) choose(rails []*rail) []*rail {
-	var preferred, spare []*rail
-	var used usage
-	for _, rail := range rails {
-		switch {
-		case rail.err != nil:
-			r.problems = append(r.problems, rail.blame(rail.err).Error())
-		case rail.pair.preferred:
-			preferred = append(preferred, rail)
-		case used.shared(&rail.pair) == 0 && len(spare) < max(int(r.ideal-gradeSpare), 1):
-			used.add(&rail.pair)
-			spare = append(spare, rail)
-		}
-	}
-	if preferred != nil {
-		return preferred
-	}
-	return spare
 }
 
 // resume moves the session to the rails or, with none, to the fallback.

@@ -26,17 +26,18 @@ func TestChoiceOfGID(t *testing.T) {
 		opts Options
 		want int
 	}{
-		"routable v2":       {usual, Options{}, 3},
-		"v1 on request":     {usual, Options{PreferRoCEv1: true}, 2},
-		"fixed index":       {usual, Options{GIDIndex: new(0)}, 0},
-		"container, 7":      {map[int]string{3: "10.0.0.9", 6: "10.0.0.1 v1", 7: "10.0.0.1 v2"}, Options{}, 7},
-		"container, 11":     {map[int]string{7: "10.0.0.1", 9: "fe80::2 v2", 11: "10.0.0.2 v2"}, Options{}, 11},
-		"IPv6 only":         {map[int]string{1: "fe80::1 v2", 3: "fd00::1 v2"}, Options{}, 3},
-		"link-local only":   {map[int]string{0: "fe80::1 v1", 1: "fe80::1 v2"}, Options{}, 1},
-		"self-assigned":     {map[int]string{3: "169.254.0.1 v2", 5: "fd00::1 v2"}, Options{}, 5},
-		"IPv4 first":        {many, Options{}, 5},
-		"IPv6 on request":   {many, Options{PreferIPv6: true}, 3},
-		"within the subnet": {many, Options{AddrRange: netip.MustParsePrefix("10.9.0.0/16")}, 10},
+		"routable v2":        {usual, Options{}, 3},
+		"v1 on request":      {usual, Options{PreferRoCEv1: true}, 2},
+		"fixed index":        {usual, Options{GIDIndex: new(0)}, 0},
+		"container, 7":       {map[int]string{3: "10.0.0.9", 6: "10.0.0.1 v1", 7: "10.0.0.1 v2"}, Options{}, 7},
+		"container, 11":      {map[int]string{7: "10.0.0.1", 9: "fe80::2 v2", 11: "10.0.0.2 v2"}, Options{}, 11},
+		"IPv4 far from IPv6": {map[int]string{1: "fd00::1 v2", 200: "10.0.0.1 v2"}, Options{}, 200},
+		"IPv6 only":          {map[int]string{1: "fe80::1 v2", 3: "fd00::1 v2"}, Options{}, 3},
+		"link-local only":    {map[int]string{0: "fe80::1 v1", 1: "fe80::1 v2"}, Options{}, 1},
+		"self-assigned":      {map[int]string{3: "169.254.0.1 v2", 5: "fd00::1 v2"}, Options{}, 5},
+		"IPv4 first":         {many, Options{}, 5},
+		"IPv6 on request":    {many, Options{PreferIPv6: true}, 3},
+		"within the subnet":  {many, Options{AddrRange: netip.MustParsePrefix("10.9.0.0/16")}, 10},
 	} {
 		devices, err := Survey(portTree("mlx5_0", "Ethernet", ndr, c.gids), c.opts, nil)
 		if err != nil || devices[0].Details["gid_index"] != c.want {

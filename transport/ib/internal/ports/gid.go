@@ -53,11 +53,19 @@ func chooseGIDs(root fs.FS, dir string, ethernet bool, rule GIDRule) ([]GID, err
 		return []GID{{Index: *cmp.Or(rule.Index, new(0)), V2: !rule.PreferV1}}, nil
 	}
 	var table []GID
-	for _, slot := range slots {
-		if index, err := strconv.Atoi(slot); err == nil && index >= 0 && index <= MaxGIDIndex {
-			if gid, ok := readGID(root, dir, index, true); ok {
-				table = append(table, gid)
-			}
+	for index, last := 0, MaxGIDIndex; index <= last; index++ {
+		if _, listed := slices.BinarySearch(slots, strconv.Itoa(index)); !listed {
+			continue
+		}
+		gid, ok := readGID(root, dir, index, true)
+		if !ok {
+			continue
+		}
+		table = append(table, gid)
+		// Each slot is a file, and nearly all are empty. After the ideal GID,
+		// look only a little further, for the same interface's other family.
+		if rule.admits(gid) && (rule.Index != nil || rule.penalty(gid) == 0) {
+			last = min(last, index+16)
 		}
 	}
 	if len(table) == 0 {
