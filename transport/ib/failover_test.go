@@ -63,6 +63,19 @@ func TestTrafficMovesAndReturns(t *testing.T) {
 	}
 }
 
+func TestConnectionMadeDuringAnOutageMovesToRDMA(t *testing.T) {
+	f := newFabric(t, "NEW", 0)
+	a, b := withFallback(t, f, 1, nil, 0)
+	f.set("b0", linkDown)
+	(&talker{a: a, b: b}).until(t, "a warning", a.logged("lost an RDMA path"))
+	must(t, join(t, a, b))
+	talk := &talker{a: a, b: b}
+	must(t, talk.exchange(8, 1<<20))
+	mentions(t, a.log, "not every near RDMA port")
+	f.set("b0", linkUp)
+	talk.untilCarried(t, "a0")
+}
+
 // The sender never calls again, so the repair must happen without it.
 func TestFinishedSendSurvivesItsRail(t *testing.T) {
 	for _, closes := range []bool{false, true} {

@@ -145,8 +145,8 @@ func TestUnprovedPathIsADowngrade(t *testing.T) {
 		b    fakePort
 		link int32
 	}{
-		{"a0 to b0: retries exceeded", fakePort{portSpec: portSpec{island: 1}}, linkUp},
-		{"a0 to b0: retries exceeded", fakePort{}, smallPacketsOnly},
+		{"retries exceeded", fakePort{portSpec: portSpec{island: 1}}, linkUp},
+		{"retries exceeded", fakePort{}, smallPacketsOnly},
 		{"link layer", fakePort{portSpec: portSpec{ethernet: 1}, gids: map[int]string{3: "10.0.0.2 v2"}}, linkUp},
 	} {
 		t.Run(c.want, func(t *testing.T) {

@@ -49,10 +49,12 @@ func (m *meter) follow(next path) {
 	case *railPath:
 		device = next.rails[0].port.name()
 	case *fallbackPath:
-		device = m.ports[0].device
+		if len(m.ports) > 0 {
+			device = m.ports[0].device
+		}
 		m.fallback, _ = next.conn.(transport.Meter)
 	}
-	if m.followed {
+	if m.followed && device != "" {
 		m.past = addTraffic(m.past, transport.Traffic{Device: device, Reconnects: 1})
 	}
 	m.followed = true

@@ -116,7 +116,9 @@ func (c *conn) firstRound(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if len(rails) == 0 {
+	// With no path, the registry would move this link to the next transport for
+	// good. A port that is down may come back, so start on the fallback instead.
+	if len(rails) == 0 && !slices.ContainsFunc(r.planned, func(p pair) bool { return !p.up() }) {
 		return &noPathError{r.problems}
 	}
 	if err := r.resume(ctx, rails); err != nil {
