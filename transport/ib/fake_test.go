@@ -21,6 +21,9 @@ import (
 )
 
 func TestConformance(t *testing.T) {
+	if testing.Short() {
+		t.Skip("slow, and under the race detector purego's sync.Pool allocates")
+	}
 	t.Run("OneRail", func(t *testing.T) {
 		a, b := newFabric(t, "OLD", 0).rails(Options{NoInline: true}, 1)
 		transporttest.Run(t, a, transporttest.Options{Peer: b})
