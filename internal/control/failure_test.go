@@ -248,6 +248,19 @@ func TestTimeoutFollowsAChainOfReceives(t *testing.T) {
 	})
 }
 
+func TestTimeoutNamesAFrozenRankBeforeThePeerTimeoutDoes(t *testing.T) {
+	simulate(t, 5, func(c *cluster) {
+		c.join(func(cfg *Config) { cfg.PeerTimeout = time.Hour })
+		c.isolate(4)
+		each(4, func(rank int) {
+			time.Sleep(time.Duration(rank) * 5 * time.Second)
+			c.engines[rank].start("AllReduce")
+			c.stall(c.Context(), rank, 1, rank+1)
+		})
+		c.wantBlame(c.groups, 4, "does not answer", "tried 10.0.0.4")
+	})
+}
+
 func TestDeadlockEndsAtTheTimeout(t *testing.T) {
 	simulate(t, 3, func(c *cluster) {
 		c.join(nil)

@@ -205,16 +205,21 @@ func (g *Group) warn(s Stall) {
 }
 
 // chase follows who waits on whom. The rank at the end, which waits on nobody,
-// names itself.
+// names itself, unless it has stopped answering.
 func (g *Group) chase(peers []int, seq uint64, cause string) {
 	if time.Since(g.inquiry.chased) < stallPeriod/2 {
 		return
 	}
 	g.inquiry.chased = time.Now()
 	for _, peer := range peers[:min(len(peers), maxAsked)] {
-		if peer != g.rank {
-			g.send(peer, g.message(kindChase).Uint(seq).Text(clip(cause)))
+		if peer == g.rank {
+			continue
 		}
+		if err := g.job.node.Unresponsive(g.jobRank(peer)); err != nil {
+			g.fail(g.rankError(peer, fmt.Errorf("%s, and %w", cause, err)), false)
+			return
+		}
+		g.send(peer, g.message(kindChase).Uint(seq).Text(clip(cause)))
 	}
 }
 

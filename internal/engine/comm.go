@@ -110,13 +110,20 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 		}
 	}
 	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(choices[a].key, choices[b].key) })
-	return c.child(ctx, id, func() (*control.Group, error) { return c.group.Sub(id, members), nil })
+	return whole(c.child(ctx, id, func() (*control.Group, error) { return c.group.Sub(id, members), nil }))
 }
 
 // Shrink returns a communicator of the survivors.
 func (c *Comm) Shrink(ctx context.Context, exclude []int) (*Comm, error) {
 	shrink := func() (*control.Group, error) { return c.group.Shrink(ctx, exclude) }
-	return c.child(ctx, stir(c.id), shrink)
+	next, err := c.child(ctx, stir(c.id), shrink)
+	if lost, ok := errors.AsType[*control.RankError](err); ok && next != nil && lost.Rank != next.rank {
+		// Another rank went while the survivors were setting up. Those that got
+		// through find out at their next call, and shrink the same communicator.
+		defer func() { _ = next.Close() }() // the outcome of shrinking it says more
+		return next.Shrink(ctx, nil)
+	}
+	return whole(next, err)
 }
 
 // child opens the group that derive returns, even if c is closed meanwhile.

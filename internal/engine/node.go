@@ -71,7 +71,7 @@ func Join(ctx context.Context, cfg Config) (*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
-	return n.open(ctx, group, nil, 0)
+	return whole(n.open(ctx, group, nil, 0))
 }
 
 func (n *node) release() error {

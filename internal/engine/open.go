@@ -17,7 +17,7 @@ import (
 )
 
 // open makes a communicator of a group, which it takes over. All the group's
-// members call it.
+// members call it. With an error, it is good only for Shrink and Close.
 func (n *node) open(ctx context.Context, group *control.Group, parent *Comm, id uint64) (*Comm, error) {
 	n.users.Add(1)
 	s := surveyOf(group)
@@ -46,14 +46,19 @@ func (n *node) open(ctx context.Context, group *control.Group, parent *Comm, id 
 			"this job cannot use it: the shared algorithms need all ranks on one host with shm, the host- ones need " +
 				"several hosts with shm, and WEFT_REPRODUCIBLE needs direct, star, shared, shared-star or shared-split")}
 	}
-	if err != nil {
-		if ctx.Err() != nil {
-			group.Abort(err)
-		}
+	if err != nil && ctx.Err() != nil {
+		group.Abort(err)
+	}
+	return c, err
+}
+
+// whole closes a communicator that failed to open.
+func whole(c *Comm, err error) (*Comm, error) {
+	if err != nil && c != nil {
 		_ = c.Close() // err says more
 		return nil, err
 	}
-	return c, nil
+	return c, err
 }
 
 // seat gives each host's ranks a board. Sharing is proved by trying it: where

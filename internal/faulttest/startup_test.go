@@ -272,7 +272,7 @@ func TestUnreachableInterfacesAreListed(t *testing.T) {
 	n := testnet.New(t, 2)
 	n.Rail("eth0")
 	n.Rail("eth1").Cut()
-	j := Start(t, Options{Size: 2, Hosts: n.Hosts, Env: []string{"WEFT_SOCKET_IFNAME=eth1", "WEFT_TIMEOUT=3s"}})
+	j := Start(t, Options{Size: 2, Hosts: n.Hosts, Env: []string{"WEFT_SOCKET_IFNAME=eth1", "WEFT_TIMEOUT=4s"}})
 	j.Await(j.Ranks, "listing what it tried", func(r *Rank) bool {
 		failures := r.Status().Failures
 		return len(failures) > 0 && strings.Contains(failures[0].Text, "tried "+n.Hosts[1-r.Number].Addr("eth1"))

@@ -2,6 +2,7 @@ package mesh
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 )
@@ -71,13 +72,29 @@ func (l *link) tick(timeout time.Duration) {
 	l.mu.Unlock()
 
 	if silent {
-		cause := fmt.Errorf("no answer for %v (WEFT_PEER_TIMEOUT): it is frozen or unreachable", l.node.cfg.PeerTimeout)
-		if tried != nil {
-			cause = fmt.Errorf("%w; %s", cause, tried.Error())
-		}
+		cause := silence(fmt.Sprintf("no answer for %v (WEFT_PEER_TIMEOUT)", l.node.cfg.PeerTimeout), tried)
 		l.node.signalDrained()
 		l.node.handler.Changed(l.rank, Silent, cause)
 	}
+}
+
+// Unresponsive says why peer has stopped answering, if it has. That is well short
+// of the peer timeout, and no failure yet.
+func (n *Node) Unresponsive(peer int) error {
+	l := n.link(peer)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.over() || l.quiet < n.pace.redial {
+		return nil
+	}
+	return silence("it does not answer", l.tried)
+}
+
+func silence(what string, tried error) error {
+	if what += ": it is frozen or unreachable"; tried != nil {
+		what += "; " + tried.Error()
+	}
+	return errors.New(what)
 }
 
 // heard notes a sign of life, and reports whether it ends a silence.

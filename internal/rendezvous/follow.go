@@ -171,6 +171,8 @@ func (m *Meeting) poll(ctx, join context.Context, w welcome) error {
 			return &Failure{Rank: 0, Host: w.host, Text: fmt.Sprintf("lost during start-up, while waiting for %s: %v", missing, err)}
 		}
 	}
-	_ = ask(ctx, lastLook)
+	if err := ask(ctx, lastLook); err != nil {
+		missing += fmt.Sprintf(", and rank 0 does not answer (%v)", err)
+	}
 	return fmt.Errorf("start-up was still waiting for %s: %w", missing, context.Cause(join))
 }
