@@ -283,7 +283,8 @@ func (p *parser) text(text string) error {
 	if words == "" || len(p.open) > 0 && holds[p.open[len(p.open)-1].name] == nil {
 		return nil
 	}
-	p.line += strings.Count(text[:strings.Index(text, words)], "\n")
+	space, _, _ := strings.Cut(text, words)
+	p.line += strings.Count(space, "\n")
 	words, _, _ = strings.Cut(words, "\n")
 	return fmt.Errorf("expected an XML element, found %.40q", words)
 }

@@ -4,14 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/weftccl/weft/internal/bytesize"
 	"github.com/weftccl/weft/internal/planview"
-	"github.com/weftccl/weft/internal/topoview"
 )
 
 func newPlanCommand() *cobra.Command {
@@ -41,17 +39,16 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 				files = []string{""}
 			}
 			for _, file := range files {
-				g, err := topoview.Load(file, root, os.Getenv)
+				g, cfg, err := loadMachine(file, root)
 				if err != nil {
 					return err
 				}
-				logTopologyNotes(cmd, g)
 				job.Machines = append(job.Machines, g)
+				job.Algo, job.Reproducible = cfg.Algo, cfg.Reproducible
 			}
 			for _, size := range sizes {
 				job.Sizes = append(job.Sizes, int(size))
 			}
-			job.Algo = os.Getenv("WEFT_ALGO")
 			return writePlan(cmd.OutOrStdout(), job, strings.ToLower(format))
 		},
 	}

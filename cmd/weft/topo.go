@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/topoview"
 )
@@ -26,7 +27,7 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
   weft topo --format xml > topo.xml    # to correct, for WEFT_TOPO_FILE or NCCL_TOPO_FILE`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			g, err := topoview.Load(xml, root, os.Getenv)
+			g, _, err := loadMachine(xml, root)
 			if err != nil {
 				return err
 			}
@@ -48,7 +49,6 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 			if err != nil {
 				return err
 			}
-			logTopologyNotes(cmd, g)
 			_, err = cmd.OutOrStdout().Write(data)
 			return err
 		},
@@ -59,11 +59,15 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 	return cmd
 }
 
-// logTopologyNotes logs warnings, and under WEFT_LOG=info every assumed value too.
-func logTopologyNotes(cmd *cobra.Command, g *graph.Graph) {
-	var level slog.Level
-	if level.UnmarshalText([]byte(os.Getenv("WEFT_LOG"))) != nil {
-		level = slog.LevelWarn
+// loadMachine reads a machine and the settings, and logs the machine's notes as a job would.
+func loadMachine(xml, root string) (*graph.Graph, weft.Config, error) {
+	cfg := weft.Config{Log: slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))}
+	if err := cfg.ReadSettings(os.Getenv); err != nil {
+		return nil, cfg, err
 	}
-	g.Log(slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level})))
+	g, err := topoview.Load(xml, root, os.Getenv)
+	if err == nil {
+		g.Log(cfg.Log)
+	}
+	return g, cfg, err
 }

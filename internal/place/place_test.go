@@ -109,7 +109,7 @@ func TestPositionFollowsThePlannedRing(t *testing.T) {
 		}
 		ring[p.Position] = byte('0' + gpu)
 	}
-	if !strings.Contains("0213021 3120312", string(ring)) {
+	if twice := strings.Repeat(string(ring), 2); !strings.Contains(twice, "0213") && !strings.Contains(twice, "3120") {
 		t.Errorf("the ring is %s", ring)
 	}
 }

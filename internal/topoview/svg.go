@@ -140,7 +140,9 @@ func (p *picture) drawOtherLinks() (sorts []string) {
 			sorts = append(sorts, sort)
 		}
 		colour := fabricColours[slices.Index(sorts, sort)%len(fabricColours)]
-		line := func(format string, args ...any) { p.Line(colour, thickness(link.GBs)*0.7, link.Assumed, format, args...) }
+		line := func(format string, args ...any) {
+			p.Line(colour, thickness(link.GBs)*0.7, link.Assumed, format, args...)
+		}
 		x, y, toX, toY := p.x[link.From]+boxWidth, p.y[link.From], p.x[link.To]+boxWidth, p.y[link.To]
 		switch p.Nodes[link.To].Kind {
 		case graph.NVSwitch:

@@ -1,0 +1,154 @@
+package main
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/examples/bucket"
+)
+
+const (
+	learningRate = 0.05
+	momentum     = 0.9
+	reportEvery  = 50 // steps
+)
+
+// trainer is one rank. The ranks split every batch between them, so the
+// training is the same however many there are.
+type trainer struct {
+	options
+	c           *weft.Comm
+	train, test dataset
+
+	model     model
+	velocity  []float32
+	gradients *bucket.Gradients
+	step      int // the steps done
+
+	beforeStep func(step int)
+}
+
+func newTrainer(o options, c *weft.Comm, train, test dataset) *trainer {
+	t := &trainer{options: o, c: c, train: train, test: test, beforeStep: func(int) {}}
+	var lengths []int
+	t.model, lengths = newModel(rand.New(rand.NewPCG(1, 0)), pixels, 128, 128, 64, classes)
+	t.velocity = make([]float32, len(t.model.parameters))
+	t.gradients = bucket.New(lengths, o.bucketKiB<<10)
+	return t
+}
+
+// run trains to the end, with whichever ranks live that long.
+func (t *trainer) run(ctx context.Context) error {
+	for {
+		err := t.resume(ctx)
+		if lost, ok := errors.AsType[*weft.RankError](err); !ok || lost.Rank == t.c.Rank() {
+			return err
+		}
+		survivors, shrinkErr := t.c.Shrink(ctx)
+		if shrinkErr != nil {
+			return errors.Join(err, shrinkErr)
+		}
+		broken := t.c
+		t.c = survivors
+		_ = broken.Close() // it has already failed
+		if survivors.Size() == broken.Size() {
+			return err // nobody died, so it would fail again
+		}
+		t.report("%v\ncarrying on with %d ranks", err, t.c.Size())
+	}
+}
+
+func (t *trainer) resume(ctx context.Context) error {
+	if err := t.agree(ctx); err != nil {
+		return err
+	}
+	perEpoch := len(t.train.labels) / t.batch
+	steps, start, first := t.epochs*perEpoch, time.Now(), t.step
+	var order []int
+	for t.step < steps {
+		t.beforeStep(t.step)
+		if order == nil || t.step%perEpoch == 0 {
+			order = rand.New(rand.NewPCG(2, uint64(t.step/perEpoch))).Perm(len(t.train.labels))
+		}
+		inputs, labels := t.train.batch(t.share(order[t.step%perEpoch*t.batch:][:t.batch]))
+		loss := t.model.backward(ctx, t.c, t.gradients, t.model.forward(inputs), labels, t.batch)
+		if err := t.gradients.Wait(); err != nil {
+			return err // the weights are as they were before this step
+		}
+		t.update(learningRate * float32(steps-t.step) / float32(steps))
+		if t.step++; t.step%reportEvery == 0 || t.step == steps {
+			t.report("step %4d/%d  loss %.3f  %.0f images/s", t.step, steps, loss, float64((t.step-first)*t.batch)/time.Since(start).Seconds())
+		}
+	}
+	return t.evaluate(ctx)
+}
+
+// share returns this rank's part of some examples.
+func (t *trainer) share(examples []int) []int {
+	rank, size := t.c.Rank(), t.c.Size()
+	return examples[len(examples)*rank/size : len(examples)*(rank+1)/size]
+}
+
+// update gives every rank the same bits, since an allreduce does. The conversions
+// stop Go from fusing the arithmetic on some processors and not on others.
+func (t *trainer) update(rate float32) {
+	for i, gradient := range t.gradients.All() {
+		t.velocity[i] = float32(momentum*t.velocity[i]) + gradient
+		t.model.parameters[i] -= float32(rate * t.velocity[i])
+	}
+}
+
+// agree copies the state of the rank that is furthest on to all. When a rank
+// dies, the last allreduce may have succeeded on some survivors and not on others.
+func (t *trainer) agree(ctx context.Context) error {
+	steps := make([]int, t.c.Size())
+	if err := weft.AllGather(ctx, t.c, steps, []int{t.step}); err != nil {
+		return err
+	}
+	// It goes through a copy, in case another rank dies halfway.
+	state, furthest := slices.Concat(t.model.parameters, t.velocity), slices.Max(steps)
+	if err := weft.Broadcast(ctx, t.c, state, slices.Index(steps, furthest)); err != nil {
+		return err
+	}
+	copy(t.velocity, state[copy(t.model.parameters, state):])
+	t.step = furthest
+	return nil
+}
+
+// evaluate scores the test set, and checks that the ranks' weights are identical.
+func (t *trainer) evaluate(ctx context.Context) error {
+	all := make([]int, len(t.test.labels))
+	for i := range all {
+		all[i] = i
+	}
+	correct := []int{t.model.correct(t.test.batch(t.share(all)))}
+	if err := weft.AllReduce(ctx, t.c, correct, correct, weft.Sum); err != nil {
+		return err
+	}
+	hash := sha256.New()
+	if err := binary.Write(hash, binary.LittleEndian, t.model.parameters); err != nil {
+		return err
+	}
+	digests := make([]uint64, t.c.Size())
+	if err := weft.AllGather(ctx, t.c, digests, []uint64{binary.BigEndian.Uint64(hash.Sum(nil))}); err != nil {
+		return err
+	}
+	if slices.Min(digests) != slices.Max(digests) {
+		return fmt.Errorf("the ranks' weights differ: their digests are %x", digests)
+	}
+	t.report("test accuracy %.1f%%; the weights are identical on %d ranks", 100*float64(correct[0])/float64(len(all)), t.c.Size())
+	return nil
+}
+
+func (t *trainer) report(format string, args ...any) {
+	if t.c.Rank() == 0 {
+		fmt.Printf(format+"\n", args...)
+	}
+}
