@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/weftccl/weft/internal/testenv"
 )
@@ -31,6 +32,18 @@ func TestRetire(t *testing.T) {
 	c.retire(1)
 	if got := slices.Collect(maps.Keys(c.retired)); !slices.Equal(got, []string{"far"}) {
 		t.Errorf("retired %q, want far", got)
+	}
+}
+
+func TestBudgetIsSharedByCost(t *testing.T) {
+	tables := suites(2)[1].tables(transports)
+	left, last := time.Minute, time.Duration(0)
+	for i := range tables {
+		last = share(left, tables[i:])
+		left -= last
+	}
+	if left.Abs() > time.Microsecond || last < 2*share(time.Minute, tables) {
+		t.Errorf("%v is left over, and the dearest table got %v", left, last)
 	}
 }
 

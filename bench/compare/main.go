@@ -23,9 +23,9 @@ type options struct {
 	ranks                                         []int
 	sizes                                         bytesize.List
 
-	rounds, loops int
-	loopTime      time.Duration
-	limits        bool
+	rounds, loops    int
+	loopTime, budget time.Duration
+	limits           bool
 
 	weft, json, chart string
 	from              []string
@@ -65,7 +65,7 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 .ci/run installs them.`,
 		Example: `  go run ./bench/compare
   go run ./bench/compare -t shm -n 4 --sizes 8,64K --peers openmpi4 --rounds 3
-  go run ./bench/compare --suite all --json all.json
+  go run ./bench/compare --suite all --budget 12m --json all.json
   go run ./bench/compare --from all.json --chart chart.svg`,
 		Args:         cobra.NoArgs,
 		SilenceUsage: true,
@@ -83,6 +83,7 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 	flags.StringSliceVar(&o.peers, "peers", nil, "of openmpi4, openmpi5, mpich and gloo (default: those installed)")
 	flags.StringSliceVar(&o.algos, "algos", sched.Algos(), "algorithms for the planner suite")
 	flags.IntVarP(&o.rounds, "rounds", "r", 5, "rounds")
+	flags.DurationVar(&o.budget, "budget", 0, "cut tables short, to 2 rounds at the least, so as to end in about this time")
 	flags.IntVar(&o.loops, "loops", 1, "timed loops for each cell in each run")
 	flags.DurationVar(&o.loopTime, "loop-time", 20*time.Millisecond, "length of a timed loop")
 	flags.BoolVar(&o.limits, "limits", true, "measure a local add and raw TCP beside 2-rank allreduce")
@@ -127,8 +128,9 @@ func (o *options) measure(ctx context.Context, stdout, stderr io.Writer) (all re
 	}
 	all.Setup = r.setup()
 	fmt.Fprintf(stdout, "%s\n\n", all.Setup)
-	for _, t := range tables {
-		if failed := r.measure(ctx, t); failed != nil {
+	end := time.Now().Add(o.budget)
+	for i, t := range tables {
+		if failed := r.measure(ctx, t, share(time.Until(end), tables[i:])); failed != nil {
 			// The tables that follow may still be had.
 			if err = errors.Join(err, fmt.Errorf("%s: %w", t.title(), failed)); ctx.Err() != nil {
 				break

@@ -59,7 +59,7 @@ func (t *table) title() string {
 }
 
 func (t *table) print(w io.Writer) {
-	fmt.Fprintf(w, "### %s\n\n", t.title())
+	fmt.Fprintf(w, "### %s (rounds: %d)\n\n", t.title(), t.Rounds)
 	if len(t.Collectives) == 1 {
 		printMarkdown(w, t.detail())
 	} else {
@@ -231,7 +231,7 @@ func (r results) writeChart(path string) error {
 	if len(panels) == 0 {
 		return errors.New("--chart draws allreduce against the peers, which was not measured")
 	}
-	machine, _, _ := strings.Cut(r.Setup, ". Median")
+	machine, _, _ := strings.Cut(r.Setup, ". Timed loops")
 	chart := plot.Chart{Title: "Float32 allreduce: weft's speed over the best tuned peer", Subtitle: machine}
 	for _, panel := range panels {
 		panel.Most = most

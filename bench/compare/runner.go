@@ -73,7 +73,7 @@ func (r *runner) setup() string {
 			parts = append(parts, setting)
 		}
 	}
-	return strings.Join(parts, "; ") + fmt.Sprintf(". Median of %d rounds of %d × %v loops.", r.rounds, r.loops, r.loopTime)
+	return strings.Join(parts, "; ") + fmt.Sprintf(". Timed loops: %d of %v a round.", r.loops, r.loopTime)
 }
 
 // contenders returns weft as it is judged, then its rivals.
@@ -101,7 +101,26 @@ func (r *runner) contenders(t *table) []contender {
 	return all
 }
 
-func (r *runner) measure(ctx context.Context, t *table) error {
+// share is the first table's part of the time left, by a rough cost of a round.
+func share(left time.Duration, tables []*table) time.Duration {
+	cost := func(t *table) float64 {
+		seconds, bytesPerSecond := 0.3, map[string]float64{"shm": 1e9, "socket": 5e8}[t.Transport]
+		for _, c := range t.Cells {
+			seconds += 0.04 + float64(c.Size)*float64(t.Ranks)/bytesPerSecond
+		}
+		if t.Against == againstPlain {
+			return seconds / 2 // two contenders
+		}
+		return seconds
+	}
+	total := 0.0
+	for _, t := range tables {
+		total += cost(t)
+	}
+	return time.Duration(float64(left) * cost(tables[0]) / total)
+}
+
+func (r *runner) measure(ctx context.Context, t *table, allowed time.Duration) error {
 	start := time.Now()
 	all := r.contenders(t)
 	if len(all) == 1 {
@@ -110,6 +129,7 @@ func (r *runner) measure(ctx context.Context, t *table) error {
 	// From the middle, weft is as near in time to each rival as it can be.
 	order := slices.Insert(slices.Clone(all[1:]), (len(all)-1)/2, all[0])
 	for round := range r.rounds {
+		roundStart := time.Now()
 		for _, c := range order {
 			if err := r.turn(ctx, t, c, round); err != nil {
 				return err
@@ -124,6 +144,9 @@ func (r *runner) measure(ctx context.Context, t *table) error {
 			c.retire(round)
 		}
 		slices.Reverse(order)
+		if t.Rounds++; r.budget > 0 && t.Rounds >= 2 && time.Since(start)+time.Since(roundStart) > allowed {
+			break
+		}
 	}
 	fmt.Fprintf(r.log, "%s: %.0f s\n", t.title(), time.Since(start).Seconds())
 	return nil

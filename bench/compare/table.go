@@ -14,6 +14,7 @@ type table struct {
 	Against     rivalry         `json:"against"`
 	Transport   string          `json:"transport"`
 	Ranks       int             `json:"ranks"`
+	Rounds      int             `json:"rounds"`
 	Collectives []string        `json:"collectives"`
 	Sizes       []bytesize.Size `json:"sizes"`
 	Cells       []*cell         `json:"cells"`

@@ -29,6 +29,9 @@ func benchRows(t *testing.T, env []string, args string) (rows []bench.Row) {
 }
 
 func TestBenchEverything(t *testing.T) {
+	if testing.Short() {
+		t.Skip("measures several hundred rows")
+	}
 	const reductions = 12*4 + 4 // avg is for the four float types
 	for _, transport := range []string{"shm", "socket"} {
 		for flags, want := range map[string]int{
@@ -77,6 +80,13 @@ func TestBenchTableAndPlot(t *testing.T) {
 	text, _ := os.ReadFile(path)
 	if err := xml.Unmarshal(text, &svg); err != nil || len(svg.Points) != 2*len(sizes) {
 		t.Errorf("the plot has %d points, want %d; error: %v", len(svg.Points), 2*len(sizes), err)
+	}
+}
+
+func TestBadSettingIsReportedOnce(t *testing.T) {
+	_, stderr, status := runWeft(t, []string{"WEFT_TIMEOUT=soon"}, "bench", "-n", "4")
+	if status != 1 || !strings.HasPrefix(stderr, `weft: WEFT_TIMEOUT="soon"`) || strings.Count(stderr, "\n") != 1 {
+		t.Errorf("got status %d and %q", status, stderr)
 	}
 }
 

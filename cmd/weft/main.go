@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/debug"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -17,7 +18,8 @@ func main() {
 	if err == nil {
 		return
 	}
-	fmt.Fprintln(os.Stderr, "weft:", err)
+	// The library's errors carry the prefix already.
+	fmt.Fprintln(os.Stderr, "weft:", strings.TrimPrefix(err.Error(), "weft: "))
 	if failure, ok := errors.AsType[*spawn.Failure](err); ok {
 		os.Exit(failure.Status)
 	}

@@ -63,7 +63,7 @@ func playRank() error {
 		}
 		// With CRASH_ONCE, the last rank dies in the first attempt.
 		if mark := os.Getenv("CRASH_ONCE"); mark != "" && cfg.Rank == cfg.Size-1 && os.Mkdir(mark, 0o700) == nil {
-			os.Exit(3)
+			return syscall.Kill(os.Getpid(), syscall.SIGKILL)
 		}
 		// The barrier makes every rank notice that death.
 		if err := cmp.Or(comm.Barrier(ctx), comm.Close()); err != nil {
