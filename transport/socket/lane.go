@@ -1,6 +1,10 @@
 package socket
 
-import "github.com/weftccl/weft/transport"
+import (
+	"time"
+
+	"github.com/weftccl/weft/transport"
+)
 
 const (
 	// joinLimit is the longest body that is copied in behind its header, which
@@ -29,6 +33,9 @@ type outgoing struct {
 	queue ring[piece]
 	begun bool // the first piece is in head and body
 
+	timed bool          // the piece could go either way, as a copy or lent
+	spent time.Duration // in the calls that moved it
+
 	head, body []byte // what is left to write
 	pipe       *pipe  // set while the body's pages are being lent
 	buf        [headerSize + joinLimit]byte
@@ -44,6 +51,17 @@ func (o *outgoing) begin(h *header, body []byte) {
 
 // step writes what it can of the piece without waiting.
 func (o *outgoing) step(fd int) (done, moved bool, err error) {
+	if !o.timed {
+		return o.write(fd)
+	}
+	start := time.Now()
+	if done, moved, err = o.write(fd); moved {
+		o.spent += time.Since(start)
+	}
+	return done, moved, err
+}
+
+func (o *outgoing) write(fd int) (done, moved bool, err error) {
 	body := o.body[:min(len(o.body), callLimit)]
 	if o.pipe != nil {
 		return o.lend(fd, body)
@@ -58,7 +76,7 @@ func (o *outgoing) end() {
 	if o.pipe != nil {
 		o.pipe.release()
 	}
-	o.begun, o.body, o.pipe = false, nil, nil
+	o.begun, o.body, o.pipe, o.spent = false, nil, nil, 0
 }
 
 type incoming struct {

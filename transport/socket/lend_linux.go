@@ -83,7 +83,7 @@ func (p *pipe) release() {
 	pp.idle = append(pp.idle, p)
 }
 
-// lend is step for a piece that goes through a pipe. next is the start of o.body.
+// lend is write for a piece that goes through a pipe. next is the start of o.body.
 func (o *outgoing) lend(fd int, next []byte) (done, moved bool, err error) {
 	p := o.pipe
 	if len(o.head) > 0 {

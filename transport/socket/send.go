@@ -16,7 +16,6 @@ const (
 	streamMin  = 256 << 10 // the least that is worth another stream on a rail
 	pieceAlign = 4096
 	cutAlign   = 128 // a GPU may read whole lines of a buffer while it fills
-	lendMin    = 64 << 10
 
 	// piecesPerPoll bounds the work on each lane in one call.
 	piecesPerPoll = 16
@@ -38,8 +37,9 @@ type sender struct {
 	waiting transport.Queue
 	cut     int // bytes of the first waiting request that are in the log
 
-	log    ring[segment]
-	replay replay
+	log     ring[segment]
+	replay  replay
+	lending lending
 
 	// Counts of segments.
 	first   uint64 // gone from the log
@@ -251,7 +251,7 @@ func (c *conn) writeLane(s *session, l *lane) (moved bool, err error) {
 		if g.slot.ask || !g.copied() {
 			h.flags |= flagAck
 		}
-		if s.local && !g.copied() && p.length >= lendMin {
+		if out.timed = s.local && !g.copied() && p.length >= lendMin; out.timed && c.tx.lending.next() {
 			if out.pipe = c.e.pipes.get(); out.pipe != nil {
 				h.flags |= flagLent
 			}
@@ -260,6 +260,9 @@ func (c *conn) writeLane(s *session, l *lane) (moved bool, err error) {
 	}
 	done, moved, err := out.step(l.fd)
 	if done {
+		if out.timed {
+			c.tx.lending.record(out.pipe != nil, p.length, out.spent)
+		}
 		l.rail.meter.sent.Add(uint64(p.length))
 		out.end()
 		out.queue.pop()
