@@ -99,7 +99,7 @@ func (c *Comm) check(ctx context.Context, a *args, call *engine.Call) error {
 	if a.op >= Avg && (a.op > Avg || !a.elem.kind.IsFloat()) {
 		return badOp(a)
 	}
-	call.Kind, call.Type, call.Op, call.Root = a.kind, a.elem.kind, reduce.Op(a.op), int32(a.root)
+	call.Signature = engine.Sign(a.kind, a.elem.kind, reduce.Op(a.op), a.root, 0)
 	call.Dst, call.Src = a.dst.data, a.src.data
 
 	long, short, blocks := a.dst, a.src, 1

@@ -2,6 +2,7 @@ package weft
 
 import (
 	"strconv"
+	"unsafe"
 
 	"github.com/weftccl/weft/internal/reduce"
 )
@@ -51,31 +52,35 @@ func (op Op) String() string {
 	return reduce.Op(op).String()
 }
 
+// typeOf asks T's arithmetic, which the compiler folds to a constant, and not a
+// type switch, which would cost a twentieth of a small call.
 func typeOf[T Elem]() reduce.Type {
-	switch any((*T)(nil)).(type) {
-	case *float32:
+	one := T(1)
+	float, signed := one/2 != 0, -one < 0
+	switch size := unsafe.Sizeof(one); {
+	case float && size == 4:
 		return reduce.Float32
-	case *float64:
+	case float:
 		return reduce.Float64
-	case *Float16:
-		return reduce.Float16
-	case *BFloat16:
-		return reduce.BFloat16
-	case *int8:
-		return reduce.Int8
-	case *int16:
+	case size == 8:
+		return either(signed, reduce.Int64, reduce.Uint64)
+	case size == 4:
+		return either(signed, reduce.Int32, reduce.Uint32)
+	case size == 1:
+		return either(signed, reduce.Int8, reduce.Uint8)
+	case signed:
 		return reduce.Int16
-	case *int32:
-		return reduce.Int32
-	case *int64, *int: // weft runs on 64-bit processors only
-		return reduce.Int64
-	case *uint8:
-		return reduce.Uint8
-	case *uint16:
-		return reduce.Uint16
-	case *uint32:
-		return reduce.Uint32
-	default:
-		return reduce.Uint64
 	}
+	if _, ok := any((*T)(nil)).(*Float16); ok {
+		return reduce.Float16
+	}
+	_, ok := any((*T)(nil)).(*BFloat16)
+	return either(ok, reduce.BFloat16, reduce.Uint16)
+}
+
+func either(first bool, a, b reduce.Type) reduce.Type {
+	if first {
+		return a
+	}
+	return b
 }

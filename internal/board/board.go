@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/weftccl/weft/internal/cacheline"
 	"github.com/weftccl/weft/internal/shmem"
 )
 
@@ -67,6 +68,10 @@ type Turn struct {
 // Level returns the value of a flag that has reached a phase of this turn.
 func (t *Turn) Level(phase int32) uint64 { return t.number<<phaseBits + uint64(phase) }
 
+// lockstepSlots is all that ranks in lockstep need, and so few stay in cache: one
+// in use, one that a slow rank may still be reading, and one being claimed.
+const lockstepSlots = 3
+
 // rotation hands out the slots of one area.
 type rotation struct {
 	base   unsafe.Pointer
@@ -76,10 +81,9 @@ type rotation struct {
 }
 
 // take claims a slot for a turn, and returns the turn that must finish first.
-// Ranks in lockstep need only two slots, which then stay in cache.
 func (r *rotation) take(turn uint64, lockstep bool) (slot unsafe.Pointer, after uint64) {
 	i := r.next
-	if i >= len(r.used) || lockstep && i >= 2 {
+	if i >= len(r.used) || lockstep && i >= lockstepSlots {
 		i = 0
 	}
 	r.next = i + 1
@@ -98,6 +102,7 @@ type Board struct {
 	allFinished  uint64 // every seat is known to have finished this turn
 
 	finished unsafe.Pointer
+	asleep   bool
 	sleepers *atomic.Int32
 	sleepsOn []atomic.Int32 // for each sleeper, the seat that it waits for, plus one
 
@@ -155,12 +160,26 @@ func (b *Board) Note(t *Turn, seat int) *Note {
 	return (*Note)(unsafe.Add(t.Notes, seat*b.NoteStride))
 }
 
-// Post raises this rank's flag. A seat that sleeps on it is woken by the next
-// End or Wake, which keeps the cost of a fence off this path.
+// Post raises this rank's flag.
 func (b *Board) Post(t *Turn, phase int32, tag uint64) {
 	note := b.Note(t, b.seat)
 	note.Tag = tag
-	storeRelease(&note.Flag, t.Level(phase))
+	cacheline.Publish(&note.Flag, t.Level(phase))
+	if b.sleepers.Load() != 0 {
+		b.ring()
+	}
+}
+
+// ClaimNext starts to fetch this rank's next note in lockstep, for a payload of
+// the given size. Done while waiting for the peers, it takes the trip that
+// reclaims those cache lines from their readers off the next call's path.
+func (b *Board) ClaimNext(payload int) {
+	const most = 2048 // more gains nothing
+	next := b.notes.next
+	if next >= lockstepSlots {
+		next = 0
+	}
+	cacheline.Claim(unsafe.Add(b.notes.base, next*b.notes.stride+b.seat*b.NoteStride), NoteHeader+min(payload, most))
 }
 
 // End finishes a turn. Turns end in the order in which they began.
@@ -168,7 +187,7 @@ func (b *Board) End(t *Turn, lockstep bool) {
 	if lockstep {
 		b.allFinished = t.number - 1
 	}
-	b.Finished(b.seat).Store(t.number)
+	cacheline.Publish(b.Finished(b.seat), t.number)
 	if b.sleepers.Load() != 0 {
 		b.ring()
 	}

@@ -1,33 +1,26 @@
 package board
 
-import "sync/atomic"
-
-// A sleeper announces itself and then looks at the flag once more; a poster
-// raises the flag and then looks for sleepers. With a fence between the two
-// steps on both sides, one of them sees the other.
-
 // Sleep asks the rank at seat to ring this rank's bell when it next posts or
-// ends a turn, and returns the descriptor to sleep on. Rise must follow.
-func (b *Board) Sleep(seat int) (fd int) {
-	b.sleepsOn[b.seat].Store(int32(seat + 1))
-	b.sleepers.Add(1)
-	return b.bell.FD()
+// ends a turn, unless that request still stands, and returns the descriptor to
+// sleep on. Rise follows the last call.
+//
+// A poster looks for sleepers without a fence, to keep that cost off every call,
+// so one that posts at this very moment may not ring. After asking, the caller
+// must look at the flag again after a short nap, before it trusts the bell.
+func (b *Board) Sleep(seat int) (fd int, asked bool) {
+	b.bell.Drain()
+	if !b.asleep {
+		b.asleep = true
+		b.sleepers.Add(1)
+	}
+	return b.bell.FD(), b.sleepsOn[b.seat].Swap(int32(seat+1)) != int32(seat+1)
 }
 
-// Rise undoes Sleep.
+// Rise withdraws the request.
 func (b *Board) Rise() {
+	b.asleep = false
 	b.sleepers.Add(-1)
 	b.sleepsOn[b.seat].Store(0)
-	b.bell.Drain()
-}
-
-// Wake rings the ranks that sleep on this one. A rank calls it before it waits.
-func (b *Board) Wake() {
-	var fence atomic.Int32
-	fence.Add(1)
-	if b.sleepers.Load() != 0 {
-		b.ring()
-	}
 }
 
 func (b *Board) ring() {

@@ -23,7 +23,7 @@ type swap struct {
 func (x *executor) allToAllV(call *Call) error {
 	c := x.comm
 	buffer := func(vectors unsafe.Pointer, rank int) []byte {
-		return unsafe.Slice((*Vector)(vectors), c.size)[rank].Bytes(call.Type.Size())
+		return unsafe.Slice((*Vector)(vectors), c.size)[rank].Bytes(call.elem().Size())
 	}
 	if x.swaps == nil {
 		for peer := range c.size {
@@ -114,7 +114,7 @@ func (s *swap) inPlace() bool {
 // swapMismatch explains a message whose tag says that it is part of sent bytes.
 func (x *executor) swapMismatch(s *swap, sent uint64) error {
 	const implausible = 1 << 48 // another call's tag, not a length
-	c, peer, elem := x.comm, s.link.peer, x.call.Type
+	c, peer, elem := x.comm, s.link.peer, x.call.elem()
 	if sent >= implausible {
 		return c.mismatch(peer)
 	}

@@ -27,44 +27,50 @@ func (k Kind) String() string {
 	return [...]string{"AllToAllV", "Split", "Send", "Recv"}[k-AllToAllV]
 }
 
-// Signature is what the ranks of a collective must agree on.
+// Signature is what the ranks of a collective must agree on. It is two words,
+// so that it travels in registers and compares in two instructions.
 type Signature struct {
-	Count int   // elements in one segment
-	Root  int32 // or the peer of a Send or Recv
-	Kind  Kind
-	Type  reduce.Type
-	Op    reduce.Op
+	Count  int // elements in one segment
+	packed uint64
 }
 
+// Sign makes a signature. For a Send or Recv, root is the peer.
+func Sign(kind Kind, elem reduce.Type, op reduce.Op, root, count int) Signature {
+	return Signature{count, uint64(root)<<32 | uint64(op)<<16 | uint64(elem)<<8 | uint64(kind)}
+}
+
+func (s Signature) kind() Kind        { return Kind(s.packed) }
+func (s Signature) elem() reduce.Type { return reduce.Type(s.packed >> 8) }
+func (s Signature) op() reduce.Op     { return reduce.Op(s.packed >> 16) }
+func (s Signature) root() int         { return int(s.packed >> 32) }
+
 func (s Signature) String() string {
-	c := sched.Collective(s.Kind)
+	c := sched.Collective(s.kind())
 	switch {
-	case c == sched.Barrier || s.Kind == Split:
-		return s.Kind.String()
-	case s.Kind == AllToAllV:
-		return fmt.Sprintf("%v(%v)", s.Kind, s.Type)
+	case c == sched.Barrier || s.kind() == Split:
+		return s.kind().String()
+	case s.kind() == AllToAllV:
+		return fmt.Sprintf("%v(%v)", s.kind(), s.elem())
 	}
 	var text strings.Builder
-	fmt.Fprintf(&text, "%v(%d x %v", s.Kind, s.Count, s.Type)
+	fmt.Fprintf(&text, "%v(%d x %v", s.kind(), s.Count, s.elem())
 	if c.Reduces() {
-		fmt.Fprintf(&text, ", %v", s.Op)
+		fmt.Fprintf(&text, ", %v", s.op())
 	}
 	switch {
 	case c.Rooted():
-		fmt.Fprintf(&text, ", root %d", s.Root)
-	case s.Kind == Send:
-		fmt.Fprintf(&text, ", to rank %d", s.Root)
-	case s.Kind == Recv:
-		fmt.Fprintf(&text, ", from rank %d", s.Root)
+		fmt.Fprintf(&text, ", root %d", s.root())
+	case s.kind() == Send:
+		fmt.Fprintf(&text, ", to rank %d", s.root())
+	case s.kind() == Recv:
+		fmt.Fprintf(&text, ", from rank %d", s.root())
 	}
 	return text.String() + ")"
 }
 
-func (s Signature) bytes() int { return s.Count * s.Type.Size() }
+func (s Signature) bytes() int { return s.Count * s.elem().Size() }
 
-func (s Signature) hash() uint64 {
-	return stir(stir(uint64(s.Count)) ^ uint64(s.Root)<<32 ^ uint64(s.Kind)<<16 ^ uint64(s.Type)<<8 ^ uint64(s.Op))
-}
+func (s Signature) hash() uint64 { return stir(stir(uint64(s.Count)) ^ s.packed) }
 
 // stir scrambles x without losing any of it.
 func stir(x uint64) uint64 {

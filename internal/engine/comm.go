@@ -56,7 +56,7 @@ func (c *Comm) Size() int { return c.size }
 
 // Do runs a call and returns when it has ended.
 func (c *Comm) Do(ctx context.Context, call *Call) error {
-	if call.Kind < Send {
+	if call.kind() < Send {
 		if !c.collectives.enter() {
 			return c.collectives.push(ctx, call, true).Wait()
 		}
@@ -78,7 +78,7 @@ func (c *Comm) Do(ctx context.Context, call *Call) error {
 
 // Start runs a call in the background.
 func (c *Comm) Start(ctx context.Context, call *Call) *Request {
-	if call.Kind < Send {
+	if call.kind() < Send {
 		return c.collectives.push(ctx, call, false)
 	}
 	if ch := c.channel(call); ch != nil {
@@ -94,7 +94,7 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 	choices := make([]choice, c.size)
 	choices[c.rank] = choice{int64(color), int64(key)}
 	if err := c.Do(ctx, &Call{
-		Signature: Signature{Kind: Split, Type: reduce.Int64, Count: 2},
+		Signature: Sign(Split, reduce.Int64, 0, 0, 2),
 		Dst:       unsafe.Pointer(&choices[0]), Src: unsafe.Pointer(&choices[c.rank]), InPlace: true,
 	}); err != nil {
 		return nil, err

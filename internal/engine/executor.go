@@ -2,11 +2,10 @@ package engine
 
 import (
 	"context"
-	"math/bits"
-	"sync/atomic"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/board"
+	"github.com/weftccl/weft/internal/cacheline"
 	"github.com/weftccl/weft/internal/reduce"
 	"github.com/weftccl/weft/internal/sched"
 )
@@ -31,29 +30,36 @@ type executor struct {
 	mean     bool
 	stream   bool
 	mappable bool
-	bytes    int // in one segment
+	claims   bool
+	brief    bool // it is one tile, in the notes
+	bytes    int  // in one segment
 	tiles    int
 
 	frames    []frame
 	transfers []transfer
 	scratch   []byte
-	operands  []unsafe.Pointer
-	weights   []float64
+	pointers  []unsafe.Pointer // the operands of one op
 
-	mapped mappedBuffers
+	mapped *program
 	swaps  []swap
 }
 
 // frame is the memory of one open tile.
 type frame struct {
-	base   [sched.Spaces]unsafe.Pointer
-	stride [sched.Spaces]int // between segments or blocks
-
-	offset, length int // of the tile in its segment
-	part           int
-
+	bases     []unsafe.Pointer
+	ops       []op
 	turn      board.Turn
 	transfers []transfer
+}
+
+func (f *frame) at(o operand) unsafe.Pointer { return unsafe.Add(f.bases[o.base], o.offset) }
+
+// buffer returns a message's memory.
+func (f *frame) buffer(o operand, bytes int) []byte {
+	if bytes == 0 {
+		return nil // its address may lie past the end of the caller's slice
+	}
+	return unsafe.Slice((*byte)(f.at(o)), bytes)
 }
 
 // collective runs one call.
@@ -63,10 +69,14 @@ func (x *executor) collective(ctx context.Context, call *Call) error {
 		return err
 	}
 	var err error
-	if x.comm.node.trace == nil {
-		err = x.dispatch(call)
-	} else {
+	switch {
+	case x.comm.node.trace != nil:
 		err = x.traced(call, x.dispatch)
+	case x.brief && call.Signature == x.comm.journal.last && call.InPlace == x.inPlace:
+		x.comm.journal.repeat()
+		err = x.runBrief(call)
+	default:
+		err = x.dispatch(call)
 	}
 	if err != nil {
 		x.quiesce()
@@ -77,8 +87,8 @@ func (x *executor) collective(ctx context.Context, call *Call) error {
 func (x *executor) dispatch(call *Call) error {
 	repeated := x.comm.journal.record(call.Signature)
 	if !repeated || !x.prepared || call.InPlace != x.inPlace {
-		x.prepared = false
-		if call.Kind == AllToAllV {
+		x.prepared, x.brief = false, false
+		if call.kind() == AllToAllV {
 			return x.allToAllV(call)
 		}
 		if err := x.prepare(call); err != nil {
@@ -99,45 +109,33 @@ func (x *executor) prepare(call *Call) error {
 		return err
 	}
 	c, bytes := x.comm, call.bytes()
-	x.load(p, bytes)
 	outputs, _ := p.Collective.Segments(c.size)
-	x.kernel, x.mean = reduce.For(call.Type, call.Op), call.Op == reduce.Avg
+	x.kernel, x.mean = reduce.For(call.elem(), call.op()), call.op() == reduce.Avg
 	// In place, the lines of a reduction's output are in the cache already.
 	x.stream = bytes*outputs*max(1, len(x.seats)) >= streamFrom && !(call.InPlace && p.Collective != sched.AllGather)
 	x.mappable = p.Collective == sched.AllReduce && p.Board && c.layout.OneBoard() && bytes >= mapFrom
+	x.load(p, bytes)
 	x.prepared, x.inPlace = true, call.InPlace
+	x.claims = p.Small && p.Lockstep && !c.crowded
+	x.brief = p.onBoard && p.Small && p.Requests == 0
 	return nil
 }
 
-// run takes the current program through its beats. In beat b it begins tile b,
-// runs each step on the tile that the step's lag names, and ends the oldest.
+// run takes the current program through every tile.
 func (x *executor) run(call *Call) error {
 	p := x.current
-	for beat, newest := 0, 0; beat < x.tiles+p.Frames-1; beat++ {
-		if beat < x.tiles {
-			if err := x.begin(&x.frames[newest], beat, call); err != nil {
-				return err
-			}
+	if p.Frames > 1 {
+		return x.runPipelined(call)
+	}
+	f := &x.frames[0]
+	for tile := range x.tiles {
+		if err := x.begin(f, tile, call); err != nil {
+			return err
 		}
-		for i := range p.Steps {
-			s := &p.Steps[i]
-			if tile := beat - int(s.Lag); uint(tile) >= uint(x.tiles) {
-				continue
-			}
-			at := newest - int(s.Lag)
-			if at < 0 {
-				at += p.Frames
-			}
-			if err := x.step(&x.frames[at], s, i); err != nil {
-				return err
-			}
+		if err := x.perform(f, f.ops); err != nil {
+			return err
 		}
-		if newest++; newest == p.Frames {
-			newest = 0
-		}
-		if beat >= p.Frames-1 {
-			x.end(&x.frames[newest])
-		}
+		x.end(f)
 	}
 	if p.Requests > 0 {
 		return x.release()
@@ -145,29 +143,91 @@ func (x *executor) run(call *Call) error {
 	return nil
 }
 
-func (x *executor) begin(f *frame, tile int, call *Call) error {
-	p := x.current
-	if tile > 0 {
-		if err := x.interrupted(); err != nil {
+// runBrief is run for a repeated call that fits in the notes, where the tile
+// bookkeeping would take as long as the exchange.
+func (x *executor) runBrief(call *Call) error {
+	p, f := x.current, &x.frames[0]
+	if after := x.board.Begin(&f.turn, p.Lockstep, false); after != 0 {
+		if err := x.awaitFinished(after); err != nil {
 			return err
 		}
 	}
-	f.offset = tile * p.Tile
-	if length := min(p.Tile, x.bytes-f.offset); length != f.length {
-		f.length, f.part = length, partBytes(length, p.Parts)
-		f.stride[sched.Scratch], f.stride[sched.Note], f.stride[sched.Bank] = f.part, f.part, alignPart(f.part)
+	bases := (*[sched.Spaces]unsafe.Pointer)(f.bases)
+	bases[sched.Src], bases[sched.Dst], bases[sched.Note] = call.Src, call.Dst, unsafe.Add(f.turn.Notes, board.NoteHeader)
+	err := x.perform(f, p.last.ops)
+	bases[sched.Src], bases[sched.Dst] = nil, nil
+	if err == nil {
+		x.board.End(&f.turn, p.Lockstep)
 	}
-	f.base[sched.Src], f.base[sched.Dst] = call.Src, call.Dst
-	if !p.onBoard {
-		return nil
-	}
-	err := x.beginTurn(&f.turn, p.Lockstep, !p.Small)
-	f.base[sched.Note], f.base[sched.Bank] = unsafe.Add(f.turn.Notes, board.NoteHeader), f.turn.Bank
 	return err
 }
 
+// runPipelined keeps several tiles open. In beat b it begins tile b, performs
+// each op on the tile that the op's lag names, and ends the oldest tile.
+func (x *executor) runPipelined(call *Call) error {
+	p := x.current
+	for beat := range x.tiles + p.Frames - 1 {
+		if beat < x.tiles {
+			if err := x.begin(&x.frames[beat%p.Frames], beat, call); err != nil {
+				return err
+			}
+		}
+		for i := range p.Steps {
+			if tile := beat - int(p.Steps[i].Lag); tile >= 0 && tile < x.tiles {
+				f := &x.frames[tile%p.Frames]
+				if err := x.perform(f, f.ops[i:i+1]); err != nil {
+					return err
+				}
+			}
+		}
+		if oldest := beat - p.Frames + 1; oldest >= 0 {
+			x.end(&x.frames[oldest%p.Frames])
+		}
+	}
+	return x.release()
+}
+
+func (x *executor) begin(f *frame, tile int, call *Call) error {
+	p := x.current
+	f.ops, f.bases[sched.Src], f.bases[sched.Dst] = p.last.ops, call.Src, call.Dst
+	if x.tiles > 1 {
+		if err := x.interrupted(); err != nil {
+			return err
+		}
+		x.advance(f, tile)
+	}
+	if !p.onBoard {
+		return nil
+	}
+	if after := x.board.Begin(&f.turn, p.Lockstep, !p.Small); after != 0 {
+		if err := x.awaitFinished(after); err != nil {
+			return err
+		}
+	}
+	f.bases[sched.Note], f.bases[sched.Bank] = unsafe.Add(f.turn.Notes, board.NoteHeader), f.turn.Bank
+	return nil
+}
+
+// advance points a frame at one of several tiles.
+func (x *executor) advance(f *frame, tile int) {
+	p := x.current
+	if tile < x.tiles-1 {
+		f.ops = p.full.ops
+	}
+	for _, space := range [...]sched.Space{sched.Src, sched.Dst} {
+		if f.bases[space] != nil {
+			f.bases[space] = unsafe.Add(f.bases[space], tile*p.Tile)
+		}
+	}
+	if p == x.mapped && tile > 0 {
+		for i := sched.Spaces; i < len(f.bases); i++ {
+			f.bases[i] = unsafe.Add(f.bases[i], p.Tile)
+		}
+	}
+}
+
 func (x *executor) end(f *frame) {
-	f.base[sched.Src], f.base[sched.Dst] = nil, nil
+	f.bases[sched.Src], f.bases[sched.Dst] = nil, nil
 	if x.current.onBoard {
 		x.board.End(&f.turn, x.current.Lockstep)
 	}
@@ -185,162 +245,95 @@ func (x *executor) release() error {
 	return nil
 }
 
-func (x *executor) step(f *frame, s *sched.Step, index int) error {
-	switch s.Action {
-	case sched.Post:
-		x.board.Post(&f.turn, s.Slot, x.comm.journal.tag)
-	case sched.Wait:
-		return x.awaitFlag(&f.turn, int(s.Peer), s.Slot)
-	case sched.Copy, sched.Combine:
-		x.compute(f, s)
-	case sched.Send, sched.Recv:
-		return x.post(f, s, x.current.links[index])
-	case sched.Await:
-		t := &f.transfers[s.Slot]
-		if err := x.finish(t); err != nil {
-			return err
-		}
-		if t.receive && (t.Tag != x.comm.journal.tag || t.N != len(t.Buf)) {
-			return x.comm.mismatch(int(s.Peer))
+func (x *executor) perform(f *frame, ops []op) error {
+	for i := range ops {
+		switch o := &ops[i]; o.code {
+		case opPost:
+			x.board.Post(&f.turn, o.slot, x.comm.journal.tag)
+			if x.claims {
+				x.board.ClaimNext(x.bytes)
+			}
+		case opWait:
+			if err := x.awaitFlag(&f.turn, int(o.peer), o.slot); err != nil {
+				return err
+			}
+		case opCopy:
+			copy(unsafe.Slice((*byte)(f.at(o.to)), o.bytes), unsafe.Slice((*byte)(f.at(o.from[0])), o.bytes))
+		case opCopyStream:
+			reduce.CopyStream(f.at(o.to), f.at(o.from[0]), o.bytes)
+		case opCopyTee:
+			reduce.CopyTee(f.at(o.to), f.at(o.out), f.at(o.from[0]), o.bytes, o.stream)
+		case opPair:
+			x.kernel.Pair(f.at(o.to), f.at(o.from[0]), f.at(o.from[1]), o.bytes)
+		case opTee:
+			x.kernel.Tee(f.at(o.to), f.at(o.out), f.at(o.from[0]), f.at(o.from[1]), o.bytes, o.stream)
+		case opFold, opMean:
+			x.fold(f, o)
+		case opSend, opRecv, opAwait:
+			if err := x.message(f, o); err != nil {
+				return err
+			}
+		case opNothing:
 		}
 	}
 	return nil
 }
 
-// extent returns where in its tile a step's data starts, and its length.
-func (f *frame) extent(s *sched.Step) (start, bytes int) {
-	start = int(s.Lo) * f.part
-	return start, min(int(s.Hi)*f.part, f.length) - start
-}
-
-// address locates an operand, which must not be empty.
-func (x *executor) address(f *frame, r *sched.Ref, start int) unsafe.Pointer {
-	offset := int(r.Index) * f.stride[r.Space]
-	switch {
-	case r.Space == sched.None:
-		return nil
-	case r.Space <= sched.Dst:
-		offset += f.offset + start
-	case r.Space == sched.Note:
-		offset += int(r.Owner) * x.board.NoteStride
-	case r.Space.Segmented():
-		return unsafe.Add(x.mapped.of(r), f.offset+start)
+func (x *executor) fold(f *frame, o *op) {
+	from := x.pointers[:len(o.from)]
+	for i := range from {
+		from[i] = f.at(o.from[i])
 	}
-	return unsafe.Add(f.base[r.Space], offset)
-}
-
-func (x *executor) post(f *frame, s *sched.Step, l *link) error {
-	t := &f.transfers[s.Slot]
-	if t.listed {
-		// A send of an earlier tile.
-		if err := x.finish(t); err != nil {
-			return err
-		}
-	}
-	ref := &s.To
-	if s.Action == sched.Send {
-		ref = &s.From[0]
-	}
-	var buf []byte
-	if start, bytes := f.extent(s); bytes > 0 {
-		buf = unsafe.Slice((*byte)(x.address(f, ref, start)), bytes+int(s.Extra)*f.part)
-	}
-	if s.Action == sched.Send {
-		x.send(t, l, buf, x.comm.journal.tag)
+	if o.code == opMean {
+		x.kernel.Mean(f.at(o.to), f.at(o.out), from, o.weights, o.divisor, o.bytes)
 	} else {
-		x.recv(t, l, buf)
+		x.kernel.Fold(f.at(o.to), f.at(o.out), from, o.bytes, o.stream)
+	}
+	clear(from)
+}
+
+func (x *executor) message(f *frame, o *op) error {
+	t, tag := &f.transfers[o.slot], x.comm.journal.tag
+	// Before a post, this waits for the same send of an earlier tile.
+	if t.listed {
+		if err := x.finish(t); err != nil {
+			return err
+		}
+	}
+	switch {
+	case o.code == opSend:
+		x.send(t, o.link, f.buffer(o.from[0], o.bytes), tag)
+	case o.code == opRecv:
+		x.recv(t, o.link, f.buffer(o.to, o.bytes))
+	case t.receive && (t.Tag != tag || t.N != len(t.Buf)):
+		return x.comm.mismatch(int(o.peer))
 	}
 	return nil
 }
 
-func (x *executor) compute(f *frame, s *sched.Step) {
-	start, bytes := f.extent(s)
-	if bytes <= 0 {
-		return
-	}
-	to, out, stream := x.address(f, &s.To, start), x.address(f, &s.Out, start), x.stream
-	first := x.address(f, &s.From[0], start)
-	if to == nil {
-		to, out = out, nil
-	} else if out == nil {
-		stream = false
-	}
-
-	switch {
-	case s.Action == sched.Copy && out != nil:
-		reduce.CopyTee(to, out, first, bytes, stream)
-	case s.Action == sched.Copy && stream:
-		reduce.CopyStream(to, first, bytes)
-	case s.Action == sched.Copy:
-		copy(unsafe.Slice((*byte)(to), bytes), unsafe.Slice((*byte)(first), bytes))
-	case len(s.From) == 2 && !x.mean && out != nil:
-		x.kernel.Tee(to, out, first, x.address(f, &s.From[1], start), bytes, stream)
-	case len(s.From) == 2 && !x.mean && !stream:
-		x.kernel.Pair(to, first, x.address(f, &s.From[1], start), bytes)
-	default:
-		operands := x.operands[:len(s.From)]
-		for i := range operands {
-			operands[i] = x.address(f, &s.From[i], start)
-		}
-		if x.mean {
-			weights, divisor := x.weigh(s.From)
-			x.kernel.Mean(to, out, operands, weights, divisor, bytes)
-		} else {
-			x.kernel.Fold(to, out, operands, bytes, stream)
-		}
-		clear(operands)
-	}
-}
-
-// weigh scales the operands of an average. A partial sum is kept divided by a
-// power of two near its number of ranks, which is exact and cannot overflow.
-// The last step divides by the number itself.
-func (x *executor) weigh(from []sched.Ref) (weights []float64, divisor float64) {
-	scale := func(ranks int32) float64 { return float64(uint64(1) << bits.Len32(uint32(ranks-1))) }
-	var total int32
-	weights = x.weights[:len(from)]
-	for i, r := range from {
-		weights[i] = scale(r.Weight)
-		total += r.Weight
-	}
-	if int(total) == x.comm.size {
-		return weights, float64(total)
-	}
-	return weights, scale(total)
-}
-
-// beginTurn takes the next turn on the board, once its memory is free.
-func (x *executor) beginTurn(t *board.Turn, lockstep, bank bool) error {
-	after := x.board.Begin(t, lockstep, bank)
-	if after == 0 {
-		return nil
-	}
+// awaitFinished waits until every seat has finished a turn.
+func (x *executor) awaitFinished(turn uint64) error {
 	for seat := range x.seats {
-		if err := x.awaitWord(x.board.Finished(seat), after, seat); err != nil {
-			return err
+		if word := x.board.Finished(seat); !cacheline.Spin(word, turn, x.comm.flagSpins) {
+			if err := x.wait(&goal{word: word, level: turn, seat: seat, peer: x.seats[seat]}); err != nil {
+				return err
+			}
 		}
 	}
-	x.board.AllFinished(after)
+	x.board.AllFinished(turn)
 	return nil
 }
 
 // awaitFlag waits for a seat to post, and checks that it is in the same call.
 func (x *executor) awaitFlag(t *board.Turn, seat int, phase int32) error {
-	note := x.board.Note(t, seat)
-	if err := x.awaitWord(&note.Flag, t.Level(phase), seat); err != nil {
-		return err
+	note, level := x.board.Note(t, seat), t.Level(phase)
+	if !cacheline.Spin(&note.Flag, level, x.comm.flagSpins) {
+		if err := x.wait(&goal{word: &note.Flag, level: level, seat: seat, peer: x.seats[seat]}); err != nil {
+			return err
+		}
 	}
 	if note.Tag != x.comm.journal.tag {
 		return x.comm.mismatch(x.seats[seat])
 	}
 	return nil
-}
-
-func (x *executor) awaitWord(word *atomic.Uint64, level uint64, seat int) error {
-	for range x.comm.flagSpins {
-		if word.Load() >= level {
-			return nil
-		}
-	}
-	return x.wait(&goal{word: word, level: level, seat: seat, peer: x.seats[seat]})
 }

@@ -3,6 +3,8 @@ package engine
 import (
 	"sync"
 	"sync/atomic"
+
+	"github.com/weftccl/weft/internal/cacheline"
 )
 
 // journalRuns is how many changes of signature a journal remembers.
@@ -37,9 +39,14 @@ func (j *journal) record(s Signature) (repeated bool) {
 	if repeated = s == j.last && seq > 1; !repeated {
 		j.beginRun(s, seq)
 	}
-	j.tag = stir(j.tag ^ j.lastHash)
-	j.started.Store(seq)
+	j.repeat()
 	return repeated
+}
+
+// repeat numbers one more call of the current run.
+func (j *journal) repeat() {
+	j.tag = stir(j.tag ^ j.lastHash)
+	cacheline.Publish(&j.started, j.started.Load()+1)
 }
 
 func (j *journal) beginRun(s Signature, seq uint64) {

@@ -12,19 +12,6 @@ import (
 // all the buffers are shared. Below it, asking costs more than it can save.
 const mapFrom = 1 << 20
 
-// mappedBuffers is every seat's buffers, as this process sees them.
-type mappedBuffers struct {
-	program  *program
-	src, dst []unsafe.Pointer
-}
-
-func (m *mappedBuffers) of(r *sched.Ref) unsafe.Pointer {
-	if r.Space == sched.PeerSrc {
-		return m.src[r.Owner]
-	}
-	return m.dst[r.Owner]
-}
-
 // offer is the payload of a note that says where a rank's buffers are.
 type offer struct{ src, dst board.Location }
 
@@ -32,8 +19,10 @@ type offer struct{ src, dst board.Location }
 // came from Alloc.
 func (x *executor) runMapped(call *Call) (ran bool, err error) {
 	var turn board.Turn
-	if err := x.beginTurn(&turn, true, false); err != nil {
-		return false, err
+	if after := x.board.Begin(&turn, true, false); after != 0 {
+		if err := x.awaitFinished(after); err != nil {
+			return false, err
+		}
 	}
 	offered := func(seat int) *offer {
 		return (*offer)(unsafe.Add(unsafe.Pointer(x.board.Note(&turn, seat)), board.NoteHeader))
@@ -50,40 +39,37 @@ func (x *executor) runMapped(call *Call) (ran bool, err error) {
 		}
 	}
 
-	m := &x.mapped
-	if m.program == nil {
-		if m.program, err = x.compile(x.comm.layout.Mapped(), 0, false); err != nil {
+	if x.mapped == nil {
+		if x.mapped, err = x.compile(x.comm.layout.Mapped(), 0, false); err != nil {
 			return false, err
 		}
-		m.src, m.dst = make([]unsafe.Pointer, len(x.seats)), make([]unsafe.Pointer, len(x.seats))
 	}
-	arena.Trim()
-	m.src[x.seat], m.dst[x.seat] = call.Src, call.Dst
-	defer func() { m.src[x.seat], m.dst[x.seat] = nil, nil }()
-	for seat, rank := range x.seats {
-		if seat == x.seat {
-			continue
-		}
-		o := *offered(seat)
-		if m.src[seat], err = arena.Map(o.src, x.bytes); err == nil {
-			m.dst[seat], err = arena.Map(o.dst, x.bytes)
-		}
-		if err != nil {
-			return false, x.comm.giveUp(fmt.Errorf("mapping a buffer of rank %d: %w", rank, err))
-		}
-	}
+	defer x.load(x.current, x.bytes)
+	x.load(x.mapped, x.bytes)
+	bases := x.frames[0].bases
+	defer clear(bases)
 
-	usual := x.current
-	x.load(m.program, x.bytes)
-	err = x.run(call)
-	x.load(usual, x.bytes)
-	if err == nil {
-		err = x.meet(&turn, 2)
+	arena.Trim()
+	for seat, rank := range x.seats {
+		src, dst := call.Src, call.Dst
+		if o := *offered(seat); seat != x.seat {
+			if src, err = arena.Map(o.src, x.bytes); err == nil {
+				dst, err = arena.Map(o.dst, x.bytes)
+			}
+			if err != nil {
+				return false, x.comm.giveUp(fmt.Errorf("mapping a buffer of rank %d: %w", rank, err))
+			}
+		}
+		bases[peerBase(seat, sched.PeerSrc)], bases[peerBase(seat, sched.PeerDst)] = src, dst
 	}
-	if err == nil {
-		x.board.End(&turn, true)
+	if err := x.run(call); err != nil {
+		return true, err
 	}
-	return true, err
+	if err := x.meet(&turn, 2); err != nil {
+		return true, err
+	}
+	x.board.End(&turn, true)
+	return true, nil
 }
 
 // meet is a barrier among the seats, inside a turn.

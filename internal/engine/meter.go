@@ -28,13 +28,13 @@ func (m *meter) waited(peer int, d time.Duration) {
 // traced runs a call and records it.
 func (d *driver) traced(call *Call, run func(*Call) error) error {
 	c, copied := d.comm, *call // so that untraced calls need not escape
-	event := trace.Event{Comm: c.id, Name: call.Kind.String(), Detail: call.String(), Bytes: call.bytes(), Peer: -1, Start: time.Now()}
+	event := trace.Event{Comm: c.id, Name: call.kind().String(), Detail: call.String(), Bytes: call.bytes(), Peer: -1, Start: time.Now()}
 	err := run(&copied)
 	event.End = time.Now()
-	if call.Kind < Send {
+	if call.kind() < Send {
 		event.Seq = c.journal.started.Load()
 	} else {
-		event.Peer = int(call.Root)
+		event.Peer = call.root()
 	}
 	c.node.trace.Record(event)
 	return err

@@ -22,7 +22,7 @@ type channel struct {
 
 // channel finds or makes the channel of a Send or Recv.
 func (c *Comm) channel(call *Call) *channel {
-	at := 2*int(call.Root) + int(call.Kind-Send)
+	at := 2*call.root() + int(call.kind()-Send)
 	if table := c.channels.Load(); table != nil {
 		if ch := (*table)[at].Load(); ch != nil {
 			return ch
@@ -40,7 +40,7 @@ func (c *Comm) channel(call *Call) *channel {
 	slot := &(*c.channels.Load())[at]
 	if slot.Load() == nil {
 		ch := &channel{driver: driver{comm: c}, lane: downwardLane}
-		if (call.Kind == Send) == (c.rank < int(call.Root)) {
+		if (call.kind() == Send) == (c.rank < call.root()) {
 			ch.lane = upwardLane
 		}
 		ch.queue.comm, ch.queue.run = c, ch.move
@@ -73,7 +73,7 @@ func (ch *channel) move(ctx context.Context, call *Call) error {
 }
 
 func (ch *channel) transmit(call *Call) error {
-	c, peer := ch.driver.comm, int(call.Root)
+	c, peer := ch.driver.comm, call.root()
 	if ch.link == nil {
 		l := c.links.get(peer, ch.lane)
 		if err := ch.connected(l); err != nil {
@@ -82,9 +82,9 @@ func (ch *channel) transmit(call *Call) error {
 		ch.link = l
 	}
 	// The tag holds the count and the type, from which a mismatch is explained.
-	t, tag := &ch.transfer, uint64(call.Count)<<8|uint64(call.Type)
+	t, tag := &ch.transfer, uint64(call.Count)<<8|uint64(call.elem())
 	buf := unsafe.Slice((*byte)(call.Dst), call.bytes())
-	if call.Kind == Send {
+	if call.kind() == Send {
 		ch.send(t, ch.link, buf, tag)
 	} else {
 		ch.recv(t, ch.link, buf)
@@ -94,8 +94,8 @@ func (ch *channel) transmit(call *Call) error {
 		return err
 	}
 	t.Buf = nil
-	if call.Kind == Recv && (t.Tag != tag || t.N != len(buf)) {
-		sent := Signature{Kind: Send, Count: int(t.Tag >> 8), Type: reduce.Type(t.Tag), Root: int32(c.rank)}
+	if call.kind() == Recv && (t.Tag != tag || t.N != len(buf)) {
+		sent := Sign(Send, reduce.Type(t.Tag), 0, c.rank, int(t.Tag>>8))
 		return c.disagree(peer, call.String(), sent.String())
 	}
 	ch.calls.Add(1)

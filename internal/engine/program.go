@@ -12,12 +12,16 @@ type program struct {
 	*sched.Schedule
 	links []*link // by step, for sends and receives
 
-	onBoard bool
-	widest  int // the most operands of any step
+	onBoard  bool
+	operands int // of all the steps
+	widest   int // of any one
+
+	// The ops of the latest call, for its last tile and for the others.
+	last, full resolved
 }
 
 type programKey struct {
-	root       int32
+	root       int
 	collective sched.Collective
 	class      uint8
 	inPlace    bool
@@ -29,14 +33,14 @@ const maxPrograms = 512
 
 // program finds or builds the program for a call.
 func (x *executor) program(call *Call) (*program, error) {
-	key := programKey{call.Root, sched.Collective(call.Kind), uint8(sched.SizeClass(call.bytes())), call.InPlace}
-	if call.Kind == Split {
+	key := programKey{call.root(), sched.Collective(call.kind()), uint8(sched.SizeClass(call.bytes())), call.InPlace}
+	if call.kind() == Split {
 		key.collective = sched.AllGather
 	}
 	if p := x.programs[key]; p != nil {
 		return p, nil
 	}
-	p, err := x.compile(x.comm.layout.Choose(key.collective, int(key.class)), int(key.root), key.inPlace)
+	p, err := x.compile(x.comm.layout.Choose(key.collective, int(key.class)), key.root, key.inPlace)
 	if err != nil {
 		return nil, err
 	}
@@ -54,7 +58,7 @@ func (x *executor) compile(plan sched.Plan, root int, inPlace bool) (*program, e
 		p.links = make([]*link, len(p.Steps))
 	}
 	for i, s := range p.Steps {
-		p.widest = max(p.widest, len(s.From))
+		p.operands, p.widest = p.operands+len(s.From), max(p.widest, len(s.From))
 		if s.Action == sched.Send || s.Action == sched.Recv {
 			p.links[i] = c.links.get(int(s.Peer), collectiveLane)
 		}
@@ -68,25 +72,25 @@ func (x *executor) compile(plan sched.Plan, root int, inPlace bool) (*program, e
 	return p, nil
 }
 
-// load makes p the current program, with room for segments of the given size.
+// load makes p the current program, for segments of the given size.
 func (x *executor) load(p *program, bytes int) {
-	x.current, x.bytes = p, bytes
-	x.tiles = max(1, (bytes+p.Tile-1)/p.Tile)
-	x.frames = grown(x.frames, p.Frames)
-	x.transfers = grown(x.transfers, p.Frames*p.Requests)
-	x.operands, x.weights = grown(x.operands, p.widest), grown(x.weights, p.widest)
+	x.current, x.bytes, x.tiles = p, bytes, 1
+	if bytes > p.Tile {
+		x.tiles = (bytes + p.Tile - 1) / p.Tile
+		x.resolve(p, &p.full, geometry{bytes, p.Tile, x.stream, x.mean})
+	}
+	x.resolve(p, &p.last, geometry{bytes, bytes - (x.tiles-1)*p.Tile, x.stream, x.mean})
 
+	frames := min(x.tiles, p.Frames)
+	x.frames, x.transfers = grown(x.frames, p.Frames), grown(x.transfers, frames*p.Requests)
+	x.pointers = grown(x.pointers, p.widest)
 	frameScratch := p.Scratch * partBytes(min(bytes, p.Tile), p.Parts)
-	scratch := x.reserve(min(x.tiles, p.Frames) * frameScratch)
-	for i := range min(x.tiles, p.Frames) {
+	scratch := x.reserve(frames * frameScratch)
+	for i := range frames {
 		f := &x.frames[i]
-		f.transfers = x.transfers[i*p.Requests:][:p.Requests]
-		f.length = -1
+		f.bases, f.transfers = grown(f.bases, peerBase(len(x.seats), sched.PeerSrc)), x.transfers[i*p.Requests:][:p.Requests]
 		if frameScratch > 0 {
-			f.base[sched.Scratch] = unsafe.Pointer(&scratch[i*frameScratch])
-		}
-		for _, space := range [...]sched.Space{sched.Src, sched.Dst} {
-			f.stride[space] = bytes
+			f.bases[sched.Scratch] = unsafe.Pointer(&scratch[i*frameScratch])
 		}
 	}
 }
@@ -108,13 +112,3 @@ func (x *executor) reserve(bytes int) []byte {
 	}
 	return x.scratch
 }
-
-// partBytes returns the distance between the parts of a tile.
-func partBytes(tile, parts int) int {
-	if parts == 1 {
-		return tile
-	}
-	return alignPart((tile + parts - 1) / parts)
-}
-
-func alignPart(bytes int) int { return (bytes + sched.PartAlign - 1) &^ (sched.PartAlign - 1) }

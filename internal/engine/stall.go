@@ -19,7 +19,7 @@ type stall struct {
 const stallGrace = 2 * time.Second
 
 func (d *driver) stall(since time.Time, peer int) stall {
-	if d.call.Kind < Send {
+	if d.call.kind() < Send {
 		d.comm.awaited.Store(int32(peer) + 1)
 	}
 	return stall{d, peer, since, since}
@@ -34,7 +34,7 @@ func (s *stall) report() {
 	c, call, waited := s.driver.comm, s.driver.call, now.Sub(s.since)
 	if s.peer != c.rank {
 		report := control.Stall{Call: call.String(), Peers: []int{s.peer}, Waited: waited}
-		if call.Kind < Send {
+		if call.kind() < Send {
 			report.Seq = c.journal.started.Load()
 		}
 		c.group.Stalled(report)
@@ -45,7 +45,7 @@ func (s *stall) report() {
 }
 
 func (s *stall) end() {
-	if s.driver.call.Kind < Send {
+	if s.driver.call.kind() < Send {
 		s.driver.comm.awaited.Store(0)
 	}
 }

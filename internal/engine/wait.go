@@ -13,8 +13,8 @@ import (
 
 // A wait spins, then yields its core between looks, then parks.
 const (
-	flagSpins = 2000 // looks at a flag: about a microsecond
-	pollSpins = 32   // polls that moved nothing
+	flagSpins = 200 // looks at a flag: a few microseconds
+	pollSpins = 32  // polls that moved nothing
 
 	// A yield costs little when nobody wants the core, and waking a parked rank
 	// costs tens of microseconds, so yielding goes on for a while.
@@ -143,9 +143,6 @@ func (d *driver) poll() (moved bool, err error) {
 // wait returns when the goal is met or the call has to stop.
 func (d *driver) wait(g *goal) error {
 	c := d.comm
-	if d.board != nil {
-		d.board.Wake()
-	}
 	var began, idleSince time.Time
 	defer func() {
 		if !began.IsZero() {
@@ -225,18 +222,21 @@ func (d *driver) park(g *goal, since time.Time) (err error) {
 	}
 	stall := d.stall(since, g.peer)
 	defer stall.end()
+	if g.transfer == nil {
+		defer d.board.Rise()
+	}
 	for nap := shortestNap; ; nap = min(2*nap, longestNap) {
 		limit := longestSleep
-		if !d.arm(g) {
+		covered, asked := d.arm(g)
+		if !covered {
 			limit = nap
+		} else if asked {
+			limit = shortestNap
 		}
 		moved, err := d.poll()
 		awake := moved || err != nil || g.met()
 		if !awake {
 			d.parker.Sleep(d.watch, limit)
-		}
-		if g.transfer == nil {
-			d.board.Rise()
 		}
 		if !awake {
 			// Data that has just come must not be mistaken for a stall.
@@ -255,11 +255,14 @@ func (d *driver) park(g *goal, since time.Time) (err error) {
 	}
 }
 
-// arm gathers the descriptors to sleep on, and reports whether they cover all.
-func (d *driver) arm(g *goal) (covered bool) {
+// arm gathers the descriptors to sleep on, and reports whether they cover all,
+// and whether it has only just asked for the board's bell.
+func (d *driver) arm(g *goal) (covered, asked bool) {
 	d.watch, covered = d.watch[:0], true
 	if g.transfer == nil {
-		d.watch = append(d.watch, transport.Watch{FD: d.board.Sleep(g.seat)})
+		var bell int
+		bell, asked = d.board.Sleep(g.seat)
+		d.watch = append(d.watch, transport.Watch{FD: bell})
 	}
 	d.pass++
 	for _, t := range d.open {
@@ -269,7 +272,7 @@ func (d *driver) arm(g *goal) (covered bool) {
 			l.pass, covered = d.pass, covered && ok
 		}
 	}
-	return covered
+	return covered, asked
 }
 
 // quiesce takes the caller's memory back from the transports after a failure.

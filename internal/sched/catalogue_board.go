@@ -2,7 +2,7 @@ package sched
 
 // boardChunk is the best length for a block on the board: several fit in a
 // core's own cache, and each is worth the flag that announces it.
-const boardChunk = 64 << 10
+const boardChunk = 128 << 10
 
 // boardForm is the geometry of a shared algorithm on n seats.
 type boardForm struct {

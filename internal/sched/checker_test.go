@@ -2,6 +2,7 @@ package sched
 
 import (
 	"fmt"
+	"math/big"
 	"slices"
 )
 
@@ -63,6 +64,7 @@ type transfer struct {
 	tile    int
 	receive bool
 	matched bool
+	heard   *big.Int // what its sender had heard
 }
 
 type process struct {
@@ -79,6 +81,16 @@ type process struct {
 	starts []int // by tile: its own clock when it began
 	posts  map[[2]int32][]int
 	phase  map[int32]int32
+
+	// heard has a bit for each rank known to have made the call.
+	heard       *big.Int
+	heardAtPost map[int32]*big.Int
+}
+
+func (r *process) hear(ranks *big.Int) {
+	if ranks != nil {
+		r.heard = new(big.Int).Or(r.heard, ranks)
+	}
 }
 
 type checker struct {
@@ -117,6 +129,7 @@ func check(l *Layout, p Plan, root, tiles int, ordered bool, schedule func(rank 
 		}
 		r.Schedule, r.inPlace = schedule(rank)
 		r.clock[seat] = 1
+		r.heard, r.heardAtPost = new(big.Int).SetBit(new(big.Int), rank, 1), map[int32]*big.Int{}
 		c.ranks, c.wake = append(c.ranks, r), append(c.wake, rank)
 	}
 	c.runAll()
@@ -216,9 +229,14 @@ func (c *checker) step(r *process, s *Step, tile int) bool {
 		}
 		r.phase[int32(tile)], r.posts[[2]int32{int32(tile), s.Slot}] = s.Slot, slices.Clone(r.clock)
 		r.clock[r.seat]++
+		r.heardAtPost[s.Slot] = r.heard
 		c.wakeIsland(r)
 	case Wait:
-		clock, ok := c.ranks[c.l.island(r.island)[s.Peer]].posts[[2]int32{int32(tile), s.Slot}]
+		poster := c.ranks[c.l.island(r.island)[s.Peer]]
+		clock, ok := poster.posts[[2]int32{int32(tile), s.Slot}]
+		if c.plan.Collective == Barrier {
+			r.hear(poster.heardAtPost[s.Slot])
+		}
 		for seat := range clock {
 			r.clock[seat] = max(r.clock[seat], clock[seat])
 		}
@@ -241,12 +259,15 @@ func (c *checker) await(r *process, slot [2]int32) bool {
 			m.sending--
 		}
 	}
+	if t.receive && c.plan.Collective == Barrier {
+		r.hear(t.heard)
+	}
 	delete(r.requests, slot)
 	return true
 }
 
 func (c *checker) post(r *process, s *Step, tile int) *transfer {
-	t := &transfer{parts: [3]int32{s.Lo, s.Hi, s.Extra}, tile: tile, receive: s.Action == Recv}
+	t := &transfer{parts: [3]int32{s.Lo, s.Hi, s.Extra}, tile: tile, receive: s.Action == Recv, heard: r.heard}
 	if int(s.Slot) >= r.Requests || !slices.Contains(r.Peers, int(s.Peer)) || int(s.Peer) == r.rank {
 		fail("rank %d posts request %d to rank %d, which its schedule does not declare", r.rank, s.Slot, s.Peer)
 	}
@@ -275,6 +296,7 @@ func (c *checker) post(r *process, s *Step, tile int) *transfer {
 	for i := range from.cells {
 		to.cells[i].value = from.cells[i].value
 	}
+	to.heard = from.heard
 	from.matched, to.matched, c.wake = true, true, append(c.wake, int(s.Peer))
 	return t
 }

@@ -117,7 +117,14 @@ func (c *checker) write(r *process, s *Step, ref Ref, tile int, i int32) *memory
 func (c *checker) checkResults(ordered bool) {
 	coll, n := c.plan.Collective, c.l.n
 	if coll == Barrier {
-		return // its schedules are those of an allreduce, less the arithmetic
+		for _, r := range c.ranks {
+			for rank := range n {
+				if r.heard.Bit(rank) == 0 {
+					fail("rank %d leaves the barrier without having heard of rank %d", r.rank, rank)
+				}
+			}
+		}
+		return
 	}
 	segments, _ := coll.Segments(n)
 	for tile := range c.tiles {

@@ -24,7 +24,7 @@ type Plan struct {
 	Small bool // and its data fits in the notes, so that it needs no bank
 
 	// Lockstep says that no rank finishes a tile before all on its board have
-	// begun it, so that two notes and two banks are enough.
+	// begun it, so that a few notes and banks are enough.
 	Lockstep bool
 
 	build  func(*builder)

@@ -38,6 +38,9 @@ func shuffled(rng *rand.Rand, n, hosts int) Job {
 func prove(t *testing.T, rng *rand.Rand, l *Layout, a *algorithm, bytes, tiles int) {
 	t.Helper()
 	p, root := l.plan(a, bytes), 0
+	if a.collective == Barrier {
+		tiles = 1
+	}
 	if a.collective.Rooted() {
 		root = rng.IntN(l.n)
 	}
@@ -150,5 +153,20 @@ func TestCheckerFindsPlantedFlaws(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), test.want) {
 			t.Errorf("a spoilt %s gave %v, want %q", test.algo, err, test.want)
 		}
+	}
+}
+
+func TestCheckerFindsABarrierThatLetsRanksThrough(t *testing.T) {
+	job := oneHost(4)
+	job.Algo = "doubling"
+	l := NewLayout(job)
+	p := l.Choose(Barrier, 0)
+	err := check(l, p, 0, 1, false, func(rank int) (*Schedule, bool) {
+		s := l.Build(p, rank, 0, false)
+		s.Steps = s.Steps[:3] // the first exchange alone
+		return s, false
+	})
+	if err == nil || !strings.Contains(err.Error(), "without having heard") {
+		t.Errorf("got %v", err)
 	}
 }

@@ -1,0 +1,180 @@
+package engine
+
+import (
+	"math/bits"
+
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// opcode is a step's action, narrowed to the routine that performs it.
+type opcode uint8
+
+const (
+	opPost opcode = iota
+	opWait
+	opCopy
+	opCopyStream
+	opCopyTee
+	opPair
+	opTee
+	opFold
+	opMean
+	opSend
+	opRecv
+	opAwait
+	opNothing
+)
+
+// operand is an offset from one of a frame's bases.
+type operand struct{ base, offset int }
+
+// A frame has a base for each space, and then two for each seat's mapped buffers.
+func peerBase(seat int, space sched.Space) int {
+	return sched.Spaces + 2*seat + int(space-sched.PeerSrc)
+}
+
+// op is a step with its addresses worked out for one length of tile.
+type op struct {
+	code       opcode
+	stream     bool // write out, or else to, past the cache
+	peer, slot int32
+	bytes      int
+	to, out    operand
+	from       []operand
+	link       *link
+
+	weights []float64
+	divisor float64
+}
+
+// geometry is all that a program's ops depend on.
+type geometry struct {
+	segment, tile int // bytes
+	stream, mean  bool
+}
+
+// resolved is a program's ops for one geometry. Its slices are reused.
+type resolved struct {
+	geometry
+	valid    bool
+	ops      []op
+	operands []operand
+	weights  []float64
+}
+
+// resolve brings r up to date.
+func (x *executor) resolve(p *program, r *resolved, g geometry) {
+	if r.valid && r.geometry == g {
+		return
+	}
+	if !r.valid {
+		r.ops, r.operands, r.weights = make([]op, len(p.Steps)), make([]operand, p.operands), make([]float64, p.operands)
+	}
+	r.valid, r.geometry = true, g
+	part, used := partBytes(g.tile, p.Parts), 0
+	for i := range p.Steps {
+		s, o := &p.Steps[i], &r.ops[i]
+		start := int(s.Lo) * part
+		*o = op{peer: s.Peer, slot: s.Slot, from: r.operands[used:][:len(s.From)]}
+		if bytes := min(int(s.Hi)*part, g.tile) - start; bytes > 0 {
+			o.bytes = bytes + int(s.Extra)*part
+		}
+		o.to, o.out = x.locate(s.To, g, part, start), x.locate(s.Out, g, part, start)
+		for k, ref := range s.From {
+			o.from[k] = x.locate(ref, g, part, start)
+		}
+		o.stream = g.stream && s.Out.Space != sched.None
+		if s.To.Space == sched.None {
+			o.to, o.out = o.out, o.to
+		}
+		switch o.code = narrow(s, o, g.mean); o.code {
+		case opMean:
+			o.weights = r.weights[used:][:len(s.From)]
+			o.divisor = weigh(o.weights, s.From, x.comm.size)
+		case opSend, opRecv:
+			o.link = p.links[i]
+		default:
+		}
+		used += len(s.From)
+	}
+}
+
+// locate places a reference whose data begins at start in its tile.
+func (x *executor) locate(r sched.Ref, g geometry, part, start int) operand {
+	base, index := int(r.Space), int(r.Index)
+	switch r.Space {
+	case sched.Src, sched.Dst:
+		return operand{base, index*g.segment + start}
+	case sched.PeerSrc, sched.PeerDst:
+		return operand{peerBase(int(r.Owner), r.Space), start}
+	case sched.Scratch:
+		return operand{base, index * part}
+	case sched.Bank:
+		return operand{base, index * alignPart(part)}
+	case sched.Note:
+		return operand{base, int(r.Owner)*x.board.NoteStride + index*part}
+	default:
+		return operand{}
+	}
+}
+
+func narrow(s *sched.Step, o *op, mean bool) opcode {
+	tee := o.out.base != int(sched.None)
+	switch s.Action {
+	case sched.Post:
+		return opPost
+	case sched.Wait:
+		return opWait
+	case sched.Send:
+		return opSend
+	case sched.Recv:
+		return opRecv
+	case sched.Await:
+		return opAwait
+	default:
+	}
+	switch copies, pair := s.Action == sched.Copy, len(s.From) == 2; {
+	case o.bytes == 0:
+		return opNothing
+	case copies && tee:
+		return opCopyTee
+	case copies && o.stream:
+		return opCopyStream
+	case copies:
+		return opCopy
+	case mean:
+		return opMean
+	case pair && tee:
+		return opTee
+	case pair && !o.stream:
+		return opPair
+	default:
+		return opFold
+	}
+}
+
+// weigh scales the operands of an average over n ranks. A partial sum is kept
+// divided by a power of two near its number of ranks, which is exact and cannot
+// overflow. The last step divides by n itself.
+func weigh(weights []float64, from []sched.Ref, n int) (divisor float64) {
+	scale := func(ranks int32) float64 { return float64(uint64(1) << bits.Len32(uint32(ranks-1))) }
+	var total int32
+	for i, r := range from {
+		weights[i] = scale(r.Weight)
+		total += r.Weight
+	}
+	if int(total) == n {
+		return float64(n)
+	}
+	return scale(total)
+}
+
+// partBytes returns the distance between the parts of a tile.
+func partBytes(tile, parts int) int {
+	if parts == 1 {
+		return tile
+	}
+	return alignPart((tile + parts - 1) / parts)
+}
+
+func alignPart(bytes int) int { return (bytes + sched.PartAlign - 1) &^ (sched.PartAlign - 1) }
