@@ -13,6 +13,7 @@ import (
 )
 
 const (
+	barrierCall = "the setting up of a communicator"
 	stallPeriod = 250 * time.Millisecond
 
 	// resultGrace is how long a result that may be on its way is waited for after
@@ -93,7 +94,7 @@ func (g *Group) gatherAndWait(ctx context.Context, note []byte, children []int) 
 		if ctx.Err() != nil {
 			g.fail(g.rankError(g.rank, context.Cause(ctx)), false)
 		} else if g.sleep(ctx.Done(), ticker.C) {
-			g.stalled(Stall{Call: "a control barrier", Peers: peers, Waited: time.Since(began)})
+			g.stalled(Stall{Call: barrierCall, Peers: peers, Waited: time.Since(began)})
 		}
 	}
 

@@ -28,7 +28,7 @@ const (
 
 	// Ranks pass on this many sightings of late ranks, for this long.
 	maxSightings = 256
-	sightingLife = 20 * time.Second
+	sightingLife = time.Minute
 
 	// A rank that closed may have left data on its way here. The longer grace is
 	// for one known to have made the call.
@@ -37,7 +37,7 @@ const (
 	// chaseTime is how long the search for a late rank may take.
 	chaseTime = time.Second
 
-	// Beyond these first ranks, only those that see a late rank warn of it.
+	// Beyond these first ranks, only those that wait on a late rank warn of it.
 	chattyRanks = 16
 )
 
@@ -148,27 +148,33 @@ func (g *Group) checkDepartures(s Stall) (failed bool) {
 	return false
 }
 
+// askAround is sparing, since a stall may be nothing but a busy machine.
 func (g *Group) askAround(s Stall) {
 	q := &g.inquiry
 	if q.asked == nil {
 		q.asked, q.awaited = map[int]time.Time{}, map[int]time.Time{}
 	}
-	peers := s.Peers[:min(len(s.Peers), maxAsked)]
-	if s.Seq != 0 {
-		peers = slices.Concat(peers, g.neighbours)
-	} else {
-		for _, peer := range peers {
-			q.awaited[peer] = time.Now()
-		}
-	}
-	period := min(s.Waited/4, 1500*time.Millisecond)
-	for _, peer := range peers {
+	ask := func(peer int, period time.Duration) {
 		// A parting report came before this call did, so it is compared again.
 		if theirs := q.reports[peer]; g.gone[peer].orderly {
 			g.tell(func(Engine) { g.compare(peer, theirs) })
 		} else if time.Since(q.asked[peer]) >= period {
 			q.asked[peer] = time.Now()
 			g.query(peer, cmp.Or(s.Seq, latest), briefHistory)
+		}
+	}
+	for _, peer := range s.Peers[:min(len(s.Peers), maxAsked)] {
+		if s.Seq == 0 {
+			q.awaited[peer] = time.Now()
+		}
+		if s.Seq == 0 || q.reports[peer].last < s.Seq {
+			ask(peer, min(s.Waited/2, 1500*time.Millisecond))
+		}
+	}
+	// The neighbours tell of late ranks that this one does not wait on directly.
+	if period := min(time.Duration(8+g.size)*time.Second/32, 5*time.Second); s.Seq != 0 && s.Waited >= period {
+		for _, peer := range g.neighbours {
+			ask(peer, max(period, min(s.Waited/4, 1500*time.Millisecond)))
 		}
 	}
 }
@@ -184,12 +190,11 @@ func (g *Group) warn(s Stall) {
 		return
 	}
 	var late []int
-	witness := s.Seq == 0
+	witness := s.Seq == 0 && s.Call != barrierCall
 	for _, seen := range q.sightings() {
 		if seen.started < s.Seq && seen.rank != g.rank {
 			late = append(late, seen.rank)
-			_, asked := q.reports[seen.rank]
-			witness = witness || asked
+			witness = witness || slices.Contains(s.Peers, seen.rank)
 		}
 	}
 	if !witness && g.rank >= chattyRanks {

@@ -118,7 +118,7 @@ func (l *link) adopt(conn net.Conn, epoch uint64) bool {
 		return false
 	}
 	old, from := l.conn, l.known
-	moved := l.quiet >= l.node.pace.redial && from.IsValid() && from != addr
+	moved := l.unanswered >= l.node.pace.redial && from.IsValid() && from != addr
 	l.conn, l.epoch, l.known, l.written, l.answer = conn, epoch, addr, l.acked, true
 	l.cancelDial()
 	l.node.spawn(func() { l.read(conn) })

@@ -64,7 +64,8 @@ type link struct {
 
 	// Liveness; see liveness.go.
 	watchers    int
-	quiet       time.Duration
+	quiet       time.Duration // since the peer was last heard
+	unanswered  time.Duration // the part of that in which it owed an answer
 	process     process
 	stopProcess context.CancelFunc
 }
@@ -193,7 +194,7 @@ func (r listening) Read(p []byte) (int, error) {
 	n, err := r.conn.Read(p)
 	if n > 0 && len(p) > 512 {
 		r.link.mu.Lock()
-		r.link.quiet, r.link.ackDue = 0, true
+		r.link.quiet, r.link.unanswered, r.link.ackDue = 0, 0, true
 		r.link.mu.Unlock()
 	}
 	return n, err

@@ -19,14 +19,18 @@ const (
 // ticks that this process lived through, so time for which it was itself
 // stopped or starved is held against nobody.
 type pace struct {
-	tick, ping, redial, timeout time.Duration
+	tick, ping, timeout time.Duration
+	redial              time.Duration // counts only while an answer is owed
 }
 
 func paceFor(timeout time.Duration) pace {
 	tick := min(max(timeout/10, time.Millisecond), 250*time.Millisecond)
-	ping := max(2*tick, min(timeout/10, time.Second))
-	// The last word from a peer comes up to one ping before it stops.
-	return pace{tick: tick, ping: ping, redial: ping + min(2*tick+timeout/10, time.Second), timeout: timeout + 2*tick}
+	return pace{
+		tick:    tick,
+		ping:    max(2*tick, min(timeout/10, 3*time.Second)),
+		redial:  4 * tick,
+		timeout: timeout + 2*tick, // a peer's last word comes up to one ping before it stops
+	}
 }
 
 func (n *Node) keepTime() {
@@ -55,12 +59,15 @@ func (l *link) tick(timeout time.Duration) {
 	pace, before := l.node.pace, l.quiet
 	if l.needed() {
 		l.quiet += pace.tick
+		if len(l.queue) > 0 || before >= pace.ping {
+			l.unanswered += pace.tick
+		}
 	}
 	l.answer = l.answer || l.ackDue
 	if before < pace.ping && l.quiet >= pace.ping {
 		l.wantAck = true // once is enough: TCP keeps sending it
 	}
-	if l.quiet >= pace.redial {
+	if l.unanswered >= pace.redial {
 		l.dial(0)
 	}
 	l.kick()
@@ -84,7 +91,7 @@ func (n *Node) Unresponsive(peer int) error {
 	l := n.link(peer)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.over() || l.quiet < n.pace.redial {
+	if l.over() || l.unanswered < n.pace.redial {
 		return nil
 	}
 	return silence("it does not answer", l.tried)
@@ -99,7 +106,7 @@ func silence(what string, tried error) error {
 
 // heard notes a sign of life, and reports whether it ends a silence.
 func (l *link) heard() (revived bool) {
-	l.quiet = 0
+	l.quiet, l.unanswered = 0, 0
 	if l.conn != nil {
 		l.cancelDial()
 	}

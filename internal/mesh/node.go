@@ -212,7 +212,7 @@ func (n *Node) Start(table *Table, handler Handler) {
 func (n *Node) Settle() {
 	for _, l := range n.allLinks() {
 		l.mu.Lock()
-		l.quiet = min(l.quiet, n.pace.ping)
+		l.quiet = min(l.quiet, n.pace.ping-n.pace.tick)
 		l.mu.Unlock()
 	}
 	n.settled.Store(true)
