@@ -16,18 +16,19 @@ from ._call import is_direct
 from ._comm import Comm
 from ._join import join
 from ._transfers import Transfers
-from ._types import NATIVE, OPS, kind_of
+from ._types import NATIVE, OPS_BY_HASH, kind_of
 from ._work import Batch, Finished
 
 # Seconds that destroy_process_group gives the calls that nobody waited for.
 _GRACE = 5.0
 
 _SUM = ReduceOp(ReduceOp.SUM)
+_FINISHED = Finished()
 
 
 def _only(tensors: Any) -> Any:
     """PyTorch wraps each argument in a list, with an entry for each local device."""
-    if isinstance(tensors, Tensor):
+    if type(tensors) is not list and isinstance(tensors, Tensor):  # isinstance is slow to fail
         return tensors
     if len(tensors) != 1:
         raise ValueError(f"weft: a call takes one tensor from each rank, not {len(tensors)}")
@@ -121,14 +122,12 @@ class WeftGroup(dist.ProcessGroup):
         comm = self._comm
         if not getattr(opts, "asyncOp", True) and comm.may_block and is_direct(tensor):
             # The common case, without the bookkeeping that would double a short call's time.
-            elem, op = NATIVE.get(tensor.dtype), OPS.get(opts.reduceOp.op)
+            elem, op = NATIVE.get(tensor.dtype), OPS_BY_HASH.get(hash(opts.reduceOp))
             if elem is not None and op is not None:
                 data = tensor.data_ptr()
                 comm.block(comm.lib.weft_all_reduce, data, data, tensor.numel(), elem, op)
                 comm.tracker.sweep()
-                work = Finished()
-                work.outputs = [tensor]
-                return work
+                return _FINISHED
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, _op(opts))
         return self.allreduce_coalesced([tensor], opts)

@@ -30,6 +30,9 @@ OPS = {
     ReduceOp.AVG: _abi.AVG,
 }
 
+# A ReduceOp's hash is its kind's number, and is much quicker to get than its kind.
+OPS_BY_HASH = {hash(ReduceOp(kind)): op for kind, op in OPS.items()}
+
 # The library has no bitwise reductions, so these are gathered and applied here.
 BITWISE = {
     ReduceOp.BAND: torch.Tensor.bitwise_and_,

@@ -19,29 +19,13 @@ _FOREVER = timedelta(0)
 
 
 class Finished(dist.Work):
-    """A call that succeeded before it returned."""
-
-    outputs: list[Tensor]
+    """A blocking call that has succeeded. Like NCCL's, it has no result and no future."""
 
     def wait(self, timeout: timedelta = _FOREVER) -> bool:
         return True
 
     def is_completed(self) -> bool:
         return True
-
-    def is_success(self) -> bool:
-        return True
-
-    def exception(self) -> Exception | None:
-        return None
-
-    def result(self) -> list[Tensor]:
-        return self.outputs
-
-    def get_future(self) -> Future[list[Tensor]]:
-        future: Future[list[Tensor]] = Future()
-        future.set_result(self.outputs)
-        return future
 
 
 class Batch(dist.Work):
