@@ -102,7 +102,7 @@ func (n *network) admit(side net.Conn, claim []byte) {
 	defer n.tasks.Done()
 	ctx, cancel := context.WithTimeout(d.ctx, attemptLimit)
 	defer cancel()
-	l, err := n.establish(ctx, role{d.device, false}, side, d.key, claim)
+	l, err := n.establish(ctx, d.device, false, side, d.key, claim)
 	if err == nil {
 		err = d.enter(ctx, int(claim[claimIndex]), l)
 	}
@@ -159,7 +159,7 @@ func (n *network) attempt(ctx context.Context, device int, address netip.AddrPor
 	if err := auth.Prove(ctx, side, key, claim); err != nil {
 		return nil, errors.Join(err, side.Close())
 	}
-	l, err := n.establish(ctx, role{device, true}, side, key, claim)
+	l, err := n.establish(ctx, device, true, side, key, claim)
 	if err != nil {
 		return nil, err
 	}
@@ -171,33 +171,33 @@ func (n *network) attempt(ctx context.Context, device int, address netip.AddrPor
 // A reset of the side stream can leave just one end with a connection. So the
 // ends commit over the connection itself, which outlives resets: the dialler
 // signals here, and the listener answers once it is ready for traffic.
-func (n *network) establish(ctx context.Context, r role, raw net.Conn, key auth.Key, claim []byte) (*link, error) {
+func (n *network) establish(ctx context.Context, device int, dialled bool, raw net.Conn, key auth.Key, claim []byte) (*link, error) {
 	local, remote := raw.LocalAddr().(*net.TCPAddr).IP, raw.RemoteAddr().(*net.TCPAddr).IP
 	plan := transport.Link{
-		First: r.sending, Key: auth.Derive(key, string(claim)),
+		First: dialled, Key: auth.Derive(key, string(claim)),
 		Peer: "the NCCL rank at " + remote.String(), SameHost: remote.IsLoopback() || remote.Equal(local),
 	}
 	var side io.ReadWriteCloser = raw
 	if claim[claimTunnel] == 1 {
-		under, err := n.connect(ctx, role{tunnels, r.sending}, side, plan)
+		under, err := n.connect(ctx, tunnels, side, plan)
 		if err != nil {
 			return nil, err
 		}
 		side, plan.Key = &tunnel{link: under}, auth.Derive(plan.Key, "tunnelled")
 	}
-	l, err := n.connect(ctx, r, side, plan)
+	l, err := n.connect(ctx, device, side, plan)
 	if err != nil {
 		return nil, err
 	}
-	if r.sending {
+	if dialled {
 		return l, l.signal(ctx, l.conn.Send)
 	}
 	return l, l.signal(ctx, l.conn.Recv)
 }
 
 // connect takes over side.
-func (n *network) connect(ctx context.Context, r role, side io.ReadWriteCloser, plan transport.Link) (*link, error) {
-	registry, err := n.registries[r]()
+func (n *network) connect(ctx context.Context, device int, side io.ReadWriteCloser, plan transport.Link) (*link, error) {
+	registry, err := n.registries[device]()
 	if err != nil {
 		return nil, errors.Join(err, side.Close())
 	}

@@ -53,8 +53,7 @@ type network struct {
 
 	// NCCL picks a device for each connection. So each device has a registry,
 	// opened on first use, in which it carries the traffic and the rest stand by.
-	// It has one for each direction, as both ends of a link may be in one process.
-	registries map[role]func() (*transport.Registry, error)
+	registries map[int]func() (*transport.Registry, error)
 
 	mu      sync.Mutex
 	doors   map[doorID]door
@@ -62,12 +61,7 @@ type network struct {
 	closers []func() error
 }
 
-type role struct {
-	device  int // or tunnels
-	sending bool
-}
-
-// tunnels stands for the device of the registries that hold TCP alone.
+// tunnels stands for the device of the registry that holds TCP alone.
 const tunnels = -1
 
 func openNetwork(o Options) (*network, error) {
@@ -106,17 +100,17 @@ func (n *network) findDevices() error {
 	if len(n.devices) == 0 {
 		return fmt.Errorf("the transport %s has no device", n.best)
 	}
-	n.registries = map[role]func() (*transport.Registry, error){}
-	n.addRegistries(tunnels, n.env(nil), []transport.Transport{n.TCP}, nil)
+	n.registries = map[int]func() (*transport.Registry, error){}
+	n.addRegistry(tunnels, n.env(nil), []transport.Transport{n.TCP}, nil)
 	for i, d := range n.devices {
 		n.Log.Info("device", "number", i, "transport", n.best, "name", d.Name, "gbs", d.GBs, "pci", d.PCIPath)
-		n.addRegistries(i, n.env(preferring(d)), n.Transports, n.Only)
+		n.addRegistry(i, n.env(preferring(d)), n.Transports, n.Only)
 	}
 	return nil
 }
 
-func (n *network) addRegistries(device int, env transport.Env, candidates []transport.Transport, only []string) {
-	open := func() (*transport.Registry, error) {
+func (n *network) addRegistry(device int, env transport.Env, candidates []transport.Transport, only []string) {
+	n.registries[device] = sync.OnceValues(func() (*transport.Registry, error) {
 		r, err := transport.Open(n.ctx, env, candidates, only)
 		if err == nil {
 			n.mu.Lock()
@@ -124,8 +118,7 @@ func (n *network) addRegistries(device int, env transport.Env, candidates []tran
 			n.closers = append(n.closers, r.Close)
 		}
 		return r, err
-	}
-	n.registries[role{device, true}], n.registries[role{device, false}] = sync.OnceValues(open), sync.OnceValues(open)
+	})
 }
 
 // preferring marks the chosen device as near. In another transport, that means

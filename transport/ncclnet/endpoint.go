@@ -102,8 +102,9 @@ func (e *endpoint) describe(number int, props properties) transport.Device {
 		Name: props.name, Port: max(props.port, 0), PCIPath: props.pciPath, GBs: float64(props.mbps) / 8000,
 		Details: map[string]any{"plugin": e.plugin.name, "plugin_file": e.plugin.file, "plugin_version": e.plugin.version},
 	}
-	if d.Name == "" {
-		d.Name = fmt.Sprintf("%s%d", e.plugin.name, number)
+	// Counters go by name, and a plugin may list one interface several times.
+	if d.Name == "" || slices.ContainsFunc(e.devices, func(other transport.Device) bool { return other.Name == d.Name }) {
+		d.Name = fmt.Sprintf("%s#%d", d.Name, number)
 	}
 	if props.mbps <= 0 {
 		d.GBs, d.Assumed = assumedGBs, true

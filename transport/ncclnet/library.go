@@ -70,7 +70,6 @@ type library struct {
 	args    [8]uintptr
 	in, out [4]uintptr // arguments passed by address, and results
 
-	// Before version 11, init runs once in a process.
 	started  bool
 	startErr error
 }

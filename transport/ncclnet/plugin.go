@@ -28,18 +28,18 @@ type plugin struct {
 }
 
 // start runs init as NCCL does: from version 11 for each communicator, and
-// before that once in a process.
+// before that once in a process. It never runs again after a failure.
 func (l *library) start() (*plugin, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	p := &plugin{library: l, trafficClass: -1}
 	logger, profiler := callbacks()
-	if l.version >= 11 {
-		if err := l.call(entryInit, address(&l.out[0]), uintptr(rand.Uint64()), address(&p.trafficClass), logger, profiler); err != nil {
-			return nil, err
-		}
+	switch {
+	case l.startErr != nil:
+	case l.version >= 11:
+		l.startErr = l.call(entryInit, address(&l.out[0]), uintptr(rand.Uint64()), address(&p.trafficClass), logger, profiler)
 		p.context = l.out[0]
-	} else if !l.started {
+	case !l.started:
 		l.started, l.startErr = true, l.call(entryInit, logger, profiler)
 	}
 	p.name = goString(l.word(entryName))

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
 	"net"
@@ -158,8 +159,10 @@ func TestUnusablePlugin(t *testing.T) {
 		"undefined symbol: cudaGetLastError": buildLibrary(t, "int cudaGetLastError(void); int f(void) { return cudaGetLastError(); }"),
 		"cannot load the plugin":             touch(t, t.TempDir(), "text.so"),
 	} {
-		_, _, err := open(t, Options{Plugin: file})
-		wantSettingError(t, err, "WEFT_NET_PLUGIN", file, cause)
+		for range 2 {
+			_, _, err := open(t, Options{Plugin: file})
+			wantSettingError(t, err, "WEFT_NET_PLUGIN", file, cause)
+		}
 	}
 }
 
@@ -213,4 +216,18 @@ func TestCloseLeavesThePluginNoOpenRequest(t *testing.T) {
 	if n := counter(t, file, "closes_with_open_requests"); n != 0 {
 		t.Errorf("%d of the plugin's connections were closed with requests open", n)
 	}
+}
+
+// With this, a site can hold its own plugin to the suite.
+var ownPlugin = flag.String("plugin", "", "the path of a further plugin to test")
+
+func TestGivenPlugin(t *testing.T) {
+	if *ownPlugin == "" {
+		t.Skip("no -plugin was given")
+	}
+	// Held open, since some plugins cannot start again after their last finalize.
+	if _, _, err := open(t, Options{Plugin: *ownPlugin}); err != nil {
+		t.Fatal(err)
+	}
+	transporttest.Run(t, New(Options{Plugin: *ownPlugin}), transporttest.Options{})
 }

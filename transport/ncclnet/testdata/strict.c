@@ -298,6 +298,7 @@ static net_result close_listen(void *listener) {
 }
 
 static net_result start(net_logger log) {
+  RULE(FAIL != INIT || logger == NULL);
   logger = log;
   if (FAIL == INIT) return failure("no adapter answers");
   strict_inits++;
