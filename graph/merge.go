@@ -13,7 +13,7 @@ import (
 // where it was detected. Devices that only the file has stay; see Trim.
 func (g *Graph) Merge(detected *Graph) *Graph {
 	m := merger{root: g.source.clone(), byBusID: map[string]*element{}, byName: map[string][]*element{}}
-	m.root.notes = slices.Clone(detected.source.notes)
+	m.root.notes = append(m.root.notes, detected.source.notes...)
 	for pci := range m.root.all("pci") {
 		m.byBusID[pci.get("busid")] = cmp.Or(m.byBusID[pci.get("busid")], pci)
 	}

@@ -176,26 +176,25 @@ func TestSpellingsGiveTheSameGraph(t *testing.T) {
 func TestBrokenFilesNameTheLineAndCause(t *testing.T) {
 	const start = "<system>\n<cpu>\n"
 	for text, want := range map[string]string{
-		"":                                                    "line 1: the file is empty",
-		"\n{\"nodes\":[]}":                                    "line 2: expected an XML element",
-		"<graphs/>":                                           "line 1: <graphs> starts a file for NCCL_GRAPH_FILE",
-		"<topology/>":                                         "line 1: the root element is <topology>",
-		"<system/>\n<system/>":                                "line 2: <system> comes after the end",
-		"</system>":                                           "line 1: </system> closes nothing",
-		start:                                                 "line 3: the file ends while the <cpu> of line 2 is still open",
-		start + `<pci busid="00`:                              "line 3: the file ends inside a tag",
-		start + "<!-- note\n\n":                               "line 3: the file ends inside a tag or a comment",
-		start + "<pci>\n</cpu>":                               "line 4: found </cpu> while the <pci> of line 3 is still open",
-		start + "<pci link_width=16/>":                        "line 3: not valid XML: unquoted",
-		start + "\n pci busid=\"1\"/></cpu>":                  `line 4: expected an XML element, found "pci busid`,
-		start + `<pci busid="1" BUSID="2"/>`:                  "line 3: <pci> has two busid attributes",
-		start + `<net name="eth0"/>`:                          "line 3: <net> is inside <cpu>; it belongs inside <nic>",
-		start + `<pci busid="&bomb;"/>`:                       "line 3: not valid XML: invalid character entity",
-		"<!-- a\nb -->\r\n" + start + "<1>":                   "line 5: not valid XML",
-		start + strings.Repeat("<pci>", 1e5):                  "deeper than the limit of 128",
-		start + strings.Repeat("<pci/>", 2e5):                 "more elements than the limit of 100000",
-		start + strings.Repeat(" ", 17<<20):                   "larger than the limit of 16 MiB",
-		"<system>" + strings.Repeat("<cpu/>", 600):            "more <cpu> elements than the limit of 256",
+		"":                                         "line 1: the file is empty",
+		"\n{\"nodes\":[]}":                         "line 2: expected an XML element",
+		"<graphs/>":                                "line 1: <graphs> starts a file for NCCL_GRAPH_FILE",
+		"<topology/>":                              "line 1: the root element is <topology>",
+		"<system/>\n<system/>":                     "line 2: <system> comes after the end",
+		"</system>":                                "line 1: </system> closes nothing",
+		start:                                      "line 3: the file ends while the <cpu> of line 2 is still open",
+		start + `<pci busid="00`:                   "line 3: the file ends inside a tag",
+		start + "<!-- note\n\n":                    "line 3: the file ends inside a tag or a comment",
+		start + "<pci>\n</cpu>":                    "line 4: found </cpu> while the <pci> of line 3 is still open",
+		start + "<pci link_width=16/>":             "line 3: not valid XML: unquoted",
+		start + "\n pci busid=\"1\"/></cpu>":       `line 4: expected an XML element, found "pci busid`,
+		start + `<pci busid="1" BUSID="2"/>`:       "line 3: <pci> has two busid attributes",
+		start + `<pci busid="&bomb;"/>`:            "line 3: not valid XML: invalid character entity",
+		"<!-- a\nb -->\r\n" + start + "<1>":        "line 5: not valid XML",
+		start + strings.Repeat("<pci>", 1e5):       "deeper than the limit of 128",
+		start + strings.Repeat("<pci/>", 2e5):      "more elements than the limit of 100000",
+		start + strings.Repeat(" ", 17<<20):        "larger than the limit of 16 MiB",
+		"<system>" + strings.Repeat("<cpu/>", 600): "more <cpu> elements than the limit of 256",
 		start + strings.Repeat(`<pci class="0x03"/>`, 2000):   "more GPUs than the limit of 1024",
 		start + "<pci" + strings.Repeat(` a="1"`, 100) + "/>": "more attributes than the limit of 64",
 	} {
@@ -204,6 +203,11 @@ func TestBrokenFilesNameTheLineAndCause(t *testing.T) {
 			t.Errorf("%.60q: got %v, want %q", text, err, want)
 		}
 	}
+}
+
+func TestMisplacedElementsGetAWarning(t *testing.T) {
+	g := oneCPU(t, "\n<net name=\"eth0\"/>")
+	wantNote(t, g.Merge(oneCPU(t, "")), "", "line 2: skipped a <net> inside <cpu>; it belongs inside <nic>", true)
 }
 
 func FuzzReadXML(f *testing.F) {

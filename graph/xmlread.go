@@ -180,9 +180,7 @@ func (p *parser) start(tag xml.StartElement) error {
 	}
 	switch {
 	case len(p.open) > 0:
-		if err := adopt(p.open[len(p.open)-1].element, e); err != nil {
-			return err
-		}
+		p.adopt(p.open[len(p.open)-1].element, e)
 	case p.root != nil:
 		return fmt.Errorf("<%.40s> comes after the end of <system>", e.name)
 	case e.name == "graphs":
@@ -219,22 +217,20 @@ func (p *parser) count(name string, attributes int) error {
 	return nil
 }
 
-// adopt skips an unknown element with all that it holds, as NCCL does. A known
-// one in the wrong place is an error, since skipping it would lose a device.
-func adopt(parent, child *element) error {
+// adopt skips an element that means nothing where it stands, as NCCL does. A
+// known one gets a warning, since a device may be lost with it.
+func (p *parser) adopt(parent, child *element) {
 	if slices.Contains(holds[parent.name], child.name) {
 		parent.add(child)
-		return nil
-	}
-	if holds[parent.name] == nil {
-		return nil
+		return
 	}
 	for _, home := range []string{"system", "cpu", "pci", "gpu", "nic"} {
-		if slices.Contains(holds[home], child.name) {
-			return fmt.Errorf("<%s> is inside <%s>; it belongs inside <%s>", child.name, parent.name, home)
+		if holds[parent.name] != nil && slices.Contains(holds[home], child.name) {
+			text := fmt.Sprintf("line %d: skipped a <%s> inside <%s>; it belongs inside <%s>", p.line, child.name, parent.name, home)
+			p.root.notes = append(p.root.notes, Note{Text: text, Warning: true})
+			return
 		}
 	}
-	return nil
 }
 
 // canonical gives each value one spelling, which NCCL reads as weft does.

@@ -99,7 +99,7 @@ func seatsByAffinity(g *graph.Graph, cpus []int) (seats []int, pinned bool) {
 	for _, node := range g.Of(graph.CPU) {
 		if slices.ContainsFunc(g.Nodes[node].CPUs, func(cpu int) bool { return slices.Contains(cpus, cpu) }) {
 			seats = append(seats, node)
-		} else if len(g.Nodes[node].CPUs) > 0 {
+		} else {
 			pinned = true
 		}
 	}
