@@ -145,8 +145,7 @@ def time_allreduce() -> float:
     """Return the GB/s of a 128 MiB allreduce."""
     count, calls = 32 << 20, 20
     x = data(dist.get_rank(), count)
-    dist.all_reduce(x)
-    for _ in range(3):
+    for _ in range(4):
         dist.all_reduce(x)
     x[0].item()  # waits for the GPU
     start, before = time.perf_counter(), loopback_bytes()

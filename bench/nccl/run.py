@@ -20,7 +20,13 @@ import ranks
 
 Settings = dict[str, str]
 
-BUFFERS: dict[str, Settings] = {"64 MiB": {"NCCL_BUFFSIZE": str(64 << 20)}, "default": {}}
+BIG_BUFFER: Settings = {"NCCL_BUFFSIZE": str(64 << 20)}
+SETUPS: dict[str, Settings] = {
+    "64 MiB buffer": BIG_BUFFER,
+    "default buffer": {},
+    # With NCCL's own choice of 2, the GPU's copies to host memory set the pace.
+    "64 MiB buffer, 4 channels": BIG_BUFFER | {"NCCL_MIN_NCHANNELS": "4"},
+}
 SOCKET: Settings = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}
 TUNINGS = [(2, 1), (2, 2), (3, 1), (4, 1), (4, 2), (4, 4), (8, 1), (8, 2)]  # threads, sockets each
 
@@ -65,15 +71,15 @@ def check(weft: Settings, limit: float) -> None:
         print(f"{size} ranks: right through {sum(resets):.0f} resets", flush=True)
 
 
-def compare(weft: Settings, buffer: str, rounds: int, limit: float) -> None:
+def compare(weft: Settings, setup: str, rounds: int, limit: float) -> None:
     def measure(settings: Settings) -> float:
-        return min(run_job(ranks.time_allreduce, 2, settings | BUFFERS[buffer], limit))
+        return min(run_job(ranks.time_allreduce, 2, settings | SETUPS[setup], limit))
 
     def tuned(tuning: tuple[int, int]) -> Settings:
         names = ("NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD")
         return SOCKET | dict(zip(names, map(str, tuning), strict=True))
 
-    print(f"\n128 MiB allreduce, 2 ranks, {buffer} buffer, GB/s", flush=True)
+    print(f"\n128 MiB allreduce, 2 ranks, {setup}, GB/s", flush=True)
     trials = {tuning: measure(tuned(tuning)) for tuning in TUNINGS}
     print("Socket by threads x sockets:", *(f"{t}x{s} {v:.2f}" for (t, s), v in trials.items()))
     threads, sockets = best = max(trials, key=lambda tuning: trials[tuning])
@@ -106,8 +112,8 @@ def main() -> None:
         if "check" in args.steps:
             check(weft, args.limit)
         if "time" in args.steps:
-            for buffer in BUFFERS:
-                compare(weft, buffer, args.rounds, args.limit)
+            for setup in SETUPS:
+                compare(weft, setup, args.rounds, args.limit)
     except (OSError, RuntimeError) as error:
         sys.exit(str(error))
 

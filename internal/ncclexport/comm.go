@@ -18,7 +18,8 @@ import (
 )
 
 // closePatience is how long NCCL is kept waiting while the last messages are
-// confirmed. After it they drain in the background.
+// confirmed. After it they drain in the background, until the network closes
+// and waits for them.
 const closePatience = time.Second
 
 // A comm is one of NCCL's one-way connections.
@@ -254,7 +255,7 @@ func (c *comm) stop() {
 			continue
 		}
 		closing.Go(func() {
-			ctx, cancel := context.WithTimeout(c.network.ctx, c.network.Timeout)
+			ctx, cancel := context.WithTimeout(context.Background(), c.network.Timeout)
 			defer cancel()
 			l.link.close(ctx)
 		})
