@@ -100,7 +100,8 @@ func BenchmarkHostCost(b *testing.B) {
 }
 
 // BenchmarkAdapterBandwidth runs ib_write_bw and weft in turn, on the same two
-// ports with messages of 1 MiB, and reports the medians of the rounds.
+// ports with messages of 1 MiB, and reports the medians of the rounds. The peer
+// gets the better of a short and a long send queue.
 func BenchmarkAdapterBandwidth(b *testing.B) {
 	const size, depth = 1 << 20, 8
 	messages := 5000
@@ -111,7 +112,7 @@ func BenchmarkAdapterBandwidth(b *testing.B) {
 	streams := map[string]*stream{"registered": newStream(b, x, y, size, depth, true), "staged": newStream(b, x, y, size, depth, false)}
 	figures := map[string][]float64{}
 	for b.Loop() {
-		peer := perftest(b, devices, size, messages)
+		peer := max(perftest(b, devices, size, messages, 2), perftest(b, devices, size, messages, 128))
 		figures["ib_write_bw-MB/s"] = append(figures["ib_write_bw-MB/s"], peer)
 		for name, s := range streams {
 			start := time.Now()
@@ -128,13 +129,13 @@ func BenchmarkAdapterBandwidth(b *testing.B) {
 }
 
 // perftest returns the average bandwidth of ib_write_bw in MB/s.
-func perftest(b *testing.B, devices [2]transport.Device, size, messages int) float64 {
+func perftest(b *testing.B, devices [2]transport.Device, size, messages, depth int) float64 {
 	port, err := spawn.ReservePort()
 	must(b, err)
 	defer port.Close()
 	command := func(d transport.Device, server ...string) *exec.Cmd {
 		args := []string{"-F", "-d", d.Name}
-		for flag, value := range map[string]any{"-i": d.Port, "-x": d.Details["gid_index"], "-s": size, "-n": messages, "-p": port.Number} {
+		for flag, value := range map[string]any{"-i": d.Port, "-x": d.Details["gid_index"], "-s": size, "-n": messages, "-t": depth, "-p": port.Number} {
 			args = append(args, flag, fmt.Sprint(value))
 		}
 		return exec.CommandContext(b.Context(), testenv.Program(b, "ib_write_bw"), append(args, server...)...)

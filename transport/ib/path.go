@@ -3,7 +3,6 @@
 package ib
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"strings"
@@ -107,8 +106,9 @@ func (p *railPath) Poll(s *flow.Session) (err error) {
 		// not empty. The peer's credits bound it.
 		for count := verbs.PollBatch; count == verbs.PollBatch; {
 			var failure error
-			count, failure = r.poll(s)
-			err = cmp.Or(err, r.blame(failure))
+			if count, failure = r.poll(s); err == nil {
+				err = r.blame(failure)
+			}
 		}
 	}
 	return err

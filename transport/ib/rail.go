@@ -197,7 +197,9 @@ func (e *statusError) Error() string {
 func (r *rail) poll(s *flow.Session) (count int, err error) {
 	completions, err := r.cq.Poll()
 	for i := range completions {
-		err = cmp.Or(err, r.complete(&completions[i], s))
+		if failure := r.complete(&completions[i], s); err == nil {
+			err = failure
+		}
 	}
 	return len(completions), err
 }
