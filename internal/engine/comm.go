@@ -32,6 +32,7 @@ type Comm struct {
 	crowded              bool
 	sharesRuntime        bool // a waiting goroutine may keep a needed one from running
 	flagSpins, pollSpins int
+	homeCPU              int
 
 	collectives queue
 	journal     journal
@@ -60,9 +61,8 @@ func (c *Comm) Do(ctx context.Context, call *Call) error {
 		if !c.collectives.enter() {
 			return c.collectives.push(ctx, call, true).Wait()
 		}
-		err := c.executor.collective(ctx, call)
-		c.collectives.leave()
-		return err
+		defer c.collectives.leave() // so that Close does not hang after a plugin has panicked
+		return c.executor.collective(ctx, call)
 	}
 	ch := c.channel(call)
 	if ch == nil {
@@ -71,9 +71,8 @@ func (c *Comm) Do(ctx context.Context, call *Call) error {
 	if !ch.enter() {
 		return ch.push(ctx, call, true).Wait()
 	}
-	err := ch.move(ctx, call)
-	ch.leave()
-	return err
+	defer ch.leave()
+	return ch.move(ctx, call)
 }
 
 // Start runs a call in the background.

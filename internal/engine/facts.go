@@ -28,6 +28,13 @@ type facts struct {
 	Shm, Network bool // it has such a transport
 }
 
+type cpuSet struct {
+	machine           uint32
+	first, last, cpus uint16
+}
+
+func (f facts) cpuSet() cpuSet { return cpuSet{f.Machine, f.FirstCPU, f.LastCPU, f.CPUs} }
+
 const sharedMemory = "shm"
 
 var processID = rand.Uint32()
@@ -94,13 +101,12 @@ type survey struct {
 	hosts       int
 	isolated    int  // a rank that has no network transport, or -1
 	sameProcess bool // another rank is in this process
+
+	// This rank is number turn of the rivals that have the same processors.
+	turn, rivals int
 }
 
 func surveyOf(g *control.Group) survey {
-	type cpuSet struct {
-		machine           uint32
-		first, last, cpus uint16
-	}
 	type machine struct{ ranks, cpus, first, last int }
 	s := survey{Job: sched.Job{Seats: make([]graph.Seat, g.Size()), NoBoard: map[int]bool{}}, isolated: -1}
 	hosts, sets, machines := map[uint64]int{}, map[cpuSet]bool{}, map[uint32]*machine{}
@@ -124,13 +130,20 @@ func surveyOf(g *control.Group) survey {
 		}
 		s.sameProcess = s.sameProcess || rank != g.Rank() && f.Process == own.Process && f.Machine == own.Machine
 
+		if f.cpuSet() == own.cpuSet() {
+			if rank == g.Rank() {
+				s.turn = s.rivals
+			}
+			s.rivals++
+		}
+
 		m := machines[f.Machine]
 		if m == nil {
 			m = &machine{first: int(f.FirstCPU)}
 			machines[f.Machine], inOrder = m, append(inOrder, m)
 		}
 		m.ranks, m.first, m.last = m.ranks+1, min(m.first, int(f.FirstCPU)), max(m.last, int(f.LastCPU))
-		if set := (cpuSet{f.Machine, f.FirstCPU, f.LastCPU, f.CPUs}); !sets[set] {
+		if set := f.cpuSet(); !sets[set] {
 			sets[set], m.cpus = true, m.cpus+int(f.CPUs)
 		}
 	}
@@ -143,4 +156,13 @@ func surveyOf(g *control.Group) survey {
 		}
 	}
 	return s
+}
+
+// home picks this rank's processor, or -1 where so many are free that the kernel
+// is best left alone. Neighbours in rank share one, and so its cache.
+func (s survey) home(cpus []int) int {
+	if len(cpus) < 2 || 2*s.rivals <= len(cpus) || s.sameProcess {
+		return -1
+	}
+	return cpus[s.turn*len(cpus)/s.rivals]
 }

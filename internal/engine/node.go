@@ -38,6 +38,7 @@ type node struct {
 	trace    *trace.Writer
 	log      *slog.Logger
 	timeout  time.Duration
+	cpus     []int // that this rank may run on
 
 	transports   string
 	algo         string
@@ -51,7 +52,7 @@ type node struct {
 func Join(ctx context.Context, cfg Config) (*Comm, error) {
 	n := &node{
 		log: cfg.Control.Log, timeout: cfg.Control.Timeout, registrations: map[*registration]struct{}{},
-		transports: cfg.Transports, algo: cfg.Algo, reproducible: cfg.Reproducible,
+		cpus: cfg.Placement.CPUs, transports: cfg.Transports, algo: cfg.Algo, reproducible: cfg.Reproducible,
 	}
 	n.users.Store(1)
 	defer func() { _ = n.release() }() // it closes something only when Join fails, with a better error

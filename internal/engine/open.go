@@ -24,11 +24,11 @@ func (n *node) open(ctx context.Context, group *control.Group, parent *Comm, id 
 	s.Algo, s.Reproducible = n.algo, n.reproducible
 	c := &Comm{
 		node: n, group: group, id: id, rank: group.Rank(), size: group.Size(),
-		sharesRuntime: s.sameProcess || runtime.GOMAXPROCS(0) == 1,
+		homeCPU: s.home(n.cpus), sharesRuntime: s.sameProcess || runtime.GOMAXPROCS(0) == 1,
 	}
 	if parent != nil {
 		// The ranks that are not members still take up cores.
-		s.Ranks, s.Cores, c.sharesRuntime = parent.ranks, parent.cores, parent.sharesRuntime
+		s.Ranks, s.Cores, c.sharesRuntime, c.homeCPU = parent.ranks, parent.cores, parent.sharesRuntime, parent.homeCPU
 	}
 	c.ranks, c.cores, c.layout = s.Ranks, s.Cores, sched.NewLayout(s.Job)
 	c.crowded, c.flagSpins, c.pollSpins = c.layout.Crowded(), flagSpins, pollSpins
@@ -36,7 +36,7 @@ func (n *node) open(ctx context.Context, group *control.Group, parent *Comm, id 
 		c.flagSpins, c.pollSpins = 1, 0
 	}
 	c.links = newLinks(c)
-	c.executor.comm, c.executor.programs = c, map[programKey]*program{}
+	c.executor.driver, c.executor.programs = c.newDriver(), map[programKey]*program{}
 	c.collectives.comm, c.collectives.run, c.collectives.exclusive = c, c.executor.collective, true
 	group.Attach(witness{c})
 

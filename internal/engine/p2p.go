@@ -39,7 +39,7 @@ func (c *Comm) channel(call *Call) *channel {
 	}
 	slot := &(*c.channels.Load())[at]
 	if slot.Load() == nil {
-		ch := &channel{driver: driver{comm: c}, lane: downwardLane}
+		ch := &channel{driver: c.newDriver(), lane: downwardLane}
 		if (call.kind() == Send) == (c.rank < call.root()) {
 			ch.lane = upwardLane
 		}

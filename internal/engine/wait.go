@@ -68,7 +68,10 @@ type driver struct {
 	pass   uint64
 	watch  []transport.Watch
 	parker *park.Parker
+	home   park.Home
 }
+
+func (c *Comm) newDriver() driver { return driver{comm: c, home: park.Home{CPU: c.homeCPU}} }
 
 func (d *driver) send(t *transfer, l *link, buf []byte, tag uint64) {
 	t.Buf, t.Tag, t.Done, t.link, t.receive = buf, tag, false, l, false
@@ -198,6 +201,7 @@ func (d *driver) yield() {
 		runtime.Gosched()
 	}
 	park.Yield()
+	d.home.Yielded()
 }
 
 // interrupted returns the reason to give up the current call, if there is one.

@@ -37,3 +37,9 @@ func (p *Parker) Close() error { return nil }
 
 // Yield lets other goroutines run.
 func Yield() { runtime.Gosched() }
+
+// Home does nothing where threads cannot choose their processor.
+type Home struct{ CPU int }
+
+// Yielded does nothing.
+func (*Home) Yielded() {}
