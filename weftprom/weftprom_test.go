@@ -1,6 +1,7 @@
 package weftprom
 
 import (
+	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
@@ -17,7 +18,7 @@ func wantScrape(t *testing.T, collectors []prometheus.Collector, lines ...string
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(collectors...)
 	response := httptest.NewRecorder()
-	promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(response, httptest.NewRequest("GET", "/metrics", nil))
+	promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 	for _, line := range lines {
 		if !strings.Contains(response.Body.String(), line+"\n") {
 			t.Errorf("no %s in:\n%s", line, response.Body)

@@ -25,31 +25,7 @@ func TestDoctorNamesTheShapedLink(t *testing.T) {
 	net.Rail("eth1").Shape(200)
 	net.Hosts[2].Run("tc", "qdisc", "replace", "dev", "eth1", "root", "tbf", "rate", "20mbit", "burst", "16k", "latency", "50ms")
 
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	var cmds []*exec.Cmd
-	stdout, stderr := make([]bytes.Buffer, 3), make([]bytes.Buffer, 3)
-	for rank, host := range net.Hosts {
-		cmd := host.Command(self, "doctor", "--format", "json")
-		cmd.Env = append(cmd.Env, "TEST_AS_WEFT=1", "WEFT_TIMEOUT=1m", fmt.Sprint("RANK=", rank), "WORLD_SIZE=3",
-			"MASTER_ADDR="+net.Hosts[0].Addr("eth0"), "MASTER_PORT=29500")
-		cmd.Stdout, cmd.Stderr = &stdout[rank], &stderr[rank]
-		cmds, err = append(cmds, cmd), errors.Join(err, cmd.Start())
-	}
-	for _, cmd := range cmds {
-		err = errors.Join(err, cmd.Wait())
-	}
-	var report doctor.Report
-	if err := errors.Join(err, json.Unmarshal(stdout[0].Bytes(), &report)); err != nil || len(report.Links) != 6 {
-		t.Fatal(err, &stdout[0], &stderr[0], &stderr[1], &stderr[2])
-	}
-	var text strings.Builder
-	if err := report.WriteText(&text); err != nil {
-		t.Fatal(err)
-	}
-	t.Log("\n" + text.String())
+	report := runDoctorJob(t, net, 6)
 	for _, m := range report.Links {
 		shaped := m.Rail == "socket eth1" && m.Hosts[1] == "host2"
 		if m.Error != "" || m.PredictedGBs != 1.25 || shaped != (m.GBs[1] < 0.005) {
@@ -59,4 +35,49 @@ func TestDoctorNamesTheShapedLink(t *testing.T) {
 	if !slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool { return strings.HasPrefix(f.Text, "outlier: eth1 on host2,") }) {
 		t.Error("the outlier is not named")
 	}
+}
+
+func TestDoctorGoesOnPastADeadRail(t *testing.T) {
+	if testing.Short() {
+		t.Skip("waits for a rail to time out")
+	}
+	net := testnet.New(t, 2)
+	net.Rail("eth0")
+	net.Rail("eth1").Cut()
+	net.Rail("eth2")
+	for _, m := range runDoctorJob(t, net, 3).Links {
+		if dead := m.Rail == "socket eth1"; dead != (m.Verdict == "failed") || dead == (m.GBs[0] > 0) {
+			t.Errorf("%+v", m)
+		}
+	}
+}
+
+func runDoctorJob(t *testing.T, net *testnet.Net, links int) doctor.Report {
+	t.Helper()
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var cmds []*exec.Cmd
+	stdout, stderr := make([]bytes.Buffer, len(net.Hosts)), make([]bytes.Buffer, len(net.Hosts))
+	for rank, host := range net.Hosts {
+		cmd := host.Command(self, "doctor", "--format", "json")
+		cmd.Env = append(cmd.Env, "TEST_AS_WEFT=1", "WEFT_TIMEOUT=1m", fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", len(net.Hosts)),
+			"MASTER_ADDR="+net.Hosts[0].Addr("eth0"), "MASTER_PORT=29500")
+		cmd.Stdout, cmd.Stderr = &stdout[rank], &stderr[rank]
+		cmds, err = append(cmds, cmd), errors.Join(err, cmd.Start())
+	}
+	for _, cmd := range cmds {
+		err = errors.Join(err, cmd.Wait())
+	}
+	var report doctor.Report
+	if err := errors.Join(err, json.Unmarshal(stdout[0].Bytes(), &report)); err != nil || len(report.Links) != links {
+		t.Fatal(err, &stdout[0], &stdout[1], &stderr[0], &stderr[1])
+	}
+	var text strings.Builder
+	if err := report.WriteText(&text); err != nil {
+		t.Fatal(err)
+	}
+	t.Log("\n" + text.String())
+	return report
 }

@@ -19,6 +19,9 @@ const (
 	// burst is the most cells that one call writes, and the most that it reads.
 	burst = 8
 
+	// receiptEvery is how many inline messages share a receipt.
+	receiptEvery = cellCount / 4
+
 	// livenessEvery is how many fruitless polls pass between two looks at the
 	// tether, for a driver that never arms.
 	livenessEvery = 1 << 13
@@ -239,9 +242,10 @@ func (c *conn) readCell() bool {
 	default:
 		c.readChunk(r, piece)
 	}
-	c.read++
-	c.mine.receipt.Store(uint64(c.read) | uint64(c.flips)<<32)
-	c.wake(wantsRoom)
+	if c.read++; piece.length > 0 || c.read%receiptEvery == 0 {
+		c.mine.receipt.Store(uint64(c.read) | uint64(c.flips)<<32)
+		c.wake(wantsRoom)
+	}
 	if c.recvOffset == r.N {
 		c.recvs.Pop()
 		c.received.Add(uint64(r.N))
