@@ -46,7 +46,7 @@ func TestDoctorGoesOnPastADeadRail(t *testing.T) {
 	net.Rail("eth1").Cut()
 	net.Rail("eth2")
 	for _, m := range runDoctorJob(t, net, 3).Links {
-		if dead := m.Rail == "socket eth1"; dead != (m.Verdict == "failed") || dead == (m.GBs[0] > 0) {
+		if dead := m.Rail == "socket eth1"; dead != strings.HasPrefix(m.Error, "host1 could not reach host0") || dead == (m.GBs[0] > 0) {
 			t.Errorf("%+v", m)
 		}
 	}

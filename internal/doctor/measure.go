@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
 	"time"
@@ -59,6 +60,9 @@ func (j *job) measure(ctx context.Context, t trial, end int) (Measurement, error
 	if err == nil {
 		err = m.run(ctx, pair)
 		_ = pair.Close() // The figures are in, or err says more.
+	} else if errors.Is(err, context.DeadlineExceeded) {
+		// The error itself speaks of the pair's ranks and settings, not the user's.
+		err = fmt.Errorf("%s could not reach %s in %v", t.Hosts[1], t.Hosts[0], patience)
 	}
 	if err != nil {
 		m.Error, m.GBs = plain(err), [2]float64{}

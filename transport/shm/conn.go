@@ -10,7 +10,6 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/weftccl/weft/internal/reduce"
 	"github.com/weftccl/weft/internal/shmem"
 	"github.com/weftccl/weft/transport"
 )
@@ -46,13 +45,12 @@ type conn struct {
 	written    uint32 // cells
 	peerRead   uint32 // of those, as of the last receipt
 	peerFlips  uint32
-	routed     uint32 // chunks long enough to choose a route
+	router     router
 
 	recvs      transport.Queue
 	recvOffset int
 	read       uint32 // cells
 	flips      uint32
-	costs      routeCosts
 
 	sent, received atomic.Uint64 // bytes
 
@@ -173,24 +171,9 @@ func (c *conn) warmNextSlot(length int) {
 func (c *conn) writeChunk(message []byte) chunk {
 	size := min(max((len(message)/chunksWanted+63)&^63, minChunk), 1<<c.slotShift)
 	piece := chunk{slot: c.slots.popWarm(), length: min(size, len(message)-c.sendOffset)}
-	if piece.length >= routedFrom {
-		piece.route = route(c.theirs.prefers.Load() & 1)
-		if c.routed++; c.routed%probeEvery == 0 {
-			piece.route ^= 1
-		}
-	}
-	move(c.slot(piece.slot), message[c.sendOffset:][:piece.length], piece.route == throughMemory)
+	c.router.copy(c.slot(piece.slot), message[c.sendOffset:][:piece.length])
 	c.sendOffset += piece.length
 	return piece
-}
-
-// move copies all of src, which is not empty. With stream it bypasses the cache.
-func move(dst, src []byte, stream bool) {
-	if dst = dst[:len(src)]; stream {
-		reduce.CopyStream(unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), len(src))
-	} else {
-		copy(dst, src)
-	}
 }
 
 func (c *conn) hasRoom(inline bool) bool {
@@ -257,15 +240,10 @@ func (c *conn) readCell() bool {
 func (c *conn) readChunk(r *transport.Request, piece chunk) {
 	switch src := c.slot(piece.slot)[:piece.length]; {
 	case r.N > len(r.Buf): // The message is dropped.
-	case piece.length < routedFrom:
-		copy(r.Buf[c.recvOffset:], src)
+	case r.N >= streamFrom:
+		stream(r.Buf[c.recvOffset:], src)
 	default:
-		start := now()
-		move(r.Buf[c.recvOffset:], src, r.N >= streamFrom)
-		c.costs.observe(piece.route, piece.length, now()-start)
-		if best := uint32(c.costs.preferred()); c.mine.prefers.Load() != best {
-			c.mine.prefers.Store(best)
-		}
+		copy(r.Buf[c.recvOffset:], src)
 	}
 	c.recvOffset += piece.length
 	c.slots.pushWarm(piece.slot)

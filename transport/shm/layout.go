@@ -47,10 +47,9 @@ type lane struct {
 	_       [separation - 8]byte
 
 	// armed says what this end sleeps for. The peer clears it as it rings.
-	armed   atomic.Uint32
-	closed  atomic.Uint32
-	prefers atomic.Uint32 // the route by which this end would like its chunks
-	_       [separation - 12]byte
+	armed  atomic.Uint32
+	closed atomic.Uint32
+	_      [separation - 8]byte
 }
 
 const (
@@ -69,17 +68,16 @@ func segmentSize(slotShift byte) int { return lanesSize + slotCount<<slotShift }
 // chunk is a piece of a message in a slot. With no length, the message is inline.
 type chunk struct {
 	slot   uint8
-	route  route
 	length int
 }
 
 // packHead puts a cell's number, from 1, and its chunk in one word.
 func packHead(number uint32, c chunk) uint64 {
-	return uint64(number) | uint64(c.slot)<<32 | uint64(c.route)<<40 | uint64(c.length)<<41
+	return uint64(number) | uint64(c.slot)<<32 | uint64(c.length)<<40
 }
 
 func unpackHead(head uint64) (number uint32, c chunk) {
-	return uint32(head), chunk{slot: uint8(head >> 32), route: route(head >> 40 & 1), length: int(head >> 41)}
+	return uint32(head), chunk{slot: uint8(head >> 32), length: int(head >> 40)}
 }
 
 // slotList is the slots that an end owns, from the coldest to the warmest.

@@ -1,12 +1,17 @@
 package shm
 
-import "time"
+import (
+	"time"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/reduce"
+)
 
 // A chunk reaches the other core by one of two routes. Through the caches is
 // best when the cores share one. When they do not, as on different dies or
 // sockets, it is up to three times faster to stream the chunk to memory and read
-// it from there. Threads move, and a guest cannot see where, so the receiver
-// times both routes and says which it prefers.
+// it from there. Threads move, and a guest cannot see where, so the sender, who
+// pays for taking the slot's lines from the receiver, times both routes.
 type route uint8
 
 const (
@@ -20,6 +25,10 @@ const (
 
 	// probeEvery is how often a chunk takes the route that is not preferred.
 	probeEvery = 32
+
+	// memoryRead is about what a MiB from memory costs the receiver, which the
+	// sender cannot time.
+	memoryRead = 90 * time.Microsecond
 )
 
 var clockStart = time.Now()
@@ -27,7 +36,36 @@ var clockStart = time.Now()
 // now reads only the monotonic clock, at half the cost of time.Now.
 func now() time.Duration { return time.Since(clockStart) }
 
-// routeCosts is the time to read a MiB by each route; 0 until it is measured.
+// router copies chunks into slots.
+type router struct {
+	costs  routeCosts
+	chunks uint32
+}
+
+func (r *router) copy(slot, chunk []byte) {
+	if len(chunk) < routedFrom {
+		copy(slot, chunk)
+		return
+	}
+	way := r.costs.preferred()
+	if r.chunks++; r.chunks%probeEvery == 0 {
+		way ^= 1
+	}
+	start := now()
+	if way == throughMemory {
+		stream(slot, chunk)
+	} else {
+		copy(slot, chunk)
+	}
+	r.costs.observe(way, len(chunk), now()-start)
+}
+
+// stream copies all of src, which is not empty, past the cache.
+func stream(dst, src []byte) {
+	reduce.CopyStream(unsafe.Pointer(&dst[:len(src)][0]), unsafe.Pointer(&src[0]), len(src))
+}
+
+// routeCosts is the time to write a MiB by each route; 0 until it is measured.
 type routeCosts [2]time.Duration
 
 func (c *routeCosts) observe(r route, bytes int, took time.Duration) {
@@ -40,9 +78,8 @@ func (c *routeCosts) observe(r route, bytes int, took time.Duration) {
 	c[r] += (min(sample, 2*c[r]) - c[r]) / 4
 }
 
-// preferred asks for a clear gain, since streaming also slows the sender.
 func (c *routeCosts) preferred() route {
-	if c[throughMemory] != 0 && 3*c[throughMemory] < 2*c[throughCache] {
+	if c[throughMemory] != 0 && c[throughMemory]+memoryRead < c[throughCache] {
 		return throughMemory
 	}
 	return throughCache
