@@ -23,7 +23,7 @@ func byMessages(c Collective, name string, build func(*builder), form func(l *La
 // starWork describes passes through the root, in which each other rank sends or
 // receives the given bytes in all.
 func starWork(n, passes, bytes int64) (work, int64) {
-	return work{passes, passes * n, n * bytes, 2 * passes * (n - 1), 2 * (n - 1) * bytes, (n - 1) * bytes / passes}, 0
+	return work{passes, passes * (n - 1), n * bytes, 2 * passes * (n - 1), 2 * (n - 1) * bytes, (n - 1) * bytes / passes}, 0
 }
 
 func oneWayStar(n, tile, _ int64) (work, int64) { return starWork(n, 1, tile) }
@@ -35,7 +35,7 @@ func chainWork(n, tile, _ int64) (work, int64) {
 func binomialWork(n, tile, crossing int64) (work, int64) {
 	hops := int64(log2Ceil(int(n)))
 	wire := max(1, hops-int64(log2Ceil(int(crossing)))) * tile
-	return work{hops, 2 * hops, 2 * hops * tile, 2 * (n - 1), 2 * (n - 1) * tile, wire}, hops * tile
+	return work{hops, 2 * hops, 2 * hops * tile, 2 * (n - 1), 17 * (n - 1) * tile / 8, wire}, hops * tile
 }
 
 // The next three describe every rank getting one tile from each other.
@@ -44,8 +44,9 @@ func ringWork(n, tile, _ int64) (work, int64) {
 	return evenly(n, n-1, 2*(n-1), 2*(n-1)*tile, (n-1)*tile), 0
 }
 
+// With a tile in flight to every peer at once, less of it stays in the cache.
 func directWork(n, tile, crossing int64) (work, int64) {
-	return evenly(n, 1, 2*(n-1), 2*(n-1)*tile, crossing*(n-crossing)*tile), 0
+	return evenly(n, 1, 2*(n-1), (2*n-2)*tile+(n-2)*tile/4, crossing*(n-crossing)*tile), 0
 }
 
 func bruckWork(n, tile, crossing int64) (work, int64) {
