@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"bytes"
 	"encoding/binary"
 	"hash/fnv"
 	"math/rand/v2"
@@ -81,16 +80,28 @@ func ownFacts(cfg *Config, registry *transport.Registry) facts {
 	return f
 }
 
+// factsBytes is the length of the encoding, which every rank keeps for every other.
+const factsBytes = 30
+
 func (f facts) encode() []byte {
-	var out bytes.Buffer
-	_ = binary.Write(&out, binary.LittleEndian, f) // a fixed-size struct always encodes
-	return out.Bytes()
+	b, _ := binary.Append(nil, binary.LittleEndian, f) // a fixed-size struct always encodes
+	return b
 }
 
-// factsOf decodes a rank's facts. Garbled ones give a rank that shares nothing.
-func factsOf(g *control.Group, rank int) (f facts) {
-	_, _ = binary.Decode(g.Facts(rank), binary.LittleEndian, &f)
-	return f
+// factsOf decodes a rank's facts, without reflection, since start-up does it for
+// every rank. Garbled ones give a rank that shares nothing.
+func factsOf(g *control.Group, rank int) facts { return decodeFacts(g.Facts(rank)) }
+
+func decodeFacts(b []byte) facts {
+	if len(b) != factsBytes {
+		return facts{}
+	}
+	le := binary.LittleEndian
+	return facts{
+		Host: le.Uint64(b), Machine: le.Uint32(b[8:]), Process: le.Uint32(b[12:]), NetMBs: le.Uint32(b[16:]),
+		Position: le.Uint16(b[20:]), FirstCPU: le.Uint16(b[22:]), LastCPU: le.Uint16(b[24:]), CPUs: le.Uint16(b[26:]),
+		Shm: b[28] != 0, Network: b[29] != 0,
+	}
 }
 
 func (c *Comm) facts(rank int) facts { return factsOf(c.group, rank) }

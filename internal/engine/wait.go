@@ -25,8 +25,10 @@ const (
 	// A parked rank looks at its context and its communicator this often, which
 	// is cheaper than arranging to be woken and allocates nothing.
 	longestSleep = 20 * time.Millisecond
-	shortestNap  = 50 * time.Microsecond
-	longestNap   = 2 * time.Millisecond // on a connection that has no descriptor
+
+	// A connection that has no descriptor gets naps, which add a share to the wait.
+	shortestNap = 50 * time.Microsecond
+	napShare    = 16
 
 	stallEvery = 250 * time.Millisecond
 )
@@ -229,11 +231,11 @@ func (d *driver) park(g *goal, since time.Time) (err error) {
 	if g.transfer == nil {
 		defer d.board.Rise()
 	}
-	for nap := shortestNap; ; nap = min(2*nap, longestNap) {
+	for {
 		limit := longestSleep
 		covered, asked := d.arm(g)
 		if !covered {
-			limit = nap
+			limit = min(max(time.Since(since)/napShare, shortestNap), longestSleep)
 		} else if asked {
 			limit = shortestNap
 		}
