@@ -5,14 +5,14 @@ set -euo pipefail
 cd "$(dirname "$0")"
 source .ci/lib.sh
 
-cross_build() {
-	local target
+cross_build() (
+	export CGO_ENABLED=0
 	for target in linux/amd64 linux/arm64 darwin/arm64; do
+		export GOOS=${target%/*} GOARCH=${target#*/}
 		# The one package that needs cgo is the C library.
-		go list -e ./... | grep -v /cmd/libweft |
-			CGO_ENABLED=0 GOOS=${target%/*} GOARCH=${target#*/} xargs go build
+		go list -f '{{if .GoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /cmd/libweft | xargs go build
 	done
-}
+)
 
 step "tests" go test -timeout 15m ./...
 step "race detector" go test -timeout 15m -race -short ./...
