@@ -259,6 +259,9 @@ func (f *fixture) staysAsleep(what string, e *end) {
 }
 
 func checkAllocations(f *fixture) {
+	if raceDetector {
+		f.Skip("the race detector makes sync.Pool drop its items")
+	}
 	a, b := f.pair()
 	watch := make([]transport.Watch, 0, 256)
 	for _, length := range []int{8, transport.EagerLimit, min(f.Large, 300_000)} {

@@ -104,6 +104,9 @@ func TestSuiteCatchesFlaws(t *testing.T) {
 		"a leak":            {checkLeaks, flawedConn{closing: func(transport.Conn) { go func() { <-t.Context().Done() }() }}},
 	} {
 		t.Run(name, func(t *testing.T) {
+			if raceDetector && name == "an allocation" {
+				t.Skip("not checked under the race detector")
+			}
 			v := &verdict{TB: t}
 			tr := flawed{Transport: memconn.New(memconn.Options{}), flaw: c.flaw}
 			var wg sync.WaitGroup
