@@ -135,9 +135,10 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 		var err error
 		allocations := testing.AllocsPerRun(50, func() {
 			var pair error
-			if me == 0 {
+			switch me {
+			case 0:
 				pair = weft.Send(ctx, c, one, 1)
-			} else if me == 1 {
+			case 1:
 				pair = weft.Recv(ctx, c, one, 0)
 			}
 			err = errors.Join(err, pair, c.Barrier(ctx),

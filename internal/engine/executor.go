@@ -112,7 +112,7 @@ func (x *executor) prepare(call *Call) error {
 	outputs, _ := p.Collective.Segments(c.size)
 	x.kernel, x.mean = reduce.For(call.elem(), call.op()), call.op() == reduce.Avg
 	// In place, the lines of a reduction's output are in the cache already.
-	x.stream = bytes*outputs*max(1, len(x.seats)) >= streamFrom && !(call.InPlace && p.Collective != sched.AllGather)
+	x.stream = bytes*outputs*max(1, len(x.seats)) >= streamFrom && (!call.InPlace || p.Collective == sched.AllGather)
 	x.mappable = p.Collective == sched.AllReduce && p.Board && c.layout.OneBoard() && bytes >= mapFrom
 	x.load(p, bytes)
 	x.prepared, x.inPlace = true, call.InPlace

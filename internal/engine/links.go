@@ -168,7 +168,7 @@ func (d *driver) connected(l *link) error {
 	if !l.isReady() {
 		stall := d.stall(time.Now(), l.peer)
 		defer stall.end()
-		tick := time.NewTicker(longestSleep)
+		tick := time.NewTicker(shortestSleep)
 		defer tick.Stop()
 		for !l.isReady() {
 			select {

@@ -43,7 +43,7 @@ func (c *Comm) channel(call *Call) *channel {
 		if (call.kind() == Send) == (c.rank < call.root()) {
 			ch.lane = upwardLane
 		}
-		ch.queue.comm, ch.queue.run = c, ch.move
+		ch.queue.comm, ch.run = c, ch.move
 		slot.Store(ch)
 	}
 	return slot.Load()

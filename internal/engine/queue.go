@@ -96,7 +96,7 @@ func (q *queue) push(ctx context.Context, call *Call, blocks bool) *Request {
 			q.spawn(r)
 		default:
 			// The calls ahead do not watch this context, so its end must stop them.
-			r.unwatch = context.AfterFunc(ctx, func() { q.comm.abandon(ctx, r.call.Signature) })
+			r.unwatch = context.AfterFunc(ctx, func() { _ = q.comm.abandon(ctx, r.call.Signature) }) // its own turn reports the error
 			q.waiting = append(q.waiting, r)
 		}
 		return r

@@ -22,13 +22,13 @@ const (
 	yieldsAtOnce = 16 // between readings of the clock
 	leastYields  = 64 // however long they take, when ranks outnumber cores
 
-	// A parked rank looks at its context and its communicator this often, which
-	// is cheaper than arranging to be woken and allocates nothing.
-	longestSleep = 20 * time.Millisecond
-
-	// A connection that has no descriptor gets naps, which add a share to the wait.
-	shortestNap = 50 * time.Microsecond
-	napShare    = 16
+	// A parked rank wakes now and then to look at its context and its communicator,
+	// which allocates nothing, and more often for a connection that has no
+	// descriptor. Between these bounds it sleeps for a share of the time waited.
+	shortestNap   = 50 * time.Microsecond
+	shortestSleep = 20 * time.Millisecond
+	longestSleep  = 100 * time.Millisecond
+	sleepShare    = 16
 
 	stallEvery = 250 * time.Millisecond
 )
@@ -232,12 +232,12 @@ func (d *driver) park(g *goal, since time.Time) (err error) {
 		defer d.board.Rise()
 	}
 	for {
-		limit := longestSleep
-		covered, asked := d.arm(g)
-		if !covered {
-			limit = min(max(time.Since(since)/napShare, shortestNap), longestSleep)
-		} else if asked {
+		limit := min(max(time.Since(since)/sleepShare, shortestNap), longestSleep)
+		switch covered, asked := d.arm(g); {
+		case asked:
 			limit = shortestNap
+		case covered:
+			limit = max(limit, shortestSleep)
 		}
 		moved, err := d.poll()
 		awake := moved || err != nil || g.met()

@@ -52,7 +52,7 @@ func (p *Parker) Sleep(watch []transport.Watch, limit time.Duration) {
 			p.events[0].Events |= unix.EPOLLOUT
 		}
 		err := unix.EpollCtl(p.epoll, unix.EPOLL_CTL_ADD, w.FD, &p.events[0])
-		if err == unix.EEXIST && w.Write { //nolint:errorlint // an errno, which must not be boxed here
+		if err == unix.EEXIST && w.Write {
 			err = unix.EpollCtl(p.epoll, unix.EPOLL_CTL_MOD, w.FD, &p.events[0])
 		}
 		if err != nil {

@@ -27,6 +27,8 @@ type algorithm struct {
 	cost func(l *Layout, tile int64, p Plan) (first, later int64)
 }
 
+func (a *algorithm) connectsAll() bool { return a.name == "star" || a.name == "direct" }
+
 // algorithms lists them all. Of two that cost the same, the earlier is chosen.
 var algorithms = catalogue()
 

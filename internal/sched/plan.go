@@ -68,6 +68,10 @@ func (l *Layout) Choose(c Collective, class int) Plan {
 // Mapped plans an allreduce on buffers that all the ranks have mapped.
 func (l *Layout) Mapped() Plan { return l.plan(&mapped, 1<<(SizeClasses-1)) }
 
+// mostPeers is the largest job in which speed alone may connect one rank to all
+// the others. Past it, connections and their memory grow with log n.
+const mostPeers = 16
+
 // ranked lists the algorithms that the settings admit, the cheapest first.
 func (l *Layout) ranked(c Collective, class int) []*algorithm {
 	var admitted, bound []*algorithm
@@ -83,6 +87,9 @@ func (l *Layout) ranked(c Collective, class int) []*algorithm {
 	}
 	if len(bound) > 0 {
 		return bound
+	}
+	if sparing := slices.DeleteFunc(slices.Clone(admitted), (*algorithm).connectsAll); l.n > mostPeers && len(sparing) > 0 {
+		admitted = sparing
 	}
 	limit := int64(1) << class
 	slices.SortStableFunc(admitted, func(x, y *algorithm) int {

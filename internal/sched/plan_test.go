@@ -30,6 +30,7 @@ func TestChoices(t *testing.T) {
 		{"sockets, small", sockets(oneHost(8)), 8, []string{"doubling"}},
 		{"sockets, large", sockets(oneHost(8)), 16 << 20, []string{"ring"}},
 		{"few cores want few messages", crowded(sockets(oneHost(8))), 8, []string{"star"}},
+		{"but not a connection to every rank", crowded(sockets(oneHost(64))), 8, []string{"doubling", "tree"}},
 		{"small calls cross hosts in log n hops", cluster(4, 2), 1 << 10, []string{"host-doubling", "host-tree"}},
 		{"also at scale", cluster(16384, 8), 64 << 10, []string{"host-doubling", "host-tree", "host-halving"}},
 		{"large calls cross once for each host", cluster(4, 2), 64 << 20, []string{"host-ring", "host-halving"}},
