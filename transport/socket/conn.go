@@ -136,7 +136,7 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 	start := len(watch)
 	watch = append(watch, transport.Watch{FD: s.notes.fd, Write: len(s.notes.out) > 0})
 	for _, l := range s.lanes {
-		reads := c.rx.posted.Front() != nil && (!l.in.parsed || l.in.seq == c.rx.seq)
+		reads := c.rx.posted.Front() != nil && c.rx.expects(&l.in)
 		writes := l.out.queue.len > 0
 		if writes && !reads && readable(l.fd) {
 			return watch[:start], false // data that nobody wants yet would end every sleep

@@ -238,12 +238,14 @@ func (c *conn) widen(ctx context.Context, rails []reached, wait patience) ([]str
 	return streams, errors.Join(errs...)
 }
 
+func (c *conn) askedStreams() int { return max(c.e.opts.Streams, c.remote.Streams) }
+
 func (c *conn) streamsOn(r reached) int {
-	if asked := max(c.e.opts.Streams, c.remote.Streams); asked > 0 {
+	if asked := c.askedStreams(); asked > 0 {
 		return asked
 	}
 	if r.hop.from == r.hop.to.Addr() {
-		return 1
+		return 2 // one for each direction
 	}
 	gbs := min(c.e.nics[r.local].GBs, c.remote.NICs[r.remote].GBs)
 	return int(min(maxAutoStreams, math.Ceil(gbs/streamGBs)))

@@ -29,13 +29,21 @@ func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 		if r == nil {
 			break
 		}
-		lanes := s.lanes
-		if len(r.Buf) < stripeMin && !sweep && !c.rx.current.begun {
+		seq, lanes, first := c.rx.seq, s.lanes, 0
+		switch {
+		case len(r.Buf) < stripeMin && !sweep && !c.rx.current.begun:
 			lanes = lanes[:1] // a message that fits is not striped
+		case s.own == nil:
+			first = int(seq % uint64(len(lanes)))
+		case s.own == lanes[0]:
+			first = len(lanes) - 1 // the peer's own
 		}
-		seq := c.rx.seq
 		for i := 0; i < len(lanes) && seq == c.rx.seq; i++ {
-			read, err := c.readLane(s, lanes[(i+int(seq%maxLanes))%len(lanes)], r)
+			l := lanes[wrap(i+first, len(lanes))]
+			if !c.rx.expects(&l.in) {
+				continue
+			}
+			read, err := c.readLane(s, l, r)
 			moved = moved || read
 			if err != nil {
 				return moved, err
@@ -46,6 +54,14 @@ func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 		}
 	}
 	return moved, nil
+}
+
+// expects reports whether a lane may hold more of the current segment.
+func (rx *receiver) expects(in *incoming) bool {
+	if in.parsed {
+		return in.seq <= rx.seq
+	}
+	return !rx.current.begun || rx.current.claimed < rx.current.first.span
 }
 
 // readLane advances the lane's piece of the current segment, which is r's.

@@ -145,7 +145,11 @@ func (c *conn) write(s *session) (moved bool, err error) {
 		before := s.queued
 		for i := range s.lanes {
 			// Lanes take turns to go first, so that none looks slow for it.
-			wrote, err := c.writeLane(s, s.lanes[(i+s.turn)%len(s.lanes)])
+			l := s.lanes[wrap(i+s.turn, len(s.lanes))]
+			if l.out.queue.len == 0 {
+				continue
+			}
+			wrote, err := c.writeLane(s, l)
 			moved = moved || wrote
 			if err != nil {
 				return moved, err
@@ -207,7 +211,11 @@ func (s *session) deal(seq uint64, g *segment) {
 		s.enqueue(s.lanes[0], g, piece{seq, 0, size})
 		return
 	}
-	s.turn++
+	if s.own != nil {
+		s.enqueue(s.own, g, piece{seq, 0, size})
+		return
+	}
+	s.turn = wrap(s.turn+1, len(s.lanes))
 	var total, sum float64
 	for _, r := range s.rails {
 		total += r.share
@@ -229,6 +237,14 @@ func (s *session) deal(seq uint64, g *segment) {
 	}
 }
 
+// wrap is i modulo n, for i below 2n.
+func wrap(i, n int) int {
+	if i >= n {
+		return i - n
+	}
+	return i
+}
+
 func (s *session) enqueue(l *lane, g *segment, p piece) {
 	l.out.queue.push(p)
 	g.unsent++
@@ -238,9 +254,6 @@ func (s *session) enqueue(l *lane, g *segment, p piece) {
 // writeLane advances the lane's first piece.
 func (c *conn) writeLane(s *session, l *lane) (moved bool, err error) {
 	out := &l.out
-	if out.queue.len == 0 {
-		return false, nil
-	}
 	p := out.queue.at(0)
 	g := c.tx.at(p.seq)
 	if !out.begun {

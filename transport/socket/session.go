@@ -13,6 +13,10 @@ type session struct {
 
 	local bool // both ends are in one network stack
 
+	// own is set within a host: the lane that carries this end's long segments
+	// whole. Two cores that write to one stream keep taking its locks from each other.
+	own *lane
+
 	queued  int // pieces on all the lanes
 	turn    int
 	balance balancer
@@ -65,6 +69,11 @@ func (c *conn) newSession(streams []stream) (*session, error) {
 			s.notes.fd = fd
 		} else {
 			s.addLane(fd, st.route, &c.meters[st.local])
+		}
+	}
+	if s.local && c.askedStreams() == 0 {
+		if s.own = s.lanes[0]; c.dials {
+			s.own = s.lanes[len(s.lanes)-1]
 		}
 	}
 	c.label(s.rails)

@@ -33,7 +33,7 @@ type Options struct {
 	PortRange string
 
 	// Streams is how many TCP streams share each rail, up to 16. With 0, it is
-	// one for every 25 Gbit/s, up to 4. A connection takes the larger of its
+	// one for every 25 Gbit/s, up to 4, and two within a host. A connection takes the larger of its
 	// two ends' numbers.
 	Streams int
 
