@@ -128,9 +128,6 @@ func (e *endpoint) place(place func([]transport.Device)) {
 		d.Near = d.Near || !anyNear
 		p.near, p.gbs = d.Near, cmp.Or(d.PathGBs, d.GBs, ports.Assumed.GBs())
 		p.adapter.near = p.adapter.near || d.Near
-		if !d.Near {
-			d.Reason += "; stands by, as another is nearer"
-		}
 	}
 }
 
