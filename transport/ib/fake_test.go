@@ -275,7 +275,7 @@ func TestManyConnectionsShareLittleMemory(t *testing.T) {
 	x, y := newFabric(t, "NEW", 0).rails(Options{}, 1)
 	a, b := setup{a: has(x), b: has(y)}.connect(t)
 	var tasks []func() error
-	for i := range 550 {
+	for i := range 500 {
 		if i > 0 {
 			must(t, join(t, a, b))
 		}

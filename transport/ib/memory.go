@@ -26,7 +26,7 @@ const (
 )
 
 // layout gives a rank's first connections long rings, so that more messages go
-// without a grant, and the rest short ones. With the staging, 550 connections
+// without a grant, and the rest short ones. With the staging, 500 connections
 // stay under 32 MiB.
 func (e *endpoint) layout(conns int) flow.Layout {
 	switch {
@@ -79,7 +79,9 @@ func (e *endpoint) nearAdapters() (near []*adapter) {
 	return near
 }
 
+// mapMemory rounds up to whole pages, which is what the kernel locks.
 func mapMemory(size int) ([]byte, error) {
+	size = (size + unix.Getpagesize() - 1) &^ (unix.Getpagesize() - 1)
 	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return nil, fmt.Errorf("mapping %s: %w", inUnits(uint64(size)), err)

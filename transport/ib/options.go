@@ -51,6 +51,9 @@ type Options struct {
 
 	NoInline          bool // never put data in the work request (USE_INLINE=0)
 	NoRelaxedOrdering bool // keep PCI writes in order (PCI_RELAXED_ORDERING=0)
+
+	// given has each variable as it was set, for errors that only Open can find.
+	given map[string]transport.SettingError
 }
 
 const (
@@ -69,11 +72,18 @@ func OptionsFromEnv(getenv func(string) string) (Options, error) {
 		if strings.TrimSpace(getenv(name)) == "" {
 			name = "NCCL_IB_" + s.name
 		}
-		if value := strings.TrimSpace(getenv(name)); value != "" {
-			if err := s.set(&o, value); err != nil {
-				return Options{}, &transport.SettingError{Name: name, Value: getenv(name), Err: err}
-			}
+		given := transport.SettingError{Name: name, Value: getenv(name)}
+		value := strings.TrimSpace(given.Value)
+		if value == "" {
+			continue
 		}
+		if given.Err = s.set(&o, value); given.Err != nil {
+			return Options{}, &given
+		}
+		if o.given == nil {
+			o.given = map[string]transport.SettingError{}
+		}
+		o.given[s.name+"="+plain(value)] = given
 	}
 	return o, nil
 }
@@ -161,14 +171,28 @@ func (o *Options) check() error {
 		{"QPS_PER_CONNECTION", o.QueuePairs, maxQueuePairs},
 	} {
 		if field.value < 0 || field.value > field.high {
-			return settingError(field.name, field.value, errRange(0, field.high))
+			return o.settingError(field.name, field.value, errRange(0, field.high))
 		}
 	}
 	return nil
 }
 
-func settingError(name string, value any, err error) error {
-	return &transport.SettingError{Name: "WEFT_IB_" + name, Value: fmt.Sprint(value), Err: err}
+// settingError quotes the variable that gave the value, if one did.
+func (o *Options) settingError(name string, value any, err error) error {
+	given, ok := o.given[fmt.Sprint(name, "=", value)]
+	if !ok {
+		given = transport.SettingError{Name: "WEFT_IB_" + name, Value: fmt.Sprint(value)}
+	}
+	given.Err = err
+	return &given
+}
+
+// plain rewrites a number in decimal.
+func plain(value string) string {
+	if n, err := strconv.ParseInt(value, 0, 32); err == nil {
+		return strconv.FormatInt(n, 10)
+	}
+	return value
 }
 
 func (o *Options) gidRule() ports.GIDRule {

@@ -130,7 +130,7 @@ func (e *endpoint) query(p *port, found *ports.Port, subnets []netip.Prefix) err
 	case attr.State != verbs.PortActive:
 		return errors.New("the port is not active")
 	case e.opts.PKeyIndex >= max(int(attr.PkeyTblLen), 1):
-		return settingError("PKEY", e.opts.PKeyIndex,
+		return e.opts.settingError("PKEY", e.opts.PKeyIndex,
 			fmt.Errorf("want an index into the port's table of %d partitions, not a key", attr.PkeyTblLen))
 	}
 	found.Speed = found.Speed.Refine(ports.Reading{

@@ -60,7 +60,7 @@ func scan(m machine, opts *Options, log *slog.Logger) ([]ports.Port, error) {
 	}
 	filter, err := ports.ParseFilter(opts.HCA)
 	if err != nil {
-		return nil, settingError("HCA", opts.HCA, err)
+		return nil, opts.settingError("HCA", opts.HCA, err)
 	}
 	var found []ports.Port
 	for _, adapter := range m.adapters() {
@@ -113,9 +113,9 @@ func verdict(found []ports.Port, opts *Options) error {
 	case setting != nil:
 		return setting
 	case unmet && opts.GIDIndex != nil:
-		return settingError("GID_INDEX", *opts.GIDIndex, fmt.Errorf("%w; unset it and each port finds its own", err))
+		return opts.settingError("GID_INDEX", *opts.GIDIndex, fmt.Errorf("%w; unset it and each port finds its own", err))
 	case unmet:
-		return settingError("ADDR_RANGE", opts.AddrRange, err)
+		return opts.settingError("ADDR_RANGE", opts.AddrRange, err)
 	}
 	return err
 }

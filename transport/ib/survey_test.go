@@ -45,11 +45,13 @@ func TestChoiceOfGID(t *testing.T) {
 		}
 	}
 
-	_, err := Survey(portTree("mlx5_0", "Ethernet", ndr, usual), Options{GIDIndex: new(7)}, nil)
+	opts, err := OptionsFromEnv(func(name string) string { return map[string]string{"NCCL_IB_GID_INDEX": "0x7"}[name] })
+	must(t, err)
+	_, err = Survey(portTree("mlx5_0", "Ethernet", ndr, usual), opts, nil)
 	if _, ok := errors.AsType[*transport.SettingError](err); !ok {
 		t.Errorf("an empty slot gave %v", err)
 	}
-	mentions(t, err, `WEFT_IB_GID_INDEX="7"`, "3 (10.0.0.1)")
+	mentions(t, err, `NCCL_IB_GID_INDEX="0x7"`, "3 (10.0.0.1)")
 }
 
 func TestSpeedFromSysfs(t *testing.T) {
@@ -200,7 +202,7 @@ func TestOptionsFromEnv(t *testing.T) {
 	want := Options{
 		HCA: "=mlx5_1", TrafficClass: 106, GIDIndex: new(0), Timeout: 22, Retries: new(13), PKeyIndex: 1, QueuePairs: 4,
 		PreferIPv6: true, AddrRange: netip.MustParsePrefix("fd00::/8"), PreferRoCEv1: true, AdaptiveRouting: new(false),
-		NoInline: true, NoRelaxedOrdering: true,
+		NoInline: true, NoRelaxedOrdering: true, given: got.given,
 	}
 	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, %v", got, err)
