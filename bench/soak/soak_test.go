@@ -23,7 +23,7 @@ var (
 	flaps   = flag.Int("flaps", 100, "times to take a rail down and bring it back")
 	kills   = flag.Int("kills", 120, "ranks to kill")
 	freezes = flag.Int("freezes", 10, "ranks to freeze")
-	atOnce  = flag.Int("jobs", 10, "jobs whose rails flap at the same time")
+	atOnce  = flag.Int("jobs", 20, "jobs whose rails flap at the same time")
 )
 
 func TestMain(m *testing.M) { faulttest.Main(m) }

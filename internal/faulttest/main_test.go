@@ -61,7 +61,7 @@ func each(n int, f func(i int)) {
 
 // several runs n cases a few at a time, since they mostly wait.
 func several(n int, f func(i int)) {
-	const width = 8
+	const width = 12
 	each(width, func(first int) {
 		for i := first; i < n; i += width {
 			f(i)

@@ -30,6 +30,7 @@ var (
 // one rank meets a fault. A seed fixes the job, its calls, the fault, and the
 // fakes' choices; goroutines still run in any order.
 func TestSeededFaults(t *testing.T) {
+	t.Parallel()
 	count := *seedCount
 	if testing.Short() {
 		count = min(count, 12)
