@@ -82,7 +82,7 @@ def test_fsdp2_gives_gloos_losses(ranks, device):
     def ddp(rank):
         return losses(DistributedDataParallel(network(0, device)), rank, device)
 
-    # Gloo cannot run FSDP2 on a GPU, but the losses must be DDP's too.
+    # On a GPU the reference is DDP, which needs less of Gloo and has the same losses.
     assert ranks(2, fsdp) == ranks(2, fsdp if device == "cpu" else ddp, "gloo")
 
 

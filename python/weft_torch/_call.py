@@ -33,10 +33,11 @@ def _copy_back(tensor: Tensor, host: Tensor) -> None:
     if not tensor.is_cuda:
         tensor.data.copy_(host)
         return
-    # This copy blocks until it is done, so every stream sees the result. On a stream of
-    # its own, it does not first wait for the kernels that were queued in the meantime.
-    with torch.cuda.stream(torch.cuda.Stream(tensor.device)):
+    # A stream of its own does not first wait for the kernels queued in the meantime.
+    stream = torch.cuda.Stream(tensor.device)
+    with torch.cuda.stream(stream):
         tensor.data.copy_(host)
+    stream.synchronize()  # a strided copy ends with a kernel, and every stream must see it
 
 
 class Call:
