@@ -13,7 +13,7 @@ const prefix = "WEFT_"
 
 // readElsewhere are the variables of the NCCL export, the Python package and the
 // test scripts.
-var readElsewhere = []string{"WEFT_NET_STREAMS", "WEFT_LIBRARY", "WEFT_TOOLS"}
+var readElsewhere = []string{"WEFT_NET_STREAMS", "WEFT_LIBRARY", "WEFT_TOOLS", "WEFT_TEST_RDMA"}
 
 // knownSettings watches what the readers ask for, so that no list can go stale.
 func knownSettings() []string {
