@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/weftccl/weft/internal/reduce"
@@ -57,12 +58,16 @@ func TestTagsNeverMatchAgainAfterADifference(t *testing.T) {
 }
 
 func TestHomesAreSpreadEvenly(t *testing.T) {
-	cpus := []int{4, 5, 8, 9}
-	for _, test := range []struct{ turn, rivals, want int }{
-		{1, 2, -1}, {2, 3, 8}, {3, 4, 9}, {1, 8, 4}, {2, 8, 5}, {7, 8, 9},
+	cpus, ranks := []int{4, 5, 8, 9}, []int{10, 11, 12, 13, 14, 15, 16, 17, 18}
+	for _, test := range []struct {
+		rank, rivals, cpu int
+		mates             []int
+	}{
+		{11, 2, -1, nil}, {12, 3, 8, nil}, {13, 4, 9, nil}, {11, 8, 5, []int{15}}, {14, 9, 4, []int{10, 18}},
 	} {
-		if got := (survey{turn: test.turn, rivals: test.rivals}).home(cpus); got != test.want {
-			t.Errorf("rank %d of %d goes to %d, want %d", test.turn, test.rivals, got, test.want)
+		cpu, mates := survey{rivals: ranks[:test.rivals]}.home(test.rank, cpus)
+		if cpu != test.cpu || !slices.Equal(mates, test.mates) {
+			t.Errorf("%+v: got processor %d, with %v", test, cpu, mates)
 		}
 	}
 }

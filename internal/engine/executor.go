@@ -12,13 +12,14 @@ import (
 
 // streamFrom is the output, over all the ranks of a board, from which results
 // are written past the cache: so much would not stay there anyway.
-const streamFrom = 8 << 20
+const streamFrom = 16 << 20
 
 // executor runs the collectives of one communicator.
 type executor struct {
 	driver
 	seat  int
 	seats []int // the ranks on the board
+	mates []int // the seats that are known to share this rank's processor
 
 	programs map[programKey]*program
 
@@ -327,7 +328,9 @@ func (x *executor) awaitFinished(turn uint64) error {
 // awaitFlag waits for a seat to post, and checks that it is in the same call.
 func (x *executor) awaitFlag(t *board.Turn, seat int, phase int32) error {
 	note, level := x.board.Note(t, seat), t.Level(phase)
-	if !cacheline.Spin(&note.Flag, level, x.comm.flagSpins) {
+	raised := cacheline.Spin(&note.Flag, level, x.comm.flagSpins) ||
+		x.matesReached(t, level) && cacheline.Spin(&note.Flag, level, flagSpins)
+	if !raised {
 		if err := x.wait(&goal{word: &note.Flag, level: level, seat: seat, peer: x.seats[seat]}); err != nil {
 			return err
 		}
@@ -336,4 +339,15 @@ func (x *executor) awaitFlag(t *board.Turn, seat int, phase int32) error {
 		return x.comm.mismatch(x.seats[seat])
 	}
 	return nil
+}
+
+// matesReached reports whether the ranks that share this processor have all come
+// as far as this one, so that handing it to them would gain nothing.
+func (x *executor) matesReached(t *board.Turn, level uint64) bool {
+	for _, seat := range x.mates {
+		if x.board.Note(t, seat).Flag.Load() < level {
+			return false
+		}
+	}
+	return len(x.mates) > 0 && x.current.Lockstep
 }

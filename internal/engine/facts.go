@@ -113,8 +113,7 @@ type survey struct {
 	isolated    int  // a rank that has no network transport, or -1
 	sameProcess bool // another rank is in this process
 
-	// This rank is number turn of the rivals that have the same processors.
-	turn, rivals int
+	rivals []int // the ranks that have the same processors as this one, itself included
 }
 
 func surveyOf(g *control.Group) survey {
@@ -142,10 +141,7 @@ func surveyOf(g *control.Group) survey {
 		s.sameProcess = s.sameProcess || rank != g.Rank() && f.Process == own.Process && f.Machine == own.Machine
 
 		if f.cpuSet() == own.cpuSet() {
-			if rank == g.Rank() {
-				s.turn = s.rivals
-			}
-			s.rivals++
+			s.rivals = append(s.rivals, rank)
 		}
 
 		m := machines[f.Machine]
@@ -169,11 +165,17 @@ func surveyOf(g *control.Group) survey {
 	return s
 }
 
-// home picks this rank's processor, or -1 where so many are free that the kernel
-// is best left alone. Neighbours in rank share one, and so its cache.
-func (s survey) home(cpus []int) int {
-	if len(cpus) < 2 || 2*s.rivals <= len(cpus) || s.sameProcess {
-		return -1
+// home picks a rank's processor and lists the other ranks that get the same. It
+// gives -1 where so many are free that the kernel is best left alone.
+func (s survey) home(rank int, cpus []int) (cpu int, mates []int) {
+	if len(cpus) < 2 || 2*len(s.rivals) <= len(cpus) || s.sameProcess {
+		return -1, nil
 	}
-	return cpus[s.turn*len(cpus)/s.rivals]
+	own := slices.Index(s.rivals, rank) % len(cpus)
+	for i := own; i < len(s.rivals); i += len(cpus) {
+		if s.rivals[i] != rank {
+			mates = append(mates, s.rivals[i])
+		}
+	}
+	return cpus[own], mates
 }

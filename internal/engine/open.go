@@ -24,9 +24,12 @@ func (n *node) open(ctx context.Context, group *control.Group, parent *Comm, id 
 	s.Algo, s.Reproducible = n.algo, n.reproducible
 	c := &Comm{
 		node: n, group: group, id: id, rank: group.Rank(), size: group.Size(),
-		homeCPU: s.home(n.cpus), sharesRuntime: s.sameProcess || runtime.GOMAXPROCS(0) == 1,
+		sharesRuntime: s.sameProcess || runtime.GOMAXPROCS(0) == 1,
 	}
+	var mates []int
+	c.homeCPU, mates = s.home(c.rank, n.cpus)
 	if parent != nil {
+		mates = nil
 		// The ranks that are not members still take up cores.
 		s.Ranks, s.Cores, c.sharesRuntime, c.homeCPU = parent.ranks, parent.cores, parent.sharesRuntime, parent.homeCPU
 	}
@@ -41,6 +44,11 @@ func (n *node) open(ctx context.Context, group *control.Group, parent *Comm, id 
 	group.Attach(witness{c})
 
 	err := c.seat(ctx, s)
+	for seat, rank := range c.executor.seats {
+		if slices.Contains(mates, rank) {
+			c.executor.mates = append(c.executor.mates, seat)
+		}
+	}
 	if err == nil && parent == nil && n.algo != "" && !c.layout.Runs(n.algo) {
 		err = &transport.SettingError{Name: "WEFT_ALGO", Value: n.algo, Err: errors.New(
 			"this job cannot use it: the shared algorithms need all ranks on one host with shm, the host- ones need " +

@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/reduce"
+	"github.com/weftccl/weft/transport"
 )
 
 // channel carries point-to-point messages in one direction with one peer. Each
@@ -16,6 +17,7 @@ type channel struct {
 	lane     int
 	link     *link // nil until it is connected
 	transfer transfer
+	misses   uint // gambles lost, or passed up, since the last that won
 
 	calls, bytes atomic.Uint64
 }
@@ -89,6 +91,9 @@ func (ch *channel) transmit(call *Call) error {
 	} else {
 		ch.recv(t, ch.link, buf)
 	}
+	if !t.Done && c.crowded && ch.link.transport == sharedMemory && len(buf) <= transport.EagerLimit {
+		ch.gamble(t)
+	}
 	if err := ch.finish(t); err != nil {
 		ch.quiesce()
 		return err
@@ -101,4 +106,20 @@ func (ch *channel) transmit(call *Call) error {
 	ch.calls.Add(1)
 	ch.bytes.Add(uint64(len(buf)))
 	return nil
+}
+
+// gamble spins although ranks outnumber cores, for as long as that keeps paying,
+// and now and then when it does not. Two ranks that are running at the same time
+// can then trade many messages for the price of one turn at a core.
+func (ch *channel) gamble(t *transfer) {
+	const polls, retryEvery = 4000, 16 // long enough for another core to come round to the peer
+	if ch.misses++; ch.misses%retryEvery != 1 {
+		return
+	}
+	for range polls {
+		if _, err := ch.link.conn.Poll(); t.Done || err != nil {
+			ch.misses = 0
+			return
+		}
+	}
 }

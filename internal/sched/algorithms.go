@@ -63,7 +63,7 @@ func catalogue() []algorithm {
 
 // messageChunk is the best length for a message: long enough to hide the cost
 // of a system call, short enough to stay in cache until it is reduced.
-const messageChunk = 512 << 10
+const messageChunk = 1 << 20
 
 // depth returns the tiles to keep in flight. Inside a host there is no wire to
 // keep busy, and finishing one tile before the next keeps it in cache.
@@ -114,7 +114,7 @@ var exchanges = []exchange{
 		name: "halving", run: (*builder).halvingAllReduce,
 		shape: func(n int) shape {
 			corners := powerOfTwoFloor(n)
-			return shape{parts: corners, rounds: cubeRounds(n, 2) + 1, depth: 3, want: 4 * messageChunk / corners, scratch: corners}
+			return shape{parts: corners, rounds: cubeRounds(n, 2) + 1, depth: 3, want: 2 * messageChunk / corners, scratch: corners}
 		},
 		work: func(n, tile, crossing int64) (work, int64) {
 			corners := int64(powerOfTwoFloor(int(n)))
@@ -130,7 +130,7 @@ var exchanges = []exchange{
 		name: "tree", run: (*builder).treeAllReduce,
 		shape: func(n int) shape {
 			rounds := 2*treeHeight(n) + 1
-			return shape{parts: 2, rounds: rounds, depth: rounds, want: messageChunk / 2, scratch: 4}
+			return shape{parts: 2, rounds: rounds, depth: rounds, want: messageChunk / 4, scratch: 4}
 		},
 		work: func(n, tile, crossing int64) (work, int64) {
 			hops := 2 * int64(treeHeight(int(n)))
