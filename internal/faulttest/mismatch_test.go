@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -31,8 +32,15 @@ func (k call) run(ctx context.Context, c *weft.Comm) error {
 }
 
 func run[T weft.Elem](ctx context.Context, c *weft.Comm, k call) error {
-	one := func() []T { return make([]T, k.count) }
-	all := func() []T { return make([]T, k.count*c.Size()) }
+	one := func() []T { return slices.Repeat([]T{T(c.Rank() + 1)}, k.count) }
+	all := func() []T { return slices.Repeat(one(), c.Size()) }
+	got := one()
+	fromRoot := func(err error) error {
+		if err == nil && slices.ContainsFunc(got, func(v T) bool { return v != T(k.root+1) }) {
+			return ErrWrong
+		}
+		return err
+	}
 	switch k.name {
 	case "AllReduce":
 		return weft.AllReduce(ctx, c, one(), one(), k.op)
@@ -41,11 +49,11 @@ func run[T weft.Elem](ctx context.Context, c *weft.Comm, k call) error {
 	case "Reduce":
 		return weft.Reduce(ctx, c, one(), one(), k.op, k.root)
 	case "Broadcast":
-		return weft.Broadcast(ctx, c, one(), k.root)
+		return fromRoot(weft.Broadcast(ctx, c, got, k.root))
 	case "Gather":
 		return weft.Gather(ctx, c, all(), one(), k.root)
 	case "Scatter":
-		return weft.Scatter(ctx, c, one(), all(), k.root)
+		return fromRoot(weft.Scatter(ctx, c, got, all(), k.root))
 	case "AllGather":
 		return weft.AllGather(ctx, c, all(), one())
 	case "AllToAll":

@@ -91,10 +91,11 @@ func (s *scenario) run(ctx context.Context) error {
 			errs[rank] = fmt.Errorf("rank %d of %d, with %s on rank %d: %w", rank, s.size, s.fault, s.victim, err)
 		}
 	})
-	if open := s.net.Open(); open > 0 {
-		errs = append(errs, fmt.Errorf("%d sockets are left open", open))
+	err := errors.Join(errs...)
+	if open := s.net.Open(); err == nil && open > 0 {
+		err = fmt.Errorf("%d sockets are left open", open)
 	}
-	return errors.Join(errs...)
+	return err
 }
 
 func (s *scenario) join(ctx context.Context, rank int) (*weft.Comm, error) {
