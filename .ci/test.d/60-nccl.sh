@@ -16,7 +16,7 @@ trap 'rm -rf "$build"' EXIT
 go build -buildmode=c-shared -o "$build/libnccl-net-weft.so" ./cmd/libweft
 cc -O2 -DVERSION=12 -Icmd/libweft -o "$build/host" cmd/libweft/testdata/nccl_host.c -pthread -ldl
 
-RDMA_VM_CPUS=1 RDMA_VM_DEVICES=1 RDMA_VM_PCI=1 RDMA_VM_TIMEOUT=300 .ci/rdma-vm bash -euo pipefail -c '
+RDMA_VM_DEVICES=1 RDMA_VM_PCI=1 RDMA_VM_TIMEOUT=300 .ci/rdma-vm bash -euo pipefail -c '
 	host() { "$0/host" "$0/libnccl-net-weft.so" "$@"; }
 	host devices | grep "^weft rxe0 [1-9][0-9]* /sys/devices/pci"
 	WEFT_TRANSPORT=socket host devices | grep "^weft rail0 [1-9][0-9]* /sys/devices/pci"

@@ -86,7 +86,7 @@ def check_ddp() -> None:
             with torch.no_grad():
                 for parameter in model.parameters():
                     assert parameter.grad is not None
-                    parameter -= parameter.grad
+                    parameter.sub_(parameter.grad)
     for got, want in zip(shared.parameters(), alone.parameters(), strict=True):
         if (got - want).abs().max() > 1e-10:
             raise AssertionError("DDP's weights differ from those of one process")

@@ -16,7 +16,7 @@ func TestMain(m *testing.M) {
 	if buildDir, err = os.MkdirTemp("", "libweft"); err != nil {
 		panic(err)
 	}
-	defer os.RemoveAll(buildDir) //nolint:errcheck // only a temporary folder
+	defer os.RemoveAll(buildDir)
 	m.Run()
 }
 

@@ -5,6 +5,7 @@ package ncclnet
 import (
 	"fmt"
 	"runtime"
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -157,7 +158,7 @@ func loaderFolders() []string {
 	if r, _, _ := purego.SyscallN(dlinfo, program, searchInfoSize, uintptr(unsafe.Pointer(&info[0]))); int32(r) != 0 {
 		return nil
 	}
-	info = append(info, make([]uintptr, info[0]/8)...)
+	info = slices.Concat(info, make([]uintptr, info[0]/8))
 	if r, _, _ := purego.SyscallN(dlinfo, program, searchInfo, uintptr(unsafe.Pointer(&info[0]))); int32(r) != 0 {
 		return nil
 	}

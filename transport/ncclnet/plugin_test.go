@@ -125,7 +125,10 @@ func TestDevices(t *testing.T) {
 
 // More rounds than a process can have callbacks.
 func TestInitAndFinalizeFollowTheVersion(t *testing.T) {
-	const rounds = 2100
+	rounds := int64(2100)
+	if testing.Short() {
+		rounds = 3
+	}
 	const message = "ints -1 1099511627776 text 0xff c 7    2 floats 1.5 2.5 3.5 4.5 5.5 6.5 7.5 8.5 9.5 between 10.25 100%"
 	for version, want := range map[int][2]int64{10: {1, 0}, 11: {rounds, rounds}} {
 		file := BuildStrict(t, fmt.Sprint("VERSION=", version))
