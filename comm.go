@@ -89,12 +89,11 @@ func Register[T Elem](c *Comm, buf []T) (io.Closer, error) {
 
 // Alloc returns n zeroed elements that RDMA adapters and the other ranks of this
 // host reach without a copy. It is no collective. On one host, an AllReduce of
-// 1 MiB or more works straight on the ranks' buffers when all of them, inputs
-// and outputs, lie in such memory; after a failed one, peers may go on writing
-// to the output until their own calls have failed.
+// 1 MiB or more on c works straight on the ranks' buffers when all of them, inputs
+// and outputs, lie in such memory. If it fails, they become ordinary memory.
 //
-// The memory lasts until free is closed, even past c.Close. A slice kept longer
-// is ordinary memory that has lost its contents.
+// The memory lasts until free is closed, even past c.Close. No call may be using
+// it then. A slice kept longer is ordinary memory that has lost its contents.
 func Alloc[T Elem](c *Comm, n int) (buf []T, free io.Closer, err error) {
 	if err := c.usable(context.Background()); err != nil {
 		return nil, nil, fmt.Errorf("weft: Alloc: %w", err)

@@ -50,6 +50,7 @@ func TestWrongSettingsAreQuotedAsTheyWereSet(t *testing.T) {
 func TestSettingsThatTheJobCannotMeet(t *testing.T) {
 	for want, settings := range map[string][]setting{
 		`WEFT_TRANSPORT="shm"`:  {hosts(2), transports("shm")},
+		"do not use shm":        {func(c *weft.Config) { c.Transports = []string{"shm", "socket"}[c.Rank%2:][:1] }},
 		`WEFT_ALGO="shared"`:    {hosts(2), algo("shared")},
 		`WEFT_ALGO="host-ring"`: {algo("host-ring")},
 		`WEFT_ALGO="ring"`:      {algo("ring"), reproducible},

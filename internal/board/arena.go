@@ -3,6 +3,7 @@ package board
 import (
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"sync"
@@ -46,6 +47,9 @@ type view struct {
 // private pages back, so a slice kept past Close can never fault.
 type Buffer struct {
 	Mem []byte
+
+	// Registration, if set, pins the shared pages. Detach closes it.
+	Registration io.Closer
 
 	arena  *Arena
 	extent Extent
@@ -114,6 +118,25 @@ func (a *Arena) Locate(p unsafe.Pointer, bytes int) Location {
 		}
 	}
 	return Location{}
+}
+
+// Detach takes the buffer at a location away from the peers, contents intact.
+// Those still in a call that this rank has left go on with the old pages: they
+// neither see what the caller now writes, nor write over it.
+func (a *Arena) Detach(at Location) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	i := slices.IndexFunc(a.buffers, func(b *Buffer) bool { return b.extent == at.Extent })
+	if i < 0 {
+		return nil
+	}
+	b := a.buffers[i]
+	a.buffers = slices.Delete(a.buffers, i, i+1)
+	var err error
+	if b.Registration != nil {
+		err = b.Registration.Close()
+	}
+	return errors.Join(err, detach(b.pages, a.fd, b.extent))
 }
 
 // Trim unmaps the views that were used longest ago. The driver calls it before

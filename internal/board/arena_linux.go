@@ -30,7 +30,7 @@ func release(fd int, e Extent) error {
 }
 
 func share(pages []byte, fd int, e Extent) error {
-	_, err := unix.MmapPtr(fd, e.Offset, unsafe.Pointer(&pages[0]), uintptr(len(pages)), readWrite, unix.MAP_SHARED|unix.MAP_FIXED|unix.MAP_POPULATE)
+	err := mapOver(pages, fd, e.Offset, unix.MAP_SHARED|unix.MAP_FIXED|unix.MAP_POPULATE)
 	if err != nil {
 		return errors.Join(err, release(fd, e))
 	}
@@ -40,8 +40,13 @@ func share(pages []byte, fd int, e Extent) error {
 func unshare(pages []byte) error {
 	// Failing that, the memory goes back when the last rank lets go of the file.
 	_ = unix.Madvise(pages, unix.MADV_REMOVE)
-	_, err := unix.MmapPtr(-1, 0, unsafe.Pointer(&pages[0]), uintptr(len(pages)), readWrite, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_FIXED)
+	err := mapOver(pages, -1, 0, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_FIXED)
 	return err
+}
+
+// detach copies pages, one at a time and losing no write, into private memory.
+func detach(pages []byte, fd int, e Extent) error {
+	return mapOver(pages, fd, e.Offset, unix.MAP_PRIVATE|unix.MAP_FIXED|unix.MAP_POPULATE)
 }
 
 func mapExtent(fd int, e Extent) ([]byte, error) {
@@ -57,4 +62,13 @@ func mapExtent(fd int, e Extent) ([]byte, error) {
 
 func unmap(mem []byte) {
 	_ = unix.Munmap(mem) // fails only for memory that Mmap did not return
+}
+
+// mapOver avoids unix.MmapPtr, whose result checkptr rejects inside the Go heap.
+func mapOver(pages []byte, fd int, offset int64, flags uintptr) error {
+	_, _, errno := unix.Syscall6(unix.SYS_MMAP, uintptr(unsafe.Pointer(&pages[0])), uintptr(len(pages)), readWrite, flags, uintptr(fd), uintptr(offset))
+	if errno != 0 {
+		return errno
+	}
+	return nil
 }

@@ -8,6 +8,7 @@ import "errors"
 
 func reserve(int, Extent) error             { return errors.ErrUnsupported }
 func share([]byte, int, Extent) error       { return errors.ErrUnsupported }
+func detach([]byte, int, Extent) error      { return errors.ErrUnsupported }
 func unshare([]byte) error                  { return errors.ErrUnsupported }
 func mapExtent(int, Extent) ([]byte, error) { return nil, errors.ErrUnsupported }
 func unmap([]byte)                          {}

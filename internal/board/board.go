@@ -22,6 +22,7 @@ type Geometry struct {
 	Seats            int
 	Notes, NoteBytes int
 	Banks, BankBytes int
+	LockstepBanks    int // of Banks
 }
 
 const (
@@ -68,9 +69,9 @@ type Turn struct {
 // Level returns the value of a flag that has reached a phase of this turn.
 func (t *Turn) Level(phase int32) uint64 { return t.number<<phaseBits + uint64(phase) }
 
-// lockstepSlots is all that ranks in lockstep need, and so few stay in cache: one
+// lockstepNotes is all that ranks in lockstep need, and so few stay in cache: one
 // in use, one that a slow rank may still be reading, and one being claimed.
-const lockstepSlots = 3
+const lockstepNotes = 3
 
 // rotation hands out the slots of one area.
 type rotation struct {
@@ -81,24 +82,41 @@ type rotation struct {
 }
 
 // take claims a slot for a turn, and returns the turn that must finish first.
-func (r *rotation) take(turn uint64, lockstep bool) (slot unsafe.Pointer, after uint64) {
+func (r *rotation) take(turn uint64) (slot unsafe.Pointer, after uint64) {
 	i := r.next
-	if i >= len(r.used) || lockstep && i >= lockstepSlots {
-		i = 0
+	if r.next++; r.next == len(r.used) {
+		r.next = 0
 	}
-	r.next = i + 1
 	after, r.used[i] = r.used[i], turn
 	return unsafe.Add(r.base, i*r.stride), after
 }
 
+// area is notes or banks. Turns in lockstep have slots of their own.
+type area struct{ lockstep, streaming rotation }
+
+func newArea(base unsafe.Pointer, stride, slots, lockstep int) area {
+	return area{
+		rotation{base: base, stride: stride, used: make([]uint64, lockstep)},
+		rotation{base: unsafe.Add(base, lockstep*stride), stride: stride, used: make([]uint64, slots-lockstep)},
+	}
+}
+
+func (a *area) take(turn uint64, lockstep bool) (slot unsafe.Pointer, after uint64) {
+	r := &a.streaming
+	if lockstep {
+		r = &a.lockstep
+	}
+	return r.take(turn)
+}
+
 // Board is one rank's view. One goroutine drives it at a time.
 type Board struct {
-	// NoteStride is the distance between the notes of two seats.
-	NoteStride int
+	// The distances between two seats' notes, and between their shares of a bank.
+	NoteStride, ShareStride int
 
 	seat         int
 	turn         uint64
-	notes, banks rotation
+	notes, banks area
 	allFinished  uint64 // every seat is known to have finished this turn
 
 	finished unsafe.Pointer
@@ -115,9 +133,9 @@ type Board struct {
 func New(g Geometry, seat int, segment *shmem.Segment, bell *shmem.Bell) *Board {
 	at := func(offset int) unsafe.Pointer { return unsafe.Pointer(&segment.Mem[offset]) }
 	return &Board{
-		NoteStride: g.noteStride(), seat: seat,
-		notes:    rotation{base: at(g.notesAt()), stride: g.Seats * g.noteStride(), used: make([]uint64, g.Notes)},
-		banks:    rotation{base: at(g.banksAt()), stride: g.BankBytes, used: make([]uint64, g.Banks)},
+		NoteStride: g.noteStride(), ShareStride: g.BankBytes / g.Seats &^ 63, seat: seat,
+		notes:    newArea(at(g.notesAt()), g.Seats*g.noteStride(), g.Notes, lockstepNotes),
+		banks:    newArea(at(g.banksAt()), g.BankBytes, g.Banks, g.LockstepBanks),
 		finished: at(g.finishedAt()),
 		sleepers: (*atomic.Int32)(at(0)),
 		sleepsOn: unsafe.Slice((*atomic.Int32)(at(g.sleepsAt())), g.Seats),
@@ -131,10 +149,10 @@ func (b *Board) Begin(t *Turn, lockstep, bank bool) (after uint64) {
 	b.turn++
 	t.number = b.turn
 	t.Notes, after = b.notes.take(b.turn, lockstep)
-	if after > b.allFinished && b.turn-after >= uint64(len(b.notes.used)) {
+	if ahead := uint64(len(b.notes.streaming.used)); after > b.allFinished && b.turn-after >= ahead {
 		// A rank that runs ahead waits for several notes at once, so that it does
 		// not take the slowest rank's cache line away at every turn.
-		after += uint64(len(b.notes.used)) / 4
+		after += ahead / 4
 	}
 	if bank {
 		var bankAfter uint64
@@ -175,11 +193,8 @@ func (b *Board) Post(t *Turn, phase int32, tag uint64) {
 // reclaims those cache lines from their readers off the next call's path.
 func (b *Board) ClaimNext(payload int) {
 	const most = 2048 // more gains nothing
-	next := b.notes.next
-	if next >= lockstepSlots {
-		next = 0
-	}
-	cacheline.Claim(unsafe.Add(b.notes.base, next*b.notes.stride+b.seat*b.NoteStride), NoteHeader+min(payload, most))
+	r := &b.notes.lockstep
+	cacheline.Claim(unsafe.Add(r.base, r.next*r.stride+b.seat*b.NoteStride), NoteHeader+min(payload, most))
 }
 
 // End finishes a turn. Turns end in the order in which they began.

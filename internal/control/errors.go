@@ -6,7 +6,7 @@ import (
 )
 
 // ErrClosed is the error of a group after Close.
-var ErrClosed = errors.New("the communicator is closed")
+var ErrClosed = errors.New("weft: the communicator is closed")
 
 // RankError names the rank that broke a group.
 type RankError struct {

@@ -39,10 +39,11 @@ type Comm struct {
 	executor    executor
 	awaited     atomic.Int32 // the rank that a parked collective waits for, plus one
 
-	links    *links
-	channels atomic.Pointer[[]atomic.Pointer[channel]]
-	meter    meter
-	children atomic.Uint64
+	links     *links
+	channels  atomic.Pointer[[]atomic.Pointer[channel]]
+	meter     meter
+	children  atomic.Uint64
+	splitting sync.RWMutex
 
 	mu        sync.Mutex // orders Close with new channels and registrations
 	closed    atomic.Bool
@@ -89,33 +90,42 @@ func (c *Comm) Start(ctx context.Context, call *Call) *Request {
 // Split returns a communicator of the ranks that gave the same color, ordered
 // by key and then by rank, or nil for a negative color.
 func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
-	type choice struct{ color, key int64 }
-	choices := make([]choice, c.size)
-	choices[c.rank] = choice{int64(color), int64(key)}
-	if err := c.Do(ctx, &Call{
-		Signature: Sign(Split, reduce.Int64, 0, 0, 2),
-		Dst:       unsafe.Pointer(&choices[0]), Src: unsafe.Pointer(&choices[c.rank]), InPlace: true,
-	}); err != nil {
-		return nil, err
-	}
-	id := stir(stir(c.id^c.children.Add(1)) ^ uint64(color))
-	if color < 0 {
-		return nil, nil
-	}
-	var members []int
-	for rank, ch := range choices {
-		if ch.color == int64(color) {
-			members = append(members, rank)
+	return whole(c.child(ctx, func() (*control.Group, uint64, error) {
+		// Once the others have this rank's choice they wait for it in the new group,
+		// so Close must let that be made.
+		c.splitting.RLock()
+		defer c.splitting.RUnlock()
+
+		type choice struct{ color, key int64 }
+		choices := make([]choice, c.size)
+		choices[c.rank] = choice{int64(color), int64(key)}
+		if err := c.Do(ctx, &Call{
+			Signature: Sign(Split, reduce.Int64, 0, 0, 2),
+			Dst:       unsafe.Pointer(&choices[0]), Src: unsafe.Pointer(&choices[c.rank]), InPlace: true,
+		}); err != nil {
+			return nil, 0, err
 		}
-	}
-	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(choices[a].key, choices[b].key) })
-	return whole(c.child(ctx, id, func() (*control.Group, error) { return c.group.Sub(id, members), nil }))
+		id := stir(stir(c.id^c.children.Add(1)) ^ uint64(color))
+		if color < 0 {
+			return nil, 0, nil
+		}
+		var members []int
+		for rank, ch := range choices {
+			if ch.color == int64(color) {
+				members = append(members, rank)
+			}
+		}
+		slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(choices[a].key, choices[b].key) })
+		return c.group.Sub(id, members), id, nil
+	}))
 }
 
 // Shrink returns a communicator of the survivors.
 func (c *Comm) Shrink(ctx context.Context, exclude []int) (*Comm, error) {
-	shrink := func() (*control.Group, error) { return c.group.Shrink(ctx, exclude) }
-	next, err := c.child(ctx, stir(c.id), shrink)
+	next, err := c.child(ctx, func() (*control.Group, uint64, error) {
+		group, err := c.group.Shrink(ctx, exclude)
+		return group, stir(c.id), err
+	})
 	if lost, ok := errors.AsType[*control.RankError](err); ok && next != nil && lost.Rank != next.rank {
 		// Another rank went while the survivors were setting up. Those that got
 		// through find out at their next call, and shrink the same communicator.
@@ -125,8 +135,8 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int) (*Comm, error) {
 	return whole(next, err)
 }
 
-// child opens the group that derive returns, even if c is closed meanwhile.
-func (c *Comm) child(ctx context.Context, id uint64, derive func() (*control.Group, error)) (*Comm, error) {
+// child opens the group that derive returns, if any, even if c is closed meanwhile.
+func (c *Comm) child(ctx context.Context, derive func() (_ *control.Group, id uint64, _ error)) (*Comm, error) {
 	c.mu.Lock()
 	if c.closed.Load() {
 		c.mu.Unlock()
@@ -136,8 +146,8 @@ func (c *Comm) child(ctx context.Context, id uint64, derive func() (*control.Gro
 	c.mu.Unlock()
 	defer func() { _ = c.node.release() }() // it closes something only if c was closed and this failed
 
-	group, err := derive()
-	if err != nil {
+	group, id, err := derive()
+	if group == nil {
 		return nil, err
 	}
 	return c.node.open(ctx, group, c, id)
@@ -162,7 +172,9 @@ func (c *Comm) close() error {
 	c.mu.Unlock()
 
 	c.collectives.close()
+	c.splitting.Lock()
 	c.executor.close()
+	c.splitting.Unlock()
 	for _, ch := range c.allChannels {
 		ch.queue.close()
 		ch.driver.close()

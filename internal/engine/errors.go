@@ -10,7 +10,7 @@ import (
 
 // The errors that callers can test for.
 var (
-	ErrClosed  = errors.New("weft: the communicator is closed")
+	ErrClosed  = control.ErrClosed
 	ErrOverlap = errors.New("weft: overlapping blocking collectives: another goroutine is in one on this communicator; " +
 		"use the Start calls from one goroutine, or give each goroutine its own communicator with Split")
 )

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"fmt"
 	"unsafe"
 
@@ -15,6 +16,8 @@ const mapFrom = 1 << 20
 // offer is the payload of a note that says where a rank's buffers are.
 type offer struct{ src, dst board.Location }
 
+func (o *offer) whole() bool { return o.src.Bytes != 0 && o.dst.Bytes != 0 }
+
 // runMapped runs an allreduce straight on the ranks' buffers, if all of them
 // came from Alloc.
 func (x *executor) runMapped(call *Call) (ran bool, err error) {
@@ -28,12 +31,22 @@ func (x *executor) runMapped(call *Call) (ran bool, err error) {
 		return (*offer)(unsafe.Add(unsafe.Pointer(x.board.Note(&turn, seat)), board.NoteHeader))
 	}
 	arena := x.board.Arena
-	*offered(x.seat) = offer{arena.Locate(call.Src, x.bytes), arena.Locate(call.Dst, x.bytes)}
+	own := offer{arena.Locate(call.Src, x.bytes), arena.Locate(call.Dst, x.bytes)}
+	*offered(x.seat) = own
+	defer func() {
+		if err == nil || !own.whole() {
+			return
+		}
+		// Peers may be working on these buffers still, or be frozen halfway.
+		if failure := errors.Join(arena.Detach(own.src), arena.Detach(own.dst)); failure != nil {
+			err = fmt.Errorf("%w; free this call's buffers, which peers may still write to: %w", err, failure)
+		}
+	}()
 	if err := x.meet(&turn, 1); err != nil {
 		return false, err
 	}
 	for seat := range x.seats {
-		if o := offered(seat); o.src.Bytes == 0 || o.dst.Bytes == 0 {
+		if !offered(seat).whole() {
 			x.board.End(&turn, true)
 			return false, nil
 		}

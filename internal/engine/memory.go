@@ -6,6 +6,7 @@ import (
 	"io"
 	"sync"
 
+	"github.com/weftccl/weft/internal/board"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -66,14 +67,14 @@ func (a allocation) Close() error {
 // Alloc returns zeroed, registered memory that the board's other ranks can map.
 func (c *Comm) Alloc(bytes int) (buf []byte, _ io.Closer, err error) {
 	var a allocation
+	var shared *board.Buffer
 	switch b := c.executor.board; {
 	case c.closed.Load():
 		return nil, nil, ErrClosed
 	case bytes > physicalMemory():
 		return nil, nil, fmt.Errorf("weft: Alloc: %d bytes is more than this machine's memory", bytes)
 	case b != nil && bytes > 0:
-		shared, err := b.Arena.Alloc(bytes)
-		if err != nil {
+		if shared, err = b.Arena.Alloc(bytes); err != nil {
 			return nil, nil, fmt.Errorf("weft: Alloc: %w", err)
 		}
 		buf, a.memory = shared.Mem, shared
@@ -85,6 +86,9 @@ func (c *Comm) Alloc(bytes int) (buf []byte, _ io.Closer, err error) {
 			err = errors.Join(err, a.memory.Close())
 		}
 		return nil, nil, err
+	}
+	if shared != nil {
+		shared.Registration = a.registration
 	}
 	return buf, a, nil
 }

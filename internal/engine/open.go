@@ -72,8 +72,12 @@ func whole(c *Comm, err error) (*Comm, error) {
 // seat gives each host's ranks a board. Sharing is proved by trying it: where
 // any rank of a host fails, that host goes without, and every rank learns so.
 func (c *Comm) seat(ctx context.Context, s survey) error {
-	if s.hosts > 1 && s.isolated >= 0 {
+	switch {
+	case s.isolated < 0 || c.size == 1 || c.layout.OneBoard():
+	case s.hosts > 1:
 		return c.needsNetwork(s, fmt.Sprintf("the job spans %d hosts", s.hosts))
+	default:
+		return c.needsNetwork(s, "some ranks do not use shm")
 	}
 	if !c.layout.Boards() {
 		// Still meet, so that a fast rank's early exit cannot fail a slow one's start.
@@ -116,7 +120,11 @@ func (c *Comm) needsNetwork(s survey, why string) error {
 // returns the reasons of all the job's ranks that could not.
 func (c *Comm) shareBoard(ctx context.Context, seats []int, seat int) (*board.Board, map[int][]byte, error) {
 	room := c.layout.Room()
-	geometry := board.Geometry{Seats: len(seats), Notes: room.Notes, NoteBytes: room.NoteBytes, Banks: room.Banks, BankBytes: room.BankBytes}
+	geometry := board.Geometry{
+		Seats: len(seats),
+		Notes: room.Notes, NoteBytes: room.NoteBytes,
+		Banks: room.Banks, LockstepBanks: room.LockstepBanks, BankBytes: room.BankBytes,
+	}
 	c.attempts++
 	key := c.group.Key(fmt.Sprintf("board %d %d", seats[0], c.attempts))
 

@@ -110,7 +110,7 @@ func (x *executor) locate(r sched.Ref, g geometry, part, start int) operand {
 	case sched.Scratch:
 		return operand{base, index * part}
 	case sched.Bank:
-		return operand{base, index * alignPart(part)}
+		return operand{base, int(r.Owner)*x.board.ShareStride + index*alignPart(part)}
 	case sched.Note:
 		return operand{base, int(r.Owner)*x.board.NoteStride + index*part}
 	default:

@@ -14,7 +14,7 @@ import (
 // A wait spins, then yields its core between looks, then parks.
 const (
 	flagSpins = 200 // looks at a flag: a few microseconds
-	pollSpins = 32  // polls that moved nothing
+	pollSpins = 128 // polls that moved nothing
 
 	// A yield costs little when nobody wants the core, and waking a parked rank
 	// costs tens of microseconds, so yielding goes on for a while.

@@ -20,7 +20,7 @@ func onBoard(c Collective, name string, build func(*builder), form func(n int) b
 		shape: func(l *Layout, bytes int) shape {
 			f := form(l.n)
 			return shape{
-				parts: f.parts, rounds: f.rounds, want: boardChunk, outbox: f.outbox, bank: f.bank, lockstep: f.lockstep,
+				parts: f.parts, rounds: f.rounds, want: boardChunk, bank: f.bank, lockstep: f.lockstep,
 				small: f.notes && bytes*f.outbox <= l.Room().NoteBytes,
 			}
 		},
@@ -91,14 +91,14 @@ func boardAlgorithms() []algorithm {
 		onBoard(AllToAll, "shared", (*builder).sharedAllToAll, oneForEach, func(n, tile int64) (work, int64) {
 			return evenly(n, 1, n-1, (2*n-1)*tile, 0), 0
 		}),
-		onBoard(Broadcast, "shared", (*builder).sharedBroadcast, func(int) boardForm {
-			return boardForm{parts: 1, rounds: 2, outbox: 1, bank: 1, notes: true}
+		onBoard(Broadcast, "shared", (*builder).sharedBroadcast, func(n int) boardForm {
+			return boardForm{parts: 1, rounds: 2, outbox: 1, bank: n, notes: true}
 		}, func(n, tile int64) (work, int64) {
 			return evenly(n, 0, 1, tile, 0), 0
 		}),
 		onBoard(Gather, "shared", (*builder).sharedGather, oneEach(2, false), fanCost),
 		onBoard(Scatter, "shared", (*builder).sharedScatter, func(n int) boardForm {
-			return boardForm{parts: 1, rounds: 2, outbox: n, bank: n, notes: true}
+			return boardForm{parts: 1, rounds: 2, outbox: n, bank: n * n, notes: true}
 		}, fanCost),
 	}
 }

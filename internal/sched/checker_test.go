@@ -183,9 +183,10 @@ func (c *checker) run(r *process) {
 // begin opens a tile, once the bank that it needs is free.
 func (c *checker) begin(r *process) bool {
 	if c.onBoard(r) {
-		banks := c.l.Room().Banks
+		room := c.l.Room()
+		banks := room.Banks - room.LockstepBanks
 		if c.plan.Lockstep {
-			banks = 2
+			banks = room.LockstepBanks
 		}
 		for _, rank := range c.l.island(r.island) {
 			if c.ranks[rank].finished <= r.beat-banks {

@@ -91,15 +91,16 @@ func (l *Layout) hierarchical() bool { return l.islands() > 1 && l.mostSeats > 1
 type Room struct {
 	Notes, NoteBytes int // each seat has Notes notes, of NoteBytes of payload
 	Banks, BankBytes int
+	LockstepBanks    int // of Banks, which only plans in lockstep use
 }
 
 // Room sizes every board of the job, within about 20 MiB whatever the seats.
 func (l *Layout) Room() Room {
 	const header = 16 // the flag and the tag, which share a cache line with the payload
-	room := Room{Notes: 64, NoteBytes: 4096 + 64 - header, Banks: 8, BankBytes: min(l.mostSeats*256<<10, 3<<19)}
+	room := Room{Notes: 64, NoteBytes: 4096 + 64 - header, Banks: 10, LockstepBanks: 2, BankBytes: min(l.mostSeats*256<<10, 3<<19)}
 	if l.hierarchical() {
 		// A bank holds a whole tile, which the network then cuts into many messages.
-		room.Banks, room.BankBytes = 6, 3<<20
+		room.Banks, room.LockstepBanks, room.BankBytes = 6, 0, 3<<20
 	}
 	switch {
 	case l.mostSeats > 64:

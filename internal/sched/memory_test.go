@@ -18,10 +18,15 @@ func (c *checker) locate(r *process, s *Step, ref Ref, tile int, i int32) *memor
 			fail("rank %d runs past its scratch", r.rank)
 		}
 	case Bank:
-		at.owner = int32(r.island)
-		if !c.plan.Board || c.plan.Small || int(at.index+1)*chunk > room.BankBytes {
+		share := room.BankBytes / len(r.clock) &^ (PartAlign - 1)
+		offset := int(ref.Owner)*share + int(at.index)*chunk
+		if !c.plan.Board || c.plan.Small || offset+chunk > room.BankBytes {
 			fail("rank %d runs past the bank", r.rank)
 		}
+		if (ref.Owner > 0 || c.l.OneBoard() && !c.plan.Lockstep) && int(at.index+1)*chunk > share {
+			fail("rank %d runs past a seat's share of the bank", r.rank)
+		}
+		at.owner, at.index = int32(r.island), int32(offset)
 	case Note:
 		at.owner = int32(c.l.island(r.island)[ref.Owner])
 		if !c.plan.Small || c.plan.Parts != 1 || int(at.index+1)*chunk > room.NoteBytes {
@@ -99,7 +104,8 @@ func (c *checker) write(r *process, s *Step, ref Ref, tile int, i int32) *memory
 	if m.receiving || m.sending > 0 {
 		fail("rank %d overwrites %+v while it is in a message", r.rank, ref)
 	}
-	if ref.Space == Src || ref.Space == PeerSrc || ref.Space == Note && int(ref.Owner) != r.seat {
+	private := ref.Space == Note || ref.Space == Bank && c.l.OneBoard() && !c.plan.Lockstep
+	if ref.Space == Src || ref.Space == PeerSrc || private && int(ref.Owner) != r.seat {
 		fail("rank %d writes to %+v, which is not its to change", r.rank, ref)
 	}
 	if shared(ref.Space) {

@@ -29,7 +29,6 @@ type Plan struct {
 
 	build  func(*builder)
 	rounds int
-	outbox int // blocks in each seat's outbox
 	lanes  int // across hosts: the lanes, and the round that has the island's sums
 	summed int
 }
@@ -116,7 +115,7 @@ func (l *Layout) plan(a *algorithm, bytes int) Plan {
 	s := a.shape(l, bytes)
 	p := Plan{
 		Collective: a.collective, Algo: a.name, build: a.build,
-		Parts: s.parts, rounds: s.rounds, outbox: s.outbox, lanes: s.lanes, summed: s.summed,
+		Parts: s.parts, rounds: s.rounds, lanes: s.lanes, summed: s.summed,
 		Board: a.medium == board || a.medium == boardAndMessages, Small: s.small, Lockstep: s.lockstep,
 		Tile: max(s.chunk(l), PartAlign) * s.parts, Depth: 1,
 	}
@@ -171,7 +170,6 @@ type shape struct {
 	scratch int // blocks for each open tile, at the rank that needs most
 	frames  int // open tiles, where that is fewer than depth
 
-	outbox   int // blocks that each seat shows
 	bank     int // blocks in a bank
 	small    bool
 	lockstep bool

@@ -67,7 +67,7 @@ const (
 	PeerSrc       // the input of the rank at seat Owner, mapped into this process
 	PeerDst       // its output, likewise
 	Scratch       // private to this rank and tile
-	Bank          // shared by the ranks on this board, for this tile
+	Bank          // shared on this board, for this tile; from the start of seat Owner's share
 	Note          // a few shared bytes beside the flag of the rank at seat Owner
 
 	// Spaces is their number.

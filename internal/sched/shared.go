@@ -43,7 +43,9 @@ func (b *builder) outbox(seat int) Ref {
 	if b.plan.Small {
 		return Ref{Space: Note, Owner: int32(seat)}
 	}
-	return Ref{Space: Bank, Index: int32(seat * b.plan.outbox)}
+	// A reader that is not in lockstep checks the tags of only the seats that it
+	// reads from. So each writes to its own share alone, whatever call it is in.
+	return Ref{Space: Bank, Owner: int32(seat)}
 }
 
 // show puts a whole tile in this rank's outbox, and ends the round.
@@ -185,7 +187,6 @@ func (b *builder) mappedAllReduce() {
 func (b *builder) sharedBroadcast() {
 	s, root := b.seating(), b.place[b.root]
 	box := b.outbox(root)
-	box.Index = 0 // only the root writes, so it may use the start of the bank
 	if s.me == root {
 		b.copy(box, part(0), dst)
 		b.post()
@@ -236,7 +237,6 @@ func (b *builder) deal(s seating, box Ref) {
 func (b *builder) sharedScatter() {
 	s, root := b.seating(), b.place[b.root]
 	box := b.outbox(root)
-	box.Index = 0
 	if s.me == root {
 		b.deal(s, box)
 		b.deliverOwn(dst, src.at(b.rank))
