@@ -4,6 +4,7 @@ package ib_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,6 +28,8 @@ var jobs = map[string]func(context.Context, *weft.Comm) error{
 	"collectives": collectivesJob,
 	"death":       deathJob,
 	"rail":        railJob,
+	"frozen":      frozenJob,
+	"rendezvous":  rendezvousJob,
 }
 
 func TestMain(m *testing.M) {
@@ -46,6 +49,7 @@ func runRank(job func(context.Context, *weft.Comm) error) error {
 	}
 	ports := strings.Fields(os.Getenv("WEFT_TEST_PORTS"))
 	cfg.HostID, cfg.IB.HCA = fmt.Sprint("host", cfg.Rank), ports[cfg.Rank%len(ports)]
+	cfg.Addr = cmp.Or(os.Getenv("WEFT_TEST_ADDR"), cfg.Addr)
 	c, err := weft.Join(ctx, cfg)
 	if err != nil {
 		return err
@@ -59,11 +63,11 @@ func runRank(job func(context.Context, *weft.Comm) error) error {
 }
 
 // run returns what the ranks wrote to standard error.
-func run(t *testing.T, job string, ranks, survivors int, ports string) string {
+func run(t *testing.T, job string, ranks, survivors int, ports string, env ...string) string {
 	var stdout, stderr bytes.Buffer
 	err := spawn.Job{
 		Command: []string{os.Args[0]}, Ranks: ranks, KeepGoing: true, Stdout: &stdout, Stderr: &stderr,
-		Env: []string{"WEFT_TEST_JOB=" + job, "WEFT_TEST_PORTS=" + ports},
+		Env: append(env, "WEFT_TEST_JOB="+job, "WEFT_TEST_PORTS="+ports),
 	}.Run(t.Context())
 	if strings.Count(stdout.String(), "rank passed") != survivors {
 		t.Errorf("%v\n%s%s", err, &stdout, &stderr)

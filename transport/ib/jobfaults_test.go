@@ -1,0 +1,115 @@
+//go:build linux && !nodlopen
+
+package ib_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/transport/ib"
+)
+
+func TestGuestFrozenRankIsNamed(t *testing.T) {
+	ib.Guest(t, 3)
+	run(t, "frozen", 3, 3, "rxe0 rxe1 rxe2", "WEFT_PEER_TIMEOUT=6s")
+}
+
+// frozenJob stops rank 1 in the midst of the traffic. Its adapter still answers,
+// and when it wakes it holds grants for buffers that the others have taken back.
+func frozenJob(ctx context.Context, c *weft.Comm) error {
+	dst, src := make([]int64, 30_000), make([]int64, 30_000)
+	pin, err := weft.Register(c, dst)
+	if err != nil {
+		return err
+	}
+	defer pin.Close()
+	pid := []int64{int64(os.Getpid())}
+	if err := errors.Join(weft.Broadcast(ctx, c, pid, 1), checkedAllReduce(ctx, c, dst, src)); err != nil {
+		return err
+	}
+	sleeper := int(pid[0])
+	if c.Rank() == 1 {
+		time.AfterFunc(100*time.Millisecond, func() { _ = syscall.Kill(sleeper, syscall.SIGSTOP) })
+	}
+	for err == nil {
+		err = checkedAllReduce(ctx, c, dst, src)
+	}
+	if frozen, ok := errors.AsType[*weft.RankError](err); !ok || frozen.Rank != 1 {
+		return fmt.Errorf("rank 1 froze, but: %w", err)
+	}
+	if c.Rank() == 1 {
+		return nil
+	}
+	clear(dst)
+	survivors, err := c.Shrink(ctx)
+	if err != nil {
+		return err
+	}
+	defer survivors.Close()
+	for syscall.Kill(sleeper, syscall.SIGCONT) == nil && ctx.Err() == nil { // until it has exited
+		time.Sleep(50 * time.Millisecond)
+	}
+	if slices.ContainsFunc(dst, func(v int64) bool { return v != 0 }) {
+		return errors.New("the buffer was written after its call had returned")
+	}
+	return checkedAllReduce(ctx, survivors, dst, src)
+}
+
+const rendezvousHost = "10.77.0.1" // rail0's address
+
+func TestGuestJobOutlivesItsRendezvousRail(t *testing.T) {
+	ib.Guest(t, 4)
+	t.Cleanup(func() {
+		if err := script("ip address replace " + rendezvousHost + "/24 dev rail0; ip link set rail0 up; " +
+			"until grep -qs ffff:0a4d /sys/class/infiniband/rxe0/ports/1/gids/*; do sleep 0.1; done"); err != nil {
+			t.Error(err)
+		}
+	})
+	warnings := run(t, "rendezvous", 2, 2, "rxe0,rxe1 rxe2,rxe3", "WEFT_TEST_ADDR="+rendezvousHost+":29500")
+	if !strings.Contains(warnings, `using="rxe1 to rxe3"`) {
+		t.Errorf("no move to the other rail in: %s", warnings)
+	}
+	t.Log(warnings)
+}
+
+// rendezvousJob takes away the rail that carries both data and the side channel
+// over which a new path is agreed. The guest delivers TCP to its own addresses
+// even on a link that is down, so the address goes too.
+func rendezvousJob(ctx context.Context, c *weft.Comm) error {
+	dst, src := make([]int64, 30_000), make([]int64, 30_000)
+	if err := checkedAllReduce(ctx, c, dst, src); err != nil {
+		return err
+	}
+	if c.Rank() == 0 {
+		if err := script("ss -Htn state established dst " + rendezvousHost + " | grep -q .; " +
+			"ip address flush dev rail0; ip link set rail0 down"); err != nil {
+			return err
+		}
+	}
+	before := sentOverRDMA(c.Stats())
+	for range 5 {
+		if err := checkedAllReduce(ctx, c, dst, src); err != nil {
+			return err
+		}
+	}
+	if sent := sentOverRDMA(c.Stats()) - before; sent < uint64(4*8*len(src)) {
+		return fmt.Errorf("only %d bytes went over RDMA after the loss", sent)
+	}
+	return nil
+}
+
+func script(text string) error {
+	if out, err := exec.Command("sh", "-ec", text).CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w: %s", text, err, out)
+	}
+	return nil
+}
