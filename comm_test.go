@@ -238,6 +238,25 @@ func TestAlloc(t *testing.T) {
 	})
 }
 
+// Two ranks have a way of their own, which streams from this size.
+func TestAllocWithTwoRanks(t *testing.T) {
+	const count = 2<<20 + 5
+	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
+		mem, free, err := weft.Alloc[int32](c, 2*count+1)
+		if err != nil {
+			return err
+		}
+		tr := trial{c: c}
+		for _, skew := range []int{0, c.Rank()} {
+			dst, src := mem[skew:][:count], mem[count+1:]
+			tr.salt++
+			copy(src, filled(count, func(i int) int32 { return tr.input(c.Rank(), i) }))
+			err = errors.Join(err, expect("AllReduce", weft.AllReduce(ctx, c, dst, src, weft.Sum), dst, tr.sum))
+		}
+		return errors.Join(err, free.Close())
+	})
+}
+
 func closeTwice(c io.Closer) error { return errors.Join(c.Close(), c.Close()) }
 
 func TestStats(t *testing.T) {

@@ -268,6 +268,8 @@ func (x *executor) perform(f *frame, ops []op) error {
 			x.kernel.Pair(f.at(o.to), f.at(o.from[0]), f.at(o.from[1]), o.bytes)
 		case opTee:
 			x.kernel.Tee(f.at(o.to), f.at(o.out), f.at(o.from[0]), f.at(o.from[1]), o.bytes, o.stream)
+		case opSpread:
+			x.kernel.Spread(f.at(o.to), f.at(o.out), f.at(o.from[0]), f.at(o.from[1]), o.bytes)
 		case opFold, opMean:
 			x.fold(f, o)
 		case opSend, opRecv, opAwait:
@@ -329,7 +331,7 @@ func (x *executor) awaitFinished(turn uint64) error {
 func (x *executor) awaitFlag(t *board.Turn, seat int, phase int32) error {
 	note, level := x.board.Note(t, seat), t.Level(phase)
 	raised := cacheline.Spin(&note.Flag, level, x.comm.flagSpins) ||
-		x.matesReached(t, level) && cacheline.Spin(&note.Flag, level, flagSpins)
+		x.matesReached(t, level) && cacheline.Spin(&note.Flag, level, mateSpins)
 	if !raised {
 		if err := x.wait(&goal{word: &note.Flag, level: level, seat: seat, peer: x.seats[seat]}); err != nil {
 			return err

@@ -17,6 +17,7 @@ const (
 	opCopyTee
 	opPair
 	opTee
+	opSpread
 	opFold
 	opMean
 	opSend
@@ -144,6 +145,8 @@ func narrow(s *sched.Step, o *op, mean bool) opcode {
 		return opCopy
 	case mean:
 		return opMean
+	case pair && o.stream && s.To.Space == sched.PeerDst:
+		return opSpread
 	case pair && tee:
 		return opTee
 	case pair && !o.stream:

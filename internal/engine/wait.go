@@ -13,8 +13,9 @@ import (
 
 // A wait spins, then yields its core between looks, then parks.
 const (
-	flagSpins = 200 // looks at a flag: a few microseconds
-	pollSpins = 128 // polls that moved nothing
+	flagSpins = 1000 // looks at a flag: tens of microseconds, as far apart as Python ranks arrive
+	mateSpins = 200  // likewise, while other ranks want this core
+	pollSpins = 128  // polls that moved nothing
 
 	// A yield costs little when nobody wants the core, and waking a parked rank
 	// costs tens of microseconds, so yielding goes on for a while.

@@ -106,169 +106,169 @@ func avx2() *assembly {
 func avx2PairSumInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldSumInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldSumInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairProdInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldProdInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldProdInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinUint8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxUint8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairSumInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldSumInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldSumInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairProdInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldProdInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldProdInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinUint16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxUint16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairSumInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldSumInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldSumInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairProdInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldProdInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldProdInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinUint32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxUint32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairSumInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldSumInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldSumInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairProdInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldProdInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldProdInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinUint64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxUint64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairSumFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldSumFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldSumFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairProdFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldProdFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldProdFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2MeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
@@ -277,25 +277,25 @@ func avx2MeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *fl
 func avx2PairSumBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldSumBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldSumBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairProdBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldProdBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldProdBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2MeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
@@ -304,25 +304,25 @@ func avx2MeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *f
 func avx2PairSumFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldSumFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldSumFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairProdFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldProdFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldProdFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2MeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
@@ -331,25 +331,25 @@ func avx2MeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *fl
 func avx2PairSumFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldSumFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldSumFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairProdFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldProdFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldProdFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMinFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMinFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMinFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairMaxFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx2FoldMaxFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx2FoldMaxFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2MeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int

@@ -106,169 +106,169 @@ func avx512() *assembly {
 func avx512PairSumInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldSumInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldSumInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairProdInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldProdInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldProdInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinUint8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxUint8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairSumInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldSumInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldSumInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairProdInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldProdInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldProdInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinUint16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxUint16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairSumInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldSumInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldSumInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairProdInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldProdInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldProdInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinUint32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxUint32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairSumInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldSumInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldSumInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairProdInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldProdInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldProdInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinUint64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxUint64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairSumFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldSumFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldSumFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairProdFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldProdFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldProdFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512MeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
@@ -277,25 +277,25 @@ func avx512MeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *
 func avx512PairSumBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldSumBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldSumBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairProdBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldProdBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldProdBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512MeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
@@ -304,25 +304,25 @@ func avx512MeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights 
 func avx512PairSumFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldSumFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldSumFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairProdFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldProdFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldProdFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512MeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
@@ -331,25 +331,25 @@ func avx512MeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *
 func avx512PairSumFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldSumFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldSumFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairProdFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldProdFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldProdFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMinFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMinFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMinFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairMaxFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func avx512FoldMaxFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func avx512FoldMaxFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512MeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int

@@ -106,169 +106,169 @@ func neon() *assembly {
 func neonPairSumInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldSumInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldSumInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairProdInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldProdInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldProdInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxInt8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxInt8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinUint8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxUint8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairSumInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldSumInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldSumInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairProdInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldProdInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldProdInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxInt16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxInt16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinUint16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxUint16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxUint16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairSumInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldSumInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldSumInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairProdInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldProdInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldProdInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxInt32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxInt32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinUint32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxUint32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxUint32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairSumInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldSumInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldSumInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairProdInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldProdInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldProdInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxInt64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxInt64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinUint64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxUint64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxUint64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairSumFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldSumFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldSumFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairProdFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldProdFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldProdFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonMeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
@@ -277,25 +277,25 @@ func neonMeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *fl
 func neonPairSumBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldSumBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldSumBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairProdBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldProdBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldProdBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxBFloat16(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonMeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
@@ -304,25 +304,25 @@ func neonMeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *f
 func neonPairSumFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldSumFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldSumFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairProdFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldProdFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldProdFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxFloat32(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonMeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
@@ -331,25 +331,25 @@ func neonMeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *fl
 func neonPairSumFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldSumFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldSumFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairProdFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldProdFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldProdFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMinFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMinFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMinFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairMaxFloat64(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
-func neonFoldMaxFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+func neonFoldMaxFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonMeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int

@@ -137,6 +137,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -144,6 +147,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -397,6 +406,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -404,6 +416,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -657,6 +675,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -664,6 +685,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -917,6 +944,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -924,6 +954,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -1177,6 +1213,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -1184,6 +1223,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -1437,6 +1482,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -1444,6 +1492,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -1697,6 +1751,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -1704,6 +1761,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -1957,6 +2020,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -1964,6 +2030,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -2217,6 +2289,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -2224,6 +2299,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -2477,6 +2558,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -2484,6 +2568,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -2737,6 +2827,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -2744,6 +2837,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -2997,6 +3096,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -3004,6 +3106,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -3254,6 +3362,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -3261,6 +3372,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -3506,6 +3623,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -3513,6 +3633,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -3758,6 +3884,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -3765,6 +3894,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -4010,6 +4145,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -4017,6 +4155,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -4262,6 +4406,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -4269,6 +4416,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -4514,6 +4667,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -4521,6 +4677,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -4751,6 +4913,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -4758,6 +4923,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -5055,6 +5226,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -5062,6 +5236,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -5303,6 +5483,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -5310,6 +5493,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -5527,6 +5716,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -5534,6 +5726,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -5751,6 +5949,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -5758,6 +5959,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -5975,6 +6182,9 @@ source64:
 	BNE source64
 summed64:
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -5982,6 +6192,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -6340,6 +6556,9 @@ summed64:
 	WORD $0x0e216863 // fcvtn v3, v3
 	WORD $0x4e2168e3 // fcvtn2 v3, v7
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -6347,6 +6566,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -6779,6 +7004,9 @@ summed64:
 	WORD $0x0e216863 // fcvtn v3, v3
 	WORD $0x4e2168e3 // fcvtn2 v3, v7
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -6786,6 +7014,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -7218,6 +7452,9 @@ summed64:
 	WORD $0x0e216863 // fcvtn v3, v3
 	WORD $0x4e2168e3 // fcvtn2 v3, v7
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -7225,6 +7462,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -7657,6 +7900,9 @@ summed64:
 	WORD $0x0e216863 // fcvtn v3, v3
 	WORD $0x4e2168e3 // fcvtn2 v3, v7
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -7664,6 +7910,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -8403,6 +8655,9 @@ summed64:
 	WORD $0x4ea984e7 // add v7, v7, v9
 	VTRN2 V7.H8, V3.H8, V3.H8
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -8410,6 +8665,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -8952,6 +9213,9 @@ summed64:
 	WORD $0x4ea984e7 // add v7, v7, v9
 	VTRN2 V7.H8, V3.H8, V3.H8
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -8959,6 +9223,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -9413,6 +9683,9 @@ summed64:
 	VTRN2 V6.H8, V2.H8, V2.H8
 	VTRN2 V7.H8, V3.H8, V3.H8
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -9420,6 +9693,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -9850,6 +10129,9 @@ summed64:
 	VTRN2 V6.H8, V2.H8, V2.H8
 	VTRN2 V7.H8, V3.H8, V3.H8
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -9857,6 +10139,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -10431,6 +10719,9 @@ summed64:
 	WORD $0x4e23e469 // fcmeq v9, v3, v3
 	VBIF V9.B16, V16.B16, V3.B16
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -10438,6 +10729,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -10715,6 +11012,9 @@ summed64:
 	WORD $0x4e23e469 // fcmeq v9, v3, v3
 	VBIF V9.B16, V16.B16, V3.B16
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -10722,6 +11022,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -10999,6 +11305,9 @@ summed64:
 	WORD $0x4e23e469 // fcmeq v9, v3, v3
 	VBIF V9.B16, V16.B16, V3.B16
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -11006,6 +11315,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -11283,6 +11598,9 @@ summed64:
 	WORD $0x4e23e469 // fcmeq v9, v3, v3
 	VBIF V9.B16, V16.B16, V3.B16
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -11290,6 +11608,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -11693,6 +12017,9 @@ summed64:
 	WORD $0x4e63e469 // fcmeq v9, v3, v3
 	VBIF V9.B16, V16.B16, V3.B16
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -11700,6 +12027,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -11927,6 +12260,9 @@ summed64:
 	WORD $0x4e63e469 // fcmeq v9, v3, v3
 	VBIF V9.B16, V16.B16, V3.B16
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -11934,6 +12270,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -12161,6 +12503,9 @@ summed64:
 	WORD $0x4e63e469 // fcmeq v9, v3, v3
 	VBIF V9.B16, V16.B16, V3.B16
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -12168,6 +12513,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -12395,6 +12746,9 @@ summed64:
 	WORD $0x4e63e469 // fcmeq v9, v3, v3
 	VBIF V9.B16, V16.B16, V3.B16
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -12402,6 +12756,12 @@ summed64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
@@ -12645,6 +13005,9 @@ step64:
 	FMOVQ 32(R13), F2
 	FMOVQ 48(R13), F3
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
@@ -12652,6 +13015,12 @@ step64:
 	FMOVQ F3, 48(R13)
 second64:
 	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
 	ADD R4, R1, R13
 	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
 	WORD $0xac010da2 // stnp q2, q3, [x13, #32]

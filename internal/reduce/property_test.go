@@ -98,6 +98,9 @@ func newTrial(r *rand.Rand, typ Type, op Op, form string, size int) *trial {
 	}
 	c.dst = []int{slot(sources), c.srcs[r.IntN(sources)]}[r.IntN(2)]
 	c.out = []int{slot(sources + 1), slot(sources + 1), c.srcs[r.IntN(sources)], c.dst, -1}[r.IntN(5)]
+	if form == "Spread" && r.IntN(2) == 0 {
+		c.out = (sources+1)*stride + c.dst%cacheLine // aligned alike
+	}
 	for _, w := range c.weights {
 		c.divisor += w * 0.99
 	}
@@ -133,6 +136,8 @@ func (c *trial) call(set *isa, arena []byte) {
 		k.Pair(dst, srcs[0], srcs[1], c.bytes)
 	case "Tee":
 		k.Tee(dst, out, srcs[0], srcs[1], c.bytes, c.stream)
+	case "Spread":
+		k.Spread(dst, out, srcs[0], srcs[1], c.bytes)
 	case "Fold":
 		k.Fold(dst, out, srcs, c.bytes, c.stream)
 	case "Mean":
@@ -149,7 +154,7 @@ func forms(op Op) []string {
 	if op == Avg {
 		return []string{"Mean"}
 	}
-	return []string{"Pair", "Tee", "Fold"}
+	return []string{"Pair", "Tee", "Spread", "Fold"}
 }
 
 func TestAssemblyMatchesTwins(t *testing.T) {
@@ -208,7 +213,7 @@ func TestSameBitsOnEveryHost(t *testing.T) {
 				_, _ = digest.Write(newTrial(r, typ, op, form, 1000).run(set))
 			}
 		})
-		if got, want := digest.Sum64(), uint64(0x41b4495dd9723e3d); got != want {
+		if got, want := digest.Sum64(), uint64(0xefd1747bacda5050); got != want {
 			t.Errorf("digest %#x, want %#x", got, want)
 		}
 	})

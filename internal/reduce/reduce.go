@@ -34,8 +34,24 @@ type Kernel struct {
 }
 
 // A foldFunc reduces bytes [from, to) of a, b and more, in that order, into out
-// and, unless it is nil, dst. With stream, out+from must start a cache line.
-type foldFunc func(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)
+// and, unless it is nil, dst. A streamed destination must start a cache line at from.
+type foldFunc func(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+// streaming says which destinations bypass the cache. The assembly knows the values.
+type streaming uint8
+
+const (
+	streamNone streaming = iota
+	streamOut
+	streamBoth
+)
+
+func streamIf(stream bool) streaming {
+	if stream {
+		return streamOut
+	}
+	return streamNone
+}
 
 // A meanFunc averages whole vectors from the offset from, into out and, unless
 // it is nil, dst. It returns the offset of the first that it did not store: one
@@ -64,6 +80,16 @@ func For(t Type, op Op) *Kernel {
 // Tee stores a op b in both dst and out, in one pass. With stream, out bypasses
 // the cache, provided that it is aligned to its elements.
 func (k *Kernel) Tee(dst, out, a, b unsafe.Pointer, bytes int, stream bool) {
+	k.run(dst, out, a, b, nil, bytes, streamIf(stream))
+}
+
+// Spread is Tee for two destinations that both bypass the cache, provided that
+// they are aligned alike.
+func (k *Kernel) Spread(dst, out, a, b unsafe.Pointer, bytes int) {
+	stream := streamOut
+	if (uintptr(dst)-uintptr(out))%cacheLine == 0 {
+		stream = streamBoth
+	}
 	k.run(dst, out, a, b, nil, bytes, stream)
 }
 
@@ -74,16 +100,18 @@ func (k *Kernel) Fold(dst, out unsafe.Pointer, srcs []unsafe.Pointer, bytes int,
 		CopyTee(dst, out, srcs[0], bytes, stream)
 		return
 	}
-	k.run(dst, out, srcs[0], srcs[1], srcs[2:], bytes, stream)
+	k.run(dst, out, srcs[0], srcs[1], srcs[2:], bytes, streamIf(stream))
 }
 
-func (k *Kernel) run(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, bytes int, stream bool) {
+func (k *Kernel) run(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, bytes int, stream streaming) {
 	dst, out = destinations(dst, out)
 	head := 0
-	if stream {
-		head, stream = streamFrom(out, bytes, k.size)
-		if head > 0 {
-			k.fold(dst, out, a, b, more, 0, head, false)
+	if stream != streamNone {
+		var aligned bool
+		if head, aligned = streamFrom(out, bytes, k.size); !aligned {
+			stream = streamNone
+		} else if head > 0 {
+			k.fold(dst, out, a, b, more, 0, head, streamNone)
 		}
 	}
 	k.fold(dst, out, a, b, more, head, bytes, stream)

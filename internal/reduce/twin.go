@@ -91,7 +91,7 @@ func floatKernel[T float](f format[T], op Op, largest, nan T) *Kernel {
 }
 
 func (f format[T]) kernel(op Op) *Kernel {
-	fold := func(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, _ bool) {
+	fold := func(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, _ streaming) {
 		for at := from; at < to; at += f.size {
 			v := apply(op, f.load(unsafe.Add(a, at)), f.load(unsafe.Add(b, at)))
 			for _, src := range more {
@@ -101,7 +101,7 @@ func (f format[T]) kernel(op Op) *Kernel {
 		}
 	}
 	return &Kernel{
-		Pair: func(dst, a, b unsafe.Pointer, bytes int) { fold(nil, dst, a, b, nil, 0, bytes, false) },
+		Pair: func(dst, a, b unsafe.Pointer, bytes int) { fold(nil, dst, a, b, nil, 0, bytes, streamNone) },
 		fold: fold,
 		size: f.size,
 	}

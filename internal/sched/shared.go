@@ -177,6 +177,10 @@ func (b *builder) mappedAllReduce() {
 	s := b.seating()
 	operands := s.byRank(func(seat int) Ref { return Ref{Space: PeerSrc, Owner: int32(seat)} })
 	output := func(seat int) Ref { return Ref{Space: PeerDst, Owner: int32(seat)} }
+	if s.len() == 2 {
+		b.combine(output(1-s.me), output(s.me), part(s.me), operands...)
+		return
+	}
 	sum := b.scratch(1)
 	b.combine(sum, output(s.me), part(s.me), operands...)
 	for seat := range s.others {

@@ -117,7 +117,7 @@ func pair(e elem, op string) routine {
 func fold(e elem, op string) routine {
 	return routine{
 		name:      "Fold" + op + e.name,
-		signature: "(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream bool)",
+		signature: "(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)",
 		frame:     73, elem: e, smallest: e.size,
 		enter: func(w writer) {
 			w.commonArgs(56)
@@ -293,6 +293,12 @@ func (w writer) storeAll(base reg) {
 // whole cache lines.
 func (w writer) tee(mayStream bool) {
 	w.jumpIfZero(rDst, w.local("second"))
+	if mayStream && w.vectors == unroll {
+		const streamBoth = 2
+		w.move(w.name(rStream), w.name(rTemp))
+		w.add(-streamBoth, rTemp)
+		w.jumpIfZero(rTemp, "both")
+	}
 	w.storeAll(rDst)
 	w.s.label(w.local("second"))
 	if !mayStream || w.vectors != unroll {
@@ -300,6 +306,10 @@ func (w writer) tee(mayStream bool) {
 		return
 	}
 	w.jumpIfZero(rStream, "cached")
+	w.s.emit("JMP streamed")
+	w.s.label("both")
+	w.stream(rDst)
+	w.s.label("streamed")
 	w.stream(rOut)
 	w.s.emit("JMP stored")
 	w.s.label("cached")
