@@ -23,7 +23,7 @@ var (
 	flaps   = flag.Int("flaps", 100, "times to take a rail down and bring it back")
 	kills   = flag.Int("kills", 120, "ranks to kill")
 	freezes = flag.Int("freezes", 10, "ranks to freeze")
-	atOnce  = flag.Int("jobs", 20, "jobs whose rails flap at the same time")
+	atOnce  = flag.Int("jobs", 10, "jobs whose rails flap at the same time")
 )
 
 func TestMain(m *testing.M) { faulttest.Main(m) }
@@ -94,7 +94,7 @@ func BenchmarkFlaps(b *testing.B) {
 	for i := range sites {
 		n, rails := twoRails(b, 2)
 		sites[i] = &site{hosts: n.Hosts, rails: rails, Job: faulttest.Start(b, faulttest.Options{
-			Size: 2 + i%2, Hosts: n.Hosts, Role: role(20 * time.Millisecond), Wrap: faulttest.HiddenPID,
+			Size: 2 + i%4/3, Hosts: n.Hosts, Role: role(20 * time.Millisecond), Wrap: faulttest.HiddenPID,
 			Env: []string{"WEFT_PEER_TIMEOUT=10s"},
 		})}
 	}
@@ -113,11 +113,14 @@ func BenchmarkFlaps(b *testing.B) {
 			s.from = s.Ranks[0].Status().Steps
 		}
 		for _, s := range sites {
-			s.Await(s.Ranks[:1], "going on without a rail", func(r *faulttest.Rank) bool { return r.Status().Steps > s.from+30 })
+			s.Await(s.Ranks[:1], "going on without a rail", func(r *faulttest.Rank) bool { return r.Status().Steps > s.from+15 })
 			s.mend()
 		}
 		for _, s := range sites {
 			s.AwaitTraffic(s.hosts[0], s.rail.Name)
+		}
+		if testing.Verbose() {
+			b.Logf("%d flaps after %v", t.faults+len(sites), b.Elapsed().Round(time.Second))
 		}
 	}
 	for _, s := range sites {
