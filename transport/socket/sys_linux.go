@@ -15,7 +15,7 @@ const (
 // The calls that move data never block, so they skip the scheduler.
 
 func sysRecv(fd int, b []byte) (int, syscall.Errno) {
-	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), 0, 0, 0)
+	n, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), 0, 0, 0)
 	return int(n), errno
 }
 
@@ -27,12 +27,12 @@ func sysSend(fd int, head, body []byte) (int, syscall.Errno) {
 	parts[0].SetLen(len(head))
 	parts[1].SetLen(len(body))
 	message := unix.Msghdr{Iov: &parts[0], Iovlen: 2}
-	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
+	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
 	return int(n), errno
 }
 
 func sendFlags(fd int, b []byte, flags uintptr) (int, syscall.Errno) {
-	n, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)),
+	n, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)),
 		flags|unix.MSG_NOSIGNAL, 0, 0)
 	return int(n), errno
 }
