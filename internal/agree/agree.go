@@ -9,7 +9,8 @@
 // A member ignores those that it has left out. Take the largest view whose
 // barrier finished: each of its survivors held it while undecided, and from then
 // on listened only to the other survivors, so none of them can learn of an
-// earlier decision. They all decide the same.
+// earlier decision. They all decide the same. The one exception is a decision
+// that leaves the member itself out: heeding that only makes it stop.
 package agree
 
 import (
@@ -70,7 +71,12 @@ func (m *Machine) Receive(from int, msg []byte) error {
 		m.waiting[from] = true
 	}
 	switch {
-	case m.decided != nil || m.view[from] != 0:
+	case m.decided != nil:
+	case kind == kindDecided && v[m.rank] != 0 && m.view[from] == Unreachable:
+		// Those it could not reach have gone on without it. Once they close the old
+		// group they count as gone, and it would need no majority to go on as well.
+		m.decided = v
+	case m.view[from] != 0:
 	case kind == kindDecided:
 		m.decided = v
 	default:

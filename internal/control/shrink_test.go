@@ -147,3 +147,21 @@ func TestListsAreMergedAndTheListedAreTold(t *testing.T) {
 		c.wantText(err, "cannot exclude rank 5")
 	})
 }
+
+func TestMinorityThatTriesAgainCannotFormItsOwnGroup(t *testing.T) {
+	for _, minority := range [][]int{{0}, {4}, {1, 3}} {
+		simulate(t, 5, func(c *cluster) {
+			c.join(nil)
+			c.isolate(minority...)
+			c.shrink(nil, nil)
+			c.net.Cut(nil)
+			time.Sleep(time.Minute)
+			each(len(minority), func(i int) {
+				if _, err := c.groups[minority[i]].Shrink(c.Context(), nil); !errors.Is(err, agree.ErrExcluded) {
+					c.Errorf("rank %d of %v: got %v", minority[i], minority, err)
+				}
+			})
+			c.wantSurvivors(minority...)
+		})
+	}
+}
