@@ -102,8 +102,8 @@ const maxChannels = 32
 func PlanRings(hosts []Host, o PlanOptions) (*Plan, error) { return plan(hosts, o, (*site).rings) }
 
 // PlanTrees packs trees. A tree is a chain inside each host, whose first rank
-// is the host's member of a [DoubleTree]. Its GBs is the rate of an allreduce,
-// which goes up the tree and down again.
+// is the host's member of a double binary tree. Its GBs is the rate of an
+// allreduce, which goes up the tree and down again.
 func PlanTrees(hosts []Host, o PlanOptions) (*Plan, error) { return plan(hosts, o, (*site).trees) }
 
 func plan(hosts []Host, o PlanOptions, search func(*site, PlanOptions)) (*Plan, error) {

@@ -8,8 +8,8 @@ import (
 	"runtime"
 	"slices"
 
-	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/ringtree"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
 )
@@ -118,7 +118,7 @@ type survey struct {
 
 func surveyOf(g *control.Group) survey {
 	type machine struct{ ranks, cpus, first, last int }
-	s := survey{Job: sched.Job{Seats: make([]graph.Seat, g.Size()), NoBoard: map[int]bool{}}, isolated: -1}
+	s := survey{Job: sched.Job{Seats: make([]ringtree.Seat, g.Size()), NoBoard: map[int]bool{}}, isolated: -1}
 	hosts, sets, machines := map[uint64]int{}, map[cpuSet]bool{}, map[uint32]*machine{}
 	var netMBs []int // by host
 	var inOrder []*machine
@@ -130,7 +130,7 @@ func surveyOf(g *control.Group) survey {
 		if !known {
 			host, hosts[f.Host], netMBs = len(hosts), len(hosts), append(netMBs, 0)
 		}
-		s.Seats[rank] = graph.Seat{Host: host, Position: int(f.Position)}
+		s.Seats[rank] = ringtree.Seat{Host: host, Position: int(f.Position)}
 		netMBs[host] = max(netMBs[host], int(f.NetMBs))
 		if !f.Shm {
 			s.NoBoard[host] = true

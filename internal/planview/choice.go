@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/ringtree"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -60,7 +61,7 @@ func describe(job Job, hosts []graph.Host) sched.Job {
 	seen := map[*graph.Graph]bool{}
 	for index, host := range hosts {
 		for range host.Seats {
-			facts.Seats = append(facts.Seats, graph.Seat{Host: index})
+			facts.Seats = append(facts.Seats, ringtree.Seat{Host: index})
 		}
 		if seen[host.Graph] {
 			continue

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/ringtree"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/internal/topoview"
 )
@@ -89,7 +90,7 @@ func (r *Report) WriteJSON(to io.Writer) error {
 	w.list("host_parents", 2, func(tree int) any {
 		parents := make(intList, len(r.hosts))
 		for host := range parents {
-			parents[host] = graph.DoubleTree(len(parents), host)[tree].Parent
+			parents[host] = ringtree.DoubleTree(len(parents), host)[tree].Parent
 		}
 		return parents
 	})

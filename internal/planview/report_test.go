@@ -12,6 +12,7 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/planview"
+	"github.com/weftccl/weft/internal/ringtree"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -88,7 +89,7 @@ func TestJSONListsEveryRank(t *testing.T) {
 func TestAlgorithmsAreTheSchedulersChoice(t *testing.T) {
 	facts := sched.Job{Ranks: 8, Cores: 32, NetMBs: 168_000}
 	for rank := range 40 {
-		facts.Seats = append(facts.Seats, graph.Seat{Host: rank / 8})
+		facts.Seats = append(facts.Seats, ringtree.Seat{Host: rank / 8})
 	}
 	seen := map[string]bool{}
 	for _, row := range asJSON(t, planview.Job{Machines: sample(t), Hosts: 5}).Allreduce {

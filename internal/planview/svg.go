@@ -7,6 +7,7 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/ringtree"
 	"github.com/weftccl/weft/internal/topoview"
 )
 
@@ -141,14 +142,14 @@ func (p *picture) drawHostTrees() {
 		top := p.y + 6
 		at := func(host int) (x, y int) {
 			x, y = margin+host*(rankWidth+4), top
-			for ; graph.DoubleTree(hosts, host)[tree].Parent >= 0; y += rowStep + 4 {
-				host = graph.DoubleTree(hosts, host)[tree].Parent
+			for ; ringtree.DoubleTree(hosts, host)[tree].Parent >= 0; y += rowStep + 4 {
+				host = ringtree.DoubleTree(hosts, host)[tree].Parent
 			}
 			return x, y
 		}
 		for host := range hosts {
 			x, y := at(host)
-			if parent := graph.DoubleTree(hosts, host)[tree].Parent; parent >= 0 {
+			if parent := ringtree.DoubleTree(hosts, host)[tree].Parent; parent >= 0 {
 				toX, toY := at(parent)
 				p.Line(topoview.Grey, 1.2, false, "M%d %dV%dH%d", x+rankWidth/2, y-boxHeight/2, toY, toX+rankWidth*min(1, max(0, host-parent)))
 			}

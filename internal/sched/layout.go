@@ -1,11 +1,11 @@
 package sched
 
-import "github.com/weftccl/weft/graph"
+import "github.com/weftccl/weft/internal/ringtree"
 
 // Job is what the ranks know about each other. It is the same on every rank.
 type Job struct {
 	// Seats places each rank on a host.
-	Seats []graph.Seat
+	Seats []ringtree.Seat
 
 	// NoBoard holds the hosts whose ranks cannot share memory.
 	NoBoard map[int]bool
@@ -45,7 +45,7 @@ type Layout struct {
 // NewLayout derives the ring order and the islands.
 func NewLayout(job Job) *Layout {
 	n := len(job.Seats)
-	l := &Layout{job: job, n: n, order: graph.RingOrder(job.Seats), place: make([]int, n), islandOf: make([]int, n)}
+	l := &Layout{job: job, n: n, order: ringtree.RingOrder(job.Seats), place: make([]int, n), islandOf: make([]int, n)}
 	onHost := 0
 	for i, rank := range l.order {
 		host := job.Seats[rank].Host

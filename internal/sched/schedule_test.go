@@ -8,14 +8,14 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/ringtree"
 )
 
 var everything = flag.Bool("everything", false, "also check the quadratic schedules at 1,000 ranks, which takes minutes")
 
 // onHosts seats n ranks on the hosts that host picks.
 func onHosts(n int, host func(rank int) int) Job {
-	job := Job{Seats: make([]graph.Seat, n)}
+	job := Job{Seats: make([]ringtree.Seat, n)}
 	for rank := range job.Seats {
 		job.Seats[rank].Host = host(rank)
 	}

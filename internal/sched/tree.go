@@ -3,7 +3,7 @@ package sched
 import (
 	"math/bits"
 
-	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/ringtree"
 )
 
 // log2Ceil returns the number of doublings that take 1 to n or beyond.
@@ -17,7 +17,7 @@ func treeHeight(n int) int { return log2Ceil(n) }
 // twice, over 2 log n hops.
 func (b *builder) treeAllReduce(t team, in Ref, over span) {
 	top := b.round + treeHeight(t.n)
-	for tree, node := range graph.DoubleTree(t.n, t.me) {
+	for tree, node := range ringtree.DoubleTree(t.n, t.me) {
 		half, depth := part(over.lo+tree), treeDepth(t.n, t.me, tree)
 
 		sum := in
@@ -49,7 +49,7 @@ func (b *builder) treeAllReduce(t team, in Ref, over span) {
 func treeDepth(n, member, tree int) int {
 	depth := 0
 	for ; ; depth++ {
-		if member = graph.DoubleTree(n, member)[tree].Parent; member < 0 {
+		if member = ringtree.DoubleTree(n, member)[tree].Parent; member < 0 {
 			return depth
 		}
 	}
@@ -57,7 +57,7 @@ func treeDepth(n, member, tree int) int {
 
 func subtreeWeight(t team, member, tree int) int {
 	weight := t.weight(member, 1)
-	for _, child := range graph.DoubleTree(t.n, member)[tree].Children {
+	for _, child := range ringtree.DoubleTree(t.n, member)[tree].Children {
 		weight += subtreeWeight(t, child, tree)
 	}
 	return weight

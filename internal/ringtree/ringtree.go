@@ -1,4 +1,5 @@
-package graph
+// Package ringtree arranges the members of a job in a ring, or in two binary trees.
+package ringtree
 
 import (
 	"cmp"

@@ -1,4 +1,4 @@
-package graph_test
+package ringtree_test
 
 import (
 	"math/bits"
@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/ringtree"
 )
 
 func TestDoubleTreeIsTwoShallowTrees(t *testing.T) {
@@ -19,7 +19,7 @@ func TestDoubleTreeIsTwoShallowTrees(t *testing.T) {
 			reached := 0
 			var visit func(i, parent, depth int)
 			visit = func(i, parent, depth int) {
-				node := graph.DoubleTree(n, i)[tree]
+				node := ringtree.DoubleTree(n, i)[tree]
 				if node.Parent != parent || len(node.Children) > 2 || depth > bits.Len(uint(n)) {
 					t.Fatalf("n=%d tree %d: member %d is %+v at depth %d under %d", n, tree, i, node, depth, parent)
 				}
@@ -29,7 +29,7 @@ func TestDoubleTreeIsTwoShallowTrees(t *testing.T) {
 				}
 			}
 			for i := range n {
-				if graph.DoubleTree(n, i)[tree].Parent < 0 {
+				if ringtree.DoubleTree(n, i)[tree].Parent < 0 {
 					visit(i, -1, 0)
 					break
 				}
@@ -39,7 +39,7 @@ func TestDoubleTreeIsTwoShallowTrees(t *testing.T) {
 			}
 		}
 		for i := n % 2; i < n; i++ {
-			if both := graph.DoubleTree(n, i); len(both[0].Children) > 0 && len(both[1].Children) > 0 {
+			if both := ringtree.DoubleTree(n, i); len(both[0].Children) > 0 && len(both[1].Children) > 0 {
 				t.Fatalf("n=%d: member %d forwards in both trees", n, i)
 			}
 		}
@@ -47,7 +47,7 @@ func TestDoubleTreeIsTwoShallowTrees(t *testing.T) {
 }
 
 func TestRingOrder(t *testing.T) {
-	got := graph.RingOrder([]graph.Seat{{7, 1}, {3, 0}, {7, 0}, {3, 0}, {7, 1}})
+	got := ringtree.RingOrder([]ringtree.Seat{{7, 1}, {3, 0}, {7, 0}, {3, 0}, {7, 1}})
 	if want := []int{2, 0, 4, 1, 3}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
@@ -56,11 +56,11 @@ func TestRingOrder(t *testing.T) {
 func TestRingOrderEntersEachHostOnce(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 200 {
-		seats := make([]graph.Seat, 1+random.IntN(60))
+		seats := make([]ringtree.Seat, 1+random.IntN(60))
 		for i := range seats {
-			seats[i] = graph.Seat{Host: random.IntN(7), Position: random.IntN(3)}
+			seats[i] = ringtree.Seat{Host: random.IntN(7), Position: random.IntN(3)}
 		}
-		order := graph.RingOrder(seats)
+		order := ringtree.RingOrder(seats)
 		left := map[int]bool{}
 		for i := 1; i < len(order); i++ {
 			from, to := seats[order[i-1]].Host, seats[order[i]].Host
