@@ -26,8 +26,8 @@ func TestCInterface(t *testing.T) {
 			t.Fatalf("%s %v: %v\n%s", name, args, err, out)
 		}
 	}
-	dir, cc := t.TempDir(), testenv.Program(t, "cc")
-	run(t, "go", "build", "-buildmode=c-shared", "-o", filepath.Join(dir, "libweft.so"), ".")
+	cc := testenv.Program(t, "cc")
+	dir := filepath.Dir(library(t))
 	compile := func(t *testing.T, compiler, source string) string {
 		t.Helper()
 		program := filepath.Join(t.TempDir(), "program")
@@ -45,7 +45,7 @@ func TestCInterface(t *testing.T) {
 			}
 			_, example, _ := bytes.Cut(page, []byte("```c\n"))
 			example, _, _ = bytes.Cut(example, []byte("```"))
-			source := filepath.Join(dir, name)
+			source := filepath.Join(t.TempDir(), name)
 			if err := os.WriteFile(source, example, 0o600); err != nil {
 				t.Fatal(err)
 			}
