@@ -16,6 +16,7 @@ import (
 	"github.com/weftccl/weft/internal/engine"
 	"github.com/weftccl/weft/internal/netif"
 	"github.com/weftccl/weft/internal/place"
+	"github.com/weftccl/weft/internal/rendezvous"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib"
@@ -112,9 +113,9 @@ func (c *Config) placement() (*place.Placement, error) {
 	return place.Find(place.Options{TopoFile: c.TopoFile, Device: c.Device, Log: c.logger()})
 }
 
-// OpenRegistry opens the transports as Join would for a job of several hosts,
-// without joining one. Its Report says what is used, and why not the rest.
-// The caller closes it.
+// OpenRegistry opens the transports as Join would, without joining a job: for one
+// of several hosts, unless Addr is a loopback address. Its Report says what is
+// used, and why not the rest. The caller closes it.
 func (c Config) OpenRegistry(ctx context.Context) (*transport.Registry, error) {
 	if err := c.checkSettings(); err != nil {
 		return nil, c.explain(err)
@@ -123,7 +124,7 @@ func (c Config) OpenRegistry(ctx context.Context) (*transport.Registry, error) {
 	if err != nil {
 		return nil, c.explain(err)
 	}
-	registry, err := c.openRegistry(ctx, placement, false)
+	registry, err := c.openRegistry(ctx, placement, rendezvous.OnLoopback(c.Addr))
 	return registry, c.explain(err)
 }
 

@@ -16,6 +16,7 @@ import (
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/auth"
 	"github.com/weftccl/weft/internal/devices"
+	"github.com/weftccl/weft/internal/rendezvous"
 	"github.com/weftccl/weft/internal/shmem"
 	"github.com/weftccl/weft/transport"
 )
@@ -24,18 +25,16 @@ const deviceCheck = "devices"
 
 // CheckHost examines this machine under the settings in environ.
 func CheckHost(ctx context.Context, environ []string) *Report {
-	r, _ := checkHost(ctx, environ, false)
+	r, _ := checkHost(ctx, environ, "")
 	return r
 }
 
 // checkHost also returns the devices, which are nil if a rank could not start.
-func checkHost(ctx context.Context, environ []string, loopback bool) (*Report, devices.List) {
+func checkHost(ctx context.Context, environ []string, addr string) (*Report, devices.List) {
 	r := &Report{}
 	cfg := r.checkSettings(environ)
-	if loopback {
-		cfg.SocketIfname = "lo"
-	}
-	list := r.checkDevices(cfg, loopback, func(cfg weft.Config) (devices.List, error) { return devices.OnThisMachine(ctx, cfg) })
+	cfg.Addr = addr
+	list := r.checkDevices(cfg, rendezvous.OnLoopback(addr), func(cfg weft.Config) (devices.List, error) { return devices.OnThisMachine(ctx, cfg) })
 	r.checkPlugin(cfg, list)
 	r.checkSharedMemory(ctx)
 	r.checkLimits(slices.ContainsFunc(list, func(d devices.Row) bool {

@@ -8,8 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
-	"net/netip"
 	"os"
 	"slices"
 
@@ -31,7 +29,7 @@ type host struct {
 // CheckJob examines every host of a job and the links between them. All ranks
 // call it. Rank 0 gets the report; another gets one only if it cannot go on.
 func CheckJob(ctx context.Context, cfg weft.Config, environ []string, progress io.Writer) *Report {
-	local, list := checkHost(ctx, environ, onLoopback(cfg.Addr))
+	local, list := checkHost(ctx, environ, cfg.Addr)
 	if list == nil {
 		return local
 	}
@@ -51,12 +49,6 @@ func CheckJob(ctx context.Context, cfg weft.Config, environ []string, progress i
 		return local
 	}
 	return report
-}
-
-func onLoopback(addr string) bool {
-	name, _, _ := net.SplitHostPort(addr)
-	ip, _ := netip.ParseAddr(name)
-	return name == "localhost" || ip.IsLoopback()
 }
 
 type job struct {

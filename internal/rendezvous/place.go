@@ -42,9 +42,19 @@ func parsePlace(ctx context.Context, addr string, hint bool) (place, error) {
 	}
 	p := place{host: host, port: uint16(port)}
 	_ = p.resolve(ctx) // a name may appear only once rank 0's host is up
-	ip, _ := netip.ParseAddr(host)
-	p.loopback = ip.Unmap().IsLoopback() || ip.IsUnspecified() || p.isLocalhost()
+	p.loopback = OnLoopback(addr)
 	return p, nil
+}
+
+// OnLoopback says whether a job that meets at addr, a host with or without a
+// port, stays on this host's loopback interface.
+func OnLoopback(addr string) bool {
+	p := place{host: addr}
+	if host, _, err := net.SplitHostPort(addr); err == nil {
+		p.host = host
+	}
+	ip, _ := netip.ParseAddr(p.host)
+	return ip.Unmap().IsLoopback() || ip.IsUnspecified() || p.isLocalhost()
 }
 
 func (p *place) isLocalhost() bool {
