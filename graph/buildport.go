@@ -40,7 +40,7 @@ func (b *builder) addPort(parent int, net *element) {
 	if net.number("rdma_port", 0) > 1 {
 		id += ":" + net.get("rdma_port")
 	}
-	node := b.addNode(net, Node{ID: id, Kind: Net, Name: name, Index: net.number("dev", -1), RDMA: rdma, Port: max(port, 0)})
+	node := b.addNode(net, Node{ID: id, Kind: Net, Name: name, Index: net.number("dev", -1), RDMA: rdma, Port: b.ownPort(parent, net)})
 
 	mbps := portMbps(net)
 	switch {
@@ -56,6 +56,25 @@ func (b *builder) addPort(parent int, net *element) {
 	b.Nodes[node].Up = b.addLink(Link{
 		From: parent, To: node, Kind: LinkNet, GBs: float64(cmp.Or(mbps, defaultPortMbps)) / 8000, Assumed: mbps == 0,
 	}, wire)
+}
+
+// ownPort is the number that the port has on its device. NCCL's dumps number on
+// through the functions of a card, so port 1 of mlx5_1 follows mlx5_0's as 2.
+func (b *builder) ownPort(parent int, net *element) int {
+	if own := net.number("rdma_port", -1); own >= 0 {
+		return own
+	}
+	const mostOnACard = 64
+	written, before, namesakes := max(net.number("port", 0), 0), 0, 0
+	for _, n := range b.Nodes[max(parent, len(b.Nodes)-mostOnACard):] {
+		if n.Kind == Net && n.Port > 0 && b.Links[n.Up].From == parent {
+			before++
+			if n.Name == net.get("name") {
+				namesakes++
+			}
+		}
+	}
+	return min(written, max(written-before, namesakes+1))
 }
 
 // standbyReasons are in order of merit. A machine uses the best sort of port

@@ -91,3 +91,18 @@ func TestSnapshotAsJSON(t *testing.T) {
 		}
 	}
 }
+
+func TestPortsOfADumpKeepTheirOwnNumbers(t *testing.T) {
+	g, err := graph.ReadXML("test", strings.NewReader(`<system><cpu numaid="0">
+		<pci busid="0000:01:00.0"><nic><net name="mlx5_0" port="1"/><net name="mlx5_1" port="2"/></nic></pci>
+		<pci busid="0000:02:00.0"><nic><net name="mlx4_0" port="1"/><net name="mlx4_0" port="2"/></nic></pci>
+		<pci busid="0000:03:00.0"><nic><net name="mlx4_1" port="1"/><net name="mlx4_1" port="3"/></nic></pci>
+		</cpu></system>`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	const want = "mlx5_1:1=1.25/1.25 mlx4_0:2=1.25/1.25 mlx4_1:2=1.25/1.25"
+	if got := used(FromFile(g, settings(t, "NCCL_IB_HCA", "=mlx5_1:1,mlx4_0:2,mlx4_1:2"))); got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
