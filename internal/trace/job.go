@@ -20,6 +20,9 @@ var fileName = regexp.MustCompile(`^rank-\d+(\.\d+)?\.json$`)
 type Job struct {
 	Ranks []Rank `json:"ranks"`
 
+	// Missing counts the ranks below the highest that left no trace here.
+	Missing int `json:"missing_ranks"`
+
 	// Compared counts the calls that show who waited for whom.
 	Compared int `json:"compared_calls"`
 
@@ -166,6 +169,7 @@ func (t *tally) conclude(job *Job) {
 	for _, rank := range slices.Sorted(maps.Keys(t.ranks)) {
 		job.Ranks = append(job.Ranks, *t.ranks[rank])
 	}
+	job.Missing = job.Ranks[len(job.Ranks)-1].Rank + 1 - len(job.Ranks)
 	// Somebody is always last. It matters if it is mostly one rank, and costly.
 	worst := slices.SortedFunc(slices.Values(job.Ranks), func(a, b Rank) int { return cmp.Compare(b.Delay, a.Delay) })
 	if len(worst) > 1 && worst[0].Delay > 2*worst[1].Delay && worst[0].Delay > inMeetings/10 {

@@ -52,6 +52,7 @@ func read(r io.Reader, visit func(*header, call)) (header, error) {
 	var broken error
 	lines := bufio.NewScanner(r)
 	lines.Buffer(nil, maxLine)
+	lines.Split(linesBeforeZeros)
 	number := 0
 	for lines.Scan() {
 		if number++; broken != nil {
@@ -71,6 +72,15 @@ func read(r io.Reader, visit func(*header, call)) (header, error) {
 		return h, errors.Join(errNotATrace, broken)
 	}
 	return h, nil
+}
+
+// linesBeforeZeros ends at a zero byte. After a host crashes, the part of a file
+// that never reached the disk reads as zeros.
+func linesBeforeZeros(data []byte, atEOF bool) (advance int, text []byte, err error) {
+	if end := bytes.IndexAny(data, "\n\x00"); end >= 0 && data[end] == 0 {
+		return len(data), data[:end], bufio.ErrFinalToken
+	}
+	return bufio.ScanLines(data, atEOF)
 }
 
 var errNotATrace = errors.New("not a trace that WEFT_TRACE wrote")

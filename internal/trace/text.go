@@ -27,6 +27,9 @@ func (j *Job) WriteText(w io.Writer) error {
 	default:
 		fmt.Fprintf(out, "No one rank holds up the others in these %d collectives.\n", j.Compared)
 	}
+	if j.Missing > 0 {
+		fmt.Fprintf(out, "The folder lacks the traces of at least %d of the ranks, and the slow one may be among them; copy every host's files into it.\n", j.Missing)
+	}
 	for _, r := range j.Ranks {
 		if r.Unfinished {
 			fmt.Fprintf(out, "The trace of rank %d on %q breaks off after %d calls: it died, did not close, or is still running.\n", r.Rank, r.Host, r.Calls)

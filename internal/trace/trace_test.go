@@ -84,6 +84,26 @@ func TestBlamesNobodyWithoutCause(t *testing.T) {
 	}
 }
 
+func TestSaysThatATraceIsMissing(t *testing.T) {
+	dir := writeJob(t, "AllReduce", func(int) int { return 1 })
+	must(0, os.Remove(filepath.Join(dir, "rank-1.json")))(t)
+	var text bytes.Buffer
+	must(0, must(Load(dir))(t).WriteText(&text))(t)
+	if !strings.Contains(text.String(), "lacks the traces of at least 1 ") {
+		t.Error(&text)
+	}
+}
+
+func TestCrashedHostLeavesAReadableTrace(t *testing.T) {
+	dir := writeJob(t, "AllReduce", func(int) int { return 1 })
+	path := filepath.Join(dir, "rank-2.json")
+	text := must(os.ReadFile(path))(t)
+	must(0, os.WriteFile(path, append(text[:len(text)/2], make([]byte, 4*maxLine)...), 0o600))(t)
+	if job := must(Load(dir))(t); job.Straggler == nil || !job.Ranks[2].Unfinished || job.Ranks[2].Calls < 5 {
+		t.Errorf("%+v", job)
+	}
+}
+
 func TestKilledRankLeavesAReadableTrace(t *testing.T) {
 	dir := t.TempDir()
 	w := must(Open(dir, 3, "a \"host\"\n"))(t)
