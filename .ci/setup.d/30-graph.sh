@@ -1,3 +1,3 @@
 # shellcheck shell=bash
-# Runs the planner as another architecture.
-apt_install qemu-user
+# Runs the planner as another architecture, and draws the DOT output.
+apt_install qemu-user graphviz

@@ -24,6 +24,7 @@ With --xml or --root it judges the RDMA ports and interfaces described there, an
 looks at nothing on this machine.`,
 		Example: "  weft devices\n  WEFT_IB_HCA=mlx5_1 weft devices --root snapshot --format json",
 		Args:    cobra.NoArgs,
+		PreRunE: refuseEmptySource,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			list, err := listDevices(cmd.Context(), xml, root)
 			if err != nil {

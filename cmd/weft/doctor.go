@@ -29,6 +29,7 @@ Rank 0 prints the report.
 The exit status is 1 if there is a problem that would stop a job.`,
 		Example: "  weft doctor\n  srun -N 16 --ntasks-per-node 1 weft doctor",
 		Args:    cobra.NoArgs,
+		PreRunE: refuseEmptySource,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			report, err := examine(cmd, root)
 			if report == nil {

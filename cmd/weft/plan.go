@@ -30,7 +30,8 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
   weft plan --xml dgx.xml --hosts 128 --bytes 25M
   weft plan --xml old.xml --xml new.xml --hosts 6    # two sorts of host, in turn
   weft plan --xml dgx.xml --hosts 2 --format nccl-graph > graph.xml`,
-		Args: cobra.NoArgs,
+		Args:    cobra.NoArgs,
+		PreRunE: refuseEmptySource,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if cmd.Flags().Changed("ranks-per-host") && job.RanksPerHost == 0 {
 				return errors.New("--ranks-per-host 0: want at least 1")

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"strings"
 )
 
 // textOrJSON is the value of a --format flag.
@@ -14,7 +15,7 @@ func (f *textOrJSON) String() string { return string(*f) }
 func (*textOrJSON) Type() string { return "format" }
 
 func (f *textOrJSON) Set(value string) error {
-	if value != "text" && value != "json" {
+	if value = strings.ToLower(value); value != "text" && value != "json" {
 		return errors.New("choose text or json")
 	}
 	*f = textOrJSON(value)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -25,7 +26,8 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 		Example: `  weft topo
   weft topo --xml vendor.xml --format svg > machine.svg
   weft topo --format xml > topo.xml    # to correct, for WEFT_TOPO_FILE or NCCL_TOPO_FILE`,
-		Args: cobra.NoArgs,
+		Args:    cobra.NoArgs,
+		PreRunE: refuseEmptySource,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			g, _, err := loadMachine(xml, root)
 			if err != nil {
@@ -70,4 +72,23 @@ func loadMachine(xml, root string) (*graph.Graph, weft.Config, error) {
 		g.Log(cfg.Log)
 	}
 	return g, cfg, err
+}
+
+// refuseEmptySource stops an unset shell variable, as in --xml "$FILE", from
+// passing this machine off as the one asked for.
+func refuseEmptySource(cmd *cobra.Command, _ []string) error {
+	for _, name := range []string{"xml", "root"} {
+		flag := cmd.Flags().Lookup(name)
+		if flag == nil || !flag.Changed {
+			continue
+		}
+		values := []string{flag.Value.String()}
+		if list, ok := flag.Value.(interface{ GetSlice() []string }); ok {
+			values = list.GetSlice()
+		}
+		if slices.Contains(values, "") {
+			return fmt.Errorf("--%s is empty; give a path, or leave it out to read this machine", name)
+		}
+	}
+	return nil
 }

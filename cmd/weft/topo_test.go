@@ -1,7 +1,10 @@
 package main
 
 import (
+	"os"
+	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -27,6 +30,11 @@ func TestTopoAndPlan(t *testing.T) {
 		{"", "plan --hosts 2 --format nccl-graph" + machine, 0, `<graphs version="1">`},
 		{"WEFT_ALGO=Ring", "plan --hosts 4 --bytes 25M", 0, "WEFT_ALGO asks for it"},
 		{"", "plan --ranks-per-host 0", 1, "want at least 1"},
+		{"", "topo --xml=", 1, "--xml is empty"},
+		{"", "plan --xml=" + machine, 1, "--xml is empty"},
+		{"", "devices --root=", 1, "--root is empty"},
+		{"", "doctor --root=", 1, "--root is empty"},
+		{"", "devices --format JSON" + machine, 0, `"transport": "ib"`},
 		{"", "plan --format dot", 1, "want text, json, svg or nccl-graph"},
 	} {
 		out, stderr, status := runWeft(t, strings.Fields(c.env), strings.Fields(c.args)...)
@@ -43,5 +51,21 @@ func TestTopoLogsWhatItAssumes(t *testing.T) {
 	_, stderr, _ := runWeft(t, []string{"WEFT_LOG=info"}, "topo", "--format", "json", "--root", t.TempDir())
 	if strings.Count(stderr, "\n") != 1 || !strings.Contains(stderr, "assuming a flat machine") {
 		t.Errorf("want one notice, got %q", stderr)
+	}
+}
+
+func TestAPipeInASnapshotHangsNothing(t *testing.T) {
+	root := t.TempDir()
+	port := filepath.Join(root, "sys/class/infiniband/mlx5_0/ports/1")
+	if err := os.MkdirAll(port, 0o700); err != nil {
+		t.Fatal(err)
+	}
+	if err := syscall.Mkfifo(filepath.Join(port, "state"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for _, command := range []string{"devices", "doctor"} {
+		if out, stderr, _ := runWeft(t, nil, command, "--root", root); !strings.Contains(out, "state unknown") {
+			t.Errorf("%s printed %s%s", command, out, stderr)
+		}
 	}
 }

@@ -59,7 +59,17 @@ func Snapshot(root string) (fs.FS, error) {
 	case !has("sys") && (has("class") || has("devices")):
 		return nil, fmt.Errorf("--root %s looks like sys/ itself; give the folder above it", root)
 	}
-	return os.DirFS(root), nil
+	return plainFiles{os.DirFS(root).(fs.ReadLinkFS)}, nil
+}
+
+// plainFiles opens no pipe or device, on which a reader could wait for ever.
+type plainFiles struct{ fs.ReadLinkFS }
+
+func (p plainFiles) Open(name string) (fs.File, error) {
+	if info, err := fs.Stat(p.ReadLinkFS, name); err == nil && !info.IsDir() && !info.Mode().IsRegular() {
+		return nil, &fs.PathError{Op: "open", Path: name, Err: fs.ErrInvalid}
+	}
+	return p.ReadLinkFS.Open(name)
 }
 
 // Label names a node for people, such as "GPU 3" or "mlx5_0".

@@ -145,7 +145,7 @@ func (v *view) noteLines() []string {
 	}
 	for _, text := range texts {
 		const most = 4
-		names := subjects[text]
+		names := slices.Compact(subjects[text])
 		if len(names) > most {
 			names = append(names[:most-1], fmt.Sprintf("and %d more", len(names)-most+1))
 		}

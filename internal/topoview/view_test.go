@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"encoding/json"
 	"encoding/xml"
+	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -12,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/testenv"
 	"github.com/weftccl/weft/internal/topoview"
 )
 
@@ -128,6 +131,28 @@ func TestNamesStayText(t *testing.T) {
 	}
 }
 
+func TestGraphvizDrawsTheDOT(t *testing.T) {
+	dot := testenv.Program(t, "dot")
+	machine, err := graph.ReadFile(sample)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for want, g := range map[string]*graph.Graph{
+		"GPU 7": machine, `"];x[<b>&amp;\N\`: read(t, `<nic><net name="&quot;];x[&lt;b>&amp;amp;\N\"/></nic>`),
+	} {
+		var warnings bytes.Buffer
+		cmd := exec.CommandContext(t.Context(), dot, "-Tsvg")
+		cmd.Stdin, cmd.Stderr = bytes.NewReader(topoview.DOT(g)), &warnings
+		out, err := cmd.Output()
+		var picture struct {
+			Words []string `xml:"g>g>text"`
+		}
+		if err := errors.Join(err, xml.Unmarshal(out, &picture)); err != nil || !slices.Contains(picture.Words, want) {
+			t.Errorf("want %q in %q: %v %s", want, picture.Words, err, &warnings)
+		}
+	}
+}
+
 func TestLoad(t *testing.T) {
 	env := func(name, value string) func(string) string {
 		return func(key string) string { return map[string]string{name: value}[key] }
@@ -154,5 +179,13 @@ func TestLoad(t *testing.T) {
 		if _, err := topoview.Load(args[0], args[1], env("NCCL_TOPO_FILE", "/no/file")); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", args, err, want)
 		}
+	}
+}
+
+func TestANoteNamesItsNodeOnce(t *testing.T) {
+	const link = `<nvlink count="many" tclass="0x068000"/>`
+	text := topoview.Text(read(t, `<pci busid="a"><gpu>`+link+`<nvlink target="b"/></gpu></pci><pci busid="b"><gpu/></pci>`))
+	if !bytes.Contains(text, []byte("GPU 0: its architecture")) || bytes.Contains(text, []byte("GPU 0, GPU 0")) {
+		t.Errorf("got\n%s", text)
 	}
 }
