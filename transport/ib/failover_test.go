@@ -76,6 +76,18 @@ func TestConnectionMadeDuringAnOutageMovesToRDMA(t *testing.T) {
 	talk.untilCarried(t, "a0")
 }
 
+func TestRailThatIsSilentAtFirstJoinsLater(t *testing.T) {
+	f := newFabric(t, "NEW", 0)
+	x, y := f.rails(Options{}, 2)
+	f.set("b0", linkCut)
+	a, b := setup{a: has(x), b: has(y)}.connect(t)
+	talk := &talker{a: a, b: b}
+	must(t, talk.exchange(8, 1<<20))
+	mentions(t, a.log, "not every near RDMA port", `using="a1 to b1"`)
+	f.set("b0", linkUp)
+	talk.untilCarried(t, "a0")
+}
+
 // The sender never calls again, so the repair must happen without it.
 func TestFinishedSendSurvivesItsRail(t *testing.T) {
 	for _, closes := range []bool{false, true} {
