@@ -130,7 +130,7 @@ func (l *link) adopt(conn net.Conn, epoch uint64) bool {
 	}
 	if moved {
 		l.node.cfg.Log.Warn("a control connection stopped answering and moved to another rail",
-			"peer", l.rank, "host", l.node.table.Host(l.rank), "from", from, "to", addr)
+			"peer", l.rank, "host", l.node.table.Host(l.rank), "was", from, "using", addr)
 	}
 	return true
 }

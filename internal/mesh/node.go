@@ -137,7 +137,7 @@ func (n *Node) dropped(from net.Addr, cause error) {
 	if errors.Is(cause, syscall.EMFILE) {
 		n.limitWarning.Do(func() { n.cfg.Log.Warn("cannot accept control connections", "err", ExplainLimit(cause)) })
 	}
-	n.cfg.Log.Debug("dropped a connection", "from", from, "err", cause)
+	n.cfg.Log.Debug("dropped a connection", "remote", from, "err", cause)
 }
 
 func (n *Node) admit(conn net.Conn) {

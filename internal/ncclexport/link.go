@@ -109,7 +109,7 @@ func (n *network) admit(side net.Conn, claim []byte) {
 	if isSettingError(err) && d.refuse != nil {
 		d.refuse(err)
 	} else if err != nil {
-		n.Log.Info("a connection failed while it was set up", "from", side.RemoteAddr(), "cause", err)
+		n.Log.Info("a connection failed while it was set up", "remote", side.RemoteAddr(), "cause", err)
 	}
 }
 

@@ -83,7 +83,7 @@ func (r *root) dropped(from net.Addr, cause error) {
 	case errors.Is(cause, syscall.EMFILE):
 		r.hint(mesh.ExplainLimit(cause).Error())
 	}
-	r.m.cfg.Log.Debug("dropped a connection to the rendezvous", "from", from, "err", cause)
+	r.m.cfg.Log.Debug("dropped a connection to the rendezvous", "remote", from, "err", cause)
 }
 
 // admit takes one check-in.

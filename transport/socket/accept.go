@@ -38,7 +38,7 @@ func (e *endpoint) dropped(from net.Addr, cause error) {
 		e.warnOnce.Do(func() { e.log.Warn("socket: cannot accept a connection", "cause", withRemedy(cause)) })
 		return
 	}
-	e.log.Debug("socket: dropped a connection", "from", from, "cause", cause)
+	e.log.Debug("socket: dropped a connection", "remote", from, "cause", cause)
 }
 
 // admit takes a proved stream. One that closes without a word was a probe.
