@@ -141,6 +141,7 @@ func (c *conn) finishSegment(s *session, r *transport.Request) error {
 	}
 	rx.current = arrival{}
 	s.balance.end()
+	s.pacing.endRun()
 	s.notes.ackDue = s.notes.ackDue || flags&flagAck != 0
 	return nil
 }

@@ -9,12 +9,12 @@ import (
 const (
 	// copyLimit is the longest message that is copied for replay. A longer one
 	// stays in the caller's buffer until it is acknowledged.
-	copyLimit = 128 << 10
+	copyLimit = 64 << 10
 
 	minSlot      = 128
 	minReplay    = 1 << 10
 	freeReplay   = 4 * transport.EagerLimit // every connection may have this much
-	maxReplay    = 4 * copyLimit
+	maxReplay    = 8 * copyLimit
 	replayBudget = 8 << 20 // beyond freeReplay, for all of an endpoint's connections
 )
 

@@ -207,6 +207,11 @@ func (s *session) hasRoom() bool {
 // the streams of each.
 func (s *session) deal(seq uint64, g *segment) {
 	size := len(g.data)
+	if size <= transport.EagerLimit {
+		s.pacing.sentShort()
+	} else {
+		s.pacing.endRun()
+	}
 	if size < stripeMin || len(s.lanes) == 1 {
 		s.enqueue(s.lanes[0], g, piece{seq, 0, size})
 		return

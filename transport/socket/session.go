@@ -19,6 +19,7 @@ type session struct {
 
 	queued  int // pieces on all the lanes
 	turn    int
+	pacing  pacing
 	balance balancer
 	watched bool // Arm has given out its descriptors
 }
@@ -63,6 +64,9 @@ func (c *conn) newSession(streams []stream) (*session, error) {
 				s.close()
 			}
 			return nil, withRemedy(err)
+		}
+		if i == 1 && s.local {
+			s.pacing = pacing{fd: fd, system: congestion(fd)}
 		}
 		tune(fd, s.local, len(c.paths) > 1)
 		if i == 0 {

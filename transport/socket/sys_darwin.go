@@ -33,7 +33,9 @@ func prepareDial(fd int) { setOption(fd, unix.IPPROTO_TCP, unix.TCP_RXT_CONNDROP
 
 func pin(int, string) error { return errors.ErrUnsupported }
 
-func tuneLocal(int) {}
+func congestion(int) string { return "" }
+
+func setCongestion(int, string) {}
 
 func disconnect(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) }
 

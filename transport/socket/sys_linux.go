@@ -42,9 +42,16 @@ func prepareDial(fd int) { setOption(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_N
 
 func pin(fd int, device string) error { return unix.BindToDevice(fd, device) }
 
-// tuneLocal suits a stream that never leaves the host, where pacing only costs.
-func tuneLocal(fd int) {
-	_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+func congestion(fd int) string {
+	name, _ := unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION)
+	return name
+}
+
+func setCongestion(fd int, name string) {
+	var text [16]byte
+	n := copy(text[:], name)
+	_, _, _ = syscall.RawSyscall6(unix.SYS_SETSOCKOPT, uintptr(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION,
+		uintptr(unsafe.Pointer(&text)), uintptr(n), 0)
 }
 
 // disconnect discards what is queued and sends a reset, by connecting to no address.
