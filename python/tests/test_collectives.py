@@ -306,3 +306,19 @@ def test_cuda_streams_and_device_id(ranks, tmp_path):
         dist.barrier()
 
     ranks(2, body, backend=None)
+
+
+def test_a_call_sees_the_result_of_an_earlier_async_one(ranks, device):
+    def body(rank):
+        whole = torch.ones(4, 4, device=device)
+        strided = whole.t()
+        for tensors in [strided] * 3, [strided, whole, strided], [whole, strided, whole]:
+            whole.fill_(1)
+            *early, last = tensors
+            works = [dist.all_reduce(tensor, async_op=True) for tensor in early]
+            dist.all_reduce(last)
+            for work in works:
+                work.wait()
+            assert whole.unique().tolist() == [8]
+
+    ranks(2, body)

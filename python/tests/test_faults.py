@@ -36,6 +36,14 @@ def test_mismatch_shows_both_calls(ranks):
     ranks(2, body)
 
 
+def test_mismatched_bitwise_ops_are_an_error(ranks):
+    def body(rank):
+        with pytest.raises(MismatchError, match="rank 0 reduces with BAND, but rank 1 with BOR"):
+            dist.all_reduce(torch.tensor([5 + rank]), [dist.ReduceOp.BAND, dist.ReduceOp.BOR][rank])
+
+    ranks(2, body)
+
+
 def test_tags_out_of_order_are_an_error(ranks):
     def body(rank):
         if rank == 0:

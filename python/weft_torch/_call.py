@@ -28,6 +28,22 @@ def is_direct(tensor: Tensor) -> bool:
     )
 
 
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Returns whether the stretches of memory that two tensors span meet."""
+    if a.device != b.device or not all(_has_memory(t) for t in (a, b)):
+        return False
+    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout is torch.strided and tensor.numel() > 0
+
+
+def _end(tensor: Tensor) -> int:
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
 def _copy_back(tensor: Tensor, host: Tensor) -> None:
     host = host.view(tensor.shape)
     if not tensor.is_cuda:
@@ -95,6 +111,7 @@ class Call:
         return self._hold(tensor) if is_direct(tensor) else self.copy(tensor)
 
     def copy(self, tensor: Tensor) -> Tensor:
+        self._follow(tensor, direct=False)
         return self.scratch(tensor, *tensor.shape).copy_(tensor.detach())
 
     def write(self, tensor: Tensor, keep: bool = False) -> Tensor:
@@ -106,12 +123,14 @@ class Call:
         return host
 
     def deliver(self, tensor: Tensor, host: Tensor) -> None:
+        self._follow(tensor, direct=True)  # two copies back could otherwise swap places
         self.then(lambda: _copy_back(tensor, host))
 
     def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
         """Returns memory that holds equal tensors, one after another."""
         host = self.scratch(tensors[0], len(tensors), tensors[0].numel())
         for row, tensor in zip(host, tensors, strict=True):
+            self._follow(tensor, direct=False)
             row.view(tensor.shape).copy_(tensor.detach())
         return host
 
@@ -122,7 +141,18 @@ class Call:
             self.deliver(tensor, row)
         return host
 
+    def _follow(self, tensor: Tensor, direct: bool) -> None:
+        """Waits for earlier collectives that write to the tensor.
+
+        The library keeps its calls in order, but not the copies made before and after them.
+        """
+        for work in self._tracker.running():
+            copied = bool(work.steps) or not direct
+            if copied and work.in_order and any(_overlap(tensor, t) for t in work.outputs):
+                work.wait()
+
     def _hold(self, tensor: Tensor) -> Tensor:
+        self._follow(tensor, direct=True)
         # An alias keeps the memory alive even if the caller rebinds tensor.data.
         alias = tensor.detach()
         self.work.memory.append(alias)

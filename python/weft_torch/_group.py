@@ -123,7 +123,7 @@ class WeftGroup(dist.ProcessGroup):
         if not getattr(opts, "asyncOp", True) and comm.may_block and is_direct(tensor):
             # The common case, without the bookkeeping that would double a short call's time.
             elem, op = NATIVE.get(tensor.dtype), OPS_BY_HASH.get(hash(opts.reduceOp))
-            if elem is not None and op is not None:
+            if elem is not None and op is not None and not comm.tracker.has_steps():
                 data = tensor.data_ptr()
                 comm.block(comm.lib.weft_all_reduce, data, data, tensor.numel(), elem, op)
                 comm.tracker.sweep()

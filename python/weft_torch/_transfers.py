@@ -71,11 +71,29 @@ class Transfers(Call):
         if tensor.is_floating_point() or tensor.is_complex():
             raise ValueError(f"weft: {kind_of(op).name} needs integers, not {tensor.dtype}")
         rows, apply = self.scratch(tensor, self.size, tensor.numel()), BITWISE[kind_of(op)]
+        self._check_same_op(kind_of(op))
         self.all_gather(rows, tensor)
         if output is not None:
             first, *others = rows[:, start : start + output.numel()]
             self.then(lambda: [apply(first, row) for row in others])
             self.deliver(output, first)
+
+    def _check_same_op(self, kind: ReduceOp.RedOpType) -> None:
+        """The library sees only a gather of a bitwise reduction, so the op travels ahead of it."""
+        kinds = list(BITWISE)
+        seen = torch.full((self.size,), kinds.index(kind), dtype=torch.int8, device="cpu")
+        self.all_gather(seen, seen[self.rank])
+
+        def check() -> None:
+            first, *others = (kinds[index].name for index in seen.tolist())
+            for rank, other in enumerate(others, 1):
+                if other != first:
+                    raise MismatchError(
+                        f"mismatched calls: rank 0 reduces with {first}, "
+                        f"but rank {rank} with {other}"
+                    )
+
+        self.then(check)
 
     def all_gather(self, output: Tensor, tensor: Tensor) -> None:
         check_like("the output", output, tensor, tensor.numel() * self.size)

@@ -152,6 +152,10 @@ class Tracker:
     def running(self) -> list[Running]:
         return list(self._running.values())
 
+    def has_steps(self) -> bool:
+        """Returns whether some call has yet to put its results in place."""
+        return bool(self._running) and any(work.steps for work in self.running())
+
     def sweep(self) -> None:
         """Finishes the calls that nobody has waited for, but that are over."""
         if self._running:
