@@ -81,7 +81,7 @@ func TestOnlyTheMajorityOutlivesAPartition(t *testing.T) {
 	t.Parallel()
 	n := testnet.New(t, 3)
 	rail := n.Rail("eth0")
-	j := Start(t, Options{Size: 3, Hosts: n.Hosts, Role: Role{Elastic: true, Pause: time.Millisecond}, Env: []string{"WEFT_PEER_TIMEOUT=3s"}})
+	j := Start(t, Options{Size: 3, Hosts: n.Hosts, Wrap: HiddenPID, Role: Role{Elastic: true, Pause: time.Millisecond}, Env: []string{"WEFT_PEER_TIMEOUT=3s"}})
 	j.Advance(j.Ranks, 20)
 	rail.Cut(n.Hosts[0])
 	wantFailure(t, j, j.But(0), 0, "host0", "unreachable")
