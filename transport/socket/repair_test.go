@@ -68,7 +68,7 @@ func (c *conn) sever(stream int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.session != nil {
-		fds := c.session.fds()
+		fds := c.session.fds
 		reset(fds[stream%len(fds)])
 	}
 }

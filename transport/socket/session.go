@@ -10,6 +10,7 @@ type session struct {
 	notes noteStream
 	lanes []*lane
 	rails []*rail
+	fds   []int // of the notes and the lanes
 
 	local bool // both ends are in one network stack
 
@@ -60,11 +61,10 @@ func (c *conn) newSession(streams []stream) (*session, error) {
 	for i, st := range streams {
 		fd, err := detach(st.Conn)
 		if err != nil {
-			if i > 0 {
-				s.close()
-			}
+			s.close()
 			return nil, withRemedy(err)
 		}
+		s.fds = append(s.fds, fd)
 		if i == 1 && s.local {
 			s.pacing = pacing{fd: fd, system: congestion(fd)}
 		}
@@ -114,17 +114,9 @@ func (c *conn) label(rails []*rail) {
 	}
 }
 
-func (s *session) fds() []int {
-	fds := append(make([]int, 0, 1+len(s.lanes)), s.notes.fd)
-	for _, l := range s.lanes {
-		fds = append(fds, l.fd)
-	}
-	return fds
-}
-
 // abort resets the streams, which tells the peer and wakes whoever sleeps on them here.
 func (s *session) abort() {
-	for _, fd := range s.fds() {
+	for _, fd := range s.fds {
 		reset(fd)
 	}
 	s.dropPieces()
@@ -139,7 +131,7 @@ func (s *session) dropPieces() {
 
 func (s *session) close() {
 	s.dropPieces()
-	for _, fd := range s.fds() {
+	for _, fd := range s.fds {
 		closeFD(fd)
 	}
 }

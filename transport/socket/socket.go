@@ -13,7 +13,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -107,15 +106,18 @@ func (e *endpoint) Close() error {
 	}
 	e.guards = nil
 	e.watcher.Wait()
-	for _, c := range e.openConns() {
+	for _, c := range e.openConns(nil) {
 		c.release()
 	}
 	e.pipes.close()
 	return err
 }
 
-func (e *endpoint) openConns() []*conn {
+func (e *endpoint) openConns(conns []*conn) []*conn {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return slices.Collect(maps.Values(e.conns))
+	for _, c := range e.conns {
+		conns = append(conns, c)
+	}
+	return conns
 }

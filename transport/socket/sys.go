@@ -93,7 +93,8 @@ func readable(fd int) bool {
 
 // hungUp reports whether any of the streams has ended, even behind unread data.
 func hungUp(fds []int) bool {
-	polled := make([]unix.PollFd, len(fds))
+	var room [1 + maxLanes]unix.PollFd
+	polled := room[:len(fds)]
 	for i, fd := range fds {
 		polled[i] = unix.PollFd{Fd: int32(fd), Events: pollHangUp}
 	}

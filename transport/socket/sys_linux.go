@@ -71,6 +71,9 @@ func unconfirmed(fd int) bool {
 // TCP_USER_TIMEOUT, it lets a slow reader keep its window shut.
 func silent(fd int) bool {
 	const tries, milliseconds = 3, 1500
-	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	return err == nil && max(info.Retransmits, info.Probes) >= tries && info.Last_ack_recv >= milliseconds
+	var info unix.TCPInfo
+	size := uint32(unix.SizeofTCPInfo)
+	_, _, errno := syscall.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.IPPROTO_TCP, unix.TCP_INFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	return errno == 0 && max(info.Retransmits, info.Probes) >= tries && info.Last_ack_recv >= milliseconds
 }

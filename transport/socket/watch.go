@@ -25,12 +25,22 @@ var (
 )
 
 // watch looks after the connections whose drivers are away or asleep. It runs
-// on a timer, so that no packet wakes it.
+// on a timer, so that no packet wakes it, and allocates nothing while all is well.
 func (e *endpoint) watch() {
-	for sleep(e.life, tick, nil) {
-		for _, c := range e.openConns() {
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	var conns []*conn
+	for {
+		select {
+		case <-e.life.Done():
+			return
+		case <-ticker.C:
+		}
+		conns = e.openConns(conns[:0])
+		for _, c := range conns {
 			c.visit()
 		}
+		clear(conns)
 	}
 }
 
@@ -56,10 +66,10 @@ func (c *conn) examine() {
 		return
 	}
 	var err error
-	switch fds := s.fds(); {
-	case hungUp(fds):
+	switch {
+	case hungUp(s.fds):
 		err = errHungUp
-	case c.idleTicks > 1 && slices.ContainsFunc(fds, silent):
+	case c.idleTicks > 1 && slices.ContainsFunc(s.fds, silent):
 		err = errSilent
 	case !c.driven():
 		// Otherwise the notes are left to wake the driver.

@@ -49,6 +49,7 @@ func FuzzSession(f *testing.F) {
 			s.addLane(fed(t, data), route{i, i}, &meter{})
 			s.rails[i].share = 0.5
 		}
+		s.fds = []int{s.notes.fd, s.lanes[0].fd, s.lanes[1].fd}
 		s.balance = newBalancer(s.rails)
 		c.session = s
 
