@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"runtime"
 	"strings"
@@ -133,7 +134,7 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 		split := func(s []float32) [][]float32 { return filled(n, func(i int) []float32 { return s[i*count:][:count] }) }
 		dst, src := split(all), split(more)
 		var err error
-		allocations := testing.AllocsPerRun(50, func() {
+		round := func() {
 			var pair error
 			switch me {
 			case 0:
@@ -146,7 +147,13 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 				weft.ReduceScatter(ctx, c, one, all, weft.Max), weft.AllGather(ctx, c, all, one),
 				weft.AllToAll(ctx, c, all, more), weft.AllToAllV(ctx, c, dst, src), weft.Broadcast(ctx, c, one, 2),
 				weft.Gather(ctx, c, all, one, 0), weft.Scatter(ctx, c, one, all, 0))
-		})
+		}
+		// The count is the whole process's, and heartbeats allocate now and then. An
+		// allocation in a call would show in every batch.
+		allocations := math.Inf(1)
+		for range 20 {
+			allocations = min(allocations, testing.AllocsPerRun(2, round))
+		}
 		if err != nil || allocations > 0 {
 			return errors.Join(err, fmt.Errorf("%v allocations for one of each call on %d elements", allocations, count))
 		}

@@ -2,11 +2,13 @@ package bench_test
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os/exec"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/weftccl/weft/internal/testnet"
 )
@@ -30,10 +32,7 @@ func BenchmarkShapedNetwork(b *testing.B) {
 				net.Rail(fmt.Sprint("eth", i)).Shape(mbit)
 				bytesPerSecond += float64(mbit) * 1e6 / 8
 			}
-			program := filepath.Join(b.TempDir(), "weft")
-			if out, err := exec.Command("go", "build", "-o", program, "../cmd/weft").CombinedOutput(); err != nil {
-				b.Fatalf("%v: %s", err, out)
-			}
+			program := buildWeft(b)
 			var seconds float64
 			for b.Loop() {
 				seconds += allReduceOn(b, net, program, job.ranks, job.size)
@@ -45,6 +44,33 @@ func BenchmarkShapedNetwork(b *testing.B) {
 			b.ReportMetric(100*least/seconds/bytesPerSecond, "%-of-links")
 		})
 	}
+}
+
+// BenchmarkDelayedNetwork shows how many trips over a slow link a small allreduce
+// takes on 8 hosts: recursive doubling needs 3, a tree 6 and a ring 14.
+func BenchmarkDelayedNetwork(b *testing.B) {
+	const hosts, ranks, delay = 8, 16, 10 * time.Millisecond
+	net, program := testnet.New(b, hosts), buildWeft(b)
+	net.DelayedRail("eth0", delay)
+	for _, algo := range []string{"", "host-tree", "host-ring"} {
+		b.Run("algo="+cmp.Or(algo, "planned"), func(b *testing.B) {
+			b.Setenv("WEFT_ALGO", algo)
+			var seconds float64
+			for b.Loop() {
+				seconds += allReduceOn(b, net, program, ranks, 1024)
+			}
+			b.ReportMetric(seconds/float64(b.N)*1e9, "ns/op")
+			b.ReportMetric(seconds/float64(b.N)/delay.Seconds(), "delays")
+		})
+	}
+}
+
+func buildWeft(b *testing.B) string {
+	program := filepath.Join(b.TempDir(), "weft")
+	if out, err := exec.Command("go", "build", "-o", program, "../cmd/weft").CombinedOutput(); err != nil {
+		b.Fatalf("%v: %s", err, out)
+	}
+	return program
 }
 
 // allReduceOn runs weft bench with the ranks dealt to the hosts in turn, which is
