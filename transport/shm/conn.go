@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/weftccl/weft/internal/cacheline"
 	"github.com/weftccl/weft/internal/shmem"
 	"github.com/weftccl/weft/transport"
 )
@@ -164,7 +165,7 @@ func (c *conn) writeCell() bool {
 // lines while nobody waits for them.
 func (c *conn) warmNextSlot(length int) {
 	if c.slots.count > 0 || c.takeReceipt() && c.slots.count > 0 {
-		prefetchForWrite(c.slot(c.slots.warmest())[:length])
+		cacheline.Claim(unsafe.Pointer(unsafe.SliceData(c.slot(c.slots.warmest()))), length)
 	}
 }
 
