@@ -27,9 +27,9 @@ type Options struct {
 	// Root is searched first: the folder itself, then its lib and lib64.
 	Root string
 
-	// RootDir is searched second, in the same way, with a warning: it holds the
+	// rootDir is searched second, in the same way, with a warning: it holds the
 	// deprecated NCCL_ROOT_DIR.
-	RootDir string
+	rootDir string
 }
 
 // OptionsFromEnv reads WEFT_NET_PLUGIN (or NCCL_NET_PLUGIN), NCCL_ROOT and
@@ -39,7 +39,7 @@ func OptionsFromEnv(getenv func(string) string) (Options, error) {
 	if getenv(variable) == "" {
 		variable = "NCCL_NET_PLUGIN"
 	}
-	o := Options{Plugin: getenv(variable), Root: getenv("NCCL_ROOT"), RootDir: getenv("NCCL_ROOT_DIR")}
+	o := Options{Plugin: getenv(variable), Root: getenv("NCCL_ROOT"), rootDir: getenv("NCCL_ROOT_DIR")}
 	if o.Plugin != "" && len(o.entries()) == 0 {
 		return Options{}, &transport.SettingError{Name: variable, Value: o.Plugin, Err: errNoName}
 	}

@@ -44,8 +44,8 @@ type place struct {
 // error lists every name and place tried. It is a *transport.SettingError if a
 // plugin that was asked for is missing.
 func (o Options) Find(log *slog.Logger) (file string, err error) {
-	if o.RootDir != "" {
-		log.Warn("NCCL_ROOT_DIR is deprecated in favour of NCCL_ROOT", "NCCL_ROOT_DIR", o.RootDir)
+	if o.rootDir != "" {
+		log.Warn("NCCL_ROOT_DIR is deprecated in favour of NCCL_ROOT", "NCCL_ROOT_DIR", o.rootDir)
 	}
 	file, err = o.search()
 	if err != nil && !errors.Is(err, errOwnLibrary) && !errors.Is(err, errTurnedOff) {
@@ -92,7 +92,7 @@ func (o Options) findEntry(entry string) (file, miss string) {
 	}
 	var tried []string
 	for _, p := range slices.Concat(
-		rootPlaces(o.Root, "NCCL_ROOT"), rootPlaces(o.RootDir, "NCCL_ROOT_DIR"),
+		rootPlaces(o.Root, "NCCL_ROOT"), rootPlaces(o.rootDir, "NCCL_ROOT_DIR"),
 		[]place{loaderPlace()}, rootPlaces(defaultRoot, "default"),
 	) {
 		tried = append(tried, p.label)

@@ -39,7 +39,7 @@ func emptyMachine(t *testing.T, plugin string) (string, Options) {
 	t.Cleanup(func() { defaultRoot, loaderCache = root, cache })
 	defaultRoot, loaderCache = dir+"/cuda", dir+"/ld.so.cache"
 	t.Setenv("LD_LIBRARY_PATH", dir+"/ld1:"+dir+"/ld2")
-	return dir, Options{Plugin: plugin, Root: dir + "/root", RootDir: dir + "/old"}
+	return dir, Options{Plugin: plugin, Root: dir + "/root", rootDir: dir + "/old"}
 }
 
 func TestSearchOrder(t *testing.T) {
@@ -120,7 +120,7 @@ func TestOptionsFromEnv(t *testing.T) {
 	getenv := func(name string) string { return env[name] }
 	for ours, want := range map[string]string{"": "theirs", "ours": "ours"} {
 		env["WEFT_NET_PLUGIN"] = ours
-		if got, err := OptionsFromEnv(getenv); err != nil || got != (Options{Plugin: want, Root: "/a", RootDir: "/b"}) {
+		if got, err := OptionsFromEnv(getenv); err != nil || got != (Options{Plugin: want, Root: "/a", rootDir: "/b"}) {
 			t.Errorf("got %+v, %v; want the plugin %q", got, err, want)
 		}
 	}
