@@ -4,9 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"math"
-	"unsafe"
 
 	"github.com/weftccl/weft/internal/engine"
 )
@@ -74,37 +71,4 @@ func (c *Comm) Close() error {
 		return nil
 	}
 	return c.engine.Close()
-}
-
-// Register lets RDMA adapters use buf, and any part of it, without a copy,
-// until the result is closed. No call may be using buf then. Where no transport
-// needs registration, it does nothing.
-func Register[T Elem](c *Comm, buf []T) (io.Closer, error) {
-	if err := c.usable(context.Background()); err != nil {
-		return nil, fmt.Errorf("weft: Register: %w", err)
-	}
-	b := bufferOf(buf)
-	return c.engine.Register(unsafe.Slice((*byte)(b.data), b.len*int(elemOf[T]().size)))
-}
-
-// Alloc returns n zeroed elements that RDMA adapters and the other ranks of this
-// host reach without a copy. It is no collective. On one host, an AllReduce of
-// 1 MiB or more on c works straight on the ranks' buffers when all of them, inputs
-// and outputs, lie in such memory. If it fails, they become ordinary memory.
-//
-// The memory lasts until free is closed, even past c.Close. No call may be using
-// it then. A slice kept longer is ordinary memory that has lost its contents.
-func Alloc[T Elem](c *Comm, n int) (buf []T, free io.Closer, err error) {
-	if err := c.usable(context.Background()); err != nil {
-		return nil, nil, fmt.Errorf("weft: Alloc: %w", err)
-	}
-	size := int(elemOf[T]().size)
-	if n < 0 || n > math.MaxInt/size {
-		return nil, nil, fmt.Errorf("weft: Alloc: %d is no possible number of elements", n)
-	}
-	bytes, free, err := c.engine.Alloc(n * size)
-	if err != nil {
-		return nil, nil, err
-	}
-	return unsafe.Slice((*T)(bufferOf(bytes).data), n), free, nil
 }

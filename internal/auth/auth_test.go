@@ -115,8 +115,12 @@ func TestHandshakeHonoursItsContext(t *testing.T) {
 	if err := Prove(ctx, a, Key{}, nil); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("Prove: %v", err)
 	}
-	if _, err := Verify(ctx, b, nil); !errors.Is(err, context.DeadlineExceeded) {
-		t.Errorf("Verify: %v", err)
+	listen := func() error {
+		_, err := verify(b, nil)
+		return err
+	}
+	if err := during(ctx, b, listen); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("verify: %v", err)
 	}
 }
 

@@ -61,16 +61,6 @@ func Prove(ctx context.Context, conn net.Conn, key Key, claim []byte) error {
 	return during(ctx, conn, func() error { return prove(conn, key, claim) })
 }
 
-// Verify runs the listener's side and returns the proved claim. After an error
-// the caller closes conn.
-func Verify(ctx context.Context, conn net.Conn, lookup Lookup) (claim []byte, err error) {
-	err = during(ctx, conn, func() error {
-		claim, err = verify(conn, lookup)
-		return err
-	})
-	return claim, err
-}
-
 // during interrupts f's reads and writes when ctx ends.
 func during(ctx context.Context, conn net.Conn, f func() error) error {
 	forkfd.Mark(conn)

@@ -1,5 +1,6 @@
-// Package memconn is a transport between goroutines of one process, for tests
-// and simulations. It uses no descriptor, so thousands of ranks fit.
+// Package memconn is a transport between goroutines of one process, for a rank's
+// messages to itself, tests and simulations. It uses no descriptor, so thousands
+// of ranks fit.
 package memconn
 
 import (

@@ -24,10 +24,10 @@ func (s *solver) equalChannels(l limit, best []Channel, steps int) []Channel {
 	for _, sweeps := range []int{6, 60, 600} {
 		share := s.steps / 2
 		for _, t := range targets {
-			if t.total() <= Total(best) || best != nil && s.steps <= share {
+			if t.total() <= totalRate(best) || best != nil && s.steps <= share {
 				break
 			}
-			if found := s.negotiate(t, sweeps); Total(found) > Total(best) || best == nil {
+			if found := s.negotiate(t, sweeps); totalRate(found) > totalRate(best) || best == nil {
 				best = found
 			}
 		}

@@ -52,8 +52,8 @@ type Channel struct {
 	Rate    int64
 }
 
-// Total adds the rates.
-func Total(channels []Channel) (total int64) {
+// totalRate adds the rates.
+func totalRate(channels []Channel) (total int64) {
 	for _, c := range channels {
 		total += c.Rate
 	}
@@ -95,10 +95,10 @@ func Solve(p Problem) []Channel {
 		if !mayDiffer {
 			unequal = nil
 		}
-		if float64(Total(unequal)) < limit.total-0.5 {
+		if float64(totalRate(unequal)) < limit.total-0.5 {
 			best = s.equalChannels(limit, best, equalSteps)
 		}
-		gain := float64(Total(unequal)-Total(best)) / float64(max(1, Total(best)))
+		gain := float64(totalRate(unequal)-totalRate(best)) / float64(max(1, totalRate(best)))
 		if gain > tolerance || gain >= 0 && len(unequal) < len(best) {
 			best = unequal
 		}
@@ -242,5 +242,5 @@ func (s *solver) limitBy(prices []float64) limit {
 }
 
 func (l limit) reached(channels []Channel) bool {
-	return float64(Total(channels)) >= l.total*(1-tolerance)
+	return float64(totalRate(channels)) >= l.total*(1-tolerance)
 }

@@ -1,5 +1,3 @@
-// Package park puts a goroutine to sleep on descriptors that Go's poller does
-// not otherwise watch, without allocating and without holding a thread.
 package park
 
 import (

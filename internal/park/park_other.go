@@ -1,7 +1,5 @@
 //go:build !linux
 
-// Package park puts a goroutine to sleep on descriptors that Go's poller does
-// not otherwise watch.
 package park
 
 import (
