@@ -83,6 +83,15 @@ type Engine interface {
 
 // Join waits for all ranks, and returns the group of them all.
 func Join(ctx context.Context, cfg Config) (*Group, error) {
+	g, err := join(ctx, cfg)
+	if ended := ctx.Err(); err != nil && ended != nil && !errors.Is(err, ended) {
+		// News of another rank's context can arrive just as this one's ends.
+		err = fmt.Errorf("%w (here too: %w)", err, ended)
+	}
+	return g, err
+}
+
+func join(ctx context.Context, cfg Config) (*Group, error) {
 	if err := cfg.complete(); err != nil {
 		return nil, err
 	}

@@ -128,8 +128,10 @@ func TestStreamLifeCycle(t *testing.T) {
 		time.AfterFunc(time.Second, func() { _ = blocked.Close() })
 		_, err := blocked.Read(make([]byte, 1))
 		c.wantText(err, "closed pipe")
-		time.AfterFunc(time.Second, func() { _ = c.groups[0].Close() })
+		closed := make(chan error)
+		time.AfterFunc(time.Second, func() { closed <- c.groups[0].Close() })
 		_, err = c.groups[1].Stream(0, 9).Read(make([]byte, 1))
+		<-closed // the harness counts sockets next
 		c.wantText(err, "rank 0", "closed")
 		c.wantHealthy(c.groups[1])
 	})
