@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import signal
 import time
 import traceback
 from datetime import timedelta
@@ -13,6 +14,9 @@ import weft_torch  # noqa: F401
 
 os.environ["WEFT_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)
+
+# A shell starts a background job with Ctrl-C ignored, and Python then leaves it so.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Forking saves importing torch in every rank. This process never loads the library.
 FORK = multiprocessing.get_context("fork")
