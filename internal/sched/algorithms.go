@@ -162,6 +162,10 @@ func (e exchange) flat() algorithm {
 		},
 		cost: func(l *Layout, tile int64, _ Plan) (int64, int64) {
 			w, busiest := e.work(int64(l.n), tile, int64(l.mostOnHost))
+			if l.Crowded() && e.name == "ring" {
+				// Its small scratch does not stay in a cache that ranks take turns at.
+				w.allBytes += w.allBytes / 16
+			}
 			if l.hierarchical() {
 				// Only the adapters near the ranks at a host's edge carry its traffic.
 				w.wire += w.wire / 8

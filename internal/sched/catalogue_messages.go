@@ -63,10 +63,14 @@ func messageAlgorithms() []algorithm {
 	return []algorithm{
 		byMessages(AllReduce, "star", (*builder).starAllReduce,
 			func(l *Layout) shape { return shape{rounds: 3, scratch: l.n} },
-			func(n, tile, _ int64) (work, int64) { return starWork(n, 2, 9*tile/4) }),
+			func(n, tile, _ int64) (work, int64) {
+				w, busiest := starWork(n, 2, 9*tile/4)
+				w.bytes += 5 * w.bytes / 8 // the root has n buffers in the cache, and a core to share
+				return w, busiest
+			}),
 		byMessages(AllReduce, "direct", (*builder).directAllReduce, split,
 			func(n, tile, crossing int64) (work, int64) {
-				return evenly(n, 2, 4*(n-1), 19*(n-1)*tile/(4*n), 2*crossing*(n-crossing)*tile/n), 0
+				return evenly(n, 2, 4*(n-1), 5*(n-1)*tile/n, 2*crossing*(n-crossing)*tile/n), 0
 			}),
 
 		byMessages(Reduce, "tree", (*builder).binomialReduce, binomial, binomialWork),
