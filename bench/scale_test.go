@@ -3,13 +3,15 @@ package bench_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
+	"math/bits"
 	"net/netip"
 	"slices"
 	"sync"
 	"testing"
-	"time"
+	"testing/synctest"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/control"
@@ -18,25 +20,29 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// BenchmarkScale runs the real rendezvous and schedules for thousands of ranks,
-// each a goroutine that stands for a host, over networks in memory. It reports
-// the traffic of the busiest ranks; its times mean nothing.
-//
-//	go test ./bench -run - -bench Scale -benchtime 1x
-func BenchmarkScale(b *testing.B) {
-	for _, ranks := range []int{256, 1024, 4096} {
-		// The algorithms are those that the planner gives a cluster of this size. Left
-		// to itself, it would plan for thousands of ranks on this machine's cores.
-		for _, call := range []struct {
-			algo  string
-			bytes int
-		}{{"doubling", 8}, {"halving", 256 << 10}} {
-			b.Run(fmt.Sprintf("ranks=%d/%s", ranks, call.algo), func(b *testing.B) {
-				for b.Loop() {
-					countTraffic(b, ranks, call.algo, call.bytes)
+var scaleRanks = flag.Int("ranks", 64, "the ranks in TestScale, a power of two")
+
+// TestScale runs the real rendezvous and schedules for many ranks, each a goroutine
+// that stands for a host, over networks in memory. The clock is fake, so that one
+// machine can do the work of all within their timeouts. With -v it prints the
+// traffic of the busiest ranks.
+func TestScale(t *testing.T) {
+	// These are what the planner gives a large cluster. Left to itself, it would plan
+	// for all those ranks on this machine's cores.
+	hops := bits.Len(uint(*scaleRanks)) - 1
+	for _, call := range []struct {
+		algo            string
+		bytes, messages int
+	}{{"doubling", 8, hops}, {"halving", 256 << 10, 2 * hops}} {
+		t.Run(call.algo, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				counts := countTraffic(t, *scaleRanks, call.algo, call.bytes)
+				t.Log(counts)
+				if counts["allreduce-conns"] != hops || counts["allreduce-msgs-sent"] != call.messages {
+					t.Errorf("want %d connections and %d messages", hops, call.messages)
 				}
 			})
-		}
+		})
 	}
 }
 
@@ -47,10 +53,13 @@ type simulatedRank struct {
 
 	mu    sync.Mutex
 	conns []*memconn.Conn
+
+	connected func() // called before the rank's first send
 }
 
-func countTraffic(b *testing.B, n int, algo string, bytes int) {
-	ctx, network, ranks := b.Context(), memnet.New(1), make([]simulatedRank, n)
+func countTraffic(t *testing.T, n int, algo string, bytes int) map[string]int {
+	counts := map[string]int{}
+	ctx, network, ranks := t.Context(), memnet.New(1), make([]simulatedRank, n)
 	all := func(step func(rank int, r *simulatedRank) error) {
 		errs := make([]error, n)
 		var wg sync.WaitGroup
@@ -59,7 +68,7 @@ func countTraffic(b *testing.B, n int, algo string, bytes int) {
 		}
 		wg.Wait()
 		if err := errors.Join(slices.Compact(errs)...); err != nil {
-			b.Fatalf("%.500s", err)
+			t.Fatalf("%.500s", err)
 		}
 	}
 	busiest := func(among []simulatedRank, unit string, count func(*simulatedRank) int) {
@@ -67,7 +76,7 @@ func countTraffic(b *testing.B, n int, algo string, bytes int) {
 		for i := range among {
 			most = max(most, count(&among[i]))
 		}
-		b.ReportMetric(float64(most), unit)
+		counts[unit] = most
 	}
 
 	mem := memconn.New(memconn.Options{})
@@ -75,7 +84,7 @@ func countTraffic(b *testing.B, n int, algo string, bytes int) {
 		r.host = network.Host(rank)
 		r.comm, err = weft.Join(control.WithNetwork(ctx, r.host), weft.Config{
 			Rank: rank, Size: n, Addr: netip.AddrPortFrom(memnet.Addr(0, 0), 29500).String(),
-			HostID: fmt.Sprint(rank), Algo: algo, PeerTimeout: time.Hour, Log: slog.New(slog.DiscardHandler),
+			HostID: fmt.Sprint(rank), Algo: algo, Log: slog.New(slog.DiscardHandler),
 			Transports: []string{mem.Name()}, Plugins: []transport.Transport{metered{mem, r}},
 		})
 		return err
@@ -87,7 +96,16 @@ func countTraffic(b *testing.B, n int, algo string, bytes int) {
 		busiest(among, "join-"+name+"-B", func(r *simulatedRank) int { return r.host.Counts().Bytes })
 	}
 
+	// A rank that spins stops the fake clock, which connecting needs. So none
+	// starts until all have connected.
+	var everyone sync.WaitGroup
+	everyone.Add(n)
 	all(func(rank int, r *simulatedRank) error {
+		r.connected = sync.OnceFunc(func() {
+			everyone.Done()
+			everyone.Wait()
+		})
+		defer r.connected()
 		buf := slices.Repeat([]int32{int32(rank)}, bytes/4)
 		err := weft.AllReduce(ctx, r.comm, buf, buf, weft.Sum)
 		if want := int32(n * (n - 1) / 2); err == nil && (slices.Min(buf) != want || slices.Max(buf) != want) {
@@ -106,6 +124,7 @@ func countTraffic(b *testing.B, n int, algo string, bytes int) {
 	busiest(ranks, "allreduce-conns", func(r *simulatedRank) int { return len(r.conns) })
 	busiest(ranks, "allreduce-msgs-sent", sent(func(c memconn.Counts) uint64 { return c.MessagesSent }))
 	busiest(ranks, "allreduce-B-sent", sent(func(c memconn.Counts) uint64 { return c.BytesSent }))
+	return counts
 }
 
 // metered hands each of one rank's connections to that rank.
@@ -130,6 +149,17 @@ func (e meteredEndpoint) Connect(ctx context.Context, link transport.Link) (tran
 		e.rank.mu.Lock()
 		defer e.rank.mu.Unlock()
 		e.rank.conns = append(e.rank.conns, c)
+		return meteredConn{c, e.rank}, nil
 	}
 	return conn, err
+}
+
+type meteredConn struct {
+	transport.Conn
+	rank *simulatedRank
+}
+
+func (c meteredConn) Send(r *transport.Request) {
+	c.rank.connected()
+	c.Conn.Send(r)
 }
