@@ -27,9 +27,9 @@ func (n *node) open(ctx context.Context, group *control.Group, parent *Comm, id 
 		sharesRuntime: s.sameProcess || runtime.GOMAXPROCS(0) == 1,
 	}
 	var mates []int
-	c.homeCPU, mates = s.home(c.rank, n.cpus)
-	if parent != nil {
-		mates = nil
+	if parent == nil {
+		c.homeCPU, mates = s.home(c.rank, n.cpus)
+	} else {
 		// The ranks that are not members still take up cores.
 		s.Ranks, s.Cores, c.sharesRuntime, c.homeCPU = parent.ranks, parent.cores, parent.sharesRuntime, parent.homeCPU
 	}

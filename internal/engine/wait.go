@@ -241,11 +241,8 @@ func (d *driver) park(g *goal, since time.Time) (err error) {
 			limit = max(limit, shortestSleep)
 		}
 		moved, err := d.poll()
-		awake := moved || err != nil || g.met()
-		if !awake {
+		if !moved && err == nil && !g.met() {
 			d.parker.Sleep(d.watch, limit)
-		}
-		if !awake {
 			// Data that has just come must not be mistaken for a stall.
 			moved, err = d.poll()
 		}
