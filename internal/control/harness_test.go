@@ -1,11 +1,9 @@
 package control
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/netip"
 	"slices"
 	"strings"
@@ -15,6 +13,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/memnet"
+	"github.com/weftccl/weft/internal/testenv"
 )
 
 // cluster is a job on an in-memory network with two rails, one rank a host.
@@ -24,24 +23,7 @@ type cluster struct {
 	hosts   []*memnet.Host
 	groups  []*Group
 	engines []*fakeEngine
-	log     logBuffer
-}
-
-type logBuffer struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (b *logBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.text.Write(p)
-}
-
-func (b *logBuffer) String() string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.text.String()
+	log     testenv.Log
 }
 
 const testPeerTimeout = 4 * time.Second
@@ -101,7 +83,7 @@ func (c *cluster) config(rank int) Config {
 	return Config{
 		Rank: rank, Size: len(c.hosts), Addr: netip.AddrPortFrom(memnet.Addr(0, 0), 29500).String(),
 		Host: fmt.Sprint("host", rank), Timeout: time.Minute, PeerTimeout: testPeerTimeout,
-		Log: slog.New(slog.NewTextHandler(&c.log, nil)).With("rank", rank),
+		Log: c.log.Logger().With("rank", rank),
 	}
 }
 

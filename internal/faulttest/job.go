@@ -1,7 +1,6 @@
 package faulttest
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -16,6 +15,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/spawn"
+	"github.com/weftccl/weft/internal/testenv"
 	"github.com/weftccl/weft/internal/testnet"
 )
 
@@ -52,10 +52,10 @@ type Rank struct {
 	cmd    *exec.Cmd
 	stdin  io.Writer
 	exited chan struct{}
+	log    testenv.Log
 
 	mu     sync.Mutex
 	status Status
-	log    bytes.Buffer
 }
 
 // Start starts a job, which is killed when the test ends.
@@ -103,7 +103,7 @@ func (j *Job) must(err error) {
 func (j *Job) start(cmd *exec.Cmd) {
 	j.tb.Helper()
 	r := &Rank{Number: len(j.Ranks), cmd: cmd, exited: make(chan struct{})}
-	cmd.Stderr, cmd.SysProcAttr = logWriter{r}, &syscall.SysProcAttr{Setpgid: true}
+	cmd.Stderr, cmd.SysProcAttr = &r.log, &syscall.SysProcAttr{Setpgid: true}
 	stdout, err := cmd.StdoutPipe()
 	j.must(err)
 	r.stdin, err = cmd.StdinPipe()
@@ -130,14 +130,6 @@ func (j *Job) start(cmd *exec.Cmd) {
 	})
 }
 
-type logWriter struct{ *Rank }
-
-func (w logWriter) Write(p []byte) (int, error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return w.log.Write(p)
-}
-
 // Status returns what the rank last reported.
 func (r *Rank) Status() Status {
 	r.mu.Lock()
@@ -146,11 +138,7 @@ func (r *Rank) Status() Status {
 }
 
 // Log returns the rank's standard error so far.
-func (r *Rank) Log() string {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.log.String()
-}
+func (r *Rank) Log() string { return r.log.String() }
 
 // Exited reports whether the process has ended.
 func (r *Rank) Exited() bool {

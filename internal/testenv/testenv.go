@@ -1,4 +1,5 @@
-// Package testenv decides what a test does when the machine lacks something.
+// Package testenv holds what the tests of several packages share: what to do
+// when the machine lacks something, and a log to read back.
 package testenv
 
 import (
