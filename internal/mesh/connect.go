@@ -120,6 +120,7 @@ func (l *link) adopt(conn net.Conn, epoch uint64) bool {
 	old, from := l.conn, l.known
 	moved := l.unanswered >= l.node.pace.redial && from.IsValid() && from != addr
 	l.conn, l.epoch, l.known, l.written, l.answer = conn, epoch, addr, l.acked, true
+	l.backoff.connected(moved)
 	l.cancelDial()
 	l.node.spawn(func() { l.read(conn) })
 	l.kick()
@@ -146,6 +147,6 @@ func (l *link) lose(conn net.Conn, cause error) {
 	l.conn = nil
 	if !l.over() {
 		l.node.cfg.Log.Debug("lost a control connection", "peer", l.rank, "err", cause)
-		l.dial(l.courtesy())
+		l.dial(l.backoff.pause(l.courtesy()))
 	}
 }

@@ -47,6 +47,7 @@ type link struct {
 	known    netip.Addr         // the peer's address on the latest connection
 	stopDial context.CancelFunc // set while dialling
 	tried    error              // why dialling has not worked yet
+	backoff  backoff
 
 	// Sending.
 	queue    []message // sent or not, but not yet acknowledged
@@ -195,6 +196,7 @@ func (r listening) Read(p []byte) (int, error) {
 	if n > 0 && len(p) > 512 {
 		r.link.mu.Lock()
 		r.link.quiet, r.link.unanswered, r.link.ackDue = 0, 0, true
+		r.link.backoff.heard()
 		r.link.mu.Unlock()
 	}
 	return n, err

@@ -11,6 +11,9 @@ const (
 	// startupTimeout is the least peer timeout before Settle.
 	startupTimeout = 15 * time.Second
 
+	// slowestRedial leaves time to move to another rail within five seconds.
+	slowestRedial = 4 * time.Second
+
 	// lastWords lets a process's goodbye be read before its exit is acted on.
 	lastWords = 50 * time.Millisecond
 )
@@ -20,16 +23,17 @@ const (
 // stopped or starved is held against nobody.
 type pace struct {
 	tick, ping, timeout time.Duration
-	redial              time.Duration // counts only while an answer is owed
+	redial, maxRedial   time.Duration // these count only while an answer is owed
 }
 
 func paceFor(timeout time.Duration) pace {
 	tick := min(max(timeout/10, time.Millisecond), 250*time.Millisecond)
 	return pace{
-		tick:    tick,
-		ping:    max(2*tick, min(timeout/10, 3*time.Second)),
-		redial:  4 * tick,
-		timeout: timeout + 2*tick, // a peer's last word comes up to one ping before it stops
+		tick:      tick,
+		ping:      max(2*tick, min(timeout/10, 3*time.Second)),
+		redial:    4 * tick,
+		maxRedial: max(4*tick, min(timeout/2, slowestRedial)),
+		timeout:   timeout + 2*tick, // a peer's last word comes up to one ping before it stops
 	}
 }
 
@@ -57,17 +61,19 @@ func (l *link) tick(timeout time.Duration) {
 	defer l.telling.Unlock()
 	l.mu.Lock()
 	pace, before := l.node.pace, l.quiet
+	owed := l.needed() && (len(l.queue) > 0 || before >= pace.ping)
 	if l.needed() {
 		l.quiet += pace.tick
-		if len(l.queue) > 0 || before >= pace.ping {
-			l.unanswered += pace.tick
-		}
 	}
+	if owed {
+		l.unanswered += pace.tick
+	}
+	l.backoff.tick(pace, owed)
 	l.answer = l.answer || l.ackDue
 	if before < pace.ping && l.quiet >= pace.ping {
 		l.wantAck = true // once is enough: TCP keeps sending it
 	}
-	if l.unanswered >= pace.redial {
+	if owed && l.stopDial == nil && l.backoff.due(pace) {
 		l.dial(0)
 	}
 	l.kick()
@@ -107,6 +113,7 @@ func silence(what string, tried error) error {
 // heard notes a sign of life, and reports whether it ends a silence.
 func (l *link) heard() (revived bool) {
 	l.quiet, l.unanswered = 0, 0
+	l.backoff.heard()
 	if l.conn != nil {
 		l.cancelDial()
 	}
