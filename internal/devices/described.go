@@ -16,6 +16,7 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/inspect"
 	"github.com/weftccl/weft/internal/netif"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib"
@@ -26,7 +27,7 @@ var warnings = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Leve
 // FromSnapshot judges the machine whose sys/ is in root, for an unpinned rank.
 func FromSnapshot(root fs.FS, cfg weft.Config) (List, error) {
 	g := graph.Detect(root)
-	ports, err := ib.Survey(root, cfg.IB, cmp.Or(cfg.Log, warnings))
+	ports, err := ib.New(cfg.IB).(inspect.Surveyor).Survey(root, cmp.Or(cfg.Log, warnings))
 	for i := range ports {
 		p := &ports[i]
 		at := slices.IndexFunc(g.Nodes, func(n graph.Node) bool { return n.RDMA && n.Name == p.Name && n.Port == p.Port })
@@ -57,7 +58,8 @@ func FromFile(g *graph.Graph, cfg weft.Config) (List, error) {
 		}
 		ports = append(ports, d)
 	}
-	judged, err := ib.Survey(tree, ib.Options{Disable: cfg.IB.Disable, HCA: cfg.IB.HCA}, cmp.Or(cfg.Log, warnings))
+	backEnd := ib.New(ib.Options{Disable: cfg.IB.Disable, HCA: cfg.IB.HCA})
+	judged, err := backEnd.(inspect.Surveyor).Survey(tree, cmp.Or(cfg.Log, warnings))
 	for i := range ports {
 		p := &ports[i]
 		if at := slices.IndexFunc(judged, func(d transport.Device) bool { return d.Name == p.Name && d.Port == p.Port }); at >= 0 {

@@ -16,9 +16,11 @@ import (
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/auth"
 	"github.com/weftccl/weft/internal/devices"
+	"github.com/weftccl/weft/internal/inspect"
 	"github.com/weftccl/weft/internal/rendezvous"
 	"github.com/weftccl/weft/internal/shmem"
 	"github.com/weftccl/weft/transport"
+	"github.com/weftccl/weft/transport/ncclnet"
 )
 
 const deviceCheck = "devices"
@@ -127,7 +129,7 @@ func (r *Report) checkUnusedPort(d devices.Row, list devices.List) {
 
 func (r *Report) checkPlugin(cfg weft.Config, list devices.List) {
 	const check = "plugin"
-	file, err := cfg.NetPlugin.Find(slog.New(slog.DiscardHandler))
+	file, err := ncclnet.New(cfg.NetPlugin).(inspect.PluginFinder).FindPlugin(slog.New(slog.DiscardHandler))
 	at := slices.IndexFunc(list, func(d devices.Row) bool { return d.Transport == "ncclnet" })
 	_, named := errors.AsType[*transport.SettingError](err)
 	switch {

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/weftccl/weft/internal/inspect"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/ports"
 )
@@ -19,19 +20,14 @@ var (
 	errFiltered  = errors.New("left out by WEFT_IB_HCA or NCCL_IB_HCA")
 )
 
-// Survey judges the RDMA ports of a machine from its sysfs alone, and loads no
-// library. The root of the file system holds sys/. It lists every port, used or
-// not, in the order of [transport.Endpoint.Devices]. The error, if any, says why
-// none can be used; the list is valid even then. The logger may be nil.
-func Survey(root fs.FS, opts Options, log *slog.Logger) ([]transport.Device, error) {
-	if log == nil {
-		log = slog.New(slog.DiscardHandler)
-	}
-	found, err := scan(snapshot{root}, &opts, log)
+var _ inspect.Surveyor = backEnd{}
+
+func (b backEnd) Survey(root fs.FS, log *slog.Logger) ([]transport.Device, error) {
+	found, err := scan(snapshot{root}, &b.opts, log)
 	if err != nil {
 		return nil, err
 	}
-	return describe(found, log), verdict(found, &opts)
+	return describe(found, log), verdict(found, &b.opts)
 }
 
 // machine is where ports are looked for: this host, or a copy of its sysfs.

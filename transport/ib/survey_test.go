@@ -3,6 +3,7 @@ package ib
 import (
 	"errors"
 	"io/fs"
+	"log/slog"
 	"maps"
 	"net/netip"
 	"os"
@@ -17,6 +18,10 @@ import (
 )
 
 const ndr = "400 Gb/sec (4X NDR)"
+
+func survey(root fs.FS, opts Options) ([]transport.Device, error) {
+	return backEnd{opts}.Survey(root, slog.New(slog.DiscardHandler))
+}
 
 func TestChoiceOfGID(t *testing.T) {
 	usual := map[int]string{0: "fe80::1 v1", 1: "fe80::1 v2", 2: "10.0.0.1 v1", 3: "10.0.0.1 v2"}
@@ -39,7 +44,7 @@ func TestChoiceOfGID(t *testing.T) {
 		"IPv6 on request":    {many, Options{PreferIPv6: true}, 3},
 		"within the subnet":  {many, Options{AddrRange: netip.MustParsePrefix("10.9.0.0/16")}, 10},
 	} {
-		devices, err := Survey(portTree("mlx5_0", "Ethernet", ndr, c.gids), c.opts, nil)
+		devices, err := survey(portTree("mlx5_0", "Ethernet", ndr, c.gids), c.opts)
 		if err != nil || devices[0].Details["gid_index"] != c.want {
 			t.Errorf("%s: got %v, %v; want index %d", name, devices, err, c.want)
 		}
@@ -47,7 +52,7 @@ func TestChoiceOfGID(t *testing.T) {
 
 	opts, err := OptionsFromEnv(func(name string) string { return map[string]string{"NCCL_IB_GID_INDEX": "0x7"}[name] })
 	must(t, err)
-	_, err = Survey(portTree("mlx5_0", "Ethernet", ndr, usual), opts, nil)
+	_, err = survey(portTree("mlx5_0", "Ethernet", ndr, usual), opts)
 	if _, ok := errors.AsType[*transport.SettingError](err); !ok {
 		t.Errorf("an empty slot gave %v", err)
 	}
@@ -60,7 +65,7 @@ func TestSpeedFromSysfs(t *testing.T) {
 		"": 0, "0 Gb/sec (4X)": 0, "-1 Gb/sec": 0, "fast": 0,
 	} {
 		log := new(journal)
-		devices, err := Survey(portTree("mlx5_0", "InfiniBand", rate, nil), Options{}, log.logger())
+		devices, err := backEnd{Options{}}.Survey(portTree("mlx5_0", "InfiniBand", rate, nil), log.logger())
 		must(t, err)
 		if d := devices[0]; d.Assumed != (want == 0) || d.GBs <= 0 || want != 0 && d.GBs != want {
 			t.Errorf("%q: got %+v, want %v GB/s", rate, d, want)
@@ -86,7 +91,7 @@ func TestBondHasTheSpeedOfItsMembers(t *testing.T) {
 			"sys/class/net/eth0/speed":           file("100000"),
 			"sys/class/net/eth1/speed":           file("100000"),
 		})
-		if devices, err := Survey(tree, Options{}, nil); err != nil || devices[0].GBs != c.want {
+		if devices, err := survey(tree, Options{}); err != nil || devices[0].GBs != c.want {
 			t.Errorf("%+v: got %+v, %v", c, devices, err)
 		}
 	}
@@ -111,7 +116,7 @@ func TestFilter(t *testing.T) {
 		{"mlx5_2:2", nil, []string{"WARN", "entry=mlx5_2:2"}},
 	} {
 		log := new(journal)
-		devices, err := Survey(tree, Options{HCA: c.spec}, log.logger())
+		devices, err := backEnd{Options{HCA: c.spec}}.Survey(tree, log.logger())
 		var used []string
 		for _, d := range devices {
 			if d.Used {
@@ -136,15 +141,15 @@ func TestReasonsForPassingOver(t *testing.T) {
 	} {
 		tree := portTree("hca0", "InfiniBand", ndr, nil)
 		tree[adapter+c.file] = file(c.text)
-		devices, err := Survey(tree, Options{}, nil)
+		devices, err := survey(tree, Options{})
 		mentions(t, err, "hca0:1", c.want)
 		if mentions(t, devices[0].Reason, c.want); devices[0].Used {
 			t.Errorf("%+v: the port is used", c)
 		}
 	}
-	_, err := Survey(fstest.MapFS{}, Options{}, nil)
+	_, err := survey(fstest.MapFS{}, Options{})
 	mentions(t, err, "no RDMA adapter")
-	_, err = Survey(portTree("hca0", "InfiniBand", ndr, nil), Options{Disable: true}, nil)
+	_, err = survey(portTree("hca0", "InfiniBand", ndr, nil), Options{Disable: true})
 	mentions(t, err, "WEFT_IB_DISABLE")
 }
 
@@ -159,7 +164,7 @@ func TestPortsAreOrderedByPCIAddress(t *testing.T) {
 			Mode: fs.ModeSymlink, Data: []byte("../.." + function[len("sys"):] + "/infiniband/" + name),
 		}
 	}
-	devices, err := Survey(tree, Options{}, nil)
+	devices, err := survey(tree, Options{})
 	must(t, err)
 	for i, name := range []string{"mlx5_1", "mlx5_0"} {
 		if d := devices[i]; d.Name != name || d.PCIPath != "/"+functions[name] {
@@ -176,7 +181,7 @@ func TestSnapshotsOfRealHosts(t *testing.T) {
 		}
 		dir := t.TempDir()
 		must(t, exec.Command("tar", "-xzf", archive, "-C", dir).Run())
-		devices, err := Survey(os.DirFS(dir), Options{}, nil)
+		devices, err := survey(os.DirFS(dir), Options{})
 		must(t, err)
 		var got [2]float64
 		for _, d := range devices {
@@ -217,7 +222,7 @@ func TestOptionsFromEnv(t *testing.T) {
 			t.Errorf("%s=%s: got %v", name, value, err)
 		}
 	}
-	_, err = Survey(fstest.MapFS{}, Options{ServiceLevel: -3}, nil)
+	_, err = survey(fstest.MapFS{}, Options{ServiceLevel: -3})
 	mentions(t, err, `WEFT_IB_SL="-3"`, "0 to 15")
 }
 
@@ -226,7 +231,7 @@ func FuzzSurvey(f *testing.F) {
 	f.Fuzz(func(t *testing.T, filter, rate, gid string) {
 		tree := portTree("mlx5_0", "Ethernet", rate, map[int]string{1: "fe80::1 v2"})
 		tree["sys/class/infiniband/mlx5_0/ports/1/gids/1"] = file(gid)
-		devices, err := Survey(tree, Options{HCA: filter}, nil)
+		devices, err := survey(tree, Options{HCA: filter})
 		for _, d := range devices {
 			if d.GBs <= 0 || d.Reason == "" || d.Used != (err == nil) {
 				t.Errorf("%+v, error %v", d, err)

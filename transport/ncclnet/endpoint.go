@@ -36,7 +36,7 @@ type endpoint struct {
 }
 
 func (h host) Open(_ context.Context, env transport.Env) (transport.Endpoint, error) {
-	file, err := h.options.Find(env.Log)
+	file, err := h.FindPlugin(env.Log)
 	if err != nil {
 		return nil, err
 	}

@@ -11,6 +11,8 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+
+	"github.com/weftccl/weft/internal/inspect"
 )
 
 const (
@@ -40,10 +42,10 @@ type place struct {
 	find  func(name string) string // the file, or ""
 }
 
-// Find returns the file that the transport would load, without loading it. The
-// error lists every name and place tried. It is a *transport.SettingError if a
-// plugin that was asked for is missing.
-func (o Options) Find(log *slog.Logger) (file string, err error) {
+var _ inspect.PluginFinder = host{}
+
+func (h host) FindPlugin(log *slog.Logger) (file string, err error) {
+	o := h.options
 	if o.rootDir != "" {
 		log.Warn("NCCL_ROOT_DIR is deprecated in favour of NCCL_ROOT", "NCCL_ROOT_DIR", o.rootDir)
 	}

@@ -54,7 +54,7 @@ func TestSearchOrder(t *testing.T) {
 	}
 	for _, sub := range order {
 		var log bytes.Buffer
-		got, err := o.Find(slog.New(slog.NewTextHandler(&log, nil)))
+		got, err := host{o}.FindPlugin(slog.New(slog.NewTextHandler(&log, nil)))
 		if want := filepath.Join(dir, sub, library); got != want {
 			t.Fatalf("got %q, %v; want %s", got, err, want)
 		}
@@ -65,7 +65,7 @@ func TestSearchOrder(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	_, err := o.Find(discard)
+	_, err := host{o}.FindPlugin(discard)
 	wantSettingError(t, err, `WEFT_NET_PLUGIN="foo"`, library+" and foo", loaderCache)
 	for _, sub := range order {
 		if sub != "cached" && !strings.Contains(err.Error(), filepath.Join(dir, sub)) {
@@ -89,13 +89,13 @@ func TestEverySpellingLoads(t *testing.T) {
 		}
 	}
 	o.Plugin = "./libnccl-net-foo.so"
-	_, err := o.Find(discard)
+	_, err := host{o}.FindPlugin(discard)
 	wantSettingError(t, err, "there is no file ./libnccl-net-foo.so")
 }
 
 func TestLoaderFoldersHoldTheCLibrary(t *testing.T) {
 	_, o := emptyMachine(t, "libc.so.6")
-	if file, err := o.Find(discard); err != nil {
+	if file, err := (host{o}).FindPlugin(discard); err != nil {
 		t.Errorf("got %q, %v", file, err)
 	}
 }

@@ -10,7 +10,7 @@ import (
 )
 
 func (h host) Open(_ context.Context, env transport.Env) (transport.Endpoint, error) {
-	if _, err := h.options.Find(env.Log); err != nil {
+	if _, err := h.FindPlugin(env.Log); err != nil {
 		return nil, err
 	}
 	return nil, h.options.blame(errors.New("this build cannot load plugins: that takes Linux on amd64 or arm64, without the build tag nodlopen"))
