@@ -232,6 +232,21 @@ func TestMergeSkeleton(t *testing.T) {
 	}
 }
 
+func TestMergeFindsNodesThatAFileDoesNotNumber(t *testing.T) {
+	const port = `<nic><net name="ib0" speed="100000"/></nic>`
+	for cpus, home := range map[string]string{
+		`<cpu numaid="-1">` + port + `</cpu>`: "cpu:0", // as NCCL dumps a virtual machine
+		`<cpu/><cpu>` + port + `</cpu>`:       "cpu:1",
+	} {
+		g := parse(t, "<system>"+cpus+"</system>").Merge(switchedMachine().detect())
+		checkShape(t, g)
+		at := g.Nodes[g.Home(node(t, g, "net:ib0"))]
+		if len(g.Of(graph.CPU)) != 2 || at.ID != home || len(at.CPUs) == 0 {
+			t.Errorf("%s: want two NUMA nodes, and the port beside the CPUs of %s; got\n%s", cpus, home, dump(g))
+		}
+	}
+}
+
 func TestMergeOfEightGPUsAndThirtyTwoNICs(t *testing.T) {
 	m, file := twoSockets(), "<system><cpu numaid=\"0\">"
 	for gpu := range 8 {

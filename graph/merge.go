@@ -20,6 +20,7 @@ func (g *Graph) Merge(detected *Graph) *Graph {
 	for net := range m.root.all("net") {
 		m.byName[net.get("name")] = append(m.byName[net.get("name")], net)
 	}
+	m.numberCPUs(detected.Nodes[0].Index)
 	claimed := map[int]bool{}
 	for _, cpu := range m.root.children {
 		for _, n := range parseMask(cpu.get("affinity")) {
@@ -94,16 +95,35 @@ type merger struct {
 	byName  map[string][]*element
 }
 
+// numberCPUs gives each of the file's NUMA nodes the number to match it by.
+// NCCL writes -1 where sysfs names no node. As in Detect, that is taken for the
+// first one, unless the file describes the first too.
+func (m *merger) numberCPUs(first int) {
+	for i, cpu := range m.root.children {
+		cpu.set("numaid", strconv.Itoa(cpu.number("numaid", i)))
+	}
+	if unknown := m.cpu(-1); unknown != nil && m.cpu(first) == nil {
+		unknown.set("numaid", strconv.Itoa(first))
+		unknown.notef("the file's NUMA node -1 is assumed to be this one")
+	}
+}
+
+// cpu returns the NUMA node of a number, or nil.
+func (m *merger) cpu(id int) *element {
+	for _, cpu := range m.root.children {
+		if cpu.number("numaid", 0) == id {
+			return cpu
+		}
+	}
+	return nil
+}
+
 // mergeCPU leaves the CPUs that the file has claimed with the file's nodes.
 func (m *merger) mergeCPU(found *element, claimed map[int]bool) *element {
-	i := slices.IndexFunc(m.root.children, func(cpu *element) bool {
-		return cpu.number("numaid", 0) == found.number("numaid", 0)
-	})
-	if i < 0 {
-		i = len(m.root.children)
-		m.root.add(newElement("cpu", "numaid", found.get("numaid")))
+	cpu := m.cpu(found.number("numaid", 0))
+	if cpu == nil {
+		cpu = m.root.add(newElement("cpu", "numaid", found.get("numaid")))
 	}
-	cpu := m.root.children[i]
 	if cpu.get("affinity") == "" && found.get("affinity") != "" {
 		cpu.set("affinity", formatMask(slices.DeleteFunc(parseMask(found.get("affinity")), func(n int) bool { return claimed[n] })))
 	}
