@@ -77,16 +77,24 @@ func (b *builder) ownPort(parent int, net *element) int {
 	return min(written, max(written-before, namesakes+1))
 }
 
-// standbyReasons are in order of merit. A machine uses the best sort of port
-// that it has.
-var standbyReasons = []string{
-	"",
-	"RDMA ports come first",
-	"virtual interface",
-	"serves this host's containers",
-	"loopback",
-	"link is down",
-	"not a network for collectives",
+// The sorts of port, in order of merit. A machine uses the best sort that it has.
+const (
+	firstChoice = iota
+	notRDMA
+	virtual
+	forContainers
+	loopback
+	noLink
+	ruledOut
+)
+
+var standbyReasons = [...]string{
+	notRDMA:       "RDMA ports come first",
+	virtual:       "virtual interface",
+	forContainers: "serves this host's containers",
+	loopback:      "loopback",
+	noLink:        "link is down",
+	ruledOut:      "not a network for collectives",
 }
 
 func (b *builder) portMerit(node int) int {
@@ -94,19 +102,19 @@ func (b *builder) portMerit(node int) int {
 	onPCI := b.Nodes[b.Links[n.Up].From].Kind != CPU
 	switch {
 	case n.source.number("net", 1) == 0:
-		return 6
+		return ruledOut
 	case n.source.get("state") == "down":
-		return 5
+		return noLink
 	case strings.EqualFold(n.Name, "lo"):
-		return 4
+		return loopback
 	case !onPCI && hasPrefix(n.Name, hostOnlyPrefixes):
-		return 3
+		return forContainers
 	case n.source.number("virtual", 0) == 1:
-		return 2
+		return virtual
 	case n.source.number("rdma", 1) == 0:
-		return 1
+		return notRDMA
 	}
-	return 0
+	return firstChoice
 }
 
 // choosePorts sets the lesser ports aside, and numbers those that a file did not.
@@ -120,7 +128,8 @@ func (b *builder) choosePorts() {
 	taken := map[int]bool{}
 	for _, port := range ports {
 		node := &b.Nodes[port]
-		if merit := b.portMerit(port); merit > best {
+		merit := b.portMerit(port)
+		if node.Down = merit >= noLink; merit > best {
 			node.Standby = standbyReasons[merit]
 		}
 		switch {

@@ -51,6 +51,7 @@ type Node struct {
 
 	RDMA    bool
 	Port    int    // of an RDMA device, from 1
+	Down    bool   // the port has no link, or the file rules it out
 	Standby string // why plans leave this port out; empty if they use it
 
 	source *element

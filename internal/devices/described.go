@@ -49,8 +49,10 @@ func FromFile(g *graph.Graph, cfg weft.Config) (List, error) {
 		}
 		d := deviceAt(g, node)
 		d.Port, d.Details = max(g.Nodes[node].Port, 1), map[string]any{"speed_source": "topology file"}
-		d.Reason = cmp.Or(g.Nodes[node].Standby, "its name is no adapter's")
-		if !IsDown(g.Nodes[node]) {
+		if g.Nodes[node].Down {
+			d.Reason = cmp.Or(g.Nodes[node].Standby, "down, or ruled out by the file")
+		} else {
+			d.Reason = "its name is no adapter's" // unless the back end has a verdict, below
 			dir := path.Join("sys/class/infiniband", d.Name, "ports", strconv.Itoa(d.Port))
 			tree[dir+"/state"] = &fstest.MapFile{Data: []byte("4: ACTIVE")}
 			tree[dir+"/link_layer"] = &fstest.MapFile{Data: []byte("InfiniBand")}
@@ -77,11 +79,6 @@ func FromFile(g *graph.Graph, cfg weft.Config) (List, error) {
 func isSettingError(err error) bool {
 	_, ok := errors.AsType[*transport.SettingError](err)
 	return ok
-}
-
-// IsDown tells a port that cannot be used from one that plans merely like less.
-func IsDown(n graph.Node) bool {
-	return n.Standby == "link is down" || n.Standby == "not a network for collectives"
 }
 
 func deviceAt(g *graph.Graph, node int) transport.Device {
@@ -136,7 +133,7 @@ func judgeInterfaces(g *graph.Graph, ifname string) ([]transport.Device, error) 
 		if n := g.Nodes[node]; !n.RDMA {
 			d := deviceAt(g, node)
 			found, described = append(found, d), append(described, netif.Described{
-				Name: d.Name, Down: IsDown(n), ForContainers: n.Standby == "serves this host's containers",
+				Name: d.Name, Down: n.Down, ForContainers: n.Standby == "serves this host's containers",
 			})
 		}
 	}

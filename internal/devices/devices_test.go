@@ -60,6 +60,22 @@ func TestSettingsApplyToAFile(t *testing.T) {
 	}
 }
 
+func TestUnfitPortsOfAFileAreNotUsed(t *testing.T) {
+	for ports, want := range map[string]string{
+		`<net name="mlx5_0" state="down"/><net name="eth0" state="down"/>`: "", // with nothing better beside them
+		`<net name="mlx5_0" net="0"/>`:                                     "",
+		`<net name="eth0"/><net name="cali1"/>`:                            "eth0=1.25/1.25",
+	} {
+		g, err := graph.ReadXML("test", strings.NewReader("<system><cpu><nic>"+ports+"</nic></cpu></system>"))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := used(FromFile(g, settings(t, "", ""))); got != want {
+			t.Errorf("%s: got %q, want %q", ports, got, want)
+		}
+	}
+}
+
 func TestSnapshotAsJSON(t *testing.T) {
 	tree := fstest.MapFS{}
 	for name, text := range map[string]string{

@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/weftccl/weft/graph"
-	"github.com/weftccl/weft/internal/devices"
 	"github.com/weftccl/weft/internal/topoview"
 )
 
@@ -91,7 +90,7 @@ func carriesItsPorts(g *graph.Graph, node int, link pciLink) bool {
 	ports := portsAt(g, node)
 	return ports != nil && !slices.ContainsFunc(ports, func(port graph.Node) bool {
 		speed := g.Links[port.Up]
-		return !devices.IsDown(port) && (speed.Assumed || speed.GBs > link.gts*link.lanes*gbsPerGTs)
+		return !port.Down && (speed.Assumed || speed.GBs > link.gts*link.lanes*gbsPerGTs)
 	})
 }
 
