@@ -102,6 +102,13 @@ func TestSnapshot(t *testing.T) {
 	}
 }
 
+func TestOnlyLoopbackStaysOnTheHost(t *testing.T) {
+	for name, want := range map[string][]string{"lo": {"warning no device reaches"}, "lom1": nil} {
+		tree := fstest.MapFS{"sys/class/net/" + name + "/operstate": {Data: []byte("up")}}
+		wantFindings(t, CheckSnapshot(tree, []string{"WEFT_SOCKET_IFNAME=" + name}), want...)
+	}
+}
+
 func TestEveryHostMeetsTwoOthers(t *testing.T) {
 	for n := 2; n < 40; n++ {
 		met := map[int]map[int]bool{}
@@ -141,6 +148,14 @@ func TestRailsFollowAddressesBeforeNames(t *testing.T) {
 		t.Errorf("%+v", steps)
 	}
 	wantFindings(t, r, "warning socket eth0 is missing on b")
+
+	// Links are judged by rail, so two networks must not share a name.
+	both := []port{at("eth0", "10.1.0.2"), at("eth1", "10.0.0.2")}
+	r = &Report{}
+	steps = r.plan([]host{{Name: "a", Ports: []port{at("eth0", "10.0.0.1")}}, {Name: "b", Rank: 1, Ports: both}, {Name: "c", Rank: 2, Ports: both}})
+	if first, last := steps[0][0].Rail, steps[len(steps)-1][0].Rail; first != "socket eth0" || last != "socket eth0 of b" {
+		t.Errorf("the rails are %q and %q", first, last)
+	}
 }
 
 func TestOutliers(t *testing.T) {

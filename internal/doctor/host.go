@@ -75,7 +75,7 @@ func (r *Report) checkDevices(cfg weft.Config, loopback bool, find func(weft.Con
 		switch {
 		case d.Transport == "shm" || d.Name == "":
 		case d.Used:
-			network = network || d.Transport != "socket" || !strings.HasPrefix(d.Name, "lo")
+			network = network || d.Transport != "socket" || d.Name != "lo" && d.Name != "lo0"
 			r.checkUsedDevice(d)
 		case d.Transport == "ib":
 			r.checkUnusedPort(d, list)

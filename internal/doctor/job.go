@@ -135,7 +135,7 @@ func (r *Report) plan(ranks []host) [][]trial {
 			}
 		}
 		if lacking != nil {
-			r.add(linkCheck, Warning, "run `weft devices` there to see why", "%s is missing on %s", rail.name(), someOf(lacking)).Hosts = lacking
+			r.add(linkCheck, Warning, "run `weft devices` there to see why", "%s is missing on %s", rail.name, someOf(lacking)).Hosts = lacking
 		}
 	}
 	return schedule(hosts, rails)

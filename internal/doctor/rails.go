@@ -57,11 +57,10 @@ func affinity(a, b port) int {
 
 // rail is a network, with each host's port on it.
 type rail struct {
+	name  string // unique
 	first port
 	ports map[int]port // by index of host
 }
-
-func (r *rail) name() string { return r.first.Transport + " " + r.first.Name }
 
 // findRails lines up the hosts' ports, whose names need not agree.
 func findRails(hosts []host) []*rail {
@@ -79,7 +78,10 @@ func findRails(hosts []host) []*rail {
 				}
 			}
 			if best == nil {
-				best = &rail{first: left[0], ports: map[int]port{}}
+				best = &rail{name: left[0].Transport + " " + left[0].Name, first: left[0], ports: map[int]port{}}
+				if slices.ContainsFunc(rails, func(r *rail) bool { return r.name == best.name }) {
+					best.name += " of " + hosts[h].Name
+				}
 				rails = append(rails, best)
 			}
 			best.ports[h] = left[chosen]
@@ -133,7 +135,7 @@ func schedule(hosts []host, rails []*rail) [][]trial {
 		for _, pairs := range pairings(len(members)) {
 			step := make([]trial, len(pairs))
 			for i, pair := range pairs {
-				step[i].Rail = r.name()
+				step[i].Rail = r.name
 				for end, member := range pair {
 					h := members[member]
 					step[i].Hosts[end], step[i].Ranks[end], step[i].Ports[end] = hosts[h].Name, hosts[h].Rank, r.ports[h]
