@@ -8,7 +8,6 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/devices"
-	"github.com/weftccl/weft/internal/topoview"
 )
 
 func newDevicesCommand() *cobra.Command {
@@ -45,14 +44,14 @@ func listDevices(ctx context.Context, xml, root string) (devices.List, error) {
 		return nil, err
 	}
 	if xml != "" {
-		g, err := topoview.Load(xml, root, os.Getenv)
+		g, err := readMachine(xml, root)
 		if err != nil {
 			return nil, err
 		}
 		return devices.FromFile(g, cfg)
 	}
 	if root != "" {
-		snapshot, err := topoview.Snapshot(root)
+		snapshot, err := openSnapshot(root)
 		if err != nil {
 			return nil, err
 		}

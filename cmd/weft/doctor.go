@@ -9,7 +9,6 @@ import (
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/doctor"
 	"github.com/weftccl/weft/internal/launch"
-	"github.com/weftccl/weft/internal/topoview"
 )
 
 func newDoctorCommand() *cobra.Command {
@@ -52,7 +51,7 @@ The exit status is 1 if there is a problem that would stop a job.`,
 
 func examine(cmd *cobra.Command, root string) (*doctor.Report, error) {
 	if root != "" {
-		snapshot, err := topoview.Snapshot(root)
+		snapshot, err := openSnapshot(root)
 		if err != nil {
 			return nil, err
 		}

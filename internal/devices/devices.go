@@ -12,7 +12,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/topoview"
+	"github.com/weftccl/weft/internal/human"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -86,12 +86,12 @@ func (r Row) Speed() string {
 	if r.GBs <= 0 {
 		return "-"
 	}
-	speed := topoview.Number(r.GBs) + " GB/s"
+	speed := human.GBs(r.GBs) + " GB/s"
 	if r.Assumed {
 		speed += " (assumed)"
 	}
 	if r.Used && r.PathGBs > 0 && r.PathGBs < r.GBs {
-		speed += ", " + topoview.Number(r.PathGBs) + " over its path"
+		speed += ", " + human.GBs(r.PathGBs) + " over its path"
 	}
 	return speed
 }
@@ -115,7 +115,7 @@ func (l List) WriteText(w io.Writer) error {
 		if details != nil {
 			reason += " (" + strings.Join(details, ", ") + ")"
 		}
-		fmt.Fprintf(out, "%s\t%s\t%s\t%s\t%s\n", r.Transport, topoview.Printable(name), r.Speed(), used, topoview.Printable(reason))
+		fmt.Fprintf(out, "%s\t%s\t%s\t%s\t%s\n", r.Transport, human.Printable(name), r.Speed(), used, human.Printable(reason))
 	}
 	return out.Flush()
 }

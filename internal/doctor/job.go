@@ -12,7 +12,7 @@ import (
 	"slices"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/topoview"
+	"github.com/weftccl/weft/internal/human"
 )
 
 // maxMessage bounds what one rank's word can make another allocate.
@@ -111,7 +111,7 @@ func (r *Report) plan(ranks []host) [][]trial {
 		}
 	}
 	if len(r.Findings) == 0 {
-		r.ok("hosts", "%s checked, and nothing is amiss", topoview.Count(len(hosts), "host"))
+		r.ok("hosts", "%s checked, and nothing is amiss", human.Count(len(hosts), "host"))
 	}
 	oneHost := len(hosts) == 1
 	if oneHost {

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/weftccl/weft/graph"
-	"github.com/weftccl/weft/internal/topoview"
+	"github.com/weftccl/weft/internal/human"
 )
 
 const pciDevices = "sys/bus/pci/devices"
@@ -69,7 +69,7 @@ func (r *Report) checkPCI(root fs.FS, g *graph.Graph) {
 	case checked == 0:
 		r.ok(check, "sysfs shows no PCI link of a GPU or NIC to check")
 	case len(r.Findings) == before:
-		r.ok(check, "%s at full speed and width", topoview.Count(checked, "link"))
+		r.ok(check, "%s at full speed and width", human.Count(checked, "link"))
 	}
 }
 

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/weftccl/weft/internal/topoview"
+	"github.com/weftccl/weft/internal/human"
 )
 
 // Level says how much a finding matters.
@@ -79,12 +79,12 @@ func (r *Report) WriteText(w io.Writer) error {
 		if len(f.Hosts) > 0 && f.Check != linkCheck {
 			text = "on " + someOf(f.Hosts) + ": " + text
 		}
-		fmt.Fprintf(out, "%s\t%s\t%s\n", f.Level, f.Check, topoview.Printable(text))
+		fmt.Fprintf(out, "%s\t%s\t%s\n", f.Level, f.Check, human.Printable(text))
 		if f.Remedy != "" {
-			fmt.Fprintf(out, "\t\tremedy: %s\n", topoview.Printable(f.Remedy))
+			fmt.Fprintf(out, "\t\tremedy: %s\n", human.Printable(f.Remedy))
 		}
 	}
-	fmt.Fprintf(out, "\n%s, %s\n", topoview.Count(r.Count(Problem), "problem"), topoview.Count(r.Count(Warning), "warning"))
+	fmt.Fprintf(out, "\n%s, %s\n", human.Count(r.Count(Problem), "problem"), human.Count(r.Count(Warning), "warning"))
 	return out.Flush()
 }
 
@@ -104,8 +104,8 @@ func (r *Report) writeLinks(out io.Writer) {
 		if m.Error != "" {
 			figures = "-\t-\t-"
 		}
-		fmt.Fprintf(out, "%s\t%s\t%s\t%s\t%.3g\t%s\n", topoview.Printable(m.Rail),
-			topoview.Printable(m.Hosts[0]), topoview.Printable(m.Hosts[1]), figures, m.PredictedGBs, m.Verdict)
+		fmt.Fprintf(out, "%s\t%s\t%s\t%s\t%.3g\t%s\n", human.Printable(m.Rail),
+			human.Printable(m.Hosts[0]), human.Printable(m.Hosts[1]), figures, m.PredictedGBs, m.Verdict)
 	}
 	if len(links) < len(r.Links) {
 		fmt.Fprintf(out, "(the slowest %d of %d; --format json has all)\n", len(links), len(r.Links))

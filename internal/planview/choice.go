@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/human"
 	"github.com/weftccl/weft/internal/ringtree"
 	"github.com/weftccl/weft/internal/sched"
 )
@@ -48,7 +49,7 @@ func choose(job Job, hosts []graph.Host) ([]choice, error) {
 		case len(estimates) == 1:
 			why += "; nothing else fits this job"
 		default:
-			why += fmt.Sprintf("; next is %s at %s", estimates[1].Algo, duration(estimates[1].Time))
+			why += fmt.Sprintf("; next is %s at %s", estimates[1].Algo, human.Duration(estimates[1].Time))
 		}
 		choices = append(choices, choice{bytes, estimates, why})
 	}
@@ -98,13 +99,4 @@ func networkMBs(g *graph.Graph) int {
 		}
 	}
 	return total
-}
-
-// duration keeps three significant digits.
-func duration(d time.Duration) string {
-	unit := time.Nanosecond
-	for d/unit >= 1000 {
-		unit *= 10
-	}
-	return d.Round(unit).String()
 }

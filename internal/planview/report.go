@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/human"
 	"github.com/weftccl/weft/internal/topoview"
 )
 
@@ -133,12 +134,12 @@ func (r *Report) title() string {
 	if host := r.hosts[0]; host.Graph.Nodes[host.Seats[0]].Kind == graph.GPU {
 		at = "GPUs"
 	}
-	return fmt.Sprintf("%s at %s on %s", topoview.Count(r.ranks, "rank"), at, topoview.Count(len(r.hosts), "host"))
+	return fmt.Sprintf("%s at %s on %s", human.Count(r.ranks, "rank"), at, human.Count(len(r.hosts), "host"))
 }
 
 // total sums up a plan, as in "4 rings, 96 GB/s of at most 96".
 func total(p *graph.Plan, noun string) string {
-	return fmt.Sprintf("%s, %s GB/s of at most %s", topoview.Count(len(p.Channels), noun), topoview.Number(p.GBs()), topoview.Number(p.BoundGBs))
+	return fmt.Sprintf("%s, %s GB/s of at most %s", human.Count(len(p.Channels), noun), human.GBs(p.GBs()), human.GBs(p.BoundGBs))
 }
 
 // bound names the links that set a plan's bound.
@@ -152,7 +153,7 @@ func (r *Report) bound(p *graph.Plan) string {
 	for _, index := range p.BoundLinks[:min(most, len(p.BoundLinks))] {
 		link := g.Links[index]
 		names = append(names, fmt.Sprintf("%s to %s (%s, %s GB/s)", topoview.Label(g.Nodes[link.From]),
-			topoview.Label(g.Nodes[link.To]), topoview.KindName(link.Kind), topoview.Number(link.GBs)))
+			topoview.Label(g.Nodes[link.To]), topoview.KindName(link.Kind), human.GBs(link.GBs)))
 	}
 	text := strings.Join(names, ", ")
 	if more := len(p.BoundLinks) - most; more > 0 {

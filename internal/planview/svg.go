@@ -7,6 +7,7 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/human"
 	"github.com/weftccl/weft/internal/ringtree"
 	"github.com/weftccl/weft/internal/topoview"
 )
@@ -43,7 +44,7 @@ func (r *Report) WriteSVG(w io.Writer) error {
 	p.y += gap
 	p.line("Allreduce on host memory (times are a model's)", heading)
 	for _, c := range r.choices {
-		for i, cell := range []string{bytesize.Size(c.bytes).String(), c.estimates[0].Algo, duration(c.estimates[0].Time)} {
+		for i, cell := range []string{bytesize.Size(c.bytes).String(), c.estimates[0].Algo, human.Duration(c.estimates[0].Time)} {
 			p.Text(margin+100*i, p.y, cell, plain)
 		}
 		p.Text(margin+300, p.y, c.why, faint)
@@ -69,7 +70,7 @@ func (p *picture) drawChannels(plan *graph.Plan, isRing bool, title, subtitle st
 	p.y += 6
 	shown := p.shownHosts()
 	for _, c := range plan.Channels {
-		p.Text(margin, p.y, topoview.Number(c.GBs)+" GB/s", plain)
+		p.Text(margin, p.y, human.GBs(c.GBs)+" GB/s", plain)
 		start := margin + 90
 		x := start
 		for host, leg := range c.Legs[:shown] {
@@ -81,7 +82,7 @@ func (p *picture) drawChannels(plan *graph.Plan, isRing bool, title, subtitle st
 		switch end := x - 3*gap; {
 		case isRing && shown < len(p.hosts):
 			p.arrow(end, 3*gap, true)
-			p.Text(x+4, p.y, topoview.Count(len(p.hosts)-shown, "more host"), faint)
+			p.Text(x+4, p.y, human.Count(len(p.hosts)-shown, "more host"), faint)
 		case isRing:
 			p.Line(topoview.Grey, 1, len(p.hosts) > 1, "M%d %dh8v15H%dv-15", end, p.y, start-gap)
 			p.arrow(start-gap, gap, false)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/human"
 	"github.com/weftccl/weft/internal/topoview"
 )
 
@@ -17,14 +18,14 @@ import (
 func (r *Report) WriteText(w io.Writer) error {
 	var out bytes.Buffer
 	fmt.Fprintf(&out, "%s. Bandwidth is in GB/s each way.\n", r.title())
-	topoview.Section(&out, total(r.rings, "ring")+"\nThe bound is set by "+r.bound(r.rings)+".", r.channelLines(r.rings, true))
-	topoview.Section(&out, total(r.trees, "tree")+"\n"+r.treeShape(), r.channelLines(r.trees, false))
+	human.Section(&out, total(r.rings, "ring")+"\nThe bound is set by "+r.bound(r.rings)+".", r.channelLines(r.rings, true))
+	human.Section(&out, total(r.trees, "tree")+"\n"+r.treeShape(), r.channelLines(r.trees, false))
 	lines := []string{"size\talgorithm\ttime\twhy"}
 	for _, c := range r.choices {
-		lines = append(lines, fmt.Sprintf("%v\t%s\t%s\t%s", bytesize.Size(c.bytes), c.estimates[0].Algo, duration(c.estimates[0].Time), c.why))
+		lines = append(lines, fmt.Sprintf("%v\t%s\t%s\t%s", bytesize.Size(c.bytes), c.estimates[0].Algo, human.Duration(c.estimates[0].Time), c.why))
 	}
-	topoview.Section(&out, "Allreduce on host memory, as weft would run it (times are a model's)", lines)
-	topoview.Section(&out, "Notes", r.notes)
+	human.Section(&out, "Allreduce on host memory, as weft would run it (times are a model's)", lines)
+	human.Section(&out, "Notes", r.notes)
 	_, err := out.WriteTo(w)
 	return err
 }
@@ -44,7 +45,7 @@ func (r *Report) channelLines(p *graph.Plan, isRing bool) []string {
 	}
 	lines := []string{heading}
 	for i, c := range p.Channels {
-		line := fmt.Sprintf("%d\t%s\t%v", i, topoview.Number(c.GBs), worstClass(c.Legs[:shown]))
+		line := fmt.Sprintf("%d\t%s\t%v", i, human.GBs(c.GBs), worstClass(c.Legs[:shown]))
 		for host, leg := range c.Legs[:shown] {
 			parts, nodes := []string{rankList(r.jobRanks(host, leg))}, r.hosts[host].Graph.Nodes
 			if leg.In >= 0 {
@@ -65,7 +66,7 @@ const longestLeg = 16
 
 func rankList(ranks []int) string {
 	if len(ranks) > longestLeg {
-		return topoview.Spans(ranks)
+		return human.Spans(ranks)
 	}
 	return strings.Trim(fmt.Sprint(ranks), "[]")
 }

@@ -6,7 +6,8 @@ import (
 	"encoding/xml"
 	"fmt"
 	"math"
-	"strconv"
+
+	"github.com/weftccl/weft/internal/human"
 )
 
 // A panel's size, and the margins around its plotting area.
@@ -137,10 +138,7 @@ func (a axis) at(value float64) float64 {
 	return bottom - (value-low)/(high-low)*(bottom-top)
 }
 
-// Number prints a value to three significant digits, with no exponent.
-func Number(value float64) string {
-	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(value, 'g', 3, 64), 64)
-	return strconv.FormatFloat(rounded, 'f', -1, 64)
-}
+// Number prints a value as the axes do.
+func Number(value float64) string { return human.Number(value, 3) }
 
 func drawable(value float64) bool { return value > 0 && !math.IsInf(value, 0) }

@@ -7,6 +7,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/human"
 )
 
 // Colours that the pictures share.
@@ -51,7 +52,7 @@ func (c *Canvas) Reach(x, y int) { c.width, c.height = max(c.width, x), max(c.he
 func (c *Canvas) Text(x, y int, text string, s Style) {
 	fmt.Fprintf(&c.body, `<text x="%d" y="%d" font-size="%d" fill="%s"%s%s>%s</text>`+"\n",
 		x, y+s.Size*35/100, s.Size, s.Colour,
-		when(s.Anchor != "", ` text-anchor="`+s.Anchor+`"`), when(s.Bold, ` font-weight="bold"`), html.EscapeString(Printable(text)))
+		when(s.Anchor != "", ` text-anchor="`+s.Anchor+`"`), when(s.Bold, ` font-weight="bold"`), html.EscapeString(human.Printable(text)))
 	if s.Anchor == "" {
 		x += TextWidth(text, s.Size) * 9 / 10
 	}

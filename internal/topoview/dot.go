@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/human"
 )
 
 var dotEscaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "&", "&amp;", "<", "&lt;", ">", "&gt;")
@@ -21,7 +22,7 @@ func DOT(g *graph.Graph) []byte {
 	}
 	for i, link := range g.Links {
 		fmt.Fprintf(&out, "  n%d -- n%d [label=\"%s GB/s%s%s\", color=%q%s%s];\n", link.From, link.To,
-			Number(link.GBs), when(link.Assumed, ", assumed"), when(v.narrow[i], ", bottleneck"), v.stroke(i),
+			human.GBs(link.GBs), when(link.Assumed, ", assumed"), when(v.narrow[i], ", bottleneck"), v.stroke(i),
 			when(link.Assumed, ", style=dashed"), when(!v.isTree(i) && g.Nodes[link.To].Kind != graph.NVSwitch, ", constraint=false"))
 	}
 	out.WriteString("}\n")

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/human"
 )
 
 // The picture runs from NUMA nodes on the left, through switches and NICs, to
@@ -80,7 +81,7 @@ func SVG(g *graph.Graph) []byte {
 func boxDetail(n graph.Node) string {
 	switch {
 	case len(n.CPUs) > 0:
-		return "CPUs " + Spans(n.CPUs)
+		return "CPUs " + human.Spans(n.CPUs)
 	case n.Standby != "":
 		return "unused"
 	}
@@ -107,7 +108,7 @@ func (p *picture) drawBranch(i int) {
 	from := p.x[link.From] + boxWidth
 	p.Line(Grey, 1.2, false, "M%d %dh14V%d", from, p.y[link.From], p.y[link.To])
 	p.Line(colour, thickness(link.GBs), link.Assumed, "M%d %dH%d", from+14, p.y[link.To], p.x[link.To])
-	p.Text(p.x[link.To]-6, p.y[link.To]-10, Number(link.GBs)+when(link.Assumed, "?"),
+	p.Text(p.x[link.To]-6, p.y[link.To]-10, human.GBs(link.GBs)+when(link.Assumed, "?"),
 		Style{Size: 11, Colour: cmp.Or(when(p.narrow[i], Alarm), Ink), Anchor: "end", Bold: p.narrow[i]})
 }
 
@@ -135,7 +136,7 @@ func (p *picture) drawOtherLinks() (sorts []string) {
 		if p.isTree(i) || link.Kind == graph.LinkSys {
 			continue
 		}
-		sort := fmt.Sprintf("%s, %s", KindName(link.Kind), Number(link.GBs))
+		sort := fmt.Sprintf("%s, %s", KindName(link.Kind), human.GBs(link.GBs))
 		if !slices.Contains(sorts, sort) {
 			sorts = append(sorts, sort)
 		}
@@ -147,7 +148,7 @@ func (p *picture) drawOtherLinks() (sorts []string) {
 		switch p.Nodes[link.To].Kind {
 		case graph.NVSwitch:
 			line("M%d %dH%d", x, y, bar)
-			p.Text(bar-6, y-10, Number(link.GBs)+when(link.Assumed, "?"), Style{Size: 11, Colour: colour, Anchor: "end"})
+			p.Text(bar-6, y-10, human.GBs(link.GBs)+when(link.Assumed, "?"), Style{Size: 11, Colour: colour, Anchor: "end"})
 			onBar = append(onBar, y)
 		case graph.CPU:
 			line("M%d %dH%dV%dH%d", p.x[link.From], y+9, toX+7, toY+9, toX)

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"text/tabwriter"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/human"
 )
 
 // Text shows the PCI tree, the other links, each rank's nearest ports and the notes.
@@ -23,25 +23,10 @@ func Text(g *graph.Graph) []byte {
 	if speed, assumed := v.cpuLinks(); speed != "" {
 		fmt.Fprintf(&out, "\nBetween NUMA nodes: %s GB/s%s\n", speed, when(assumed, " (assumed)"))
 	}
-	Section(&out, "GPU and side links", v.otherLinks())
-	Section(&out, "Nearest ports", v.nearestPorts())
-	Section(&out, "Notes", v.noteLines())
+	human.Section(&out, "GPU and side links", v.otherLinks())
+	human.Section(&out, "Nearest ports", v.nearestPorts())
+	human.Section(&out, "Notes", v.noteLines())
 	return out.Bytes()
-}
-
-// Section writes a heading and its lines, whose tabs become columns, if there are any.
-func Section(out *bytes.Buffer, heading string, lines []string) {
-	if len(lines) == 0 {
-		return
-	}
-	var table bytes.Buffer
-	columns := tabwriter.NewWriter(&table, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(columns, strings.Join(lines, "\n"))
-	_ = columns.Flush() // a Buffer takes every write
-	fmt.Fprintf(out, "\n%s\n", heading)
-	for line := range strings.Lines(table.String()) {
-		fmt.Fprintf(out, "  %s\n", strings.TrimRight(line, " \n"))
-	}
 }
 
 func when(condition bool, text string) string {
@@ -64,14 +49,14 @@ func (v *view) writeBranches(out *bytes.Buffer, parent int, indent string) {
 		}
 		up := v.Nodes[node].Up
 		link := v.Links[up]
-		fmt.Fprintf(out, "%s%s%s  %s GB/s%s", indent, branch, v.caption(node), Number(link.GBs), when(link.Assumed, " (assumed)"))
+		fmt.Fprintf(out, "%s%s%s  %s GB/s%s", indent, branch, v.caption(node), human.GBs(link.GBs), when(link.Assumed, " (assumed)"))
 		switch {
 		case link.Internal:
 			out.WriteString(", inside one switch")
 		case v.narrow[up]:
-			fmt.Fprintf(out, "  <- bottleneck: %s GB/s below it", Number(v.demand[node]))
+			fmt.Fprintf(out, "  <- bottleneck: %s GB/s below it", human.GBs(v.demand[node]))
 		case v.Nodes[node].Kind == graph.PCI && v.demand[node] > link.GBs:
-			fmt.Fprintf(out, ", shared by %s GB/s of devices", Number(v.demand[node]))
+			fmt.Fprintf(out, ", shared by %s GB/s of devices", human.GBs(v.demand[node]))
 		}
 		out.WriteByte('\n')
 		v.writeBranches(out, node, indent+below)
@@ -90,7 +75,7 @@ func (v *view) otherLinks() []string {
 		if v.isTree(i) || link.Kind == graph.LinkSys {
 			continue
 		}
-		key := sort{link.From, fmt.Sprintf("%s\t%s GB/s%s", KindName(link.Kind), Number(link.GBs), when(link.Assumed, " (assumed)"))}
+		key := sort{link.From, fmt.Sprintf("%s\t%s GB/s%s", KindName(link.Kind), human.GBs(link.GBs), when(link.Assumed, " (assumed)"))}
 		if ends[key] == nil {
 			sorts = append(sorts, key)
 		}
@@ -123,7 +108,7 @@ func (v *view) nearestPorts() []string {
 			}
 		}
 		lines = append(lines, fmt.Sprintf("%s\t%v\t%s GB/s\t%s",
-			Label(v.Nodes[seat]), paths[best].Class, Number(paths[best].GBs), strings.Join(names, ", ")))
+			Label(v.Nodes[seat]), paths[best].Class, human.GBs(paths[best].GBs), strings.Join(names, ", ")))
 	}
 	return lines
 }
@@ -137,7 +122,7 @@ func (v *view) noteLines() []string {
 	var texts, lines []string
 	subjects := map[string][]string{}
 	for _, note := range v.Notes {
-		text := when(note.Warning, "warning: ") + Printable(note.Text)
+		text := when(note.Warning, "warning: ") + human.Printable(note.Text)
 		if subjects[text] == nil {
 			texts = append(texts, text)
 		}

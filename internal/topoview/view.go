@@ -1,13 +1,14 @@
+// Package topoview shows a topology graph as text, JSON, DOT and SVG.
 package topoview
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
-	"unicode"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/human"
 )
 
 // view is a graph with what all the formats want to know about it.
@@ -59,6 +60,24 @@ func newView(g *graph.Graph) *view {
 // isTree reports whether a link is the one that a node hangs from.
 func (v *view) isTree(link int) bool { return v.Nodes[v.Links[link].To].Up == link }
 
+// Label names a node for people, such as "GPU 3" or "mlx5_0".
+func Label(n graph.Node) string {
+	switch n.Kind {
+	case graph.CPU:
+		return fmt.Sprint("NUMA ", n.Index)
+	case graph.GPU:
+		return fmt.Sprint("GPU ", n.Index)
+	case graph.NVSwitch:
+		return "NVSwitch"
+	case graph.NIC:
+		return "NIC " + human.Printable(n.BusID)
+	case graph.Net:
+		return human.Printable(cmp.Or(n.ID[len("net:"):], fmt.Sprint("port ", n.Index)))
+	default:
+		return "PCI " + human.Printable(n.BusID)
+	}
+}
+
 // detail is what is worth saying of a node after its label.
 func detail(n graph.Node) string {
 	var parts []string
@@ -66,7 +85,7 @@ func detail(n graph.Node) string {
 	case graph.CPU:
 		parts = []string{n.Name}
 		if len(n.CPUs) > 0 {
-			parts = append(parts, "CPUs "+Spans(n.CPUs))
+			parts = append(parts, "CPUs "+human.Spans(n.CPUs))
 		}
 	case graph.GPU, graph.NVSwitch:
 		parts = []string{n.BusID, n.Name}
@@ -80,59 +99,13 @@ func detail(n graph.Node) string {
 	default:
 		parts = []string{n.Name}
 	}
-	return Printable(strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), ", "))
-}
-
-// Spans shortens numbers that count up or down, as in "0-3,8,7-5".
-func Spans(numbers []int) string {
-	var spans []string
-	for i := 0; i < len(numbers); {
-		end := i + 1
-		if end < len(numbers) && (numbers[end] == numbers[i]+1 || numbers[end] == numbers[i]-1) {
-			for step := numbers[end] - numbers[i]; end < len(numbers) && numbers[end] == numbers[end-1]+step; {
-				end++
-			}
-			spans = append(spans, fmt.Sprintf("%d-%d", numbers[i], numbers[end-1]))
-		} else {
-			spans = append(spans, strconv.Itoa(numbers[i]))
-		}
-		i = end
-	}
-	const most = 8
-	if len(spans) > most {
-		return fmt.Sprintf("%s,... (%d)", strings.Join(spans[:most/2], ","), len(numbers))
-	}
-	return strings.Join(spans, ",")
-}
-
-// Number prints a bandwidth to five significant digits.
-func Number(gbs float64) string {
-	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(gbs, 'g', 5, 64), 64) // it reads its own output
-	return strconv.FormatFloat(rounded, 'f', -1, 64)
-}
-
-// Printable keeps text from a file from steering a terminal.
-func Printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if !unicode.IsPrint(r) {
-			return unicode.ReplacementChar
-		}
-		return r
-	}, text)
-}
-
-// Count writes a number with its noun, as in "1 GPU" and "8 GPUs".
-func Count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
+	return human.Printable(strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), ", "))
 }
 
 func (v *view) summary() string {
 	return strings.Join([]string{
-		Count(len(v.Of(graph.CPU)), "NUMA node"), Count(len(v.Of(graph.GPU)), "GPU"),
-		Count(len(v.Of(graph.NIC)), "NIC"), Count(len(v.Of(graph.Net)), "port"),
+		human.Count(len(v.Of(graph.CPU)), "NUMA node"), human.Count(len(v.Of(graph.GPU)), "GPU"),
+		human.Count(len(v.Of(graph.NIC)), "NIC"), human.Count(len(v.Of(graph.Net)), "port"),
 	}, ", ")
 }
 
@@ -156,9 +129,9 @@ func (v *view) cpuLinks() (text string, assumed bool) {
 	if len(speeds) == 0 {
 		return "", false
 	}
-	text = Number(slices.Min(speeds))
+	text = human.GBs(slices.Min(speeds))
 	if slices.Max(speeds) > slices.Min(speeds) {
-		text += " to " + Number(slices.Max(speeds))
+		text += " to " + human.GBs(slices.Max(speeds))
 	}
 	return text, assumed
 }

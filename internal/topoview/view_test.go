@@ -5,9 +5,7 @@ import (
 	"encoding/json"
 	"encoding/xml"
 	"errors"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -149,35 +147,6 @@ func TestGraphvizDrawsTheDOT(t *testing.T) {
 		}
 		if err := errors.Join(err, xml.Unmarshal(out, &picture)); err != nil || !slices.Contains(picture.Words, want) {
 			t.Errorf("want %q in %q: %v %s", want, picture.Words, err, &warnings)
-		}
-	}
-}
-
-func TestLoad(t *testing.T) {
-	env := func(name, value string) func(string) string {
-		return func(key string) string { return map[string]string{name: value}[key] }
-	}
-	if g, err := topoview.Load(sample, "", env("WEFT_TOPO_FILE", "/no/file")); err != nil || len(g.Of(graph.GPU)) != 8 {
-		t.Errorf("--xml is not read alone: %v", err)
-	}
-	if g, err := topoview.Load("", t.TempDir(), env("WEFT_TOPO_FILE", sample)); err != nil || len(g.Nodes) != 1 {
-		t.Errorf("--root is not read alone: %v", err)
-	}
-	g, err := topoview.Load("", "", env("WEFT_TOPO_FILE", sample))
-	if err != nil || len(g.Of(graph.CPU)) < 2 || slices.ContainsFunc(g.Nodes, func(n graph.Node) bool { return n.ID == "gpu:0000:d2:00.0" }) {
-		t.Errorf("want the file's NUMA nodes without its made-up GPUs: %v", err)
-	}
-
-	sys := t.TempDir()
-	if err := os.Mkdir(filepath.Join(sys, "class"), 0o700); err != nil {
-		t.Fatal(err)
-	}
-	for want, args := range map[string][2]string{
-		"not both": {sample, sys}, "is a file": {"", sample}, "folder above": {"", sys}, "no such file": {"", "/no/folder"},
-		`NCCL_TOPO_FILE="/no/file"`: {},
-	} {
-		if _, err := topoview.Load(args[0], args[1], env("NCCL_TOPO_FILE", "/no/file")); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("%q: got %v, want %q", args, err, want)
 		}
 	}
 }

@@ -7,7 +7,8 @@ import (
 	"maps"
 	"slices"
 	"text/tabwriter"
-	"time"
+
+	"github.com/weftccl/weft/internal/human"
 )
 
 // maxRows keeps the table of a large job to the ranks that matter.
@@ -21,7 +22,7 @@ func (j *Job) WriteText(w io.Writer) error {
 	switch worst := ranks[0]; {
 	case j.Straggler != nil:
 		fmt.Fprintf(out, "The others wait for rank %d on %q: it came last to %d of %d collectives and held them up for %v.\n",
-			worst.Rank, worst.Host, worst.Last, j.Compared, rounded(worst.Delay))
+			worst.Rank, worst.Host, worst.Last, j.Compared, human.Duration(worst.Delay))
 	case j.Compared == 0:
 		fmt.Fprintln(out, "No two ranks recorded the same allreduce, allgather, reduce-scatter, all-to-all or barrier, so there is nothing to compare.")
 	default:
@@ -36,23 +37,14 @@ func (j *Job) WriteText(w io.Writer) error {
 		}
 	}
 	for _, host := range slices.Sorted(maps.Keys(j.ClockShifts)) {
-		fmt.Fprintf(out, "The clock of %q is off; its calls are moved by %v.\n", host, rounded(j.ClockShifts[host]))
+		fmt.Fprintf(out, "The clock of %q is off; its calls are moved by %v.\n", host, human.Duration(j.ClockShifts[host]))
 	}
 	fmt.Fprintln(out, "\nRANK\tHOST\tCALLS\tIN CALLS\tCAME LAST\tDELAY CAUSED")
 	for _, r := range ranks[:min(len(ranks), maxRows)] {
-		fmt.Fprintf(out, "%d\t%q\t%d\t%v\t%d\t%v\n", r.Rank, r.Host, r.Calls, rounded(r.InCalls), r.Last, rounded(r.Delay))
+		fmt.Fprintf(out, "%d\t%q\t%d\t%v\t%d\t%v\n", r.Rank, r.Host, r.Calls, human.Duration(r.InCalls), r.Last, human.Duration(r.Delay))
 	}
 	if len(ranks) > maxRows {
 		fmt.Fprintf(out, "(%d more ranks)\n", len(ranks)-maxRows)
 	}
 	return out.Flush()
-}
-
-// rounded keeps three or four digits.
-func rounded(d time.Duration) time.Duration {
-	unit := time.Duration(1)
-	for d.Abs()/unit >= 10_000 {
-		unit *= 10
-	}
-	return d.Round(unit)
 }

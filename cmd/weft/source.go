@@ -1,0 +1,106 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/transport"
+)
+
+// loadMachine reads a machine and the settings, and logs the machine's notes as a job would.
+func loadMachine(xml, root string) (*graph.Graph, weft.Config, error) {
+	cfg := weft.Config{Log: slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))}
+	if err := cfg.ReadSettings(os.Getenv); err != nil {
+		return nil, cfg, err
+	}
+	g, err := readMachine(xml, root)
+	if err == nil {
+		g.Log(cfg.Log)
+	}
+	return g, cfg, err
+}
+
+// readMachine reads what a command was pointed at: a topology file or a
+// snapshot, alone and as written, or else this machine and its topology file.
+func readMachine(xml, root string) (*graph.Graph, error) {
+	switch {
+	case xml != "" && root != "":
+		return nil, errors.New("give --xml or --root, not both")
+	case xml != "":
+		return graph.ReadFile(xml)
+	case root != "":
+		snapshot, err := openSnapshot(root)
+		if err != nil {
+			return nil, err
+		}
+		return graph.Detect(snapshot), nil
+	}
+	detected := graph.Detect(os.DirFS("/"))
+	for _, setting := range []string{"WEFT_TOPO_FILE", "NCCL_TOPO_FILE"} {
+		if name := os.Getenv(setting); name != "" {
+			file, err := graph.ReadFile(name)
+			if err != nil {
+				return nil, &transport.SettingError{Name: setting, Value: name, Err: err}
+			}
+			return file.Merge(detected).Trim(), nil
+		}
+	}
+	return detected, nil
+}
+
+// openSnapshot opens the folder of --root. An empty one is a machine with no sysfs,
+// but one that is missing, or is itself the sys folder, is a slip.
+func openSnapshot(root string) (fs.FS, error) {
+	has := func(name string) bool {
+		_, err := os.Stat(filepath.Join(root, name))
+		return err == nil
+	}
+	info, err := os.Stat(root)
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("--root: %w", err)
+	case !info.IsDir():
+		return nil, fmt.Errorf("--root %s is a file; give a folder that holds sys/ and proc/ (unpack an archive first)", root)
+	case !has("sys") && (has("class") || has("devices")):
+		return nil, fmt.Errorf("--root %s looks like sys/ itself; give the folder above it", root)
+	}
+	return plainFiles{os.DirFS(root).(fs.ReadLinkFS)}, nil
+}
+
+// plainFiles opens no pipe or device, on which a reader could wait for ever.
+type plainFiles struct{ fs.ReadLinkFS }
+
+func (p plainFiles) Open(name string) (fs.File, error) {
+	if info, err := fs.Stat(p.ReadLinkFS, name); err == nil && !info.IsDir() && !info.Mode().IsRegular() {
+		return nil, &fs.PathError{Op: "open", Path: name, Err: fs.ErrInvalid}
+	}
+	return p.ReadLinkFS.Open(name)
+}
+
+// refuseEmptySource stops an unset shell variable, as in --xml "$FILE", from
+// passing this machine off as the one asked for.
+func refuseEmptySource(cmd *cobra.Command, _ []string) error {
+	for _, name := range []string{"xml", "root"} {
+		flag := cmd.Flags().Lookup(name)
+		if flag == nil || !flag.Changed {
+			continue
+		}
+		values := []string{flag.Value.String()}
+		if list, ok := flag.Value.(interface{ GetSlice() []string }); ok {
+			values = list.GetSlice()
+		}
+		if slices.Contains(values, "") {
+			return fmt.Errorf("--%s is empty; give a path, or leave it out to read this machine", name)
+		}
+	}
+	return nil
+}
