@@ -72,4 +72,7 @@ func TestTraceOfARealJob(t *testing.T) {
 	if _, stderr, status := runWeft(t, nil, "trace", dir, "-o", filepath.Join(dir, "rank-0.json")); status != 1 || !strings.Contains(stderr, "own trace") {
 		t.Errorf("overwrote a rank's trace: %s", stderr)
 	}
+	if _, stderr, status := runWeft(t, nil, "trace"); status != 1 || !strings.Contains(stderr, "needs one folder") {
+		t.Errorf("with no folder: %s", stderr)
+	}
 }

@@ -21,8 +21,10 @@ func newTraceCommand() *cobra.Command {
 wait for, and merges them into one file for the Perfetto trace viewer. If the hosts
 share no file system, first copy their rank-N.json files into one folder.`,
 		Example: "  WEFT_TRACE=traces weft run -n 4 ./train\n  weft trace traces",
-		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) != 1 {
+				return errors.New("trace needs one folder, the one that WEFT_TRACE named, as in: weft trace traces")
+			}
 			job, err := trace.Load(args[0])
 			if err != nil {
 				return err
