@@ -2,7 +2,6 @@ package graph
 
 import (
 	"cmp"
-	"path"
 	"slices"
 	"strconv"
 )
@@ -10,7 +9,7 @@ import (
 // Merge lays a topology file, g, over a detected machine. What the file
 // describes keeps its place and its figures: ports are matched by name, and PCI
 // devices by bus id. What it leaves open is filled in, and what it lacks goes
-// where it was detected. Devices that only the file has stay; see Trim.
+// where it was detected. Devices that only the file has stay; see [Graph.Trim].
 func (g *Graph) Merge(detected *Graph) *Graph {
 	m := merger{root: g.source.clone(), byBusID: map[string]*element{}, byName: map[string][]*element{}}
 	m.root.notes = append(m.root.notes, detected.source.notes...)
@@ -41,7 +40,8 @@ func (g *Graph) Merge(detected *Graph) *Graph {
 }
 
 // Trim returns a merged graph without the devices that were not detected, and
-// the switches that led only to them.
+// the switches that led only to them. Leave it out where sysfs may hide devices
+// that are there, as some sandboxes do.
 func (g *Graph) Trim() *Graph {
 	root := g.source.clone()
 	root.prune(func(e *element) bool {
@@ -55,37 +55,6 @@ func (g *Graph) Trim() *Graph {
 		}
 		return false
 	})
-	return build(root)
-}
-
-// Port is an interface or RDMA port as a transport knows it.
-type Port struct {
-	Name    string
-	Port    int     // of an RDMA device, from 1; otherwise 0
-	PCIPath string  // its sysfs folder, if it is on a PCI function
-	GBs     float64 // 0 if unknown
-}
-
-// WithPorts returns a detected machine with the given ports in place of those
-// in sysfs, which lacks a plugin's and may show another network namespace's.
-// A port on no known PCI function hangs from the first NUMA node.
-func (g *Graph) WithPorts(ports []Port) *Graph {
-	root := g.source.clone()
-	root.prune(func(e *element) bool { return e.name == "net" })
-	byBusID := map[string]*element{}
-	for pci := range root.all("pci") {
-		byBusID[pci.get("busid")] = pci
-	}
-	for _, port := range ports {
-		parent, rdmaPort := root.children[0], ""
-		if chain := pciChain(path.Clean(port.PCIPath)); len(chain) > 0 {
-			parent = cmp.Or(byBusID[canonical("busid", path.Base(chain[len(chain)-1]))], parent)
-		}
-		if port.Port > 0 {
-			rdmaPort = strconv.Itoa(port.Port)
-		}
-		parent.ensure("nic").add(newPort(port.Name, port.GBs*8000, rdmaPort))
-	}
 	return build(root)
 }
 

@@ -1,6 +1,9 @@
 package transport
 
-import "errors"
+import (
+	"errors"
+	"fmt"
+)
 
 // ErrNotApplicable is wrapped by an error of [Endpoint.Connect] to say that the
 // transport is not meant for this link, as shared memory is not between hosts.
@@ -17,3 +20,21 @@ type NoDeviceError struct {
 func (e *NoDeviceError) Error() string { return e.Err.Error() }
 
 func (e *NoDeviceError) Unwrap() error { return e.Err }
+
+// SettingError reports a setting that is wrong or cannot be met.
+type SettingError struct {
+	Name  string // the variable, such as WEFT_SOCKET_IFNAME
+	Value string
+	Err   error // the cause and the remedy
+}
+
+func (e *SettingError) Error() string {
+	return fmt.Sprintf("%s=%q: %v", e.Name, e.Value, e.Err)
+}
+
+func (e *SettingError) Unwrap() error { return e.Err }
+
+func isSettingError(err error) bool {
+	_, ok := errors.AsType[*SettingError](err)
+	return ok
+}

@@ -88,11 +88,6 @@ func placeAnywhere(devices []Device) {
 	}
 }
 
-func isSettingError(err error) bool {
-	_, ok := errors.AsType[*SettingError](err)
-	return ok
-}
-
 // allowedNames checks the names in r.only and returns them in lower case.
 func (r *Registry) allowedNames(candidates []Transport) ([]string, error) {
 	var allowed []string

@@ -5,7 +5,6 @@ package place
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"os"
 	"slices"
@@ -22,10 +21,6 @@ type Options struct {
 	TopoFile string       // merged with what is detected
 	Device   string       // a GPU index, a PCI bus id or numa:N; empty goes by CPU affinity
 	Log      *slog.Logger // nil discards
-
-	// Root holds sys/ and proc/ of another machine, on which the rank counts as
-	// unpinned. Nil is this machine.
-	Root fs.FS
 }
 
 // Placement is where one rank runs.
@@ -48,9 +43,6 @@ var thisMachine = sync.OnceValue(func() *graph.Graph { return graph.Detect(os.Di
 // Find places this process. It fails only for a bad file or device, with a
 // *transport.SettingError.
 func Find(o Options) (*Placement, error) {
-	if o.Root != nil {
-		return find(o, graph.Detect(o.Root), nil)
-	}
 	return find(o, thisMachine(), affinity())
 }
 

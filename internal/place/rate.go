@@ -18,7 +18,7 @@ func (p *Placement) Rate(devices []transport.Device) {
 	for i, d := range devices {
 		ports[i] = graph.Port{Name: d.Name, Port: d.Port, PCIPath: d.PCIPath}
 	}
-	// The ports go in without speeds, so that a speed in the graph is the file's.
+	// These ports have no speeds, so a speed in the graph is the file's.
 	g := p.merged(p.detected.WithPorts(ports))
 
 	nodes := make([]int, len(devices)) // -1: nothing says where it is

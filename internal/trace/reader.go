@@ -14,7 +14,7 @@ import (
 
 const (
 	maxLine   = 64 << 10
-	maxMicros = 1e15 // 31 years; sums of such times still fit a Duration
+	maxMicros = 1e15 // 31 years; a start plus a length still fits a Duration
 )
 
 // header is what a file says about its rank.
