@@ -53,9 +53,11 @@ func (r *relay) copy(dst io.Writer, src *os.File, prefix string) {
 			budget -= n
 		}
 		pending = append(pending, chunk[:n]...)
-		if len(pending) >= maxLine {
+		switch {
+		case err != nil || bytes.ContainsAny(chunk[:n], "\r\n"):
+		case len(pending) >= maxLine:
 			pending = append(pending, '\n')
-		} else if err == nil && !bytes.ContainsAny(chunk[:n], "\r\n") {
+		default:
 			continue
 		}
 		out, pending = prefixLines(out[:0], pending, prefix)

@@ -78,6 +78,24 @@ func TestEndlessLineIsKept(t *testing.T) {
 	}
 }
 
+func TestALongLineDoesNotBreakTheNext(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "output")
+	long, short := strings.Repeat("a", maxLine-3)+"\n", "whole\n"
+	if err := os.WriteFile(path, []byte(long+short), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	src, err := os.Open(path) // unlike a pipe, it gives the same pieces every time
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer src.Close()
+	var out strings.Builder
+	new(relay).copy(&out, src, "> ")
+	if got := out.String(); got != "> "+long+"> "+short {
+		t.Errorf("the output ends in %q", got[len(got)-20:])
+	}
+}
+
 func TestPrefixLines(t *testing.T) {
 	lines, rest := prefixLines(nil, []byte("a\r\n1%\r2%\rb"), "> ")
 	if string(lines) != "> a\r\n> 1%\r> 2%\r" || string(rest) != "b" {
