@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strings"
 	"testing"
 	"time"
 )
@@ -94,6 +95,31 @@ func TestMissingRanksAreNamedAtTheDeadline(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+// barrierStore is like an MPI launcher's, whose Set waits for every rank too.
+type barrierStore struct{ mapStore }
+
+func (*barrierStore) Set(ctx context.Context, _ string, _ []byte) error {
+	<-ctx.Done()
+	return ctx.Err()
+}
+
+func TestAWaitInTheStoreIsWarnedOf(t *testing.T) {
+	for present, want := range []string{"start-up is waiting for the store", "start-up is waiting for rank 0"} {
+		simulate(t, 2, func(c *cluster) {
+			cfg := c.config(present)
+			cfg.Store = new(barrierStore)
+			logged := make(chan string, 1)
+			time.AfterFunc(6*time.Second, func() { logged <- c.log.String() })
+			if _, err := c.joinFrom(c.Context(), present, cfg); !errors.Is(err, context.DeadlineExceeded) {
+				c.Errorf("rank %d: %v", present, err)
+			}
+			if early := <-logged; strings.Count(early, want) != 1 {
+				c.Errorf("after 6 s, rank %d had logged %q", present, early)
+			}
+		})
 	}
 }
 

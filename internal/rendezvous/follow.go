@@ -97,7 +97,9 @@ func (m *Meeting) tryCheckIn(ctx context.Context) (welcome, error) {
 
 func (m *Meeting) findRoot(ctx context.Context) (ticket, error) {
 	if m.cfg.Store != nil {
+		stop := m.remind(ctx, "rank 0 to put its address in the store")
 		text, err := m.cfg.Store.Get(ctx, storeKey)
+		stop()
 		if ctx.Err() != nil {
 			return ticket{}, errors.New("it has not put its address in the store")
 		}

@@ -44,7 +44,10 @@ func (m *Meeting) lead(ctx context.Context) error {
 	}
 	defer shut()
 	if m.cfg.Store != nil {
-		if err := m.cfg.Store.Set(ctx, storeKey, t.encode()); err != nil {
+		stopReminding := m.remind(ctx, "the store to take rank 0's address; under an MPI launcher, that needs every rank to call Join")
+		err := m.cfg.Store.Set(ctx, storeKey, t.encode())
+		stopReminding()
+		if err != nil {
 			return fmt.Errorf("putting rank 0's address in the store: %w", err)
 		}
 	}

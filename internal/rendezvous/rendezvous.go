@@ -179,16 +179,3 @@ func (m *Meeting) Finish() {
 	timer.Stop()
 	m.stopSpread()
 }
-
-// Reminder paces the warnings of a long wait.
-type Reminder struct{ next time.Duration }
-
-// Due reports whether a wait that may last until timeout should be mentioned
-// now: first within seconds, then less and less often.
-func (r *Reminder) Due(waited, timeout time.Duration) bool {
-	if waited < max(r.next, min(5*time.Second, timeout/3)) {
-		return false
-	}
-	r.next = waited + min(waited, time.Minute)
-	return true
-}
