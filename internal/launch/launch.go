@@ -20,9 +20,7 @@ const maxSize = 1 << 24
 // Job is a process's place in its job. With more than one rank it has an Addr,
 // a Store or both.
 type Job struct {
-	Launcher   string
 	Rank, Size int
-	LocalRank  int // 0 where the launcher does not say
 
 	// Addr is host:port for rank 0 to listen on. Beside a Store it is the
 	// store's address, and only shows which network the job is on.
@@ -73,25 +71,25 @@ func Detect(getenv func(string) string) (Job, error) {
 		}
 		return job, nil
 	}
-	return Job{Launcher: "none", Size: 1}, nil
+	return Job{Size: 1}, nil
 }
 
 func fromRank(env *environ) Job {
-	job := env.place("env", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+	job := env.place("RANK", "WORLD_SIZE")
 	job.Addr = env.master(job, "MASTER_ADDR", "MASTER_PORT")
 	if strings.EqualFold(env.get("TORCHELASTIC_USE_AGENT_STORE"), "true") {
-		job.Launcher, job.Store = "torchrun", tcpStore{job.Addr}
+		job.Store = tcpStore{job.Addr}
 	}
 	return job
 }
 
 func fromOpenMPI(env *environ) Job {
-	job := env.place("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
+	job := env.place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 	return env.meet(job, pmixBroadcast(env.get, job.Rank))
 }
 
 func fromPMI(env *environ) Job {
-	job := env.place("pmi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
+	job := env.place("PMI_RANK", "PMI_SIZE")
 	return env.meet(job, pmiBroadcast(env.number("PMI_FD", 0, 1<<30), job.Rank))
 }
 
@@ -102,13 +100,13 @@ func fromPMIPort(env *environ) Job {
 
 // fromKubeflowTrainer serves a program that stands where torchrun would: one rank a pod.
 func fromKubeflowTrainer(env *environ) Job {
-	job := env.place("kubeflow", "PET_NODE_RANK", "PET_NNODES", "")
+	job := env.place("PET_NODE_RANK", "PET_NNODES")
 	job.Addr = env.master(job, "PET_MASTER_ADDR", "PET_MASTER_PORT")
 	return job
 }
 
 func fromIndexedJob(env *environ) Job {
-	job := env.place("kubernetes", "JOB_COMPLETION_INDEX", "WORLD_SIZE", "")
+	job := env.place("JOB_COMPLETION_INDEX", "WORLD_SIZE")
 	job.Addr = env.master(job, "MASTER_ADDR", "MASTER_PORT")
 	return job
 }
@@ -142,15 +140,11 @@ func (e *environ) number(name string, least, most int) int {
 	return n
 }
 
-// place reads the rank, the size and, if it is set, the local rank.
-func (e *environ) place(launcher, rank, size, local string) Job {
-	job := Job{Launcher: launcher, Rank: e.number(rank, 0, maxSize-1), Size: e.number(size, 1, maxSize)}
+// place reads the rank and the size.
+func (e *environ) place(rank, size string) Job {
+	job := Job{Rank: e.number(rank, 0, maxSize-1), Size: e.number(size, 1, maxSize)}
 	if job.Rank >= job.Size {
 		e.fail(rank, "want a rank below %s=%q", size, e.get(size))
-	}
-	if local != "" && e.get(local) != "" {
-		// Some training scripts export -1 for "none".
-		job.LocalRank = max(0, e.number(local, -1, maxSize-1))
 	}
 	if e.get("WORLD_SIZE") != "" && e.number("WORLD_SIZE", 1, maxSize) != job.Size {
 		e.fail("WORLD_SIZE", "the launcher says %s=%q: correct WORLD_SIZE or unset it", size, e.get(size))

@@ -27,29 +27,29 @@ const (
 
 func TestDetect(t *testing.T) {
 	for _, tc := range [][2]string{
-		{"", "none 0/1 local 0  <nil>"},
-		{"RANK= WORLD_SIZE=", "none 0/1 local 0  <nil>"},
-		{"RANK=0 WORLD_SIZE=1", "env 0/1 local 0  <nil>"},
-		{"RANK=1 WORLD_SIZE=2 LOCAL_RANK=-1" + master, "env 1/2 local 0 head:29500 <nil>"},
-		{"RANK=1 WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=1", "env 1/2 local 0 [::1]:1 <nil>"},
-		{"RANK=1 WORLD_SIZE=2 MASTER_ADDR=[::1] MASTER_PORT=1", "env 1/2 local 0 [::1]:1 <nil>"},
-		{"RANK=1 WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=False" + master, "env 1/2 local 0 head:29500 <nil>"},
+		{"", "0/1  <nil>"},
+		{"RANK= WORLD_SIZE=", "0/1  <nil>"},
+		{"RANK=0 WORLD_SIZE=1", "0/1  <nil>"},
+		{"RANK=1 WORLD_SIZE=2 LOCAL_RANK=-1" + master, "1/2 head:29500 <nil>"},
+		{"RANK=1 WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=1", "1/2 [::1]:1 <nil>"},
+		{"RANK=1 WORLD_SIZE=2 MASTER_ADDR=[::1] MASTER_PORT=1", "1/2 [::1]:1 <nil>"},
+		{"RANK=1 WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=False" + master, "1/2 head:29500 <nil>"},
 		{"RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 TORCHELASTIC_USE_AGENT_STORE=True" + master + srun + mpirun,
-			"torchrun 1/2 local 1 head:29500 launch.tcpStore"},
-		{mpirun + srun, "mpirun 3/4 local 1  *launch.onceStore"},
-		{mpirun + master, "mpirun 3/4 local 1 head:29500 <nil>"},
-		{hydra + srun, "pmi 1/2 local 1  *launch.onceStore"},
-		{"PMI_FD=6 PMI_RANK=0 PMI_SIZE=1", "pmi 0/1 local 0  <nil>"},
-		{srun, "srun 5/8 local 1 n01:21012 <nil>"},
-		{srun + "WORLD_SIZE=8" + master, "srun 5/8 local 1 head:29500 <nil>"},
-		{srun + "MASTER_PORT=7", "srun 5/8 local 1 n01:7 <nil>"},
-		{srun + "WEFT_PORT_RANGE=40000-40099", "srun 5/8 local 1 n01:40012 <nil>"},
-		{"SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=1", "none 0/1 local 0  <nil>"},
-		{"PET_NODE_RANK=2 PET_NNODES=3 PET_MASTER_ADDR=j-0.j PET_MASTER_PORT=9 JOB_COMPLETION_INDEX=2", "kubeflow 2/3 local 0 j-0.j:9 <nil>"},
-		{"JOB_COMPLETION_INDEX=2 WORLD_SIZE=4" + master, "kubernetes 2/4 local 0 head:29500 <nil>"},
+			"1/2 head:29500 launch.tcpStore"},
+		{mpirun + srun, "3/4  *launch.onceStore"},
+		{mpirun + master, "3/4 head:29500 <nil>"},
+		{hydra + srun, "1/2  *launch.onceStore"},
+		{"PMI_FD=6 PMI_RANK=0 PMI_SIZE=1", "0/1  <nil>"},
+		{srun, "5/8 n01:21012 <nil>"},
+		{srun + "WORLD_SIZE=8" + master, "5/8 head:29500 <nil>"},
+		{srun + "MASTER_PORT=7", "5/8 n01:7 <nil>"},
+		{srun + "WEFT_PORT_RANGE=40000-40099", "5/8 n01:40012 <nil>"},
+		{"SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=1", "0/1  <nil>"},
+		{"PET_NODE_RANK=2 PET_NNODES=3 PET_MASTER_ADDR=j-0.j PET_MASTER_PORT=9 JOB_COMPLETION_INDEX=2", "2/3 j-0.j:9 <nil>"},
+		{"JOB_COMPLETION_INDEX=2 WORLD_SIZE=4" + master, "2/4 head:29500 <nil>"},
 	} {
 		job, err := Detect(envOf(tc[0]))
-		got := fmt.Sprintf("%s %d/%d local %d %s %T", job.Launcher, job.Rank, job.Size, job.LocalRank, job.Addr, job.Store)
+		got := fmt.Sprintf("%d/%d %s %T", job.Rank, job.Size, job.Addr, job.Store)
 		if err != nil || got != tc[1] {
 			t.Errorf("%s:\n got %s, %v\nwant %s", tc[0], got, err, tc[1])
 		}

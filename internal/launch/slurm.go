@@ -13,7 +13,7 @@ var slurmPorts = netif.PortRange{First: 20000, Last: 29972} // a prime count
 // fromSlurm has the ranks meet on the step's first host. srun gives no port,
 // so every rank derives the same one from the job and step numbers.
 func fromSlurm(env *environ) Job {
-	job := env.place("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+	job := env.place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 	if job.Size > 1 {
 		job.Addr = hostPort(slurmHost(env), slurmPort(env))
 	}
