@@ -109,18 +109,11 @@ func TestStraysAreBoundedAndMembersStillPass(t *testing.T) {
 }
 
 func TestHandshakeHonoursItsContext(t *testing.T) {
-	a, b := net.Pipe()
+	a, _ := net.Pipe()
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
 	defer cancel()
 	if err := Prove(ctx, a, Key{}, nil); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("Prove: %v", err)
-	}
-	listen := func() error {
-		_, err := verify(b, nil)
-		return err
-	}
-	if err := during(ctx, b, listen); !errors.Is(err, context.DeadlineExceeded) {
-		t.Errorf("verify: %v", err)
 	}
 }
 

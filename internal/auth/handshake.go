@@ -26,8 +26,8 @@ import (
 	"github.com/weftccl/weft/internal/forkfd"
 )
 
-// MaxClaim is the longest claim, in bytes.
-const MaxClaim = 255
+// maxClaim is the longest claim, in bytes.
+const maxClaim = 255
 
 const (
 	magic     = "weft"
@@ -55,17 +55,12 @@ type Lookup func(claim []byte) (key Key, ok bool)
 
 // Prove runs the dialler's side. After an error the caller closes conn.
 func Prove(ctx context.Context, conn net.Conn, key Key, claim []byte) error {
-	if len(claim) > MaxClaim {
-		return fmt.Errorf("a claim of %d bytes is over the limit of %d", len(claim), MaxClaim)
+	if len(claim) > maxClaim {
+		return fmt.Errorf("a claim of %d bytes is over the limit of %d", len(claim), maxClaim)
 	}
-	return during(ctx, conn, func() error { return prove(conn, key, claim) })
-}
-
-// during interrupts f's reads and writes when ctx ends.
-func during(ctx context.Context, conn net.Conn, f func() error) error {
 	forkfd.Mark(conn)
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
-	err := f()
+	err := prove(conn, key, claim)
 	if !stop() {
 		return context.Cause(ctx)
 	}

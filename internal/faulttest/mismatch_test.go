@@ -37,7 +37,7 @@ func run[T weft.Elem](ctx context.Context, c *weft.Comm, k call) error {
 	got := one()
 	fromRoot := func(err error) error {
 		if err == nil && slices.ContainsFunc(got, func(v T) bool { return v != T(k.root+1) }) {
-			return ErrWrong
+			return errWrong
 		}
 		return err
 	}

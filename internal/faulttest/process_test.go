@@ -44,7 +44,7 @@ func TestForkedChildHidesNoDeath(t *testing.T) {
 	}
 	j := Start(t, Options{Size: 3, Env: []string{"WEFT_TRANSPORT=socket", "WEFT_PEER_TIMEOUT=1h"}})
 	j.Advance(j.Ranks, 10)
-	j.Ranks[1].Tell(Fork)
+	j.Ranks[1].Tell(fork)
 	j.Await(j.Ranks[1:2], "forking", func(r *Rank) bool { return r.Status().Obeyed == 1 })
 	j.Ranks[1].Signal(syscall.SIGKILL)
 	wantFailure(t, j, j.But(1), 1, "pid")
@@ -101,7 +101,7 @@ func TestLateRankIsWarnedOfAndThenNamed(t *testing.T) {
 	t.Parallel()
 	j := Start(t, Options{Size: 4, Env: []string{"WEFT_TIMEOUT=5s", "WEFT_PEER_TIMEOUT=3s"}})
 	j.Advance(j.Ranks, 10)
-	j.Ranks[2].Tell(Dawdle)
+	j.Ranks[2].Tell(dawdle)
 	wantFailure(t, j, j.But(2), 2, "late", "WEFT_TIMEOUT")
 	if log := j.Ranks[0].Log() + j.Ranks[1].Log() + j.Ranks[3].Log(); !strings.Contains(log, "not yet reached by rank 2") {
 		t.Errorf("no warning names rank 2\n%v", j)
@@ -112,7 +112,7 @@ func TestAbortAndCancelReachThePeersThoughTheRankExits(t *testing.T) {
 	slow(t)
 	onEveryPath(t, func(t *testing.T, p path) {
 		t.Parallel()
-		for _, command := range []string{Abort, Cancel} {
+		for _, command := range []string{abort, cancelCall} {
 			j := Start(t, Options{Size: 4, Wrap: p.wrap})
 			j.Advance(j.Ranks, 10)
 			j.Ranks[1].Tell(command, "the loss is NaN")

@@ -167,7 +167,7 @@ func (s *scenario) play(ctx context.Context, rank int) error {
 	}
 	striking.Wait()
 	leaves := s.fault == "kill" || s.fault == "close"
-	if s.fault == "none" || errors.Is(err, ErrWrong) || ctx.Err() != nil {
+	if s.fault == "none" || errors.Is(err, errWrong) || ctx.Err() != nil {
 		return err
 	}
 	if rank == s.victim && leaves {
@@ -181,7 +181,7 @@ func (s *scenario) play(ctx context.Context, rank int) error {
 	if leaves {
 		size--
 	}
-	if c, step, err = Recover(ctx, c, step-1); err == nil && c.Size() != size {
+	if c, step, err = carryOn(ctx, c, step-1); err == nil && c.Size() != size {
 		err = fmt.Errorf("it has %d ranks, not %d", c.Size(), size)
 	}
 	for end := step + 4; err == nil && step < end; step++ {

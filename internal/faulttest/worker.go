@@ -84,7 +84,7 @@ func (w *worker) failed(err error) {
 		f.Rank = e.Rank
 	}
 	w.status.Failures = append(w.status.Failures, f)
-	w.status.Wrong = w.status.Wrong || errors.Is(err, ErrWrong)
+	w.status.Wrong = w.status.Wrong || errors.Is(err, errWrong)
 	w.report()
 }
 
@@ -109,7 +109,7 @@ func (w *worker) run() error {
 		}
 		if _, ok := errors.AsType[*weft.RankError](err); ok && w.Elastic {
 			w.failed(err)
-			c, step, err = Recover(ctx, c, step)
+			c, step, err = carryOn(ctx, c, step)
 		}
 	}
 	return err
@@ -154,11 +154,11 @@ func reconnects(c *weft.Comm) (count uint64) {
 
 // Commands that a rank obeys. The last two take a cause after a space.
 const (
-	stop   = "stop"
-	Fork   = "fork"   // leave a child that holds all its sockets, for a minute at most
-	Dawdle = "dawdle" // stay alive, and make no more calls
-	Abort  = "abort"
-	Cancel = "cancel"
+	stop       = "stop"
+	fork       = "fork"   // leave a child that holds all its sockets, for a minute at most
+	dawdle     = "dawdle" // stay alive, and make no more calls
+	abort      = "abort"
+	cancelCall = "cancel"
 )
 
 func (w *worker) obey(cancel context.CancelCauseFunc) {
@@ -166,13 +166,13 @@ func (w *worker) obey(cancel context.CancelCauseFunc) {
 		switch command, cause, _ := strings.Cut(lines.Text(), " "); command {
 		case stop:
 			w.stopping.Store(true)
-		case Dawdle:
+		case dawdle:
 			w.dawdling.Store(true)
-		case Abort:
+		case abort:
 			w.comm.Load().Abort(errors.New(cause))
-		case Cancel:
+		case cancelCall:
 			cancel(errors.New(cause))
-		case Fork:
+		case fork:
 			if err := forkWithSockets(); err != nil {
 				cancel(err)
 			}

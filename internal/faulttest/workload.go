@@ -11,8 +11,8 @@ import (
 	"github.com/weftccl/weft"
 )
 
-// ErrWrong reports a call that succeeded with the wrong data.
-var ErrWrong = errors.New("wrong result")
+// errWrong reports a call that succeeded with the wrong data.
+var errWrong = errors.New("wrong result")
 
 // Workload is a seeded sequence of calls of every kind and many sizes, with
 // every element of every result checked.
@@ -49,7 +49,7 @@ func (w *Workload) Step(ctx context.Context, c *weft.Comm, step int64) error {
 	check := func(name string, err error, got []int32, want func(i int) int32) error {
 		for i := 0; err == nil && i < len(got); i++ {
 			if got[i] != want(i) {
-				err = fmt.Errorf("%w: step %d, %s of %d: element %d is %d, not %d", ErrWrong, step, name, n, i, got[i], want(i))
+				err = fmt.Errorf("%w: step %d, %s of %d: element %d is %d, not %d", errWrong, step, name, n, i, got[i], want(i))
 			}
 		}
 		return err
@@ -102,17 +102,17 @@ func (w *Workload) Step(ctx context.Context, c *weft.Comm, step int64) error {
 	}
 }
 
-// Recover shrinks a broken communicator until the survivors have agreed on the
+// carryOn shrinks a broken communicator until the survivors have agreed on the
 // step to go on from, which is the earliest that any of them has yet to finish.
 // It closes each communicator that it replaces, and returns the last.
-func Recover(ctx context.Context, c *weft.Comm, step int64, exclude ...int) (_ *weft.Comm, resume int64, _ error) {
+func carryOn(ctx context.Context, c *weft.Comm, step int64) (_ *weft.Comm, resume int64, _ error) {
 	for {
-		smaller, err := c.Shrink(ctx, exclude...)
+		smaller, err := c.Shrink(ctx)
 		if err != nil {
 			return c, step, err
 		}
 		_ = c.Close()
-		c, exclude = smaller, nil
+		c = smaller
 		steps := []int64{step}
 		err = weft.AllReduce(ctx, c, steps, steps, weft.Min)
 		if _, again := errors.AsType[*weft.RankError](err); !again || ctx.Err() != nil {

@@ -3,6 +3,7 @@ package launch
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -24,6 +25,8 @@ type onceStore struct {
 	share  broadcast
 	getenv func(string) string
 }
+
+var errNotRankZero = errors.New("only rank 0 can put a value in the launcher's store")
 
 // processOnce is global because the link to the launcher is.
 var processOnce onceState

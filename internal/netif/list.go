@@ -23,7 +23,7 @@ func listPortably(toward netip.Addr) ([]Interface, error) {
 				f.addAddr(ipnet)
 			}
 		}
-		f.routes = f.Has(source)
+		f.routes = f.has(source)
 	}
 	return all, nil
 }
@@ -48,8 +48,8 @@ func (f *Interface) addAddr(ipnet *net.IPNet) {
 	f.Addrs = append(f.Addrs, netip.PrefixFrom(addr, ones-bits+addr.BitLen()))
 }
 
-// Has reports whether addr is one of the interface's own addresses.
-func (f *Interface) Has(addr netip.Addr) bool {
+// has reports whether addr is one of the interface's own addresses.
+func (f *Interface) has(addr netip.Addr) bool {
 	addr = addr.WithZone("").Unmap()
 	return slices.ContainsFunc(f.Addrs, func(p netip.Prefix) bool { return p.Addr() == addr })
 }

@@ -33,7 +33,7 @@ func list(toward netip.Addr) ([]Interface, error) {
 				f.addAddr(addr.IPNet)
 			}
 		}
-		f.routes = f.Has(source)
+		f.routes = f.has(source)
 		if len(f.Addrs) > 0 {
 			f.Mbps = linkSpeed(f.Name)
 			f.PCIPath = pciPath(f.Name, attrs.HardwareAddr.String())

@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// MaxRanks keeps a mistyped count from exhausting the host's processes.
-	MaxRanks = 4096
+	// maxRanks keeps a mistyped count from exhausting the host's processes.
+	maxRanks = 4096
 
 	// reportTime lets survivors print what they know of a failure before they are stopped.
 	reportTime = time.Second
@@ -54,8 +54,8 @@ func (f *Failure) Error() string { return f.cause }
 // Run starts the ranks, passes this process's signals on to them, and waits
 // for all of them. If any fails, the error is the first [Failure].
 func (j Job) Run(ctx context.Context) error {
-	if j.Ranks < 1 || j.Ranks > MaxRanks {
-		return fmt.Errorf("cannot start %d ranks: choose from 1 to %d", j.Ranks, MaxRanks)
+	if j.Ranks < 1 || j.Ranks > maxRanks {
+		return fmt.Errorf("cannot start %d ranks: choose from 1 to %d", j.Ranks, maxRanks)
 	}
 	port, err := ReservePort()
 	if err != nil {
