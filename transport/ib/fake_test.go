@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/internal/testenv"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 	"github.com/weftccl/weft/transport/ib/internal/ports"
@@ -128,8 +129,8 @@ func TestOpenGivesItsReason(t *testing.T) {
 	noDriver.tree = portTree("other0", "InfiniBand", ndr, nil)
 	badKey.opts.PKeyIndex = 0x8001
 	for want, host := range map[string]fakeHost{"cannot load libibverbs": noLibrary, "no driver for other0": noDriver, "WEFT_IB_PKEY": badKey} {
-		log := new(journal)
-		_, err := host.Open(t.Context(), transport.Env{Log: log.logger()})
+		log := new(testenv.Log)
+		_, err := host.Open(t.Context(), transport.Env{Log: log.Logger()})
 		mentions(t, err, want)
 		mentions(t, log, "WARN", want)
 		if none, ok := errors.AsType[*transport.NoDeviceError](err); !ok || len(none.Devices) != 1 || none.Devices[0].Used {

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/testenv"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -26,7 +27,7 @@ type rank struct {
 	transport.Conn
 	registry *transport.Registry
 	choice   transport.Choice
-	log      *journal
+	log      *testenv.Log
 	side     net.Conn
 }
 
@@ -55,9 +56,9 @@ func (s setup) try(tb testing.TB) (a, b *rank, err error) {
 
 func openRank(tb testing.TB, transports []transport.Transport, place func([]transport.Device)) *rank {
 	tb.Helper()
-	r := &rank{log: new(journal)}
+	r := &rank{log: new(testenv.Log)}
 	var err error
-	r.registry, err = transport.Open(tb.Context(), transport.Env{Log: r.log.logger(), Place: place, Loopback: true}, transports, nil)
+	r.registry, err = transport.Open(tb.Context(), transport.Env{Log: r.log.Logger(), Place: place, Loopback: true}, transports, nil)
 	if err != nil {
 		tb.Fatal(err)
 	}

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"testing/fstest"
 
+	"github.com/weftccl/weft/internal/testenv"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -64,8 +65,8 @@ func TestSpeedFromSysfs(t *testing.T) {
 		"2.5 Gb/sec (1X SDR)": 0.3125, ndr: 50, "800 Gb/sec (4X XDR)": 100, "1600 Gb/sec (4X GDR)": 200,
 		"": 0, "0 Gb/sec (4X)": 0, "-1 Gb/sec": 0, "fast": 0,
 	} {
-		log := new(journal)
-		devices, err := backEnd{Options{}}.Survey(portTree("mlx5_0", "InfiniBand", rate, nil), log.logger())
+		log := new(testenv.Log)
+		devices, err := backEnd{Options{}}.Survey(portTree("mlx5_0", "InfiniBand", rate, nil), log.Logger())
 		must(t, err)
 		if d := devices[0]; d.Assumed != (want == 0) || d.GBs <= 0 || want != 0 && d.GBs != want {
 			t.Errorf("%q: got %+v, want %v GB/s", rate, d, want)
@@ -115,8 +116,8 @@ func TestFilter(t *testing.T) {
 		{"mlx5_2,mlx4", []string{"mlx5_2"}, []string{"WARN", "entry=mlx4"}},
 		{"mlx5_2:2", nil, []string{"WARN", "entry=mlx5_2:2"}},
 	} {
-		log := new(journal)
-		devices, err := backEnd{Options{HCA: c.spec}}.Survey(tree, log.logger())
+		log := new(testenv.Log)
+		devices, err := backEnd{Options{HCA: c.spec}}.Survey(tree, log.Logger())
 		var used []string
 		for _, d := range devices {
 			if d.Used {
