@@ -65,13 +65,66 @@ func issue[T weft.Elem](ctx context.Context, c *weft.Comm, k call) (*weft.Reques
 	var args buffers[T]
 	dstBlocks, srcBlocks := k.blocks(c)
 	dst, src := args.slice("the output", k.dst, k.count, dstBlocks), args.slice("the input", k.src, k.count, srcBlocks)
-	switch {
-	case args.err != nil:
+	if args.err != nil {
 		return nil, args.err
-	case k.mode == C.WEFT_BLOCK:
-		return nil, block(ctx, c, k, dst, src)
 	}
-	return start(ctx, c, k, dst, src), nil
+	start := k.mode == C.WEFT_START
+	switch k.verb {
+	case C.VERB_ALL_REDUCE:
+		if start {
+			return weft.StartAllReduce(ctx, c, dst, src, k.op), nil
+		}
+		return nil, weft.AllReduce(ctx, c, dst, src, k.op)
+	case C.VERB_REDUCE_SCATTER:
+		if start {
+			return weft.StartReduceScatter(ctx, c, dst, src, k.op), nil
+		}
+		return nil, weft.ReduceScatter(ctx, c, dst, src, k.op)
+	case C.VERB_REDUCE:
+		if start {
+			return weft.StartReduce(ctx, c, dst, src, k.op, k.peer), nil
+		}
+		return nil, weft.Reduce(ctx, c, dst, src, k.op, k.peer)
+	case C.VERB_ALL_GATHER:
+		if start {
+			return weft.StartAllGather(ctx, c, dst, src), nil
+		}
+		return nil, weft.AllGather(ctx, c, dst, src)
+	case C.VERB_ALL_TO_ALL:
+		if start {
+			return weft.StartAllToAll(ctx, c, dst, src), nil
+		}
+		return nil, weft.AllToAll(ctx, c, dst, src)
+	case C.VERB_GATHER:
+		if start {
+			return weft.StartGather(ctx, c, dst, src, k.peer), nil
+		}
+		return nil, weft.Gather(ctx, c, dst, src, k.peer)
+	case C.VERB_SCATTER:
+		if start {
+			return weft.StartScatter(ctx, c, dst, src, k.peer), nil
+		}
+		return nil, weft.Scatter(ctx, c, dst, src, k.peer)
+	case C.VERB_BROADCAST:
+		if start {
+			return weft.StartBroadcast(ctx, c, dst, k.peer), nil
+		}
+		return nil, weft.Broadcast(ctx, c, dst, k.peer)
+	case C.VERB_SEND:
+		if start {
+			return weft.StartSend(ctx, c, src, k.peer), nil
+		}
+		return nil, weft.Send(ctx, c, src, k.peer)
+	case C.VERB_RECV:
+		if start {
+			return weft.StartRecv(ctx, c, dst, k.peer), nil
+		}
+		return nil, weft.Recv(ctx, c, dst, k.peer)
+	}
+	if start {
+		return weft.StartBarrier(ctx, c), nil
+	}
+	return nil, c.Barrier(ctx)
 }
 
 func issueAllToAllV[T weft.Elem](ctx context.Context, c *weft.Comm, k call) (*weft.Request, error) {
@@ -113,58 +166,6 @@ func (k call) blocks(c *weft.Comm) (dst, src int) {
 		return 0, 1
 	}
 	return 0, 0
-}
-
-func block[T weft.Elem](ctx context.Context, c *weft.Comm, k call, dst, src []T) error {
-	switch k.verb {
-	case C.VERB_ALL_REDUCE:
-		return weft.AllReduce(ctx, c, dst, src, k.op)
-	case C.VERB_REDUCE_SCATTER:
-		return weft.ReduceScatter(ctx, c, dst, src, k.op)
-	case C.VERB_REDUCE:
-		return weft.Reduce(ctx, c, dst, src, k.op, k.peer)
-	case C.VERB_ALL_GATHER:
-		return weft.AllGather(ctx, c, dst, src)
-	case C.VERB_ALL_TO_ALL:
-		return weft.AllToAll(ctx, c, dst, src)
-	case C.VERB_GATHER:
-		return weft.Gather(ctx, c, dst, src, k.peer)
-	case C.VERB_SCATTER:
-		return weft.Scatter(ctx, c, dst, src, k.peer)
-	case C.VERB_BROADCAST:
-		return weft.Broadcast(ctx, c, dst, k.peer)
-	case C.VERB_SEND:
-		return weft.Send(ctx, c, src, k.peer)
-	case C.VERB_RECV:
-		return weft.Recv(ctx, c, dst, k.peer)
-	}
-	return c.Barrier(ctx)
-}
-
-func start[T weft.Elem](ctx context.Context, c *weft.Comm, k call, dst, src []T) *weft.Request {
-	switch k.verb {
-	case C.VERB_ALL_REDUCE:
-		return weft.StartAllReduce(ctx, c, dst, src, k.op)
-	case C.VERB_REDUCE_SCATTER:
-		return weft.StartReduceScatter(ctx, c, dst, src, k.op)
-	case C.VERB_REDUCE:
-		return weft.StartReduce(ctx, c, dst, src, k.op, k.peer)
-	case C.VERB_ALL_GATHER:
-		return weft.StartAllGather(ctx, c, dst, src)
-	case C.VERB_ALL_TO_ALL:
-		return weft.StartAllToAll(ctx, c, dst, src)
-	case C.VERB_GATHER:
-		return weft.StartGather(ctx, c, dst, src, k.peer)
-	case C.VERB_SCATTER:
-		return weft.StartScatter(ctx, c, dst, src, k.peer)
-	case C.VERB_BROADCAST:
-		return weft.StartBroadcast(ctx, c, dst, k.peer)
-	case C.VERB_SEND:
-		return weft.StartSend(ctx, c, src, k.peer)
-	case C.VERB_RECV:
-		return weft.StartRecv(ctx, c, dst, k.peer)
-	}
-	return weft.StartBarrier(ctx, c)
 }
 
 // buffers turns C's pointers into slices, and keeps an error if one is bad.
