@@ -37,7 +37,7 @@ var (
 func weftCall(handle C.weft_comm, verb C.enum_weft_verb, dst, src unsafe.Pointer, count C.size_t,
 	elem C.weft_type, op C.weft_op, peer C.int, mode C.weft_mode,
 ) C.weft_result {
-	c, err := lookUp[*weft.Comm](handle, "communicator")
+	c, err := lookUp[*comm](handle, "communicator")
 	switch {
 	case err != nil:
 	case int(elem) >= len(callers):
@@ -47,10 +47,13 @@ func weftCall(handle C.weft_comm, verb C.enum_weft_verb, dst, src unsafe.Pointer
 	default:
 		err = checkMode(mode)
 	}
+	if err == nil && verb != C.VERB_SEND && verb != C.VERB_RECV {
+		err = c.checkOrder()
+	}
 	if err != nil {
 		return outcome(err)
 	}
-	started, err := callers[elem](context.Background(), c, call{verb, dst, src, count, ops[op], int(peer), mode})
+	started, err := callers[elem](context.Background(), c.Comm, call{verb, dst, src, count, ops[op], int(peer), mode})
 	if started == nil {
 		return outcome(err)
 	}

@@ -13,7 +13,7 @@ func TestBlockingCallAllocatesNothing(t *testing.T) {
 		t.Fatal(err)
 	}
 	lastHandle.Add(1000) // Go boxes small numbers without allocating
-	handle := newHandle(c)
+	handle := newHandle(&comm{Comm: c})
 	defer weftClose(handle)
 
 	const allReduce, float32s, sum, block = 0, 10, 0, 0 // a test cannot import C

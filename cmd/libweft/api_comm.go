@@ -7,15 +7,36 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/launch"
 )
 
+// A comm is what a weft_comm stands for.
+type comm struct {
+	*weft.Comm
+	split atomic.Int64 // the request of its last started split, or 0
+}
+
+// checkOrder refuses a collective while a started split is open. That runs on
+// a goroutine of its own, so the ranks could differ on which of the two is first.
+func (c *comm) checkOrder() error {
+	split := c.split.Load()
+	if split == 0 {
+		return nil
+	}
+	if _, open := handles.Load(C.int64_t(split)); open {
+		return badArgument("request %d is a split of this communicator; wait for it before the next collective", split)
+	}
+	c.split.CompareAndSwap(split, 0)
+	return nil
+}
+
 // withComm runs f on the communicator behind a handle.
-func withComm(handle C.weft_comm, f func(c *weft.Comm) C.weft_result) C.weft_result {
-	c, err := lookUp[*weft.Comm](handle, "communicator")
+func withComm(handle C.weft_comm, f func(c *comm) C.weft_result) C.weft_result {
+	c, err := lookUp[*comm](handle, "communicator")
 	if err != nil {
 		return outcome(err)
 	}
@@ -38,7 +59,7 @@ func create(out *C.weft_comm, mode C.weft_mode, f func(context.Context) (*weft.C
 		defer cancel()
 		var c *weft.Comm
 		if c, err = f(ctx); c != nil {
-			*out = newHandle(c)
+			*out = newHandle(&comm{Comm: c})
 		} else {
 			*out = 0
 		}
@@ -108,14 +129,21 @@ func withOverrides(list **C.char) (func(string) string, error) {
 
 //export weftSplit
 func weftSplit(handle C.weft_comm, color, key C.int, out *C.weft_comm, mode C.weft_mode) C.weft_result {
-	return withComm(handle, func(c *weft.Comm) C.weft_result {
-		return create(out, mode, func(ctx context.Context) (*weft.Comm, error) { return c.Split(ctx, int(color), int(key)) })
+	return withComm(handle, func(c *comm) C.weft_result {
+		if err := c.checkOrder(); err != nil {
+			return outcome(err)
+		}
+		result := create(out, mode, func(ctx context.Context) (*weft.Comm, error) { return c.Split(ctx, int(color), int(key)) })
+		if result > 0 {
+			c.split.Store(int64(result))
+		}
+		return result
 	})
 }
 
 //export weftShrink
 func weftShrink(handle C.weft_comm, exclude *C.int, count C.size_t, out *C.weft_comm, mode C.weft_mode) C.weft_result {
-	return withComm(handle, func(c *weft.Comm) C.weft_result {
+	return withComm(handle, func(c *comm) C.weft_result {
 		var args buffers[C.int]
 		var ranks []int
 		for _, rank := range args.slice("exclude", unsafe.Pointer(exclude), count, 1) {
@@ -130,7 +158,7 @@ func weftShrink(handle C.weft_comm, exclude *C.int, count C.size_t, out *C.weft_
 
 //export weftAbort
 func weftAbort(handle C.weft_comm, cause *C.char) C.weft_result {
-	return withComm(handle, func(c *weft.Comm) C.weft_result {
+	return withComm(handle, func(c *comm) C.weft_result {
 		text := C.GoString(cause)
 		if text == "" {
 			text = "no cause was given"
@@ -142,7 +170,7 @@ func weftAbort(handle C.weft_comm, cause *C.char) C.weft_result {
 
 //export weftClose
 func weftClose(handle C.weft_comm) C.weft_result {
-	return withComm(handle, func(c *weft.Comm) C.weft_result {
+	return withComm(handle, func(c *comm) C.weft_result {
 		handles.Delete(handle)
 		return outcome(c.Close())
 	})
@@ -150,10 +178,10 @@ func weftClose(handle C.weft_comm) C.weft_result {
 
 //export weftRank
 func weftRank(handle C.weft_comm) C.weft_result {
-	return withComm(handle, func(c *weft.Comm) C.weft_result { return C.weft_result(c.Rank()) })
+	return withComm(handle, func(c *comm) C.weft_result { return C.weft_result(c.Rank()) })
 }
 
 //export weftSize
 func weftSize(handle C.weft_comm) C.weft_result {
-	return withComm(handle, func(c *weft.Comm) C.weft_result { return C.weft_result(c.Size()) })
+	return withComm(handle, func(c *comm) C.weft_result { return C.weft_result(c.Size()) })
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/weftccl/weft"
 )
 
-// handles maps the numbers that C holds to a *weft.Comm or a *request. Unlike
+// handles maps the numbers that C holds to a *comm or a *request. Unlike
 // a pointer, a stale number can be told from a live one.
 var (
 	handles    sync.Map

@@ -25,7 +25,7 @@ typedef int64_t weft_result;
 enum {
   WEFT_OK = 0,
   WEFT_ERR_FAILED = -1,   // anything not listed here
-  WEFT_ERR_ARGUMENT = -2, // a bad handle, pointer, count or enumerator; nothing was sent
+  WEFT_ERR_ARGUMENT = -2, // a bad handle, pointer, count, enumerator or order; nothing was sent
   WEFT_ERR_MISMATCH = -3, // ranks made different calls
   WEFT_ERR_RANK = -4,     // another rank is at fault: see weft_last_error_rank
   WEFT_ERR_FORKED = -5,   // this process was forked after the library was loaded
@@ -87,7 +87,8 @@ typedef struct {
 // *comm is written when the join succeeds.
 weft_result weft_join(const weft_config *config, weft_comm *comm, weft_mode mode);
 // Makes a communicator for each color, with its ranks in the order of key.
-// A negative color gives the handle 0.
+// A negative color gives the handle 0. Once it is started, comm takes no other
+// collective until weft_wait has given the outcome.
 weft_result weft_split(weft_comm comm, int color, int key, weft_comm *part, weft_mode mode);
 // Makes a communicator without the ranks that failed and those listed. It works on a broken one.
 weft_result weft_shrink(weft_comm comm, const int *exclude, size_t count, weft_comm *rest, weft_mode mode);

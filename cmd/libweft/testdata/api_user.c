@@ -116,7 +116,10 @@ static void *run_rank(void *argument) {
   transfers(c, rank, WEFT_BLOCK);
   transfers(c, rank, WEFT_START);
 
-  OK(weft_split(c, rank == 1 ? -1 : 0, -rank, &part, WEFT_START));
+  weft_result splitting = weft_split(c, rank == 1 ? -1 : 0, -rank, &part, WEFT_START);
+  FAILS(weft_barrier(c, WEFT_START), WEFT_ERR_ARGUMENT, "is a split");
+  FAILS(weft_split(c, 0, 0, &rest, WEFT_START), WEFT_ERR_ARGUMENT, "is a split");
+  OK(splitting);
   CHECK(rank == 1 ? part == 0 : weft_rank(part) == (rank == 0));
   if (part) {
     int32_t x = 0;
