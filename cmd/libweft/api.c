@@ -53,6 +53,10 @@ static weft_result refuse_forked(void) {
 
 #define GO(call) (weft_forked ? refuse_forked() : (call))
 
+// Go ends the process if it moves a stack that holds an address in the first
+// page, and Rust gives every empty slice such an address.
+static void *for_go(const void *address) { return (uintptr_t)address < 4096 ? NULL : (void *)address; }
+
 int weft_abi_version(void) { return WEFT_ABI_VERSION; }
 
 weft_result weft_wait(weft_result request, double seconds) {
@@ -71,7 +75,7 @@ weft_result weft_split(weft_comm comm, int color, int key, weft_comm *part, weft
 }
 
 weft_result weft_shrink(weft_comm comm, const int *exclude, size_t count, weft_comm *rest, weft_mode mode) {
-  return GO(weftShrink(comm, (int *)exclude, count, rest, mode));
+  return GO(weftShrink(comm, for_go(exclude), count, rest, mode));
 }
 
 weft_result weft_abort(weft_comm comm, const char *cause) { return GO(weftAbort(comm, (char *)cause)); }
@@ -80,7 +84,7 @@ int weft_rank(weft_comm comm) { return GO(weftRank(comm)); }
 int weft_size(weft_comm comm) { return GO(weftSize(comm)); }
 
 #define CALL(verb, dst, src, count, type, op, peer) \
-  GO(weftCall(comm, verb, (void *)dst, (void *)src, count, type, op, peer, mode))
+  GO(weftCall(comm, verb, for_go(dst), for_go(src), count, type, op, peer, mode))
 
 weft_result weft_all_reduce(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, weft_mode mode) {
   return CALL(VERB_ALL_REDUCE, dst, src, count, type, op, 0);

@@ -197,9 +197,11 @@ func (b *buffers[T]) list(name string, p unsafe.Pointer, ranks int) [][]T {
 		b.err = badArgument("%s list is NULL", name)
 		return nil
 	}
-	list := make([][]T, ranks)
-	for i, block := range unsafe.Slice((*C.weft_block)(p), ranks) {
-		list[i] = b.slice(name, block.data, block.count, 1)
+	blocks, list := unsafe.Slice((*C.weft_block)(p), ranks), make([][]T, ranks)
+	for i := range blocks {
+		if block := &blocks[i]; block.count > 0 { // otherwise data may be no address; see for_go
+			list[i] = b.slice(name, block.data, block.count, 1)
+		}
 	}
 	return list
 }

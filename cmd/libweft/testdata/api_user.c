@@ -89,6 +89,11 @@ static void transfers(weft_comm c, int rank, weft_mode mode) {
   OK(weft_all_reduce(c, &x, &x, 1, WEFT_FLOAT64, WEFT_AVG, mode));
   CHECK(x == 1);
   OK(weft_barrier(c, mode));
+
+  void *empty = (void *)4; // as Rust has it
+  for (int peer = 0; peer < N; peer++) dst[peer] = (weft_block){empty, 0};
+  OK(weft_all_reduce(c, empty, empty, 0, WEFT_INT32, WEFT_SUM, mode));
+  OK(weft_all_to_all_v(c, dst, dst, WEFT_INT32, mode));
 }
 
 static void bad_arguments(weft_comm c) {
@@ -96,6 +101,7 @@ static void bad_arguments(weft_comm c) {
   FAILS(weft_barrier(0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "not an open communicator");
   FAILS(weft_barrier(c, (weft_mode)-1), WEFT_ERR_ARGUMENT, "mode -1");
   FAILS(weft_broadcast(c, NULL, 1, WEFT_INT8, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
+  FAILS(weft_all_reduce(c, (void *)4, &x, 1, WEFT_FLOAT32, WEFT_SUM, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
   FAILS(weft_broadcast(c, &x, -1, WEFT_INT8, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "negative");
   FAILS(weft_broadcast(c, &x, 1, (weft_type)12, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_type");
   FAILS(weft_broadcast(c, &x, 1, WEFT_INT8, N, WEFT_START), WEFT_ERR_FAILED, "root 3");
