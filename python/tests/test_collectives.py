@@ -1,5 +1,6 @@
 import functools
 import gc
+import time
 import weakref
 
 import pytest
@@ -322,3 +323,27 @@ def test_a_call_sees_the_result_of_an_earlier_async_one(ranks, device):
             assert whole.unique().tolist() == [8]
 
     ranks(2, body)
+
+
+def test_premul_sum_scales_the_result_of_an_earlier_async_call(ranks):
+    def body(rank):
+        store, triple = dist.group.WORLD.get_group_store(), dist._make_nccl_premul_sum(3.0)
+        got = {}
+        for name, call in {
+            "all_reduce": lambda x, _: dist.all_reduce(x, triple),
+            "reduce": lambda x, _: dist.reduce(x, 0, triple),
+            "reduce_scatter": lambda x, part: dist.reduce_scatter_tensor(part, x, triple),
+        }.items():
+            x, part = torch.ones(2), torch.ones(1)
+            if rank == 1:  # so that rank 0's first call is still open at its second
+                store.wait([name])
+                time.sleep(0.1)
+            else:
+                store.set(name, "")
+            work = dist.all_reduce(x, async_op=True)
+            call(x, part)
+            work.wait()
+            got[name] = (part if name == "reduce_scatter" else x)[0].item()
+        return got
+
+    assert ranks(2, body)[0] == {"all_reduce": 12, "reduce": 12, "reduce_scatter": 12}

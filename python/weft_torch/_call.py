@@ -6,10 +6,11 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from . import _abi
 from ._comm import Comm
-from ._types import extent
+from ._types import extent, kind_of, premultiplied
 from ._work import Running
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -113,6 +114,13 @@ class Call:
     def copy(self, tensor: Tensor) -> Tensor:
         self._follow(tensor, direct=False)
         return self.scratch(tensor, *tensor.shape).copy_(tensor.detach())
+
+    def contribution(self, tensor: Tensor, op: ReduceOp) -> Tensor:
+        """Returns what this rank gives to a reduction."""
+        if kind_of(op) != ReduceOp.PREMUL_SUM:
+            return tensor
+        self._follow(tensor, direct=False)
+        return premultiplied(tensor, op)
 
     def write(self, tensor: Tensor, keep: bool = False) -> Tensor:
         """Returns memory whose values end up in the tensor. With keep, it starts with them."""

@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 from . import _abi
 from ._call import Call, blocks
 from ._errors import MismatchError
-from ._types import BITWISE, extent, kind_of, premultiplied, reduction
+from ._types import BITWISE, extent, kind_of, reduction
 
 
 def check_like(name: str, tensor: Tensor, model: Tensor, count: int | None = None) -> None:
@@ -42,7 +42,7 @@ class Transfers(Call):
         if kind_of(op) in BITWISE:
             self._reduce_bits(tensor, tensor, op)
             return
-        code, source = reduction(kind_of(op), tensor.dtype), premultiplied(tensor, op)
+        code, source = reduction(kind_of(op), tensor.dtype), self.contribution(tensor, op)
         dst = self.write(tensor, keep=source is tensor)
         src = dst if source is tensor else self.read(source)
         self.issue(self.lib.weft_all_reduce, dst.data_ptr(), src.data_ptr(), *extent(dst), code)
@@ -52,7 +52,8 @@ class Transfers(Call):
         if kind_of(op) in BITWISE:
             self._reduce_bits(output, tensor, op)
             return
-        code, src = reduction(kind_of(op), tensor.dtype), self.read(premultiplied(tensor, op))
+        code = reduction(kind_of(op), tensor.dtype)
+        src = self.read(self.contribution(tensor, op))
         dst = None if output is None else self.write(output).data_ptr()
         self.issue(self.lib.weft_reduce, dst, src.data_ptr(), *extent(src), code, root)
 
@@ -62,7 +63,7 @@ class Transfers(Call):
             self._reduce_bits(output, tensor, op, self.rank * output.numel())
             return
         code = reduction(kind_of(op), tensor.dtype)
-        dst, src = self.write(output), self.read(premultiplied(tensor, op))
+        dst, src = self.write(output), self.read(self.contribution(tensor, op))
         self.issue(self.lib.weft_reduce_scatter, dst.data_ptr(), src.data_ptr(), *extent(dst), code)
 
     def _reduce_bits(

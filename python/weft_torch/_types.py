@@ -70,9 +70,7 @@ def reduction(kind: ReduceOp.RedOpType, dtype: torch.dtype) -> int:
 
 
 def premultiplied(tensor: torch.Tensor, op: ReduceOp) -> torch.Tensor:
-    """Returns what a rank contributes to a reduction."""
-    if kind_of(op) != ReduceOp.PREMUL_SUM:
-        return tensor
+    """Returns a copy of the tensor, times a PREMUL_SUM's factor."""
     if not tensor.is_floating_point():
         raise ValueError(f"weft: PREMUL_SUM needs a floating-point tensor, not {tensor.dtype}")
     state: Any = op.__getstate__()
