@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from weft_torch import MismatchError, RankError, WeftError
+from weft_torch import MismatchError, RankError, WeftError, _abi
 
 
 def store():
@@ -165,6 +165,27 @@ def test_ctrl_c_that_is_handled_leaves_the_group_usable(ranks, way):
             store().set("calling", "")
             work.wait() if work else dist.all_reduce(x)
         assert x.item() == 2
+
+    ranks(2, body)
+
+
+def test_ctrl_c_as_a_call_ends_loses_no_result(ranks):
+    def body(rank):
+        x = torch.ones(3, 2).t()
+        if rank == 1:
+            store().wait(["calling"])
+            time.sleep(0.4)
+            dist.all_reduce(x)
+        else:
+            _abi.SLICE = 60  # so that one wait sees both the signal and the end
+            work = dist.all_reduce(x, async_op=True)
+            with pytest.raises(KeyboardInterrupt):
+                store().set("calling", "")
+                press_ctrl_c(0.1)
+                work.wait()
+                time.sleep(60)
+            work.wait()
+        assert x.unique().item() == 2
 
     ranks(2, body)
 

@@ -65,12 +65,15 @@ class Running(dist.Work):
             return self._over
         try:
             while self.requests:
-                result = _abi.library().weft_wait(self.requests[0], seconds)
+                # The outcome takes the request's place in one step. The library gives it only
+                # once, and Ctrl-C is raised as a plain call returns, before its result is kept.
+                self.requests[:1] = map(_abi.library().weft_wait, self.requests[:1], (seconds,))
+                result = self.requests[0]
                 if result > 0:
                     return False
-                del self.requests[0]
                 if result < 0 and self._error is None:
                     self._error = _abi.last_error(result)
+                del self.requests[0]
             self._finish()
             return True
         finally:
