@@ -38,6 +38,7 @@ type Options struct {
 
 	// A silent path is given up after 1 + Retries tries of 4.096 µs << Timeout
 	// each (RETRY_CNT, TIMEOUT). The defaults, 6 and 16, make that 1.9 s.
+	// More than 6 retries act as 6.
 	Retries *int
 	Timeout int
 
