@@ -50,6 +50,7 @@ func (c *conn) abandon() bool {
 	t.acked, t.dealt = min(t.acked, t.settled), min(t.dealt, t.settled)
 	if s != nil {
 		s.notes.closingDue = true
+		s.buncher.stop()
 	}
 	if !midway {
 		return true

@@ -71,6 +71,9 @@ func (c *conn) Recv(r *transport.Request) {
 	if c.err == nil {
 		c.rx.posted.Push(r)
 	}
+	if s := c.session; s != nil {
+		s.buncher.stop()
+	}
 }
 
 func (c *conn) Poll() (moved bool, err error) {
@@ -136,6 +139,7 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 	start := len(watch)
 	watch = append(watch, transport.Watch{FD: s.notes.fd, Write: len(s.notes.out) > 0})
 	for _, l := range s.lanes {
+		l.in.burst.emptied = time.Time{} // no descriptor would show the end of a rest
 		reads := c.rx.posted.Front() != nil && c.rx.expects(&l.in)
 		writes := l.out.queue.len > 0
 		if writes && !reads && readable(l.fd) {

@@ -1,15 +1,17 @@
 package socket
 
-import (
-	"time"
-
-	"github.com/weftccl/weft/transport"
-)
+import "github.com/weftccl/weft/transport"
 
 const (
 	// joinLimit is the longest body that is copied in behind its header, which
 	// is cheaper than having the kernel gather the two.
 	joinLimit = 1024
+
+	// What a lane reads when it looks for a header. Copying a message of up to
+	// longAhead a second time is cheaper than another system call.
+	leastAhead = headerSize + transport.EagerLimit
+	longAhead  = headerSize + 16<<10
+	burstAhead = 64 << 10
 
 	// callLimit bounds one system call, which the Go scheduler cannot interrupt.
 	callLimit = 1 << 20
@@ -32,9 +34,7 @@ type piece struct {
 type outgoing struct {
 	queue ring[piece]
 	begun bool // the first piece is in head and body
-
-	timed bool          // the piece could go either way, as a copy or lent
-	spent time.Duration // in the calls that moved it
+	warns bool // with flagBunched
 
 	head, body []byte // what is left to write
 	pipe       *pipe  // set while the body's pages are being lent
@@ -51,17 +51,6 @@ func (o *outgoing) begin(h *header, body []byte) {
 
 // step writes what it can of the piece without waiting.
 func (o *outgoing) step(fd int) (done, moved bool, err error) {
-	if !o.timed {
-		return o.write(fd)
-	}
-	start := time.Now()
-	if done, moved, err = o.write(fd); moved {
-		o.spent += time.Since(start)
-	}
-	return done, moved, err
-}
-
-func (o *outgoing) write(fd int) (done, moved bool, err error) {
 	body := o.body[:min(len(o.body), callLimit)]
 	if o.pipe != nil {
 		return o.lend(fd, body)
@@ -76,7 +65,7 @@ func (o *outgoing) end() {
 	if o.pipe != nil {
 		o.pipe.release()
 	}
-	o.begun, o.body, o.pipe, o.spent = false, nil, nil, 0
+	o.begun, o.body, o.pipe = false, nil, nil
 }
 
 type incoming struct {
@@ -88,22 +77,58 @@ type incoming struct {
 	skip int    // what is left of a message that does not fit
 
 	start, end int // the part of buf that was read ahead
-	buf        [headerSize + transport.EagerLimit]byte
+	buf        []byte
+	budget     *budget // pays for buf beyond leastAhead
+	burst      burstReader
 }
 
-// readHeader reads ahead, so that a short message takes one call.
-func (in *incoming) readHeader(fd int) (moved bool, err error) {
+// readHeader reads ahead, so that a message of about the expected length takes
+// one call if it is short.
+func (in *incoming) readHeader(fd, expected int) (moved bool, err error) {
 	if in.end-in.start < headerSize {
-		in.start, in.end = 0, copy(in.buf[:], in.buf[in.start:in.end])
-		n, err := recv(fd, in.buf[in.end:])
+		if in.burst.resting() {
+			return false, nil
+		}
+		rest := in.buf[in.start:in.end]
+		room := in.grow(in.readAhead(expected))
+		in.start, in.end = 0, copy(in.buf, rest)
+		n, err := in.burst.read(fd, in.buf[in.end:room])
 		if in.end += n; in.end < headerSize {
 			return n > 0, err
 		}
 	}
 	err = in.parse(in.buf[in.start:])
 	in.start += headerSize
-	in.parsed = err == nil
+	in.parsed, in.burst.active = err == nil, in.flags&flagBunched != 0
 	return true, err
+}
+
+func (in *incoming) readAhead(expected int) int {
+	switch whole := headerSize + expected; {
+	case whole > longAhead:
+		return leastAhead
+	case in.burst.active:
+		return burstAhead
+	case whole > leastAhead:
+		return longAhead
+	default:
+		return leastAhead
+	}
+}
+
+// grow makes room in buf, as far as the budget allows, and returns how much.
+func (in *incoming) grow(room int) int {
+	if len(in.buf) < room && in.budget.takeSpare(room-len(in.buf)) {
+		in.buf = make([]byte, room)
+	}
+	return min(room, len(in.buf))
+}
+
+func (in *incoming) free() {
+	if spare := len(in.buf) - leastAhead; spare > 0 {
+		in.budget.add(spare)
+	}
+	in.buf = nil
 }
 
 func (in *incoming) begin(body []byte, skip int) {
@@ -118,10 +143,10 @@ func (in *incoming) step(fd int) (done, moved bool, err error) {
 	var n int
 	switch {
 	case len(in.body) > 0:
-		n, err = recv(fd, in.body[:min(len(in.body), callLimit)])
+		n, err = in.burst.read(fd, in.body[:min(len(in.body), callLimit)])
 		in.body = in.body[n:]
 	case in.skip > 0:
-		n, err = recv(fd, in.buf[:min(in.skip, len(in.buf))])
+		n, err = in.burst.read(fd, in.buf[:min(in.skip, len(in.buf))])
 		in.skip -= n
 	}
 	if done = len(in.body)+in.skip == 0; done {

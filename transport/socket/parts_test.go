@@ -91,32 +91,13 @@ func TestBalancerFindsTheRealSpeeds(t *testing.T) {
 	}
 }
 
-func TestLendingFollowsTheCheaperWay(t *testing.T) {
-	var l lending
-	for _, copyCost := range []time.Duration{900, 2000, 1100, 1400} {
-		const pieces, lendCost = 10 * longestGap, 1000
-		lent := 0
-		for range pieces {
-			if l.next() {
-				lent++
-				l.record(true, 1000, lendCost)
-			} else {
-				l.record(false, 1000, copyCost)
-			}
-		}
-		if cheaper := copyCost > lendMargin*lendCost; cheaper && lent < pieces*85/100 || !cheaper && lent > pieces*15/100 {
-			t.Errorf("with copies at %d to %d, it lent %d pieces of %d", copyCost, lendCost, lent, pieces)
-		}
-	}
-}
-
 func TestDealCoversEachSegmentOnce(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
 	for range 2000 {
 		s := &session{}
 		for r := range 1 + random.IntN(20) {
 			for range 1 + random.IntN(3) {
-				s.addLane(0, route{r, r}, nil)
+				s.addLane(0, route{r, r}, nil, nil)
 			}
 			s.rails[r].share = math.Pow(random.Float64(), 4) + 1e-6
 		}

@@ -12,6 +12,7 @@ type receiver struct {
 	filled  int    // bytes of the first posted request that they hold
 	size    uint64 // of that request's message, once filled is not 0
 	current arrival
+	waited  bool // for the current segment
 }
 
 // arrival is the segment that is coming in.
@@ -50,8 +51,13 @@ func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 			}
 		}
 		if seq == c.rx.seq {
+			if !c.rx.waited {
+				c.rx.waited = true
+				c.e.waits.Add(1)
+			}
 			break
 		}
+		c.rx.waited = false
 	}
 	return moved, nil
 }
@@ -68,7 +74,7 @@ func (rx *receiver) expects(in *incoming) bool {
 func (c *conn) readLane(s *session, l *lane, r *transport.Request) (moved bool, err error) {
 	in := &l.in
 	if !in.parsed {
-		if moved, err = in.readHeader(l.fd); !in.parsed {
+		if moved, err = in.readHeader(l.fd, len(r.Buf)); !in.parsed {
 			return moved, err
 		}
 		if err := c.acknowledge(in.ack); err != nil {
@@ -141,7 +147,6 @@ func (c *conn) finishSegment(s *session, r *transport.Request) error {
 	}
 	rx.current = arrival{}
 	s.balance.end()
-	s.pacing.endRun()
 	s.notes.ackDue = s.notes.ackDue || flags&flagAck != 0
 	return nil
 }

@@ -202,9 +202,6 @@ func TestAbandonedSendIsNeverDeliveredChanged(t *testing.T) {
 			t.Fatal(err)
 		}
 		mustSend(t, a, pattern(1, 10))
-		a.mu.Lock()
-		a.tx.lending = lending{favoured: true, gap: longestGap}
-		a.mu.Unlock()
 		long := pattern(2, copyLimit+1)
 		a.Send(&transport.Request{Buf: long})
 		mustRecv(t, b, pattern(1, 10))

@@ -31,6 +31,11 @@ func (b *budget) take(n int) bool {
 	return true
 }
 
+// takeSpare is take for memory that only speeds things up. It leaves half.
+func (b *budget) takeSpare(n int) bool { return b.hasSpare(n) && b.take(n) }
+
+func (b *budget) hasSpare(n int) bool { return b.left.Load()-int64(n) >= replayBudget/2 }
+
 // replay holds copies of the sends that are Done but not yet acknowledged.
 // Positions only ever rise; a position's place in buf is its low bits.
 //

@@ -14,6 +14,7 @@ const (
 
 	stripeMin  = 64 << 10  // a shorter segment stays on the first lane
 	streamMin  = 256 << 10 // the least that is worth another stream on a rail
+	lendMin    = 64 << 10  // the shortest piece whose pages are lent to the kernel
 	pieceAlign = 4096
 	cutAlign   = 128 // a GPU may read whole lines of a buffer while it fills
 
@@ -37,9 +38,8 @@ type sender struct {
 	waiting transport.Queue
 	cut     int // bytes of the first waiting request that are in the log
 
-	log     ring[segment]
-	replay  replay
-	lending lending
+	log    ring[segment]
+	replay replay
 
 	// Counts of segments.
 	first   uint64 // gone from the log
@@ -136,7 +136,9 @@ func (c *conn) write(s *session) (moved bool, err error) {
 	}
 	for range piecesPerPoll {
 		for t.dealt < t.next() && s.hasRoom() {
-			s.deal(t.dealt, t.at(t.dealt))
+			g := t.at(t.dealt)
+			s.buncher.sending(len(g.data), c.e.waits.Load())
+			s.deal(t.dealt, g)
 			t.dealt++
 		}
 		if s.queued == 0 {
@@ -168,6 +170,9 @@ func (c *conn) admit(s *session) error {
 	for r := t.waiting.Front(); r != nil && t.log.len < maxLog; r = t.waiting.Front() {
 		g := segment{tag: r.Tag, size: uint64(len(r.Buf))}
 		if len(r.Buf) <= copyLimit {
+			if s.buncher.on && len(t.replay.buf) < burstReplay && t.replay.budget.hasSpare(burstReplay) {
+				t.replay.grow()
+			}
 			var ok bool
 			if g.slot, ok = t.replay.reserve(len(r.Buf)); !ok {
 				if err := c.readNotes(s); err != nil {
@@ -207,11 +212,6 @@ func (s *session) hasRoom() bool {
 // the streams of each.
 func (s *session) deal(seq uint64, g *segment) {
 	size := len(g.data)
-	if size <= transport.EagerLimit {
-		s.pacing.sentShort()
-	} else {
-		s.pacing.endRun()
-	}
 	if size < stripeMin || len(s.lanes) == 1 {
 		s.enqueue(s.lanes[0], g, piece{seq, 0, size})
 		return
@@ -269,7 +269,10 @@ func (c *conn) writeLane(s *session, l *lane) (moved bool, err error) {
 		if g.slot.ask || !g.copied() {
 			h.flags |= flagAck
 		}
-		if out.timed = s.local && !g.copied() && p.length >= lendMin; out.timed && c.tx.lending.next() {
+		if out.warns = s.buncher.warning && l == s.lanes[0]; out.warns {
+			h.flags |= flagBunched
+		}
+		if s.local && !g.copied() && p.length >= lendMin {
 			if out.pipe = c.e.pipes.get(); out.pipe != nil {
 				h.flags |= flagLent
 			}
@@ -278,8 +281,8 @@ func (c *conn) writeLane(s *session, l *lane) (moved bool, err error) {
 	}
 	done, moved, err := out.step(l.fd)
 	if done {
-		if out.timed {
-			c.tx.lending.record(out.pipe != nil, p.length, out.spent)
+		if out.warns {
+			s.buncher.warned()
 		}
 		l.rail.meter.sent.Add(uint64(p.length))
 		out.end()

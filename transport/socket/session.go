@@ -20,7 +20,7 @@ type session struct {
 
 	queued  int // pieces on all the lanes
 	turn    int
-	pacing  pacing
+	buncher buncher
 	balance balancer
 	watched bool // Arm has given out its descriptors
 }
@@ -65,16 +65,14 @@ func (c *conn) newSession(streams []stream) (*session, error) {
 			return nil, withRemedy(err)
 		}
 		s.fds = append(s.fds, fd)
-		if i == 1 && s.local {
-			s.pacing = pacing{fd: fd, system: congestion(fd)}
-		}
 		tune(fd, s.local, len(c.paths) > 1)
 		if i == 0 {
 			s.notes.fd = fd
 		} else {
-			s.addLane(fd, st.route, &c.meters[st.local])
+			s.addLane(fd, st.route, &c.meters[st.local], &c.e.replayBudget)
 		}
 	}
+	s.buncher.fd = s.lanes[0].fd
 	if s.local && c.askedStreams() == 0 {
 		if s.own = s.lanes[0]; c.dials {
 			s.own = s.lanes[len(s.lanes)-1]
@@ -85,13 +83,13 @@ func (c *conn) newSession(streams []stream) (*session, error) {
 	return s, nil
 }
 
-func (s *session) addLane(fd int, via route, m *meter) {
+func (s *session) addLane(fd int, via route, m *meter, memory *budget) {
 	i := slices.IndexFunc(s.rails, func(r *rail) bool { return r.route == via })
 	if i < 0 {
 		i = len(s.rails)
 		s.rails = append(s.rails, &rail{route: via, index: i, meter: m})
 	}
-	l := &lane{fd: fd, rail: s.rails[i]}
+	l := &lane{fd: fd, rail: s.rails[i], in: incoming{buf: make([]byte, leastAhead), budget: memory}}
 	l.rail.lanes = append(l.rail.lanes, l)
 	s.lanes = append(s.lanes, l)
 }
@@ -131,6 +129,9 @@ func (s *session) dropPieces() {
 
 func (s *session) close() {
 	s.dropPieces()
+	for _, l := range s.lanes {
+		l.in.free()
+	}
 	for _, fd := range s.fds {
 		closeFD(fd)
 	}

@@ -15,6 +15,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/weftccl/weft/internal/auth"
@@ -85,6 +86,7 @@ type endpoint struct {
 
 	replayBudget budget
 	pipes        pipePool
+	waits        atomic.Uint64 // segments that had not come when first looked for
 
 	life    context.Context
 	stop    context.CancelFunc

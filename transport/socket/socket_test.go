@@ -43,25 +43,6 @@ func TestOneEndpointCanHoldBothEnds(t *testing.T) {
 	mustRecv(t, b, pattern(1, 10))
 }
 
-func TestOnlyOneWayStreamsUseTheSystemsCongestionControl(t *testing.T) {
-	a, b := pair(t, Options{})
-	p := a.session.pacing
-	if p.system == "" {
-		t.Skip("this system has no choice of congestion control")
-	}
-	for range oneWayRun {
-		mustSend(t, a, pattern(1, 10))
-	}
-	if got := congestion(p.fd); got != p.system {
-		t.Errorf("a one-way stream uses %s, want %s", got, p.system)
-	}
-	mustSend(t, b, pattern(2, 10))
-	mustRecv(t, a, pattern(2, 10))
-	if got := congestion(p.fd); got != unpaced {
-		t.Errorf("an exchange uses %s, want %s", got, unpaced)
-	}
-}
-
 // pattern returns bytes that depend on the seed and on their position.
 func pattern(seed uint64, size int) []byte {
 	b := make([]byte, size+8)

@@ -46,7 +46,8 @@ func tune(fd int, local, hasSpare bool) {
 	setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, count)
 	setOption(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
 	if local {
-		setCongestion(fd, unpaced)
+		unpace(fd)
+		widen(fd)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 const (
 	keepIdle   = unix.TCP_KEEPALIVE
 	pollHangUp = unix.POLLHUP
+	canBunch   = false // it needs acknowledgeNow
 )
 
 func sysRecv(fd int, b []byte) (int, syscall.Errno) { return withErrno(unix.Read(fd, b)) }
@@ -33,9 +34,13 @@ func prepareDial(fd int) { setOption(fd, unix.IPPROTO_TCP, unix.TCP_RXT_CONNDROP
 
 func pin(int, string) error { return errors.ErrUnsupported }
 
-func congestion(int) string { return "" }
+func unpace(int) {}
 
-func setCongestion(int, string) {}
+func widen(int) {}
+
+func acknowledgeNow(int) {}
+
+func unsent(int) bool { return true }
 
 func disconnect(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) }
 

@@ -10,6 +10,7 @@ import (
 const (
 	keepIdle   = unix.TCP_KEEPIDLE
 	pollHangUp = unix.POLLRDHUP
+	canBunch   = true
 )
 
 // The calls that move data never block, so they skip the scheduler.
@@ -42,16 +43,25 @@ func prepareDial(fd int) { setOption(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_N
 
 func pin(fd int, device string) error { return unix.BindToDevice(fd, device) }
 
-func congestion(fd int) string {
-	name, _ := unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION)
-	return name
+// unpace picks the congestion control that every Linux offers to every user.
+// Others may space packets out with timers, which only slows a path within a host.
+func unpace(fd int) { _ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") }
+
+// widen opens the receive window at once, so that a long piece need not wait for
+// a reader that is off its core. SO_RCVBUF would be held to a small limit, and
+// would stop the kernel's own tuning; raising the low-water mark does neither.
+func widen(fd int) {
+	setOption(fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, 4<<20)
+	setOption(fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, 1)
 }
 
-func setCongestion(fd int, name string) {
-	var text [16]byte
-	n := copy(text[:], name)
-	_, _, _ = syscall.RawSyscall6(unix.SYS_SETSOCKOPT, uintptr(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION,
-		uintptr(unsafe.Pointer(&text)), uintptr(n), 0)
+// acknowledgeNow sends the acknowledgement that the kernel is delaying, if any.
+func acknowledgeNow(fd int) { setOption(fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) }
+
+// unsent reports whether some bytes may have yet to leave.
+func unsent(fd int) bool {
+	n, err := unix.IoctlGetUint32(fd, unix.SIOCOUTQNSD)
+	return err != nil || n > 0
 }
 
 // disconnect discards what is queued and sends a reset, by connecting to no address.

@@ -49,6 +49,11 @@ const (
 
 	// flagLent says that the kernel reads the piece from the sender's own pages.
 	flagLent
+
+	// flagBunched says that what follows may wait for the kernel's acknowledgement.
+	flagBunched
+
+	allFlags = 1<<iota - 1
 )
 
 func (h *header) put(b []byte) {
@@ -71,7 +76,7 @@ func (h *header) parse(b []byte) error {
 	}
 	if h.size > math.MaxInt || h.span > maxSpan || uint64(h.span) > h.size ||
 		h.offset > h.span || h.length > h.span-h.offset ||
-		h.length == 0 && h.size > 0 || h.flags&^(flagAck|flagLent) != 0 {
+		h.length == 0 && h.size > 0 || h.flags&^allFlags != 0 {
 		return protocolError("impossible header %+v", *h)
 	}
 	return nil

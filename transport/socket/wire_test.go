@@ -40,13 +40,15 @@ func FuzzSession(f *testing.F) {
 		appendNote(nil, noteShare, 1, 5))
 	f.Add(frame(header{size: 1 << 40, span: 1, length: 1, flags: flagLent}, "x"), frame(header{seq: 1, ack: 9}, ""),
 		appendNote(appendNote(nil, noteClosing, 0, 1), noteBye, 0, 0))
+	f.Add(frame(header{size: 1, span: 1, length: 1, flags: flagBunched}, "x"), []byte{}, []byte{})
 	f.Fuzz(func(t *testing.T, first, second, notes []byte) {
 		e := &endpoint{log: slog.New(slog.DiscardHandler), life: t.Context(), conns: map[linkID]*conn{}}
+		e.replayBudget.add(replayBudget)
 		c := e.newConn(transport.Link{}, offer{}, offer{})
 		defer c.release()
 		s := &session{notes: noteStream{fd: fed(t, notes)}}
 		for i, data := range [][]byte{first, second} {
-			s.addLane(fed(t, data), route{i, i}, &meter{})
+			s.addLane(fed(t, data), route{i, i}, &meter{}, &e.replayBudget)
 			s.rails[i].share = 0.5
 		}
 		s.fds = []int{s.notes.fd, s.lanes[0].fd, s.lanes[1].fd}

@@ -1,0 +1,116 @@
+package socket
+
+import (
+	"bytes"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/transport"
+)
+
+// bunches asks the kernel whether it may keep c's short messages back.
+func bunches(t *testing.T, c *conn) bool {
+	t.Helper()
+	noDelay, err := unix.GetsockoptInt(c.session.lanes[0].fd, unix.IPPROTO_TCP, unix.TCP_NODELAY)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return noDelay == 0
+}
+
+func sendBurst(t *testing.T, c *conn, messages, size int) {
+	t.Helper()
+	for i := range messages {
+		mustSend(t, c, pattern(uint64(i), size))
+	}
+}
+
+func TestABurstEnds(t *testing.T) {
+	for name, end := range map[string]func(t *testing.T, a *conn){
+		"at a receive":      func(_ *testing.T, a *conn) { a.Recv(&transport.Request{}) },
+		"at a long message": func(t *testing.T, a *conn) { mustSend(t, a, pattern(1, bunchLimit+1)) },
+		"when the rank waits between sends": func(t *testing.T, a *conn) {
+			for range burstEnd {
+				a.e.waits.Add(1)
+				mustSend(t, a, nil)
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a, _ := pair(t, Options{})
+			if sendBurst(t, a, burstStart-1, 10); bunches(t, a) {
+				t.Fatal("a few messages were taken for a burst")
+			}
+			if sendBurst(t, a, 1, 10); !bunches(t, a) {
+				t.Fatal("a burst does not share packets")
+			}
+			if end(t, a); bunches(t, a) {
+				t.Error("messages may still be kept back")
+			}
+		})
+	}
+}
+
+// Point-to-point calls have a connection for each direction.
+func TestADialogueOnTwoConnectionsIsNoBurst(t *testing.T) {
+	a, b := pair(t, Options{})
+	for i := range uint64(4 * burstStart) {
+		r := &transport.Request{Buf: make([]byte, 10)}
+		b.Recv(r)
+		if _, err := b.Poll(); err != nil {
+			t.Fatal(err)
+		}
+		a.e.waits.Store(b.e.waits.Load()) // as if a's rank had been the one to wait
+		mustSend(t, a, pattern(i, 10))
+		if err := finish(b, r); err != nil || bunches(t, a) {
+			t.Fatalf("message %d: bunching is %v, error %v", i, bunches(t, a), err)
+		}
+	}
+}
+
+// Loopback delivers within the call that sends, so a message that takes many polls
+// is waiting for the kernel's timer.
+func TestTheEndOfABurstWaitsForNoTimer(t *testing.T) {
+	for _, size := range []int{0, 10, 1000, 5000, bunchLimit} {
+		for messages := burstStart; messages < burstStart+12; messages++ {
+			a, b := pair(t, Options{})
+			for range 20 { // use up a new stream's prompt acknowledgements
+				sendBurst(t, b, 1, 10)
+				mustRecv(t, a, pattern(0, 10))
+				sendBurst(t, a, 1, 10)
+				mustRecv(t, b, pattern(0, 10))
+			}
+			setOption(b.session.lanes[0].fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0)
+			sendBurst(t, a, messages, size)
+			for i := range messages {
+				r := &transport.Request{Buf: make([]byte, size)}
+				b.Recv(r)
+				for polls := 0; !r.Done; polls++ {
+					b.Arm(nil) // which ends a rest
+					if _, err := b.Poll(); err != nil || polls == 1000 {
+						t.Fatalf("message %d of %d, of %d bytes, is held up: error %v", i, messages, size, err)
+					}
+				}
+				if !bytes.Equal(r.Buf, pattern(uint64(i), size)) {
+					t.Fatalf("message %d of %d, of %d bytes, arrived wrong", i, messages, size)
+				}
+			}
+		}
+	}
+}
+
+func TestBurstsGiveTheirMemoryBack(t *testing.T) {
+	a, b := pair(t, Options{})
+	sendBurst(t, a, 50, 100)
+	for i := range uint64(50) {
+		mustRecv(t, b, pattern(i, 100))
+	}
+	for _, c := range []*conn{a, b} {
+		held := replayBudget - c.e.replayBudget.left.Load()
+		c.release()
+		if left := c.e.replayBudget.left.Load(); held == 0 || left != replayBudget {
+			t.Errorf("it held %d bytes, and left %d of %d", held, left, replayBudget)
+		}
+	}
+}
