@@ -140,7 +140,7 @@ func TestEveryAlgorithm(t *testing.T) {
 	}
 	for path, names := range [][]string{
 		{"shared", "shared-star", "shared-split", "shared-ring", "ring", "tree"},
-		{"doubling", "ring", "halving", "tree", "star", "direct"},
+		{"doubling", "ring", "halving", "tree", "star", "leaders", "direct"},
 		{"host-doubling", "host-ring", "host-halving", "host-tree", "ring"},
 	} {
 		for _, name := range names {

@@ -27,7 +27,9 @@ type algorithm struct {
 	cost func(l *Layout, tile int64, p Plan) (first, later int64)
 }
 
-func (a *algorithm) connectsAll() bool { return a.name == "star" || a.name == "direct" }
+func (a *algorithm) connectsAll() bool {
+	return a.name == "star" || a.name == "direct" || a.name == "leaders"
+}
 
 // algorithms lists them all. Of two that cost the same, the earlier is chosen.
 var algorithms = catalogue()
@@ -93,12 +95,7 @@ var exchanges = []exchange{
 		shape: func(n int) shape {
 			return shape{parts: 1, rounds: cubeRounds(n, 1) + 1, depth: 2, want: messageChunk, scratch: 1}
 		},
-		work: func(n, tile, crossing int64) (work, int64) {
-			corners := int64(powerOfTwoFloor(int(n)))
-			hops := int64(log2Ceil(int(corners)))
-			remote := max(1, hops-int64(log2Ceil(int(crossing))))
-			return withSpares(evenly(corners, hops, 2*hops, 5*hops*tile/2, remote*crossing*tile), n-corners, tile), 0
-		},
+		work: doublingWork,
 	},
 	{
 		name: "ring", run: (*builder).ringAllReduce,
@@ -138,6 +135,13 @@ var exchanges = []exchange{
 			return work{hops, 3 * hops, 7 * hops * tile / 4, 8 * (n - 1), 5 * (n - 1) * tile, wire}, 5 * tile
 		},
 	},
+}
+
+func doublingWork(n, tile, crossing int64) (work, int64) {
+	corners := int64(powerOfTwoFloor(int(n)))
+	hops := int64(log2Ceil(int(corners)))
+	remote := max(1, hops-int64(log2Ceil(int(crossing))))
+	return withSpares(evenly(corners, hops, 2*hops, 5*hops*tile/2, remote*crossing*tile), n-corners, tile), 0
 }
 
 // withSpares adds the two hops that serve the members beyond a power of two.
@@ -197,7 +201,7 @@ func (e exchange) acrossHosts() algorithm {
 			w, busiest := e.work(int64(l.islands()), tile/lanes, 1)
 			w.allEnds, w.allBytes, w.wire = w.allEnds*lanes, w.allBytes*lanes, w.wire*lanes
 			first, later := l.timed(w, busiest, l.messagePrice())
-			local := l.time(evenly(int64(l.n), int64(p.summed)+1, seats, 2*tile, 0), boardPrice)
+			local := l.time(evenly(int64(l.n), int64(p.summed)+1, seats, 2*tile, 0), boardPrice, false)
 			return first + local, max(later, local)
 		},
 	}

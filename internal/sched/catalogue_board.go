@@ -63,7 +63,9 @@ func boardAlgorithms() []algorithm {
 			return evenly(n, 2, 4*(n-1), 3*(n-1)*tile/n, 0), 0
 		}),
 		onBoard(AllReduce, "shared-ring", (*builder).sharedRingReduce, ringForm, func(n, tile int64) (work, int64) {
-			return evenly(n, n, 4*(n-1), (2*n-1)*tile/n, 0), 0
+			w := evenly(n, n, 4*(n-1), (2*n-1)*tile/n, 0)
+			w.ends += 12 * (n - 2) // each hop waits for the slowest of its lines, with nothing else to fetch
+			return w, 0
 		}),
 
 		onBoard(Reduce, "shared", (*builder).sharedStarReduce, oneEach(2, false), func(n, tile int64) (work, int64) {
@@ -90,6 +92,11 @@ func boardAlgorithms() []algorithm {
 		}),
 		onBoard(AllToAll, "shared", (*builder).sharedAllToAll, oneForEach, func(n, tile int64) (work, int64) {
 			return evenly(n, 1, n-1, (2*n-1)*tile, 0), 0
+		}),
+		onBoard(AllToAll, "shared-split", (*builder).sharedSwapAllToAll, func(n int) boardForm {
+			return boardForm{parts: 2, rounds: 3, outbox: n, bank: n * n, lockstep: true}
+		}, func(n, tile int64) (work, int64) {
+			return evenly(n, 2, 2*(n-1), (3*n-1)*tile/2, 0), 0
 		}),
 		onBoard(Broadcast, "shared", (*builder).sharedBroadcast, func(n int) boardForm {
 			return boardForm{parts: 1, rounds: 2, outbox: 1, bank: n, notes: true}

@@ -23,10 +23,29 @@ func byMessages(c Collective, name string, build func(*builder), form func(l *La
 // starWork describes passes through the root, in which each other rank sends or
 // receives the given bytes in all.
 func starWork(n, passes, bytes int64) (work, int64) {
-	return work{passes, passes * (n - 1), n * bytes, 2 * passes * (n - 1), 2 * (n - 1) * bytes, (n - 1) * bytes / passes}, 0
+	return work{passes, passes * (n - 1), n * bytes, 2 * passes * (n - 1), 2 * (n - 1) * bytes, (n - 1) * bytes / passes}, n * bytes
 }
 
-func oneWayStar(n, tile, _ int64) (work, int64) { return starWork(n, 1, tile) }
+// Sending a message costs about five times as much as reading one that is waiting,
+// which matters where the busiest rank does only one of the two.
+
+func starSendWork(n, tile, _ int64) (work, int64) {
+	w, busiest := starWork(n, 1, tile)
+	w.ends = 5 * w.ends / 3
+	return w, busiest
+}
+
+func starReceiveWork(n, tile, _ int64) (work, int64) {
+	w, busiest := starWork(n, 1, tile)
+	w.ends = ceilDiv(w.ends, 3)
+	w.allEnds = n - 1 + w.ends
+	return w, busiest
+}
+
+func binomialSendWork(n, tile, crossing int64) (work, int64) {
+	w, busiest := binomialWork(n, tile, crossing)
+	return w, 3 * busiest / 2
+}
 
 func chainWork(n, tile, _ int64) (work, int64) {
 	return work{n - 1, 2 * (n - 1), 2 * (n - 1) * tile, 2 * (n - 1), 2 * (n - 1) * tile, tile}, 2 * tile
@@ -61,12 +80,13 @@ func messageAlgorithms() []algorithm {
 	chain := func(l *Layout) shape { return shape{rounds: l.n + 1, depth: l.n + 1, frames: 3, scratch: 1} }
 	split := func(l *Layout) shape { return shape{parts: l.n, rounds: 3, scratch: l.n} }
 	return []algorithm{
+		leaders,
 		byMessages(AllReduce, "star", (*builder).starAllReduce,
 			func(l *Layout) shape { return shape{rounds: 3, scratch: l.n} },
 			func(n, tile, _ int64) (work, int64) {
-				w, busiest := starWork(n, 2, 9*tile/4)
-				w.bytes += 5 * w.bytes / 8 // the root has n buffers in the cache, and a core to share
-				return w, busiest
+				w, _ := starWork(n, 2, 9*tile/4)
+				w.bytes += w.bytes / 4 // the root has n buffers in the cache
+				return w, w.bytes
 			}),
 		byMessages(AllReduce, "direct", (*builder).directAllReduce, split,
 			func(n, tile, crossing int64) (work, int64) {
@@ -76,7 +96,7 @@ func messageAlgorithms() []algorithm {
 		byMessages(Reduce, "tree", (*builder).binomialReduce, binomial, binomialWork),
 		byMessages(Reduce, "ring", (*builder).chainReduce, chain, chainWork),
 		byMessages(Reduce, "star", (*builder).starReduce,
-			func(l *Layout) shape { return shape{rounds: 2, scratch: l.n} }, oneWayStar),
+			func(l *Layout) shape { return shape{rounds: 2, scratch: l.n} }, starReceiveWork),
 		byMessages(Reduce, "direct", (*builder).directReduce, split,
 			func(n, tile, crossing int64) (work, int64) {
 				return work{2, 3 * (n - 1), 3 * tile, 2 * (n*n - 1), 2 * n * tile, crossing * tile}, 0
@@ -91,14 +111,14 @@ func messageAlgorithms() []algorithm {
 			func(l *Layout) shape { return shape{rounds: 2, scratch: l.n} }, directWork),
 		byMessages(ReduceScatter, "star", (*builder).starReduceScatter,
 			func(l *Layout) shape { return shape{rounds: 3, scratch: l.n * l.n} },
-			func(n, tile, _ int64) (work, int64) { return starWork(n, 2, (n+2)*tile) }),
+			func(n, tile, _ int64) (work, int64) { return starWork(n, 2, 3*(n+2)*tile/4) }),
 
 		byMessages(AllGather, "ring", (*builder).ringAllGather, func(l *Layout) shape { return shape{rounds: l.n} }, ringWork),
 		byMessages(AllGather, "doubling", (*builder).doublingAllGather, logarithmic, bruckWork),
 		byMessages(AllGather, "direct", (*builder).directAllGather, plain, directWork),
 		byMessages(AllGather, "star", (*builder).starAllGather,
 			func(l *Layout) shape { return shape{rounds: 3, scratch: l.n + 1} },
-			func(n, tile, _ int64) (work, int64) { return starWork(n, 2, (n+2)*tile) }),
+			func(n, tile, _ int64) (work, int64) { return starWork(n, 2, 3*(n+2)*tile/4) }),
 
 		byMessages(AllToAll, "direct", (*builder).directAllToAll,
 			func(l *Layout) shape {
@@ -108,11 +128,11 @@ func messageAlgorithms() []algorithm {
 			func(l *Layout) shape { return shape{rounds: 3, scratch: 2 * l.n * l.n} },
 			func(n, tile, _ int64) (work, int64) { return starWork(n, 2, 5*n*tile/2) }),
 
-		byMessages(Broadcast, "tree", (*builder).binomialBroadcast, binomial, binomialWork),
+		byMessages(Broadcast, "tree", (*builder).binomialBroadcast, binomial, binomialSendWork),
 		byMessages(Broadcast, "ring", (*builder).chainBroadcast, chain, chainWork),
-		byMessages(Broadcast, "star", (*builder).starBroadcast, plain, oneWayStar),
+		byMessages(Broadcast, "star", (*builder).starBroadcast, plain, starSendWork),
 
-		byMessages(Gather, "star", (*builder).starGather, plain, oneWayStar),
-		byMessages(Scatter, "star", (*builder).starScatter, plain, oneWayStar),
+		byMessages(Gather, "star", (*builder).starGather, plain, starReceiveWork),
+		byMessages(Scatter, "star", (*builder).starScatter, plain, starSendWork),
 	}
 }

@@ -36,6 +36,10 @@ const (
 	// contextSwitch is the cost of handing a core to another rank.
 	contextSwitch = 1100
 
+	// Ranks that take turns at cores are never in step, and a rooted call lets them
+	// run ahead. So it is priced as one of a run of this many.
+	callsInRun = 64
+
 	// defaultNetMBs stands in for an unknown network: 10 Gb/s.
 	defaultNetMBs = 1250
 )
@@ -55,13 +59,17 @@ func (l *Layout) messagePrice() price {
 func (l *Layout) Crowded() bool { return l.job.Ranks > l.job.Cores }
 
 // time prices work. Where ranks outnumber cores, they share out the work of all,
-// and each hop waits for the cores to change hands.
-func (l *Layout) time(w work, p price) int64 {
+// and each hop waits for the cores to change hands. With hub, one rank does all of
+// the critical path.
+func (l *Layout) time(w work, p price, hub bool) int64 {
 	busy := w.ends*p.end + kibs(w.bytes, p.kib)
 	if l.Crowded() {
 		ranks, cores := int64(l.job.Ranks), int64(l.job.Cores)
-		each := (w.allEnds*p.end + kibs(w.allBytes, p.kib)) / int64(l.n)
-		busy = max(busy, each*ranks/cores) + w.hops*contextSwitch*(ranks+cores)/(4*cores)
+		n, all := int64(l.n), w.allEnds*p.end+kibs(w.allBytes, p.kib)
+		if hub {
+			busy += max(0, all-busy) / (n - 1) * (ranks - cores) / cores // the others on its core
+		}
+		busy = max(busy, all/n*ranks/cores) + w.hops*contextSwitch*(ranks+cores)/(4*cores)
 	}
 	if l.hosts > 1 {
 		mbs := int64(l.job.NetMBs)
@@ -79,7 +87,7 @@ func kibs(bytes, each int64) int64 { return bytes/1024*each + bytes%1024*each/10
 // predict prices one call of a, on segments of the given size.
 func (l *Layout) predict(a *algorithm, bytes int64) int64 {
 	if a.collective == Barrier {
-		bytes = 0
+		bytes = 1
 	}
 	p := l.plan(a, 1<<SizeClass(int(bytes)))
 	tiles := max(1, ceilDiv(bytes, int64(p.Tile)))
@@ -94,16 +102,19 @@ func (l *Layout) predict(a *algorithm, bytes int64) int64 {
 	} else if !a.streams {
 		later = first
 	}
+	if a.collective.Rooted() && l.Crowded() && l.hosts == 1 {
+		first = later + (first-later)/callsInRun
+	}
 	return first + (tiles-1)*later
 }
 
 // timed prices the first tile of an algorithm, and each later one of a pipeline,
 // whose pace is set by the busiest rank and not by the critical path.
 func (l *Layout) timed(w work, busiest int64, p price) (first, later int64) {
-	first = l.time(w, p)
+	first = l.time(w, p, busiest >= w.bytes && busiest > 0)
 	if busiest > 0 {
 		w.ends, w.bytes = w.ends*busiest/max(w.bytes, busiest), busiest
 	}
 	w.hops = 0
-	return first, l.time(w, p)
+	return first, l.time(w, p, busiest > 0)
 }

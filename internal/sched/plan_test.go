@@ -29,7 +29,7 @@ func TestChoices(t *testing.T) {
 		{"a large one touches the least memory", oneHost(8), 16 << 20, []string{"shared-ring"}},
 		{"sockets, small", sockets(oneHost(8)), 8, []string{"doubling"}},
 		{"sockets, large", sockets(oneHost(8)), 16 << 20, []string{"ring"}},
-		{"few cores want few messages", crowded(sockets(oneHost(8))), 8, []string{"star"}},
+		{"few cores want few messages", crowded(sockets(oneHost(8))), 8, []string{"leaders"}},
 		{"but not a connection to every rank", crowded(sockets(oneHost(64))), 8, []string{"doubling", "tree"}},
 		{"small calls cross hosts in log n hops", cluster(4, 2), 1 << 10, []string{"host-doubling", "host-tree"}},
 		{"also at scale", cluster(16384, 8), 64 << 10, []string{"host-doubling", "host-tree", "host-halving"}},
@@ -37,6 +37,17 @@ func TestChoices(t *testing.T) {
 	} {
 		if got := NewLayout(test.job).Choose(AllReduce, SizeClass(test.bytes)).Algo; !slices.Contains(test.want, got) {
 			t.Errorf("%s: chose %s, want one of %v", test.name, got, test.want)
+		}
+	}
+}
+
+func TestCrowdedRanksSpreadARootsWork(t *testing.T) {
+	job := oneHost(8)
+	job.NoBoard = map[int]bool{0: true}
+	for cores, want := range map[int]string{2: "ring", 8: "tree"} {
+		job.Ranks, job.Cores = 8, cores
+		if got := NewLayout(job).Choose(Broadcast, SizeClass(8)).Algo; got != want {
+			t.Errorf("on %d cores a small broadcast takes %s, want %s", cores, got, want)
 		}
 	}
 }

@@ -30,7 +30,7 @@ func shuffled(rng *rand.Rand, n, hosts int) Job {
 	for rank := range job.Seats {
 		job.Seats[rank].Position = rng.IntN(4)
 	}
-	job.NoBoard = map[int]bool{2: true}
+	job.NoBoard, job.Cores = map[int]bool{2: true}, rng.IntN(8)
 	return job
 }
 

@@ -257,3 +257,27 @@ func (b *builder) sharedAllToAll() {
 	b.deliverOwn(dst.at(b.rank), src.at(b.rank))
 	b.fetch(s, s.me)
 }
+
+// sharedSwapAllToAll sends the first half of each segment in a block that comes
+// back with the second half of the peer's. It takes a hop more, but a rank only
+// ever writes to cache lines that it has just read.
+func (b *builder) sharedSwapAllToAll() {
+	s := b.seating()
+	b.deal(s, b.outbox(s.me))
+	if !b.inPlace {
+		b.deliver(dst.at(b.rank), b.whole(), src.at(b.rank))
+	}
+	b.round++
+	for seat := range s.others {
+		block := b.outbox(seat).at(s.me)
+		b.wait(seat, 0)
+		b.deliver(dst.at(s.ranks[seat]), part(0), block)
+		b.copy(block, part(1), src.at(s.ranks[seat]))
+	}
+	b.post()
+	b.round++
+	for seat := range s.others {
+		b.wait(seat, 1)
+		b.deliver(dst.at(s.ranks[seat]), part(1), b.outbox(s.me).at(seat))
+	}
+}
