@@ -79,7 +79,7 @@ func BenchmarkKernelMemory(b *testing.B) {
 			return inPieces(size, func(at, n int) {
 				srcs[0], srcs[1] = byteAt(x, at), byteAt(y, at)
 				if mean {
-					k.Mean(byteAt(out, at), nil, srcs, nil, 2, n)
+					k.Mean(byteAt(out, at), nil, srcs, nil, 2, n, stream)
 				} else {
 					k.Fold(byteAt(out, at), nil, srcs, n, stream)
 				}
@@ -105,11 +105,10 @@ func BenchmarkKernelMemory(b *testing.B) {
 				b.ReportMetric(ratios[len(ratios)/2], "%limit")
 			})
 		}
-		for op := range reduce.Avg {
+		for op := range reduce.Avg + 1 {
 			run("cached", op, false)
 			run("streamed", op, true)
 		}
-		run("cached", reduce.Avg, false)
 	}
 }
 

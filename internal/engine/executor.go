@@ -288,7 +288,7 @@ func (x *executor) fold(f *frame, o *op) {
 		from[i] = f.at(o.from[i])
 	}
 	if o.code == opMean {
-		x.kernel.Mean(f.at(o.to), f.at(o.out), from, o.weights, o.divisor, o.bytes)
+		x.kernel.Mean(f.at(o.to), f.at(o.out), from, o.weights, o.divisor, o.bytes, o.stream)
 	} else {
 		x.kernel.Fold(f.at(o.to), f.at(o.out), from, o.bytes, o.stream)
 	}

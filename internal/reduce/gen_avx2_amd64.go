@@ -271,7 +271,7 @@ func avx2PairMaxFloat16(dst, a, b unsafe.Pointer, bytes int)
 func avx2FoldMaxFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func avx2MeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func avx2MeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func avx2PairSumBFloat16(dst, a, b unsafe.Pointer, bytes int)
@@ -298,7 +298,7 @@ func avx2PairMaxBFloat16(dst, a, b unsafe.Pointer, bytes int)
 func avx2FoldMaxBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func avx2MeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func avx2MeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func avx2PairSumFloat32(dst, a, b unsafe.Pointer, bytes int)
@@ -325,7 +325,7 @@ func avx2PairMaxFloat32(dst, a, b unsafe.Pointer, bytes int)
 func avx2FoldMaxFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func avx2MeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func avx2MeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func avx2PairSumFloat64(dst, a, b unsafe.Pointer, bytes int)
@@ -352,7 +352,7 @@ func avx2PairMaxFloat64(dst, a, b unsafe.Pointer, bytes int)
 func avx2FoldMaxFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func avx2MeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func avx2MeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func avx2Copy(dst, out, src unsafe.Pointer, from, to int, stream bool)

@@ -271,7 +271,7 @@ func avx512PairMaxFloat16(dst, a, b unsafe.Pointer, bytes int)
 func avx512FoldMaxFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func avx512MeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func avx512MeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func avx512PairSumBFloat16(dst, a, b unsafe.Pointer, bytes int)
@@ -298,7 +298,7 @@ func avx512PairMaxBFloat16(dst, a, b unsafe.Pointer, bytes int)
 func avx512FoldMaxBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func avx512MeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func avx512MeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func avx512PairSumFloat32(dst, a, b unsafe.Pointer, bytes int)
@@ -325,7 +325,7 @@ func avx512PairMaxFloat32(dst, a, b unsafe.Pointer, bytes int)
 func avx512FoldMaxFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func avx512MeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func avx512MeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func avx512PairSumFloat64(dst, a, b unsafe.Pointer, bytes int)
@@ -352,7 +352,7 @@ func avx512PairMaxFloat64(dst, a, b unsafe.Pointer, bytes int)
 func avx512FoldMaxFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func avx512MeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func avx512MeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func avx512Copy(dst, out, src unsafe.Pointer, from, to int, stream bool)

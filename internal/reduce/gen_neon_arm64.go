@@ -271,7 +271,7 @@ func neonPairMaxFloat16(dst, a, b unsafe.Pointer, bytes int)
 func neonFoldMaxFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func neonMeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func neonMeanFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func neonPairSumBFloat16(dst, a, b unsafe.Pointer, bytes int)
@@ -298,7 +298,7 @@ func neonPairMaxBFloat16(dst, a, b unsafe.Pointer, bytes int)
 func neonFoldMaxBFloat16(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func neonMeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func neonMeanBFloat16(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func neonPairSumFloat32(dst, a, b unsafe.Pointer, bytes int)
@@ -325,7 +325,7 @@ func neonPairMaxFloat32(dst, a, b unsafe.Pointer, bytes int)
 func neonFoldMaxFloat32(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func neonMeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func neonMeanFloat32(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func neonPairSumFloat64(dst, a, b unsafe.Pointer, bytes int)
@@ -352,7 +352,7 @@ func neonPairMaxFloat64(dst, a, b unsafe.Pointer, bytes int)
 func neonFoldMaxFloat64(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
-func neonMeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+func neonMeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 //go:noescape
 func neonCopy(dst, out, src unsafe.Pointer, from, to int, stream bool)

@@ -8076,7 +8076,7 @@ done:
 fenced:
 	RET
 
-TEXT ·neonMeanFloat16(SB), NOSPLIT, $0-88
+TEXT ·neonMeanFloat16(SB), NOSPLIT, $0-96
 	MOVD dst+0(FP), R0
 	MOVD out+8(FP), R1
 	MOVD from+64(FP), R4
@@ -8085,34 +8085,46 @@ TEXT ·neonMeanFloat16(SB), NOSPLIT, $0-88
 	MOVD srcs_len+24(FP), R10
 	MOVD R6, R7
 	ADD R10<<3, R7
+	ADD $8, R6
 	MOVD weights+40(FP), R2
 	MOVD stride+48(FP), R3
 	FMOVD divisor+56(FP), F14
 	FCVTDS F14, F14
 	VDUP V14.S[0], V14.S4
+	MOVBU stream+80(FP), R11
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
 	BGT step16
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V0.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V4.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V1.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V5.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V2.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V6.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V3.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V7.D2
 	MOVD R2, R12
+	FMOVD (R12), F13
+	FCVTDS F13, F13
+	VDUP V13.S[0], V13.S4
+	ADD R3<<0, R12
+	MOVD -8(R6), R9
+	ADD R4, R9, R13
+	FMOVQ 0(R13), F0
+	WORD $0x4e217804 // fcvtl2 v4, v0
+	WORD $0x0e217800 // fcvtl v0, v0
+	FMOVQ 16(R13), F1
+	WORD $0x4e217825 // fcvtl2 v5, v1
+	WORD $0x0e217821 // fcvtl v1, v1
+	FMOVQ 32(R13), F2
+	WORD $0x4e217846 // fcvtl2 v6, v2
+	WORD $0x0e217842 // fcvtl v2, v2
+	FMOVQ 48(R13), F3
+	WORD $0x4e217867 // fcvtl2 v7, v3
+	WORD $0x0e217863 // fcvtl v3, v3
+	WORD $0x6e2ddc00 // fmul v0, v0, v13
+	WORD $0x6e2ddc84 // fmul v4, v4, v13
+	WORD $0x6e2ddc21 // fmul v1, v1, v13
+	WORD $0x6e2ddca5 // fmul v5, v5, v13
+	WORD $0x6e2ddc42 // fmul v2, v2, v13
+	WORD $0x6e2ddcc6 // fmul v6, v6, v13
+	WORD $0x6e2ddc63 // fmul v3, v3, v13
+	WORD $0x6e2ddce7 // fmul v7, v7, v13
 	CMP R7, R6
 	BEQ summed64
 	MOVD R6, R8
@@ -8156,55 +8168,55 @@ source64:
 	BNE source64
 summed64:
 	WORD $0x6e2efc00 // fdiv v0, v0, v14
+	WORD $0x6e2efc84 // fdiv v4, v4, v14
+	WORD $0x6e2efc21 // fdiv v1, v1, v14
+	WORD $0x6e2efca5 // fdiv v5, v5, v14
+	WORD $0x6e2efc42 // fdiv v2, v2, v14
+	WORD $0x6e2efcc6 // fdiv v6, v6, v14
+	WORD $0x6e2efc63 // fdiv v3, v3, v14
+	WORD $0x6e2efce7 // fdiv v7, v7, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e20ed29 // facge v9, v9, v0
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc84 // fdiv v4, v4, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e24ed29 // facge v9, v9, v4
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc21 // fdiv v1, v1, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e21ed29 // facge v9, v9, v1
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efca5 // fdiv v5, v5, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e25ed29 // facge v9, v9, v5
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc42 // fdiv v2, v2, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e22ed29 // facge v9, v9, v2
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efcc6 // fdiv v6, v6, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e26ed29 // facge v9, v9, v6
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc63 // fdiv v3, v3, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e23ed29 // facge v9, v9, v3
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efce7 // fdiv v7, v7, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e27ed29 // facge v9, v9, v7
@@ -8220,17 +8232,33 @@ summed64:
 	WORD $0x0e216863 // fcvtn v3, v3
 	WORD $0x4e2168e3 // fcvtn2 v3, v7
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
 	FMOVQ F2, 32(R13)
 	FMOVQ F3, 48(R13)
 second64:
+	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
+	ADD R4, R1, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+	JMP stored
+cached:
 	ADD R4, R1, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
 	FMOVQ F2, 32(R13)
 	FMOVQ F3, 48(R13)
+stored:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
@@ -8239,11 +8267,18 @@ step16:
 	ADD $16, R4, R10
 	CMP R5, R10
 	BGT done
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V0.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V4.D2
 	MOVD R2, R12
+	FMOVD (R12), F13
+	FCVTDS F13, F13
+	VDUP V13.S[0], V13.S4
+	ADD R3<<0, R12
+	MOVD -8(R6), R9
+	ADD R4, R9, R13
+	FMOVQ 0(R13), F0
+	WORD $0x4e217804 // fcvtl2 v4, v0
+	WORD $0x0e217800 // fcvtl v0, v0
+	WORD $0x6e2ddc00 // fmul v0, v0, v13
+	WORD $0x6e2ddc84 // fmul v4, v4, v13
 	CMP R7, R6
 	BEQ summed16
 	MOVD R6, R8
@@ -8266,13 +8301,13 @@ source16:
 	BNE source16
 summed16:
 	WORD $0x6e2efc00 // fdiv v0, v0, v14
+	WORD $0x6e2efc84 // fdiv v4, v4, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e20ed29 // facge v9, v9, v0
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc84 // fdiv v4, v4, v14
 	MOVD $0x477fe000477fe000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e24ed29 // facge v9, v9, v4
@@ -8291,7 +8326,10 @@ second16:
 	CMP R5, R4
 	BNE step16
 done:
-	MOVD R4, ret+80(FP)
+	MOVD R4, ret+88(FP)
+	CBZ R11, fenced
+	DMB $0xa // ishst
+fenced:
 	RET
 
 TEXT ·neonPairSumBFloat16(SB), NOSPLIT, $0-32
@@ -10302,7 +10340,7 @@ done:
 fenced:
 	RET
 
-TEXT ·neonMeanBFloat16(SB), NOSPLIT, $0-88
+TEXT ·neonMeanBFloat16(SB), NOSPLIT, $0-96
 	MOVD dst+0(FP), R0
 	MOVD out+8(FP), R1
 	MOVD from+64(FP), R4
@@ -10311,11 +10349,13 @@ TEXT ·neonMeanBFloat16(SB), NOSPLIT, $0-88
 	MOVD srcs_len+24(FP), R10
 	MOVD R6, R7
 	ADD R10<<3, R7
+	ADD $8, R6
 	MOVD weights+40(FP), R2
 	MOVD stride+48(FP), R3
 	FMOVD divisor+56(FP), F14
 	FCVTDS F14, F14
 	VDUP V14.S[0], V14.S4
+	MOVBU stream+80(FP), R11
 	MOVD $0x7fff00007fff0000, R10
 	VDUP R10, V16.D2
 	MOVD $0xffff0000ffff0000, R10
@@ -10328,23 +10368,33 @@ step64:
 	ADD $64, R4, R10
 	CMP R5, R10
 	BGT step16
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V0.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V4.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V1.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V5.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V2.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V6.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V3.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V7.D2
 	MOVD R2, R12
+	FMOVD (R12), F13
+	FCVTDS F13, F13
+	VDUP V13.S[0], V13.S4
+	ADD R3<<0, R12
+	MOVD -8(R6), R9
+	ADD R4, R9, R13
+	FMOVQ 0(R13), F0
+	VAND V17.B16, V0.B16, V4.B16
+	VSHL $16, V0.S4, V0.S4
+	FMOVQ 16(R13), F1
+	VAND V17.B16, V1.B16, V5.B16
+	VSHL $16, V1.S4, V1.S4
+	FMOVQ 32(R13), F2
+	VAND V17.B16, V2.B16, V6.B16
+	VSHL $16, V2.S4, V2.S4
+	FMOVQ 48(R13), F3
+	VAND V17.B16, V3.B16, V7.B16
+	VSHL $16, V3.S4, V3.S4
+	WORD $0x6e2ddc00 // fmul v0, v0, v13
+	WORD $0x6e2ddc84 // fmul v4, v4, v13
+	WORD $0x6e2ddc21 // fmul v1, v1, v13
+	WORD $0x6e2ddca5 // fmul v5, v5, v13
+	WORD $0x6e2ddc42 // fmul v2, v2, v13
+	WORD $0x6e2ddcc6 // fmul v6, v6, v13
+	WORD $0x6e2ddc63 // fmul v3, v3, v13
+	WORD $0x6e2ddce7 // fmul v7, v7, v13
 	CMP R7, R6
 	BEQ summed64
 	MOVD R6, R8
@@ -10388,55 +10438,55 @@ source64:
 	BNE source64
 summed64:
 	WORD $0x6e2efc00 // fdiv v0, v0, v14
+	WORD $0x6e2efc84 // fdiv v4, v4, v14
+	WORD $0x6e2efc21 // fdiv v1, v1, v14
+	WORD $0x6e2efca5 // fdiv v5, v5, v14
+	WORD $0x6e2efc42 // fdiv v2, v2, v14
+	WORD $0x6e2efcc6 // fdiv v6, v6, v14
+	WORD $0x6e2efc63 // fdiv v3, v3, v14
+	WORD $0x6e2efce7 // fdiv v7, v7, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e20ed29 // facge v9, v9, v0
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc84 // fdiv v4, v4, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e24ed29 // facge v9, v9, v4
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc21 // fdiv v1, v1, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e21ed29 // facge v9, v9, v1
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efca5 // fdiv v5, v5, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e25ed29 // facge v9, v9, v5
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc42 // fdiv v2, v2, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e22ed29 // facge v9, v9, v2
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efcc6 // fdiv v6, v6, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e26ed29 // facge v9, v9, v6
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc63 // fdiv v3, v3, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e23ed29 // facge v9, v9, v3
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efce7 // fdiv v7, v7, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e27ed29 // facge v9, v9, v7
@@ -10480,17 +10530,33 @@ summed64:
 	WORD $0x4ea984e7 // add v7, v7, v9
 	VTRN2 V7.H8, V3.H8, V3.H8
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
 	FMOVQ F2, 32(R13)
 	FMOVQ F3, 48(R13)
 second64:
+	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
+	ADD R4, R1, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+	JMP stored
+cached:
 	ADD R4, R1, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
 	FMOVQ F2, 32(R13)
 	FMOVQ F3, 48(R13)
+stored:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
@@ -10499,11 +10565,18 @@ step16:
 	ADD $16, R4, R10
 	CMP R5, R10
 	BGT done
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V0.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V4.D2
 	MOVD R2, R12
+	FMOVD (R12), F13
+	FCVTDS F13, F13
+	VDUP V13.S[0], V13.S4
+	ADD R3<<0, R12
+	MOVD -8(R6), R9
+	ADD R4, R9, R13
+	FMOVQ 0(R13), F0
+	VAND V17.B16, V0.B16, V4.B16
+	VSHL $16, V0.S4, V0.S4
+	WORD $0x6e2ddc00 // fmul v0, v0, v13
+	WORD $0x6e2ddc84 // fmul v4, v4, v13
 	CMP R7, R6
 	BEQ summed16
 	MOVD R6, R8
@@ -10526,13 +10599,13 @@ source16:
 	BNE source16
 summed16:
 	WORD $0x6e2efc00 // fdiv v0, v0, v14
+	WORD $0x6e2efc84 // fdiv v4, v4, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e20ed29 // facge v9, v9, v0
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc84 // fdiv v4, v4, v14
 	MOVD $0x7f7f00007f7f0000, R10
 	VDUP R10, V9.D2
 	WORD $0x6e24ed29 // facge v9, v9, v4
@@ -10558,7 +10631,10 @@ second16:
 	CMP R5, R4
 	BNE step16
 done:
-	MOVD R4, ret+80(FP)
+	MOVD R4, ret+88(FP)
+	CBZ R11, fenced
+	DMB $0xa // ishst
+fenced:
 	RET
 
 TEXT ·neonPairSumFloat32(SB), NOSPLIT, $0-32
@@ -11733,7 +11809,7 @@ done:
 fenced:
 	RET
 
-TEXT ·neonMeanFloat32(SB), NOSPLIT, $0-88
+TEXT ·neonMeanFloat32(SB), NOSPLIT, $0-96
 	MOVD dst+0(FP), R0
 	MOVD out+8(FP), R1
 	MOVD from+64(FP), R4
@@ -11742,26 +11818,34 @@ TEXT ·neonMeanFloat32(SB), NOSPLIT, $0-88
 	MOVD srcs_len+24(FP), R10
 	MOVD R6, R7
 	ADD R10<<3, R7
+	ADD $8, R6
 	MOVD weights+40(FP), R2
 	MOVD stride+48(FP), R3
 	FMOVD divisor+56(FP), F14
 	FCVTDS F14, F14
 	VDUP V14.S[0], V14.S4
+	MOVBU stream+80(FP), R11
 	MOVD $0x7fffffff7fffffff, R10
 	VDUP R10, V16.D2
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
 	BGT step16
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V0.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V1.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V2.D2
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V3.D2
 	MOVD R2, R12
+	FMOVD (R12), F13
+	FCVTDS F13, F13
+	VDUP V13.S[0], V13.S4
+	ADD R3<<0, R12
+	MOVD -8(R6), R9
+	ADD R4, R9, R13
+	FMOVQ 0(R13), F0
+	FMOVQ 16(R13), F1
+	FMOVQ 32(R13), F2
+	FMOVQ 48(R13), F3
+	WORD $0x6e2ddc00 // fmul v0, v0, v13
+	WORD $0x6e2ddc21 // fmul v1, v1, v13
+	WORD $0x6e2ddc42 // fmul v2, v2, v13
+	WORD $0x6e2ddc63 // fmul v3, v3, v13
 	CMP R7, R6
 	BEQ summed64
 	MOVD R6, R8
@@ -11789,27 +11873,27 @@ source64:
 	BNE source64
 summed64:
 	WORD $0x6e2efc00 // fdiv v0, v0, v14
+	WORD $0x6e2efc21 // fdiv v1, v1, v14
+	WORD $0x6e2efc42 // fdiv v2, v2, v14
+	WORD $0x6e2efc63 // fdiv v3, v3, v14
 	MOVD $0x7f7fffff7f7fffff, R10
 	VDUP R10, V9.D2
 	WORD $0x6e20ed29 // facge v9, v9, v0
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc21 // fdiv v1, v1, v14
 	MOVD $0x7f7fffff7f7fffff, R10
 	VDUP R10, V9.D2
 	WORD $0x6e21ed29 // facge v9, v9, v1
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc42 // fdiv v2, v2, v14
 	MOVD $0x7f7fffff7f7fffff, R10
 	VDUP R10, V9.D2
 	WORD $0x6e22ed29 // facge v9, v9, v2
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e2efc63 // fdiv v3, v3, v14
 	MOVD $0x7f7fffff7f7fffff, R10
 	VDUP R10, V9.D2
 	WORD $0x6e23ed29 // facge v9, v9, v3
@@ -11817,17 +11901,33 @@ summed64:
 	FMOVD F9, R10
 	CBZ R10, done
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
 	FMOVQ F2, 32(R13)
 	FMOVQ F3, 48(R13)
 second64:
+	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
+	ADD R4, R1, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+	JMP stored
+cached:
 	ADD R4, R1, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
 	FMOVQ F2, 32(R13)
 	FMOVQ F3, 48(R13)
+stored:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
@@ -11836,9 +11936,15 @@ step16:
 	ADD $16, R4, R10
 	CMP R5, R10
 	BGT done
-	MOVD $0x8000000080000000, R10
-	VDUP R10, V0.D2
 	MOVD R2, R12
+	FMOVD (R12), F13
+	FCVTDS F13, F13
+	VDUP V13.S[0], V13.S4
+	ADD R3<<0, R12
+	MOVD -8(R6), R9
+	ADD R4, R9, R13
+	FMOVQ 0(R13), F0
+	WORD $0x6e2ddc00 // fmul v0, v0, v13
 	CMP R7, R6
 	BEQ summed16
 	MOVD R6, R8
@@ -11873,7 +11979,10 @@ second16:
 	CMP R5, R4
 	BNE step16
 done:
-	MOVD R4, ret+80(FP)
+	MOVD R4, ret+88(FP)
+	CBZ R11, fenced
+	DMB $0xa // ishst
+fenced:
 	RET
 
 TEXT ·neonPairSumFloat64(SB), NOSPLIT, $0-32
@@ -12848,7 +12957,7 @@ done:
 fenced:
 	RET
 
-TEXT ·neonMeanFloat64(SB), NOSPLIT, $0-88
+TEXT ·neonMeanFloat64(SB), NOSPLIT, $0-96
 	MOVD dst+0(FP), R0
 	MOVD out+8(FP), R1
 	MOVD from+64(FP), R4
@@ -12857,25 +12966,32 @@ TEXT ·neonMeanFloat64(SB), NOSPLIT, $0-88
 	MOVD srcs_len+24(FP), R10
 	MOVD R6, R7
 	ADD R10<<3, R7
+	ADD $8, R6
 	MOVD weights+40(FP), R2
 	MOVD stride+48(FP), R3
 	FMOVD divisor+56(FP), F14
 	VDUP V14.D[0], V14.D2
+	MOVBU stream+80(FP), R11
 	MOVD $0x7fffffffffffffff, R10
 	VDUP R10, V16.D2
 step64:
 	ADD $64, R4, R10
 	CMP R5, R10
 	BGT step16
-	MOVD $0x8000000000000000, R10
-	VDUP R10, V0.D2
-	MOVD $0x8000000000000000, R10
-	VDUP R10, V1.D2
-	MOVD $0x8000000000000000, R10
-	VDUP R10, V2.D2
-	MOVD $0x8000000000000000, R10
-	VDUP R10, V3.D2
 	MOVD R2, R12
+	FMOVD (R12), F13
+	VDUP V13.D[0], V13.D2
+	ADD R3<<0, R12
+	MOVD -8(R6), R9
+	ADD R4, R9, R13
+	FMOVQ 0(R13), F0
+	FMOVQ 16(R13), F1
+	FMOVQ 32(R13), F2
+	FMOVQ 48(R13), F3
+	WORD $0x6e6ddc00 // fmul v0, v0, v13
+	WORD $0x6e6ddc21 // fmul v1, v1, v13
+	WORD $0x6e6ddc42 // fmul v2, v2, v13
+	WORD $0x6e6ddc63 // fmul v3, v3, v13
 	CMP R7, R6
 	BEQ summed64
 	MOVD R6, R8
@@ -12902,27 +13018,27 @@ source64:
 	BNE source64
 summed64:
 	WORD $0x6e6efc00 // fdiv v0, v0, v14
+	WORD $0x6e6efc21 // fdiv v1, v1, v14
+	WORD $0x6e6efc42 // fdiv v2, v2, v14
+	WORD $0x6e6efc63 // fdiv v3, v3, v14
 	MOVD $0x7fefffffffffffff, R10
 	VDUP R10, V9.D2
 	WORD $0x6e60ed29 // facge v9, v9, v0
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e6efc21 // fdiv v1, v1, v14
 	MOVD $0x7fefffffffffffff, R10
 	VDUP R10, V9.D2
 	WORD $0x6e61ed29 // facge v9, v9, v1
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e6efc42 // fdiv v2, v2, v14
 	MOVD $0x7fefffffffffffff, R10
 	VDUP R10, V9.D2
 	WORD $0x6e62ed29 // facge v9, v9, v2
 	WORD $0x6eb1a929 // uminv v9, v9
 	FMOVD F9, R10
 	CBZ R10, done
-	WORD $0x6e6efc63 // fdiv v3, v3, v14
 	MOVD $0x7fefffffffffffff, R10
 	VDUP R10, V9.D2
 	WORD $0x6e63ed29 // facge v9, v9, v3
@@ -12930,17 +13046,33 @@ summed64:
 	FMOVD F9, R10
 	CBZ R10, done
 	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
 	ADD R4, R0, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
 	FMOVQ F2, 32(R13)
 	FMOVQ F3, 48(R13)
 second64:
+	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
+	ADD R4, R1, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+	JMP stored
+cached:
 	ADD R4, R1, R13
 	FMOVQ F0, 0(R13)
 	FMOVQ F1, 16(R13)
 	FMOVQ F2, 32(R13)
 	FMOVQ F3, 48(R13)
+stored:
 	ADD $64, R4
 	CMP R5, R4
 	BNE step64
@@ -12949,9 +13081,14 @@ step16:
 	ADD $16, R4, R10
 	CMP R5, R10
 	BGT done
-	MOVD $0x8000000000000000, R10
-	VDUP R10, V0.D2
 	MOVD R2, R12
+	FMOVD (R12), F13
+	VDUP V13.D[0], V13.D2
+	ADD R3<<0, R12
+	MOVD -8(R6), R9
+	ADD R4, R9, R13
+	FMOVQ 0(R13), F0
+	WORD $0x6e6ddc00 // fmul v0, v0, v13
 	CMP R7, R6
 	BEQ summed16
 	MOVD R6, R8
@@ -12985,7 +13122,10 @@ second16:
 	CMP R5, R4
 	BNE step16
 done:
-	MOVD R4, ret+80(FP)
+	MOVD R4, ret+88(FP)
+	CBZ R11, fenced
+	DMB $0xa // ishst
+fenced:
 	RET
 
 TEXT ·neonCopy(SB), NOSPLIT, $0-41

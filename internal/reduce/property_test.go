@@ -141,7 +141,7 @@ func (c *trial) call(set *isa, arena []byte) {
 	case "Fold":
 		k.Fold(dst, out, srcs, c.bytes, c.stream)
 	case "Mean":
-		k.Mean(dst, out, srcs, c.weights, c.divisor, c.bytes)
+		k.Mean(dst, out, srcs, c.weights, c.divisor, c.bytes, c.stream)
 	}
 }
 

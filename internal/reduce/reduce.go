@@ -56,8 +56,8 @@ func streamIf(stream bool) streaming {
 // A meanFunc averages whole vectors from the offset from, into out and, unless
 // it is nil, dst. It returns the offset of the first that it did not store: one
 // that crosses to, or is near a result that is not finite. The weights lie
-// stride bytes apart.
-type meanFunc func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int
+// stride bytes apart. A streamed out must start a cache line at from.
+type meanFunc func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
 // A meanTwin averages all of [from, to), overflow included.
 type meanTwin func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, from, to int)
@@ -122,7 +122,8 @@ func (k *Kernel) run(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, bytes
 // op. The weights are powers of two, or nil for all 1, and divisor is at least
 // about their sum. Finite operands always give a finite result: an element that
 // overflows is redone scaled down, then clamped to the largest finite value.
-func (k *Kernel) Mean(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, bytes int) {
+// Stream is as for Fold.
+func (k *Kernel) Mean(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, bytes int, stream bool) {
 	dst, out = destinations(dst, out)
 	if k.mean == nil {
 		k.exact(dst, out, srcs, weights, divisor, 0, bytes)
@@ -133,8 +134,13 @@ func (k *Kernel) Mean(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []
 		_ = weights[len(srcs)-1]
 		first, stride = &weights[0], 8
 	}
-	for at := 0; at < bytes; {
-		from := k.mean(dst, out, srcs, first, stride, divisor, at, bytes)
+	at := 0
+	if stream {
+		at, stream = streamFrom(out, bytes, k.size)
+		k.exact(dst, out, srcs, weights, divisor, 0, at)
+	}
+	for at < bytes {
+		from := k.mean(dst, out, srcs, first, stride, divisor, at, bytes, stream)
 		at = min(from+meanBlock, bytes)
 		k.exact(dst, out, srcs, weights, divisor, from, at)
 	}

@@ -24,7 +24,7 @@ func reduced[T comparable](t *testing.T, k *Kernel, weights []float64, divisor f
 	if divisor == 0 {
 		k.Fold(start(dst), nil, srcs, lanes*k.size, false)
 	} else {
-		k.Mean(start(dst), nil, srcs, weights, divisor, lanes*k.size)
+		k.Mean(start(dst), nil, srcs, weights, divisor, lanes*k.size, false)
 	}
 	if distinct := slices.Compact(dst); len(distinct) != 1 {
 		t.Errorf("lanes disagree on %v: %v", values, distinct)
@@ -138,7 +138,7 @@ func TestEmptyBuffersMayBeNil(t *testing.T) {
 			k.Fold(nil, nil, srcs, 0, true)
 			k.Fold(nil, nil, srcs[:1], 0, true)
 			if typ.IsFloat() {
-				k.Mean(nil, nil, srcs, nil, 3, 0)
+				k.Mean(nil, nil, srcs, nil, 3, 0, false)
 			}
 		})
 		expect(t, "allocations", allocs, 0)
@@ -152,7 +152,7 @@ func TestNoAllocations(t *testing.T) {
 		k.Pair(a, a, b, 4*lanes)
 		k.Tee(a, b, a, b, 4*lanes, true)
 		k.Fold(a, nil, srcs, 4*lanes, true)
-		k.Mean(a, nil, srcs, nil, 3, 4*lanes)
+		k.Mean(a, nil, srcs, nil, 3, 4*lanes, false)
 		CopyStream(a, b, 4*lanes)
 	})
 	expect(t, "allocations", allocs, 0)

@@ -209,12 +209,14 @@ func (m *arm) settleNaN(e elem, v int) {
 	m.bitwise("VBIF", v, m.constant(e.nan()), vTemp)
 }
 
-func (m *arm) jumpIfHuge(e elem, v int, label string) {
-	m.fill(e.largest, vTemp)
-	m.binary("facge", e, vTemp, vTemp, v)
-	m.unary("uminv", vTemp, vTemp)
-	m.emit("FMOVD F%d, %s", vTemp, m.regs[rTemp])
-	m.jumpIfZero(rTemp, label)
+func (m *arm) jumpIfHuge(e elem, vs []int, label string) {
+	for _, v := range vs {
+		m.fill(e.largest, vTemp)
+		m.binary("facge", e, vTemp, vTemp, v)
+		m.unary("uminv", vTemp, vTemp)
+		m.emit("FMOVD F%d, %s", vTemp, m.regs[rTemp])
+		m.jumpIfZero(rTemp, label)
+	}
 }
 
 func (m *arm) broadcast(e elem, float64At string, v int) {

@@ -144,7 +144,6 @@ type machine interface {
 	apply(e elem, op string, operand, acc int) // also Div
 	settleNaN(e elem, v int)
 	narrow(e elem, v int, exact bool)
-	fill(pattern uint64, v int)
 	broadcast(e elem, float64At string, v int)
-	jumpIfHuge(e elem, v int, label string) // or NaN
+	jumpIfHuge(e elem, vs []int, label string) // or NaN, in any
 }

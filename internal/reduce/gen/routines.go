@@ -12,6 +12,7 @@ type routine struct {
 	frame           int // bytes of arguments and results
 	elem            elem
 	smallest        int  // the shortest step, in bytes; 0 is a whole vector
+	long            bool // its loop is, whatever the type
 	urgent          bool // short calls matter, so they take as few jumps as can be
 
 	enter    func(w writer)
@@ -25,13 +26,14 @@ type writer struct {
 	machine
 	s              *listing
 	elem           elem
+	hints          bool
 	vectors, bytes int // in a step, and in each of those vectors
 }
 
 // write lays out a loop for each length of step, from a block down.
 func (r routine) write(m machine) {
 	s := m.spec()
-	w := writer{machine: m, s: s, elem: r.elem}
+	w := writer{machine: m, s: s, elem: r.elem, hints: r.long || r.elem.half()}
 	fmt.Fprintf(&s.text, "\nTEXT ·%s%s(SB), NOSPLIT, $0-%d\n", s.name, r.name, r.frame)
 	r.enter(w)
 	m.enter(r.elem)
@@ -131,7 +133,7 @@ func fold(e elem, op string) routine {
 			w.combine(op, rB)
 			w.eachSource(func() { w.combine(op, rSrc) })
 			w.pack(op)
-			w.tee(true)
+			w.tee()
 		},
 		handOver: func(w writer) { w.result("from+56") },
 		finish:   writer.fenceIfStreamed,
@@ -149,7 +151,7 @@ func copyTee() routine {
 		},
 		step: func(w writer) {
 			w.begin(rA)
-			w.tee(true)
+			w.tee()
 		},
 		handOver: func(w writer) { w.result("from+24") },
 		finish:   writer.fenceIfStreamed,
@@ -159,35 +161,48 @@ func copyTee() routine {
 func mean(e elem) routine {
 	return routine{
 		name:      "Mean" + e.name,
-		signature: "(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int) int",
-		frame:     88, elem: e,
+		signature: "(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int",
+		frame:     96, elem: e, long: true,
 		enter: func(w writer) {
 			w.commonArgs(64)
 			w.listArg("srcs", 16)
+			w.add(8, rList) // the first source starts the sum
 			w.arg("weights+40", rWeights)
 			w.arg("stride+48", rStride)
 			w.broadcast(e, "divisor+56(FP)", vDivisor)
+			w.loadFlag("stream+80", rStream)
 		},
 		step: func(w writer) {
-			w.eachAccumulator(func(acc int) { w.fill(e.sign(), acc) }) // -0 changes no sum
-			w.move(w.name(rWeights), w.name(rWeight))
-			w.eachSource(func() {
+			nextWeight := func() {
 				w.broadcast(e, "("+w.name(rWeight)+")", vWeight)
 				w.addReg(rStride, rWeight, 0)
+			}
+			w.move(w.name(rWeights), w.name(rWeight))
+			nextWeight()
+			w.move("-8("+w.name(rList)+")", w.name(rSrc))
+			w.begin(rSrc)
+			w.eachAccumulator(func(acc int) { w.apply(e, "Prod", vWeight, acc) })
+			w.eachSource(func() {
+				nextWeight()
 				w.eachOperand(rSrc, func(operand, acc int) {
 					w.apply(e, "Prod", vWeight, operand)
 					w.apply(e, "Sum", operand, acc)
 				})
 			})
+			var results []int
 			w.eachAccumulator(func(acc int) {
 				w.apply(e, "Div", vDivisor, acc)
-				w.jumpIfHuge(e, acc, "done")
+				results = append(results, acc)
 			})
+			w.jumpIfHuge(e, results, "done")
 			w.pack("Div")
-			w.tee(false)
+			w.tee()
 		},
 		handOver: func(w writer) { w.result("from+64") },
-		finish:   func(w writer) { w.result("ret+80") },
+		finish: func(w writer) {
+			w.result("ret+88")
+			w.fenceIfStreamed()
+		},
 	}
 }
 
@@ -232,10 +247,10 @@ func (w writer) eachAccumulator(body func(acc int)) {
 	}
 }
 
-// hint fetches ahead of p. Only the half types have loops so long that the
+// hint fetches ahead of p. Only the half types and Mean have loops so long that the
 // processor does not look far enough by itself.
 func (w writer) hint(p place) {
-	if w.elem.half() && w.vectors == unroll && p.offset%cacheLine == 0 {
+	if w.hints && w.vectors == unroll && p.offset%cacheLine == 0 {
 		w.prefetch(p)
 	}
 }
@@ -291,9 +306,9 @@ func (w writer) storeAll(base reg) {
 
 // tee stores to both destinations. Only blocks are streamed, since they fill
 // whole cache lines.
-func (w writer) tee(mayStream bool) {
+func (w writer) tee() {
 	w.jumpIfZero(rDst, w.local("second"))
-	if mayStream && w.vectors == unroll {
+	if w.vectors == unroll {
 		const streamBoth = 2
 		w.move(w.name(rStream), w.name(rTemp))
 		w.add(-streamBoth, rTemp)
@@ -301,7 +316,7 @@ func (w writer) tee(mayStream bool) {
 	}
 	w.storeAll(rDst)
 	w.s.label(w.local("second"))
-	if !mayStream || w.vectors != unroll {
+	if w.vectors != unroll {
 		w.storeAll(rOut)
 		return
 	}

@@ -78,7 +78,6 @@ func (m *x86) leave()                     { m.emit("VZEROUPPER") }
 func (m *x86) fence()                     { m.emit("SFENCE") }
 func (m *x86) loadFlag(arg string, r reg) { m.emit("MOVBQZX %s(FP), %s", arg, m.regs[r]) }
 func (m *x86) add(n int, r reg)           { m.emit("ADDQ $%d, %s", n, m.regs[r]) }
-func (m *x86) fill(pattern uint64, v int) { m.emit("VMOVUPS %s, %s", m.constant(pattern), m.v(v)) }
 
 func (m *x86) addReg(from, to reg, shift int) {
 	m.emit("LEAQ (%s)(%s*%d), %[1]s", m.regs[to], m.regs[from], 1<<shift)
@@ -176,6 +175,10 @@ func (m *x86) narrow(e elem, v int, exact bool) {
 		m.roundBFloat16(e, v)
 	}
 	m.op("VPSRLD", v, "$16", v)
+	if !m.wide {
+		m.op("VPBLENDW", v, "$0xaa, "+m.v(second), v)
+		return
+	}
 	m.op("VANDPS", second, m.constant(upperHalf), second)
 	m.op("VORPS", v, m.v(second), v)
 }
@@ -294,8 +297,14 @@ func (m *x86) settleNaN(e elem, v int) {
 	m.op("VBLENDV"+suffix, v, m.v(vTemp)+", "+nan, v)
 }
 
-func (m *x86) jumpIfHuge(e elem, v int, label string) {
-	m.op("VANDPS", v, m.constant(^e.sign()), vTemp)
+func (m *x86) jumpIfHuge(e elem, vs []int, label string) {
+	// Without their signs, floats are in the order of their bits, with NaN on top.
+	// For float64, the greater of each half is no less than the greater whole.
+	m.op("VANDPS", vs[0], m.constant(^e.sign()), vTemp)
+	for _, v := range vs[1:] {
+		m.op("VANDPS", v, m.constant(^e.sign()), vTemp2)
+		m.op("VPMAXUD", vTemp, m.v(vTemp2), vTemp)
+	}
 	compare, limit := "VCMP"+floatSuffix(e), notLessOrEqual+m.constant(e.largest)
 	if m.wide {
 		m.emit("%s %s, %s, K1", compare, limit, m.v(vTemp))
