@@ -107,6 +107,9 @@ func (l *Layout) Room() Room {
 		room.Notes, room.NoteBytes = 16, 320-header
 	case l.mostSeats > 16:
 		room.Notes, room.NoteBytes = 32, 1024+64-header
+	case l.OneBoard() && l.Crowded():
+		// A root that runs further ahead gives up its core less often.
+		room.Notes = min(256, 1024/l.mostSeats)
 	}
 	return room
 }
