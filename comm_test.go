@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"slices"
 	"testing"
 	"time"
@@ -185,6 +186,15 @@ func TestCallsHonourTheirContexts(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestTheLongestTimeoutsWaitForALateRank(t *testing.T) {
+	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
+		if c.Rank() == 1 {
+			time.Sleep(600 * time.Millisecond) // long enough to count as a stall
+		}
+		return c.Barrier(ctx)
+	}, func(c *weft.Config) { c.Timeout, c.PeerTimeout = math.MaxInt64, math.MaxInt64 })
 }
 
 func TestCloseStopsOpenCalls(t *testing.T) {

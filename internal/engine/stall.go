@@ -39,7 +39,7 @@ func (s *stall) report() {
 		}
 		c.group.Stalled(report)
 	}
-	if waited > c.node.timeout+stallGrace {
+	if waited-stallGrace > c.node.timeout { // a sum would overflow for the longest timeouts
 		c.group.Abort(fmt.Errorf("%v made no progress in %v (WEFT_TIMEOUT), waiting for rank %d", call, c.node.timeout, s.peer))
 	}
 }
