@@ -79,7 +79,7 @@ var (
 // usable checks the two arguments that every call has.
 func (c *Comm) usable(ctx context.Context) error {
 	switch {
-	case c == nil || c.engine == nil:
+	case c.isNil():
 		return errNoComm
 	case ctx == nil:
 		return errNoContext

@@ -9,18 +9,35 @@ import (
 )
 
 // Comm is one rank's end of a communicator: a group of ranks that call
-// collectives together.
+// collectives together. A nil one has no ranks, and its calls fail.
 type Comm struct{ engine *engine.Comm }
 
-// Rank returns this rank's number, from 0.
-func (c *Comm) Rank() int { return c.engine.Rank() }
+func (c *Comm) isNil() bool { return c == nil || c.engine == nil }
+
+// Rank returns this rank's number, from 0, or -1 for a nil communicator.
+func (c *Comm) Rank() int {
+	if c.isNil() {
+		return -1
+	}
+	return c.engine.Rank()
+}
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int { return c.engine.Size() }
+func (c *Comm) Size() int {
+	if c.isNil() {
+		return 0
+	}
+	return c.engine.Size()
+}
 
 // Transport names the transport in use with a peer. It is empty while the two
 // have not needed one.
-func (c *Comm) Transport(peer int) string { return c.engine.Transport(peer) }
+func (c *Comm) Transport(peer int) string {
+	if c.isNil() {
+		return ""
+	}
+	return c.engine.Transport(peer)
+}
 
 // Split is a collective that gives each rank a new communicator of the ranks
 // that passed the same color, numbered in order of key and then of old rank.
@@ -58,7 +75,7 @@ func (c *Comm) Abort(cause error) {
 	if cause == nil {
 		cause = errors.New("aborted")
 	}
-	if c != nil && c.engine != nil {
+	if !c.isNil() {
 		c.engine.Abort(cause)
 	}
 }
@@ -67,7 +84,7 @@ func (c *Comm) Abort(cause error) {
 // others are still finishing their last call. Calls still open on this rank fail
 // with [ErrClosed]. Closing again, or closing nil, does nothing.
 func (c *Comm) Close() error {
-	if c == nil || c.engine == nil {
+	if c.isNil() {
 		return nil
 	}
 	return c.engine.Close()

@@ -119,6 +119,19 @@ func TestSplit(t *testing.T) {
 	})
 }
 
+// Split gives a nil communicator to the ranks that it leaves out.
+func TestANilCommunicatorHasNoRanks(t *testing.T) {
+	for _, c := range []*weft.Comm{nil, {}} {
+		c.Abort(nil)
+		if stats := c.Stats(); c.Rank() != -1 || c.Size() != 0 || c.Transport(0) != "" || stats.Calls != 0 || stats.Peers != nil {
+			t.Errorf("rank %d of %d over %q, with %+v", c.Rank(), c.Size(), c.Transport(0), stats)
+		}
+		if err := errors.Join(refused(c.Barrier(t.Context()), "communicator is nil"), c.Close()); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
 func TestUseAfterClose(t *testing.T) {
 	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
 		if err := errors.Join(c.Barrier(ctx), c.Close()); err != nil {

@@ -44,6 +44,9 @@ type DeviceStats struct {
 
 // Stats may be called at any time, from any goroutine.
 func (c *Comm) Stats() Stats {
+	if c.isNil() {
+		return Stats{}
+	}
 	from := c.engine.Stats()
 	stats := Stats{Calls: from.Calls, Bytes: from.Bytes, DeviceCounters: from.DeviceCounters}
 	for _, p := range from.Peers {
