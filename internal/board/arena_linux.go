@@ -40,8 +40,7 @@ func share(pages []byte, fd int, e Extent) error {
 func unshare(pages []byte) error {
 	// Failing that, the memory goes back when the last rank lets go of the file.
 	_ = unix.Madvise(pages, unix.MADV_REMOVE)
-	err := mapOver(pages, -1, 0, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_FIXED)
-	return err
+	return mapOver(pages, -1, 0, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_FIXED)
 }
 
 // detach copies pages, one at a time and losing no write, into private memory.

@@ -23,7 +23,7 @@ type swap struct {
 func (x *executor) allToAllV(call *Call) error {
 	c := x.comm
 	buffer := func(vectors unsafe.Pointer, rank int) []byte {
-		return unsafe.Slice((*Vector)(vectors), c.size)[rank].Bytes(call.elem().Size())
+		return unsafe.Slice((*Vector)(vectors), c.size)[rank].bytes(call.elem().Size())
 	}
 	if x.swaps == nil {
 		for peer := range c.size {

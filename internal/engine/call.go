@@ -92,7 +92,7 @@ type Call struct {
 // Vector is a slice of the call's element type.
 type Vector []struct{}
 
-// Bytes returns the memory of v, whose elements are of the given size.
-func (v Vector) Bytes(elemSize int) []byte {
+// bytes returns the memory of v, whose elements are of the given size.
+func (v Vector) bytes(elemSize int) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(v))), len(v)*elemSize)
 }

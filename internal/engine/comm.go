@@ -1,17 +1,13 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"github.com/weftccl/weft/internal/control"
-	"github.com/weftccl/weft/internal/reduce"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -85,72 +81,6 @@ func (c *Comm) Start(ctx context.Context, call *Call) *Request {
 		return ch.push(ctx, call, false)
 	}
 	return Failed(ErrClosed)
-}
-
-// Split returns a communicator of the ranks that gave the same color, ordered
-// by key and then by rank, or nil for a negative color.
-func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
-	return whole(c.child(ctx, func() (*control.Group, uint64, error) {
-		// Once the others have this rank's choice they wait for it in the new group,
-		// so Close must let that be made.
-		c.splitting.RLock()
-		defer c.splitting.RUnlock()
-
-		type choice struct{ color, key int64 }
-		choices := make([]choice, c.size)
-		choices[c.rank] = choice{int64(color), int64(key)}
-		if err := c.Do(ctx, &Call{
-			Signature: Sign(Split, reduce.Int64, 0, 0, 2),
-			Dst:       unsafe.Pointer(&choices[0]), Src: unsafe.Pointer(&choices[c.rank]), InPlace: true,
-		}); err != nil {
-			return nil, 0, err
-		}
-		id := stir(stir(c.id^c.children.Add(1)) ^ uint64(color))
-		if color < 0 {
-			return nil, 0, nil
-		}
-		var members []int
-		for rank, ch := range choices {
-			if ch.color == int64(color) {
-				members = append(members, rank)
-			}
-		}
-		slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(choices[a].key, choices[b].key) })
-		return c.group.Sub(id, members), id, nil
-	}))
-}
-
-// Shrink returns a communicator of the survivors.
-func (c *Comm) Shrink(ctx context.Context, exclude []int) (*Comm, error) {
-	next, err := c.child(ctx, func() (*control.Group, uint64, error) {
-		group, err := c.group.Shrink(ctx, exclude)
-		return group, stir(c.id), err
-	})
-	if lost, ok := errors.AsType[*control.RankError](err); ok && next != nil && lost.Rank != next.rank {
-		// Another rank went while the survivors were setting up. Those that got
-		// through find out at their next call, and shrink the same communicator.
-		defer func() { _ = next.Close() }() // the outcome of shrinking it says more
-		return next.Shrink(ctx, nil)
-	}
-	return whole(next, err)
-}
-
-// child opens the group that derive returns, if any, even if c is closed meanwhile.
-func (c *Comm) child(ctx context.Context, derive func() (_ *control.Group, id uint64, _ error)) (*Comm, error) {
-	c.mu.Lock()
-	if c.closed.Load() {
-		c.mu.Unlock()
-		return nil, ErrClosed
-	}
-	c.node.users.Add(1)
-	c.mu.Unlock()
-	defer func() { _ = c.node.release() }() // it closes something only if c was closed and this failed
-
-	group, id, err := derive()
-	if group == nil {
-		return nil, err
-	}
-	return c.node.open(ctx, group, c, id)
 }
 
 // Abort breaks the communicator on every rank.

@@ -8,14 +8,14 @@ import (
 	"github.com/weftccl/weft/internal/control"
 )
 
-// The errors that callers can test for.
-var (
-	ErrClosed  = control.ErrClosed
-	ErrOverlap = errors.New("weft: overlapping blocking collectives: another goroutine is in one on this communicator; " +
-		"use the Start calls from one goroutine, or give each goroutine its own communicator with Split")
-)
+// ErrClosed is the error of a call on a closed communicator.
+var ErrClosed = control.ErrClosed
 
-var errClosedInCall = errors.New("it closed the communicator with a call still open")
+var (
+	errOverlap = errors.New("weft: overlapping blocking collectives: another goroutine is in one on this communicator; " +
+		"use the Start calls from one goroutine, or give each goroutine its own communicator with Split")
+	errClosedInCall = errors.New("it closed the communicator with a call still open")
+)
 
 // abandon breaks the communicator over a call whose context has ended. The peers
 // cannot finish that call, and must not take the next one for it.

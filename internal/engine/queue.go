@@ -89,7 +89,7 @@ func (q *queue) push(ctx context.Context, call *Call, blocks bool) *Request {
 		case was&shut != 0:
 			return Failed(ErrClosed)
 		case blocks && was&blocking != 0 && q.exclusive:
-			return Failed(ErrOverlap)
+			return Failed(errOverlap)
 		case !q.state.CompareAndSwap(was, now):
 			continue
 		case was&driving == 0:

@@ -14,8 +14,7 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// ErrRefused is the error of a Connect that Options.Refuse turned down.
-var ErrRefused = errors.New("memconn: connection refused")
+var errRefused = errors.New("memconn: connection refused")
 
 // Options shape a transport. The zero value is prompt and never fails.
 type Options struct {
@@ -86,7 +85,7 @@ func (e *endpoint) Close() error { return nil }
 func (e *endpoint) Connect(_ context.Context, link transport.Link) (transport.Conn, error) {
 	stream := e.nextStream(link.Peer)
 	if rand.New(rand.NewPCG(e.opts.Seed, ^stream)).Float64() < e.opts.Refuse {
-		return nil, ErrRefused
+		return nil, errRefused
 	}
 	meet := collect
 	if link.First {

@@ -14,7 +14,7 @@ type buffer struct {
 
 // region locates r, with an in-place call's two names for one memory made one.
 func (b *builder) region(r Ref, s *Step) region {
-	if !r.Space.Segmented() {
+	if !r.Space.segmented() {
 		return region{buffer{r.Space, 0}, r.Index, r.Index + s.Hi - s.Lo + s.Extra}
 	}
 	if b.inPlace && (r.Space == Src || r.Space == Dst) {

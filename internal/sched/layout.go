@@ -66,9 +66,6 @@ func NewLayout(job Job) *Layout {
 	return l
 }
 
-// Size returns the number of ranks.
-func (l *Layout) Size() int { return l.n }
-
 // Island returns the ranks that share rank's board, by seat, and rank's seat.
 func (l *Layout) Island(rank int) (ranks []int, seat int) {
 	i := l.islandOf[rank]

@@ -74,8 +74,8 @@ const (
 	Spaces = iota
 )
 
-// Segmented reports whether s is a caller's buffer.
-func (s Space) Segmented() bool { return s < Scratch }
+// segmented reports whether s is a caller's buffer.
+func (s Space) segmented() bool { return s < Scratch }
 
 // Ref names the memory of one operand.
 type Ref struct {
