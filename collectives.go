@@ -54,9 +54,10 @@ func Broadcast[T Elem](ctx context.Context, c *Comm, buf []T, root int) error {
 }
 
 // Send copies buf to peer's next Recv from this rank, whose buffer must have the
-// same type and length. It returns when buf may be reused, which for a large
-// message can be only after peer has called Recv; two ranks that exchange such
-// messages use StartSend or StartRecv. peer may be this rank.
+// same type and length. It returns when buf may be reused. For a large message,
+// or one behind many that peer has yet to receive, that can be only after peer has
+// called Recv; two ranks that exchange such messages use StartSend or StartRecv.
+// peer may be this rank.
 func Send[T Elem](ctx context.Context, c *Comm, buf []T, peer int) error {
 	return c.do(ctx, &args{kind: send, elem: elemOf[T](), dst: bufferOf(buf), root: peer})
 }

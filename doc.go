@@ -14,11 +14,12 @@
 //
 // # Errors
 //
-// A call with wrong arguments fails before it starts, and changes nothing. Any
-// other failure, the end of a call's context included, breaks the communicator
-// on every rank: its open and later calls fail, with a [*RankError] or a
-// [*MismatchError] that says why. Output buffers then hold anything, and no
-// transport touches them again. [Comm.Shrink] carries on with the survivors.
+// A call with wrong arguments, or a blocking collective that overlaps another,
+// fails before it starts, and changes nothing. Any other failure, the end of a
+// call's context included, breaks the communicator on every rank: its open and
+// later calls fail, with a [*RankError] or a [*MismatchError] that says why.
+// Output buffers then hold anything, and no transport touches them again.
+// [Comm.Shrink] carries on with the survivors.
 //
 // # Goroutines
 //

@@ -32,8 +32,11 @@ func ConfigFromEnv() (Config, error) {
 }
 
 // ReadSettings fills in the settings from the WEFT_ variables that getenv gives,
-// or from NCCL's where it has one of the same meaning. An empty variable is unset.
-// It is for runtimes that know Rank, Size and the rendezvous themselves.
+// or from NCCL's where it has one of the same meaning. It is for runtimes that know
+// Rank, Size and the rendezvous themselves.
+//
+// A variable that is unset or empty leaves its field alone, but IB and NetPlugin
+// are replaced whole: change those afterwards.
 func (c *Config) ReadSettings(getenv func(string) string) error {
 	c.spellings = maps.Clone(c.spellings)
 	if c.spellings == nil {
