@@ -29,6 +29,7 @@ const (
 // buncher is the sender's side, on the first lane.
 type buncher struct {
 	fd      int
+	allowed bool   // both ends' systems can do their part
 	streak  int    // sends that argue for a change
 	waits   uint64 // the endpoint's count, at the last send
 	warning bool   // headers carry flagBunched
@@ -46,7 +47,7 @@ func (b *buncher) sending(length int, waits uint64) {
 	switch {
 	case length > bunchLimit, b.warning && b.streak == burstEnd:
 		b.stop()
-	case !b.warning && b.streak == burstStart && canBunch:
+	case !b.warning && b.streak == burstStart && b.allowed:
 		b.warning, b.streak = true, 0
 	}
 }

@@ -100,6 +100,35 @@ func TestTheEndOfABurstWaitsForNoTimer(t *testing.T) {
 	}
 }
 
+// Such a peer, as on macOS, would leave the end of each burst to its kernel's timer.
+func TestAPeerThatCannotPromptGetsNoBunches(t *testing.T) {
+	a, b := pair(t, Options{})
+	a.mu.Lock()
+	a.remote.Bunches = false
+	a.mu.Unlock()
+	a.discard() // the next session goes by that
+	mustSend(t, a, nil)
+	mustRecv(t, b, nil)
+	if sendBurst(t, a, 2*burstStart, 10); bunches(t, a) {
+		t.Error("messages may be kept back")
+	}
+}
+
+func TestABurstOutlastsAResetAndClose(t *testing.T) {
+	eachWay(t, func(t *testing.T, a, b *conn) {
+		const messages = 4 * burstStart
+		sendBurst(t, a, messages, 100)
+		mustRecv(t, b, pattern(0, 100)) // which reads ahead
+		b.discard()
+		if err := a.Close(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		for i := uint64(1); i < messages; i++ {
+			mustRecv(t, b, pattern(i, 100))
+		}
+	})
+}
+
 func TestBurstsGiveTheirMemoryBack(t *testing.T) {
 	a, b := pair(t, Options{})
 	sendBurst(t, a, 50, 100)

@@ -16,7 +16,7 @@ type linkID [16]byte
 
 // Connect swaps offers. The First end then dials, and tells the other how it went.
 func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
-	mine := offer{NICs: e.nics, Streams: e.opts.Streams}
+	mine := offer{NICs: e.nics, Streams: e.opts.Streams, Bunches: canBunch}
 	if !e.loopback && !link.SameHost && e.nics[0].Addrs[0].At.Addr().IsLoopback() {
 		mine.NICs = nil
 	}

@@ -14,6 +14,7 @@ const maxSideMessage = 64 << 10
 type offer struct {
 	NICs    []nic
 	Streams int
+	Bunches bool // its kernel can be prompted to acknowledge; see bunching.go
 }
 
 // nic is an interface that a rank listens on.

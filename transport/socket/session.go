@@ -72,7 +72,7 @@ func (c *conn) newSession(streams []stream) (*session, error) {
 			s.addLane(fd, st.route, &c.meters[st.local], &c.e.replayBudget)
 		}
 	}
-	s.buncher.fd = s.lanes[0].fd
+	s.buncher = buncher{fd: s.lanes[0].fd, allowed: canBunch && c.remote.Bunches}
 	if s.local && c.askedStreams() == 0 {
 		if s.own = s.lanes[0]; c.dials {
 			s.own = s.lanes[len(s.lanes)-1]

@@ -33,8 +33,8 @@ type Options struct {
 	PortRange string
 
 	// Streams is how many TCP streams share each rail, up to 16. With 0, it is
-	// one for every 25 Gbit/s, up to 4, and two within a host. A connection takes the larger of its
-	// two ends' numbers.
+	// one for every 25 Gbit/s, up to 4, and two within a host. A connection takes
+	// the larger of its two ends' numbers.
 	Streams int
 
 	// PeerTimeout is for callers with no other way to learn of a dead peer. It

@@ -47,7 +47,7 @@ func tune(fd int, local, hasSpare bool) {
 	setOption(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
 	if local {
 		unpace(fd)
-		widen(fd)
+		openWindow(fd)
 	}
 }
 

@@ -36,7 +36,7 @@ func pin(int, string) error { return errors.ErrUnsupported }
 
 func unpace(int) {}
 
-func widen(int) {}
+func openWindow(int) {}
 
 func acknowledgeNow(int) {}
 

@@ -47,10 +47,10 @@ func pin(fd int, device string) error { return unix.BindToDevice(fd, device) }
 // Others may space packets out with timers, which only slows a path within a host.
 func unpace(fd int) { _ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") }
 
-// widen opens the receive window at once, so that a long piece need not wait for
-// a reader that is off its core. SO_RCVBUF would be held to a small limit, and
+// openWindow widens the receive window at once, so that a long piece need not wait
+// for a reader that is off its core. SO_RCVBUF would be held to a small limit, and
 // would stop the kernel's own tuning; raising the low-water mark does neither.
-func widen(fd int) {
+func openWindow(fd int) {
 	setOption(fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, 4<<20)
 	setOption(fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, 1)
 }
