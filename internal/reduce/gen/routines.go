@@ -12,7 +12,7 @@ type routine struct {
 	frame           int // bytes of arguments and results
 	elem            elem
 	smallest        int  // the shortest step, in bytes; 0 is a whole vector
-	long            bool // its loop is, whatever the type
+	long            bool // its loop is long for every type, so it prefetches
 	urgent          bool // short calls matter, so they take as few jumps as can be
 
 	enter    func(w writer)
