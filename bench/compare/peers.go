@@ -158,8 +158,17 @@ func (p peer) openMPI(t *table) (all []contender) {
 		add("linear", place+eager+force+"1", "", allreduceIn(0, mib))
 		add("basic", place+eager, ",tuned", othersUpTo(mib))
 	}
-	if eager != "" {
+	if t.Transport == "socket" {
 		add("eager", place+eager, "", othersUpTo(mib))
+		return all
+	}
+	// Shared memory's own limits send 4 KiB and more by rendezvous, and fill its fast boxes soon.
+	eager = strings.ReplaceAll(" --mca btl_%_eager_limit 131072 --mca btl_%_max_send_size 131072 --mca btl_%_segment_size 16777216"+
+		" --mca btl_%_max_inline_send 8192 --mca btl_%_fbox_size 65536", "%", btl)
+	add("eager", place+eager, "", func(c *cell) bool { return c.Size <= mib })
+	add("eager ring", place+eager+force+"4", "", allreduceIn(64*kib, mib))
+	if t.Ranks > 2 {
+		add("eager linear", place+eager+force+"1", "", allreduceIn(0, 64*kib))
 	}
 	return all
 }
