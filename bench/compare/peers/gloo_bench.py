@@ -25,7 +25,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import torch
 import torch.distributed as dist
 
-FIRST_WARMUP, LATER_WARMUP = 1.5, 0.15  # of a loop's time
+FIRST_WARMUP, LATER_WARMUP = 1.5, 0.15  # of a loop's time; the first is for each collective
 MAX_CALLS = 1 << 24
 PERIOD = 251
 
@@ -117,9 +117,10 @@ def run_rank(rank: int, ranks: int, store: str) -> None:
         os.sched_setaffinity(0, {cpus[rank % len(cpus)]})
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=ranks, rank=rank)
-    for i, cell in enumerate(sys.argv[4:]):
+    last = ""
+    for cell in sys.argv[4:]:
         name, size = cell.split(":")
-        warmup = LATER_WARMUP if i else FIRST_WARMUP
+        warmup, last = LATER_WARMUP if name == last else FIRST_WARMUP, name
         seconds = measure(name, int(size), warmup, float(sys.argv[2]), int(sys.argv[3]))
         if rank == 0:
             print(f"{seconds * 1e6:.4f}", flush=True)

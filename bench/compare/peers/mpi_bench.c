@@ -15,7 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define FIRST_WARMUP 1.5 /* of a loop's time */
+#define FIRST_WARMUP 1.5 /* of a loop's time, for each collective's first size */
 #define LATER_WARMUP 0.15
 #define MAX_CALLS (1L << 24)
 #define MAX_LOOPS 1000
@@ -151,10 +151,9 @@ static int by_value(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static double measure(struct cell c, double loop_seconds, int loops) {
+static double measure(struct cell c, double warmup, double loop_seconds, int loops) {
     /* The first call opens connections and faults pages in: discard it. Then
      * double the loop until it is long enough to size the timed loops by. */
-    double warmup = generation ? LATER_WARMUP : FIRST_WARMUP;
     new_inputs(c);
     time_calls(c, 1);
     double each, seconds[MAX_LOOPS];
@@ -189,8 +188,11 @@ int main(int argc, char **argv) {
     if (posix_memalign((void **)&in, 4096, most) || posix_memalign((void **)&out, 4096, most))
         die("no memory", "choose a smaller size");
 
+    enum collective last = KINDS;
     for (int a = 3; a < argc; a++) {
-        double seconds = measure(parse_cell(argv[a]), atof(argv[1]), loops);
+        struct cell c = parse_cell(argv[a]);
+        double seconds = measure(c, c.kind == last ? LATER_WARMUP : FIRST_WARMUP, atof(argv[1]), loops);
+        last = c.kind;
         if (rank == 0) {
             printf("%.4f\n", seconds * 1e6);
             fflush(stdout);
