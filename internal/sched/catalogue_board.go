@@ -49,6 +49,10 @@ func splitForm(lockstep bool) func(int) boardForm {
 	}
 }
 
+func swapForm(n int) boardForm {
+	return boardForm{parts: 2, rounds: 3, outbox: n, bank: n * n, lockstep: true}
+}
+
 func ringForm(n int) boardForm { return boardForm{parts: n, rounds: n + 1, bank: n, lockstep: true} }
 
 func boardAlgorithms() []algorithm {
@@ -90,12 +94,13 @@ func boardAlgorithms() []algorithm {
 		onBoard(AllGather, "shared", (*builder).sharedAllGather, oneEach(2, true), func(n, tile int64) (work, int64) {
 			return evenly(n, 1, n-1, n*tile, 0), 0
 		}),
+		onBoard(AllGather, "shared-split", (*builder).sharedSwap, swapForm, func(n, tile int64) (work, int64) {
+			return evenly(n, 2, 2*(n-1), 3*(n-1)*tile/2, 0), 0
+		}),
 		onBoard(AllToAll, "shared", (*builder).sharedAllToAll, oneForEach, func(n, tile int64) (work, int64) {
 			return evenly(n, 1, n-1, (2*n-1)*tile, 0), 0
 		}),
-		onBoard(AllToAll, "shared-split", (*builder).sharedSwapAllToAll, func(n int) boardForm {
-			return boardForm{parts: 2, rounds: 3, outbox: n, bank: n * n, lockstep: true}
-		}, func(n, tile int64) (work, int64) {
+		onBoard(AllToAll, "shared-split", (*builder).sharedSwap, swapForm, func(n, tile int64) (work, int64) {
 			return evenly(n, 2, 2*(n-1), (3*n-1)*tile/2, 0), 0
 		}),
 		onBoard(Broadcast, "shared", (*builder).sharedBroadcast, func(n int) boardForm {

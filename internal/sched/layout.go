@@ -1,6 +1,10 @@
 package sched
 
-import "github.com/weftccl/weft/internal/ringtree"
+import (
+	"slices"
+
+	"github.com/weftccl/weft/internal/ringtree"
+)
 
 // Job is what the ranks know about each other. It is the same on every rank.
 type Job struct {
@@ -46,6 +50,7 @@ type Layout struct {
 func NewLayout(job Job) *Layout {
 	n := len(job.Seats)
 	l := &Layout{job: job, n: n, order: ringtree.RingOrder(job.Seats), place: make([]int, n), islandOf: make([]int, n)}
+	l.groupByCore()
 	onHost := 0
 	for i, rank := range l.order {
 		host := job.Seats[rank].Host
@@ -64,6 +69,18 @@ func NewLayout(job Job) *Layout {
 	}
 	l.starts = append(l.starts, n)
 	return l
+}
+
+// groupByCore puts the ranks that share a core side by side, where a crowded host
+// has one board, so that most of a ring's hops stay in one cache. Ranks are dealt
+// to cores in turn.
+func (l *Layout) groupByCore() {
+	job := &l.job
+	if !l.Crowded() || job.Ranks != l.n || job.Cores < 2 || job.NoBoard[job.Seats[0].Host] ||
+		slices.ContainsFunc(job.Seats, func(s ringtree.Seat) bool { return s != job.Seats[0] }) {
+		return
+	}
+	slices.SortStableFunc(l.order, func(a, b int) int { return a%job.Cores - b%job.Cores })
 }
 
 // Island returns the ranks that share rank's board, by seat, and rank's seat.

@@ -52,6 +52,16 @@ func TestCrowdedRanksSpreadARootsWork(t *testing.T) {
 	}
 }
 
+func TestACrowdedBoardSeatsRanksByCore(t *testing.T) {
+	job := oneHost(5)
+	for cores, want := range map[int][]int{2: {0, 2, 4, 1, 3}, 5: {0, 1, 2, 3, 4}} {
+		job.Ranks, job.Cores = 5, cores
+		if got, _ := NewLayout(job).Island(0); !slices.Equal(got, want) {
+			t.Errorf("on %d cores the seats hold %v, want %v", cores, got, want)
+		}
+	}
+}
+
 // Every job must have a plan for every call, with a sane predicted time.
 func TestEveryJobHasAPlan(t *testing.T) {
 	rng := rand.New(rand.NewPCG(4, 4))

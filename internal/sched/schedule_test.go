@@ -30,7 +30,7 @@ func shuffled(rng *rand.Rand, n, hosts int) Job {
 	for rank := range job.Seats {
 		job.Seats[rank].Position = rng.IntN(4)
 	}
-	job.NoBoard, job.Cores = map[int]bool{2: true}, rng.IntN(8)
+	job.NoBoard, job.Ranks, job.Cores = map[int]bool{2: true}, n, 1+rng.IntN(2*n)
 	return job
 }
 

@@ -211,12 +211,10 @@ func (b *builder) fetch(s seating, block int) {
 }
 
 func (b *builder) sharedAllGather() {
-	s, own := b.seating(), dst.at(b.rank)
-	if b.inPlace {
-		own = none
-	}
-	b.combine(b.outbox(s.me), own, part(0), src)
+	s := b.seating()
+	b.copy(b.outbox(s.me), part(0), src)
 	b.post()
+	b.deliverOwn(dst.at(b.rank), src)
 	b.fetch(s, 0)
 }
 
@@ -256,28 +254,4 @@ func (b *builder) sharedAllToAll() {
 	b.deal(s, b.outbox(s.me))
 	b.deliverOwn(dst.at(b.rank), src.at(b.rank))
 	b.fetch(s, s.me)
-}
-
-// sharedSwapAllToAll sends the first half of each segment in a block that comes
-// back with the second half of the peer's. It takes a hop more, but a rank only
-// ever writes to cache lines that it has just read.
-func (b *builder) sharedSwapAllToAll() {
-	s := b.seating()
-	b.deal(s, b.outbox(s.me))
-	if !b.inPlace {
-		b.deliver(dst.at(b.rank), b.whole(), src.at(b.rank))
-	}
-	b.round++
-	for seat := range s.others {
-		block := b.outbox(seat).at(s.me)
-		b.wait(seat, 0)
-		b.deliver(dst.at(s.ranks[seat]), part(0), block)
-		b.copy(block, part(1), src.at(s.ranks[seat]))
-	}
-	b.post()
-	b.round++
-	for seat := range s.others {
-		b.wait(seat, 1)
-		b.deliver(dst.at(s.ranks[seat]), part(1), b.outbox(s.me).at(seat))
-	}
 }
