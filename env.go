@@ -11,8 +11,6 @@ import (
 
 	"github.com/weftccl/weft/internal/launch"
 	"github.com/weftccl/weft/transport"
-	"github.com/weftccl/weft/transport/ib"
-	"github.com/weftccl/weft/transport/ncclnet"
 )
 
 // ConfigFromEnv reads this rank's place in the job from its launcher's variables
@@ -35,8 +33,7 @@ func ConfigFromEnv() (Config, error) {
 // or from NCCL's where it has one of the same meaning. It is for runtimes that know
 // Rank, Size and the rendezvous themselves.
 //
-// A variable that is unset or empty leaves its field alone, but IB and NetPlugin
-// are replaced whole: change those afterwards.
+// A variable that is unset or empty leaves its field alone.
 func (c *Config) ReadSettings(getenv func(string) string) error {
 	c.spellings = maps.Clone(c.spellings)
 	if c.spellings == nil {
@@ -77,9 +74,9 @@ func (c *Config) ReadSettings(getenv func(string) string) error {
 		}
 	}
 
-	var err error
-	if c.IB, err = ib.OptionsFromEnv(getenv); err == nil {
-		c.NetPlugin, err = ncclnet.OptionsFromEnv(getenv)
+	err := c.IB.ReadSettings(getenv)
+	if err == nil {
+		err = c.NetPlugin.ReadSettings(getenv)
 	}
 	if err == nil {
 		err = c.checkSettings()

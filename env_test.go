@@ -78,3 +78,13 @@ func TestWrongJobs(t *testing.T) {
 		}
 	}
 }
+
+func TestReadSettingsKeepsWhatNoVariableSets(t *testing.T) {
+	var cfg weft.Config
+	cfg.Token, cfg.IB.HCA, cfg.NetPlugin.Plugin = "secret", "mlx5_1", "ofi"
+	err := cfg.ReadSettings(func(name string) string { return map[string]string{"NCCL_IB_TC": "106", "NCCL_ROOT": "/opt"}[name] })
+	if err != nil || cfg.Token != "secret" || cfg.IB.HCA != "mlx5_1" || cfg.IB.TrafficClass != 106 ||
+		cfg.NetPlugin.Plugin != "ofi" || cfg.NetPlugin.Root != "/opt" {
+		t.Errorf("got %+v, %v", cfg, err)
+	}
+}

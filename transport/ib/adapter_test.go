@@ -39,8 +39,8 @@ func LivePorts(tb testing.TB) (each []Options, devices []transport.Device) {
 	if !InGuest() && os.Getenv("WEFT_TEST_RDMA") != "1" {
 		tb.Skip("runs in .ci/rdma-vm, as .ci/test.d/40-rdma.sh does, or on real adapters with WEFT_TEST_RDMA=1")
 	}
-	opts, err := OptionsFromEnv(os.Getenv)
-	must(tb, err)
+	var opts Options
+	must(tb, opts.ReadSettings(os.Getenv))
 	e, err := New(opts).Open(tb.Context(), transport.Env{})
 	must(tb, err)
 	for _, d := range e.Devices() {

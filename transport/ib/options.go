@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"strconv"
 	"strings"
@@ -13,7 +14,7 @@ import (
 )
 
 // Options are the back end's settings. The zero value gives the defaults. Each
-// comment names the variable that [OptionsFromEnv] reads, after WEFT_IB_ or
+// comment names the variable that [Options.ReadSettings] reads, after WEFT_IB_ or
 // NCCL_IB_.
 type Options struct {
 	// Disable turns the back end off (DISABLE).
@@ -64,10 +65,11 @@ const (
 	maxQueuePairs  = 128
 )
 
-// OptionsFromEnv reads the WEFT_IB_ variables and, where one is empty, its
-// NCCL_IB_ twin. An error is a [*transport.SettingError].
-func OptionsFromEnv(getenv func(string) string) (Options, error) {
-	var o Options
+// ReadSettings reads the WEFT_IB_ variables and, where one is empty, its NCCL_IB_
+// twin. A field whose variables are both empty is left alone. An error is a
+// [*transport.SettingError].
+func (o *Options) ReadSettings(getenv func(string) string) error {
+	o.given = maps.Clone(o.given) // a copy of o may share it
 	for _, s := range settings {
 		name := "WEFT_IB_" + s.name
 		if strings.TrimSpace(getenv(name)) == "" {
@@ -78,15 +80,15 @@ func OptionsFromEnv(getenv func(string) string) (Options, error) {
 		if value == "" {
 			continue
 		}
-		if given.Err = s.set(&o, value); given.Err != nil {
-			return Options{}, &given
+		if given.Err = s.set(o, value); given.Err != nil {
+			return &given
 		}
 		if o.given == nil {
 			o.given = map[string]transport.SettingError{}
 		}
 		o.given[s.name+"="+plain(value)] = given
 	}
-	return o, nil
+	return nil
 }
 
 type setter func(o *Options, value string) error

@@ -4,6 +4,7 @@
 package ncclnet
 
 import (
+	"cmp"
 	"errors"
 	"strings"
 
@@ -32,18 +33,19 @@ type Options struct {
 	rootDir string
 }
 
-// OptionsFromEnv reads WEFT_NET_PLUGIN (or NCCL_NET_PLUGIN), NCCL_ROOT and
-// NCCL_ROOT_DIR.
-func OptionsFromEnv(getenv func(string) string) (Options, error) {
+// ReadSettings reads WEFT_NET_PLUGIN (or NCCL_NET_PLUGIN), NCCL_ROOT and
+// NCCL_ROOT_DIR. A field whose variable is empty is left alone.
+func (o *Options) ReadSettings(getenv func(string) string) error {
 	variable := pluginVariable
 	if getenv(variable) == "" {
 		variable = "NCCL_NET_PLUGIN"
 	}
-	o := Options{Plugin: getenv(variable), Root: getenv("NCCL_ROOT"), rootDir: getenv("NCCL_ROOT_DIR")}
-	if o.Plugin != "" && len(o.entries()) == 0 {
-		return Options{}, &transport.SettingError{Name: variable, Value: o.Plugin, Err: errNoName}
+	o.Plugin = cmp.Or(getenv(variable), o.Plugin)
+	o.Root, o.rootDir = cmp.Or(getenv("NCCL_ROOT"), o.Root), cmp.Or(getenv("NCCL_ROOT_DIR"), o.rootDir)
+	if getenv(variable) != "" && len(o.entries()) == 0 {
+		return &transport.SettingError{Name: variable, Value: o.Plugin, Err: errNoName}
 	}
-	return o, nil
+	return nil
 }
 
 var errNoName = errors.New(`it names no plugin; give a path, a file name, a short name or "none"`)
