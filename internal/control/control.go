@@ -76,9 +76,6 @@ type Engine interface {
 
 	// Incoming says that peer has written to a stream not yet opened here.
 	Incoming(peer, lane int)
-
-	// Broken says that the group has failed.
-	Broken()
 }
 
 // Join waits for all ranks, and returns the group of them all.

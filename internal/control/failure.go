@@ -69,7 +69,6 @@ func (g *Group) fail(err error, dead bool) {
 	}
 	g.end(err)
 	g.job.cfg.Log.Debug("the communicator has failed", "err", err)
-	g.tell(Engine.Broken)
 }
 
 func (g *Group) sendFailure(peer int) { g.send(peer, append(g.message(kindFailure), g.failure...)) }

@@ -24,10 +24,6 @@ func TestKillIsNamedWithinASecond(t *testing.T) {
 			c.hosts[tc[1]].Kill()
 			time.Sleep(600 * time.Millisecond)
 			c.wantBlame(c.groups, tc[1], "process ended")
-			synctest.Wait()
-			if e := c.engines[1-min(tc[1], 1)]; e.broken != 1 {
-				c.Errorf("Broken was called %d times", e.broken)
-			}
 		})
 	}
 }

@@ -201,7 +201,6 @@ type fakeEngine struct {
 	calls     []string
 	waitingOn []int
 	incoming  []streamKey
-	broken    int
 }
 
 func (e *fakeEngine) set(f func()) {
@@ -229,8 +228,6 @@ func (e *fakeEngine) Progress() (started uint64, waitingOn []int) {
 func (e *fakeEngine) Incoming(peer, lane int) {
 	e.set(func() { e.incoming = append(e.incoming, streamKey{peer, lane}) })
 }
-
-func (e *fakeEngine) Broken() { e.set(func() { e.broken++ }) }
 
 type mapStore struct {
 	mu     sync.Mutex

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"sync"
 
 	"github.com/weftccl/weft/internal/board"
@@ -74,7 +75,9 @@ func (c *Comm) Alloc(bytes int) (buf []byte, _ io.Closer, err error) {
 	case bytes > physicalMemory():
 		return nil, nil, fmt.Errorf("weft: Alloc: %d bytes is more than this machine's memory", bytes)
 	case b != nil && bytes > 0:
-		if shared, err = b.Arena.Alloc(bytes); err != nil {
+		if shared, err = b.Arena.Alloc(bytes); errors.Is(err, os.ErrClosed) {
+			return nil, nil, ErrClosed
+		} else if err != nil {
 			return nil, nil, fmt.Errorf("weft: Alloc: %w", err)
 		}
 		buf, a.memory = shared.Mem, shared

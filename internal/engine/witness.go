@@ -23,6 +23,3 @@ func (w witness) Incoming(peer, lane int) {
 		w.links.get(peer, lane)
 	}
 }
-
-// Broken has nothing to do: every wait looks at the group's error.
-func (w witness) Broken() {}
