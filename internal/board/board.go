@@ -188,13 +188,24 @@ func (b *Board) Post(t *Turn, phase int32, tag uint64) {
 	}
 }
 
-// ClaimNext starts to fetch this rank's next note in lockstep, for a payload of
-// the given size. Done while waiting for the peers, it takes the trip that
-// reclaims those cache lines from their readers off the next call's path.
-func (b *Board) ClaimNext(payload int) {
-	const most = 2048 // more gains nothing
+// ClaimNext starts to fetch one of this rank's coming notes, for a payload of the
+// given size. That takes the trip that reclaims those cache lines from their
+// readers off a later call's path. A rank that is not in lockstep has no wait to
+// hide it in, so it claims further ahead, and only what has been read.
+func (b *Board) ClaimNext(lockstep bool, payload int) {
+	const most, ahead = 2048, 2 // more gains nothing
 	r := &b.notes.lockstep
-	cacheline.Claim(unsafe.Add(r.base, r.next*r.stride+b.seat*b.NoteStride), NoteHeader+min(payload, most))
+	slot := r.next
+	if !lockstep {
+		r = &b.notes.streaming
+		if slot = r.next + ahead; slot >= len(r.used) {
+			slot -= len(r.used)
+		}
+		if r.used[slot] > b.allFinished {
+			return
+		}
+	}
+	cacheline.Claim(unsafe.Add(r.base, slot*r.stride+b.seat*b.NoteStride), NoteHeader+min(payload, most))
 }
 
 // End finishes a turn. Turns end in the order in which they began.

@@ -117,7 +117,7 @@ func (x *executor) prepare(call *Call) error {
 	x.mappable = p.Collective == sched.AllReduce && p.Board && c.layout.OneBoard() && bytes >= mapFrom
 	x.load(p, bytes)
 	x.prepared, x.inPlace = true, call.InPlace
-	x.claims = p.Small && p.Lockstep && !c.crowded
+	x.claims = p.Small && (!p.Lockstep || !c.crowded)
 	x.brief = p.onBoard && p.Small && p.Requests == 0
 	return nil
 }
@@ -252,7 +252,7 @@ func (x *executor) perform(f *frame, ops []op) error {
 		case opPost:
 			x.board.Post(&f.turn, o.slot, x.comm.journal.tag)
 			if x.claims {
-				x.board.ClaimNext(x.bytes)
+				x.board.ClaimNext(x.current.Lockstep, x.bytes)
 			}
 		case opWait:
 			if err := x.awaitFlag(&f.turn, int(o.peer), o.slot); err != nil {

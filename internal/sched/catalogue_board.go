@@ -61,15 +61,14 @@ func boardAlgorithms() []algorithm {
 			return evenly(n, 1, n-1, (n+1)*tile, 0), 0
 		}),
 		onBoard(AllReduce, "shared-star", (*builder).sharedStarReduce, oneEach(3, true), func(n, tile int64) (work, int64) {
-			return work{2, n, (n + 3) * tile, 2 * n, 3 * n * tile, 0}, 0
+			return work{2, n, (n + 3) * tile, 2 * n, 5 * n * tile / 2, 0}, 0
 		}),
 		onBoard(AllReduce, "shared-split", (*builder).sharedSplitReduce, splitForm(true), func(n, tile int64) (work, int64) {
 			return evenly(n, 2, 4*(n-1), 3*(n-1)*tile/n, 0), 0
 		}),
 		onBoard(AllReduce, "shared-ring", (*builder).sharedRingReduce, ringForm, func(n, tile int64) (work, int64) {
-			w := evenly(n, n, 4*(n-1), (2*n-1)*tile/n, 0)
-			w.ends += 12 * (n - 2) // each hop waits for the slowest of its lines, with nothing else to fetch
-			return w, 0
+			// Each hop waits for the slowest of its lines, with nothing else to fetch.
+			return evenly(n, n, 4*(n-1)+12*(n-2), (2*n-1)*tile/n, 0), 0
 		}),
 
 		onBoard(Reduce, "shared", (*builder).sharedStarReduce, oneEach(2, false), func(n, tile int64) (work, int64) {
