@@ -57,7 +57,8 @@ func BenchmarkDelayedNetwork(b *testing.B) {
 			b.Setenv("WEFT_ALGO", algo)
 			var seconds float64
 			for b.Loop() {
-				seconds += allReduceOn(b, net, program, ranks, 1024)
+				// Ranks leave a barrier several delays apart, which only a long loop hides.
+				seconds += allReduceOn(b, net, program, ranks, 1024, "--loop-time", "2s", "--loops", "1")
 			}
 			b.ReportMetric(seconds/float64(b.N)*1e9, "ns/op")
 			b.ReportMetric(seconds/float64(b.N)/delay.Seconds(), "delays")
@@ -75,11 +76,11 @@ func buildWeft(b *testing.B) string {
 
 // allReduceOn runs weft bench with the ranks dealt to the hosts in turn, which is
 // the worst order for a naive ring, and returns the seconds that a call takes.
-func allReduceOn(b *testing.B, net *testnet.Net, program string, ranks, size int) float64 {
+func allReduceOn(b *testing.B, net *testnet.Net, program string, ranks, size int, flags ...string) float64 {
 	report, complaints := make([]bytes.Buffer, ranks), make([]bytes.Buffer, ranks)
 	var running []*exec.Cmd
 	for rank := range ranks {
-		cmd := net.Hosts[rank%len(net.Hosts)].Command(program, "bench", "--sizes", fmt.Sprint(size), "--format", "json")
+		cmd := net.Hosts[rank%len(net.Hosts)].Command(program, append([]string{"bench", "--sizes", fmt.Sprint(size), "--format", "json"}, flags...)...)
 		cmd.Env = append(cmd.Env, fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", ranks),
 			"MASTER_ADDR="+net.Hosts[0].Addr("eth0"), "MASTER_PORT=29500")
 		cmd.Stdout, cmd.Stderr = &report[rank], &complaints[rank]

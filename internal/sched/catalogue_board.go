@@ -61,7 +61,7 @@ func boardAlgorithms() []algorithm {
 			return evenly(n, 1, n-1, (n+1)*tile, 0), 0
 		}),
 		onBoard(AllReduce, "shared-star", (*builder).sharedStarReduce, oneEach(3, true), func(n, tile int64) (work, int64) {
-			return work{2, n, (n + 3) * tile, 2 * n, 5 * n * tile / 2, 0}, 0
+			return work{2, n, (n + 3) * tile, 4 * n, 3 * n * tile, 0}, 0
 		}),
 		onBoard(AllReduce, "shared-split", (*builder).sharedSplitReduce, splitForm(true), func(n, tile int64) (work, int64) {
 			return evenly(n, 2, 4*(n-1), 3*(n-1)*tile/n, 0), 0

@@ -8,7 +8,7 @@ import (
 
 // Version must change with any schedule, cost or board size, since ranks that
 // differ in these cannot work together.
-const Version = 5
+const Version = 6
 
 // Plan says how to run one collective on one class of sizes. Every rank derives
 // the same one, in integers, from the Job alone.
