@@ -322,3 +322,19 @@ func TestCancelledExchangeReachesThePeers(t *testing.T) {
 		c.wantBlame(c.groups, 2, "deadline")
 	})
 }
+
+func TestMismatchWithAClosedRankWaitsForTheNews(t *testing.T) {
+	simulate(t, 16, func(c *cluster) {
+		c.join(nil)
+		const stranger = 11 // rank 0 has no link to it
+		if err := c.groups[stranger].Close(); err != nil {
+			c.Errorf("closing: %v", err)
+		}
+		time.AfterFunc(400*time.Millisecond, func() { // after its ports are known to be shut
+			c.groups[1].Fail(&MismatchError{Ranks: [2]int{1, stranger}, Calls: [2]string{"Reduce", "Scatter"}})
+		})
+		if e, ok := errors.AsType[*MismatchError](c.groups[0].Mismatch(1, stranger)); !ok || e.Calls[1] != "Scatter" {
+			c.Errorf("got %v", e)
+		}
+	})
+}

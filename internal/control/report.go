@@ -14,6 +14,8 @@ const (
 
 	briefHistory = 8
 	fullHistory  = 1024
+
+	newsPatience = 500 * time.Millisecond
 )
 
 // report is a member's account of its calls.
@@ -170,6 +172,12 @@ func (g *Group) Mismatch(seq uint64, peer int) error {
 	}
 	if theirs, ok := g.ask(peer, seq, fullHistory, 2*time.Second); ok {
 		g.compare(peer, theirs)
+		return g.Err()
+	}
+	// The peer may have found the difference and closed, and its news come by others.
+	select {
+	case <-g.done:
+	case <-time.After(newsPatience):
 	}
 	return g.Err()
 }
