@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/control"
@@ -14,7 +15,9 @@ import (
 // Split returns a communicator of the ranks that gave the same color, ordered
 // by key and then by rank, or nil for a negative color.
 func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
-	return whole(c.child(ctx, func() (*control.Group, uint64, error) {
+	opening, stop := c.untilBroken(ctx)
+	defer stop()
+	child, err := whole(c.child(opening, func() (*control.Group, uint64, error) {
 		// Once the others have this rank's choice they wait for it in the new group,
 		// so Close must let that be made.
 		c.splitting.RLock()
@@ -42,6 +45,32 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 		slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(choices[a].key, choices[b].key) })
 		return c.group.Sub(id, members), id, nil
 	}))
+	if err != nil && opening.Err() != nil && ctx.Err() == nil {
+		err = context.Cause(opening)
+	}
+	return child, err
+}
+
+// untilBroken returns a context that ends soon after c fails. A rank may give up
+// a Split after the others have its choice, and then never comes to the new group.
+func (c *Comm) untilBroken(ctx context.Context) (_ context.Context, stop func()) {
+	const grace = time.Second // for a group that all its members did reach
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		select {
+		case <-c.group.Done():
+		case <-ctx.Done():
+			return
+		}
+		if err := c.group.Err(); !errors.Is(err, ErrClosed) {
+			select {
+			case <-time.After(grace):
+				cancel(err)
+			case <-ctx.Done():
+			}
+		}
+	}()
+	return ctx, func() { cancel(nil) }
 }
 
 // Shrink returns a communicator of the survivors.
