@@ -145,7 +145,9 @@ func TestEveryAlgorithm(t *testing.T) {
 	} {
 		for _, name := range names {
 			t.Run(paths[path].name+"/"+name, func(t *testing.T) {
-				job(t, 5, trials(sizes...), paths[path].set, algo(name))
+				job(t, 5, func(ctx context.Context, c *weft.Comm) error {
+					return errors.Join(trials(sizes...)(ctx, c), ranOnly(c, name))
+				}, paths[path].set, algo(name))
 				job(t, 5, averages, paths[path].set, algo(name))
 			})
 		}

@@ -112,6 +112,14 @@ func onEveryPath(t *testing.T, n int, body func(context.Context, *weft.Comm) err
 	}
 }
 
+// ranOnly checks that every AllReduce so far, and at least one, ran an algorithm.
+func ranOnly(c *weft.Comm, algorithm string) error {
+	if ran := c.Stats().Algorithms["AllReduce"]; len(ran) != 1 || ran[algorithm] == 0 {
+		return fmt.Errorf("AllReduce ran %v, want only %s", ran, algorithm)
+	}
+	return nil
+}
+
 func filled[T any](n int, at func(i int) T) []T {
 	s := make([]T, n)
 	for i := range s {

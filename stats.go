@@ -9,6 +9,10 @@ type Stats struct {
 	// shows in Peers only.
 	Calls, Bytes uint64
 
+	// Algorithms counts the calls by collective and algorithm, as in
+	// Algorithms["AllReduce"]["ring"].
+	Algorithms map[string]map[string]uint64
+
 	// Peers lists, by rank, those that this rank has had a connection to or has
 	// waited for.
 	Peers []PeerStats
@@ -48,7 +52,7 @@ func (c *Comm) Stats() Stats {
 		return Stats{}
 	}
 	from := c.engine.Stats()
-	stats := Stats{Calls: from.Calls, Bytes: from.Bytes, DeviceCounters: from.DeviceCounters}
+	stats := Stats{Calls: from.Calls, Bytes: from.Bytes, Algorithms: from.Algorithms, DeviceCounters: from.DeviceCounters}
 	for _, p := range from.Peers {
 		peer := PeerStats{Rank: p.Rank, Host: p.Host, Calls: p.Calls, Bytes: p.Bytes, Waited: p.Waited}
 		for _, t := range p.Traffic {

@@ -125,6 +125,7 @@ func (x *executor) prepare(call *Call) error {
 // run takes the current program through every tile.
 func (x *executor) run(call *Call) error {
 	p := x.current
+	count(p.calls)
 	if p.Frames > 1 {
 		return x.runPipelined(call)
 	}
@@ -148,6 +149,7 @@ func (x *executor) run(call *Call) error {
 // bookkeeping would take as long as the exchange.
 func (x *executor) runBrief(call *Call) error {
 	p, f := x.current, &x.frames[0]
+	count(p.calls)
 	if after := x.board.Begin(&f.turn, p.Lockstep, false); after != 0 {
 		if err := x.awaitFinished(after); err != nil {
 			return err

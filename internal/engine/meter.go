@@ -2,7 +2,10 @@ package engine
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/weftccl/weft/internal/cacheline"
 
 	"github.com/weftccl/weft/internal/trace"
 )
@@ -10,8 +13,25 @@ import (
 // meter adds up the waits that were long enough to time.
 type meter struct {
 	mu    sync.Mutex
-	waits map[int]time.Duration // by peer
+	waits map[int]time.Duration        // by peer
+	calls map[[2]string]*atomic.Uint64 // by collective and algorithm
 }
+
+func (m *meter) counter(collective, algorithm string) *atomic.Uint64 {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	key := [2]string{collective, algorithm}
+	if m.calls == nil {
+		m.calls = map[[2]string]*atomic.Uint64{}
+	}
+	if m.calls[key] == nil {
+		m.calls[key] = new(atomic.Uint64)
+	}
+	return m.calls[key]
+}
+
+// count needs no locked instruction, since one goroutine at a time runs collectives.
+func count(calls *atomic.Uint64) { cacheline.Publish(calls, calls.Load()+1) }
 
 func (m *meter) waited(peer int, d time.Duration) {
 	m.mu.Lock()

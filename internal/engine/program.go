@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/sched"
@@ -11,6 +12,8 @@ type program struct {
 	sched.Plan
 	*sched.Schedule
 	links []*link // by step, for sends and receives
+
+	calls *atomic.Uint64
 
 	onBoard  bool
 	operands int // of all the steps
@@ -54,6 +57,7 @@ func (x *executor) program(call *Call) (*program, error) {
 func (x *executor) compile(plan sched.Plan, root int, inPlace bool) (*program, error) {
 	c := x.comm
 	p := &program{Plan: plan, Schedule: c.layout.Build(plan, c.rank, root, inPlace), onBoard: plan.Board && x.board != nil}
+	p.calls = c.meter.counter(plan.Collective.String(), plan.Algo)
 	if len(p.Peers) > 0 {
 		p.links = make([]*link, len(p.Steps))
 	}

@@ -11,6 +11,7 @@ import (
 // Stats is what a communicator has done so far.
 type Stats struct {
 	Calls, Bytes   uint64 // of collectives; Bytes counts one segment of each
+	Algorithms     map[string]map[string]uint64
 	Peers          []PeerStats
 	DeviceCounters map[string]map[string]uint64
 }
@@ -43,6 +44,13 @@ func (c *Comm) Stats() Stats {
 	for rank, waited := range c.meter.waits {
 		peer(rank).Waited = waited
 	}
+	algorithms := map[string]map[string]uint64{}
+	for key, calls := range c.meter.calls {
+		if algorithms[key[0]] == nil {
+			algorithms[key[0]] = map[string]uint64{}
+		}
+		algorithms[key[0]][key[1]] = calls.Load()
+	}
 	c.meter.mu.Unlock()
 	for rank, ch := range c.allChannels {
 		peer(rank).Calls += ch.calls.Load()
@@ -56,7 +64,7 @@ func (c *Comm) Stats() Stats {
 		}
 	}
 
-	s := Stats{DeviceCounters: c.deviceCounters()}
+	s := Stats{Algorithms: algorithms, DeviceCounters: c.deviceCounters()}
 	s.Calls, s.Bytes = c.journal.totals()
 	for _, rank := range slices.Sorted(maps.Keys(peers)) {
 		s.Peers = append(s.Peers, *peers[rank])
