@@ -9,8 +9,8 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/engine"
-	"github.com/weftccl/weft/internal/reduce"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -58,7 +58,7 @@ func (c *Comm) do(ctx context.Context, a *args) error {
 		return fmt.Errorf("weft: %v: %w", a.kind, err)
 	}
 	if err := c.engine.Do(ctx, &call); err != nil {
-		return public(err)
+		return err
 	}
 	return nil
 }

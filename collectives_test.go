@@ -10,7 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -159,7 +159,7 @@ func TestEveryAlgorithm(t *testing.T) {
 func TestExecutorOnAnAwkwardTransport(t *testing.T) {
 	for seed, name := range []string{"", "ring", "tree", "halving", "direct", "host-ring", "host-tree", "host-halving", "host-doubling"} {
 		t.Run(name, func(t *testing.T) {
-			awkward := memconn.New(memconn.Options{Name: "awkward", Seed: uint64(seed + 1)})
+			awkward := faultconn.New(faultconn.Options{Name: "awkward", Seed: uint64(seed + 1)})
 			plug := func(c *weft.Config) { c.Plugins = []transport.Transport{awkward} }
 			job(t, 5, func(ctx context.Context, c *weft.Comm) error {
 				if err := trials(1, 700, 5001)(ctx, c); err != nil || testing.Short() {

@@ -64,7 +64,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude ...int) (*Comm, error) {
 
 func wrap(e *engine.Comm, err error) (*Comm, error) {
 	if e == nil {
-		return nil, public(err)
+		return nil, err
 	}
 	return &Comm{e}, nil
 }

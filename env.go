@@ -6,10 +6,13 @@ import (
 	"log/slog"
 	"maps"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
+	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/launch"
+	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -98,7 +101,7 @@ func (c *Config) explain(err error) error {
 	if !strings.HasPrefix(text, "weft: ") {
 		text = "weft: " + text
 	}
-	return &reworded{text, []error{public(err)}}
+	return &reworded{text, err}
 }
 
 func parseText(field *string) func(string) error {
@@ -173,4 +176,26 @@ func (c *Config) parseLog(value string) error {
 
 func stderrLog(level slog.Level) *slog.Logger {
 	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})).With("from", "weft")
+}
+
+// checkSettings finds the settings that are wrong on any machine.
+func (c *Config) checkSettings() error {
+	if algos := sched.Algos(); c.Algo != "" && !slices.Contains(algos, c.Algo) {
+		return &transport.SettingError{Name: "WEFT_ALGO", Value: c.Algo, Err: fmt.Errorf("no such algorithm; use one of %s", strings.Join(algos, ", "))}
+	}
+	if c.Timeout < 0 || c.PeerTimeout < 0 {
+		return fmt.Errorf("Config.Timeout is %v and Config.PeerTimeout is %v; neither may be negative", c.Timeout, c.PeerTimeout)
+	}
+	if slices.Contains(c.Plugins, nil) {
+		return errors.New("Config.Plugins holds a nil transport")
+	}
+	_, err := netif.ParsePortRange(c.PortRange)
+	return err
+}
+
+func (c *Config) logger() *slog.Logger {
+	if c.Log == nil {
+		return stderrLog(slog.LevelWarn)
+	}
+	return c.Log
 }

@@ -1,57 +1,28 @@
 package weft
 
-import (
-	"errors"
-
-	"github.com/weftccl/weft/internal/control"
-	"github.com/weftccl/weft/internal/engine"
-)
+import "github.com/weftccl/weft/internal/base/errs"
 
 // ErrClosed is the error of a call on a closed communicator.
-var ErrClosed = engine.ErrClosed
+var ErrClosed = errs.ErrClosed
 
 // RankError says which rank broke the communicator: it died, froze, was cut off,
-// was later than the timeout allows, gave up a call, or aborted.
-type RankError struct {
-	Rank  int // as numbered in the communicator that reports it
-	Host  string
-	Cause error
-}
-
-func (e *RankError) Error() string { return (*control.RankError)(e).Error() }
-
-func (e *RankError) Unwrap() error { return e.Cause }
+// was later than the timeout allows, gave up a call, or aborted. Its fields are
+// Rank, as numbered in the communicator that reports it, Host and Cause.
+type RankError = errs.RankError
 
 // MismatchError says that two ranks made different calls where they had to make
 // matching ones. Rank Ranks[i] made the call Calls[i].
-type MismatchError struct {
-	Ranks [2]int
-	Calls [2]string
-}
+type MismatchError = errs.MismatchError
 
-func (e *MismatchError) Error() string { return (*control.MismatchError)(e).Error() }
+// ArgumentError says that a call was refused before it started, and changed
+// nothing. Call names it, and Err gives the cause and the remedy.
+type ArgumentError = errs.ArgumentError
 
-// public lets errors.As find the exported types in an error from the engine.
-func public(err error) error {
-	var exported error
-	if rank, ok := errors.AsType[*control.RankError](err); ok {
-		exported = (*RankError)(rank)
-	} else if mismatch, ok := errors.AsType[*control.MismatchError](err); ok {
-		exported = (*MismatchError)(mismatch)
-	} else {
-		return err
-	}
-	if exported.Error() == err.Error() {
-		return exported
-	}
-	return &reworded{err.Error(), []error{exported, err}}
-}
-
-// reworded is other errors under a text of its own.
+// reworded is an error under a text of its own.
 type reworded struct {
 	text    string
-	wrapped []error
+	wrapped error
 }
 
-func (e *reworded) Error() string   { return e.text }
-func (e *reworded) Unwrap() []error { return e.wrapped }
+func (e *reworded) Error() string { return e.text }
+func (e *reworded) Unwrap() error { return e.wrapped }

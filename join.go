@@ -6,17 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/control/rendezvous"
 	"github.com/weftccl/weft/internal/engine"
-	"github.com/weftccl/weft/internal/netif"
-	"github.com/weftccl/weft/internal/place"
-	"github.com/weftccl/weft/internal/rendezvous"
+	"github.com/weftccl/weft/internal/plan/place"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib"
@@ -85,28 +83,6 @@ func (c *Config) checkJob() error {
 		return fmt.Errorf("a job of %d ranks needs a place to meet; set Config.Addr or Config.Store", c.Size)
 	}
 	return nil
-}
-
-// checkSettings finds the settings that are wrong on any machine.
-func (c *Config) checkSettings() error {
-	if algos := sched.Algos(); c.Algo != "" && !slices.Contains(algos, c.Algo) {
-		return &transport.SettingError{Name: "WEFT_ALGO", Value: c.Algo, Err: fmt.Errorf("no such algorithm; use one of %s", strings.Join(algos, ", "))}
-	}
-	if c.Timeout < 0 || c.PeerTimeout < 0 {
-		return fmt.Errorf("Config.Timeout is %v and Config.PeerTimeout is %v; neither may be negative", c.Timeout, c.PeerTimeout)
-	}
-	if slices.Contains(c.Plugins, nil) {
-		return errors.New("Config.Plugins holds a nil transport")
-	}
-	_, err := netif.ParsePortRange(c.PortRange)
-	return err
-}
-
-func (c *Config) logger() *slog.Logger {
-	if c.Log == nil {
-		return stderrLog(slog.LevelWarn)
-	}
-	return c.Log
 }
 
 func (c *Config) placement() (*place.Placement, error) {

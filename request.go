@@ -13,7 +13,7 @@ type Request struct{ call *engine.Request }
 
 // Wait blocks until the call has ended, and returns its error. Requests may be
 // waited for in any order, more than once, and from any goroutine.
-func (r *Request) Wait() error { return public(r.call.Wait()) }
+func (r *Request) Wait() error { return r.call.Wait() }
 
 // Done returns a channel that is closed when the call has ended.
 func (r *Request) Done() <-chan struct{} { return r.call.Done() }

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/spawn"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 type usage struct{ descriptors, goroutines, segments int }

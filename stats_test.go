@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/trace"
+	"github.com/weftccl/weft/internal/base/trace"
 )
 
 func TestStatsByPeerAndDevice(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/bytesize"
-	"github.com/weftccl/weft/internal/spawn"
+	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 // Rank r's input is all r+1. last is what rank 0's output must end in.
@@ -61,7 +61,7 @@ func BenchmarkCollectives(b *testing.B) {
 		b.Run(transport, func(b *testing.B) {
 			pair := joinPair(b, transport)
 			for _, coll := range collectiveCalls {
-				for _, size := range []bytesize.Size{8, 1 << 10, 64 << 10, 1 << 20, 16 << 20} {
+				for _, size := range []human.Size{8, 1 << 10, 64 << 10, 1 << 20, 16 << 20} {
 					b.Run(coll.name+"/"+strings.ReplaceAll(size.String(), " ", ""), func(b *testing.B) {
 						var dst, src [2][]float32
 						for rank := range pair {

@@ -10,7 +10,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/weftccl/weft/internal/reduce"
+	"github.com/weftccl/weft/internal/base/reduce"
 )
 
 // kernelPiece is how much of a buffer one call gets, as in a collective.

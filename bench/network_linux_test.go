@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
 )
 
 // BenchmarkShapedNetwork runs an allreduce, with no settings, between hosts made
@@ -26,7 +26,7 @@ func BenchmarkShapedNetwork(b *testing.B) {
 		{"hosts=4x2/rail=1Gbit", 4, 8, 64 << 20, []int{1000}},
 	} {
 		b.Run(job.name, func(b *testing.B) {
-			net := testnet.New(b, job.hosts)
+			net := netns.New(b, job.hosts)
 			var bytesPerSecond float64
 			for i, mbit := range job.mbits {
 				net.Rail(fmt.Sprint("eth", i)).Shape(mbit)
@@ -50,7 +50,7 @@ func BenchmarkShapedNetwork(b *testing.B) {
 // takes on 8 hosts: recursive doubling needs 3, a tree 6 and a ring 14.
 func BenchmarkDelayedNetwork(b *testing.B) {
 	const hosts, ranks, delay = 8, 16, 10 * time.Millisecond
-	net, program := testnet.New(b, hosts), buildWeft(b)
+	net, program := netns.New(b, hosts), buildWeft(b)
 	net.DelayedRail("eth0", delay)
 	for _, algo := range []string{"", "host-tree", "host-ring"} {
 		b.Run("algo="+cmp.Or(algo, "planned"), func(b *testing.B) {
@@ -76,7 +76,7 @@ func buildWeft(b *testing.B) string {
 
 // allReduceOn runs weft bench with the ranks dealt to the hosts in turn, which is
 // the worst order for a naive ring, and returns the seconds that a call takes.
-func allReduceOn(b *testing.B, net *testnet.Net, program string, ranks, size int, flags ...string) float64 {
+func allReduceOn(b *testing.B, net *netns.Net, program string, ranks, size int, flags ...string) float64 {
 	report, complaints := make([]bytes.Buffer, ranks), make([]bytes.Buffer, ranks)
 	var running []*exec.Cmd
 	for rank := range ranks {

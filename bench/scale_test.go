@@ -15,8 +15,8 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/control"
-	"github.com/weftccl/weft/internal/memconn"
-	"github.com/weftccl/weft/internal/memnet"
+	"github.com/weftccl/weft/internal/testing/faultconn"
+	"github.com/weftccl/weft/internal/testing/simnet"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -48,18 +48,18 @@ func TestScale(t *testing.T) {
 
 // simulatedRank is one rank, and the meters on its two networks.
 type simulatedRank struct {
-	host *memnet.Host
+	host *simnet.Host
 	comm *weft.Comm
 
 	mu    sync.Mutex
-	conns []*memconn.Conn
+	conns []*faultconn.Conn
 
 	connected func() // called before the rank's first send
 }
 
 func countTraffic(t *testing.T, n int, algo string, bytes int) map[string]int {
 	counts := map[string]int{}
-	ctx, network, ranks := t.Context(), memnet.New(1), make([]simulatedRank, n)
+	ctx, network, ranks := t.Context(), simnet.New(1), make([]simulatedRank, n)
 	all := func(step func(rank int, r *simulatedRank) error) {
 		errs := make([]error, n)
 		var wg sync.WaitGroup
@@ -79,11 +79,11 @@ func countTraffic(t *testing.T, n int, algo string, bytes int) map[string]int {
 		counts[unit] = most
 	}
 
-	mem := memconn.New(memconn.Options{})
+	mem := faultconn.New(faultconn.Options{})
 	all(func(rank int, r *simulatedRank) (err error) {
 		r.host = network.Host(rank)
 		r.comm, err = weft.Join(control.WithNetwork(ctx, r.host), weft.Config{
-			Rank: rank, Size: n, Addr: netip.AddrPortFrom(memnet.Addr(0, 0), 29500).String(),
+			Rank: rank, Size: n, Addr: netip.AddrPortFrom(simnet.Addr(0, 0), 29500).String(),
 			HostID: fmt.Sprint(rank), Algo: algo, Log: slog.New(slog.DiscardHandler),
 			Transports: []string{mem.Name()}, Plugins: []transport.Transport{metered{mem, r}},
 		})
@@ -113,7 +113,7 @@ func countTraffic(t *testing.T, n int, algo string, bytes int) map[string]int {
 		}
 		return err
 	})
-	sent := func(of func(memconn.Counts) uint64) func(*simulatedRank) int {
+	sent := func(of func(faultconn.Counts) uint64) func(*simulatedRank) int {
 		return func(r *simulatedRank) (sum int) {
 			for _, c := range r.conns {
 				sum += int(of(c.Counts()))
@@ -122,8 +122,8 @@ func countTraffic(t *testing.T, n int, algo string, bytes int) map[string]int {
 		}
 	}
 	busiest(ranks, "allreduce-conns", func(r *simulatedRank) int { return len(r.conns) })
-	busiest(ranks, "allreduce-msgs-sent", sent(func(c memconn.Counts) uint64 { return c.MessagesSent }))
-	busiest(ranks, "allreduce-B-sent", sent(func(c memconn.Counts) uint64 { return c.BytesSent }))
+	busiest(ranks, "allreduce-msgs-sent", sent(func(c faultconn.Counts) uint64 { return c.MessagesSent }))
+	busiest(ranks, "allreduce-B-sent", sent(func(c faultconn.Counts) uint64 { return c.BytesSent }))
 	return counts
 }
 
@@ -145,7 +145,7 @@ func (m metered) Open(ctx context.Context, env transport.Env) (transport.Endpoin
 
 func (e meteredEndpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
 	conn, err := e.Endpoint.Connect(ctx, link)
-	if c, ok := conn.(*memconn.Conn); ok {
+	if c, ok := conn.(*faultconn.Conn); ok {
 		e.rank.mu.Lock()
 		defer e.rank.mu.Unlock()
 		e.rank.conns = append(e.rank.conns, c)

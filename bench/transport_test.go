@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/shm"
 	"github.com/weftccl/weft/transport/socket"
@@ -59,7 +59,7 @@ func BenchmarkTransport(b *testing.B) {
 	}
 	for _, tr := range []transport.Transport{shm.New(), socket.New(socket.Options{})} {
 		for _, pattern := range rawPatterns {
-			for _, size := range []bytesize.Size{8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20} {
+			for _, size := range []human.Size{8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20} {
 				b.Run(tr.Name()+"/"+pattern.name+"/"+strings.ReplaceAll(size.String(), " ", ""), func(b *testing.B) {
 					timeRounds(b, tr, int(size), pattern.round)
 				})

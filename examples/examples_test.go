@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/testenv"
 )
 
 // launch builds an example and weft, and returns a way to run one under the other.

@@ -4,7 +4,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/weftccl/weft/internal/pack"
+	"github.com/weftccl/weft/graph/internal/pack"
 )
 
 // network is the part of a graph that channels can use, as a flow network. Its

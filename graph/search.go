@@ -3,7 +3,7 @@ package graph
 import (
 	"slices"
 
-	"github.com/weftccl/weft/internal/pack"
+	"github.com/weftccl/weft/graph/internal/pack"
 )
 
 // memoryGBs stands for a copy between ranks that share a node, where no link is used.

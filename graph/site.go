@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/weftccl/weft/internal/pack"
+	"github.com/weftccl/weft/graph/internal/pack"
 )
 
 // site is one sort of host: where its ranks are, and the paths that join them.

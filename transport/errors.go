@@ -2,7 +2,8 @@ package transport
 
 import (
 	"errors"
-	"fmt"
+
+	"github.com/weftccl/weft/internal/base/errs"
 )
 
 // ErrNotApplicable is wrapped by an error of [Endpoint.Connect] to say that the
@@ -21,20 +22,7 @@ func (e *NoDeviceError) Error() string { return e.Err.Error() }
 
 func (e *NoDeviceError) Unwrap() error { return e.Err }
 
-// SettingError reports a setting that is wrong or cannot be met.
-type SettingError struct {
-	Name  string // the variable, such as WEFT_SOCKET_IFNAME
-	Value string
-	Err   error // the cause and the remedy
-}
-
-func (e *SettingError) Error() string {
-	return fmt.Sprintf("%s=%q: %v", e.Name, e.Value, e.Err)
-}
-
-func (e *SettingError) Unwrap() error { return e.Err }
-
-func isSettingError(err error) bool {
-	_, ok := errors.AsType[*SettingError](err)
-	return ok
-}
+// SettingError reports a setting that is wrong or cannot be met. Name is the
+// variable, such as WEFT_SOCKET_IFNAME, Value is what it was set to, and Err gives
+// the cause and the remedy.
+type SettingError = errs.SettingError

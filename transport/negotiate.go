@@ -10,6 +10,8 @@ import (
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/weftccl/weft/internal/base/errs"
 )
 
 // discardTimeout bounds the Close of a connection that the peer did not make.
@@ -159,7 +161,7 @@ func (n *negotiation) attempt(ctx context.Context, path, name string, rest []can
 	link.Side, link.Key, link.Fallback = stream, deriveKey(link.Key, path), n.fallback(path, rest)
 	conn, localErr := n.Endpoint(name).Connect(attemptCtx, link)
 	mine := outcomeOf(ctx, localErr)
-	if localErr != nil && ctx.Err() == nil && stream.peerFailed() && !isSettingError(localErr) {
+	if localErr != nil && ctx.Err() == nil && stream.peerFailed() && !errs.IsSetting(localErr) {
 		mine = outcome{result: followed}
 	}
 	theirs, err := stream.swapOutcomes(ctx, mine)
@@ -201,7 +203,7 @@ func outcomeOf(ctx context.Context, err error) outcome {
 	switch {
 	case err == nil:
 		return outcome{result: connected}
-	case ctx.Err() != nil || isSettingError(err):
+	case ctx.Err() != nil || errs.IsSetting(err):
 		return outcome{gaveUp, clip(err.Error())}
 	case errors.Is(err, ErrNotApplicable):
 		return outcome{declined, clip(err.Error())}

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/weftccl/weft/internal/base/errs"
 )
 
 const transportSetting = "WEFT_TRANSPORT"
@@ -69,7 +71,7 @@ func Open(ctx context.Context, env Env, candidates []Transport, only []string) (
 			e.err = fmt.Errorf("not listed in %s", transportSetting)
 		} else if e.endpoint, e.err = t.Open(ctx, env); e.err != nil {
 			e.endpoint = nil
-			if isSettingError(e.err) || ctx.Err() != nil {
+			if errs.IsSetting(e.err) || ctx.Err() != nil {
 				return nil, errors.Join(fmt.Errorf("transport %s: %w", e.name, e.err), r.Close())
 			}
 		}

@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -40,7 +40,7 @@ func (s *scripted) Connect(ctx context.Context, link transport.Link) (transport.
 	return s.connect(ctx, link)
 }
 
-func mem(name string) transport.Transport { return memconn.New(memconn.Options{Name: name}) }
+func mem(name string) transport.Transport { return faultconn.New(faultconn.Options{Name: name}) }
 
 func failing(err error) connectFunc {
 	return func(context.Context, transport.Link) (transport.Conn, error) { return nil, err }
@@ -171,7 +171,7 @@ func TestNotApplicableIsNoDowngrade(t *testing.T) {
 }
 
 func TestFailedAttemptLeavesTheEndsInStep(t *testing.T) {
-	orphan, orphanPeer := memconn.Pipe()
+	orphan, orphanPeer := faultconn.Pipe()
 	for name, other := range map[string]connectFunc{
 		"reading": func(_ context.Context, link transport.Link) (transport.Conn, error) {
 			_, err := io.ReadAll(link.Side)
@@ -228,7 +228,7 @@ func TestFallbackWorksWhileSideIsInUse(t *testing.T) {
 	keep := func(i int) transport.Transport {
 		return &scripted{name: "ib", connect: func(_ context.Context, link transport.Link) (transport.Conn, error) {
 			links[i] = link
-			conn, _ := memconn.Pipe()
+			conn, _ := faultconn.Pipe()
 			return conn, nil
 		}}
 	}

@@ -10,5 +10,5 @@ if ! command -v qemu-aarch64 >/dev/null; then
 	[ "${CI:-}" != true ]
 	exit
 fi
-GOARCH=arm64 CGO_ENABLED=0 go vet ./internal/reduce
-GOARCH=arm64 CGO_ENABLED=0 go test -exec 'qemu-aarch64 -cpu cortex-a53' ./internal/reduce
+GOARCH=arm64 CGO_ENABLED=0 go vet ./internal/base/reduce
+GOARCH=arm64 CGO_ENABLED=0 go test -exec 'qemu-aarch64 -cpu cortex-a53' ./internal/base/reduce

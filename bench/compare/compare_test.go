@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/testenv"
 )
 
 func TestBestRival(t *testing.T) {

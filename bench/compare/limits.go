@@ -9,7 +9,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/weftccl/weft/internal/reduce"
+	"github.com/weftccl/weft/internal/base/reduce"
 )
 
 // A limit is the least that two ranks must do for an allreduce.

@@ -14,14 +14,14 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/internal/sched"
 )
 
 type options struct {
 	suites, transports, collectives, peers, algos []string
 	ranks                                         []int
-	sizes                                         bytesize.List
+	sizes                                         human.SizeList
 
 	rounds, loops    int
 	loopTime, budget time.Duration

@@ -15,7 +15,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/base/human"
 )
 
 //go:embed peers/mpi_bench.c peers/gloo_bench.py
@@ -114,11 +114,11 @@ func (p peer) settings(t *table) []contender {
 // crowded means that ranks share cores.
 func (t *table) crowded() bool { return t.Ranks > runtime.NumCPU() }
 
-func allreduceIn(from, to bytesize.Size) func(*cell) bool {
+func allreduceIn(from, to human.Size) func(*cell) bool {
 	return func(c *cell) bool { return c.Collective == "allreduce" && from <= c.Size && c.Size <= to }
 }
 
-func othersUpTo(most bytesize.Size) func(*cell) bool {
+func othersUpTo(most human.Size) func(*cell) bool {
 	return func(c *cell) bool { return c.Collective != "allreduce" && c.Size <= most }
 }
 

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/weftccl/weft/internal/plot"
+	"github.com/weftccl/weft/internal/tools/plot"
 )
 
 // results is what --json writes.

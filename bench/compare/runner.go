@@ -18,9 +18,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/weftccl/weft/internal/bench"
-	"github.com/weftccl/weft/internal/bytesize"
-	"github.com/weftccl/weft/internal/spawn"
+	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/bench"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 // runner measures tables.
@@ -210,7 +210,7 @@ func (r *runner) runPeer(ctx context.Context, t *table, c contender, cells []*ce
 func (r *runner) runWeft(ctx context.Context, t *table, c contender, cells []*cell) ([]float64, error) {
 	// weft bench measures each collective at each size, and a barrier once.
 	var names []string
-	var sizes bytesize.List
+	var sizes human.SizeList
 	for _, cell := range cells {
 		if !slices.Contains(names, cell.Collective) {
 			names = append(names, cell.Collective)
@@ -219,7 +219,7 @@ func (r *runner) runWeft(ctx context.Context, t *table, c contender, cells []*ce
 			sizes = append(sizes, cell.Size)
 		}
 	}
-	sizes = either(sizes, []bytesize.Size{0})
+	sizes = either(sizes, []human.Size{0})
 	out, err := r.execute(ctx, c, []string{
 		"--format=json", "--collective=" + strings.Join(names, ","), "--sizes=" + sizes.String(),
 		fmt.Sprint("--loops=", r.loops), fmt.Sprint("--loop-time=", r.loopTime),

@@ -7,18 +7,18 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/base/human"
 )
 
 const (
-	kib bytesize.Size = 1 << 10
-	mib bytesize.Size = 1 << 20
+	kib human.Size = 1 << 10
+	mib human.Size = 1 << 20
 )
 
 var (
 	transports  = []string{"shm", "socket"}
 	collectives = []string{"allreduce", "broadcast", "reduce", "allgather", "reducescatter", "alltoall", "barrier", "pingpong"}
-	sizes       = []bytesize.Size{8, kib, 64 * kib, mib, 16 * mib, 128 * mib}
+	sizes       = []human.Size{8, kib, 64 * kib, mib, 16 * mib, 128 * mib}
 )
 
 // A suite gives the defaults of some tables.
@@ -27,7 +27,7 @@ type suite struct {
 	against     rivalry
 	ranks       []int
 	collectives []string
-	sizes       []bytesize.Size
+	sizes       []human.Size
 }
 
 // rivalry says what weft is measured against.
@@ -90,7 +90,7 @@ func (s suite) tables(transports []string) (tables []*table) {
 			for _, name := range s.collectives {
 				sizes := s.sizes
 				if name == "barrier" {
-					sizes = []bytesize.Size{0}
+					sizes = []human.Size{0}
 				}
 				for _, size := range sizes {
 					t.Cells = append(t.Cells, &cell{
@@ -109,7 +109,7 @@ func (s suite) tables(transports []string) (tables []*table) {
 const meanTarget = 1.5
 
 // target is the ratio that the project aims for in a cell, or 0.
-func (t *table) target(collective string, size bytesize.Size, cores int) float64 {
+func (t *table) target(collective string, size human.Size, cores int) float64 {
 	switch {
 	case t.Against == againstAlgos:
 		return 1 / 1.1

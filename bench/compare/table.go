@@ -5,26 +5,26 @@ import (
 	"math"
 	"slices"
 
-	"github.com/weftccl/weft/internal/bench"
-	"github.com/weftccl/weft/internal/bytesize"
+	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/bench"
 )
 
 // A table is the cells of one transport and rank count.
 type table struct {
-	Against     rivalry         `json:"against"`
-	Transport   string          `json:"transport"`
-	Ranks       int             `json:"ranks"`
-	Rounds      int             `json:"rounds"`
-	Collectives []string        `json:"collectives"`
-	Sizes       []bytesize.Size `json:"sizes"`
-	Cells       []*cell         `json:"cells"`
-	Failures    []string        `json:"failures,omitempty"`
+	Against     rivalry      `json:"against"`
+	Transport   string       `json:"transport"`
+	Ranks       int          `json:"ranks"`
+	Rounds      int          `json:"rounds"`
+	Collectives []string     `json:"collectives"`
+	Sizes       []human.Size `json:"sizes"`
+	Cells       []*cell      `json:"cells"`
+	Failures    []string     `json:"failures,omitempty"`
 }
 
 // A cell holds microseconds a call for each round, with 0 for a round sat out.
 type cell struct {
 	Collective string               `json:"collective"`
-	Size       bytesize.Size        `json:"size"`
+	Size       human.Size           `json:"size"`
 	Target     float64              `json:"target,omitempty"`
 	Weft       []float64            `json:"weft"`
 	Rivals     map[string][]float64 `json:"rivals"`

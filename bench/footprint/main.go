@@ -15,14 +15,14 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftccl/weft/internal/bench"
-	"github.com/weftccl/weft/internal/bytesize"
-	"github.com/weftccl/weft/internal/spawn"
+	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/bench"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 type scenario struct {
 	ranks, perHost int
-	size           bytesize.Size
+	size           human.Size
 	every          bool
 }
 

@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/faulttest"
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
 )
 
 var (
@@ -32,9 +32,9 @@ func role(pause time.Duration) faulttest.Role {
 	return faulttest.Role{Workload: faulttest.Workload{Seed: rand.Uint64(), MaxBytes: 1 << 20}, Pause: pause}
 }
 
-func twoRails(b *testing.B, hosts int) (*testnet.Net, [2]*testnet.Rail) {
-	n := testnet.New(b, hosts)
-	return n, [2]*testnet.Rail{n.Rail("eth0"), n.Rail("eth1")}
+func twoRails(b *testing.B, hosts int) (*netns.Net, [2]*netns.Rail) {
+	n := netns.New(b, hosts)
+	return n, [2]*netns.Rail{n.Rail("eth0"), n.Rail("eth1")}
 }
 
 // tally is what a soak has done.
@@ -84,10 +84,10 @@ func BenchmarkResets(b *testing.B) {
 func BenchmarkFlaps(b *testing.B) {
 	type site struct {
 		*faulttest.Job
-		hosts []*testnet.Host
-		rails [2]*testnet.Rail
-		rail  *testnet.Rail
-		mend  func(...*testnet.Host)
+		hosts []*netns.Host
+		rails [2]*netns.Rail
+		rail  *netns.Rail
+		mend  func(...*netns.Host)
 		from  int // the steps done when it was lost
 	}
 	sites := make([]*site, *atOnce)

@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/spawn"
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 func TestCInterface(t *testing.T) {

@@ -17,8 +17,8 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/ncclexport"
-	"github.com/weftccl/weft/internal/testenv"
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
+	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport/ncclnet"
 )
 
@@ -49,7 +49,7 @@ type hostProcess struct {
 }
 
 // start runs a scenario on a test host or, with nil, on this one's loopback.
-func (h ncclHost) start(tb testing.TB, on *testnet.Host, env []string, scenario ...string) *hostProcess {
+func (h ncclHost) start(tb testing.TB, on *netns.Host, env []string, scenario ...string) *hostProcess {
 	tb.Helper()
 	p := &hostProcess{tb: tb, lines: make(chan string, 1<<16)}
 	args := append([]string{h.library}, scenario...)
@@ -188,8 +188,8 @@ func TestTrafficTakesTheChosenRailAndOutlivesIt(t *testing.T) {
 	if testing.Short() {
 		t.Skip("waits for a rail to time out")
 	}
-	h, net := buildHost(t, 12), testnet.New(t, 2)
-	rails := map[string]*testnet.Rail{"eth0": net.Rail("eth0"), "eth1": net.Rail("eth1")}
+	h, net := buildHost(t, 12), netns.New(t, 2)
+	rails := map[string]*netns.Rail{"eth0": net.Rail("eth0"), "eth1": net.Rail("eth1")}
 	devices := strings.Split(h.start(t, net.Hosts[0], nil, "devices").finish(ncclexport.OK), "\n")
 	chosen, spare := strings.Fields(devices[1])[1], strings.Fields(devices[0])[1]
 	sent := func(rail string) int64 {

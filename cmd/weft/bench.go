@@ -14,15 +14,15 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/bench"
-	"github.com/weftccl/weft/internal/bytesize"
-	"github.com/weftccl/weft/internal/spawn"
+	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/bench"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 type benchCommand struct {
 	bench.Options
 	ranks, factor    int
-	first, last      bytesize.Size
+	first, last      human.Size
 	format           textOrJSON
 	plot, cpuProfile string
 }
@@ -58,7 +58,7 @@ Ops:         sum, prod, min, max, avg`,
 	flags.VarP(&b.first, "min-bytes", "b", "smallest size")
 	flags.VarP(&b.last, "max-bytes", "e", "largest size")
 	flags.IntVarP(&b.factor, "factor", "f", 2, "ratio of each size to the one before")
-	flags.Var((*bytesize.List)(&b.Sizes), "sizes", "measure just these sizes, as in 8,64K,16M")
+	flags.Var((*human.SizeList)(&b.Sizes), "sizes", "measure just these sizes, as in 8,64K,16M")
 	flags.StringSliceVarP(&b.Collectives, "collective", "c", []string{"allreduce"}, "collectives, or all")
 	flags.StringSliceVarP(&b.Types, "type", "d", []string{"float32"}, "element types, or all")
 	flags.StringSliceVarP(&b.Ops, "op", "o", []string{"sum"}, "reductions, or all")

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftccl/weft/internal/bench"
+	"github.com/weftccl/weft/internal/tools/bench"
 )
 
 func benchRows(t *testing.T, env []string, args string) (rows []bench.Row) {

@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/devices"
+	"github.com/weftccl/weft/internal/tools/devices"
 )
 
 func newDevicesCommand() *cobra.Command {

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftccl/weft/internal/doctor"
+	"github.com/weftccl/weft/internal/tools/doctor"
 )
 
 func TestDevices(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/doctor"
 	"github.com/weftccl/weft/internal/launch"
+	"github.com/weftccl/weft/internal/tools/doctor"
 )
 
 func newDoctorCommand() *cobra.Command {

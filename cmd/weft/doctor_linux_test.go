@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftccl/weft/internal/doctor"
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
+	"github.com/weftccl/weft/internal/tools/doctor"
 )
 
 func TestDoctorNamesTheShapedLink(t *testing.T) {
@@ -20,7 +20,7 @@ func TestDoctorNamesTheShapedLink(t *testing.T) {
 		t.Skip("measures six links")
 	}
 	// With every link shaped, the figures do not depend on how busy the cores are.
-	net := testnet.New(t, 3)
+	net := netns.New(t, 3)
 	net.Rail("eth0").Shape(200)
 	net.Rail("eth1").Shape(200)
 	net.Hosts[2].Run("tc", "qdisc", "replace", "dev", "eth1", "root", "tbf", "rate", "20mbit", "burst", "16k", "latency", "50ms")
@@ -41,7 +41,7 @@ func TestDoctorGoesOnPastADeadRail(t *testing.T) {
 	if testing.Short() {
 		t.Skip("waits for a rail to time out")
 	}
-	net := testnet.New(t, 2)
+	net := netns.New(t, 2)
 	net.Rail("eth0")
 	net.Rail("eth1").Cut()
 	net.Rail("eth2")
@@ -52,7 +52,7 @@ func TestDoctorGoesOnPastADeadRail(t *testing.T) {
 	}
 }
 
-func runDoctorJob(t *testing.T, net *testnet.Net, links int) doctor.Report {
+func runDoctorJob(t *testing.T, net *netns.Net, links int) doctor.Report {
 	t.Helper()
 	self, err := os.Executable()
 	if err != nil {

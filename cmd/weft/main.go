@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftccl/weft/internal/spawn"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 func main() {

@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftccl/weft/internal/bytesize"
-	"github.com/weftccl/weft/internal/planview"
+	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/planview"
 )
 
 func newPlanCommand() *cobra.Command {
@@ -17,7 +17,7 @@ func newPlanCommand() *cobra.Command {
 		job          planview.Job
 		files        []string
 		root, format string
-		sizes        bytesize.List
+		sizes        human.SizeList
 	)
 	cmd := &cobra.Command{
 		Use:   "plan",

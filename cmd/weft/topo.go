@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftccl/weft/internal/topoview"
+	"github.com/weftccl/weft/internal/tools/topoview"
 )
 
 func newTopoCommand() *cobra.Command {

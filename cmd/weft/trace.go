@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftccl/weft/internal/trace"
+	"github.com/weftccl/weft/internal/base/trace"
 )
 
 func newTraceCommand() *cobra.Command {

@@ -15,10 +15,12 @@ import (
 	"os"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
-	"github.com/weftccl/weft/internal/mesh"
-	"github.com/weftccl/weft/internal/netif"
-	"github.com/weftccl/weft/internal/rendezvous"
+	"github.com/weftccl/weft/internal/base/errs"
+
+	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/control/rendezvous"
+	"github.com/weftccl/weft/internal/host/netif"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // The timeouts that a zero in Config stands for.
@@ -109,7 +111,7 @@ func join(ctx context.Context, cfg Config) (*Group, error) {
 		Timeout: cfg.Timeout, PeerTimeout: cfg.PeerTimeout, Log: cfg.Log,
 	})
 	if f, ok := err.(*rendezvous.Failure); ok && f.Rank >= 0 { //nolint:errorlint // a wrapped one keeps its wrapper
-		return nil, &RankError{Rank: f.Rank, Host: f.Host, Cause: errors.New(f.Text)}
+		return nil, &errs.RankError{Rank: f.Rank, Host: f.Host, Cause: errors.New(f.Text)}
 	}
 	if err != nil {
 		return nil, err
@@ -134,7 +136,7 @@ func joinAlone(cfg Config) (*Group, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newJob(cfg, nil, table, auth.NewKey()).world(), nil
+	return newJob(cfg, nil, table, secure.NewKey()).world(), nil
 }
 
 func (c *Config) complete() error {

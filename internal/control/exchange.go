@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weftccl/weft/internal/mesh"
-	"github.com/weftccl/weft/internal/overlay"
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/control/overlay"
 )
 
 const (

@@ -7,8 +7,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/weftccl/weft/internal/mesh"
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/errs"
+
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
 )
 
 // maxText bounds the text of a cause or a call on the wire.
@@ -16,8 +18,8 @@ const maxText = 4096
 
 var errLeft = errors.New("it has closed the communicator")
 
-func (g *Group) rankError(rank int, cause error) *RankError {
-	return &RankError{Rank: rank, Host: g.Host(rank), Cause: cause}
+func (g *Group) rankError(rank int, cause error) *errs.RankError {
+	return &errs.RankError{Rank: rank, Host: g.Host(rank), Cause: cause}
 }
 
 // Abort fails the group everywhere, naming this rank and the cause. It does not block.
@@ -52,10 +54,10 @@ func (g *Group) fail(err error, dead bool) {
 	}
 	var failure wire.Message
 	// Only the outermost error counts: a cause may be another group's failure.
-	if e, ok := err.(*MismatchError); ok { //nolint:errorlint // see above
+	if e, ok := err.(*errs.MismatchError); ok { //nolint:errorlint // see above
 		failure = failure.Bool(true).Int(e.Ranks[0]).Int(e.Ranks[1]).Text(clip(e.Calls[0])).Text(clip(e.Calls[1]))
 	} else {
-		e, ok := err.(*RankError) //nolint:errorlint // see above
+		e, ok := err.(*errs.RankError) //nolint:errorlint // see above
 		if !ok || e.Rank < 0 || e.Rank >= g.size {
 			e = g.rankError(g.rank, err)
 		}
@@ -77,7 +79,7 @@ func clip(text string) string { return text[:min(len(text), maxText)] }
 
 func (g *Group) receiveFailure(r *wire.Reader) {
 	if r.Bool() {
-		e := &MismatchError{Ranks: [2]int{r.Below(g.size), r.Below(g.size)}, Calls: [2]string{r.Text(), r.Text()}}
+		e := &errs.MismatchError{Ranks: [2]int{r.Below(g.size), r.Below(g.size)}, Calls: [2]string{r.Text(), r.Text()}}
 		if r.Err() == nil {
 			g.fail(e, false)
 		}

@@ -14,7 +14,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/weftccl/weft/internal/memnet"
+	"github.com/weftccl/weft/internal/base/errs"
+
+	"github.com/weftccl/weft/internal/testing/simnet"
 )
 
 func TestKillIsNamedWithinASecond(t *testing.T) {
@@ -90,7 +92,7 @@ func TestStreamsSurviveResetsAndALostRail(t *testing.T) {
 						time.Sleep(100 * time.Millisecond)
 						resets += c.net.Reset(func() bool { return rng.IntN(3) == 0 })
 					}
-					c.net.Cut(func(a, _ netip.Addr) bool { _, rail := memnet.Place(a); return rail == 0 })
+					c.net.Cut(func(a, _ netip.Addr) bool { _, rail := simnet.Place(a); return rail == 0 })
 				}
 			})
 			time.Sleep(time.Minute)
@@ -156,8 +158,8 @@ func (c *cluster) wantMismatch(a, b string) {
 	c.Helper()
 	synctest.Wait()
 	for _, g := range c.groups {
-		e, ok := errors.AsType[*MismatchError](g.Err())
-		if errors.Is(g.Err(), ErrClosed) {
+		e, ok := errors.AsType[*errs.MismatchError](g.Err())
+		if errors.Is(g.Err(), errs.ErrClosed) {
 			continue
 		}
 		if !ok || e.Calls != [2]string{a, b} && e.Calls != [2]string{b, a} {
@@ -331,9 +333,9 @@ func TestMismatchWithAClosedRankWaitsForTheNews(t *testing.T) {
 			c.Errorf("closing: %v", err)
 		}
 		time.AfterFunc(400*time.Millisecond, func() { // after its ports are known to be shut
-			c.groups[1].Fail(&MismatchError{Ranks: [2]int{1, stranger}, Calls: [2]string{"Reduce", "Scatter"}})
+			c.groups[1].Fail(&errs.MismatchError{Ranks: [2]int{1, stranger}, Calls: [2]string{"Reduce", "Scatter"}})
 		})
-		if e, ok := errors.AsType[*MismatchError](c.groups[0].Mismatch(1, stranger)); !ok || e.Calls[1] != "Scatter" {
+		if e, ok := errors.AsType[*errs.MismatchError](c.groups[0].Mismatch(1, stranger)); !ok || e.Calls[1] != "Scatter" {
 			c.Errorf("got %v", e)
 		}
 	})

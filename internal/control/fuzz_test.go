@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/wire"
 )
 
 // FuzzMessages gives a member two arbitrary messages from a neighbour. Whatever

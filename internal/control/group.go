@@ -7,10 +7,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weftccl/weft/internal/agree"
-	"github.com/weftccl/weft/internal/auth"
-	"github.com/weftccl/weft/internal/overlay"
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/errs"
+
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/agree"
+	"github.com/weftccl/weft/internal/control/overlay"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // Group is the control plane of one communicator. It numbers its members from
@@ -129,7 +131,7 @@ func (g *Group) Host(rank int) string { return g.job.table.Host(g.jobRank(rank))
 func (g *Group) Facts(rank int) []byte { return g.job.table.Facts(g.jobRank(rank)) }
 
 // Key returns a secret for one purpose, the same on all members of this group.
-func (g *Group) Key(label string) [32]byte { return auth.Derive(g.job.key, "group "+label, g.id) }
+func (g *Group) Key(label string) [32]byte { return secure.Derive(g.job.key, "group "+label, g.id) }
 
 // Err returns why the group has failed, ErrClosed if it has only been closed, or nil.
 func (g *Group) Err() error {
@@ -211,12 +213,12 @@ func (g *Group) child(how string, id uint64, ranks []int) *Group {
 		members[i] = g.jobRank(r)
 		name = name.Int(r)
 	}
-	sum := auth.Derive(g.job.key, string(name), g.id, id)
+	sum := secure.Derive(g.job.key, string(name), g.id, id)
 	id = binary.LittleEndian.Uint64(sum[:])
 	if g.closed {
 		// The node may be gone, so the child is born closed.
 		child := &Group{job: g.job, id: id, rank: rank, size: len(members), members: members, done: g.done, closed: true}
-		child.err.Store(&ErrClosed)
+		child.err.Store(&errs.ErrClosed)
 		return child
 	}
 	return g.job.newGroup(id, rank, len(members), members)
@@ -233,7 +235,7 @@ func (g *Group) Close() error {
 		return nil
 	}
 	g.closed = true
-	healthy := g.end(ErrClosed)
+	healthy := g.end(errs.ErrClosed)
 	farewell := g.leaveMessage(last)
 	for peer := range g.size {
 		if peer != g.rank && j.node.Linked(g.jobRank(peer)) {

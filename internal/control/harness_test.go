@@ -12,15 +12,17 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/weftccl/weft/internal/memnet"
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/base/errs"
+
+	"github.com/weftccl/weft/internal/testing/simnet"
+	"github.com/weftccl/weft/internal/testing/testenv"
 )
 
 // cluster is a job on an in-memory network with two rails, one rank a host.
 type cluster struct {
 	testing.TB
-	net     *memnet.Net
-	hosts   []*memnet.Host
+	net     *simnet.Net
+	hosts   []*simnet.Host
 	groups  []*Group
 	engines []*fakeEngine
 	log     testenv.Log
@@ -29,7 +31,7 @@ type cluster struct {
 const testPeerTimeout = 4 * time.Second
 
 func newCluster(tb testing.TB, size int) *cluster {
-	c := &cluster{TB: tb, net: memnet.New(2), groups: make([]*Group, size)}
+	c := &cluster{TB: tb, net: simnet.New(2), groups: make([]*Group, size)}
 	for rank := range size {
 		c.hosts = append(c.hosts, c.net.Host(rank))
 		c.engines = append(c.engines, new(fakeEngine))
@@ -81,7 +83,7 @@ func each(n int, f func(rank int)) {
 
 func (c *cluster) config(rank int) Config {
 	return Config{
-		Rank: rank, Size: len(c.hosts), Addr: netip.AddrPortFrom(memnet.Addr(0, 0), 29500).String(),
+		Rank: rank, Size: len(c.hosts), Addr: netip.AddrPortFrom(simnet.Addr(0, 0), 29500).String(),
 		Host: fmt.Sprint("host", rank), Timeout: time.Minute, PeerTimeout: testPeerTimeout,
 		Log: c.log.Logger().With("rank", rank),
 	}
@@ -119,8 +121,8 @@ func (c *cluster) join(edit func(*Config)) {
 // isolate cuts the listed hosts off from the others.
 func (c *cluster) isolate(hosts ...int) {
 	c.net.Cut(func(a, b netip.Addr) bool {
-		hostA, _ := memnet.Place(a)
-		hostB, _ := memnet.Place(b)
+		hostA, _ := simnet.Place(a)
+		hostB, _ := simnet.Place(b)
 		return slices.Contains(hosts, hostA) && !slices.Contains(hosts, hostB)
 	})
 }
@@ -141,7 +143,7 @@ func (c *cluster) wantBlame(groups []*Group, guilty int, parts ...string) {
 		if g == nil || g.Rank() == guilty {
 			continue
 		}
-		if e, ok := errors.AsType[*RankError](g.Err()); !ok || e.Rank != guilty || e.Host != g.Host(guilty) {
+		if e, ok := errors.AsType[*errs.RankError](g.Err()); !ok || e.Rank != guilty || e.Host != g.Host(guilty) {
 			c.Errorf("rank %d: got %v, want a RankError for rank %d", g.Rank(), g.Err(), guilty)
 		}
 		c.wantText(g.Err(), parts...)

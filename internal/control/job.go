@@ -4,9 +4,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/weftccl/weft/internal/auth"
-	"github.com/weftccl/weft/internal/mesh"
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 const (
@@ -22,7 +22,7 @@ type job struct {
 	cfg   Config
 	node  *mesh.Node // nil with one rank
 	table *mesh.Table
-	key   auth.Key
+	key   secure.Key
 
 	// mu guards the rest, and the state of every group and stream.
 	mu     sync.Mutex
@@ -47,7 +47,7 @@ type letter struct {
 	msg  []byte
 }
 
-func newJob(cfg Config, node *mesh.Node, table *mesh.Table, key auth.Key) *job {
+func newJob(cfg Config, node *mesh.Node, table *mesh.Table, key secure.Key) *job {
 	return &job{
 		cfg: cfg, node: node, table: table, key: key,
 		groups: map[uint64]*Group{}, losses: map[int]loss{}, early: map[uint64][]letter{}, farewells: map[uint64][]byte{},

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/weftccl/weft/internal/base/errs"
 )
 
 func TestJoinGathersFactsAndKeys(t *testing.T) {
@@ -147,13 +149,13 @@ func TestRanksThatDieDuringStartUp(t *testing.T) {
 	for _, victim := range []int{0, 1, 7} {
 		simulate(t, 20, func(c *cluster) {
 			time.AfterFunc(time.Second, c.hosts[victim].Kill)
-			errs := c.tryJoin(func(cfg *Config) {
+			failures := c.tryJoin(func(cfg *Config) {
 				if cfg.Rank == 19 {
 					time.Sleep(2 * time.Second)
 				}
 			})
-			for rank, err := range errs {
-				if e, ok := errors.AsType[*RankError](err); rank != victim && rank != 19 && (!ok || e.Rank != victim) {
+			for rank, err := range failures {
+				if e, ok := errors.AsType[*errs.RankError](err); rank != victim && rank != 19 && (!ok || e.Rank != victim) {
 					c.Errorf("rank %d: got %v, want a RankError for rank %d", rank, err, victim)
 				}
 			}

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weftccl/weft/internal/mesh"
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
 )
 
 // A message starts with its group's id, its kind and its sender's rank.

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/memnet"
+	"github.com/weftccl/weft/internal/testing/simnet"
 )
 
 // sluggish counts a job's dials, and makes its round trips take as long as they
@@ -20,7 +20,7 @@ type sluggish struct {
 }
 
 type sluggishHost struct {
-	*memnet.Host
+	*simnet.Host
 	*sluggish
 }
 
@@ -77,7 +77,7 @@ func (c *cluster) starve(s *sluggish, roundTrip, length time.Duration) int64 {
 
 // loseRail cuts one rail, and returns how long a message from rank 0 to 1 then takes.
 func (c *cluster) loseRail(lost int) time.Duration {
-	c.net.Cut(func(a, _ netip.Addr) bool { _, rail := memnet.Place(a); return rail == lost })
+	c.net.Cut(func(a, _ netip.Addr) bool { _, rail := simnet.Place(a); return rail == lost })
 	began := time.Now()
 	_, _ = c.groups[0].Stream(1, 0).Write([]byte{1})
 	if _, err := io.ReadFull(c.groups[1].Stream(0, 0), make([]byte, 1)); err != nil {

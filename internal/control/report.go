@@ -5,7 +5,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/errs"
+
+	"github.com/weftccl/weft/internal/base/wire"
 )
 
 const (
@@ -153,7 +155,7 @@ func (g *Group) compare(peer int, theirs report) {
 		if own = clip(own); !ok || own == call {
 			continue
 		}
-		err := &MismatchError{Ranks: [2]int{g.rank, peer}, Calls: [2]string{own, call}}
+		err := &errs.MismatchError{Ranks: [2]int{g.rank, peer}, Calls: [2]string{own, call}}
 		if peer < g.rank {
 			slices.Reverse(err.Ranks[:])
 			slices.Reverse(err.Calls[:])

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/memnet"
+	"github.com/weftccl/weft/internal/testing/simnet"
 )
 
 var scaleRanks = flag.Int("ranks", 256, "the largest job in TestStartUpTraffic")
@@ -23,17 +23,17 @@ func TestStartUpTraffic(t *testing.T) {
 				cfg.PeerTimeout = 0
 				cfg.Facts = func(bool) ([]byte, error) { return make([]byte, factsSize), nil }
 			})
-			joined := make([]memnet.Counts, size)
+			joined := make([]simnet.Counts, size)
 			for rank, h := range c.hosts {
 				joined[rank] = h.Counts()
 			}
 			time.Sleep(2 * time.Second)
 			memory := (liveMemory() - before) / size
-			var other memnet.Counts
+			var other simnet.Counts
 			var open, idle int
 			settled := make([]int, size)
 			for _, n := range joined[1:] {
-				other = memnet.Counts{Conns: max(other.Conns, n.Conns), Writes: max(other.Writes, n.Writes), Bytes: max(other.Bytes, n.Bytes)}
+				other = simnet.Counts{Conns: max(other.Conns, n.Conns), Writes: max(other.Writes, n.Writes), Bytes: max(other.Bytes, n.Bytes)}
 			}
 			for rank, h := range c.hosts {
 				settled[rank] = h.Counts().Writes

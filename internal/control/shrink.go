@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weftccl/weft/internal/agree"
-	"github.com/weftccl/weft/internal/mesh"
-	"github.com/weftccl/weft/internal/overlay"
-	"github.com/weftccl/weft/internal/rendezvous"
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/base/human"
+
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/agree"
+	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/control/rendezvous"
 )
 
 func (g *Group) machine() *agree.Machine {
@@ -73,7 +75,7 @@ func (g *Group) agree(ctx context.Context) ([]int, error) {
 		}
 		g.watch(m.Neighbours()...)
 
-		waiting := "Shrink is waiting for " + overlay.Name(m.Awaited()) + ", or for ranks that are awaited there"
+		waiting := "Shrink is waiting for " + human.Ranks(m.Awaited()) + ", or for ranks that are awaited there"
 		switch waited := time.Since(began); {
 		case ctx.Err() != nil:
 			return nil, fmt.Errorf("%s: %w", waiting, context.Cause(ctx))
@@ -83,7 +85,7 @@ func (g *Group) agree(ctx context.Context) ([]int, error) {
 			g.job.cfg.Log.Warn(waiting, "waited", waited.Round(time.Second))
 		}
 	}
-	return nil, ErrClosed
+	return nil, errs.ErrClosed
 }
 
 // dropLost goes by how things stand now, so a rank that was silent and has come

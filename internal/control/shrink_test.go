@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/agree"
+	"github.com/weftccl/weft/internal/control/agree"
 )
 
 // shrink calls Shrink on every rank but those in skip, and replaces the groups

@@ -8,9 +8,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weftccl/weft/internal/overlay"
-	"github.com/weftccl/weft/internal/rendezvous"
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/human"
+
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/rendezvous"
 )
 
 // Stall describes a wait that is making no progress.
@@ -202,9 +203,9 @@ func (g *Group) warn(s Stall) {
 	}
 	text := s.Call + " is making no progress"
 	if slices.Sort(late); len(late) > 0 {
-		text = fmt.Sprintf("%s is waiting: not yet reached by %s", s.Call, overlay.Name(late))
+		text = fmt.Sprintf("%s is waiting: not yet reached by %s", s.Call, human.Ranks(late))
 	} else if len(s.Peers) > 0 {
-		text = fmt.Sprintf("%s is waiting for %s", s.Call, overlay.Name(slices.Sorted(slices.Values(s.Peers))))
+		text = fmt.Sprintf("%s is waiting for %s", s.Call, human.Ranks(slices.Sorted(slices.Values(s.Peers))))
 	}
 	g.job.cfg.Log.Warn(text, "waited", s.Waited.Round(100*time.Millisecond), "timeout", g.job.cfg.Timeout)
 }

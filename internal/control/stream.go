@@ -6,7 +6,7 @@ import (
 	"io"
 	"sync"
 
-	"github.com/weftccl/weft/internal/wire"
+	"github.com/weftccl/weft/internal/base/wire"
 )
 
 const (

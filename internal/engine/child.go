@@ -8,8 +8,10 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/weftccl/weft/internal/base/errs"
+
+	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/control"
-	"github.com/weftccl/weft/internal/reduce"
 )
 
 // Split returns a communicator of the ranks that gave the same color, ordered
@@ -79,7 +81,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int) (*Comm, error) {
 		group, err := c.group.Shrink(ctx, exclude)
 		return group, stir(c.id), err
 	})
-	if lost, ok := errors.AsType[*control.RankError](err); ok && next != nil && lost.Rank != next.rank {
+	if lost, ok := errors.AsType[*errs.RankError](err); ok && next != nil && lost.Rank != next.rank {
 		// Another rank went while the survivors were setting up. Those that got
 		// through find out at their next call, and shrink the same communicator.
 		defer func() { _ = next.Close() }() // the outcome of shrinking it says more

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/weftccl/weft/internal/reduce"
+	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/sched"
 )
 

@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/base/errs"
 )
 
 // ErrClosed is the error of a call on a closed communicator.
-var ErrClosed = control.ErrClosed
+var ErrClosed = errs.ErrClosed
 
 var (
 	errOverlap = errors.New("weft: overlapping blocking collectives: another goroutine is in one on this communicator; " +
@@ -45,9 +45,9 @@ func (c *Comm) mismatch(peer int) error {
 
 // disagree breaks the communicator over two calls that do not match.
 func (c *Comm) disagree(peer int, mine, theirs string) error {
-	err := &control.MismatchError{Ranks: [2]int{c.rank, peer}, Calls: [2]string{mine, theirs}}
+	err := &errs.MismatchError{Ranks: [2]int{c.rank, peer}, Calls: [2]string{mine, theirs}}
 	if peer < c.rank {
-		err = &control.MismatchError{Ranks: [2]int{peer, c.rank}, Calls: [2]string{theirs, mine}}
+		err = &errs.MismatchError{Ranks: [2]int{peer, c.rank}, Calls: [2]string{theirs, mine}}
 	}
 	c.group.Fail(err)
 	return err

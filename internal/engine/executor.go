@@ -4,9 +4,9 @@ import (
 	"context"
 	"unsafe"
 
-	"github.com/weftccl/weft/internal/board"
-	"github.com/weftccl/weft/internal/cacheline"
-	"github.com/weftccl/weft/internal/reduce"
+	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/host/cacheline"
+	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -49,7 +49,7 @@ type executor struct {
 type frame struct {
 	bases     []unsafe.Pointer
 	ops       []op
-	turn      board.Turn
+	turn      hostshm.Epoch
 	transfers []transfer
 }
 
@@ -114,11 +114,11 @@ func (x *executor) prepare(call *Call) error {
 	x.kernel, x.mean = reduce.For(call.elem(), call.op()), call.op() == reduce.Avg
 	// In place, the lines of a reduction's output are in the cache already.
 	x.stream = bytes*outputs*max(1, len(x.seats)) >= streamFrom && (!call.InPlace || p.Collective == sched.AllGather)
-	x.mappable = p.Collective == sched.AllReduce && p.Board && c.layout.OneBoard() && bytes >= mapFrom
+	x.mappable = p.Collective == sched.AllReduce && p.Shared && c.layout.OneRegion() && bytes >= mapFrom
 	x.load(p, bytes)
 	x.prepared, x.inPlace = true, call.InPlace
-	x.claims = p.Small && (!p.Lockstep || !c.crowded)
-	x.brief = p.onBoard && p.Small && p.Requests == 0
+	x.claims = p.Inline && (!p.Lockstep || !c.crowded)
+	x.brief = p.onBoard && p.Inline && p.Requests == 0
 	return nil
 }
 
@@ -156,7 +156,7 @@ func (x *executor) runBrief(call *Call) error {
 		}
 	}
 	bases := (*[sched.Spaces]unsafe.Pointer)(f.bases)
-	bases[sched.Src], bases[sched.Dst], bases[sched.Note] = call.Src, call.Dst, unsafe.Add(f.turn.Notes, board.NoteHeader)
+	bases[sched.Src], bases[sched.Dst], bases[sched.Slot] = call.Src, call.Dst, unsafe.Add(f.turn.Slots, hostshm.SlotHeader)
 	err := x.perform(f, p.last.ops)
 	bases[sched.Src], bases[sched.Dst] = nil, nil
 	if err == nil {
@@ -202,12 +202,12 @@ func (x *executor) begin(f *frame, tile int, call *Call) error {
 	if !p.onBoard {
 		return nil
 	}
-	if after := x.board.Begin(&f.turn, p.Lockstep, !p.Small); after != 0 {
+	if after := x.board.Begin(&f.turn, p.Lockstep, !p.Inline); after != 0 {
 		if err := x.awaitFinished(after); err != nil {
 			return err
 		}
 	}
-	f.bases[sched.Note], f.bases[sched.Bank] = unsafe.Add(f.turn.Notes, board.NoteHeader), f.turn.Bank
+	f.bases[sched.Slot], f.bases[sched.Staging] = unsafe.Add(f.turn.Slots, hostshm.SlotHeader), f.turn.Staging
 	return nil
 }
 
@@ -330,8 +330,8 @@ func (x *executor) awaitFinished(turn uint64) error {
 }
 
 // awaitFlag waits for a seat to post, and checks that it is in the same call.
-func (x *executor) awaitFlag(t *board.Turn, seat int, phase int32) error {
-	note, level := x.board.Note(t, seat), t.Level(phase)
+func (x *executor) awaitFlag(t *hostshm.Epoch, seat int, phase int32) error {
+	note, level := x.board.Slot(t, seat), t.Level(phase)
 	raised := cacheline.Spin(&note.Flag, level, x.comm.flagSpins) ||
 		x.matesReached(t, level) && cacheline.Spin(&note.Flag, level, mateSpins)
 	if !raised {
@@ -347,9 +347,9 @@ func (x *executor) awaitFlag(t *board.Turn, seat int, phase int32) error {
 
 // matesReached reports whether the ranks that share this processor have all come
 // as far as this one, so that handing it to them would gain nothing.
-func (x *executor) matesReached(t *board.Turn, level uint64) bool {
+func (x *executor) matesReached(t *hostshm.Epoch, level uint64) bool {
 	for _, seat := range x.mates {
-		if x.board.Note(t, seat).Flag.Load() < level {
+		if x.board.Slot(t, seat).Flag.Load() < level {
 			return false
 		}
 	}

@@ -4,7 +4,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/weftccl/weft/internal/cacheline"
+	"github.com/weftccl/weft/internal/host/cacheline"
 )
 
 // journalRuns is how many changes of signature a journal remembers.

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -102,7 +102,7 @@ func (ls *links) get(peer, lane int) *link {
 		// What goes into one lane comes out of the other.
 		other := &link{peer: peer, ready: l.ready, transport: "self"}
 		l.transport = other.transport
-		l.conn, other.conn = memconn.Pipe()
+		l.conn, other.conn = faultconn.Pipe()
 		ls.all[linkKey{peer, upwardLane + downwardLane - lane}] = other
 		close(l.ready)
 	default:

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"unsafe"
 
-	"github.com/weftccl/weft/internal/board"
+	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -14,21 +14,21 @@ import (
 const mapFrom = 1 << 20
 
 // offer is the payload of a note that says where a rank's buffers are.
-type offer struct{ src, dst board.Location }
+type offer struct{ src, dst hostshm.Location }
 
 func (o *offer) whole() bool { return o.src.Bytes != 0 && o.dst.Bytes != 0 }
 
 // runMapped runs an allreduce straight on the ranks' buffers, if all of them
 // came from Alloc.
 func (x *executor) runMapped(call *Call) (ran bool, err error) {
-	var turn board.Turn
+	var turn hostshm.Epoch
 	if after := x.board.Begin(&turn, true, false); after != 0 {
 		if err := x.awaitFinished(after); err != nil {
 			return false, err
 		}
 	}
 	offered := func(seat int) *offer {
-		return (*offer)(unsafe.Add(unsafe.Pointer(x.board.Note(&turn, seat)), board.NoteHeader))
+		return (*offer)(unsafe.Add(unsafe.Pointer(x.board.Slot(&turn, seat)), hostshm.SlotHeader))
 	}
 	arena := x.board.Arena
 	own := offer{arena.Locate(call.Src, x.bytes), arena.Locate(call.Dst, x.bytes)}
@@ -86,7 +86,7 @@ func (x *executor) runMapped(call *Call) (ran bool, err error) {
 }
 
 // meet is a barrier among the seats, inside a turn.
-func (x *executor) meet(t *board.Turn, phase int32) error {
+func (x *executor) meet(t *hostshm.Epoch, phase int32) error {
 	x.board.Post(t, phase, x.comm.journal.tag)
 	for seat := range x.seats {
 		if err := x.awaitFlag(t, seat, phase); err != nil {

@@ -7,7 +7,7 @@ import (
 	"os"
 	"sync"
 
-	"github.com/weftccl/weft/internal/board"
+	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -68,7 +68,7 @@ func (a allocation) Close() error {
 // Alloc returns zeroed, registered memory that the board's other ranks can map.
 func (c *Comm) Alloc(bytes int) (buf []byte, _ io.Closer, err error) {
 	var a allocation
-	var shared *board.Buffer
+	var shared *hostshm.Buffer
 	switch b := c.executor.board; {
 	case c.closed.Load():
 		return nil, nil, ErrClosed

@@ -5,9 +5,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weftccl/weft/internal/cacheline"
+	"github.com/weftccl/weft/internal/host/cacheline"
 
-	"github.com/weftccl/weft/internal/trace"
+	"github.com/weftccl/weft/internal/base/trace"
 )
 
 // meter adds up the waits that were long enough to time.

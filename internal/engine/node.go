@@ -10,9 +10,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/weftccl/weft/internal/base/trace"
 	"github.com/weftccl/weft/internal/control"
-	"github.com/weftccl/weft/internal/place"
-	"github.com/weftccl/weft/internal/trace"
+	"github.com/weftccl/weft/internal/plan/place"
 	"github.com/weftccl/weft/transport"
 )
 

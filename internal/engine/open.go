@@ -9,10 +9,10 @@ import (
 	"runtime"
 	"slices"
 
-	"github.com/weftccl/weft/internal/board"
 	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/host/hostshm"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/internal/sched"
-	"github.com/weftccl/weft/internal/shmem"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -34,7 +34,7 @@ func (n *node) open(ctx context.Context, group *control.Group, parent *Comm, id 
 		s.Ranks, s.Cores, c.sharesRuntime, c.homeCPU = parent.ranks, parent.cores, parent.sharesRuntime, parent.homeCPU
 	}
 	c.ranks, c.cores, c.layout = s.Ranks, s.Cores, sched.NewLayout(s.Job)
-	c.crowded, c.flagSpins, c.pollSpins = c.layout.Crowded(), flagSpins, pollSpins
+	c.crowded, c.flagSpins, c.pollSpins = c.layout.Oversubscribed(), flagSpins, pollSpins
 	if c.crowded {
 		c.flagSpins, c.pollSpins = 1, 0
 	}
@@ -73,19 +73,19 @@ func whole(c *Comm, err error) (*Comm, error) {
 // any rank of a host fails, that host goes without, and every rank learns so.
 func (c *Comm) seat(ctx context.Context, s survey) error {
 	switch {
-	case s.isolated < 0 || c.size == 1 || c.layout.OneBoard():
+	case s.isolated < 0 || c.size == 1 || c.layout.OneRegion():
 	case s.hosts > 1:
 		return c.needsNetwork(s, fmt.Sprintf("the job spans %d hosts", s.hosts))
 	default:
 		return c.needsNetwork(s, "some ranks do not use shm")
 	}
-	if !c.layout.Boards() {
+	if !c.layout.SharesMemory() {
 		// Still meet, so that a fast rank's early exit cannot fail a slow one's start.
 		_, err := c.compare(ctx, nil)
 		return err
 	}
 	x := &c.executor
-	seats, seat := c.layout.Island(c.rank)
+	seats, seat := c.layout.ShmGroup(c.rank)
 	b, failures, err := c.shareBoard(ctx, seats, seat)
 	if err != nil {
 		return err
@@ -94,10 +94,10 @@ func (c *Comm) seat(ctx context.Context, s survey) error {
 		host, cause := s.Seats[rank].Host, fmt.Sprintf("rank %d cannot share memory: %s", rank, failures[rank])
 		if s.isolated >= 0 {
 			err = c.needsNetwork(s, cause)
-		} else if !s.NoBoard[host] && c.rank == seats[0] && host == s.Seats[c.rank].Host {
+		} else if !s.NoShm[host] && c.rank == seats[0] && host == s.Seats[c.rank].Host {
 			c.node.log.Warn("this host's ranks will exchange messages in place of sharing memory, which is slower", "cause", cause)
 		}
-		s.NoBoard[host] = true
+		s.NoShm[host] = true
 	}
 	if len(failures) == 0 {
 		x.board, x.seats, x.seat = b, seats, seat
@@ -118,12 +118,12 @@ func (c *Comm) needsNetwork(s survey, why string) error {
 
 // shareBoard has the first seat make a segment and the others fetch it. It
 // returns the reasons of all the job's ranks that could not.
-func (c *Comm) shareBoard(ctx context.Context, seats []int, seat int) (*board.Board, map[int][]byte, error) {
+func (c *Comm) shareBoard(ctx context.Context, seats []int, seat int) (*hostshm.Region, map[int][]byte, error) {
 	room := c.layout.Room()
-	geometry := board.Geometry{
-		Seats: len(seats),
-		Notes: room.Notes, NoteBytes: room.NoteBytes,
-		Banks: room.Banks, LockstepBanks: room.LockstepBanks, BankBytes: room.BankBytes,
+	geometry := hostshm.Geometry{
+		Ranks: len(seats),
+		Slots: room.Slots, SlotBytes: room.SlotBytes,
+		Stagings: room.Stagings, LockstepStagings: room.LockstepStagings, StagingBytes: room.StagingBytes,
 	}
 	c.attempts++
 	key := c.group.Key(fmt.Sprintf("board %d %d", seats[0], c.attempts))
@@ -153,7 +153,7 @@ func (c *Comm) shareBoard(ctx context.Context, seats []int, seat int) (*board.Bo
 		_ = offer.Close() // every seat has fetched, or has given up
 	}
 	if err == nil && len(failures) == 0 && segment != nil {
-		return board.New(geometry, seat, segment, bell), nil, nil
+		return hostshm.New(geometry, seat, segment, bell), nil, nil
 	}
 	if bell != nil {
 		_ = bell.Close() // never used

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/weftccl/weft/internal/reduce"
+	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/transport"
 )
 

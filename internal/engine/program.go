@@ -56,7 +56,7 @@ func (x *executor) program(call *Call) (*program, error) {
 
 func (x *executor) compile(plan sched.Plan, root int, inPlace bool) (*program, error) {
 	c := x.comm
-	p := &program{Plan: plan, Schedule: c.layout.Build(plan, c.rank, root, inPlace), onBoard: plan.Board && x.board != nil}
+	p := &program{Plan: plan, Schedule: c.layout.Build(plan, c.rank, root, inPlace), onBoard: plan.Shared && x.board != nil}
 	p.calls = c.meter.counter(plan.Collective.String(), plan.Algo)
 	if len(p.Peers) > 0 {
 		p.links = make([]*link, len(p.Steps))

@@ -76,7 +76,7 @@ func (x *executor) resolve(p *program, r *resolved, g geometry) {
 	for i := range p.Steps {
 		s, o := &p.Steps[i], &r.ops[i]
 		start := int(s.Lo) * part
-		*o = op{peer: s.Peer, slot: s.Slot, from: r.operands[used:][:len(s.From)]}
+		*o = op{peer: s.Peer, slot: s.Index, from: r.operands[used:][:len(s.From)]}
 		if bytes := min(int(s.Hi)*part, g.tile) - start; bytes > 0 {
 			o.bytes = bytes + int(s.Extra)*part
 		}
@@ -110,10 +110,10 @@ func (x *executor) locate(r sched.Ref, g geometry, part, start int) operand {
 		return operand{peerBase(int(r.Owner), r.Space), start}
 	case sched.Scratch:
 		return operand{base, index * part}
-	case sched.Bank:
+	case sched.Staging:
 		return operand{base, int(r.Owner)*x.board.ShareStride + index*alignPart(part)}
-	case sched.Note:
-		return operand{base, int(r.Owner)*x.board.NoteStride + index*part}
+	case sched.Slot:
+		return operand{base, int(r.Owner)*x.board.SlotStride + index*part}
 	default:
 		return operand{}
 	}

@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/weftccl/weft/internal/control"
-	"github.com/weftccl/weft/internal/ringtree"
 	"github.com/weftccl/weft/internal/sched"
+	"github.com/weftccl/weft/internal/sched/ringtree"
 )
 
 type cpuSet struct {
@@ -27,7 +27,7 @@ type survey struct {
 
 func surveyOf(g *control.Group) survey {
 	type machine struct{ ranks, cpus, first, last int }
-	s := survey{Job: sched.Job{Seats: make([]ringtree.Seat, g.Size()), NoBoard: map[int]bool{}}, isolated: -1}
+	s := survey{Job: sched.Job{Seats: make([]ringtree.Seat, g.Size()), NoShm: map[int]bool{}}, isolated: -1}
 	hosts, sets, machines := map[uint64]int{}, map[cpuSet]bool{}, map[uint32]*machine{}
 	var netMBs []int // by host
 	var inOrder []*machine
@@ -42,7 +42,7 @@ func surveyOf(g *control.Group) survey {
 		s.Seats[rank] = ringtree.Seat{Host: host, Position: int(f.Position)}
 		netMBs[host] = max(netMBs[host], int(f.NetMBs))
 		if !f.Shm {
-			s.NoBoard[host] = true
+			s.NoShm[host] = true
 		}
 		if !f.Network {
 			s.isolated = rank

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weftccl/weft/internal/board"
-	"github.com/weftccl/weft/internal/park"
+	"github.com/weftccl/weft/internal/host/hostshm"
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -62,7 +62,7 @@ func (g *goal) met() bool {
 // driver moves one queue's transfers along while it waits.
 type driver struct {
 	comm  *Comm
-	board *board.Board // nil unless it runs collectives on one
+	board *hostshm.Region // nil unless it runs collectives on one
 
 	ctx  context.Context
 	call Signature
@@ -70,11 +70,11 @@ type driver struct {
 	open   []*transfer // those that were unfinished when last seen
 	pass   uint64
 	watch  []transport.Watch
-	parker *park.Parker
-	home   park.Home
+	parker *wait.Parker
+	home   wait.Home
 }
 
-func (c *Comm) newDriver() driver { return driver{comm: c, home: park.Home{CPU: c.homeCPU}} }
+func (c *Comm) newDriver() driver { return driver{comm: c, home: wait.Home{CPU: c.homeCPU}} }
 
 func (d *driver) send(t *transfer, l *link, buf []byte, tag uint64) {
 	t.Buf, t.Tag, t.Done, t.link, t.receive = buf, tag, false, l, false
@@ -203,7 +203,7 @@ func (d *driver) yield() {
 	if d.comm.sharesRuntime || workers.Load() != 0 {
 		runtime.Gosched()
 	}
-	park.Yield()
+	wait.Yield()
 	d.home.Yielded()
 }
 
@@ -223,7 +223,7 @@ func (d *driver) interrupted() error {
 // park sleeps until the goal is met or some bytes move.
 func (d *driver) park(g *goal, since time.Time) (err error) {
 	if d.parker == nil {
-		if d.parker, err = park.New(); err != nil {
+		if d.parker, err = wait.New(); err != nil {
 			return d.comm.giveUp(err)
 		}
 	}

@@ -14,9 +14,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/spawn"
-	"github.com/weftccl/weft/internal/testenv"
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
+	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 // Patience is how long anything may take before it counts as a hang.
@@ -28,7 +28,7 @@ type Options struct {
 	Size int
 
 	// Hosts get the ranks in turn. Without any, the job runs on loopback.
-	Hosts []*testnet.Host
+	Hosts []*netns.Host
 
 	// Master is rank 0's address; by default, the first host's on eth0.
 	Master string
@@ -223,7 +223,7 @@ func (j *Job) String() string {
 func HiddenPID(int) []string { return []string{"unshare", "--pid", "--kill-child"} }
 
 // AwaitTraffic waits until the job's data flows over an interface.
-func (j *Job) AwaitTraffic(h *testnet.Host, ifname string) {
+func (j *Job) AwaitTraffic(h *netns.Host, ifname string) {
 	j.tb.Helper()
 	const moreThanProbes = 256 << 10
 	before, _ := h.Bytes(ifname)

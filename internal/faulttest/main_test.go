@@ -14,8 +14,8 @@ import (
 	"testing"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/spawn"
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 func TestMain(m *testing.M) { Main(m) }

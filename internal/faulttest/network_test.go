@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/testenv"
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
+	"github.com/weftccl/weft/internal/testing/testenv"
 )
 
 var paced = Role{Pause: 2 * time.Millisecond}
@@ -14,7 +14,7 @@ var paced = Role{Pause: 2 * time.Millisecond}
 func TestResetsAreInvisible(t *testing.T) {
 	slow(t)
 	t.Parallel()
-	n := testnet.New(t, 3)
+	n := netns.New(t, 3)
 	n.Rail("eth0")
 	// The resets begin before the job has joined.
 	j := Start(t, Options{Size: 5, Hosts: n.Hosts, Wrap: HiddenPID})
@@ -34,7 +34,7 @@ func TestFirewallThatRejectsForAWhileIsInvisible(t *testing.T) {
 	slow(t)
 	t.Parallel()
 	testenv.Program(t, "nft")
-	n := testnet.New(t, 2)
+	n := netns.New(t, 2)
 	n.Rail("eth0")
 	j := Start(t, Options{Size: 2, Hosts: n.Hosts, Role: paced})
 	j.Advance(j.Ranks, 20)
@@ -53,7 +53,7 @@ func TestLosingTheRendezvousRailIsInvisible(t *testing.T) {
 	for _, how := range []string{"cut", "unplugged"} {
 		t.Run(how, func(t *testing.T) {
 			t.Parallel()
-			n := testnet.New(t, 2)
+			n := netns.New(t, 2)
 			rail := n.Rail("eth0")
 			n.Rail("eth1")
 			lose, restore := rail.Cut, rail.Mend
@@ -79,7 +79,7 @@ func TestLosingTheRendezvousRailIsInvisible(t *testing.T) {
 func TestOnlyTheMajorityOutlivesAPartition(t *testing.T) {
 	slow(t)
 	t.Parallel()
-	n := testnet.New(t, 3)
+	n := netns.New(t, 3)
 	rail := n.Rail("eth0")
 	j := Start(t, Options{Size: 3, Hosts: n.Hosts, Wrap: HiddenPID, Role: Role{Elastic: true, Pause: time.Millisecond}, Env: []string{"WEFT_PEER_TIMEOUT=3s"}})
 	j.Advance(j.Ranks, 20)

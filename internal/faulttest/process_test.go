@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/testenv"
 )
 
 // How soon each fault is found is held exactly by the tests of internal/control,

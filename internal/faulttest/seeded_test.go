@@ -15,8 +15,8 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/control"
-	"github.com/weftccl/weft/internal/memconn"
-	"github.com/weftccl/weft/internal/memnet"
+	"github.com/weftccl/weft/internal/testing/faultconn"
+	"github.com/weftccl/weft/internal/testing/simnet"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -54,11 +54,11 @@ type scenario struct {
 	step         int64         // at whose start the fault's delay begins
 	delay        time.Duration // zero strikes between calls
 
-	net   *memnet.Net
-	hosts []*memnet.Host
+	net   *simnet.Net
+	hosts []*simnet.Host
 
 	mu    sync.Mutex
-	conns []*memconn.Conn // the victim's
+	conns []*faultconn.Conn // the victim's
 	dead  bool
 }
 
@@ -66,7 +66,7 @@ var errInjected = errors.New("an injected fault")
 
 func newScenario(seed uint64) *scenario {
 	rng := rand.New(rand.NewPCG(seed, 2))
-	s := &scenario{seed: seed, size: 2 + rng.IntN(6), fault: faults[seed%uint64(len(faults))], net: memnet.New(2)}
+	s := &scenario{seed: seed, size: 2 + rng.IntN(6), fault: faults[seed%uint64(len(faults))], net: simnet.New(2)}
 	s.victim, s.step, s.delay = rng.IntN(s.size), 1+rng.Int64N(scenarioSteps-1), time.Duration(rng.IntN(3)*rng.IntN(2000))*time.Microsecond
 	s.algo = []string{"", "", "ring", "tree"}[rng.IntN(4)]
 	for rank := range s.size {
@@ -99,9 +99,9 @@ func (s *scenario) run(ctx context.Context) error {
 }
 
 func (s *scenario) join(ctx context.Context, rank int) (*weft.Comm, error) {
-	opts := memconn.Options{Name: "flaky", Seed: s.seed, Refuse: 0.3}
+	opts := faultconn.Options{Name: "flaky", Seed: s.seed, Refuse: 0.3}
 	if rank == s.victim {
-		opts.OnConnect = func(_ string, c *memconn.Conn) {
+		opts.OnConnect = func(_ string, c *faultconn.Conn) {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			if s.conns = append(s.conns, c); s.dead {
@@ -109,11 +109,11 @@ func (s *scenario) join(ctx context.Context, rank int) (*weft.Comm, error) {
 			}
 		}
 	}
-	flaky := memconn.New(opts)
+	flaky := faultconn.New(opts)
 	opts.Name, opts.Refuse = "slow", 0
 	return weft.Join(control.WithNetwork(ctx, s.hosts[rank]), weft.Config{
-		Rank: rank, Size: s.size, Addr: netip.AddrPortFrom(memnet.Addr(0, 0), 1).String(), Algo: s.algo,
-		Transports: []string{"flaky", "slow"}, Plugins: []transport.Transport{flaky, memconn.New(opts)},
+		Rank: rank, Size: s.size, Addr: netip.AddrPortFrom(simnet.Addr(0, 0), 1).String(), Algo: s.algo,
+		Transports: []string{"flaky", "slow"}, Plugins: []transport.Transport{flaky, faultconn.New(opts)},
 		HostID: fmt.Sprint("host", rank), Log: slog.New(slog.DiscardHandler),
 	})
 }

@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/testenv"
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
+	"github.com/weftccl/weft/internal/testing/testenv"
 )
 
 var light = Role{Workload: Workload{MaxBytes: 4 << 10}, Pause: time.Millisecond}
@@ -66,7 +66,7 @@ func TestLowDescriptorLimitGetsTheRemedy(t *testing.T) {
 }
 
 // listeners returns where a host listens.
-func listeners(t *testing.T, h *testnet.Host) (addrs []netip.AddrPort) {
+func listeners(t *testing.T, h *netns.Host) (addrs []netip.AddrPort) {
 	testenv.Program(t, "ss")
 	for line := range strings.Lines(h.Run("ss", "--tcp", "--listening", "--numeric", "--no-header")) {
 		local := strings.Fields(line)[3]
@@ -156,7 +156,7 @@ func listenersOf(t *testing.T, r *Rank) (addrs []string) {
 	return addrs
 }
 
-func addDocker(hosts []*testnet.Host) {
+func addDocker(hosts []*netns.Host) {
 	for _, h := range hosts {
 		h.IP("link add docker0 type veth peer name veth0", "link set veth0 up", "link set docker0 up", "addr add 172.17.0.1/16 dev docker0")
 	}
@@ -180,47 +180,47 @@ func withHosts(t *testing.T, tables ...string) func(int) []string {
 
 func TestStartsOnAwkwardNetworks(t *testing.T) {
 	slow(t)
-	for name, prepare := range map[string]func(*testing.T, *testnet.Net, *Options){
-		"docker0 on every host": func(_ *testing.T, n *testnet.Net, _ *Options) {
+	for name, prepare := range map[string]func(*testing.T, *netns.Net, *Options){
+		"docker0 on every host": func(_ *testing.T, n *netns.Net, _ *Options) {
 			addDocker(n.Hosts)
 			n.Rail("eth0")
 		},
-		"a filter that leaves lo": func(_ *testing.T, n *testnet.Net, o *Options) {
+		"a filter that leaves lo": func(_ *testing.T, n *netns.Net, o *Options) {
 			addDocker(n.Hosts)
 			n.Rail("eth0")
 			o.Env = []string{"NCCL_SOCKET_IFNAME=^docker0"}
 		},
-		"rank 0's name is loopback at home": func(t *testing.T, n *testnet.Net, o *Options) {
+		"rank 0's name is loopback at home": func(t *testing.T, n *netns.Net, o *Options) {
 			n.Rail("eth0")
 			o.Master, o.Wrap = "node0", withHosts(t, "127.0.1.1 node0", "10.0.0.1 node0")
 		},
-		"rank 0's name is unknown at home": func(t *testing.T, n *testnet.Net, o *Options) {
+		"rank 0's name is unknown at home": func(t *testing.T, n *netns.Net, o *Options) {
 			n.Rail("eth0")
 			o.Master, o.Wrap = "node0", withHosts(t, "", "10.0.0.1 node0")
 		},
-		"only IPv6 in common": func(_ *testing.T, n *testnet.Net, o *Options) {
+		"only IPv6 in common": func(_ *testing.T, n *netns.Net, o *Options) {
 			n.BareRail("eth0")
 			n.Hosts[0].AddAddr("eth0", "10.0.0.1/24")
 			n.Hosts[0].AddAddr("eth0", "fd00::1/64")
 			n.Hosts[1].AddAddr("eth0", "fd00::2/64")
 			o.Master = "fd00::1"
 		},
-		"only link-local addresses": func(_ *testing.T, n *testnet.Net, o *Options) {
+		"only link-local addresses": func(_ *testing.T, n *netns.Net, o *Options) {
 			n.BareRail("eth0")
 			n.Hosts[0].AddAddr("eth0", "fe80::1/64")
 			n.Hosts[1].AddAddr("eth0", "fe80::2/64")
 			o.Master = "fe80::1%eth0"
 		},
-		"an interface with no carrier": func(_ *testing.T, n *testnet.Net, _ *Options) {
+		"an interface with no carrier": func(_ *testing.T, n *netns.Net, _ *Options) {
 			n.Rail("ens1").Unplug()
 			n.Rail("eth0")
 		},
-		"data on another network than the rendezvous": func(_ *testing.T, n *testnet.Net, o *Options) {
+		"data on another network than the rendezvous": func(_ *testing.T, n *netns.Net, o *Options) {
 			n.Rail("eth0")
 			n.Rail("ib0")
 			o.Env = []string{"WEFT_SOCKET_IFNAME=ib"}
 		},
-		"a router between the hosts": func(_ *testing.T, n *testnet.Net, _ *Options) {
+		"a router between the hosts": func(_ *testing.T, n *netns.Net, _ *Options) {
 			router := n.Hosts[2]
 			router.Run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
 			for i, name := range []string{"eth0", "eth1"} {
@@ -231,7 +231,7 @@ func TestStartsOnAwkwardNetworks(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			n := testnet.New(t, 3)
+			n := netns.New(t, 3)
 			o := Options{Size: 4, Hosts: n.Hosts[:2], Role: light}
 			prepare(t, n, &o)
 			j := Start(t, o)
@@ -243,7 +243,7 @@ func TestStartsOnAwkwardNetworks(t *testing.T) {
 
 func TestListenersKeepToTheirInterfaceAndPorts(t *testing.T) {
 	slow(t)
-	n := testnet.New(t, 2)
+	n := netns.New(t, 2)
 	n.Rail("eth0")
 	n.Rail("eth1")
 	j := Start(t, Options{Size: 4, Hosts: n.Hosts, Role: light, Env: []string{"WEFT_PORT_RANGE=40000-40099", "WEFT_SOCKET_IFNAME==eth1"}})
@@ -260,7 +260,7 @@ func TestListenersKeepToTheirInterfaceAndPorts(t *testing.T) {
 
 func TestLoopbackIsNeverOfferedToAnotherHost(t *testing.T) {
 	slow(t)
-	n := testnet.New(t, 2)
+	n := netns.New(t, 2)
 	n.Rail("eth0")
 	j := Start(t, Options{Size: 2, Hosts: n.Hosts, Wrap: onRank(1, "WEFT_SOCKET_IFNAME=lo")})
 	wantFailure(t, j, j.Ranks, 1, "loopback", "WEFT_SOCKET_IFNAME")
@@ -269,7 +269,7 @@ func TestLoopbackIsNeverOfferedToAnotherHost(t *testing.T) {
 func TestUnreachableInterfacesAreListed(t *testing.T) {
 	slow(t)
 	t.Parallel()
-	n := testnet.New(t, 2)
+	n := netns.New(t, 2)
 	n.Rail("eth0")
 	n.Rail("eth1").Cut()
 	j := Start(t, Options{Size: 2, Hosts: n.Hosts, Env: []string{"WEFT_SOCKET_IFNAME=eth1", "WEFT_TIMEOUT=4s"}})

@@ -19,9 +19,9 @@ import (
 	"time"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/spawn"
-	"github.com/weftccl/weft/internal/testenv"
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
+	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
 // joins is how often each rank joins, reduces and closes.
@@ -142,7 +142,7 @@ func onLoopback(program string, args []string, env ...string) *exec.Cmd {
 
 // cluster is two hosts, each with its own name and temporary folder.
 type cluster struct {
-	*testnet.Net
+	*netns.Net
 	dir   string
 	addrs [2]string
 }
@@ -157,7 +157,7 @@ func newCluster(t *testing.T) *cluster {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { os.RemoveAll(dir) })
-	c := &cluster{Net: testnet.New(t, 2), dir: dir}
+	c := &cluster{Net: netns.New(t, 2), dir: dir}
 	c.Rail("eth0")
 	for i, host := range c.Hosts {
 		c.addrs[i] = host.Addr("eth0")

@@ -9,8 +9,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
-	"github.com/weftccl/weft/internal/netif"
+	"github.com/weftccl/weft/internal/host/netif"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 const (
@@ -32,7 +32,7 @@ func (r *relay) put(key string, value []byte) { r.values.Store(key, appendString
 func (r *relay) clear() { r.values.Clear() }
 
 func (r *relay) listen(ctx context.Context, getenv func(string) string) (relayAddress, error) {
-	secret := auth.NewKey()
+	secret := secure.NewKey()
 	at := relayAddress{Secret: secret[:]}
 	ports, err := netif.ParsePortRange(getenv("WEFT_PORT_RANGE"))
 	if err != nil {
@@ -42,7 +42,7 @@ func (r *relay) listen(ctx context.Context, getenv func(string) string) (relayAd
 	if err != nil {
 		return at, err
 	}
-	gate := auth.Gate{Lookup: func([]byte) (auth.Key, bool) { return secret, true }, Admit: r.answer}
+	gate := secure.Gate{Lookup: func([]byte) (secure.Key, bool) { return secret, true }, Admit: r.answer}
 	for _, f := range interfaces {
 		if !f.Used || len(at.Addrs) == maxRelayAddrs {
 			continue
@@ -51,7 +51,7 @@ func (r *relay) listen(ctx context.Context, getenv func(string) string) (relayAd
 		if err != nil {
 			return at, err
 		}
-		auth.Serve(l, gate)
+		secure.Serve(l, gate)
 		at.Addrs = append(at.Addrs, l.Addr().String())
 	}
 	return at, nil
@@ -67,7 +67,7 @@ func (r *relay) answer(conn net.Conn, key []byte) {
 }
 
 func (at relayAddress) get(ctx context.Context, key string) (value []byte, err error) {
-	if len(at.Secret) != len(auth.Key{}) || len(at.Addrs) == 0 {
+	if len(at.Secret) != len(secure.Key{}) || len(at.Addrs) == 0 {
 		return nil, errors.New("the launcher gave no address for rank 0")
 	}
 	turn := 0
@@ -92,7 +92,7 @@ func (at relayAddress) ask(ctx context.Context, addr, key string) (value []byte,
 		return nil, false, err
 	}
 	defer conn.Close()
-	if err := auth.Prove(ctx, conn, auth.Key(at.Secret), []byte(key)); err != nil {
+	if err := secure.Prove(ctx, conn, secure.Key(at.Secret), []byte(key)); err != nil {
 		return nil, false, err
 	}
 	err = converse(ctx, conn, func(conn net.Conn) error {

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"strings"
 
-	"github.com/weftccl/weft/internal/netif"
+	"github.com/weftccl/weft/internal/host/netif"
 )
 
 // slurmPorts lie below the ports that Linux hands out by itself.

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -117,7 +117,7 @@ func (c *comm) addBulk(ctx context.Context, index int, l *link) error {
 }
 
 // bulkSecret opens the door for a comm's bulk lanes, after its listener is gone.
-func bulkSecret(lead *link) auth.Key { return auth.Derive(lead.key, "bulk lanes") }
+func bulkSecret(lead *link) secure.Key { return secure.Derive(lead.key, "bulk lanes") }
 
 // widen adds the bulk lanes. It waits for the first long message, since most
 // connections of a large job never carry one.

@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // HandleSize is the room that NCCL gives a listener to describe itself.
@@ -18,14 +18,14 @@ const HandleSize = 128
 const (
 	handleMagic   = "weft"
 	handleVersion = 1
-	handleHeader  = len(handleMagic) + 2 + len(auth.Key{})
+	handleHeader  = len(handleMagic) + 2 + len(secure.Key{})
 	addressSize   = 16 + 2
 	maxAddresses  = (HandleSize - handleHeader) / addressSize
 )
 
 // A handle is what NCCL carries from the listener to the end that connects.
 type handle struct {
-	secret    auth.Key
+	secret    secure.Key
 	addresses []netip.AddrPort // best first
 }
 
@@ -50,7 +50,7 @@ func parseHandle(b [HandleSize]byte) (handle, error) {
 	case count < 1 || count > maxAddresses:
 		return handle{}, fmt.Errorf("the peer's handle is garbled: it claims %d addresses", count)
 	}
-	h := handle{secret: auth.Key(b[len(handleMagic)+2:])}
+	h := handle{secret: secure.Key(b[len(handleMagic)+2:])}
 	for i := range count {
 		a := b[handleHeader+i*addressSize:]
 		h.addresses = append(h.addresses, netip.AddrPortFrom(netip.AddrFrom16([16]byte(a)).Unmap(), binary.BigEndian.Uint16(a[16:])))

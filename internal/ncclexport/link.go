@@ -14,7 +14,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/base/errs"
+
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -33,7 +35,7 @@ const (
 type link struct {
 	conn      transport.Conn
 	side      io.Closer
-	key       auth.Key
+	key       secure.Key
 	peer      string
 	transport string
 	endpoint  transport.Endpoint
@@ -49,7 +51,7 @@ func (l *link) close(ctx context.Context) {
 
 // A door is what the holder of a secret may connect to.
 type door struct {
-	key    auth.Key
+	key    secure.Key
 	device int
 	ctx    context.Context                                     // ends when nobody waits behind the door
 	enter  func(ctx context.Context, index int, l *link) error // takes over l, and answers its signal
@@ -58,24 +60,24 @@ type door struct {
 
 type doorID [idSize]byte
 
-func idOf(secret auth.Key) doorID {
-	id := auth.Derive(secret, "nccl door")
+func idOf(secret secure.Key) doorID {
+	id := secure.Derive(secret, "nccl door")
 	return doorID(id[:])
 }
 
 // keyOf mixes in the job's token, since NCCL carries the secret in the clear.
-func (n *network) keyOf(secret auth.Key) auth.Key {
-	return auth.Derive(auth.FromToken(n.Token), string(secret[:]))
+func (n *network) keyOf(secret secure.Key) secure.Key {
+	return secure.Derive(secure.FromToken(n.Token), string(secret[:]))
 }
 
-func (n *network) openDoor(secret auth.Key, d door) {
+func (n *network) openDoor(secret secure.Key, d door) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	d.key = n.keyOf(secret)
 	n.doors[idOf(secret)] = d
 }
 
-func (n *network) closeDoor(secret auth.Key) {
+func (n *network) closeDoor(secret secure.Key) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	delete(n.doors, idOf(secret))
@@ -106,7 +108,7 @@ func (n *network) admit(side net.Conn, claim []byte) {
 	if err == nil {
 		err = d.enter(ctx, int(claim[claimIndex]), l)
 	}
-	if isSettingError(err) && d.refuse != nil {
+	if errs.IsSetting(err) && d.refuse != nil {
 		d.refuse(err)
 	} else if err != nil {
 		n.Log.Info("a connection failed while it was set up", "remote", side.RemoteAddr(), "cause", err)
@@ -123,13 +125,13 @@ func (n *network) dial(ctx context.Context, device int, h handle, index int) (*l
 		for i, address := range h.addresses {
 			// Short at first, so that a dead rail costs little.
 			l, err := n.attempt(ctx, device, n.withZone(device, address), h.secret, index, time.Duration(round)*time.Second)
-			if err == nil || isSettingError(err) {
+			if err == nil || errs.IsSetting(err) {
 				return l, err
 			}
 			if causes[i] == nil || ctx.Err() == nil {
 				causes[i] = fmt.Errorf("%s: %w", address, err)
 			}
-			hopeless = hopeless && (errors.Is(err, auth.ErrUnknown) || errors.Is(err, auth.ErrWrongKey) || errors.Is(err, auth.ErrNotWeft))
+			hopeless = hopeless && (errors.Is(err, secure.ErrUnknown) || errors.Is(err, secure.ErrWrongKey) || errors.Is(err, secure.ErrNotWeft))
 		}
 		if hopeless {
 			return nil, fmt.Errorf("the peer turned the connection away (is WEFT_TOKEN the same on both?): %w", errors.Join(causes...))
@@ -142,7 +144,7 @@ func (n *network) dial(ctx context.Context, device int, h handle, index int) (*l
 	}
 }
 
-func (n *network) attempt(ctx context.Context, device int, address netip.AddrPort, secret auth.Key, index int, patience time.Duration) (*link, error) {
+func (n *network) attempt(ctx context.Context, device int, address netip.AddrPort, secret secure.Key, index int, patience time.Duration) (*link, error) {
 	side, err := (&net.Dialer{Timeout: patience}).DialContext(ctx, "tcp", address.String())
 	if err != nil {
 		return nil, err
@@ -156,7 +158,7 @@ func (n *network) attempt(ctx context.Context, device int, address netip.AddrPor
 	if n.best != n.TCP.Name() {
 		claim[claimTunnel] = 1
 	}
-	if err := auth.Prove(ctx, side, key, claim); err != nil {
+	if err := secure.Prove(ctx, side, key, claim); err != nil {
 		return nil, errors.Join(err, side.Close())
 	}
 	l, err := n.establish(ctx, device, true, side, key, claim)
@@ -171,10 +173,10 @@ func (n *network) attempt(ctx context.Context, device int, address netip.AddrPor
 // A reset of the side stream can leave just one end with a connection. So the
 // ends commit over the connection itself, which outlives resets: the dialler
 // signals here, and the listener answers once it is ready for traffic.
-func (n *network) establish(ctx context.Context, device int, dialled bool, raw net.Conn, key auth.Key, claim []byte) (*link, error) {
+func (n *network) establish(ctx context.Context, device int, dialled bool, raw net.Conn, key secure.Key, claim []byte) (*link, error) {
 	local, remote := raw.LocalAddr().(*net.TCPAddr).IP, raw.RemoteAddr().(*net.TCPAddr).IP
 	plan := transport.Link{
-		First: dialled, Key: auth.Derive(key, string(claim)),
+		First: dialled, Key: secure.Derive(key, string(claim)),
 		Peer: "the NCCL rank at " + remote.String(), SameHost: remote.IsLoopback() || remote.Equal(local),
 	}
 	var side io.ReadWriteCloser = raw
@@ -183,7 +185,7 @@ func (n *network) establish(ctx context.Context, device int, dialled bool, raw n
 		if err != nil {
 			return nil, err
 		}
-		side, plan.Key = &tunnel{link: under}, auth.Derive(plan.Key, "tunnelled")
+		side, plan.Key = &tunnel{link: under}, secure.Derive(plan.Key, "tunnelled")
 	}
 	l, err := n.connect(ctx, device, side, plan)
 	if err != nil {
@@ -227,9 +229,4 @@ func (l *link) signal(ctx context.Context, post func(*transport.Request)) error 
 		}
 	}
 	return nil
-}
-
-func isSettingError(err error) bool {
-	_, ok := errors.AsType[*transport.SettingError](err)
-	return ok
 }

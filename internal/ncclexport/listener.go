@@ -6,7 +6,7 @@ import (
 	"context"
 	"sync"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // A listener holds the connections that are made and wait for NCCL to accept them.
@@ -27,7 +27,7 @@ func (n *network) listen(device int) (*listener, error) {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(n.ctx)
-	l := &listener{network: n, device: device, cancel: cancel, handle: handle{auth.NewKey(), addresses}}
+	l := &listener{network: n, device: device, cancel: cancel, handle: handle{secure.NewKey(), addresses}}
 	n.openDoor(l.handle.secret, door{device: device, ctx: ctx, enter: l.enter, refuse: l.refuse})
 	return l, nil
 }

@@ -13,8 +13,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
-	"github.com/weftccl/weft/internal/netif"
+	"github.com/weftccl/weft/internal/host/netif"
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -173,7 +173,7 @@ func (n *network) entry(addr netip.Addr) (netip.AddrPort, error) {
 	if err != nil {
 		return netip.AddrPort{}, err
 	}
-	guard := auth.Serve(l, auth.Gate{Admit: n.admit, Lookup: func(claim []byte) (auth.Key, bool) {
+	guard := secure.Serve(l, secure.Gate{Admit: n.admit, Lookup: func(claim []byte) (secure.Key, bool) {
 		d, ok := n.findDoor(claim)
 		return d.key, ok
 	}})

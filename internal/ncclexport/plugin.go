@@ -11,6 +11,8 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/weftccl/weft/internal/base/errs"
+
 	"github.com/weftccl/weft/transport"
 )
 
@@ -66,7 +68,7 @@ func Answer(log *slog.Logger, name string, call func() error) (result Result) {
 	switch {
 	case errors.Is(err, errMisuse):
 		return InternalError
-	case isSettingError(err):
+	case errs.IsSetting(err):
 		return InvalidUsage
 	default:
 		return SystemError

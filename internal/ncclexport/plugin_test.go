@@ -17,7 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/socket"
 )
@@ -161,7 +161,7 @@ func resetAll() (resets int) {
 }
 
 func TestSideStreamOfAnotherTransportOutlivesResets(t *testing.T) {
-	k := talkative{Transport: memconn.New(memconn.Options{}), sides: make(chan io.ReadWriter, 2)}
+	k := talkative{Transport: faultconn.New(faultconn.Options{}), sides: make(chan io.ReadWriter, 2)}
 	p := start(t, Options{Transports: []transport.Transport{k}})
 	if _, _, err := connect(t, p, p); err != nil {
 		t.Fatal(err)
@@ -181,7 +181,7 @@ func TestSideStreamOfAnotherTransportOutlivesResets(t *testing.T) {
 
 func TestEndsWithDifferentTransportsMeetOnTCP(t *testing.T) {
 	src, dst, random := mapped(t, 1<<20), mapped(t, 1<<20), rand.NewChaCha8([32]byte{})
-	rich, plain := start(t, Options{Transports: []transport.Transport{memconn.New(memconn.Options{})}}), start(t, Options{})
+	rich, plain := start(t, Options{Transports: []transport.Transport{faultconn.New(faultconn.Options{})}}), start(t, Options{})
 	for _, ends := range [][2]*Plugin{{rich, plain}, {plain, rich}} {
 		out, in, err := connect(t, ends[0], ends[1])
 		if err != nil {

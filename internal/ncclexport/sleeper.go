@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weftccl/weft/internal/park"
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -20,7 +20,7 @@ import (
 type sleeper struct {
 	asleep *atomic.Uint32 // lets those with work skip the bell
 	bell   int
-	parker *park.Parker
+	parker *wait.Parker
 }
 
 func newSleeper(asleep *atomic.Uint32) (*sleeper, error) {
@@ -28,7 +28,7 @@ func newSleeper(asleep *atomic.Uint32) (*sleeper, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("eventfd", err)
 	}
-	parker, err := park.New()
+	parker, err := wait.New()
 	if err != nil {
 		return nil, errors.Join(err, unix.Close(bell))
 	}

@@ -9,11 +9,11 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 func TestFullHandleSurvivesTheTrip(t *testing.T) {
-	want := handle{auth.NewKey(), slices.Repeat([]netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:65535")}, maxAddresses)}
+	want := handle{secure.NewKey(), slices.Repeat([]netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:65535")}, maxAddresses)}
 	want.addresses[0] = netip.MustParseAddrPort("10.0.0.1:1")
 	if got, err := parseHandle(want.encode()); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %v, %v; want %v", got, err, want)

@@ -166,7 +166,7 @@ func (e exchange) flat() algorithm {
 		},
 		cost: func(l *Layout, tile int64, _ Plan) (int64, int64) {
 			w, busiest := e.work(int64(l.n), tile, int64(l.mostOnHost))
-			if l.Crowded() && e.name == "ring" {
+			if l.Oversubscribed() && e.name == "ring" {
 				// Its small scratch does not stay in a cache that ranks take turns at.
 				w.allBytes += w.allBytes / 16
 			}
@@ -187,13 +187,13 @@ func (e exchange) acrossHosts() algorithm {
 		shape: func(l *Layout, bytes int) shape {
 			s, room := e.shape(l.islands()), l.Room()
 			s.lanes, s.summed = min(l.mostSeats, maxLanes), l.mostSeats-1
-			if s.small = s.parts == 1 && bytes <= room.NoteBytes; s.small {
+			if s.small = s.parts == 1 && bytes <= room.SlotBytes; s.small {
 				s.lanes, s.summed = 1, 1
 			}
 			s.parts *= s.lanes
 			s.scratch *= s.lanes // a lone rank owns every lane
 			s.rounds += s.summed + 1
-			s.bank, s.depth = s.parts, room.Banks-1
+			s.bank, s.depth = s.parts, room.Stagings-1
 			return s
 		},
 		cost: func(l *Layout, tile int64, p Plan) (int64, int64) {

@@ -69,9 +69,9 @@ func (b *builder) withAwaits() (steps []Step, requests int) {
 		}
 		switch s.Action {
 		case Send:
-			s.Slot = t.open(b.region(s.From[0], &s), &s)
+			s.Index = t.open(b.region(s.From[0], &s), &s)
 		case Recv:
-			s.Slot = t.open(b.region(s.To, &s), &s)
+			s.Index = t.open(b.region(s.To, &s), &s)
 		default:
 		}
 		t.steps = append(t.steps, s)
@@ -120,5 +120,5 @@ func (t *tracker) clear(r region, write bool, round int32) {
 
 func (t *tracker) await(slot, round int32) {
 	t.requests[slot].open = false
-	t.steps = append(t.steps, Step{Action: Await, Lag: round, Peer: t.requests[slot].peer, Slot: slot})
+	t.steps = append(t.steps, Step{Action: Await, Lag: round, Peer: t.requests[slot].peer, Index: slot})
 }

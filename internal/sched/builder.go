@@ -96,11 +96,11 @@ func (b *builder) copy(to Ref, over span, from Ref) { b.combine(to, none, over, 
 // deliver stores a result that will not be read again.
 func (b *builder) deliver(out Ref, over span, from ...Ref) { b.combine(none, out, over, from...) }
 
-func (b *builder) post() { b.add(Step{Action: Post, Slot: int32(b.round + 1)}, span{}) }
+func (b *builder) post() { b.add(Step{Action: Post, Index: int32(b.round + 1)}, span{}) }
 
 // wait blocks until the rank at seat has posted in the given round.
 func (b *builder) wait(seat, round int) {
-	b.add(Step{Action: Wait, Peer: int32(seat), Slot: int32(round + 1)}, span{})
+	b.add(Step{Action: Wait, Peer: int32(seat), Index: int32(round + 1)}, span{})
 }
 
 // finish orders the steps, adds the waits for requests, and folds the rounds

@@ -21,7 +21,7 @@ func onBoard(c Collective, name string, build func(*builder), form func(n int) b
 			f := form(l.n)
 			return shape{
 				parts: f.parts, rounds: f.rounds, want: boardChunk, bank: f.bank, lockstep: f.lockstep,
-				small: f.notes && bytes*f.outbox <= l.Room().NoteBytes,
+				small: f.notes && bytes*f.outbox <= l.Room().SlotBytes,
 			}
 		},
 		cost: func(l *Layout, tile int64, _ Plan) (int64, int64) {

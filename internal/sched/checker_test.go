@@ -122,7 +122,7 @@ func check(l *Layout, p Plan, root, tiles int, ordered bool, schedule func(rank 
 	}()
 	c := &checker{l: l, plan: p, root: root, tiles: tiles, cells: map[address]*memory{}, pending: map[[2]int][]*transfer{}}
 	for rank := range l.n {
-		seats, seat := l.Island(rank)
+		seats, seat := l.ShmGroup(rank)
 		r := &process{
 			rank: rank, island: l.islandOf[rank], seat: seat, clock: make([]int, len(seats)),
 			requests: map[[2]int32]*transfer{}, posts: map[[2]int32][]int{}, phase: map[int32]int32{},
@@ -158,7 +158,7 @@ func (c *checker) runAll() {
 	}
 }
 
-func (c *checker) onBoard(r *process) bool { return c.plan.Board && len(r.clock) > 1 }
+func (c *checker) onBoard(r *process) bool { return c.plan.Shared && len(r.clock) > 1 }
 
 func (c *checker) wakeIsland(r *process) { c.wake = append(c.wake, c.l.island(r.island)...) }
 
@@ -184,9 +184,9 @@ func (c *checker) run(r *process) {
 func (c *checker) begin(r *process) bool {
 	if c.onBoard(r) {
 		room := c.l.Room()
-		banks := room.Banks - room.LockstepBanks
+		banks := room.Stagings - room.LockstepStagings
 		if c.plan.Lockstep {
-			banks = room.LockstepBanks
+			banks = room.LockstepStagings
 		}
 		for _, rank := range c.l.island(r.island) {
 			if c.ranks[rank].finished <= r.beat-banks {
@@ -215,7 +215,7 @@ func (c *checker) end(r *process) {
 }
 
 func (c *checker) step(r *process, s *Step, tile int) bool {
-	slot := [2]int32{int32(tile % r.Frames), s.Slot}
+	slot := [2]int32{int32(tile % r.Frames), s.Index}
 	switch s.Action {
 	case Send, Recv:
 		if !c.await(r, slot) {
@@ -225,18 +225,18 @@ func (c *checker) step(r *process, s *Step, tile int) bool {
 	case Await:
 		return c.await(r, slot)
 	case Post:
-		if s.Slot <= r.phase[int32(tile)] {
+		if s.Index <= r.phase[int32(tile)] {
 			fail("rank %d lowers its flag", r.rank)
 		}
-		r.phase[int32(tile)], r.posts[[2]int32{int32(tile), s.Slot}] = s.Slot, slices.Clone(r.clock)
+		r.phase[int32(tile)], r.posts[[2]int32{int32(tile), s.Index}] = s.Index, slices.Clone(r.clock)
 		r.clock[r.seat]++
-		r.heardAtPost[s.Slot] = r.heard
+		r.heardAtPost[s.Index] = r.heard
 		c.wakeIsland(r)
 	case Wait:
 		poster := c.ranks[c.l.island(r.island)[s.Peer]]
-		clock, ok := poster.posts[[2]int32{int32(tile), s.Slot}]
+		clock, ok := poster.posts[[2]int32{int32(tile), s.Index}]
 		if c.plan.Collective == Barrier {
-			r.hear(poster.heardAtPost[s.Slot])
+			r.hear(poster.heardAtPost[s.Index])
 		}
 		for seat := range clock {
 			r.clock[seat] = max(r.clock[seat], clock[seat])
@@ -269,8 +269,8 @@ func (c *checker) await(r *process, slot [2]int32) bool {
 
 func (c *checker) post(r *process, s *Step, tile int) *transfer {
 	t := &transfer{parts: [3]int32{s.Lo, s.Hi, s.Extra}, tile: tile, receive: s.Action == Recv, heard: r.heard}
-	if int(s.Slot) >= r.Requests || !slices.Contains(r.Peers, int(s.Peer)) || int(s.Peer) == r.rank {
-		fail("rank %d posts request %d to rank %d, which its schedule does not declare", r.rank, s.Slot, s.Peer)
+	if int(s.Index) >= r.Requests || !slices.Contains(r.Peers, int(s.Peer)) || int(s.Peer) == r.rank {
+		fail("rank %d posts request %d to rank %d, which its schedule does not declare", r.rank, s.Index, s.Peer)
 	}
 	pair := [2]int{r.rank, int(s.Peer)}
 	for i := range s.Hi - s.Lo + s.Extra {

@@ -48,22 +48,22 @@ func (l *Layout) messagePrice() price {
 	switch {
 	case l.hosts > 1:
 		return networkPrice
-	case l.OneBoard():
+	case l.OneRegion():
 		return shmPrice
 	default:
 		return loopbackPrice
 	}
 }
 
-// Crowded reports whether ranks outnumber cores.
-func (l *Layout) Crowded() bool { return l.job.Ranks > l.job.Cores }
+// Oversubscribed reports whether ranks outnumber cores.
+func (l *Layout) Oversubscribed() bool { return l.job.Ranks > l.job.Cores }
 
 // time prices work. Where ranks outnumber cores, they share out the work of all,
 // and each hop waits for the cores to change hands. With hub, one rank does all of
 // the critical path.
 func (l *Layout) time(w work, p price, hub bool) int64 {
 	busy := w.ends*p.end + kibs(w.bytes, p.kib)
-	if l.Crowded() {
+	if l.Oversubscribed() {
 		ranks, cores := int64(l.job.Ranks), int64(l.job.Cores)
 		n, all := int64(l.n), w.allEnds*p.end+kibs(w.allBytes, p.kib)
 		if hub {
@@ -102,7 +102,7 @@ func (l *Layout) predict(a *algorithm, bytes int64) int64 {
 	} else if !a.streams {
 		later = first
 	}
-	if a.collective.Rooted() && l.Crowded() && l.hosts == 1 {
+	if a.collective.Rooted() && l.Oversubscribed() && l.hosts == 1 {
 		first = later + (first-later)/callsInRun
 	}
 	return first + (tiles-1)*later

@@ -15,13 +15,13 @@ func (b *builder) acrossHosts(network between) {
 	s, lanes := b.seating(), b.plan.lanes
 	width := b.plan.Parts / lanes
 	lane := func(i int) span { return span{i * width, (i + 1) * width} }
-	block := func(i int) Ref { return Ref{Space: Bank, Index: int32(i * width)} }
+	block := func(i int) Ref { return Ref{Space: Staging, Index: int32(i * width)} }
 
 	sum, summed := dst, b.plan.summed
 	switch {
 	case s.len() == 1:
 		sum = src
-	case b.plan.Small:
+	case b.plan.Inline:
 		block = b.outbox
 		b.gatherAtFirstSeat(s)
 	default:

@@ -3,7 +3,7 @@ package sched
 import (
 	"slices"
 
-	"github.com/weftccl/weft/internal/ringtree"
+	"github.com/weftccl/weft/internal/sched/ringtree"
 )
 
 // Job is what the ranks know about each other. It is the same on every rank.
@@ -11,8 +11,8 @@ type Job struct {
 	// Seats places each rank on a host.
 	Seats []ringtree.Seat
 
-	// NoBoard holds the hosts whose ranks cannot share memory.
-	NoBoard map[int]bool
+	// NoShm holds the hosts whose ranks cannot share memory.
+	NoShm map[int]bool
 
 	// Ranks compete for Cores on the most crowded machine. Zero means that every
 	// rank has a core.
@@ -37,7 +37,7 @@ type Layout struct {
 	place []int // each rank's index in order
 
 	// An island is a run of order whose ranks share a board, or a lone rank.
-	// Island i is order[starts[i]:starts[i+1]].
+	// ShmGroup i is order[starts[i]:starts[i+1]].
 	starts   []int
 	islandOf []int
 
@@ -59,7 +59,7 @@ func NewLayout(job Job) *Layout {
 			l.hosts++
 			onHost = 0
 		}
-		if newHost || job.NoBoard[host] {
+		if newHost || job.NoShm[host] {
 			l.starts = append(l.starts, i)
 		}
 		onHost++
@@ -76,15 +76,15 @@ func NewLayout(job Job) *Layout {
 // to cores in turn.
 func (l *Layout) groupByCore() {
 	job := &l.job
-	if !l.Crowded() || job.Ranks != l.n || job.Cores < 2 || job.NoBoard[job.Seats[0].Host] ||
+	if !l.Oversubscribed() || job.Ranks != l.n || job.Cores < 2 || job.NoShm[job.Seats[0].Host] ||
 		slices.ContainsFunc(job.Seats, func(s ringtree.Seat) bool { return s != job.Seats[0] }) {
 		return
 	}
 	slices.SortStableFunc(l.order, func(a, b int) int { return a%job.Cores - b%job.Cores })
 }
 
-// Island returns the ranks that share rank's board, by seat, and rank's seat.
-func (l *Layout) Island(rank int) (ranks []int, seat int) {
+// ShmGroup returns the ranks that share rank's board, by seat, and rank's seat.
+func (l *Layout) ShmGroup(rank int) (ranks []int, seat int) {
 	i := l.islandOf[rank]
 	return l.island(i), l.place[rank] - l.starts[i]
 }
@@ -93,37 +93,37 @@ func (l *Layout) island(i int) []int { return l.order[l.starts[i]:l.starts[i+1]]
 
 func (l *Layout) islands() int { return len(l.starts) - 1 }
 
-// OneBoard reports whether two or more ranks, and all of them, share a board.
-func (l *Layout) OneBoard() bool { return l.n > 1 && l.islands() == 1 }
+// OneRegion reports whether two or more ranks, and all of them, share a board.
+func (l *Layout) OneRegion() bool { return l.n > 1 && l.islands() == 1 }
 
-// Boards reports whether any ranks share a board.
-func (l *Layout) Boards() bool { return l.mostSeats > 1 }
+// SharesMemory reports whether any ranks share a board.
+func (l *Layout) SharesMemory() bool { return l.mostSeats > 1 }
 
 func (l *Layout) hierarchical() bool { return l.islands() > 1 && l.mostSeats > 1 }
 
 // Room is the size of a board's areas.
 type Room struct {
-	Notes, NoteBytes int // each seat has Notes notes, of NoteBytes of payload
-	Banks, BankBytes int
-	LockstepBanks    int // of Banks, which only plans in lockstep use
+	Slots, SlotBytes       int // each seat has Slots notes, of SlotBytes of payload
+	Stagings, StagingBytes int
+	LockstepStagings       int // of Stagings, which only plans in lockstep use
 }
 
 // Room sizes every board of the job, within about 20 MiB whatever the seats.
 func (l *Layout) Room() Room {
 	const header = 16 // the flag and the tag, which share a cache line with the payload
-	room := Room{Notes: 64, NoteBytes: 4096 + 64 - header, Banks: 10, LockstepBanks: 2, BankBytes: min(l.mostSeats*256<<10, 3<<19)}
+	room := Room{Slots: 64, SlotBytes: 4096 + 64 - header, Stagings: 10, LockstepStagings: 2, StagingBytes: min(l.mostSeats*256<<10, 3<<19)}
 	if l.hierarchical() {
 		// A bank holds a whole tile, which the network then cuts into many messages.
-		room.Banks, room.LockstepBanks, room.BankBytes = 6, 0, 3<<20
+		room.Stagings, room.LockstepStagings, room.StagingBytes = 6, 0, 3<<20
 	}
 	switch {
 	case l.mostSeats > 64:
-		room.Notes, room.NoteBytes = 16, 320-header
+		room.Slots, room.SlotBytes = 16, 320-header
 	case l.mostSeats > 16:
-		room.Notes, room.NoteBytes = 32, 1024+64-header
-	case l.OneBoard() && l.Crowded():
+		room.Slots, room.SlotBytes = 32, 1024+64-header
+	case l.OneRegion() && l.Oversubscribed():
 		// A root that runs further ahead gives up its core less often.
-		room.Notes = min(256, 1024/l.mostSeats)
+		room.Slots = min(256, 1024/l.mostSeats)
 	}
 	return room
 }

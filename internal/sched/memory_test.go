@@ -17,19 +17,19 @@ func (c *checker) locate(r *process, s *Step, ref Ref, tile int, i int32) *memor
 		if int(at.index) >= r.Scratch {
 			fail("rank %d runs past its scratch", r.rank)
 		}
-	case Bank:
-		share := room.BankBytes / len(r.clock) &^ (PartAlign - 1)
+	case Staging:
+		share := room.StagingBytes / len(r.clock) &^ (PartAlign - 1)
 		offset := int(ref.Owner)*share + int(at.index)*chunk
-		if !c.plan.Board || c.plan.Small || offset+chunk > room.BankBytes {
+		if !c.plan.Shared || c.plan.Inline || offset+chunk > room.StagingBytes {
 			fail("rank %d runs past the bank", r.rank)
 		}
-		if (ref.Owner > 0 || c.l.OneBoard() && !c.plan.Lockstep) && int(at.index+1)*chunk > share {
+		if (ref.Owner > 0 || c.l.OneRegion() && !c.plan.Lockstep) && int(at.index+1)*chunk > share {
 			fail("rank %d runs past a seat's share of the bank", r.rank)
 		}
 		at.owner, at.index = int32(r.island), int32(offset)
-	case Note:
+	case Slot:
 		at.owner = int32(c.l.island(r.island)[ref.Owner])
-		if !c.plan.Small || c.plan.Parts != 1 || int(at.index+1)*chunk > room.NoteBytes {
+		if !c.plan.Inline || c.plan.Parts != 1 || int(at.index+1)*chunk > room.SlotBytes {
 			fail("rank %d runs past a note", r.rank)
 		}
 	case None:
@@ -81,7 +81,7 @@ func (c *checker) user(r *process, ref Ref, tile int, part int32) *memory {
 	return c.cells[at]
 }
 
-func shared(s Space) bool { return s == Bank || s == Note || s == PeerSrc || s == PeerDst }
+func shared(s Space) bool { return s == Staging || s == Slot || s == PeerSrc || s == PeerDst }
 
 func (r *process) after(a access) bool { return r.clock[a.seat] >= a.time }
 
@@ -104,7 +104,7 @@ func (c *checker) write(r *process, s *Step, ref Ref, tile int, i int32) *memory
 	if m.receiving || m.sending > 0 {
 		fail("rank %d overwrites %+v while it is in a message", r.rank, ref)
 	}
-	private := ref.Space == Note || ref.Space == Bank && c.l.OneBoard() && !c.plan.Lockstep
+	private := ref.Space == Slot || ref.Space == Staging && c.l.OneRegion() && !c.plan.Lockstep
 	if ref.Space == Src || ref.Space == PeerSrc || private && int(ref.Owner) != r.seat {
 		fail("rank %d writes to %+v, which is not its to change", r.rank, ref)
 	}

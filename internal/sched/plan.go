@@ -20,8 +20,8 @@ type Plan struct {
 	Parts int // of a tile
 	Depth int // tiles in the pipeline
 
-	Board bool // each tile takes a turn on the board
-	Small bool // and its data fits in the notes, so that it needs no bank
+	Shared bool // each tile takes a turn on the board
+	Inline bool // and its data fits in the notes, so that it needs no bank
 
 	// Lockstep says that no rank finishes a tile before all on its board have
 	// begun it, so that a few notes and banks are enough.
@@ -104,7 +104,7 @@ func (l *Layout) admits(a *algorithm) bool {
 	switch {
 	case l.n == 1 || a.medium == nothing:
 		return l.n == 1 && a.medium == nothing
-	case a.medium == board && !l.OneBoard(), a.medium == boardAndMessages && !l.hierarchical():
+	case a.medium == board && !l.OneRegion(), a.medium == boardAndMessages && !l.hierarchical():
 		return false
 	}
 	s := a.shape(l, 1<<(SizeClasses-1))
@@ -116,7 +116,7 @@ func (l *Layout) plan(a *algorithm, bytes int) Plan {
 	p := Plan{
 		Collective: a.collective, Algo: a.name, build: a.build,
 		Parts: s.parts, rounds: s.rounds, lanes: s.lanes, summed: s.summed,
-		Board: a.medium == board || a.medium == boardAndMessages, Small: s.small, Lockstep: s.lockstep,
+		Shared: a.medium == board || a.medium == boardAndMessages, Inline: s.small, Lockstep: s.lockstep,
 		Tile: max(s.chunk(l), PartAlign) * s.parts, Depth: 1,
 	}
 	if s.small {
@@ -191,7 +191,7 @@ func (s shape) chunk(l *Layout) int {
 		chunk = min(chunk, ScratchBytes/(s.scratch*frames))
 	}
 	if s.bank > 0 {
-		chunk = min(chunk, l.Room().BankBytes/s.bank)
+		chunk = min(chunk, l.Room().StagingBytes/s.bank)
 	}
 	return chunk &^ (PartAlign - 1)
 }

@@ -8,7 +8,7 @@ import (
 
 func TestChoices(t *testing.T) {
 	sockets := func(job Job) Job {
-		job.NoBoard = map[int]bool{0: true}
+		job.NoShm = map[int]bool{0: true}
 		return job
 	}
 	crowded := func(job Job) Job {
@@ -43,7 +43,7 @@ func TestChoices(t *testing.T) {
 
 func TestCrowdedRanksSpreadARootsWork(t *testing.T) {
 	job := oneHost(8)
-	job.NoBoard = map[int]bool{0: true}
+	job.NoShm = map[int]bool{0: true}
 	for cores, want := range map[int]string{2: "ring", 8: "tree"} {
 		job.Ranks, job.Cores = 8, cores
 		if got := NewLayout(job).Choose(Broadcast, SizeClass(8)).Algo; got != want {
@@ -56,7 +56,7 @@ func TestACrowdedBoardSeatsRanksByCore(t *testing.T) {
 	job := oneHost(5)
 	for cores, want := range map[int][]int{2: {0, 2, 4, 1, 3}, 5: {0, 1, 2, 3, 4}} {
 		job.Ranks, job.Cores = 5, cores
-		if got, _ := NewLayout(job).Island(0); !slices.Equal(got, want) {
+		if got, _ := NewLayout(job).ShmGroup(0); !slices.Equal(got, want) {
 			t.Errorf("on %d cores the seats hold %v, want %v", cores, got, want)
 		}
 	}

@@ -67,8 +67,8 @@ const (
 	PeerSrc       // the input of the rank at seat Owner, mapped into this process
 	PeerDst       // its output, likewise
 	Scratch       // private to this rank and tile
-	Bank          // shared on this board, for this tile; from the start of seat Owner's share
-	Note          // a few shared bytes beside the flag of the rank at seat Owner
+	Staging       // shared on this board, for this tile; from the start of seat Owner's share
+	Slot          // a few shared bytes beside the flag of the rank at seat Owner
 
 	// Spaces is their number.
 	Spaces = iota
@@ -109,7 +109,7 @@ type Step struct {
 	// Lag pipelines tiles: in beat b the step works on tile b-Lag.
 	Lag int32
 
-	Peer, Slot int32
+	Peer, Index int32
 
 	// The step covers parts Lo to Hi-1. A message from or to scratch may go on
 	// over Extra more blocks.

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftccl/weft/internal/ringtree"
+	"github.com/weftccl/weft/internal/sched/ringtree"
 )
 
 var everything = flag.Bool("everything", false, "also check the quadratic schedules at 1,000 ranks, which takes minutes")
@@ -30,7 +30,7 @@ func shuffled(rng *rand.Rand, n, hosts int) Job {
 	for rank := range job.Seats {
 		job.Seats[rank].Position = rng.IntN(4)
 	}
-	job.NoBoard, job.Ranks, job.Cores = map[int]bool{2: true}, n, 1+rng.IntN(2*n)
+	job.NoShm, job.Ranks, job.Cores = map[int]bool{2: true}, n, 1+rng.IntN(2*n)
 	return job
 }
 
@@ -70,20 +70,20 @@ func TestEveryScheduleIsRight(t *testing.T) {
 			for _, l := range layouts {
 				for i := range algorithms {
 					a := &algorithms[i]
-					if !l.admits(a) || n > 12 && a.medium == messages && l.OneBoard() {
+					if !l.admits(a) || n > 12 && a.medium == messages && l.OneRegion() {
 						continue
 					}
 					tiles := 2
 					if n <= 12 {
-						tiles = l.Room().Banks + 2 // enough to reuse every frame and bank
+						tiles = l.Room().Stagings + 2 // enough to reuse every frame and bank
 					}
 					prove(t, rng, l, a, 1<<30, tiles)
-					if l.plan(a, 8).Small || n <= 12 {
+					if l.plan(a, 8).Inline || n <= 12 {
 						prove(t, rng, l, a, 8, 1)
 					}
 				}
 			}
-			if layouts[0].OneBoard() {
+			if layouts[0].OneRegion() {
 				prove(t, rng, layouts[0], &mapped, 1<<30, 2)
 			}
 		})

@@ -12,7 +12,7 @@ type seating struct {
 }
 
 func (b *builder) seating() seating {
-	ranks, me := b.Island(b.rank)
+	ranks, me := b.ShmGroup(b.rank)
 	return seating{ranks, me}
 }
 
@@ -40,12 +40,12 @@ func (s seating) byRank(operand func(seat int) Ref) []Ref {
 
 // outbox returns the first of the blocks that the rank at seat shows to others.
 func (b *builder) outbox(seat int) Ref {
-	if b.plan.Small {
-		return Ref{Space: Note, Owner: int32(seat)}
+	if b.plan.Inline {
+		return Ref{Space: Slot, Owner: int32(seat)}
 	}
 	// A reader that is not in lockstep checks the tags of only the seats that it
 	// reads from. So each writes to its own share alone, whatever call it is in.
-	return Ref{Space: Bank, Owner: int32(seat)}
+	return Ref{Space: Staging, Owner: int32(seat)}
 }
 
 // show puts a whole tile in this rank's outbox, and ends the round.
@@ -128,7 +128,7 @@ func (b *builder) sharedSplitReduce() {
 func (b *builder) sharedRingReduce() {
 	s, share := b.seating(), b.boardShare()
 	n := s.len()
-	block := func(seat int) Ref { return Ref{Space: Bank, Index: int32(seat)} }
+	block := func(seat int) Ref { return Ref{Space: Staging, Index: int32(seat)} }
 	for added := range n {
 		owner := (s.me + n - 1 - added) % n
 		operands := []Ref{share(owner).in}

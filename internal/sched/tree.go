@@ -3,7 +3,7 @@ package sched
 import (
 	"math/bits"
 
-	"github.com/weftccl/weft/internal/ringtree"
+	"github.com/weftccl/weft/internal/sched/ringtree"
 )
 
 // log2Ceil returns the number of doublings that take 1 to n or beyond.

@@ -17,7 +17,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/transporttest"
 )

@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/spawn"
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/tools/spawn"
 	"github.com/weftccl/weft/transport"
 )
 

@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -19,7 +19,7 @@ import (
 func withFallback(t *testing.T, f *fabric, rails int, place func([]transport.Device), seed uint64) (a, b *rank) {
 	t.Helper()
 	x, y := f.rails(Options{}, rails)
-	next := memconn.New(memconn.Options{Name: "next", Seed: seed})
+	next := faultconn.New(faultconn.Options{Name: "next", Seed: seed})
 	return setup{has(x, next), has(y, next), place}.connect(t)
 }
 

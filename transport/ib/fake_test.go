@@ -13,8 +13,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/weftccl/weft/internal/memconn"
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/faultconn"
+	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 	"github.com/weftccl/weft/transport/ib/internal/ports"
@@ -154,7 +154,7 @@ func TestUnprovedPathIsADowngrade(t *testing.T) {
 		{"link layer", fakePort{portSpec: portSpec{ethernet: 1}, gids: map[int]string{3: "10.0.0.2 v2"}}, linkUp},
 	} {
 		t.Run(c.want, func(t *testing.T) {
-			f, next := newFabric(t, "NEW", 0), memconn.New(memconn.Options{Name: "next"})
+			f, next := newFabric(t, "NEW", 0), faultconn.New(faultconn.Options{Name: "next"})
 			c.b.name = "b0"
 			s := setup{a: has(f.host(Options{}, fakePort{name: "a0"}), next), b: has(f.host(Options{}, c.b), next)}
 			f.set("b0", c.link)

@@ -18,7 +18,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/spawn"
+	"github.com/weftccl/weft/internal/tools/spawn"
 	"github.com/weftccl/weft/transport/ib"
 )
 

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 )
 
@@ -66,7 +66,7 @@ func (e *noPathError) Error() string {
 
 func (c *conn) offer(maxAge time.Duration) *message {
 	e := c.endpoint
-	proof := auth.Derive(c.link.Key, "ib offer", uint64(c.end))
+	proof := secure.Derive(c.link.Key, "ib offer", uint64(c.end))
 	m := &message{Step: stepOffer, Version: protocolVersion, Proof: proof[:], Layout: c.layout, QueuePairs: e.opts.QueuePairs}
 	for _, p := range e.ports[:min(len(e.ports), maxPorts)] {
 		m.Ports = append(m.Ports, e.addressOf(p, maxAge))
@@ -75,7 +75,7 @@ func (c *conn) offer(maxAge time.Duration) *message {
 }
 
 func (c *conn) newRound(mine, theirs *message) (*round, error) {
-	if proof := auth.Derive(c.link.Key, "ib offer", uint64(1-c.end)); subtle.ConstantTimeCompare(proof[:], theirs.Proof) != 1 {
+	if proof := secure.Derive(c.link.Key, "ib offer", uint64(1-c.end)); subtle.ConstantTimeCompare(proof[:], theirs.Proof) != 1 {
 		return nil, errors.New("the peer does not hold this link's key")
 	}
 	var ends [2][]address

@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/weftccl/weft/internal/inspect"
+	"github.com/weftccl/weft/internal/host/inspect"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/ports"
 )

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -121,7 +121,7 @@ func (c *conn) connectLanes(listeners []uintptr) (done bool, err error) {
 // link can know it, which shows that the plugin accepted no stranger.
 func (c *conn) prove(ctx context.Context, link transport.Link) error {
 	for lane := range c.devices {
-		ours, theirs := auth.Derive(link.Key, "ncclnet first", uint64(lane)), auth.Derive(link.Key, "ncclnet second", uint64(lane))
+		ours, theirs := secure.Derive(link.Key, "ncclnet first", uint64(lane)), secure.Derive(link.Key, "ncclnet second", uint64(lane))
 		if !link.First {
 			ours, theirs = theirs, ours
 		}

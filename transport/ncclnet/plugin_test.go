@@ -21,7 +21,7 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/transporttest"
 )

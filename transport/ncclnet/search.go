@@ -12,7 +12,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/weftccl/weft/internal/inspect"
+	"github.com/weftccl/weft/internal/host/inspect"
 )
 
 const (

@@ -10,8 +10,8 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/weftccl/weft/internal/cacheline"
-	"github.com/weftccl/weft/internal/shmem"
+	"github.com/weftccl/weft/internal/host/cacheline"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/transport"
 )
 

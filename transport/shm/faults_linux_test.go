@@ -18,9 +18,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weftccl/weft/internal/auth"
-	"github.com/weftccl/weft/internal/memconn"
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/host/secure"
+	"github.com/weftccl/weft/internal/testing/faultconn"
+	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -47,7 +47,7 @@ func echo(role string) error {
 			return errors.New("/dev/shm is not full")
 		}
 	}
-	key := auth.FromToken(fmt.Sprint("test ", os.Getpid()))
+	key := secure.FromToken(fmt.Sprint("test ", os.Getpid()))
 	c, err := new(endpoint).Connect(context.Background(), transport.Link{Side: os.NewFile(3, "side"), Key: key, First: true, SameHost: true})
 	for buf := make([]byte, echoLength); err == nil; {
 		if err = complete(c, c.Recv, buf, true); err == nil {
@@ -96,7 +96,7 @@ func startEcho(t *testing.T, role string, unshare uintptr) (c transport.Conn, ki
 	}
 	kill = func() { _, _ = cmd.Process.Kill(), cmd.Wait() }
 	t.Cleanup(kill)
-	key := auth.FromToken(fmt.Sprint("test ", cmd.Process.Pid))
+	key := secure.FromToken(fmt.Sprint("test ", cmd.Process.Pid))
 	c, err = new(endpoint).Connect(t.Context(), transport.Link{Side: mine, Key: key, SameHost: true, Peer: "rank 1"})
 	if err != nil {
 		t.Fatal(err)
@@ -177,12 +177,12 @@ func wantFallBack(t *testing.T, setUp func() error, reason string) {
 	t.Helper()
 	x, y := net.Pipe()
 	defer func() { _, _ = x.Close(), y.Close() }()
-	key := auth.NewKey()
+	key := secure.NewKey()
 	var wg sync.WaitGroup
 	for side, shm := range map[net.Conn]transport.Transport{x: confined{endpoint: new(endpoint), setUp: setUp}, y: New()} {
 		var log bytes.Buffer
 		env := transport.Env{Log: slog.New(slog.NewTextHandler(&log, nil))}
-		r, err := transport.Open(t.Context(), env, []transport.Transport{shm, memconn.New(memconn.Options{Name: "network"})}, nil)
+		r, err := transport.Open(t.Context(), env, []transport.Transport{shm, faultconn.New(faultconn.Options{Name: "network"})}, nil)
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -4,7 +4,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/weftccl/weft/internal/reduce"
+	"github.com/weftccl/weft/internal/base/reduce"
 )
 
 // A chunk reaches the other core by one of two routes. Through the caches is

@@ -10,7 +10,7 @@ import (
 	"io"
 	"sync/atomic"
 
-	"github.com/weftccl/weft/internal/shmem"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/transport"
 )
 

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // joinWait is how long a proved stream may take to say what it is for.
@@ -23,10 +23,10 @@ func (e *endpoint) find(claim []byte) *conn {
 }
 
 // lookup disowns a connection that has failed, so that its peer stops trying.
-func (e *endpoint) lookup(claim []byte) (auth.Key, bool) {
+func (e *endpoint) lookup(claim []byte) (secure.Key, bool) {
 	c := e.find(claim)
 	if c == nil {
-		return auth.Key{}, false
+		return secure.Key{}, false
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

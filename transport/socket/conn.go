@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -19,7 +19,7 @@ const sweepEvery = 64
 type conn struct {
 	e          *endpoint
 	id, peerID linkID
-	key        auth.Key
+	key        secure.Key
 	name       string // the peer's
 	dials      bool   // this end makes the sessions
 	remote     offer

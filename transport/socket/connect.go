@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -47,12 +47,12 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 }
 
 func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
-	id, peerID := auth.Derive(link.Key, "socket dialler"), auth.Derive(link.Key, "socket listener")
+	id, peerID := secure.Derive(link.Key, "socket dialler"), secure.Derive(link.Key, "socket listener")
 	if !link.First {
 		id, peerID = peerID, id
 	}
 	c := &conn{
-		e: e, id: linkID(id[:]), peerID: linkID(peerID[:]), key: auth.Derive(link.Key, "socket stream"),
+		e: e, id: linkID(id[:]), peerID: linkID(peerID[:]), key: secure.Derive(link.Key, "socket stream"),
 		name: link.Peer, dials: link.First,
 		remote: theirs, paths: findPaths(mine.NICs, theirs.NICs, kernelRoutes{}),
 		meters: make([]meter, len(e.nics)), wake: make(chan struct{}, 1),

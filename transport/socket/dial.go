@@ -15,7 +15,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 const (
@@ -65,7 +65,7 @@ var errHandshake = errors.New("handshake")
 // answered reports whether something that may be the peer took a connection.
 func (e *dialError) answered() bool {
 	return slices.ContainsFunc(e.causes, func(err error) bool {
-		stranger := errors.Is(err, auth.ErrNotWeft) || errors.Is(err, auth.ErrUnknown) || errors.Is(err, auth.ErrWrongKey)
+		stranger := errors.Is(err, secure.ErrNotWeft) || errors.Is(err, secure.ErrUnknown) || errors.Is(err, secure.ErrWrongKey)
 		return errors.Is(err, errHandshake) && !stranger || errors.Is(err, syscall.ECONNRESET)
 	})
 }
@@ -208,7 +208,7 @@ func (c *conn) dial(dialing, proving context.Context, h hop) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := auth.Prove(proving, conn, c.key, c.peerID[:]); err != nil {
+	if err := secure.Prove(proving, conn, c.key, c.peerID[:]); err != nil {
 		_ = conn.Close()
 		return nil, fmt.Errorf("%w with %s: %w", errHandshake, h.to, err)
 	}

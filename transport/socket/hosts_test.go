@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
 )
 
 const (
@@ -14,18 +14,18 @@ const (
 	railBack = `msg="socket: a rail is back"`
 )
 
-func newNet(t *testing.T, hosts int) *testnet.Net {
+func newNet(t *testing.T, hosts int) *netns.Net {
 	t.Helper()
 	if testing.Short() {
 		t.Skip("starts processes in network namespaces")
 	}
 	t.Parallel()
-	return testnet.New(t, hosts)
+	return netns.New(t, hosts)
 }
 
 // shareOf returns the part of a host's bytes that leaves by eth0 and not eth1,
 // over the next rounds.
-func shareOf(p *player, h *testnet.Host, rounds int) float64 {
+func shareOf(p *player, h *netns.Host, rounds int) float64 {
 	before0, _ := h.Bytes("eth0")
 	before1, _ := h.Bytes("eth1")
 	p.rounds(rounds)
@@ -35,7 +35,7 @@ func shareOf(p *player, h *testnet.Host, rounds int) float64 {
 }
 
 // awaitShare waits until eth0's share is between low and high.
-func awaitShare(p *player, h *testnet.Host, low, high float64) {
+func awaitShare(p *player, h *netns.Host, low, high float64) {
 	p.t.Helper()
 	for start := time.Now(); ; {
 		share := shareOf(p, h, 40)
@@ -49,14 +49,14 @@ func awaitShare(p *player, h *testnet.Host, low, high float64) {
 }
 
 // addBridge gives a host an interface that leads nowhere.
-func addBridge(n *testnet.Net, h *testnet.Host, name, prefix string) {
+func addBridge(n *netns.Net, h *netns.Host, name, prefix string) {
 	n.BareRail(name, h)
 	h.AddAddr(name, prefix)
 }
 
 func TestReachesThePeerWithNoSettings(t *testing.T) {
-	for name, build := range map[string]func(n *testnet.Net, a, b *testnet.Host){
-		"beside container interfaces": func(n *testnet.Net, a, b *testnet.Host) {
+	for name, build := range map[string]func(n *netns.Net, a, b *netns.Host){
+		"beside container interfaces": func(n *netns.Net, a, b *netns.Host) {
 			for _, h := range n.Hosts[:2] {
 				addBridge(n, h, "docker0", "172.17.0.1/16")
 				addBridge(n, h, "br-5e1f", "172.18.0.1/16")
@@ -64,36 +64,36 @@ func TestReachesThePeerWithNoSettings(t *testing.T) {
 			}
 			n.Rail("eth0", a, b)
 		},
-		"beside a subnet that is not shared": func(n *testnet.Net, a, b *testnet.Host) {
+		"beside a subnet that is not shared": func(n *netns.Net, a, b *netns.Host) {
 			addBridge(n, a, "aaa", "192.168.1.1/24")
 			addBridge(n, b, "aaa", "192.168.1.2/24")
 			n.Rail("eth0", a, b)
 		},
-		"beside an interface with no carrier": func(n *testnet.Net, a, b *testnet.Host) {
+		"beside an interface with no carrier": func(n *netns.Net, a, b *netns.Host) {
 			n.Rail("aaa", a, b).Unplug(b)
 			n.Rail("eth0", a, b)
 		},
-		"over IPv6, the only family in common": func(n *testnet.Net, a, b *testnet.Host) {
+		"over IPv6, the only family in common": func(n *netns.Net, a, b *netns.Host) {
 			n.BareRail("eth0", a, b)
 			a.AddAddr("eth0", "10.0.0.1/24")
 			a.AddAddr("eth0", "fd00::1/64")
 			b.AddAddr("eth0", "fd00::2/64")
 		},
-		"over IPv6, where IPv4 leads nowhere": func(n *testnet.Net, a, b *testnet.Host) {
+		"over IPv6, where IPv4 leads nowhere": func(n *netns.Net, a, b *netns.Host) {
 			n.Rail("eth0", a, b)
 			a.AddAddr("eth0", "fd00::1/64")
 			b.AddAddr("eth0", "fd00::2/64")
 			a.IP("neighbour replace " + b.Addr("eth0") + " lladdr 02:00:00:00:00:99 dev eth0")
 		},
-		"over link-local addresses": func(n *testnet.Net, a, b *testnet.Host) {
+		"over link-local addresses": func(n *netns.Net, a, b *netns.Host) {
 			n.BareRail("eth0", a, b)
 			a.AddAddr("eth0", "fe80::1/64")
 			b.AddAddr("eth0", "fe80::2/64")
 		},
-		"through a router": func(n *testnet.Net, a, b *testnet.Host) {
+		"through a router": func(n *netns.Net, a, b *netns.Host) {
 			router := n.Hosts[2]
 			router.Run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
-			for i, h := range []*testnet.Host{a, b} {
+			for i, h := range []*netns.Host{a, b} {
 				rail := fmt.Sprint("eth", i)
 				n.BareRail(rail, h, router)
 				router.AddAddr(rail, fmt.Sprintf("10.88.0.%d/26", 1+64*i))

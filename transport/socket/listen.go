@@ -9,8 +9,8 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/weftccl/weft/internal/auth"
-	"github.com/weftccl/weft/internal/netif"
+	"github.com/weftccl/weft/internal/host/netif"
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -79,7 +79,7 @@ func (e *endpoint) listen(ctx context.Context, f *netif.Interface, all []netif.I
 }
 
 func (e *endpoint) serve(l net.Listener) (port uint16) {
-	e.guards = append(e.guards, auth.Serve(l, auth.Gate{Lookup: e.lookup, Admit: e.admit, Dropped: e.dropped}))
+	e.guards = append(e.guards, secure.Serve(l, secure.Gate{Lookup: e.lookup, Admit: e.admit, Dropped: e.dropped}))
 	return addrOf(l.Addr()).Port()
 }
 

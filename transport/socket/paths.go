@@ -8,7 +8,7 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/weftccl/weft/internal/netif"
+	"github.com/weftccl/weft/internal/host/netif"
 )
 
 // path is a route that may reach the peer. Only dialling it tells.

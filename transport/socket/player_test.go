@@ -15,7 +15,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/testnet"
+	"github.com/weftccl/weft/internal/testing/netns"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -107,7 +107,7 @@ type player struct {
 }
 
 // play starts the two ends. The first dials.
-func play(t *testing.T, hosts []*testnet.Host, parts ...part) (a, b *player) {
+func play(t *testing.T, hosts []*netns.Host, parts ...part) (a, b *player) {
 	t.Helper()
 	var reads, writes [2]*os.File
 	for i := range 2 {

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // unreachableWarning is how long a peer is out of reach before that is logged.
@@ -212,7 +212,7 @@ func (c *conn) judge(err error) {
 func forgotten(failed *dialError) bool {
 	return failed != nil && slices.ContainsFunc(failed.causes, func(err error) bool {
 		cause, ok := errors.AsType[*pathError](err)
-		return ok && cause.worked && errors.Is(err, auth.ErrUnknown)
+		return ok && cause.worked && errors.Is(err, secure.ErrUnknown)
 	})
 }
 

@@ -18,8 +18,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weftccl/weft/internal/auth"
-	"github.com/weftccl/weft/internal/netif"
+	"github.com/weftccl/weft/internal/host/netif"
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -82,7 +82,7 @@ type endpoint struct {
 
 	devices []transport.Device
 	nics    []nic // the devices in use
-	guards  []*auth.Guard
+	guards  []*secure.Guard
 
 	replayBudget budget
 	pipes        pipePool

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weftccl/weft/internal/forkfd"
+	"github.com/weftccl/weft/internal/host/forkfd"
 )
 
 // detach returns a non-blocking descriptor for conn that Go's poller does not know.

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -99,7 +99,7 @@ func TestSuiteCatchesFlaws(t *testing.T) {
 		"always moving":     {checkMoved, flawedConn{poll: func(_ bool, err error) (bool, error) { return true, err }}},
 		"never sleeping":    {checkSleeping, flawedConn{poll: func(_ bool, err error) (bool, error) { return true, err }}},
 		"a swallowed error": {checkPeerClosed, flawedConn{poll: func(moved bool, _ error) (bool, error) { return moved, nil }}},
-		"a reset on Close":  {checkCloseDelivers, flawedConn{closing: func(c transport.Conn) { c.(*memconn.Conn).Break(context.Canceled) }}},
+		"a reset on Close":  {checkCloseDelivers, flawedConn{closing: func(c transport.Conn) { c.(*faultconn.Conn).Break(context.Canceled) }}},
 		"an ignored key":    {checkKey, flawedConn{link: func(l *transport.Link) { l.Key = [32]byte{} }}},
 		"a leak":            {checkLeaks, flawedConn{closing: func(transport.Conn) { go func() { <-t.Context().Done() }() }}},
 	} {
@@ -108,7 +108,7 @@ func TestSuiteCatchesFlaws(t *testing.T) {
 				t.Skip("not checked under the race detector")
 			}
 			v := &verdict{TB: t}
-			tr := flawed{Transport: memconn.New(memconn.Options{}), flaw: c.flaw}
+			tr := flawed{Transport: faultconn.New(faultconn.Options{}), flaw: c.flaw}
 			var wg sync.WaitGroup
 			wg.Go(func() {
 				c.check(newFixture(v, tr, Options{Large: 1 << 18, Messages: 20, Timeout: time.Second, Settle: 100 * time.Millisecond}))

@@ -6,7 +6,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/weftccl/weft/internal/memconn"
+	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -34,7 +34,7 @@ func TestResumesFromAnyPoint(t *testing.T) {
 			if wires == 5000 {
 				t.Fatalf("seed %d: no end", seed)
 			}
-			a, b := memconn.SeededPipe(seed + uint64(wires))
+			a, b := faultconn.SeededPipe(seed + uint64(wires))
 			err := errors.Join(
 				ends[0].Attach(NewStream(a, Small), ends[1].Position()),
 				ends[1].Attach(NewStream(b, Small), ends[0].Position()))
@@ -67,7 +67,7 @@ func FuzzPeer(f *testing.F) {
 	f.Add(append([]byte{noteGrant, 0, grantSize}, g...))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		s, padded := newSession(), make([]byte, 6000)
-		near, far := memconn.Pipe()
+		near, far := faultconn.Pipe()
 		if err := s.Attach(NewStream(near, Small), Position{}); err != nil {
 			t.Fatal(err)
 		}

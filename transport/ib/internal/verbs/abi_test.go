@@ -12,7 +12,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftccl/weft/internal/testenv"
+	"github.com/weftccl/weft/internal/testing/testenv"
 )
 
 // layouts gives the C name of each named field, in order.

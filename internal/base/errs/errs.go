@@ -1,0 +1,59 @@
+// Package errs defines weft's error types, once for every layer. The public
+// packages export them as aliases.
+package errs
+
+import (
+	"errors"
+	"fmt"
+)
+
+// ErrClosed is the error of a call on a closed communicator.
+var ErrClosed = errors.New("weft: the communicator is closed")
+
+// RankError names the rank that broke a communicator.
+type RankError struct {
+	Rank  int // as numbered in the communicator that reports it
+	Host  string
+	Cause error
+}
+
+func (e *RankError) Error() string { return fmt.Sprintf("rank %d on %s: %v", e.Rank, e.Host, e.Cause) }
+
+func (e *RankError) Unwrap() error { return e.Cause }
+
+// MismatchError shows two ranks that made different calls: rank Ranks[i] made Calls[i].
+type MismatchError struct {
+	Ranks [2]int
+	Calls [2]string
+}
+
+func (e *MismatchError) Error() string {
+	return fmt.Sprintf("mismatched calls: rank %d called %s, but rank %d called %s", e.Ranks[0], e.Calls[0], e.Ranks[1], e.Calls[1])
+}
+
+// ArgumentError reports a call that was refused before it started.
+type ArgumentError struct {
+	Call string // such as "AllReduce"
+	Err  error  // the cause and the remedy
+}
+
+func (e *ArgumentError) Error() string { return fmt.Sprintf("weft: %s: %v", e.Call, e.Err) }
+
+func (e *ArgumentError) Unwrap() error { return e.Err }
+
+// SettingError reports a setting that is wrong or cannot be met.
+type SettingError struct {
+	Name  string // the variable, such as WEFT_SOCKET_IFNAME
+	Value string
+	Err   error // the cause and the remedy
+}
+
+func (e *SettingError) Error() string { return fmt.Sprintf("%s=%q: %v", e.Name, e.Value, e.Err) }
+
+func (e *SettingError) Unwrap() error { return e.Err }
+
+// IsSetting reports whether err wraps a *SettingError.
+func IsSetting(err error) bool {
+	_, ok := errors.AsType[*SettingError](err)
+	return ok
+}

@@ -1,0 +1,207 @@
+// Package agree lets the survivors of a group agree on who they are. It is a
+// state machine, with no clock, goroutine or I/O.
+//
+// Each member holds a view, the set of members left out, which only grows. Views
+// are merged with those of overlay neighbours. For each view its survivors run a
+// barrier up their tree, and the top of the tree then spreads the decision. A
+// death midway makes a larger view and a new barrier, so no rank is special.
+//
+// A member ignores those that it has left out. Take the largest view whose
+// barrier finished: each of its survivors held it while undecided, and from then
+// on listened only to the other survivors, so none of them can learn of an
+// earlier decision. They all decide the same. The one exception is a decision
+// that leaves the member itself out: heeding that only makes it stop.
+package agree
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/weftccl/weft/internal/base/human"
+
+	"github.com/weftccl/weft/internal/control/overlay"
+)
+
+// ErrExcluded is the outcome for a member that is left out.
+var ErrExcluded = errors.New("this rank has been left out of the smaller group")
+
+// Machine is one member's part. Its messages need reliable, ordered delivery.
+type Machine struct {
+	rank, size int
+	send       func(to int, msg []byte)
+
+	view    view
+	ready   map[int]view // the latest that each sender vouched for
+	doubts  map[int]view // views not merged, because that would lose the majority
+	waiting map[int]bool // who is owed the decision: senders, and neighbours in any view
+
+	announced, vouched view // the latest sent to the neighbours, and to the parent
+	decided            view
+	neighbours         []int
+	awaited            []int
+}
+
+// New returns a machine that has left nobody out. It calls send only from Step
+// and Relay.
+func New(rank, size int, send func(to int, msg []byte)) *Machine {
+	m := &Machine{
+		rank: rank, size: size, send: send,
+		view: view{}, ready: map[int]view{}, doubts: map[int]view{}, waiting: map[int]bool{},
+	}
+	for _, peer := range overlay.Neighbours(rank, size) {
+		m.waiting[peer] = true
+	}
+	return m
+}
+
+// Drop leaves a member out.
+func (m *Machine) Drop(rank int, fate Fate) {
+	if m.view[rank] < fate {
+		m.view = m.view.merge(view{rank: fate})
+	}
+}
+
+// Receive takes a message, or a Decision, from another member.
+func (m *Machine) Receive(from int, msg []byte) error {
+	kind, v, err := decode(msg, m.size)
+	if err != nil {
+		return err
+	}
+	if kind != kindDecided {
+		m.waiting[from] = true
+	}
+	switch {
+	case m.decided != nil:
+	case kind == kindDecided && v[m.rank] != 0 && m.view[from] == Unreachable:
+		// Those it could not reach have gone on without it. Once they close the old
+		// group they count as gone, and it would need no majority to go on as well.
+		m.decided = v
+	case m.view[from] != 0:
+	case kind == kindDecided:
+		m.decided = v
+	default:
+		m.doubts[from] = v
+		if kind == kindReady {
+			m.ready[from] = v
+		}
+		m.absorb()
+	}
+	return nil
+}
+
+// absorb merges the views that leave a majority, and returns one that does not.
+// A member that was cut off thus cannot talk the others out of theirs.
+func (m *Machine) absorb() (doubt view) {
+	for _, from := range slices.Sorted(maps.Keys(m.doubts)) {
+		if m.view[from] != 0 {
+			delete(m.doubts, from)
+		} else if merged := m.view.merge(m.doubts[from]); merged.hasMajority(m.size) {
+			delete(m.doubts, from)
+			m.view = merged
+		} else {
+			doubt = merged
+		}
+	}
+	return doubt
+}
+
+// Decision returns the decision as a message, or nil if there is none yet. A
+// member that leaves must pass it on first.
+func (m *Machine) Decision() []byte {
+	if m.decided == nil {
+		return nil
+	}
+	return encode(kindDecided, m.decided)
+}
+
+// Relay passes the decision on, if there is one. It is what a member does
+// instead of Step while it is not taking part.
+func (m *Machine) Relay() {
+	if m.decided == nil {
+		return
+	}
+	decision := m.Decision()
+	for _, peer := range slices.Sorted(maps.Keys(m.waiting)) {
+		m.send(peer, decision)
+	}
+	clear(m.waiting)
+}
+
+// Step does all that can be done now. It returns the survivors once they are
+// agreed, and nil until then. After an error for want of a majority, dropping the
+// unreachable as Gone lets it go on.
+func (m *Machine) Step() (survivors []int, err error) {
+	if m.decided == nil {
+		if err := m.advance(); err != nil {
+			return nil, err
+		}
+	}
+	if m.decided == nil {
+		return nil, nil
+	}
+	m.Relay()
+	if m.decided[m.rank] != 0 {
+		return nil, ErrExcluded
+	}
+	return m.decided.survivors(m.size), nil
+}
+
+func (m *Machine) advance() error {
+	doubt := m.absorb()
+	v := m.view
+	if doubt != nil {
+		v = doubt
+	}
+	// A member that excludes itself takes its place once more, to say so.
+	others := maps.Clone(v)
+	delete(others, m.rank)
+	members := others.survivors(m.size)
+	place, _ := slices.BinarySearch(members, m.rank)
+	at := func(places ...int) []int {
+		for i, p := range places {
+			places[i] = members[p]
+		}
+		return places
+	}
+
+	m.neighbours = at(overlay.Neighbours(place, len(members))...)
+	if m.announced == nil || !maps.Equal(m.announced, v) {
+		m.announced = v
+		for _, peer := range m.neighbours {
+			m.waiting[peer] = true
+			m.send(peer, encode(kindView, v))
+		}
+	}
+	switch {
+	case v[m.rank] != 0:
+		return ErrExcluded
+	case !v.hasMajority(m.size):
+		return fmt.Errorf("no majority: %s cannot be reached, and only %d can; if they are not running, list them as excluded",
+			human.Ranks(v.unreachable()), len(members))
+	}
+
+	m.awaited = slices.DeleteFunc(at(overlay.Children(place, len(members))...), func(child int) bool {
+		return m.ready[child] != nil && maps.Equal(m.ready[child], v)
+	})
+	switch {
+	case len(m.awaited) > 0:
+	case place == 0:
+		m.decided = v
+	default:
+		m.awaited = at(overlay.Parent(place))
+		if m.vouched == nil || !maps.Equal(m.vouched, v) {
+			m.vouched = v
+			m.send(m.awaited[0], encode(kindReady, v))
+		}
+	}
+	return nil
+}
+
+// Neighbours returns the members whose loss the caller must report with Drop,
+// as of the last Step.
+func (m *Machine) Neighbours() []int { return m.neighbours }
+
+// Awaited returns the members that the last Step was waiting to hear from.
+func (m *Machine) Awaited() []int { return m.awaited }

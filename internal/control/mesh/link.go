@@ -1,0 +1,298 @@
+package mesh
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/weftccl/weft/internal/base/wire"
+)
+
+// A frame is: messages received so far, "answer now", message number, kind and
+// body. Number 0 carries no message. A sender keeps each message until it is
+// counted as received and sends it again on every new connection; the receiver
+// skips the numbers that it has had.
+const (
+	kindData    = iota
+	kindProcess // always the first: which process the sender is
+	kindGoodbye // always the last
+)
+
+const maxQueued = 2 * MaxMessage
+
+type message struct {
+	kind int
+	body []byte
+}
+
+// link is everything that a node keeps for one peer.
+type link struct {
+	node *Node
+	rank int
+
+	// telling is held, before mu, around whatever reaches the handler.
+	telling sync.Mutex
+
+	mu    sync.Mutex
+	state State
+
+	// The connection; see connect.go.
+	conn     net.Conn
+	epoch    uint64
+	known    netip.Addr         // the peer's address on the latest connection
+	stopDial context.CancelFunc // set while dialling
+	tried    error              // why dialling has not worked yet
+	backoff  backoff
+
+	// Sending.
+	queue    []message // sent or not, but not yet acknowledged
+	queued   int       // bytes in queue
+	acked    uint64    // messages that have left the queue
+	written  uint64    // number of the last one written to conn
+	writer   net.Conn  // the connection that a goroutine is writing to
+	wantAck  bool      // ask the peer to answer at once
+	answer   bool      // write a frame even if there is no message
+	farewell bool      // the goodbye is queued
+
+	// Receiving.
+	received uint64
+	ackDue   bool
+
+	// Liveness; see liveness.go.
+	watchers    int
+	quiet       time.Duration // since the peer was last heard
+	unanswered  time.Duration // the part of that in which it owed an answer
+	process     process
+	stopProcess context.CancelFunc
+}
+
+func newLink(n *Node, rank int) *link {
+	l := &link{node: n, rank: rank}
+	l.push(kindProcess, thisProcess().encode())
+	return l
+}
+
+func (l *link) over() bool { return l.state >= Closed }
+
+func (l *link) push(kind int, body []byte) {
+	l.queue = append(l.queue, message{kind, body})
+	l.queued += len(body)
+}
+
+func (l *link) send(msg []byte) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.over() || l.farewell {
+		return nil
+	}
+	if len(msg) > MaxMessage || l.queued+len(msg) > maxQueued {
+		return fmt.Errorf("a control message of %d bytes, with %d waiting, is over the limit of %d", len(msg), l.queued, MaxMessage)
+	}
+	l.push(kindData, msg)
+	l.kick()
+	return nil
+}
+
+func (l *link) sayGoodbye() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.kick()
+}
+
+// owes reports whether a peer that can be reached has yet to take something.
+func (l *link) owes() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.state == Up && len(l.queue) > 0
+}
+
+// kick starts the dial or the write that the link's state calls for.
+func (l *link) kick() {
+	if l.node.closing.Load() && !l.farewell && !l.over() {
+		l.push(kindGoodbye, nil)
+		l.farewell = true
+	}
+	switch conn := l.conn; {
+	case conn == nil:
+		l.dial(0)
+	case l.writer != conn && l.writable():
+		// Writing here and now gets a failure out even if the process exits next.
+		if rest := writeNow(conn, l.takeFrames()); len(rest) > 0 {
+			l.writer = conn
+			l.node.spawn(func() { l.write(conn, rest) })
+		}
+	}
+}
+
+func (l *link) writable() bool {
+	return l.answer || l.wantAck || l.written < l.acked+uint64(len(l.queue))
+}
+
+// write runs only while there is something to write. It leaves errors to the
+// reader, which may have a goodbye still to read.
+func (l *link) write(conn net.Conn, frames []byte) {
+	for frames != nil {
+		if _, err := conn.Write(frames); err != nil {
+			_ = conn.SetReadDeadline(time.Now().Add(headStart))
+			return
+		}
+		l.mu.Lock()
+		if frames = nil; l.conn == conn && l.writable() {
+			frames = l.takeFrames()
+		} else if l.writer == conn {
+			l.writer = nil
+		}
+		l.mu.Unlock()
+	}
+}
+
+func (l *link) takeFrames() []byte {
+	var frames []byte
+	add := func(number uint64, m message) {
+		header := wire.Message{}.Uint(l.received).Bool(l.wantAck || m.kind == kindGoodbye).Uint(number).Int(m.kind)
+		frames = wire.AppendFrame(frames, header, m.body)
+		l.wantAck = false
+	}
+	l.written = max(l.written, l.acked)
+	for _, m := range l.queue[l.written-l.acked:] {
+		l.written++
+		add(l.written, m)
+	}
+	if frames == nil {
+		add(0, message{})
+	}
+	l.answer, l.ackDue = false, false
+	return frames
+}
+
+func (l *link) read(conn net.Conn) {
+	in := bufio.NewReaderSize(listening{l, conn}, 512)
+	for {
+		frame, err := wire.ReadFrame(in, maxFrame)
+		if err == nil {
+			err = l.take(frame)
+		}
+		if err != nil {
+			l.lose(conn, err)
+			return
+		}
+	}
+}
+
+// listening counts part of a long frame as a sign of life, and makes sure that
+// its sender, whose pings are stuck behind it, gets one back.
+type listening struct {
+	link *link
+	conn net.Conn
+}
+
+func (r listening) Read(p []byte) (int, error) {
+	n, err := r.conn.Read(p)
+	if n > 0 && len(p) > 512 {
+		r.link.mu.Lock()
+		r.link.quiet, r.link.unanswered, r.link.ackDue = 0, 0, true
+		r.link.backoff.heard()
+		r.link.mu.Unlock()
+	}
+	return n, err
+}
+
+// take acts on one frame.
+func (l *link) take(frame []byte) error {
+	r := wire.Read(frame)
+	acked, wantAck, number, kind := r.Uint(), r.Bool(), r.Uint(), r.Below(kindGoodbye+1)
+
+	l.telling.Lock()
+	defer l.telling.Unlock()
+	l.mu.Lock()
+	if r.Err() != nil || number > l.received+1 || !l.acknowledge(acked) {
+		l.mu.Unlock()
+		return wire.ErrMalformed
+	}
+	fresh := number == l.received+1 && !l.over()
+	if fresh {
+		l.received++
+	}
+	l.ackDue = l.ackDue || number > 0
+	l.answer = l.answer || wantAck
+	revived := l.heard()
+	if fresh && kind == kindProcess {
+		l.process = decodeProcess(r.Rest())
+		l.watchProcess()
+	}
+	if fresh && kind == kindGoodbye {
+		l.end(Closed) // the peer hangs up once it has the answer
+	}
+	l.kick()
+	l.mu.Unlock()
+
+	if revived {
+		l.node.handler.Changed(l.rank, Up, nil)
+	}
+	if fresh && kind == kindData {
+		l.node.handler.Receive(l.rank, r.Rest())
+	}
+	if fresh && kind == kindGoodbye {
+		l.node.handler.Changed(l.rank, Closed, errors.New("it has closed"))
+	}
+	return nil
+}
+
+// acknowledge drops the first count messages, if that many were ever queued.
+func (l *link) acknowledge(count uint64) bool {
+	if l.over() || count <= l.acked {
+		return true
+	}
+	done := count - l.acked
+	if done > uint64(len(l.queue)) {
+		return false
+	}
+	for _, m := range l.queue[:done] {
+		l.queued -= len(m.body)
+	}
+	clear(l.queue[:done])
+	l.queue, l.acked = l.queue[done:], count
+	if l.farewell {
+		l.node.signalDrained()
+	}
+	return true
+}
+
+// end puts the link in a final state, unless it is in one.
+func (l *link) end(state State) (changed bool) {
+	if l.over() {
+		return false
+	}
+	l.state, l.queue, l.queued, l.written = state, nil, 0, l.acked
+	l.cancelDial()
+	l.watchProcess()
+	l.node.signalDrained()
+	return true
+}
+
+// finish ends the link and its connection, and tells nobody.
+func (l *link) finish(state State) (changed bool) {
+	l.mu.Lock()
+	conn := l.conn
+	l.conn = nil
+	changed = l.end(state)
+	l.mu.Unlock()
+	if conn != nil {
+		hangUp(conn)
+	}
+	return changed
+}
+
+// declare ends the link and tells the handler.
+func (l *link) declare(state State, cause error) {
+	l.telling.Lock()
+	defer l.telling.Unlock()
+	if l.finish(state) {
+		l.node.handler.Changed(l.rank, state, cause)
+	}
+}

@@ -1,0 +1,173 @@
+package rendezvous
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
+)
+
+// version changes whenever anything that ranks send each other does. The start
+// of a hello and the form of a refusal never change, so that it can be named.
+const version = 1
+
+const maxHello = 64 << 10
+
+// hello is a rank's check-in.
+type hello struct {
+	version, size, rank int
+	mesh.Peer
+	nonce    string // tells a repeated hello from a second claim to the rank
+	settings map[string]string
+	trouble  string // why this rank cannot take part
+}
+
+func (h *hello) encode() []byte {
+	m := wire.Message{}.Int(h.version).Int(h.size).Int(h.rank).Text(h.Host).Text(h.nonce)
+	m = mesh.AppendAddrs(m, h.Addrs).Bytes(h.Facts).Text(h.trouble[:min(len(h.trouble), maxHello/4)]).Int(len(h.settings))
+	for name, value := range h.settings {
+		m = m.Text(name).Text(value)
+	}
+	return m
+}
+
+func parseHello(b []byte) (hello, error) {
+	r := wire.Read(b)
+	h := hello{version: r.Below(1 << 31), size: r.Below(MaxSize + 1)}
+	h.rank, h.Host, h.nonce = r.Below(h.size), r.Text(), r.Text()
+	if h.version != version {
+		return h, r.Err()
+	}
+	h.Addrs, h.Facts, h.trouble = mesh.ReadAddrs(r), slices.Clone(r.Bytes()), r.Text()
+	h.settings = map[string]string{}
+	for range r.Count() {
+		name := r.Text()
+		h.settings[name] = r.Text()
+	}
+	return h, r.Err()
+}
+
+func (h *hello) who() string { return fmt.Sprintf("rank %d on %s", h.rank, h.Host) }
+
+// conflict says why the sender of h cannot be in one job with rank 0.
+func (h *hello) conflict(root *hello) *Failure {
+	differ := func(what string, theirs, ours any) *Failure {
+		return failuref("ranks differ in %s: %s has %v, and %s has %v", what, h.who(), theirs, root.who(), ours)
+	}
+	switch {
+	case h.version != root.version:
+		return differ("protocol version (run one release of weft everywhere)", h.version, root.version)
+	case h.trouble != "":
+		return &Failure{Rank: h.rank, Host: h.Host, Text: h.trouble}
+	case h.size != root.size:
+		return differ("world size", h.size, root.size)
+	}
+	names := slices.AppendSeq(slices.Collect(maps.Keys(h.settings)), maps.Keys(root.settings))
+	slices.Sort(names)
+	for _, name := range names {
+		if theirs, ours := h.settings[name], root.settings[name]; theirs != ours {
+			return differ(name, fmt.Sprintf("%s=%q", name, theirs), fmt.Sprintf("%s=%q", name, ours))
+		}
+	}
+	return nil
+}
+
+// Failure is why start-up failed, as rank 0 tells every rank.
+type Failure struct {
+	Rank int // the one at fault, or -1
+	Host string
+	Text string
+
+	timedOut bool
+}
+
+func failuref(format string, args ...any) *Failure {
+	return &Failure{Rank: -1, Text: fmt.Sprintf(format, args...)}
+}
+
+func (f *Failure) Error() string {
+	if f.Rank < 0 {
+		return f.Text
+	}
+	return fmt.Sprintf("rank %d on %s: %s", f.Rank, f.Host, f.Text)
+}
+
+// Is makes rank 0's deadline every rank's.
+func (f *Failure) Is(target error) bool { return f.timedOut && target == context.DeadlineExceeded }
+
+func appendFailure(m wire.Message, f *Failure) wire.Message {
+	if m = m.Bool(f != nil); f == nil {
+		return m
+	}
+	return m.Int(f.Rank + 1).Text(f.Host).Text(f.Text).Bool(f.timedOut)
+}
+
+func readFailure(r *wire.Reader) *Failure {
+	if !r.Bool() {
+		return nil
+	}
+	return &Failure{Rank: r.Below(MaxSize+1) - 1, Host: r.Text(), Text: r.Text(), timedOut: r.Bool()}
+}
+
+// welcome answers a hello. Unless it is a refusal, the rank confirms it with an
+// empty message.
+type welcome struct {
+	failure *Failure
+	salt    []byte
+	host    string
+	addrs   []netip.AddrPort // of rank 0's node
+}
+
+func (w welcome) encode() []byte {
+	return mesh.AppendAddrs(appendFailure(nil, w.failure).Bytes(w.salt).Text(w.host), w.addrs)
+}
+
+func parseWelcome(b []byte) (welcome, error) {
+	r := wire.Read(b)
+	w := welcome{failure: readFailure(r)}
+	if w.failure == nil {
+		w.salt, w.host, w.addrs = r.Bytes(), r.Text(), mesh.ReadAddrs(r)
+	}
+	return w, r.Err()
+}
+
+// What one node asks another during start-up.
+const (
+	askNonce  = iota // who are you?
+	askStatus        // of rank 0, with the asker's rank and nonce; the answer is a notice
+	askSpread        // with a notice to act on and pass on
+)
+
+// notice is news from rank 0: a failure, the table, or who is still missing.
+type notice struct {
+	failure *Failure
+	missing string
+
+	// After a failure, the table lists only the ranks that had checked in.
+	tableBytes []byte
+	table      *mesh.Table
+
+	first, end int // the ranks to pass it on to
+}
+
+func (n notice) final() bool { return n.failure != nil || n.table != nil }
+
+func (n notice) appendTo(m wire.Message) []byte {
+	return appendFailure(m, n.failure).Text(n.missing).Int(n.first).Int(n.end).Bytes(n.tableBytes)
+}
+
+func parseNotice(b []byte, size int) (n notice, err error) {
+	r := wire.Read(b)
+	n = notice{failure: readFailure(r), missing: r.Text(), first: r.Below(size + 1), end: r.Below(size + 1), tableBytes: r.Bytes()}
+	if r.Err() != nil || len(n.tableBytes) == 0 {
+		return n, r.Err()
+	}
+	if n.table, err = mesh.ParseTable(n.tableBytes); err == nil && n.table.Len() != size {
+		err = wire.ErrMalformed
+	}
+	return n, err
+}

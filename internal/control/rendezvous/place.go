@@ -1,0 +1,136 @@
+package rendezvous
+
+import (
+	"context"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/host/secure"
+)
+
+// place is the rendezvous address.
+type place struct {
+	host  string
+	port  uint16
+	addrs []netip.Addr // what host resolved to, last time
+
+	// loopback needs a loopback address as written. A host's own name often
+	// resolves to one there, and to a real address everywhere else.
+	loopback bool
+}
+
+func parsePlace(ctx context.Context, addr string, hint bool) (place, error) {
+	if addr == "" && hint {
+		return place{}, nil
+	}
+	host, portText, err := net.SplitHostPort(addr)
+	port, portErr := strconv.ParseUint(portText, 10, 16)
+	if hint && err != nil {
+		host = addr
+	} else if err != nil || host == "" || !hint && (portErr != nil || port == 0) {
+		return place{}, fmt.Errorf("the rendezvous address %q is not host:port; give rank 0's, such as node0:29500", addr)
+	}
+	p := place{host: host, port: uint16(port)}
+	_ = p.resolve(ctx) // a name may appear only once rank 0's host is up
+	p.loopback = OnLoopback(addr)
+	return p, nil
+}
+
+// OnLoopback says whether a job that meets at addr, a host with or without a
+// port, stays on this host's loopback interface.
+func OnLoopback(addr string) bool {
+	p := place{host: addr}
+	if host, _, err := net.SplitHostPort(addr); err == nil {
+		p.host = host
+	}
+	ip, _ := netip.ParseAddr(p.host)
+	return ip.Unmap().IsLoopback() || ip.IsUnspecified() || p.isLocalhost()
+}
+
+func (p *place) isLocalhost() bool {
+	return strings.EqualFold(strings.TrimSuffix(p.host, "."), "localhost")
+}
+
+func (p *place) resolve(ctx context.Context) error {
+	ip, err := netip.ParseAddr(p.host)
+	switch {
+	case p.isLocalhost() || ip.IsUnspecified():
+		p.addrs = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1})}
+		return nil
+	case err == nil:
+		p.addrs = []netip.Addr{ip.Unmap()}
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	p.addrs, err = net.DefaultResolver.LookupNetIP(ctx, "ip", p.host)
+	for i, a := range p.addrs {
+		p.addrs[i] = a.Unmap()
+	}
+	slices.SortStableFunc(p.addrs, func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() })
+	p.addrs = slices.Compact(p.addrs)
+	return err
+}
+
+func (p *place) toward() netip.Addr {
+	for _, a := range p.addrs {
+		if p.loopback || !a.IsLoopback() {
+			return a
+		}
+	}
+	return netip.Addr{}
+}
+
+func (p *place) isThisHost() bool {
+	name, err := os.Hostname()
+	return err == nil && strings.EqualFold(name, p.host)
+}
+
+func (p *place) at(addrs []netip.Addr) []netip.AddrPort {
+	all := make([]netip.AddrPort, len(addrs))
+	for i, a := range addrs {
+		all[i] = netip.AddrPortFrom(a, p.port)
+	}
+	return all
+}
+
+// storeKey is the same for every attempt. Launchers give no number that all
+// ranks agree on, so a stale ticket is found out by trying it.
+const storeKey = "weft-rendezvous"
+
+// ticket says how to check in. Only one from a store has a secret.
+type ticket struct {
+	addrs  []netip.AddrPort
+	secret []byte
+}
+
+func (t ticket) target(token string) mesh.Target {
+	name := secure.Derive(secure.Key{}, "ticket "+string(t.secret))
+	return mesh.Target{Addrs: t.addrs, Key: secure.Derive(secure.FromToken(token), "join "+string(t.secret)), Claim: name[:8]}
+}
+
+func (t ticket) encode() []byte {
+	return hex.AppendEncode(nil, mesh.AppendAddrs(wire.Message{}.Bytes(t.secret), t.addrs))
+}
+
+func parseTicket(text []byte) (ticket, error) {
+	b, err := hex.AppendDecode(nil, text)
+	r := wire.Read(b)
+	t := ticket{secret: r.Bytes(), addrs: mesh.ReadAddrs(r)}
+	if err != nil || r.Err() != nil {
+		return t, errors.New("the store's key " + storeKey + " does not hold an address")
+	}
+	return t, nil
+}
+
+func (p *place) resolvesTo(addr netip.Addr) bool { return slices.Contains(p.addrs, addr) }

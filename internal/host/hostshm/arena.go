@@ -1,0 +1,180 @@
+package hostshm
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"sync"
+	"unsafe"
+)
+
+// Arena gives out buffers that the board's other ranks can map. They lie in the
+// board's own sparse file, where each seat has a window to itself.
+type Arena struct {
+	mu      sync.Mutex
+	fd      int // -1 once closed
+	window  int64
+	next    int64
+	buffers []*Buffer
+
+	views []view // other seats' buffers, the latest used last; for the driver alone
+}
+
+// windowBytes is all that a rank can allocate in a communicator's life: offsets
+// are never reused, so that a peer's old mapping cannot show a newer buffer.
+const windowBytes = 1 << 50
+
+// maxViews bounds the mappings kept of other seats' buffers.
+const maxViews = 1024
+
+// Extent is a buffer's place in the file.
+type Extent struct{ Offset, Bytes int64 }
+
+// Location is some bytes of a buffer. The zero value is nowhere.
+type Location struct {
+	Extent
+	Within int64
+}
+
+type view struct {
+	Extent
+	mem []byte
+}
+
+// Buffer is shared memory laid over a piece of the Go heap. Freeing it puts
+// private pages back, so a slice kept past Close can never fault.
+type Buffer struct {
+	Mem []byte
+
+	// Registration, if set, pins the shared pages. Detach closes it.
+	Registration io.Closer
+
+	arena  *Arena
+	extent Extent
+	pages  []byte
+}
+
+// live keeps the collector from reusing pages that are still shared.
+var live sync.Map
+
+func newArena(fd, seat int) *Arena {
+	window := int64(seat+1) * windowBytes
+	return &Arena{fd: fd, window: window, next: window}
+}
+
+// Alloc returns a zeroed buffer of at least one byte.
+func (a *Arena) Alloc(bytes int) (*Buffer, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	pageSize := os.Getpagesize()
+	extent := Extent{a.next, int64(roundUp(bytes, pageSize))}
+	if a.fd < 0 {
+		return nil, os.ErrClosed
+	}
+	if extent.Offset+extent.Bytes > a.window+windowBytes {
+		return nil, errors.New("this communicator has allocated 1 PiB in all; reuse buffers, or use a new one")
+	}
+	if err := reserve(a.fd, extent); err != nil {
+		return nil, fmt.Errorf("reserving %d bytes of shared memory: %w", bytes, err)
+	}
+	heap := make([]byte, int(extent.Bytes)+pageSize)
+	skip := -int(uintptr(unsafe.Pointer(&heap[0]))) & (pageSize - 1)
+	b := &Buffer{arena: a, extent: extent, pages: heap[skip:][:extent.Bytes]}
+	if err := share(b.pages, a.fd, extent); err != nil {
+		return nil, fmt.Errorf("mapping %d bytes of shared memory: %w", bytes, err)
+	}
+	b.Mem = b.pages[:bytes:bytes]
+	live.Store(b, nil)
+	a.next += extent.Bytes
+	a.buffers = append(a.buffers, b)
+	return b, nil
+}
+
+// Close gives the memory back. Mem then reads as zeros.
+func (b *Buffer) Close() error {
+	b.arena.mu.Lock()
+	defer b.arena.mu.Unlock()
+	if _, ok := live.Load(b); !ok {
+		return nil
+	}
+	b.arena.buffers = slices.DeleteFunc(b.arena.buffers, func(other *Buffer) bool { return other == b })
+	if err := unshare(b.pages); err != nil {
+		return fmt.Errorf("freeing shared memory: %w", err)
+	}
+	live.Delete(b)
+	return nil
+}
+
+// Locate finds the buffer that holds the given bytes, if one does.
+func (a *Arena) Locate(p unsafe.Pointer, bytes int) Location {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, b := range a.buffers {
+		within := uintptr(p) - uintptr(unsafe.Pointer(&b.Mem[0]))
+		if bytes <= len(b.Mem) && within <= uintptr(len(b.Mem)-bytes) {
+			return Location{b.extent, int64(within)}
+		}
+	}
+	return Location{}
+}
+
+// Detach takes the buffer at a location away from the peers, contents intact.
+// Those still in a call that this rank has left go on with the old pages: they
+// neither see what the caller now writes, nor write over it.
+func (a *Arena) Detach(at Location) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	i := slices.IndexFunc(a.buffers, func(b *Buffer) bool { return b.extent == at.Extent })
+	if i < 0 {
+		return nil
+	}
+	b := a.buffers[i]
+	a.buffers = slices.Delete(a.buffers, i, i+1)
+	var err error
+	if b.Registration != nil {
+		err = b.Registration.Close()
+	}
+	return errors.Join(err, detach(b.pages, a.fd, b.extent))
+}
+
+// Trim unmaps the views that were used longest ago. The driver calls it before
+// it maps one call's buffers, never between them.
+func (a *Arena) Trim() { a.keepViews(maxViews) }
+
+func (a *Arena) keepViews(keep int) {
+	if excess := len(a.views) - keep; excess > 0 {
+		for _, v := range a.views[:excess] {
+			unmap(v.mem)
+		}
+		a.views = slices.Delete(a.views, 0, excess)
+	}
+}
+
+// Map returns the address in this process of bytes that another seat located.
+func (a *Arena) Map(at Location, bytes int) (unsafe.Pointer, error) {
+	if at.Offset < windowBytes || at.Bytes <= 0 || at.Within < 0 || at.Within > at.Bytes-int64(bytes) {
+		return nil, fmt.Errorf("%d bytes do not fit in the buffer at %+v", bytes, at)
+	}
+	var v view
+	if i := slices.IndexFunc(a.views, func(v view) bool { return v.Extent == at.Extent }); i >= 0 {
+		v = a.views[i]
+		a.views = slices.Delete(a.views, i, i+1)
+	} else {
+		mem, err := mapExtent(a.fd, at.Extent)
+		if err != nil {
+			return nil, err
+		}
+		v = view{at.Extent, mem}
+	}
+	a.views = append(a.views, v)
+	return unsafe.Pointer(&v.mem[at.Within]), nil
+}
+
+func (a *Arena) close() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.keepViews(0)
+	a.fd = -1
+}

@@ -1,0 +1,14 @@
+//go:build !linux
+
+package hostshm
+
+import "errors"
+
+// Only Linux has boards, so nothing reaches these.
+
+func reserve(int, Extent) error             { return errors.ErrUnsupported }
+func share([]byte, int, Extent) error       { return errors.ErrUnsupported }
+func detach([]byte, int, Extent) error      { return errors.ErrUnsupported }
+func unshare([]byte) error                  { return errors.ErrUnsupported }
+func mapExtent(int, Extent) ([]byte, error) { return nil, errors.ErrUnsupported }
+func unmap([]byte)                          {}

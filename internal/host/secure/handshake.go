@@ -1,0 +1,153 @@
+// Package secure lets two ends of a connection prove to each other that they hold
+// the same key, without sending it, and keeps strangers off a listener.
+//
+// The exchange is:
+//
+//	listener: magic, nonce
+//	dialler:  magic, nonce, claim length, claim, proof
+//	listener: verdict, proof
+//
+// The claim tells the listener which key to use. A proof is an HMAC over the
+// role, both nonces and the claim. The dialler goes first, so a stranger who
+// connects learns nothing to guess a weak token against. Neither end reads past
+// the exchange. This format never changes: versions are compared after it.
+package secure
+
+import (
+	"context"
+	"crypto/hmac"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"github.com/weftccl/weft/internal/host/forkfd"
+)
+
+// maxClaim is the longest claim, in bytes.
+const maxClaim = 255
+
+const (
+	magic     = "weft"
+	nonceSize = 16
+	proofSize = len(Key{})
+)
+
+const (
+	verdictAccepted byte = iota + 1
+	verdictUnknown
+	verdictWrongKey
+)
+
+// Why a handshake failed. Any other error comes from the connection itself, and
+// is worth another try.
+var (
+	ErrNotWeft  = errors.New("the other end does not speak weft's protocol")
+	ErrUnknown  = errors.New("the listener does not expect this connection")
+	ErrWrongKey = errors.New("the two ends hold different secrets")
+)
+
+// Lookup returns the key that a claim must be proved with. The claim is not yet
+// authenticated.
+type Lookup func(claim []byte) (key Key, ok bool)
+
+// Prove runs the dialler's side. After an error the caller closes conn.
+func Prove(ctx context.Context, conn net.Conn, key Key, claim []byte) error {
+	if len(claim) > maxClaim {
+		return fmt.Errorf("a claim of %d bytes is over the limit of %d", len(claim), maxClaim)
+	}
+	forkfd.Mark(conn)
+	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
+	err := prove(conn, key, claim)
+	if !stop() {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+func prove(conn io.ReadWriter, key Key, claim []byte) error {
+	theirs, err := readGreeting(conn)
+	if err != nil {
+		return err
+	}
+	ours := newGreeting()
+	proof := sign(key, []byte("dial"), theirs, ours, claim)
+	msg := append(append(append(ours, byte(len(claim))), claim...), proof[:]...)
+	if _, err := conn.Write(msg); err != nil {
+		return err
+	}
+	var answer [1 + proofSize]byte
+	if _, err := io.ReadFull(conn, answer[:]); err != nil {
+		return err
+	}
+	want := sign(key, []byte("take"), theirs, msg[:len(theirs)], claim)
+	switch {
+	case answer[0] == verdictUnknown:
+		return ErrUnknown
+	case answer[0] != verdictAccepted || !hmac.Equal(answer[1:], want[:]):
+		return ErrWrongKey
+	}
+	return nil
+}
+
+func verify(conn io.ReadWriter, lookup Lookup) ([]byte, error) {
+	ours := newGreeting()
+	if _, err := conn.Write(ours); err != nil {
+		return nil, err
+	}
+	theirs, err := readGreeting(conn)
+	if err != nil {
+		return nil, err
+	}
+	var size [1]byte
+	if _, err := io.ReadFull(conn, size[:]); err != nil {
+		return nil, err
+	}
+	n := int(size[0])
+	rest := make([]byte, n+proofSize)
+	if _, err := io.ReadFull(conn, rest); err != nil {
+		return nil, err
+	}
+	claim := rest[:n:n]
+
+	var answer [1 + proofSize]byte
+	key, known := lookup(claim)
+	want := sign(key, []byte("dial"), ours, theirs, claim)
+	switch {
+	case !known:
+		answer[0], err = verdictUnknown, ErrUnknown
+	case !hmac.Equal(rest[n:], want[:]):
+		answer[0], err = verdictWrongKey, ErrWrongKey
+	default:
+		answer[0] = verdictAccepted
+		*(*Key)(answer[1:]) = sign(key, []byte("take"), ours, theirs, claim)
+	}
+	if _, werr := conn.Write(answer[:]); err == nil {
+		err = werr
+	}
+	if err != nil {
+		return nil, err
+	}
+	return claim, nil
+}
+
+func newGreeting() []byte {
+	b := make([]byte, len(magic)+nonceSize)
+	_, _ = rand.Read(b[copy(b, magic):]) // never fails
+	return b
+}
+
+func readGreeting(r io.Reader) ([]byte, error) {
+	b := make([]byte, len(magic)+nonceSize)
+	n, err := io.ReadAtLeast(r, b, len(magic))
+	if err != nil {
+		return nil, err
+	}
+	if string(b[:len(magic)]) != magic {
+		return nil, ErrNotWeft
+	}
+	_, err = io.ReadFull(r, b[n:])
+	return b, err
+}

@@ -1,0 +1,172 @@
+package shmem
+
+import (
+	"context"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/internal/host/secure"
+)
+
+const (
+	// A crowd of fetchers can overflow the listener; those turned away try again.
+	fetchTries = 200
+	fetchPause = 5 * time.Millisecond
+)
+
+// errCrowded marks a failure that another try may get past.
+var errCrowded = errors.New("the segment's owner hung up")
+
+// socketName is public, in /proc/net/unix, and tells nothing about the key.
+func socketName(key [32]byte) string {
+	digest := secure.Derive(key, "shmem name")
+	return "@weft-" + hex.EncodeToString(digest[:16])
+}
+
+// Offer hands s to every process that calls Fetch with the same key, until the
+// result is closed. Close that before s.
+func Offer(key [32]byte, s *Segment) (io.Closer, error) {
+	return offer(key, s, func(net.Conn) {})
+}
+
+// OfferTethered is Offer for one peer, which calls FetchTethered. It calls
+// announce once the offer stands, and waits for the peer.
+func OfferTethered(ctx context.Context, key [32]byte, s *Segment, announce func() error) (*Tether, error) {
+	var tether *Tether
+	var tetherErr error
+	var first sync.Once
+	served := make(chan struct{})
+	guard, err := offer(key, s, func(conn net.Conn) {
+		first.Do(func() {
+			tether, tetherErr = newTether(conn)
+			close(served)
+		})
+	})
+	if err != nil {
+		return nil, err
+	}
+	if err = announce(); err == nil {
+		select {
+		case <-served:
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+	}
+	_ = guard.Close() // It waits for the callback.
+	if err == nil {
+		return tether, tetherErr
+	}
+	if tether != nil {
+		_ = tether.Close()
+	}
+	return nil, err
+}
+
+func offer(key [32]byte, s *Segment, served func(net.Conn)) (io.Closer, error) {
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: socketName(key)})
+	if err != nil {
+		return nil, fmt.Errorf("offer shared memory: %w", withRemedy(err))
+	}
+	rights := unix.UnixRights(s.fd)
+	return secure.Serve(listener, secure.Gate{
+		Lookup: func([]byte) (secure.Key, bool) { return key, true },
+		Admit: func(conn net.Conn, _ []byte) {
+			defer func() { _ = conn.Close() }()
+			if local, ok := conn.(*net.UnixConn); ok {
+				if _, _, err := local.WriteMsgUnix([]byte{0}, rights, nil); err == nil {
+					served(conn)
+				}
+			}
+		},
+	}), nil
+}
+
+// Fetch maps the first size bytes of the segment offered under key. It fails at
+// once if there is no such offer in this network namespace.
+func Fetch(ctx context.Context, key [32]byte, size int) (*Segment, error) {
+	s, conn, err := fetch(ctx, key, size)
+	if err == nil {
+		_ = conn.Close()
+	}
+	return s, err
+}
+
+// FetchTethered is Fetch from OfferTethered.
+func FetchTethered(ctx context.Context, key [32]byte, size int) (*Segment, *Tether, error) {
+	s, conn, err := fetch(ctx, key, size)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer func() { _ = conn.Close() }()
+	t, err := newTether(conn)
+	if err != nil {
+		return nil, nil, errors.Join(err, s.Close())
+	}
+	return s, t, nil
+}
+
+func fetch(ctx context.Context, key [32]byte, size int) (*Segment, net.Conn, error) {
+	s, conn, err := fetchOnce(ctx, key, size)
+	for try := 1; try < fetchTries && errors.Is(err, errCrowded) && ctx.Err() == nil; try++ {
+		time.Sleep(fetchPause)
+		s, conn, err = fetchOnce(ctx, key, size)
+	}
+	if err == nil {
+		return s, conn, nil
+	}
+	if ctx.Err() != nil {
+		err = ctx.Err()
+	}
+	return nil, nil, fmt.Errorf("fetch %d bytes of shared memory: %w", size, withRemedy(err))
+}
+
+func fetchOnce(ctx context.Context, key [32]byte, size int) (*Segment, net.Conn, error) {
+	conn, err := new(net.Dialer).DialUnix(ctx, "unix", nil, &net.UnixAddr{Name: socketName(key)})
+	switch {
+	case errors.Is(err, unix.ECONNREFUSED):
+		return nil, nil, errors.New("its owner is gone, on another host or in another network namespace")
+	case errors.Is(err, unix.EAGAIN):
+		return nil, nil, errCrowded
+	case err != nil:
+		return nil, nil, err
+	}
+	var s *Segment
+	fd, err := receiveFile(ctx, conn, key)
+	if err == nil {
+		s, err = adopt(fd, size)
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, nil, err
+	}
+	return s, conn, nil
+}
+
+func receiveFile(ctx context.Context, conn *net.UnixConn, key [32]byte) (int, error) {
+	if err := secure.Prove(ctx, conn, key, nil); err != nil {
+		if errors.Is(err, secure.ErrWrongKey) || errors.Is(err, secure.ErrNotWeft) {
+			return -1, err
+		}
+		return -1, fmt.Errorf("%w: %w", errCrowded, err)
+	}
+	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
+	// With room for exactly one descriptor, the kernel closes any others.
+	control := make([]byte, unix.CmsgLen(4))
+	_, n, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
+	if err != nil {
+		return -1, fmt.Errorf("%w: %w", errCrowded, err)
+	}
+	if messages, err := unix.ParseSocketControlMessage(control[:n]); err == nil && len(messages) == 1 {
+		if fds, err := unix.ParseUnixRights(&messages[0]); err == nil && len(fds) == 1 {
+			return fds[0], nil
+		}
+	}
+	return -1, fmt.Errorf("no descriptor arrived: %w", unix.EMFILE)
+}

@@ -1,0 +1,67 @@
+package wait
+
+import (
+	"runtime"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Home spreads ranks evenly over the processors that they share.
+//
+// Ranks that yield never sleep, so the kernel is slow to separate two that have
+// landed on one processor, and every other rank runs at their pace. A rank that
+// keeps losing its processor at yields therefore moves to the one assigned to it.
+// It is not pinned: its affinity is restored at once.
+type Home struct {
+	CPU int // negative for none
+
+	yields   int
+	switches int64
+	notUntil time.Time
+	backoff  time.Duration
+}
+
+const (
+	yieldsPerCheck = 32
+
+	// Moves grow rarer while the kernel keeps undoing them, since it may know of
+	// other work on that processor.
+	firstBackoff = 200 * time.Microsecond
+	lastBackoff  = time.Second
+)
+
+// Yielded is called after each Yield.
+func (h *Home) Yielded() {
+	if h.yields++; h.yields%yieldsPerCheck == 0 && h.CPU >= 0 {
+		h.check()
+	}
+}
+
+func (h *Home) check() {
+	var cpu uint32
+	unix.RawSyscallNoError(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&cpu)), 0, 0)
+	var usage unix.Rusage
+	if int(cpu) == h.CPU || unix.Getrusage(unix.RUSAGE_THREAD, &usage) != nil {
+		return
+	}
+	lost := usage.Nivcsw - h.switches
+	h.switches = usage.Nivcsw
+	now := time.Now()
+	if lost == 0 || now.Before(h.notUntil) {
+		return
+	}
+	if now.Sub(h.notUntil) > 8*h.backoff {
+		h.backoff = firstBackoff
+	}
+	h.notUntil, h.backoff = now.Add(h.backoff), min(2*h.backoff, lastBackoff)
+
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var allowed, home unix.CPUSet
+	home.Set(h.CPU)
+	if unix.SchedGetaffinity(0, &allowed) == nil && allowed.IsSet(h.CPU) && unix.SchedSetaffinity(0, &home) == nil {
+		_ = unix.SchedSetaffinity(0, &allowed) // it was this thread's a moment ago
+	}
+}

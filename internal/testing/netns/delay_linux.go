@@ -1,0 +1,83 @@
+package netns
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// DelayedRail is Rail with every frame held for the given time, for kernels that
+// have no netem. This process is its switch, so it is good for small messages only.
+func (n *Net) DelayedRail(name string, delay time.Duration) {
+	n.tb.Helper()
+	type frame struct {
+		due  time.Time
+		data []byte
+	}
+	var (
+		taps    []*os.File
+		learned sync.Map // MAC address to tap
+		running sync.WaitGroup
+	)
+	for i, h := range n.Hosts {
+		tap := n.newTap(h)
+		taps = append(taps, tap)
+		h.IP("link set "+tap.Name()+" name "+name, "link set "+name+" addrgenmode none", "link set "+name+" up")
+		h.AddAddr(name, fmt.Sprintf("10.%d.0.%d/24", n.rails, i+1))
+	}
+	n.rails++
+	for _, from := range taps {
+		inFlight := make(chan frame, 4096)
+		running.Go(func() {
+			defer close(inFlight)
+			for buf := make([]byte, 2048); ; {
+				length, err := from.Read(buf)
+				if err != nil {
+					return
+				}
+				learned.Store([6]byte(buf[6:]), from)
+				inFlight <- frame{time.Now().Add(delay), slices.Clone(buf[:length])}
+			}
+		})
+		running.Go(func() {
+			for f := range inFlight {
+				time.Sleep(time.Until(f.due))
+				owner, known := learned.Load([6]byte(f.data))
+				for _, to := range taps {
+					if to != from && (!known || owner == to) {
+						_, _ = to.Write(f.data) // a switch may drop a frame
+					}
+				}
+			}
+		})
+	}
+	n.tb.Cleanup(func() {
+		for _, tap := range taps {
+			_ = tap.Close() // ends its reader
+		}
+		running.Wait()
+	})
+}
+
+// newTap gives a host an interface, named as the file is, whose frames the file carries.
+func (n *Net) newTap(h *Host) *os.File {
+	n.tb.Helper()
+	must := func(err error) {
+		if err != nil {
+			n.tb.Fatalf("making a tap device: %v", err)
+		}
+	}
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	must(err)
+	request, err := unix.NewIfreq("wefttap%d")
+	must(err)
+	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI)
+	must(unix.IoctlIfreq(fd, unix.TUNSETIFF, request))
+	must(exec.Command("ip", "link", "set", request.Name(), "netns", h.namespace).Run())
+	return os.NewFile(uintptr(fd), request.Name())
+}

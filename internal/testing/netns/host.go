@@ -1,0 +1,114 @@
+package netns
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/weftccl/weft/internal/testing/testenv"
+)
+
+// Host is one network namespace. Its methods fail the test on an error, so call
+// them on the test's goroutine.
+type Host struct {
+	Name string
+
+	tb        testing.TB
+	namespace string
+	addrs     map[string]string
+}
+
+// Command returns a command that runs on the host, with a /sys to match. Its
+// process is the program itself, and is killed when the test ends. All hosts
+// share a host name and a kernel, so it has WEFT_HOSTID set to Name; append to
+// its Env to add more.
+func (h *Host) Command(program string, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(h.tb.Context(), "ip", append([]string{"netns", "exec", h.namespace, program}, args...)...)
+	cmd.Env = append(os.Environ(), "WEFT_HOSTID="+h.Name)
+	return cmd
+}
+
+// Self returns a Command that runs this test binary again with env added, by
+// which its TestMain knows to play a part instead of running the tests.
+func (h *Host) Self(env ...string) *exec.Cmd {
+	h.tb.Helper()
+	self, err := os.Executable()
+	if err != nil {
+		h.tb.Fatal(err)
+	}
+	cmd := h.Command(self, "-test.run=^$")
+	cmd.Env = append(cmd.Env, env...)
+	return cmd
+}
+
+// Run runs a command on the host and returns its output.
+func (h *Host) Run(argv ...string) string {
+	h.tb.Helper()
+	return h.output(h.Command(argv[0], argv[1:]...), argv)
+}
+
+// IP runs commands of ip(8), such as "link set eth0 down", and returns their output.
+func (h *Host) IP(commands ...string) string {
+	h.tb.Helper()
+	cmd := exec.Command("ip", "-netns", h.namespace, "-batch", "-")
+	cmd.Stdin = strings.NewReader(strings.Join(commands, "\n") + "\n")
+	return h.output(cmd, commands)
+}
+
+func (h *Host) output(cmd *exec.Cmd, what []string) string {
+	h.tb.Helper()
+	var complaint strings.Builder
+	cmd.Stderr = &complaint
+	out, err := cmd.Output()
+	if err != nil {
+		h.tb.Fatalf("on %s: %q: %v: %s", h.Name, what, err, &complaint)
+	}
+	return string(out)
+}
+
+// AddAddr gives an interface an address, such as 10.0.0.1/24 or fd00::1/64,
+// which can be used at once.
+func (h *Host) AddAddr(ifname, prefix string) {
+	h.tb.Helper()
+	command := "addr add " + prefix + " dev " + ifname
+	if strings.Contains(prefix, ":") {
+		command += " nodad"
+	}
+	h.IP(command)
+	if h.addrs[ifname] == "" {
+		h.addrs[ifname], _, _ = strings.Cut(prefix, "/")
+	}
+}
+
+// Addr returns an interface's first address, without its prefix length.
+func (h *Host) Addr(ifname string) string {
+	h.tb.Helper()
+	if h.addrs[ifname] == "" {
+		h.tb.Fatalf("%s has no address on %s", h.Name, ifname)
+	}
+	return h.addrs[ifname]
+}
+
+// Bytes returns what the kernel has counted on an interface.
+func (h *Host) Bytes(ifname string) (sent, received int64) {
+	h.tb.Helper()
+	var links []struct {
+		Stats64 struct{ Rx, Tx struct{ Bytes int64 } }
+	}
+	out := h.Run("ip", "-json", "-statistics", "link", "show", "dev", ifname)
+	if err := json.Unmarshal([]byte(out), &links); err != nil || len(links) != 1 {
+		h.tb.Fatalf("reading the counters of %s from %q: %v", ifname, out, err)
+	}
+	return links[0].Stats64.Tx.Bytes, links[0].Stats64.Rx.Bytes
+}
+
+// ResetTCP resets the host's established TCP connections, or those that match a
+// filter of ss(8) such as "dport = :29500", and returns how many.
+func (h *Host) ResetTCP(filter ...string) int {
+	h.tb.Helper()
+	testenv.Program(h.tb, "ss")
+	argv := append([]string{"ss", "--kill", "--tcp", "--numeric", "--no-header", "state", "established"}, filter...)
+	return strings.Count(h.Run(argv...), "\n")
+}

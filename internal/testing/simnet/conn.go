@@ -1,0 +1,122 @@
+package simnet
+
+import (
+	"bytes"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"time"
+)
+
+// conn is one end of a connection, guarded by the network's lock. Writes never
+// block, and one goroutine reads at a time.
+type conn struct {
+	host     *Host
+	addr     netip.AddrPort
+	peer     *conn
+	dialled  bool
+	inbox    bytes.Buffer
+	err      error
+	closed   bool
+	deadline time.Time
+	news     chan struct{}
+}
+
+func newConn(h *Host, addr netip.AddrPort) *conn {
+	c := &conn{host: h, addr: addr, news: make(chan struct{}, 1)}
+	h.net.conns[c] = true
+	h.counts.Conns++
+	h.counts.Open++
+	return c
+}
+
+func (c *conn) fail(err error) {
+	c.err, c.inbox = err, bytes.Buffer{}
+	signal(c.news)
+}
+
+func (c *conn) close() {
+	if !c.closed {
+		c.closed = true
+		c.fail(net.ErrClosed)
+		c.host.counts.Open--
+		delete(c.host.net.conns, c)
+		signal(c.peer.news)
+	}
+}
+
+func (c *conn) Read(p []byte) (int, error) {
+	n := c.host.net
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for {
+		cut := n.blocked(c.addr.Addr(), c.peer.addr.Addr())
+		switch {
+		case c.err != nil:
+			return 0, c.err
+		case !c.deadline.IsZero() && time.Until(c.deadline) <= 0:
+			return 0, os.ErrDeadlineExceeded
+		case cut != nil:
+		case c.inbox.Len() > 0:
+			count, _ := c.inbox.Read(p)
+			if c.inbox.Len() == 0 {
+				c.inbox = bytes.Buffer{}
+			}
+			return count, nil
+		case c.peer.closed:
+			return 0, io.EOF
+		}
+		var alarm <-chan time.Time
+		if !c.deadline.IsZero() {
+			alarm = time.After(time.Until(c.deadline))
+		}
+		n.mu.Unlock()
+		select {
+		case <-c.news:
+		case <-cut:
+		case <-alarm:
+		}
+		n.mu.Lock()
+	}
+}
+
+func (c *conn) Write(p []byte) (int, error) {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	if c.err != nil {
+		return 0, c.err
+	}
+	for _, h := range []*Host{c.host, c.peer.host} {
+		h.counts.Writes++
+		h.counts.Bytes += len(p)
+	}
+	if c.peer.err == nil {
+		c.peer.inbox.Write(p)
+		signal(c.peer.news)
+	}
+	return len(p), nil
+}
+
+func (c *conn) Close() error {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	c.close()
+	return nil
+}
+
+func (c *conn) SetReadDeadline(t time.Time) error {
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	if c.closed {
+		return net.ErrClosed
+	}
+	c.deadline = t
+	signal(c.news)
+	return nil
+}
+
+func (c *conn) SetDeadline(t time.Time) error    { return c.SetReadDeadline(t) }
+func (c *conn) SetWriteDeadline(time.Time) error { return nil }
+func (c *conn) LocalAddr() net.Addr              { return net.TCPAddrFromAddrPort(c.addr) }
+func (c *conn) RemoteAddr() net.Addr             { return net.TCPAddrFromAddrPort(c.peer.addr) }

@@ -1,0 +1,238 @@
+// Package simnet is an in-memory network for testing the control plane. It has
+// hosts with several rails, and can reset, cut, freeze and kill. It uses only
+// channels and timers, so it runs under testing/synctest.
+package simnet
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"sync"
+	"syscall"
+)
+
+// Net joins hosts.
+type Net struct {
+	rails int
+
+	mu        sync.Mutex
+	listeners map[netip.AddrPort]*listener
+	conns     map[*conn]bool
+	cut       func(a, b netip.Addr) bool
+	mended    chan struct{} // closed when cut changes
+}
+
+// New returns a network in which each host has one address on each rail.
+func New(rails int) *Net {
+	return &Net{rails: rails, listeners: map[netip.AddrPort]*listener{}, conns: map[*conn]bool{}, mended: make(chan struct{})}
+}
+
+// Addr returns a host's address on a rail.
+func Addr(host, rail int) netip.Addr {
+	return netip.AddrFrom4([4]byte{10, byte(rail), byte(host >> 8), byte(host)})
+}
+
+// Place undoes Addr.
+func Place(addr netip.Addr) (host, rail int) {
+	b := addr.As4()
+	return int(b[2])<<8 | int(b[3]), int(b[1])
+}
+
+// Cut holds back all traffic between addresses for which cut is true, in either
+// order, until the next call. Nil mends everything.
+func (n *Net) Cut(cut func(a, b netip.Addr) bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.cut = cut
+	close(n.mended)
+	n.mended = make(chan struct{})
+}
+
+// blocked returns nil if a reaches b, or else a channel that says when to look again.
+func (n *Net) blocked(a, b netip.Addr) <-chan struct{} {
+	if n.cut != nil && (n.cut(a, b) || n.cut(b, a)) {
+		return n.mended
+	}
+	return nil
+}
+
+// Reset breaks the connections that pick chooses, losing what is in flight, and
+// returns how many.
+func (n *Net) Reset(pick func() bool) (count int) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for c := range n.conns {
+		if c.dialled && pick() {
+			c.fail(syscall.ECONNRESET)
+			c.peer.fail(syscall.ECONNRESET)
+			count++
+		}
+	}
+	return count
+}
+
+// Open returns how many listeners and connection ends are open.
+func (n *Net) Open() int {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return len(n.listeners) + len(n.conns)
+}
+
+// Counts is a host's traffic so far, in both directions.
+type Counts struct {
+	Conns, Writes, Bytes int
+	Open                 int // connections open now
+}
+
+// Host is one machine with one process. It is a mesh.Network.
+type Host struct {
+	net    *Net
+	index  int
+	port   uint16
+	dead   bool
+	counts Counts
+}
+
+// Host makes the host with the given number.
+func (n *Net) Host(index int) *Host { return &Host{net: n, index: index, port: 32768} }
+
+// Counts returns the host's traffic.
+func (h *Host) Counts() Counts {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	return h.counts
+}
+
+// Kill closes the host's sockets, as the death of its process would, and lets it
+// open no more.
+func (h *Host) Kill() {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	h.dead = true
+	for _, l := range h.net.listeners {
+		if l.host == h {
+			l.close()
+		}
+	}
+	for c := range h.net.conns {
+		if c.host == h {
+			c.close()
+		}
+	}
+}
+
+// Addrs returns the host's address on each rail.
+func (h *Host) Addrs(bool, netip.Addr) ([]netip.Addr, error) {
+	addrs := make([]netip.Addr, h.net.rails)
+	for rail := range addrs {
+		addrs[rail] = Addr(h.index, rail)
+	}
+	return addrs, nil
+}
+
+func (h *Host) nextPort(addr netip.Addr) netip.AddrPort {
+	h.port++
+	return netip.AddrPortFrom(addr, h.port)
+}
+
+// Listen listens on one of the host's addresses.
+func (h *Host) Listen(_ context.Context, addr netip.AddrPort) (net.Listener, error) {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	if index, _ := Place(addr.Addr()); index != h.index || h.dead {
+		return nil, syscall.EADDRNOTAVAIL
+	}
+	if addr.Port() == 0 {
+		addr = h.nextPort(addr.Addr())
+	}
+	if h.net.listeners[addr] != nil {
+		return nil, syscall.EADDRINUSE
+	}
+	l := &listener{host: h, addr: addr, news: make(chan struct{}, 1)}
+	h.net.listeners[addr] = l
+	return l, nil
+}
+
+// Dial connects from the host's address on the same rail.
+func (h *Host) Dial(ctx context.Context, addr netip.AddrPort) (net.Conn, error) {
+	_, rail := Place(addr.Addr())
+	from := Addr(h.index, rail)
+	n := h.net
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for wait := n.blocked(from, addr.Addr()); wait != nil; wait = n.blocked(from, addr.Addr()) {
+		n.mu.Unlock()
+		select {
+		case <-wait:
+		case <-ctx.Done():
+		}
+		if n.mu.Lock(); ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+	}
+	l := n.listeners[addr]
+	switch {
+	case h.dead:
+		return nil, syscall.ENETDOWN
+	case l == nil:
+		return nil, syscall.ECONNREFUSED
+	}
+	near, far := newConn(h, h.nextPort(from)), newConn(l.host, addr)
+	near.peer, far.peer, near.dialled = far, near, true
+	l.backlog = append(l.backlog, far)
+	signal(l.news)
+	return near, nil
+}
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+type listener struct {
+	host    *Host
+	addr    netip.AddrPort
+	backlog []*conn
+	closed  bool
+	news    chan struct{}
+}
+
+func (l *listener) Addr() net.Addr { return net.TCPAddrFromAddrPort(l.addr) }
+
+func (l *listener) Accept() (net.Conn, error) {
+	mu := &l.host.net.mu
+	mu.Lock()
+	defer mu.Unlock()
+	for len(l.backlog) == 0 {
+		if l.closed {
+			return nil, net.ErrClosed
+		}
+		mu.Unlock()
+		<-l.news
+		mu.Lock()
+	}
+	c := l.backlog[0]
+	l.backlog = l.backlog[1:]
+	return c, nil
+}
+
+func (l *listener) Close() error {
+	l.host.net.mu.Lock()
+	defer l.host.net.mu.Unlock()
+	l.close()
+	return nil
+}
+
+func (l *listener) close() {
+	if l.closed {
+		return
+	}
+	for _, c := range l.backlog {
+		c.close()
+	}
+	l.closed, l.backlog = true, nil
+	delete(l.host.net.listeners, l.addr)
+	signal(l.news)
+}

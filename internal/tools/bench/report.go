@@ -1,0 +1,102 @@
+package bench
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/weftccl/weft/internal/tools/plot"
+)
+
+// Report prints rows as they come.
+type Report struct {
+	W    io.Writer
+	JSON bool // an array with a row on each line, in place of a table
+	rows []Row
+}
+
+// Add prints a row.
+func (r *Report) Add(row Row) error {
+	r.rows = append(r.rows, row)
+	if r.JSON {
+		return r.addJSON(row)
+	}
+	if n := len(r.rows); n == 1 || r.rows[n-2].Collective != row.Collective {
+		fmt.Fprintf(r.W, "# %s, %s\n", row.Collective, row.job())
+		fmt.Fprintf(r.W, "#%11s %12s %9s %6s %12s %8s %8s %7s\n", "size", "count", "type", "op", "time", "algbw", "busbw", "wrong")
+		fmt.Fprintf(r.W, "#%11s %12s %9s %6s %12s %8s %8s\n", "(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)")
+	}
+	digits := 2
+	if row.Time < 1 {
+		digits = 3
+	}
+	_, err := fmt.Fprintf(r.W, "%12d %12d %9s %6s %12.*f %8.2f %8.2f %7d\n",
+		row.Size, row.Count, row.Type, row.Op, digits, row.Time, row.AlgBW, row.BusBW, row.Wrong)
+	return err
+}
+
+func (r *Report) addJSON(row Row) error {
+	text, err := json.Marshal(row)
+	if err != nil {
+		return err
+	}
+	lead := ","
+	if len(r.rows) == 1 {
+		lead = "["
+	}
+	_, err = fmt.Fprintf(r.W, "%s%s\n", lead, text)
+	return err
+}
+
+// End closes the output, and fails if any result was wrong.
+func (r *Report) End() error {
+	if r.JSON && len(r.rows) > 0 {
+		if _, err := fmt.Fprintln(r.W, "]"); err != nil {
+			return err
+		}
+	}
+	var wrong int64
+	for _, row := range r.rows {
+		wrong += row.Wrong
+	}
+	if wrong > 0 {
+		return fmt.Errorf("%d elements were wrong", wrong)
+	}
+	return nil
+}
+
+func (row Row) job() string {
+	switch {
+	case row.Ranks == 1:
+		return "1 rank"
+	case row.Transport == "":
+		return fmt.Sprintf("%d ranks", row.Ranks)
+	}
+	return fmt.Sprintf("%d ranks over %s", row.Ranks, row.Transport)
+}
+
+// Plot draws latency and bus bandwidth by size, as SVG.
+func (r *Report) Plot() []byte {
+	chart := plot.Chart{Title: "weft bench"}
+	latency := plot.Lines{Title: "Latency", Label: "µs a call", Log: true}
+	bandwidth := plot.Lines{Title: "Bus bandwidth", Label: "GB/s"}
+	for _, row := range r.rows {
+		chart.Subtitle = row.job()
+		name := row.Collective
+		for _, part := range []string{row.Type, row.Op} {
+			if part != "none" {
+				name += " " + part
+			}
+		}
+		i := slices.Index(chart.Legend, name)
+		if i < 0 {
+			i, chart.Legend = len(chart.Legend), append(chart.Legend, name)
+			latency.Series, bandwidth.Series = append(latency.Series, nil), append(bandwidth.Series, nil)
+		}
+		latency.Series[i] = append(latency.Series[i], plot.Point{Size: row.Size, Value: row.Time})
+		bandwidth.Series[i] = append(bandwidth.Series[i], plot.Point{Size: row.Size, Value: row.BusBW})
+	}
+	chart.Panels = []plot.Panel{latency, bandwidth}
+	return chart.SVG()
+}

@@ -1,0 +1,149 @@
+package devices
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"math"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"testing/fstest"
+
+	"github.com/weftccl/weft/internal/base/errs"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/host/inspect"
+	"github.com/weftccl/weft/internal/host/netif"
+	"github.com/weftccl/weft/transport"
+	"github.com/weftccl/weft/transport/ib"
+)
+
+var warnings = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+
+// FromSnapshot judges the machine whose sys/ is in root, for an unpinned rank.
+func FromSnapshot(root fs.FS, cfg weft.Config) (List, error) {
+	g := graph.Detect(root)
+	ports, err := ib.New(cfg.IB).(inspect.Surveyor).Survey(root, cmp.Or(cfg.Log, warnings))
+	for i := range ports {
+		p := &ports[i]
+		at := slices.IndexFunc(g.Nodes, func(n graph.Node) bool { return n.RDMA && n.Name == p.Name && n.Port == p.Port })
+		if at >= 0 {
+			p.PathGBs = min(p.GBs, widthToCPU(g, at))
+		}
+	}
+	return judge(cfg, g, ports, err)
+}
+
+// FromFile judges the machine that a topology file describes.
+func FromFile(g *graph.Graph, cfg weft.Config) (List, error) {
+	// The back end judges ports from sysfs, so it gets one that holds the file's.
+	tree := fstest.MapFS{}
+	var ports []transport.Device
+	for _, node := range g.Of(graph.Net) {
+		if !g.Nodes[node].RDMA {
+			continue
+		}
+		d := deviceAt(g, node)
+		d.Port, d.Details = max(g.Nodes[node].Port, 1), map[string]any{"speed_source": "topology file"}
+		if g.Nodes[node].Down {
+			d.Reason = cmp.Or(g.Nodes[node].Standby, "down, or ruled out by the file")
+		} else {
+			d.Reason = "its name is no adapter's" // unless the back end has a verdict, below
+			dir := path.Join("sys/class/infiniband", d.Name, "ports", strconv.Itoa(d.Port))
+			tree[dir+"/state"] = &fstest.MapFile{Data: []byte("4: ACTIVE")}
+			tree[dir+"/link_layer"] = &fstest.MapFile{Data: []byte("InfiniBand")}
+			tree[dir+"/rate"] = &fstest.MapFile{Data: []byte("100 Gb/sec (4X EDR)")}
+		}
+		ports = append(ports, d)
+	}
+	backEnd := ib.New(ib.Options{Disable: cfg.IB.Disable, HCA: cfg.IB.HCA})
+	judged, err := backEnd.(inspect.Surveyor).Survey(tree, cmp.Or(cfg.Log, warnings))
+	for i := range ports {
+		p := &ports[i]
+		if at := slices.IndexFunc(judged, func(d transport.Device) bool { return d.Name == p.Name && d.Port == p.Port }); at >= 0 {
+			if p.Used, p.Reason = judged[at].Used, judged[at].Reason; p.Used {
+				p.Reason = "an RDMA port in the file"
+			}
+		}
+	}
+	if len(ports) == 0 && !errs.IsSetting(err) {
+		err = errors.New("the file has no RDMA port")
+	}
+	return judge(cfg, g, ports, err)
+}
+
+func deviceAt(g *graph.Graph, node int) transport.Device {
+	n := g.Nodes[node]
+	link := g.Links[n.Up]
+	d := transport.Device{Name: n.Name, GBs: link.GBs, Assumed: link.Assumed, PathGBs: min(link.GBs, widthToCPU(g, node)), Near: true}
+	if d.Name == "" {
+		d.Name = fmt.Sprint("net", n.Index)
+	}
+	return d
+}
+
+// widthToCPU is the narrowest link between a port's adapter and its NUMA node.
+func widthToCPU(g *graph.Graph, node int) float64 {
+	gbs := math.Inf(1)
+	for up := g.Nodes[g.Links[g.Nodes[node].Up].From].Up; up >= 0; up = g.Nodes[g.Links[up].From].Up {
+		if !g.Links[up].Internal {
+			gbs = min(gbs, g.Links[up].GBs)
+		}
+	}
+	return gbs
+}
+
+func judge(cfg weft.Config, g *graph.Graph, ports []transport.Device, portsErr error) (List, error) {
+	interfaces, interfacesErr := judgeInterfaces(g, cfg.SocketIfname)
+	for _, name := range cfg.Transports {
+		if known := []string{"shm", "ncclnet", "ib", "socket"}; !slices.Contains(known, name) {
+			err := fmt.Errorf("no transport is named %q; choose from %s", name, strings.Join(known, ", "))
+			return nil, &transport.SettingError{Name: "WEFT_TRANSPORT", Value: strings.Join(cfg.Transports, ","), Err: err}
+		}
+	}
+	report := []transport.Verdict{{Name: "ib", Devices: ports}, {Name: "socket", Devices: interfaces}}
+	for i, err := range []error{portsErr, interfacesErr} {
+		switch v := &report[i]; {
+		case len(cfg.Transports) > 0 && !slices.Contains(cfg.Transports, v.Name):
+			v.Reason = "not listed in WEFT_TRANSPORT"
+		case errs.IsSetting(err):
+			return nil, err
+		case err != nil:
+			v.Reason = err.Error()
+		default:
+			v.Used = true
+		}
+	}
+	return fromReport(report), nil
+}
+
+func judgeInterfaces(g *graph.Graph, ifname string) ([]transport.Device, error) {
+	var found []transport.Device
+	var described []netif.Described
+	for _, node := range g.Of(graph.Net) {
+		if n := g.Nodes[node]; !n.RDMA {
+			d := deviceAt(g, node)
+			found, described = append(found, d), append(described, netif.Described{
+				Name: d.Name, Down: n.Down, ForContainers: n.Standby == "serves this host's containers",
+			})
+		}
+	}
+	if len(found) == 0 {
+		return nil, errors.New("no network interface is described")
+	}
+	verdicts, err := netif.ChooseAmong(described, ifname)
+	for i, v := range verdicts {
+		found[i].Used = v.Used
+		found[i].Reason = strings.Replace(v.Reason, "with a routable address", "supposing that it has an address", 1)
+		if v.Reason == "no address" {
+			found[i].Reason = "serves this host's containers"
+		}
+	}
+	return found, err
+}

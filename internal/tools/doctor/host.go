@@ -1,0 +1,47 @@
+package doctor
+
+import (
+	"context"
+	"io/fs"
+	"os"
+	"slices"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/control/rendezvous"
+	"github.com/weftccl/weft/internal/tools/devices"
+)
+
+// CheckHost examines this machine under the settings in environ.
+func CheckHost(ctx context.Context, environ []string) *Report {
+	r, _ := checkHost(ctx, environ, "")
+	return r
+}
+
+// checkHost also returns the devices, which are nil if a rank could not start.
+func checkHost(ctx context.Context, environ []string, addr string) (*Report, devices.List) {
+	r := &Report{}
+	cfg := r.checkSettings(environ)
+	cfg.Addr = addr
+	list := r.checkDevices(cfg, rendezvous.OnLoopback(addr), func(cfg weft.Config) (devices.List, error) { return devices.OnThisMachine(ctx, cfg) })
+	r.checkPlugin(cfg, list)
+	r.checkSharedMemory(ctx)
+	r.checkLimits(slices.ContainsFunc(list, func(d devices.Row) bool {
+		return d.Name != "" && (d.Transport == "ib" || d.Transport == "ncclnet")
+	}))
+	root := os.DirFS("/")
+	r.checkPCI(root, graph.Detect(root))
+	return r, list
+}
+
+// CheckSnapshot examines what a copy of another machine's sysfs can show.
+func CheckSnapshot(root fs.FS, environ []string) *Report {
+	r := &Report{}
+	g := graph.Detect(root)
+	r.checkDevices(r.checkSettings(environ), false, func(cfg weft.Config) (devices.List, error) {
+		g.Log(cfg.Log)
+		return devices.FromSnapshot(root, cfg)
+	})
+	r.checkPCI(root, g)
+	return r
+}

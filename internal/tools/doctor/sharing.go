@@ -1,0 +1,43 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+
+	"github.com/weftccl/weft/internal/host/secure"
+	"github.com/weftccl/weft/internal/host/shmem"
+)
+
+func (r *Report) checkSharedMemory(ctx context.Context) {
+	const check = "shared memory"
+	if err := tryToShare(ctx); err != nil {
+		r.add(check, Warning, "on Linux, let the sandbox call memfd_create and use Unix sockets",
+			"ranks on this host will use the network: %v", err)
+	} else {
+		r.ok(check, "a segment can be made and shared; the size of /dev/shm does not matter")
+	}
+}
+
+func tryToShare(ctx context.Context) error {
+	const size = 8 << 20
+	segment, err := shmem.Create(size)
+	if err != nil {
+		return err
+	}
+	defer segment.Close()
+	key := secure.NewKey()
+	offer, err := shmem.Offer(key, segment)
+	if err != nil {
+		return err
+	}
+	defer offer.Close()
+	view, err := shmem.Fetch(ctx, key, size)
+	if err != nil {
+		return err
+	}
+	defer view.Close()
+	if segment.Mem[size-1] = 1; view.Mem[size-1] != 1 {
+		return errors.New("a write to one mapping does not show in the other")
+	}
+	return nil
+}

@@ -1,0 +1,190 @@
+// Package planview plans a job for `weft plan`, and shows the plan as text,
+// JSON, SVG or an NCCL graph file.
+package planview
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/topoview"
+)
+
+// maxRanks keeps the lists of ranks within memory.
+const maxRanks = 1 << 22
+
+// Job is what to plan.
+type Job struct {
+	Machines     []*graph.Graph // the hosts take these in turn
+	Hosts        int
+	RanksPerHost int   // 0: one for each GPU, or else each NUMA node
+	Sizes        []int // of an allreduce, in bytes; nil for a sweep
+
+	// The settings that narrow the choice of algorithm.
+	Algo         string
+	Reproducible bool
+}
+
+// Report is a planned job.
+type Report struct {
+	hosts        []graph.Host
+	ranks        int
+	rings, trees *graph.Plan
+	choices      []choice
+	notes        []string
+}
+
+// New plans the rings and trees, and picks an algorithm for each size.
+func New(job Job) (*Report, error) {
+	r := &Report{}
+	if err := r.seat(job); err != nil {
+		return nil, err
+	}
+	var err error
+	if r.choices, err = choose(job, r.hosts); err != nil {
+		return nil, err
+	}
+	if r.rings, err = graph.PlanRings(r.hosts, graph.PlanOptions{}); err != nil {
+		return nil, err
+	}
+	if r.trees, err = graph.PlanTrees(r.hosts, graph.PlanOptions{}); err != nil {
+		return nil, err
+	}
+	r.noteDoubts()
+	return r, nil
+}
+
+func (r *Report) seat(job Job) error {
+	switch {
+	case job.Hosts < 1:
+		return fmt.Errorf("--hosts %d: want at least 1", job.Hosts)
+	case job.Hosts < len(job.Machines):
+		return fmt.Errorf("--hosts %d is fewer than the %d machines given", job.Hosts, len(job.Machines))
+	case job.RanksPerHost < 0:
+		return fmt.Errorf("--ranks-per-host %d: want at least 1", job.RanksPerHost)
+	}
+	tooMany := fmt.Errorf("the job has more ranks than the limit of %d; lower --hosts or --ranks-per-host", maxRanks)
+	if job.RanksPerHost > maxRanks {
+		return tooMany
+	}
+	var sorts []graph.Host
+	for _, g := range job.Machines {
+		if job.Hosts > 1 && len(g.Of(graph.NIC))+len(g.Of(graph.Net)) == 0 {
+			g = g.WithPorts([]graph.Port{{Name: "assumed"}})
+			r.note("The machine shows no NIC, so one port of 10 Gbit/s is assumed.")
+		}
+		sorts = append(sorts, graph.Host{Graph: g, Seats: g.Seats(job.RanksPerHost)})
+	}
+	for i := range job.Hosts {
+		host := sorts[i%len(sorts)]
+		if r.hosts, r.ranks = append(r.hosts, host), r.ranks+len(host.Seats); r.ranks > maxRanks {
+			return tooMany
+		}
+	}
+	return nil
+}
+
+func (r *Report) note(text string) {
+	if !slices.Contains(r.notes, text) {
+		r.notes = append(r.notes, text)
+	}
+}
+
+// noteDoubts says what the figures rest on that the user may want to check.
+func (r *Report) noteDoubts() {
+	for _, ring := range r.rings.Channels {
+		for host, leg := range ring.Legs[:r.shownHosts()] {
+			g := r.hosts[host].Graph
+			for _, path := range leg.Paths {
+				if slices.ContainsFunc(path.Links, func(link int) bool { return g.Links[link].Assumed }) {
+					r.note("Some bandwidths are assumed; `weft topo` marks them.")
+				}
+			}
+			switch {
+			case leg.In < 0:
+			case g.Nodes[leg.In].Kind == graph.NIC:
+				r.note("The machine lists no ports, so each NIC is assumed to fill its PCI link.")
+			case !g.Nodes[leg.In].RDMA && g.Nodes[g.Links[g.Nodes[leg.In].Up].From].Kind == graph.CPU:
+				r.note("Interfaces with no PCI device count at the speed that they claim.")
+			}
+		}
+		if ring.RailChanges > 0 {
+			r.note("Some rings change rails between hosts, because the hosts differ or their number is odd.")
+		}
+	}
+}
+
+// shownHosts is how many hosts it takes to see each sort of leg: one of each
+// machine, and a second host where rings change places.
+func (r *Report) shownHosts() int {
+	shown := 1
+	for shown < len(r.hosts) && r.hosts[shown].Graph != r.hosts[0].Graph {
+		shown++
+	}
+	if shown == 1 && slices.ContainsFunc(r.rings.Channels, func(c graph.Channel) bool { return c.Legs[0].In != c.Legs[0].Out }) {
+		return 2
+	}
+	return shown
+}
+
+func (r *Report) title() string {
+	at := "NUMA nodes"
+	if host := r.hosts[0]; host.Graph.Nodes[host.Seats[0]].Kind == graph.GPU {
+		at = "GPUs"
+	}
+	return fmt.Sprintf("%s at %s on %s", human.Count(r.ranks, "rank"), at, human.Count(len(r.hosts), "host"))
+}
+
+// total sums up a plan, as in "4 rings, 96 GB/s of at most 96".
+func total(p *graph.Plan, noun string) string {
+	return fmt.Sprintf("%s, %s GB/s of at most %s", human.Count(len(p.Channels), noun), human.GBs(p.GBs()), human.GBs(p.BoundGBs))
+}
+
+// bound names the links that set a plan's bound.
+func (r *Report) bound(p *graph.Plan) string {
+	if len(p.BoundLinks) == 0 {
+		return "no link: the ranks share one node, and the speed of memory is assumed"
+	}
+	const most = 3
+	g := r.hosts[p.BoundHost].Graph
+	var names []string
+	for _, index := range p.BoundLinks[:min(most, len(p.BoundLinks))] {
+		link := g.Links[index]
+		names = append(names, fmt.Sprintf("%s to %s (%s, %s GB/s)", topoview.Label(g.Nodes[link.From]),
+			topoview.Label(g.Nodes[link.To]), topoview.KindName(link.Kind), human.GBs(link.GBs)))
+	}
+	text := strings.Join(names, ", ")
+	if more := len(p.BoundLinks) - most; more > 0 {
+		text += fmt.Sprintf(" and %d more", more)
+	}
+	if p.BoundHost > 0 {
+		text += fmt.Sprint(" on host ", p.BoundHost)
+	}
+	return text
+}
+
+// worstClass is that of the worst path in some legs.
+func worstClass(legs []*graph.Leg) graph.Class {
+	worst := graph.LOC
+	for _, leg := range legs {
+		for _, path := range leg.Paths {
+			worst = max(worst, path.Class)
+		}
+	}
+	return worst
+}
+
+// jobRanks numbers the ranks of a host's leg as the job does.
+func (r *Report) jobRanks(host int, leg *graph.Leg) []int {
+	first := 0
+	for _, before := range r.hosts[:host] {
+		first += len(before.Seats)
+	}
+	ranks := make([]int, len(leg.Order))
+	for i, local := range leg.Order {
+		ranks[i] = first + local
+	}
+	return ranks
+}

@@ -1,0 +1,193 @@
+package topoview
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/base/human"
+)
+
+// The picture runs from NUMA nodes on the left, through switches and NICs, to
+// one column of GPUs and ports. The links between GPUs are to the right of that.
+const (
+	left, top           = 64, 96
+	boxWidth, boxHeight = 136, 32
+	columnStep, rowStep = boxWidth + 76, boxHeight + 8
+)
+
+var fabricColours = []string{"#2e8b3d", "#7a4fc2", "#0e8a9b", "#b8860b", "#b03a86"}
+
+const cpuLinkColour = "#3a76c4"
+
+func (v *view) stroke(link int) string {
+	switch kind := v.Links[link].Kind; {
+	case v.narrow[link]:
+		return Alarm
+	case kind == graph.LinkSys:
+		return cpuLinkColour
+	case kind == graph.LinkPCI, kind == graph.LinkNet:
+		return Grey
+	}
+	return fabricColours[0]
+}
+
+func thickness(gbs float64) float64 { return min(4.5, 1+math.Log2(1+gbs/12)*0.6) }
+
+type picture struct {
+	*view
+	Canvas
+	x, y []int // of the middle of each box's left edge
+	last int   // x of the last column
+	next int   // y of the next free row
+}
+
+// SVG draws the graph.
+func SVG(g *graph.Graph) []byte {
+	p := &picture{view: newView(g), x: make([]int, len(g.Nodes)), y: make([]int, len(g.Nodes)), next: top}
+	for _, cpu := range p.Of(graph.CPU) {
+		p.layOut(cpu, left)
+		p.next += rowStep / 2
+	}
+	for node, n := range g.Nodes {
+		switch {
+		case n.Kind == graph.GPU, n.Kind == graph.Net:
+			p.x[node] = p.last
+		case n.Kind == graph.NIC && !slices.ContainsFunc(p.children[node], func(c int) bool { return g.Nodes[c].Kind != graph.Net }):
+			p.x[node] = max(p.x[node], p.last-min(1, len(p.children[node]))*columnStep)
+		}
+	}
+
+	p.Text(20, 26, p.summary(), Style{Size: 16, Colour: Ink, Bold: true})
+	p.drawCPULinks()
+	p.drawLegend(p.drawOtherLinks())
+	for _, alarm := range []bool{false, true} { // bottlenecks go on top
+		for i := range g.Links {
+			if p.isTree(i) && p.narrow[i] == alarm {
+				p.drawBranch(i)
+			}
+		}
+	}
+	for node, n := range g.Nodes {
+		if n.Kind == graph.CPU || n.Up >= 0 {
+			p.Box(p.x[node], p.y[node], boxWidth, boxHeight, Fill(n), Label(n), boxDetail(n))
+		}
+	}
+	return p.SVG()
+}
+
+func boxDetail(n graph.Node) string {
+	switch {
+	case len(n.CPUs) > 0:
+		return "CPUs " + human.Spans(n.CPUs)
+	case n.Standby != "":
+		return "unused"
+	}
+	return detail(n)
+}
+
+// layOut gives each leaf a row, and puts a parent level with the middle of its children.
+func (p *picture) layOut(node, x int) {
+	p.x[node], p.last = x, max(p.last, x)
+	children := p.children[node]
+	if len(children) == 0 {
+		p.y[node] = p.next
+		p.next += rowStep
+		return
+	}
+	for _, child := range children {
+		p.layOut(child, x+columnStep)
+	}
+	p.y[node] = (p.y[children[0]] + p.y[children[len(children)-1]]) / 2
+}
+
+func (p *picture) drawBranch(i int) {
+	link, colour := p.Links[i], p.stroke(i)
+	from := p.x[link.From] + boxWidth
+	p.Line(Grey, 1.2, false, "M%d %dh14V%d", from, p.y[link.From], p.y[link.To])
+	p.Line(colour, thickness(link.GBs), link.Assumed, "M%d %dH%d", from+14, p.y[link.To], p.x[link.To])
+	p.Text(p.x[link.To]-6, p.y[link.To]-10, human.GBs(link.GBs)+when(link.Assumed, "?"),
+		Style{Size: 11, Colour: cmp.Or(when(p.narrow[i], Alarm), Ink), Anchor: "end", Bold: p.narrow[i]})
+}
+
+func (p *picture) drawCPULinks() {
+	speed, assumed := p.cpuLinks()
+	if speed == "" {
+		return
+	}
+	const bus = left - 40
+	cpus := p.Of(graph.CPU)
+	p.Line(cpuLinkColour, 2, assumed, "M%d %dV%d", bus, p.y[cpus[0]], p.y[cpus[len(cpus)-1]])
+	for _, cpu := range cpus {
+		p.Line(cpuLinkColour, 2, assumed, "M%d %dH%d", bus, p.y[cpu], left)
+	}
+	p.Text(bus+6, (p.y[cpus[0]]+p.y[cpus[1]])/2, speed+when(assumed, "?"), Style{Size: 11, Colour: cpuLinkColour})
+}
+
+// drawOtherLinks draws the links outside the tree. There is no room to label
+// each, so every kind and speed has a colour; it returns them in order.
+func (p *picture) drawOtherLinks() (sorts []string) {
+	edge := p.last + boxWidth
+	bar := edge + 110
+	var onBar []int
+	for i, link := range p.Links {
+		if p.isTree(i) || link.Kind == graph.LinkSys {
+			continue
+		}
+		sort := fmt.Sprintf("%s, %s", KindName(link.Kind), human.GBs(link.GBs))
+		if !slices.Contains(sorts, sort) {
+			sorts = append(sorts, sort)
+		}
+		colour := fabricColours[slices.Index(sorts, sort)%len(fabricColours)]
+		line := func(format string, args ...any) {
+			p.Line(colour, thickness(link.GBs)*0.7, link.Assumed, format, args...)
+		}
+		x, y, toX, toY := p.x[link.From]+boxWidth, p.y[link.From], p.x[link.To]+boxWidth, p.y[link.To]
+		switch p.Nodes[link.To].Kind {
+		case graph.NVSwitch:
+			line("M%d %dH%d", x, y, bar)
+			p.Text(bar-6, y-10, human.GBs(link.GBs)+when(link.Assumed, "?"), Style{Size: 11, Colour: colour, Anchor: "end"})
+			onBar = append(onBar, y)
+		case graph.CPU:
+			line("M%d %dH%dV%dH%d", p.x[link.From], y+9, toX+7, toY+9, toX)
+		default:
+			bulge := max(x, toX) + 30 + int(math.Sqrt(math.Abs(float64(toY-y)))*9)
+			line("M%d %dC%d %d %d %d %d %d", x, y, bulge, y, bulge, toY, toX, toY)
+			p.Reach(max(x, toX)+(bulge-max(x, toX))*3/4, y)
+		}
+	}
+	if len(onBar) > 0 {
+		first, last := slices.Min(onBar), slices.Max(onBar)
+		p.Box(bar, (first+last)/2, 76, last-first+boxHeight, Fill(graph.Node{Kind: graph.NVSwitch}), "NVSwitch", "")
+	}
+	return sorts
+}
+
+func (p *picture) drawLegend(sorts []string) {
+	const y = 54
+	x := 20
+	entry := func(colour string, dashed bool, text string) {
+		if colour != "" {
+			p.Line(colour, 2.5, dashed, "M%d %dh22", x, y)
+			x += 28
+		}
+		p.Text(x, y, text, Style{Size: 11, Colour: Ink})
+		x += TextWidth(text, 11) + 12
+	}
+	entry("", false, "GB/s each way")
+	entry(Grey, false, "PCI or port")
+	if len(p.Of(graph.CPU)) > 1 {
+		entry(cpuLinkColour, false, "each pair of NUMA nodes")
+	}
+	for i, sort := range sorts {
+		entry(fabricColours[i%len(fabricColours)], false, sort)
+	}
+	if slices.Contains(p.narrow, true) {
+		entry(Alarm, false, "bottleneck")
+	}
+	if slices.ContainsFunc(p.Links, func(l graph.Link) bool { return l.Assumed }) {
+		entry(Grey, true, "assumed (?)")
+	}
+}

@@ -1,0 +1,137 @@
+// Package topoview shows a topology graph as text, JSON, DOT and SVG.
+package topoview
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/base/human"
+)
+
+// view is a graph with what all the formats want to know about it.
+type view struct {
+	*graph.Graph
+	children [][]int   // in the PCI tree
+	demand   []float64 // the most that the devices at and below a node can send up
+	narrow   []bool    // by link: it is slower than one device behind it
+}
+
+func newView(g *graph.Graph) *view {
+	v := &view{
+		Graph: g, children: make([][]int, len(g.Nodes)),
+		demand: make([]float64, len(g.Nodes)), narrow: make([]bool, len(g.Links)),
+	}
+	fastest := make([]float64, len(g.Nodes))
+	for node, n := range slices.Backward(g.Nodes) {
+		if n.Up < 0 {
+			continue
+		}
+		up := g.Links[n.Up]
+		v.children[up.From] = append(v.children[up.From], node)
+		slices.Reverse(v.children[node])
+		switch {
+		case n.Standby != "":
+			continue
+		case n.Kind == graph.NIC && v.demand[node] > 0:
+			fastest[node] = v.demand[node] // a card's ports are meant to run together
+		case n.Kind == graph.GPU, n.Kind == graph.NIC, n.Kind == graph.Net:
+			v.demand[node], fastest[node] = up.GBs, up.GBs
+		}
+		limit := up.GBs
+		if up.Internal {
+			limit = v.demand[node]
+		}
+		// PCI figures are net of overhead and port speeds are not: 24 does carry 200 Gbit/s.
+		v.narrow[n.Up] = limit < 0.95*fastest[node]
+		v.demand[up.From] += min(limit, v.demand[node])
+		fastest[up.From] = max(fastest[up.From], min(limit, fastest[node]))
+	}
+	for node, n := range g.Nodes {
+		if n.Up < 0 {
+			slices.Reverse(v.children[node])
+		}
+	}
+	return v
+}
+
+// isTree reports whether a link is the one that a node hangs from.
+func (v *view) isTree(link int) bool { return v.Nodes[v.Links[link].To].Up == link }
+
+// Label names a node for people, such as "GPU 3" or "mlx5_0".
+func Label(n graph.Node) string {
+	switch n.Kind {
+	case graph.CPU:
+		return fmt.Sprint("NUMA ", n.Index)
+	case graph.GPU:
+		return fmt.Sprint("GPU ", n.Index)
+	case graph.NVSwitch:
+		return "NVSwitch"
+	case graph.NIC:
+		return "NIC " + human.Printable(n.BusID)
+	case graph.Net:
+		return human.Printable(cmp.Or(n.ID[len("net:"):], fmt.Sprint("port ", n.Index)))
+	default:
+		return "PCI " + human.Printable(n.BusID)
+	}
+}
+
+// detail is what is worth saying of a node after its label.
+func detail(n graph.Node) string {
+	var parts []string
+	switch n.Kind {
+	case graph.CPU:
+		parts = []string{n.Name}
+		if len(n.CPUs) > 0 {
+			parts = append(parts, "CPUs "+human.Spans(n.CPUs))
+		}
+	case graph.GPU, graph.NVSwitch:
+		parts = []string{n.BusID, n.Name}
+	case graph.Net:
+		if n.RDMA {
+			parts = []string{"RDMA"}
+		}
+		if n.Standby != "" {
+			parts = append(parts, "unused: "+n.Standby)
+		}
+	default:
+		parts = []string{n.Name}
+	}
+	return human.Printable(strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), ", "))
+}
+
+func (v *view) summary() string {
+	return strings.Join([]string{
+		human.Count(len(v.Of(graph.CPU)), "NUMA node"), human.Count(len(v.Of(graph.GPU)), "GPU"),
+		human.Count(len(v.Of(graph.NIC)), "NIC"), human.Count(len(v.Of(graph.Net)), "port"),
+	}, ", ")
+}
+
+// KindName is how people write a kind of link.
+func KindName(kind graph.LinkKind) string {
+	return map[graph.LinkKind]string{
+		graph.LinkPCI: "PCI", graph.LinkNet: "port", graph.LinkNVLink: "NVLink",
+		graph.LinkXGMI: "xGMI", graph.LinkC2C: "C2C", graph.LinkSys: "CPU link",
+	}[kind]
+}
+
+// cpuLinks describes the links between NUMA nodes, which are all alike on any
+// real machine, or gives "" if there are none.
+func (v *view) cpuLinks() (text string, assumed bool) {
+	var speeds []float64
+	for _, link := range v.Links {
+		if link.Kind == graph.LinkSys {
+			speeds, assumed = append(speeds, link.GBs), assumed || link.Assumed
+		}
+	}
+	if len(speeds) == 0 {
+		return "", false
+	}
+	text = human.GBs(slices.Min(speeds))
+	if slices.Max(speeds) > slices.Min(speeds) {
+		text += " to " + human.GBs(slices.Max(speeds))
+	}
+	return text, assumed
+}
