@@ -34,7 +34,8 @@ const (
 
 // Yielded is called after each Yield.
 func (h *Home) Yielded() {
-	if h.yields++; h.yields%yieldsPerCheck == 0 && h.CPU >= 0 {
+	h.yields++
+	if h.yields%yieldsPerCheck == 0 && h.CPU >= 0 {
 		h.check()
 	}
 }
@@ -55,7 +56,8 @@ func (h *Home) check() {
 	if now.Sub(h.notUntil) > 8*h.backoff {
 		h.backoff = firstBackoff
 	}
-	h.notUntil, h.backoff = now.Add(h.backoff), min(2*h.backoff, lastBackoff)
+	h.notUntil = now.Add(h.backoff)
+	h.backoff = min(2*h.backoff, lastBackoff)
 
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
