@@ -23,7 +23,7 @@ const (
 	receiptEvery = cellCount / 4
 
 	// livenessEvery is how many fruitless polls pass between two looks at the
-	// tether, for a driver that never arms.
+	// socket, for a driver that never arms.
 	livenessEvery = 1 << 13
 
 	// A message is cut into about chunksWanted chunks of at least minChunk bytes.
@@ -60,18 +60,18 @@ type conn struct {
 
 	peer     string
 	segment  *shmem.Segment
-	tether   *shmem.Tether
+	socket   *shmem.PeerSocket
 	endpoint *endpoint
 }
 
-func newConn(segment *shmem.Segment, tether *shmem.Tether, slotShift byte, link transport.Link) *conn {
+func newConn(segment *shmem.Segment, socket *shmem.PeerSocket, slotShift byte, link transport.Link) *conn {
 	lanes, side := (*[2]lane)(unsafe.Pointer(&segment.Mem[0])), uint8(1)
 	if link.First {
 		side = 0
 	}
 	c := &conn{
 		mine: &lanes[side], theirs: &lanes[1-side], pool: segment.Mem[lanesSize:], slotShift: slotShift,
-		peer: link.Peer, segment: segment, tether: tether,
+		peer: link.Peer, segment: segment, socket: socket,
 	}
 	for i := range uint8(slotCount / 2) {
 		c.slots.pushCold(side*slotCount/2 + i)
@@ -122,7 +122,7 @@ func (c *conn) advance() (moved bool) {
 
 func (c *conn) peerLeft() bool {
 	c.idlePolls++
-	if c.theirs.closed.Load() != 0 || c.idlePolls%livenessEvery == 0 && !c.tether.Alive() {
+	if c.theirs.closed.Load() != 0 || c.idlePolls%livenessEvery == 0 && !c.socket.Alive() {
 		c.peerGone = true
 	}
 	return c.peerGone
@@ -256,12 +256,12 @@ func (c *conn) garbled() bool {
 	return false
 }
 
-// wake rings if the peer sleeps for this news. The peer stores armed and then
+// wake wake-ups if the peer sleeps for this news. The peer stores armed and then
 // looks for news; this end has stored the news and now looks at armed. Go's
 // atomics are sequentially consistent, so one of them sees the other.
 func (c *conn) wake(news uint32) {
 	if c.theirs.armed.Load()&news != 0 && c.theirs.armed.Swap(0) != 0 {
-		c.tether.Ring()
+		c.socket.Wake()
 	}
 }
 
@@ -269,7 +269,7 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 	if c.err != nil {
 		return watch, false
 	}
-	if !c.tether.Drain() {
+	if !c.socket.Drain() {
 		c.peerGone = true
 	}
 	var wants uint32
@@ -280,7 +280,7 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 		wants |= wantsRoom
 	}
 	c.mine.armed.Store(wants)
-	return append(watch, transport.Watch{FD: c.tether.FD()}), true
+	return append(watch, transport.Watch{FD: c.socket.FD()}), true
 }
 
 func (c *conn) Traffic() []transport.Traffic {
@@ -295,5 +295,5 @@ func (c *conn) Close(context.Context) error {
 	c.mine.closed.Store(1)
 	c.mine, c.theirs, c.pool, c.err = nil, nil, nil, net.ErrClosed
 	c.endpoint.conns.Add(-1)
-	return errors.Join(c.tether.Close(), c.segment.Close())
+	return errors.Join(c.socket.Close(), c.segment.Close())
 }

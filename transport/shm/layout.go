@@ -46,7 +46,7 @@ type lane struct {
 	receipt atomic.Uint64
 	_       [separation - 8]byte
 
-	// armed says what this end sleeps for. The peer clears it as it rings.
+	// armed says what this end sleeps for. The peer clears it as it wake-ups.
 	armed  atomic.Uint32
 	closed atomic.Uint32
 	_      [separation - 8]byte

@@ -90,14 +90,14 @@ func host(ctx context.Context, link transport.Link, affordable byte) (*conn, err
 	if err != nil {
 		return nil, err
 	}
-	tether, err := shmem.OfferTethered(ctx, link.Key, segment, func() error {
+	socket, err := shmem.OfferToPeer(ctx, link.Key, segment, func() error {
 		_, err := link.Side.Write([]byte{shift})
 		return err
 	})
 	if err != nil {
 		return nil, errors.Join(err, segment.Close())
 	}
-	return newConn(segment, tether, shift, link), nil
+	return newConn(segment, socket, shift, link), nil
 }
 
 func join(ctx context.Context, link transport.Link, affordable byte) (*conn, error) {
@@ -108,11 +108,11 @@ func join(ctx context.Context, link transport.Link, affordable byte) (*conn, err
 	if err != nil {
 		return nil, err
 	}
-	segment, tether, err := shmem.FetchTethered(ctx, link.Key, segmentSize(shift))
+	segment, socket, err := shmem.FetchFromPeer(ctx, link.Key, segmentSize(shift))
 	if err != nil {
 		return nil, err
 	}
-	return newConn(segment, tether, shift, link), nil
+	return newConn(segment, socket, shift, link), nil
 }
 
 func readSlotShift(side io.Reader) (byte, error) {

@@ -114,7 +114,7 @@ func FuzzLane(f *testing.F) {
 	f.Add([]byte{}, ^uint64(0))
 	b := y.(*conn)
 	f.Fuzz(func(t *testing.T, cells []byte, receipt uint64) {
-		c := newConn(b.segment, b.tether, b.slotShift, transport.Link{})
+		c := newConn(b.segment, b.socket, b.slotShift, transport.Link{})
 		clear(theirs)
 		copy(theirs, cells)
 		c.theirs.receipt.Store(receipt)

@@ -21,8 +21,8 @@ const (
 	fetchPause = 5 * time.Millisecond
 )
 
-// errCrowded marks a failure that another try may get past.
-var errCrowded = errors.New("the segment's owner hung up")
+// errBusy marks a failure that another try may get past.
+var errBusy = errors.New("the segment's owner hung up")
 
 // socketName is public, in /proc/net/unix, and tells nothing about the key.
 func socketName(key [32]byte) string {
@@ -36,16 +36,16 @@ func Offer(key [32]byte, s *Segment) (io.Closer, error) {
 	return offer(key, s, func(net.Conn) {})
 }
 
-// OfferTethered is Offer for one peer, which calls FetchTethered. It calls
+// OfferToPeer is Offer for one peer, which calls FetchFromPeer. It calls
 // announce once the offer stands, and waits for the peer.
-func OfferTethered(ctx context.Context, key [32]byte, s *Segment, announce func() error) (*Tether, error) {
-	var tether *Tether
-	var tetherErr error
+func OfferToPeer(ctx context.Context, key [32]byte, s *Segment, announce func() error) (*PeerSocket, error) {
+	var socket *PeerSocket
+	var socketErr error
 	var first sync.Once
 	served := make(chan struct{})
 	guard, err := offer(key, s, func(conn net.Conn) {
 		first.Do(func() {
-			tether, tetherErr = newTether(conn)
+			socket, socketErr = newPeerSocket(conn)
 			close(served)
 		})
 	})
@@ -61,10 +61,10 @@ func OfferTethered(ctx context.Context, key [32]byte, s *Segment, announce func(
 	}
 	_ = guard.Close() // It waits for the callback.
 	if err == nil {
-		return tether, tetherErr
+		return socket, socketErr
 	}
-	if tether != nil {
-		_ = tether.Close()
+	if socket != nil {
+		_ = socket.Close()
 	}
 	return nil, err
 }
@@ -98,14 +98,14 @@ func Fetch(ctx context.Context, key [32]byte, size int) (*Segment, error) {
 	return s, err
 }
 
-// FetchTethered is Fetch from OfferTethered.
-func FetchTethered(ctx context.Context, key [32]byte, size int) (*Segment, *Tether, error) {
+// FetchFromPeer is Fetch from OfferToPeer.
+func FetchFromPeer(ctx context.Context, key [32]byte, size int) (*Segment, *PeerSocket, error) {
 	s, conn, err := fetch(ctx, key, size)
 	if err != nil {
 		return nil, nil, err
 	}
 	defer func() { _ = conn.Close() }()
-	t, err := newTether(conn)
+	t, err := newPeerSocket(conn)
 	if err != nil {
 		return nil, nil, errors.Join(err, s.Close())
 	}
@@ -114,7 +114,7 @@ func FetchTethered(ctx context.Context, key [32]byte, size int) (*Segment, *Teth
 
 func fetch(ctx context.Context, key [32]byte, size int) (*Segment, net.Conn, error) {
 	s, conn, err := fetchOnce(ctx, key, size)
-	for try := 1; try < fetchTries && errors.Is(err, errCrowded) && ctx.Err() == nil; try++ {
+	for try := 1; try < fetchTries && errors.Is(err, errBusy) && ctx.Err() == nil; try++ {
 		time.Sleep(fetchPause)
 		s, conn, err = fetchOnce(ctx, key, size)
 	}
@@ -133,7 +133,7 @@ func fetchOnce(ctx context.Context, key [32]byte, size int) (*Segment, net.Conn,
 	case errors.Is(err, unix.ECONNREFUSED):
 		return nil, nil, errors.New("its owner is gone, on another host or in another network namespace")
 	case errors.Is(err, unix.EAGAIN):
-		return nil, nil, errCrowded
+		return nil, nil, errBusy
 	case err != nil:
 		return nil, nil, err
 	}
@@ -154,14 +154,14 @@ func receiveFile(ctx context.Context, conn *net.UnixConn, key [32]byte) (int, er
 		if errors.Is(err, secure.ErrWrongKey) || errors.Is(err, secure.ErrNotWeft) {
 			return -1, err
 		}
-		return -1, fmt.Errorf("%w: %w", errCrowded, err)
+		return -1, fmt.Errorf("%w: %w", errBusy, err)
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
 	// With room for exactly one descriptor, the kernel closes any others.
 	control := make([]byte, unix.CmsgLen(4))
 	_, n, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
 	if err != nil {
-		return -1, fmt.Errorf("%w: %w", errCrowded, err)
+		return -1, fmt.Errorf("%w: %w", errBusy, err)
 	}
 	if messages, err := unix.ParseSocketControlMessage(control[:n]); err == nil && len(messages) == 1 {
 		if fds, err := unix.ParseUnixRights(&messages[0]); err == nil && len(fds) == 1 {

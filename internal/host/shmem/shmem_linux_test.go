@@ -114,33 +114,33 @@ func readable(t *testing.T, fd int) bool {
 	}
 }
 
-func TestBellReachesEveryRankThoughNoneDrains(t *testing.T) {
+func TestWakerReachesEveryRankThoughNoneDrains(t *testing.T) {
 	key := secure.NewKey()
-	bells := make([]*Bell, 256)
-	for id := range bells {
+	wakers := make([]*Waker, 256)
+	for id := range wakers {
 		var err error
-		if bells[id], err = NewBell(key, id); err != nil {
+		if wakers[id], err = NewWaker(key, id); err != nil {
 			t.Fatal(err)
 		}
-		t.Cleanup(func() { _ = bells[id].Close() })
+		t.Cleanup(func() { _ = wakers[id].Close() })
 	}
-	for id, bell := range bells {
-		if readable(t, bell.FD()) {
-			t.Fatalf("bell %d rang early", id)
+	for id, waker := range wakers {
+		if readable(t, waker.FD()) {
+			t.Fatalf("waker %d rang early", id)
 		}
 		for range 20 {
-			bells[0].Ring(id)
+			wakers[0].Wake(id)
 		}
-		if !readable(t, bell.FD()) {
-			t.Fatalf("bell %d did not ring", id)
+		if !readable(t, waker.FD()) {
+			t.Fatalf("waker %d did not ring", id)
 		}
 	}
 	allocs := testing.AllocsPerRun(10, func() {
-		bells[0].Ring(1)
-		bells[0].Ring(999)
-		bells[1].Drain()
+		wakers[0].Wake(1)
+		wakers[0].Wake(999)
+		wakers[1].Drain()
 	})
-	if allocs > 0 || readable(t, bells[1].FD()) {
-		t.Errorf("%v allocations; still ringing: %v", allocs, readable(t, bells[1].FD()))
+	if allocs > 0 || readable(t, wakers[1].FD()) {
+		t.Errorf("%v allocations; still ringing: %v", allocs, readable(t, wakers[1].FD()))
 	}
 }

@@ -17,26 +17,26 @@ func Create(int) (*Segment, error) { return nil, errNotLinux }
 // Offer needs Linux.
 func Offer([32]byte, *Segment) (io.Closer, error) { return nil, errNotLinux }
 
-// OfferTethered needs Linux.
-func OfferTethered(context.Context, [32]byte, *Segment, func() error) (*Tether, error) {
+// OfferToPeer needs Linux.
+func OfferToPeer(context.Context, [32]byte, *Segment, func() error) (*PeerSocket, error) {
 	return nil, errNotLinux
 }
 
 // Fetch needs Linux.
 func Fetch(context.Context, [32]byte, int) (*Segment, error) { return nil, errNotLinux }
 
-// FetchTethered needs Linux.
-func FetchTethered(context.Context, [32]byte, int) (*Segment, *Tether, error) {
+// FetchFromPeer needs Linux.
+func FetchFromPeer(context.Context, [32]byte, int) (*Segment, *PeerSocket, error) {
 	return nil, nil, errNotLinux
 }
 
-// NewBell needs Linux.
-func NewBell([32]byte, int) (*Bell, error) { return nil, errNotLinux }
+// NewWaker needs Linux.
+func NewWaker([32]byte, int) (*Waker, error) { return nil, errNotLinux }
 
-// Bell and Tether are never made here; they let callers compile.
+// Waker and PeerSocket are never made here; they let callers compile.
 type (
-	Bell   struct{ absent }
-	Tether struct{ absent }
+	Waker      struct{ absent }
+	PeerSocket struct{ absent }
 )
 
 type absent struct{}
@@ -44,8 +44,8 @@ type absent struct{}
 func (absent) FD() int      { return -1 }
 func (absent) Close() error { return nil }
 
-func (*Bell) Ring(int)      {}
-func (*Bell) Drain()        {}
-func (*Tether) Ring()       {}
-func (*Tether) Drain() bool { return false }
-func (*Tether) Alive() bool { return false }
+func (*Waker) Wake(int)         {}
+func (*Waker) Drain()           {}
+func (*PeerSocket) Wake()       {}
+func (*PeerSocket) Drain() bool { return false }
+func (*PeerSocket) Alive() bool { return false }
