@@ -14,8 +14,7 @@ import (
 	"testing"
 	"testing/fstest"
 
-	"github.com/ebitengine/purego"
-
+	"github.com/weftccl/weft/internal/host/dl"
 	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
 )
@@ -65,13 +64,9 @@ func newFabric(tb testing.TB, version string, seed uint32) *fabric {
 		if out, err := cc.CombinedOutput(); err != nil {
 			tb.Fatalf("%v\n%s", err, out)
 		}
-		handle, err := purego.Dlopen(f.path, purego.RTLD_NOW) // the path stays loaded after the file has gone
-		if err != nil {
-			tb.Fatal(err)
-		}
-		for name, fn := range map[string]any{"reset": &f.reset, "add": &f.add, "link": &f.link, "count": &f.count, "last": &f.last} {
-			purego.RegisterLibFunc(fn, handle, "fake_"+name)
-		}
+		lib, err := dl.Open(f.path) // it stays loaded after the file has gone
+		must(tb, err)
+		must(tb, lib.Bind(map[string]any{"fake_reset": &f.reset, "fake_add": &f.add, "fake_link": &f.link, "fake_count": &f.count, "fake_last": &f.last}))
 		fabrics[version] = f
 	}
 	f.tb, f.ports = tb, map[string]int32{}

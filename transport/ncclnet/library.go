@@ -1,16 +1,11 @@
-//go:build linux && (amd64 || arm64) && !nodlopen
-
 package ncclnet
 
 import (
 	"fmt"
-	"runtime"
-	"slices"
 	"sync"
 	"unsafe"
 
-	"github.com/ebitengine/purego"
-	"golang.org/x/sys/unix"
+	"github.com/weftccl/weft/internal/host/dl"
 )
 
 const (
@@ -58,12 +53,11 @@ var resultNames = [...]string{
 	5: "invalid usage", 6: "a remote error", 7: `"in progress"`, 8: "a timeout",
 }
 
-// A library is a loaded plugin. It is never unloaded, since a plugin may keep
-// threads, and before version 11 has no way to be shut down.
+// A library is a loaded plugin. Before version 11 it has no way to be shut down.
 type library struct {
 	file    string
 	version int
-	table   unsafe.Pointer
+	table   uintptr
 
 	// mu covers every call and the scratch below. Plugins may share state
 	// between connections without a lock, as NCCL drives them from one thread.
@@ -77,16 +71,14 @@ type library struct {
 
 var libraries = struct {
 	sync.Mutex
-	byHandle map[uintptr]*library
-}{byHandle: map[uintptr]*library{}}
+	byHandle map[dl.Library]*library
+}{byHandle: map[dl.Library]*library{}}
 
 // load opens file and finds its newest table.
 func load(file string) (*library, error) {
 	libraries.Lock()
 	defer libraries.Unlock()
-	runtime.LockOSThread() // the loader keeps its error text for each thread
-	defer runtime.UnlockOSThread()
-	handle, err := purego.Dlopen(file, purego.RTLD_NOW|purego.RTLD_LOCAL)
+	handle, err := dl.Open(file)
 	if err != nil {
 		return nil, fmt.Errorf("cannot load the plugin %s: %w", file, err)
 	}
@@ -95,15 +87,15 @@ func load(file string) (*library, error) {
 	}
 	var other string
 	for version := newestVersion + 8; version >= 2; version-- {
-		table, err := purego.Dlsym(handle, fmt.Sprintf("ncclNetPlugin_v%d", version))
-		if err != nil {
+		table := handle.Symbol(fmt.Sprintf("ncclNetPlugin_v%d", version))
+		if table == 0 {
 			continue
 		}
 		if version < oldestVersion || version > newestVersion {
 			other = fmt.Sprintf(", only version %d", version)
 			continue
 		}
-		l := &library{file: file, version: version, table: pointer(table)}
+		l := &library{file: file, version: version, table: table}
 		libraries.byHandle[handle] = l
 		return l, nil
 	}
@@ -112,9 +104,7 @@ func load(file string) (*library, error) {
 }
 
 // word reads the table afresh each time: a plugin may fill it during init.
-func (l *library) word(e entry) uintptr {
-	return *(*uintptr)(unsafe.Add(l.table, uintptr(e)*unsafe.Sizeof(uintptr(0))))
-}
+func (l *library) word(e entry) uintptr { return *dl.At[uintptr](l.table, 8*int(e)) }
 
 // call runs one entry, with l.mu held. Addresses among args must be of memory
 // that cannot move: the heap or a mapping, never a goroutine's stack.
@@ -126,8 +116,7 @@ func (l *library) call(e entry, args ...uintptr) error {
 	l.out = [4]uintptr{}
 	n := copy(l.args[:], args)
 	warnings := pluginLog.warnings.Load()
-	result, _, _ := purego.SyscallN(fn, l.args[:n]...)
-	code := uint32(result)
+	code := uint32(dl.Call(fn, l.args[:n]...))
 	if code == 0 {
 		return nil
 	}
@@ -141,38 +130,4 @@ func (l *library) call(e entry, args ...uintptr) error {
 	return fmt.Errorf("%s of the plugin %s failed with %s", entryNames[e], l.file, what)
 }
 
-// loaderFolders asks the dynamic loader where it looks: the program's run
-// path and the system's folders.
-func loaderFolders() []string {
-	const searchInfo, searchInfoSize = 4, 5 // requests of dlinfo(3)
-	dlinfo, err := purego.Dlsym(purego.RTLD_DEFAULT, "dlinfo")
-	if err != nil {
-		return nil
-	}
-	program, err := purego.Dlopen("", purego.RTLD_LAZY)
-	if err != nil {
-		return nil
-	}
-	// The answer is its size, a count, and two words for each folder.
-	info := make([]uintptr, 4)
-	if r, _, _ := purego.SyscallN(dlinfo, program, searchInfoSize, uintptr(unsafe.Pointer(&info[0]))); int32(r) != 0 {
-		return nil
-	}
-	info = slices.Concat(info, make([]uintptr, info[0]/8))
-	if r, _, _ := purego.SyscallN(dlinfo, program, searchInfo, uintptr(unsafe.Pointer(&info[0]))); int32(r) != 0 {
-		return nil
-	}
-	text := unsafe.Pointer(&info[0])
-	dirs := make([]string, uint32(info[1]))
-	for i := range dirs {
-		dirs[i] = unix.BytePtrToString((*byte)(unsafe.Add(text, info[2+2*i]-uintptr(text))))
-	}
-	return dirs
-}
-
-// pointer turns the address of C memory into a pointer.
-func pointer(address uintptr) unsafe.Pointer { return *(*unsafe.Pointer)(unsafe.Pointer(&address)) }
-
 func address[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
-
-func goString(address uintptr) string { return unix.BytePtrToString((*byte)(pointer(address))) }

@@ -1,5 +1,3 @@
-//go:build linux && (amd64 || arm64) && !nodlopen
-
 package ncclnet
 
 import (
@@ -14,7 +12,8 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/ebitengine/purego"
+	"github.com/weftccl/weft/internal/host/dl"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -51,13 +50,10 @@ var callbacks = sync.OnceValues(func() (logger, profiler uintptr) {
 		logFromPlugin(args)
 		return nil
 	})
-	return purego.NewCallback(logFunc.Interface()), purego.NewCallback(func() uintptr { return 0 })
+	return dl.Callback(logFunc.Interface()), dl.Callback(func() uintptr { return 0 })
 })
 
-var vsnprintf = sync.OnceValue(func() uintptr {
-	fn, _ := purego.Dlsym(purego.RTLD_DEFAULT, "vsnprintf")
-	return fn
-})
+var vsnprintf = sync.OnceValue(func() uintptr { return dl.Process.Symbol("vsnprintf") })
 
 func logFromPlugin(args []reflect.Value) {
 	const warn, info, abort = 2, 3, 4
@@ -93,7 +89,7 @@ type vaFrame struct {
 
 func format(cFormat uintptr, args []reflect.Value) string {
 	// A format that could read past the captured words is logged as it is.
-	plain := goString(cFormat)
+	plain := dl.String(cFormat)
 	if vsnprintf() == 0 || strings.Count(plain, "%")+strings.Count(plain, "*") > stackWords || plain == "" {
 		return plain
 	}
@@ -117,6 +113,6 @@ func format(cFormat uintptr, args []reflect.Value) string {
 	} else { // arm64 counts back from the end of each set of registers
 		f.list = [4]uintptr{address(&f.stack), address(&f.floats), address(&f.list), offsets(-8*spareRegisters, -16*floatArgs)}
 	}
-	purego.SyscallN(vsnprintf(), uintptr(unsafe.Pointer(&f.text)), uintptr(len(f.text)), cFormat, uintptr(unsafe.Pointer(&f.list)))
+	dl.Call(vsnprintf(), uintptr(unsafe.Pointer(&f.text)), uintptr(len(f.text)), cFormat, uintptr(unsafe.Pointer(&f.list)))
 	return unix.ByteSliceToString(f.text[:])
 }

@@ -1,5 +1,3 @@
-//go:build linux && (amd64 || arm64) && !nodlopen
-
 package ncclnet
 
 import (
@@ -7,6 +5,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"unsafe"
+
+	"github.com/weftccl/weft/internal/host/dl"
 )
 
 const (
@@ -42,7 +42,7 @@ func (l *library) start() (*plugin, error) {
 	case !l.started:
 		l.started, l.startErr = true, l.call(entryInit, logger, profiler)
 	}
-	p.name = goString(l.word(entryName))
+	p.name = dl.String(l.word(entryName))
 	return p, l.startErr
 }
 
@@ -105,7 +105,7 @@ func (p *plugin) decodeProperties() properties {
 	}
 	offload := ints[speed+5]
 	return properties{
-		name: goString(uintptr(p.answer[0])), pciPath: goString(uintptr(p.answer[1])),
+		name: dl.String(uintptr(p.answer[0])), pciPath: dl.String(uintptr(p.answer[1])),
 		mbps: int(ints[speed]), port: int(ints[speed+1]),
 		hostMemory: ints[6]&hostPointer != 0 && offload == 0,
 		maxMessage: limit,

@@ -19,8 +19,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ebitengine/purego"
-
+	"github.com/weftccl/weft/internal/host/dl"
 	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/transporttest"
@@ -51,15 +50,11 @@ func buildLibrary(tb testing.TB, source string, args ...string) string {
 // counter reads one of the strict plugin's counters.
 func counter(t *testing.T, file, name string) int64 {
 	t.Helper()
-	handle, err := purego.Dlopen(file, purego.RTLD_NOW)
+	handle, err := dl.Open(file)
 	if err != nil {
 		t.Fatal(err)
 	}
-	symbol, err := purego.Dlsym(handle, "strict_"+name)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return atomic.LoadInt64((*int64)(pointer(symbol)))
+	return atomic.LoadInt64(dl.At[int64](handle.Symbol("strict_"+name), 0))
 }
 
 // open returns a registry of the plugin alone, and its log.

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/weftccl/weft/internal/host/dl"
 	"github.com/weftccl/weft/internal/host/inspect"
 )
 
@@ -131,7 +132,7 @@ func loaderPlace() place {
 	dirs := filepath.SplitList(os.Getenv("LD_LIBRARY_PATH"))
 	label := "the dynamic loader's path (" + strings.Join(append(slices.Clone(dirs), loaderCache, "the system's library folders"), ", ") + ")"
 	return place{label, func(name string) string {
-		files := slices.Concat(inFolders(dirs, name), inLoaderCache(name), inFolders(loaderFolders(), name))
+		files := slices.Concat(inFolders(dirs, name), inLoaderCache(name), inFolders(dl.SearchPath(), name))
 		if i := slices.IndexFunc(files, isNativeFile); i >= 0 {
 			return files[i]
 		}

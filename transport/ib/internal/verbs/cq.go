@@ -5,6 +5,8 @@ import (
 	"runtime"
 	"unsafe"
 
+	"github.com/weftccl/weft/internal/host/dl"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -29,7 +31,7 @@ type CQ struct {
 // NewCQ makes a queue with room for depth completions.
 func (d *Device) NewCQ(depth int) (*CQ, error) {
 	l := d.lib
-	q := &CQ{lib: l, poll: *at[uintptr](d.context, contextPollCQ), notify: *at[uintptr](d.context, contextReqNotifyCQ)}
+	q := &CQ{lib: l, poll: *dl.At[uintptr](d.context, contextPollCQ), notify: *dl.At[uintptr](d.context, contextReqNotifyCQ)}
 	var err error
 	if q.channel, err = l.create("ibv_create_comp_channel", l.createChannel, d.context); err != nil {
 		return nil, err
@@ -38,7 +40,7 @@ func (d *Device) NewCQ(depth int) (*CQ, error) {
 		q.cq, err = l.create("ibv_create_cq", l.createCQ, d.context, uintptr(depth), 0, q.channel, 0)
 	}
 	if err != nil {
-		call(l.destroyChannel, q.channel)
+		dl.Call(l.destroyChannel, q.channel)
 		return nil, err
 	}
 	q.pin.Pin(q)
@@ -46,12 +48,12 @@ func (d *Device) NewCQ(depth int) (*CQ, error) {
 }
 
 // FD becomes readable at the first completion after Arm.
-func (q *CQ) FD() int { return int(*at[int32](q.channel, channelFD)) }
+func (q *CQ) FD() int { return int(*dl.At[int32](q.channel, channelFD)) }
 
 // Poll returns the next completions, which are valid until the next Poll.
 func (q *CQ) Poll() ([]Completion, error) {
 	q.args = [3]uintptr{q.cq, PollBatch, uintptr(unsafe.Pointer(&q.completions))}
-	n := int32(call(q.poll, q.args[:]...))
+	n := int32(dl.Call(q.poll, q.args[:]...))
 	if n < 0 {
 		return nil, errors.New("ibv_poll_cq failed")
 	}
@@ -63,21 +65,21 @@ func (q *CQ) Poll() ([]Completion, error) {
 func (q *CQ) Arm() error {
 	for q.armed {
 		q.args = [3]uintptr{q.channel, uintptr(unsafe.Pointer(&q.event[0])), uintptr(unsafe.Pointer(&q.event[1]))}
-		if int32(call(q.lib.getCQEvent, q.args[:]...)) != 0 {
+		if int32(dl.Call(q.lib.getCQEvent, q.args[:]...)) != 0 {
 			break
 		}
 		q.args = [3]uintptr{q.cq, 1}
-		call(q.lib.ackCQEvents, q.args[:]...)
+		dl.Call(q.lib.ackCQEvents, q.args[:]...)
 	}
 	q.armed = true
 	q.args = [3]uintptr{q.cq}
-	return check("ibv_req_notify_cq", call(q.notify, q.args[:]...))
+	return check("ibv_req_notify_cq", dl.Call(q.notify, q.args[:]...))
 }
 
 // Close must follow the closing of the queue pairs that use q.
 func (q *CQ) Close() error {
 	defer q.pin.Unpin()
 	return errors.Join(
-		check("ibv_destroy_cq", call(q.lib.destroyCQ, q.cq)),
-		check("ibv_destroy_comp_channel", call(q.lib.destroyChannel, q.channel)))
+		check("ibv_destroy_cq", dl.Call(q.lib.destroyCQ, q.cq)),
+		check("ibv_destroy_comp_channel", dl.Call(q.lib.destroyChannel, q.channel)))
 }

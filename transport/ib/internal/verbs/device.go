@@ -8,6 +8,8 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/weftccl/weft/internal/host/dl"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -29,9 +31,9 @@ func (l *Library) Open(name string) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer call(l.freeDeviceList, list)
-	for _, device := range unsafe.Slice(at[uintptr](list, 0), *count) {
-		if unix.BytePtrToString(at[byte](call(l.getDeviceName, device), 0)) != name {
+	defer dl.Call(l.freeDeviceList, list)
+	for _, device := range unsafe.Slice(dl.At[uintptr](list, 0), *count) {
+		if dl.String(dl.Call(l.getDeviceName, device)) != name {
 			continue
 		}
 		d := &Device{lib: l}
@@ -39,7 +41,7 @@ func (l *Library) Open(name string) (*Device, error) {
 			return nil, err
 		}
 		if d.pd, err = l.create("ibv_alloc_pd", l.allocPD, d.context); err != nil {
-			call(l.closeDevice, d.context)
+			dl.Call(l.closeDevice, d.context)
 			return nil, err
 		}
 		return d, nil
@@ -54,8 +56,8 @@ func (d *Device) Close() error {
 		d.watching.Wait()
 	}
 	return errors.Join(
-		check("ibv_dealloc_pd", call(d.lib.deallocPD, d.pd)),
-		check("ibv_close_device", call(d.lib.closeDevice, d.context)))
+		check("ibv_dealloc_pd", dl.Call(d.lib.deallocPD, d.pd)),
+		check("ibv_close_device", dl.Call(d.lib.closeDevice, d.context)))
 }
 
 // QueryPort reads a port's attributes, ActiveSpeedEx included where it exists.
@@ -67,32 +69,27 @@ func (d *Device) QueryPort(port int) (PortAttr, error) {
 		fn = d.lib.queryPort
 	}
 	attr := new(PortAttr)
-	result := call(fn, d.context, uintptr(port), uintptr(unsafe.Pointer(attr)), unsafe.Sizeof(*attr))
+	result := dl.Call(fn, d.context, uintptr(port), uintptr(unsafe.Pointer(attr)), unsafe.Sizeof(*attr))
 	return *attr, check("ibv_query_port", result)
 }
 
 func (d *Device) extendedQueryPort() uintptr {
-	if *at[uintptr](d.context, contextABICompat()) != ^uintptr(0) {
+	if *dl.At[uintptr](d.context, contextABICompat()) != ^uintptr(0) {
 		return 0
 	}
-	if size := *at[int](d.context, extendedSize); size < contextABICompat()+8-extendedQueryPort {
+	if size := *dl.At[int](d.context, extendedSize); size < contextABICompat()+8-extendedQueryPort {
 		return 0
 	}
-	return *at[uintptr](d.context, extendedQueryPort)
+	return *dl.At[uintptr](d.context, extendedQueryPort)
 }
 
 // contextABICompat is the offset of the context's last field.
 func contextABICompat() int {
-	if runtime.GOARCH == "arm64" && !musl() {
+	// On arm64 glibc has a longer mutex than musl.
+	if runtime.GOARCH == "arm64" && dl.Process.Symbol("gnu_get_libc_version") != 0 {
 		return contextMutex + 48
 	}
 	return contextMutex + 40
-}
-
-// musl has a shorter mutex than glibc on arm64.
-func musl() bool {
-	_, err := dlsym(0, "gnu_get_libc_version")
-	return err != nil
 }
 
 // QuerySpeed returns the whole port's speed in Mb/s, or 0 if the library or the
@@ -102,7 +99,7 @@ func (d *Device) QuerySpeed(port int) uint64 {
 		return 0
 	}
 	speed := new(uint64)
-	if int32(call(d.lib.queryPortSpeed, d.context, uintptr(port), uintptr(unsafe.Pointer(speed)))) != 0 {
+	if int32(dl.Call(d.lib.queryPortSpeed, d.context, uintptr(port), uintptr(unsafe.Pointer(speed)))) != 0 {
 		return 0
 	}
 	return *speed * 100
@@ -111,7 +108,7 @@ func (d *Device) QuerySpeed(port int) uint64 {
 // QueryGID reads one entry of a port's GID table.
 func (d *Device) QueryGID(port, index int) ([16]byte, error) {
 	gid := new([16]byte)
-	if int32(call(d.lib.queryGID, d.context, uintptr(port), uintptr(index), uintptr(unsafe.Pointer(gid)))) != 0 {
+	if int32(dl.Call(d.lib.queryGID, d.context, uintptr(port), uintptr(index), uintptr(unsafe.Pointer(gid)))) != 0 {
 		return *gid, fmt.Errorf("ibv_query_gid: cannot read GID %d", index)
 	}
 	return *gid, nil
@@ -120,7 +117,7 @@ func (d *Device) QueryGID(port, index int) ([16]byte, error) {
 // Watch calls handle with each asynchronous event, from a goroutine of its
 // own, until the device is closed. The port is 0 for events of no one port.
 func (d *Device) Watch(handle func(event EventType, port int)) error {
-	fd, err := unix.FcntlInt(uintptr(*at[int32](d.context, contextAsyncFD)), unix.F_DUPFD_CLOEXEC, 0)
+	fd, err := unix.FcntlInt(uintptr(*dl.At[int32](d.context, contextAsyncFD)), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return fmt.Errorf("duplicating the event descriptor: %w", err)
 	}
@@ -137,9 +134,9 @@ func (d *Device) Watch(handle func(event EventType, port int)) error {
 	d.watching.Go(func() {
 		// The only error is the closing of the file.
 		_ = raw.Read(func(uintptr) bool {
-			for int32(call(d.lib.getAsyncEvent, d.context, uintptr(unsafe.Pointer(event)))) == 0 {
+			for int32(dl.Call(d.lib.getAsyncEvent, d.context, uintptr(unsafe.Pointer(event)))) == 0 {
 				// Until this, destroying the queue that the event names would block.
-				call(d.lib.ackAsyncEvent, uintptr(unsafe.Pointer(event)))
+				dl.Call(d.lib.ackAsyncEvent, uintptr(unsafe.Pointer(event)))
 				port := 0
 				if event.eventType.OfPort() {
 					port = int(uint32(event.element))
@@ -178,12 +175,12 @@ func (d *Device) Register(buf []byte, relaxed bool) (*Region, error) {
 		r.pin.Unpin()
 		return nil, err
 	}
-	r.LKey, r.RKey = *at[uint32](r.mr, mrLKey), *at[uint32](r.mr, mrRKey)
+	r.LKey, r.RKey = *dl.At[uint32](r.mr, mrLKey), *dl.At[uint32](r.mr, mrRKey)
 	return r, nil
 }
 
 // Close ends the adapter's access to the memory.
 func (r *Region) Close() error {
 	defer r.pin.Unpin()
-	return check("ibv_dereg_mr", call(r.lib.deregMR, r.mr))
+	return check("ibv_dereg_mr", dl.Call(r.lib.deregMR, r.mr))
 }

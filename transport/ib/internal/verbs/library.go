@@ -7,14 +7,14 @@ import (
 	"fmt"
 	"runtime"
 	"syscall"
-	"unsafe"
+
+	"github.com/weftccl/weft/internal/host/dl"
 )
 
 // SOName is the library that every rdma-core release installs.
 const SOName = "libibverbs.so.1"
 
-// Library is a loaded libibverbs. It is never unloaded, because its providers
-// register themselves for the life of the process.
+// Library is a loaded libibverbs.
 type Library struct {
 	errnoLocation                                uintptr
 	getDeviceList, freeDeviceList, getDeviceName uintptr
@@ -31,12 +31,12 @@ type Library struct {
 
 // Load opens the library of that name or path.
 func Load(name string) (*Library, error) {
-	handle, err := dlopen(name)
+	handle, err := dl.Open(name)
 	if err != nil {
 		return nil, err
 	}
 	l := new(Library)
-	for symbol, fn := range map[string]*uintptr{
+	err = handle.Bind(map[string]any{
 		"__errno_location":         &l.errnoLocation,
 		"ibv_get_device_list":      &l.getDeviceList,
 		"ibv_free_device_list":     &l.freeDeviceList,
@@ -60,13 +60,12 @@ func Load(name string) (*Library, error) {
 		"ibv_destroy_qp":           &l.destroyQP,
 		"ibv_get_async_event":      &l.getAsyncEvent,
 		"ibv_ack_async_event":      &l.ackAsyncEvent,
-	} {
-		if *fn, err = dlsym(handle, symbol); err != nil {
-			return nil, err
-		}
+	})
+	if err != nil {
+		return nil, err
 	}
-	l.regMRIOVA2, _ = dlsym(handle, "ibv_reg_mr_iova2")
-	l.queryPortSpeed, _ = dlsym(handle, "ibv_query_port_speed")
+	l.regMRIOVA2 = handle.Symbol("ibv_reg_mr_iova2")
+	l.queryPortSpeed = handle.Symbol("ibv_query_port_speed")
 	return l, nil
 }
 
@@ -76,9 +75,9 @@ func Load(name string) (*Library, error) {
 func (l *Library) create(name string, fn uintptr, args ...uintptr) (uintptr, error) {
 	runtime.LockOSThread() // errno belongs to the thread
 	defer runtime.UnlockOSThread()
-	errno := at[int32](call(l.errnoLocation), 0)
+	errno := dl.At[int32](dl.Call(l.errnoLocation), 0)
 	*errno = 0
-	if p := call(fn, args...); p != 0 {
+	if p := dl.Call(fn, args...); p != 0 {
 		return p, nil
 	}
 	if *errno == 0 {
@@ -94,9 +93,4 @@ func check(name string, result uintptr) error {
 		return nil
 	}
 	return fmt.Errorf("%s: %w", name, syscall.Errno(max(code, -code)))
-}
-
-// at points into memory that C owns.
-func at[T any](base uintptr, offset int) *T {
-	return (*T)(unsafe.Add(*(*unsafe.Pointer)(unsafe.Pointer(&base)), offset))
 }

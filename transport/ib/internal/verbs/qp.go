@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"runtime"
 	"unsafe"
+
+	"github.com/weftccl/weft/internal/host/dl"
 )
 
 // PostBatch is the most work requests that go to the adapter in one call.
@@ -52,9 +54,9 @@ func (d *Device) NewQP(cfg QPConfig) (*QP, error) {
 		return nil, err
 	}
 	q := &QP{
-		Num: *at[uint32](qp, qpQPNum), MaxInline: min(cfg.Inline, int(attr.cap.maxInlineData)),
+		Num: *dl.At[uint32](qp, qpQPNum), MaxInline: min(cfg.Inline, int(attr.cap.maxInlineData)),
 		lib: l, qp: qp,
-		postSend: *at[uintptr](d.context, contextPostSend), postRecv: *at[uintptr](d.context, contextPostRecv),
+		postSend: *dl.At[uintptr](d.context, contextPostSend), postRecv: *dl.At[uintptr](d.context, contextPostRecv),
 	}
 	q.pin.Pin(q)
 	err = q.modify("INIT", qpPkeyIndex|qpPort|qpAccessFlags, &qpAttr{
@@ -98,7 +100,7 @@ func (q *QP) Connect(p Peer) error {
 }
 
 func (q *QP) modify(state string, mask uintptr, attr *qpAttr) error {
-	return check("ibv_modify_qp to "+state, call(q.lib.modifyQP, q.qp, uintptr(unsafe.Pointer(attr)), mask|qpState))
+	return check("ibv_modify_qp to "+state, dl.Call(q.lib.modifyQP, q.qp, uintptr(unsafe.Pointer(attr)), mask|qpState))
 }
 
 // Write is one RDMA write.
@@ -149,7 +151,7 @@ func (q *QP) Flush() error {
 	}
 	q.queued = 0
 	q.args = [3]uintptr{q.qp, uintptr(unsafe.Pointer(&q.sends)), uintptr(unsafe.Pointer(&q.bad))}
-	return check("ibv_post_send", call(q.postSend, q.args[:]...))
+	return check("ibv_post_send", dl.Call(q.postSend, q.args[:]...))
 }
 
 // PostReceives posts PostBatch receives without buffers, which is all that
@@ -162,11 +164,11 @@ func (q *QP) PostReceives(id uint64) error {
 		}
 	}
 	q.args = [3]uintptr{q.qp, uintptr(unsafe.Pointer(&q.recvs)), uintptr(unsafe.Pointer(&q.bad))}
-	return check("ibv_post_recv", call(q.postRecv, q.args[:]...))
+	return check("ibv_post_recv", dl.Call(q.postRecv, q.args[:]...))
 }
 
 // Close destroys the queue pair. The adapter touches no memory for it afterwards.
 func (q *QP) Close() error {
 	defer q.pin.Unpin()
-	return check("ibv_destroy_qp", call(q.lib.destroyQP, q.qp))
+	return check("ibv_destroy_qp", dl.Call(q.lib.destroyQP, q.qp))
 }
