@@ -128,6 +128,14 @@ func (b *builder) finish() *Schedule {
 	for i := range s.Steps {
 		step := &s.Steps[i]
 		step.Lag = step.Lag/run - first
+		switch step.Action {
+		case Wait:
+			step.LocalRank, step.Phase = step.Peer, step.Index
+		case Post:
+			step.Phase = step.Index
+		default:
+			step.Request = step.Index
+		}
 		if step.Action == Send || step.Action == Recv {
 			s.Peers = append(s.Peers, int(step.Peer))
 		}

@@ -111,6 +111,8 @@ type Step struct {
 
 	Peer, Index int32
 
+	Request, LocalRank, Phase int32
+
 	// The step covers parts Lo to Hi-1. A message from or to scratch may go on
 	// over Extra more blocks.
 	Lo, Hi, Extra int32

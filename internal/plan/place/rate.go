@@ -64,6 +64,16 @@ type approach struct {
 	class graph.Class
 }
 
+func approachTo(g *graph.Graph, paths []graph.Path, port int) approach {
+	return approach{paths[g.Links[g.Nodes[port].Up].From].GBs, paths[port].Class}
+}
+
+// PathGBs is what a port of the given speed can carry to its own NUMA node's
+// memory. It is what Rate finds for a rank that is not pinned.
+func PathGBs(g *graph.Graph, port int, portGBs float64) float64 {
+	return min(portGBs, approachTo(g, g.Paths(g.Home(port)), port).gbs)
+}
+
 func rateFrom(g *graph.Graph, seat int, nodes []int, devices []transport.Device) {
 	paths := g.Paths(seat)
 	ways := make([]approach, len(nodes))
@@ -72,9 +82,10 @@ func rateFrom(g *graph.Graph, seat int, nodes []int, devices []transport.Device)
 		if node < 0 {
 			continue
 		}
-		way := approach{paths[g.Links[g.Nodes[node].Up].From].GBs, paths[node].Class}
+		way := approachTo(g, paths, node)
 		devices[i].PathGBs = max(devices[i].PathGBs, min(devices[i].GBs, way.gbs))
-		if ways[i] = way; way.gbs > best.gbs || way.gbs == best.gbs && way.class < best.class {
+		ways[i] = way
+		if way.gbs > best.gbs || way.gbs == best.gbs && way.class < best.class {
 			best = way
 		}
 	}
