@@ -17,24 +17,36 @@ func alike(g *graph.Graph, hosts int) []graph.Host {
 	return slices.Repeat([]graph.Host{{Graph: g, Seats: g.Seats(0)}}, hosts)
 }
 
-// planAndCheck checks the rings and the trees, and returns the rings.
-func planAndCheck(tb testing.TB, hosts []graph.Host) *graph.Plan {
+// planWith returns checked rings.
+func planWith(tb testing.TB, hosts []graph.Host, o graph.PlanOptions) *graph.Plan {
 	tb.Helper()
-	var plans [2]*graph.Plan
-	for i, planner := range []func([]graph.Host, graph.PlanOptions) (*graph.Plan, error){graph.PlanRings, graph.PlanTrees} {
-		var err error
-		if plans[i], err = planner(hosts, graph.PlanOptions{}); err == nil {
-			err = check(hosts, plans[i], i == 0)
-		}
-		if err != nil {
-			tb.Fatalf("%v, on %d hosts, the first with\n%s", err, len(hosts), dump(hosts[0].Graph))
-		}
+	plan, err := graph.PlanRings(hosts, o)
+	if err == nil {
+		err = check(hosts, plan, true)
 	}
-	return plans[0]
+	if err != nil {
+		tb.Fatalf("rings: %v, on %d hosts, the first with\n%s", err, len(hosts), dump(hosts[0].Graph))
+	}
+	return plan
 }
 
-// duties lists the pairs of nodes that a leg must send between.
-func duties(host graph.Host, leg *graph.Leg, hosts int, isRing bool) (pairs []string) {
+func ringsAndTrees(tb testing.TB, hosts []graph.Host) []*graph.Plan {
+	tb.Helper()
+	trees, err := graph.PlanTrees(hosts, graph.PlanOptions{})
+	if err == nil {
+		err = check(hosts, trees, false)
+	}
+	if err != nil {
+		tb.Fatalf("trees: %v, on %d hosts, the first with\n%s", err, len(hosts), dump(hosts[0].Graph))
+	}
+	return []*graph.Plan{planWith(tb, hosts, graph.PlanOptions{}), trees}
+}
+
+// planAndCheck checks the rings and the trees, and returns the rings.
+func planAndCheck(tb testing.TB, hosts []graph.Host) *graph.Plan { return ringsAndTrees(tb, hosts)[0] }
+
+// transfers lists the pairs of nodes that a leg must send between.
+func transfers(host graph.Host, leg *graph.Leg, hosts int, isRing bool) (pairs []string) {
 	add := func(from, to, times int) {
 		if from != to {
 			pairs = append(pairs, slices.Repeat([]string{fmt.Sprint(from, ">", to)}, times)...)
@@ -43,7 +55,8 @@ func duties(host graph.Host, leg *graph.Leg, hosts int, isRing bool) (pairs []st
 	first, last := host.Seats[leg.Order[0]], host.Seats[leg.Order[len(leg.Order)-1]]
 	for i := 1; i < len(leg.Order); i++ {
 		from, to := host.Seats[leg.Order[i-1]], host.Seats[leg.Order[i]]
-		if add(from, to, 1); !isRing {
+		add(from, to, 1)
+		if !isRing {
 			add(to, from, 1)
 		}
 	}
@@ -65,8 +78,12 @@ func check(hosts []graph.Host, plan *graph.Plan, isRing bool) error {
 	if len(plan.Channels) == 0 || plan.GBs() > plan.BoundGBs {
 		return fmt.Errorf("%d channels carry %g GB/s under a bound of %g", len(plan.Channels), plan.GBs(), plan.BoundGBs)
 	}
-	type direction struct{ host, wire, sign int }
-	load, size := map[direction]float64{}, 0
+	type direction struct {
+		host, wire int
+		forward    bool
+	}
+	load := map[direction]float64{}
+	size := 0
 	for _, host := range hosts {
 		size += len(host.Seats)
 	}
@@ -81,18 +98,16 @@ func check(hosts []graph.Host, plan *graph.Plan, isRing bool) error {
 			for _, path := range leg.Paths {
 				at := path.From
 				for _, l := range path.Links {
-					switch link := g.Links[l]; at {
-					case link.From:
-						at, load[direction{h, link.Wire, 1}] = link.To, load[direction{h, link.Wire, 1}]+c.GBs
-					case link.To:
-						at, load[direction{h, link.Wire, -1}] = link.From, load[direction{h, link.Wire, -1}]+c.GBs
-					default:
+					link := g.Links[l]
+					if at != link.From && at != link.To {
 						return fmt.Errorf("path %+v has a gap", path)
 					}
+					load[direction{h, link.Wire, at == link.From}] += c.GBs
+					at = link.From + link.To - at
 				}
 				joined = append(joined, fmt.Sprint(path.From, ">", at))
 			}
-			if want := duties(hosts[h], leg, len(hosts), isRing); !slices.Equal(slices.Sorted(slices.Values(joined)), want) {
+			if want := transfers(hosts[h], leg, len(hosts), isRing); !slices.Equal(slices.Sorted(slices.Values(joined)), want) {
 				return fmt.Errorf("the paths join %v, want %v", joined, want)
 			}
 		}

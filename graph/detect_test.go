@@ -103,7 +103,8 @@ func TestEmulatedSwitchIsFlaggedAndCanBeOverridden(t *testing.T) {
 		m := twoSockets()
 		up := m.pci(m.pci("pci0000:00/0000:00:01.0", bridge, gen1, x1, "numa_node=0")+"/0000:01:00.0", bridge, gen1, x1)
 		m.pci(m.pci(up+"/0000:02:00.0", bridge, port...)+"/0000:03:00.0", display3D, gen5, x16)
-		g, flagged := m.detect(), "pci:0000:01:00.0"
+		g := m.detect()
+		flagged := "pci:0000:01:00.0"
 		if port != nil {
 			flagged = "gpu:0000:03:00.0"
 		}
@@ -248,7 +249,8 @@ func TestMergeFindsNodesThatAFileDoesNotNumber(t *testing.T) {
 }
 
 func TestMergeOfEightGPUsAndThirtyTwoNICs(t *testing.T) {
-	m, file := twoSockets(), "<system><cpu numaid=\"0\">"
+	m := twoSockets()
+	file := "<system><cpu numaid=\"0\">"
 	for gpu := range 8 {
 		file += fmt.Sprintf(`<pci busid="ffff:ff:0%d.0" link_speed="32 GT/s" link_width="16">`, gpu)
 		for i := range 5 {
@@ -280,7 +282,8 @@ func FuzzDetect(f *testing.F) {
 		if !fs.ValidPath(name) || name == "." {
 			return
 		}
-		if m.put(".", name+"="+content); isLink {
+		m.put(".", name+"="+content)
+		if isLink {
 			m.link(name, content)
 		}
 		g := m.detect()

@@ -11,16 +11,16 @@ import (
 	"github.com/weftccl/weft/graph"
 )
 
-const sampleFile = "testdata/eight-gpus.xml"
-
-func sample(tb testing.TB) string {
+func readFile(tb testing.TB, name string) string {
 	tb.Helper()
-	data, err := os.ReadFile(sampleFile)
+	data, err := os.ReadFile(name)
 	if err != nil {
 		tb.Fatal(err)
 	}
 	return string(data)
 }
+
+func sample(tb testing.TB) string { return readFile(tb, "testdata/eight-gpus.xml") }
 
 func parse(tb testing.TB, xml string) *graph.Graph {
 	tb.Helper()
@@ -89,7 +89,8 @@ func checkShape(tb testing.TB, g *graph.Graph) {
 		if ids[n.ID] {
 			tb.Errorf("two nodes are %s", n.ID)
 		}
-		if ids[n.ID] = true; n.Kind != graph.NVSwitch && (paths[i].Class == graph.DIS || paths[i].GBs <= 0) {
+		ids[n.ID] = true
+		if n.Kind != graph.NVSwitch && (paths[i].Class == graph.DIS || paths[i].GBs <= 0) {
 			tb.Errorf("no path to %s", n.ID)
 		}
 	}

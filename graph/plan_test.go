@@ -55,7 +55,7 @@ func TestRingTotals(t *testing.T) {
 		"NUMA nodes":     {numaMachine(t, "", "", ""), 1, 32, "cpu:1"},
 		"unequal rails":  {numaMachine(t, nic("a", 1)+nic("b", 97)), 3, 12.25, "net:a"},
 		"mirrored":       {numaMachine(t, nic("a", 400), nic("b", 400)), 2, 32, "cpu:1"},
-		"Intel's tax":    {parse(t, `<system><cpu vendor="GenuineIntel">`+gen4GPU+gen4GPU+`</cpu></system>`), 1, 20, "gpu:"},
+		"through Intel":  {parse(t, `<system><cpu vendor="GenuineIntel">`+gen4GPU+gen4GPU+`</cpu></system>`), 1, 20, "gpu:"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			plan := planAndCheck(t, alike(c.g, c.hosts))
@@ -103,12 +103,9 @@ func TestHostsThatDiffer(t *testing.T) {
 func TestEqualChannels(t *testing.T) {
 	hosts := alike(parse(t, sample(t)), 2)
 	for _, o := range []graph.PlanOptions{{Equal: true}, {Channels: 14}} {
-		plan, err := graph.PlanRings(hosts, o)
-		if err == nil {
-			err = check(hosts, plan, true)
-		}
-		if count := max(7, o.Channels); err != nil || len(plan.Channels) != count || plan.Channels[0].GBs*float64(count) != 168 || plan.GBs() != 168 {
-			t.Errorf("%+v: got %+v, %v", o, plan, err)
+		plan := planWith(t, hosts, o)
+		if count := max(7, o.Channels); len(plan.Channels) != count || plan.Channels[0].GBs*float64(count) != 168 || plan.GBs() != 168 {
+			t.Errorf("%+v: got %+v", o, plan)
 		}
 	}
 }
@@ -144,7 +141,8 @@ func randomMachine(tb testing.TB, random *rand.Rand) *graph.Graph {
 		gpus++
 		return fmt.Sprintf(`<pci busid="g%d" %s><gpu sm="90"><nvlink target="g%d" count="%d" tclass="0x03"/></gpu></pci>`, gpus, link, random.IntN(gpus), random.IntN(4))
 	}
-	xml, vendor := "<system>", []string{"GenuineIntel", "AuthenticAMD"}[random.IntN(2)]
+	xml := "<system>"
+	vendor := []string{"GenuineIntel", "AuthenticAMD"}[random.IntN(2)]
 	for range 1 + random.IntN(3) {
 		xml += fmt.Sprintf(`<cpu vendor="%s">%s%s</cpu>`, vendor, device(0), device(0))
 	}

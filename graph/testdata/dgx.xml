@@ -1,0 +1,27 @@
+<!-- A made-up DGX: 8 V100s in a cube mesh, 6 NVLinks each, and a 100 Gbit/s NIC on each of 4 switches. An NVLink is listed at one end. -->
+<system version="1">
+  <cpu numaid="0" arch="x86_64" vendor="GenuineIntel" familyid="6" modelid="85">
+    <pci busid="0000:10:00.0" class="0x060400" link_speed="8.0 GT/s PCIe" link_width="16">
+      <pci busid="0000:11:00.0" class="0x030200" link_speed="8.0 GT/s PCIe" link_width="16"><gpu dev="0" sm="70"></gpu></pci>
+      <pci busid="0000:12:00.0" class="0x030200" link_speed="8.0 GT/s PCIe" link_width="16"><gpu dev="1" sm="70"><nvlink target="0000:11:00.0" count="1"/></gpu></pci>
+      <pci busid="0000:13:00.0" class="0x020700" link_speed="8.0 GT/s PCIe" link_width="16"><nic><net name="mlx5_0" dev="0" speed="100000" port="1" gdr="1"/></nic></pci>
+    </pci>
+    <pci busid="0000:20:00.0" class="0x060400" link_speed="8.0 GT/s PCIe" link_width="16">
+      <pci busid="0000:21:00.0" class="0x030200" link_speed="8.0 GT/s PCIe" link_width="16"><gpu dev="2" sm="70"><nvlink target="0000:11:00.0" count="1"/><nvlink target="0000:12:00.0" count="2"/></gpu></pci>
+      <pci busid="0000:22:00.0" class="0x030200" link_speed="8.0 GT/s PCIe" link_width="16"><gpu dev="3" sm="70"><nvlink target="0000:11:00.0" count="2"/><nvlink target="0000:12:00.0" count="1"/><nvlink target="0000:21:00.0" count="2"/></gpu></pci>
+      <pci busid="0000:23:00.0" class="0x020700" link_speed="8.0 GT/s PCIe" link_width="16"><nic><net name="mlx5_1" dev="1" speed="100000" port="1" gdr="1"/></nic></pci>
+    </pci>
+  </cpu>
+  <cpu numaid="1" arch="x86_64" vendor="GenuineIntel" familyid="6" modelid="85">
+    <pci busid="0000:30:00.0" class="0x060400" link_speed="8.0 GT/s PCIe" link_width="16">
+      <pci busid="0000:31:00.0" class="0x030200" link_speed="8.0 GT/s PCIe" link_width="16"><gpu dev="4" sm="70"><nvlink target="0000:11:00.0" count="2"/></gpu></pci>
+      <pci busid="0000:32:00.0" class="0x030200" link_speed="8.0 GT/s PCIe" link_width="16"><gpu dev="5" sm="70"><nvlink target="0000:31:00.0" count="1"/><nvlink target="0000:12:00.0" count="2"/></gpu></pci>
+      <pci busid="0000:33:00.0" class="0x020700" link_speed="8.0 GT/s PCIe" link_width="16"><nic><net name="mlx5_2" dev="2" speed="100000" port="1" gdr="1"/></nic></pci>
+    </pci>
+    <pci busid="0000:40:00.0" class="0x060400" link_speed="8.0 GT/s PCIe" link_width="16">
+      <pci busid="0000:41:00.0" class="0x030200" link_speed="8.0 GT/s PCIe" link_width="16"><gpu dev="6" sm="70"><nvlink target="0000:31:00.0" count="1"/><nvlink target="0000:32:00.0" count="2"/><nvlink target="0000:21:00.0" count="1"/></gpu></pci>
+      <pci busid="0000:42:00.0" class="0x030200" link_speed="8.0 GT/s PCIe" link_width="16"><gpu dev="7" sm="70"><nvlink target="0000:31:00.0" count="2"/><nvlink target="0000:32:00.0" count="1"/><nvlink target="0000:41:00.0" count="2"/><nvlink target="0000:22:00.0" count="1"/></gpu></pci>
+      <pci busid="0000:43:00.0" class="0x020700" link_speed="8.0 GT/s PCIe" link_width="16"><nic><net name="mlx5_3" dev="3" speed="100000" port="1" gdr="1"/></nic></pci>
+    </pci>
+  </cpu>
+</system>
