@@ -1,13 +1,13 @@
-// Package wire encodes the fields of control messages. Its reader trusts
-// nothing: no input makes it panic, or allocate more than it was sent.
+// Package wire frames set-up and control messages, and encodes their fields. No
+// input makes a reader panic, or allocate much more than it was sent.
 package wire
 
 import (
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 )
 
 // ErrMalformed reports a message that does not parse.
@@ -126,20 +126,36 @@ func ReadFrame(r io.Reader, limit int) ([]byte, error) {
 	if _, err := io.ReadFull(r, header[:]); err != nil {
 		return nil, err
 	}
-	size := int(binary.LittleEndian.Uint32(header[:]))
-	if size > limit {
+	size := int64(binary.LittleEndian.Uint32(header[:]))
+	if size > int64(limit) {
 		return nil, fmt.Errorf("%w: %d bytes is over the limit of %d", ErrMalformed, size, limit)
 	}
 	// Memory follows the bytes that arrive, not the length that was claimed.
-	const firstStep = 256 << 10
-	var msg []byte
-	for len(msg) < size {
-		have := len(msg)
-		step := min(size-have, max(have, firstStep))
-		msg = slices.Grow(msg, step)[:have+step]
-		if _, err := io.ReadFull(r, msg[have:]); err != nil {
-			return nil, err
-		}
+	msg, err := io.ReadAll(io.LimitReader(r, size))
+	if err == nil && int64(len(msg)) < size {
+		err = io.ErrUnexpectedEOF
 	}
-	return msg, nil
+	return msg, err
+}
+
+// WriteJSON sends v as one frame, in one Write.
+func WriteJSON(w io.Writer, v any) error {
+	msg, err := json.Marshal(v)
+	if err != nil {
+		return err
+	}
+	return WriteFrame(w, msg)
+}
+
+// ReadJSON receives one frame of at most limit bytes into v. If the frame is too
+// long or does not parse, the error is an ErrMalformed; any other is r's own.
+func ReadJSON(r io.Reader, limit int, v any) error {
+	msg, err := ReadFrame(r, limit)
+	if err != nil {
+		return err
+	}
+	if err := json.Unmarshal(msg, v); err != nil {
+		return fmt.Errorf("%w: %w", ErrMalformed, err)
+	}
+	return nil
 }

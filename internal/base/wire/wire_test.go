@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"runtime"
+	"slices"
+	"strings"
 	"testing"
 )
 
@@ -33,7 +35,7 @@ func TestClaimedLengthCostsNoMemory(t *testing.T) {
 	runtime.ReadMemStats(&before)
 	_, err := ReadFrame(bytes.NewReader(header), 1<<30)
 	runtime.ReadMemStats(&after)
-	if used := after.TotalAlloc - before.TotalAlloc; !errors.Is(err, io.EOF) || used > 1<<20 {
+	if used := after.TotalAlloc - before.TotalAlloc; !errors.Is(err, io.ErrUnexpectedEOF) || used > 1<<20 {
 		t.Errorf("within the limit: allocated %d bytes: %v", used, err)
 	}
 }
@@ -43,5 +45,25 @@ func TestLongFrame(t *testing.T) {
 	got, err := ReadFrame(bytes.NewReader(AppendFrame(nil, sent)), len(sent))
 	if err != nil || !bytes.Equal(got, sent) {
 		t.Errorf("%d bytes came back as %d: %v", len(sent), len(got), err)
+	}
+}
+
+func TestReadJSON(t *testing.T) {
+	var stream bytes.Buffer
+	if err := WriteJSON(&stream, []int{1, 2}); err != nil {
+		t.Fatal(err)
+	}
+	frame := stream.String()
+	stream.WriteString("next")
+	var got []int
+	if err := ReadJSON(&stream, 5, &got); err != nil || !slices.Equal(got, []int{1, 2}) || stream.String() != "next" {
+		t.Errorf("read %v and left %q: %v", got, &stream, err)
+	}
+	for input, want := range map[string]error{
+		"": io.EOF, frame[:6]: io.ErrUnexpectedEOF, frame[:8] + "}": ErrMalformed, "\x06\x00\x00\x00": ErrMalformed,
+	} {
+		if err := ReadJSON(strings.NewReader(input), 5, &got); !errors.Is(err, want) {
+			t.Errorf("%q: got %v, want %v", input, err, want)
+		}
 	}
 }
