@@ -1,5 +1,5 @@
-// Package secure lets two ends of a connection prove to each other that they hold
-// the same key, without sending it, and keeps strangers off a listener.
+// Package secure makes connections whose two ends have proved that they hold the
+// same key, without sending it: [Dial] on one side, and [Serve] on the other.
 //
 // The exchange is:
 //
@@ -14,14 +14,16 @@
 package secure
 
 import (
+	"cmp"
 	"context"
 	"crypto/hmac"
 	"crypto/rand"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
 	"net"
-	"time"
+	"slices"
 
 	"github.com/weftccl/weft/internal/host/forkfd"
 )
@@ -49,6 +51,11 @@ var (
 	ErrWrongKey = errors.New("the two ends hold different secrets")
 )
 
+// Rejected reports whether err says that another program, job or rank has the port.
+func Rejected(err error) bool {
+	return errors.Is(err, ErrNotWeft) || errors.Is(err, ErrUnknown) || errors.Is(err, ErrWrongKey)
+}
+
 // Lookup returns the key that a claim must be proved with. The claim is not yet
 // authenticated.
 type Lookup func(claim []byte) (key Key, ok bool)
@@ -59,12 +66,7 @@ func Prove(ctx context.Context, conn net.Conn, key Key, claim []byte) error {
 		return fmt.Errorf("a claim of %d bytes is over the limit of %d", len(claim), maxClaim)
 	}
 	forkfd.Mark(conn)
-	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
-	err := prove(conn, key, claim)
-	if !stop() {
-		return context.Cause(ctx)
-	}
-	return err
+	return WithContext(ctx, conn, func() error { return prove(conn, key, claim) })
 }
 
 func prove(conn io.ReadWriter, key Key, claim []byte) error {
@@ -74,7 +76,7 @@ func prove(conn io.ReadWriter, key Key, claim []byte) error {
 	}
 	ours := newGreeting()
 	proof := sign(key, []byte("dial"), theirs, ours, claim)
-	msg := append(append(append(ours, byte(len(claim))), claim...), proof[:]...)
+	msg := slices.Concat(ours, []byte{byte(len(claim))}, claim, proof[:])
 	if _, err := conn.Write(msg); err != nil {
 		return err
 	}
@@ -82,7 +84,7 @@ func prove(conn io.ReadWriter, key Key, claim []byte) error {
 	if _, err := io.ReadFull(conn, answer[:]); err != nil {
 		return err
 	}
-	want := sign(key, []byte("take"), theirs, msg[:len(theirs)], claim)
+	want := sign(key, []byte("take"), theirs, ours, claim)
 	switch {
 	case answer[0] == verdictUnknown:
 		return ErrUnknown
@@ -117,20 +119,23 @@ func verify(conn io.ReadWriter, lookup Lookup) ([]byte, error) {
 	want := sign(key, []byte("dial"), ours, theirs, claim)
 	switch {
 	case !known:
-		answer[0], err = verdictUnknown, ErrUnknown
+		answer[0] = verdictUnknown
+		err = ErrUnknown
 	case !hmac.Equal(rest[n:], want[:]):
-		answer[0], err = verdictWrongKey, ErrWrongKey
+		answer[0] = verdictWrongKey
+		err = ErrWrongKey
 	default:
 		answer[0] = verdictAccepted
 		*(*Key)(answer[1:]) = sign(key, []byte("take"), ours, theirs, claim)
 	}
-	if _, werr := conn.Write(answer[:]); err == nil {
-		err = werr
-	}
-	if err != nil {
-		return nil, err
-	}
-	return claim, nil
+	_, writeErr := conn.Write(answer[:])
+	return claim, cmp.Or(err, writeErr)
+}
+
+func sign(key Key, parts ...[]byte) Key {
+	h := hmac.New(sha256.New, key[:])
+	h.Write(slices.Concat(parts...))
+	return Key(h.Sum(nil))
 }
 
 func newGreeting() []byte {

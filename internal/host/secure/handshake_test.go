@@ -10,13 +10,13 @@ import (
 	"time"
 )
 
-// echoGuard admits holders of key who claim "member", and sends the claim back.
-func echoGuard(t *testing.T, key Key) (g *Guard, dial func() net.Conn) {
+// echoServer admits holders of key who claim "member", and sends the claim back.
+func echoServer(t *testing.T, key Key) (g *Server, dial func() net.Conn) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	g = Serve(l, Gate{
+	g = Serve(l, ServerConfig{
 		Lookup: func(claim []byte) (Key, bool) { return key, string(claim) == "member" },
 		Admit: func(conn net.Conn, claim []byte) {
 			_, _ = conn.Write(claim)
@@ -36,7 +36,7 @@ func echoGuard(t *testing.T, key Key) (g *Guard, dial func() net.Conn) {
 
 func TestOnlyHoldersOfTheKeyPass(t *testing.T) {
 	key := NewKey()
-	_, dial := echoGuard(t, key)
+	_, dial := echoServer(t, key)
 	for _, c := range []struct {
 		key          Key
 		claim, reply string
@@ -73,7 +73,7 @@ func playback(b []byte) io.ReadWriter {
 
 func TestRecordingHoldsNoKeyAndCannotBeReplayed(t *testing.T) {
 	key := NewKey()
-	_, dial := echoGuard(t, key)
+	_, dial := echoServer(t, key)
 	r := &recorder{Conn: dial()}
 	if err := Prove(t.Context(), r, key, []byte("member")); err != nil {
 		t.Fatal(err)
@@ -91,12 +91,12 @@ func TestRecordingHoldsNoKeyAndCannotBeReplayed(t *testing.T) {
 
 func TestStraysAreBoundedAndMembersStillPass(t *testing.T) {
 	key := NewKey()
-	g, dial := echoGuard(t, key)
+	g, dial := echoServer(t, key)
 	for i := range 2 * maxPending {
 		_, _ = dial().Write([]byte("weft123")[:i%8])
 	}
 	_, _ = dial().Write([]byte("GET / HTTP/1.1\r\n\r\n"))
-	ctx, cancel := context.WithTimeout(t.Context(), patience/2)
+	ctx, cancel := context.WithTimeout(t.Context(), handshakeTimeout/2)
 	defer cancel()
 	if err := Prove(ctx, dial(), key, []byte("member")); err != nil {
 		t.Fatal(err)

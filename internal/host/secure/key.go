@@ -1,7 +1,7 @@
 package secure
 
 import (
-	"crypto/hmac"
+	"crypto/hkdf"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
@@ -22,19 +22,16 @@ func FromToken(token string) Key { return Derive(Key{}, "token "+token) }
 
 // Derive makes a key for one purpose. It tells nothing about its parent, or
 // about keys with another label or other numbers.
+//
+// It is HKDF-Extract with the parent as the salt, as in TLS 1.3's key schedule.
+// The result must not change: two releases need the same rendezvous key to get
+// as far as comparing their versions.
 func Derive(parent Key, label string, numbers ...uint64) Key {
-	b := binary.LittleEndian.AppendUint64(nil, uint64(len(label)))
-	b = append(b, label...)
+	input := binary.LittleEndian.AppendUint64(nil, uint64(len(label)))
+	input = append(input, label...)
 	for _, n := range numbers {
-		b = binary.LittleEndian.AppendUint64(b, n)
+		input = binary.LittleEndian.AppendUint64(input, n)
 	}
-	return sign(parent, b)
-}
-
-func sign(key Key, parts ...[]byte) Key {
-	h := hmac.New(sha256.New, key[:])
-	for _, p := range parts {
-		h.Write(p)
-	}
-	return Key(h.Sum(nil))
+	key, _ := hkdf.Extract(sha256.New, input, parent[:]) // only fips140=only refuses, and only an input under 14 bytes
+	return Key(key)
 }

@@ -18,12 +18,12 @@ const (
 	// ones. A member that is pushed out sees a closed connection and dials again.
 	grace = 100 * time.Millisecond
 
-	// patience is how long a handshake may take when there is room.
-	patience = 10 * time.Second
+	// handshakeTimeout is how long a handshake may take when there is room.
+	handshakeTimeout = 10 * time.Second
 )
 
-// Gate says who may pass a [Guard].
-type Gate struct {
+// ServerConfig says whom a [Server] admits.
+type ServerConfig struct {
 	Lookup Lookup
 
 	// Admit takes over a proved connection, which has no deadline set. It runs
@@ -35,92 +35,92 @@ type Gate struct {
 	Dropped func(from net.Addr, cause error)
 }
 
-// Guard accepts connections and passes on those that prove their claim. Each
+// Server accepts connections and passes on those that prove their claim. Each
 // handshake runs by itself, so a slow one delays no other.
-type Guard struct {
+type Server struct {
 	listener net.Listener
-	gate     Gate
+	cfg      ServerConfig
 	closed   chan struct{}
 	room     chan struct{} // signalled when a handshake ends
 	once     sync.Once
 	wg       sync.WaitGroup
 
 	mu      sync.Mutex
-	pending list.List // of visitor, oldest first
+	pending list.List // of pendingConn, oldest first
 }
 
-type visitor struct {
+type pendingConn struct {
 	conn  net.Conn
 	since time.Time
 }
 
-// Serve guards l until Close.
-func Serve(l net.Listener, gate Gate) *Guard {
-	if gate.Dropped == nil {
-		gate.Dropped = func(net.Addr, error) {}
+// Serve accepts connections on l until Close.
+func Serve(l net.Listener, cfg ServerConfig) *Server {
+	if cfg.Dropped == nil {
+		cfg.Dropped = func(net.Addr, error) {}
 	}
-	g := &Guard{listener: l, gate: gate, closed: make(chan struct{}), room: make(chan struct{}, 1)}
+	s := &Server{listener: l, cfg: cfg, closed: make(chan struct{}), room: make(chan struct{}, 1)}
 	forkfd.Mark(l)
-	g.wg.Go(g.accept)
-	return g
+	s.wg.Go(s.accept)
+	return s
 }
 
 // Close closes the listener and every connection not yet admitted.
-func (g *Guard) Close() (err error) {
-	g.once.Do(func() {
-		close(g.closed)
-		err = g.listener.Close()
+func (s *Server) Close() (err error) {
+	s.once.Do(func() {
+		close(s.closed)
+		err = s.listener.Close()
 	})
-	g.wg.Wait()
+	s.wg.Wait()
 	return err
 }
 
-func (g *Guard) accept() {
+func (s *Server) accept() {
 	defer func() {
-		for g.evict(0, 0) {
+		for s.evict(0, 0) {
 		}
 	}()
-	for g.makeRoom() {
-		conn, err := g.listener.Accept()
+	for s.makeRoom() {
+		conn, err := s.listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
 		if err != nil {
 			// Most likely descriptors have run out, and a stranger may hold one.
-			g.gate.Dropped(nil, err)
-			if !g.evict(0, grace) && !g.pause() {
+			s.cfg.Dropped(nil, err)
+			if !s.evict(0, grace) && !s.pause() {
 				return
 			}
 			continue
 		}
 		forkfd.Mark(conn)
-		g.mu.Lock()
-		place := g.pending.PushBack(visitor{conn, time.Now()})
-		g.mu.Unlock()
-		g.wg.Go(func() { g.check(conn, place) })
+		s.mu.Lock()
+		element := s.pending.PushBack(pendingConn{conn, time.Now()})
+		s.mu.Unlock()
+		s.wg.Go(func() { s.check(conn, element) })
 	}
 }
 
-// makeRoom waits until another handshake may start, or the guard is closed.
-func (g *Guard) makeRoom() bool {
+// makeRoom waits until another handshake may start, or the server is closed.
+func (s *Server) makeRoom() bool {
 	for {
-		g.mu.Lock()
-		full := g.pending.Len() >= maxPending
-		g.mu.Unlock()
-		if !full || g.evict(maxPending-1, grace) {
+		s.mu.Lock()
+		full := s.pending.Len() >= maxPending
+		s.mu.Unlock()
+		if !full || s.evict(maxPending-1, grace) {
 			return true
 		}
-		if !g.pause() {
+		if !s.pause() {
 			return false
 		}
 	}
 }
 
-func (g *Guard) pause() bool {
+func (s *Server) pause() bool {
 	select {
-	case <-g.closed:
+	case <-s.closed:
 		return false
-	case <-g.room:
+	case <-s.room:
 	case <-time.After(grace / 4):
 	}
 	return true
@@ -128,26 +128,26 @@ func (g *Guard) pause() bool {
 
 // evict closes the oldest pending connection, if there are more than keep and
 // it has reached the given age.
-func (g *Guard) evict(keep int, age time.Duration) bool {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	oldest := g.pending.Front()
-	if g.pending.Len() <= keep || time.Since(oldest.Value.(visitor).since) < age {
+func (s *Server) evict(keep int, age time.Duration) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	oldest := s.pending.Front()
+	if s.pending.Len() <= keep || time.Since(oldest.Value.(pendingConn).since) < age {
 		return false
 	}
-	_ = g.pending.Remove(oldest).(visitor).conn.Close()
+	_ = s.pending.Remove(oldest).(pendingConn).conn.Close()
 	return true
 }
 
-func (g *Guard) check(conn net.Conn, place *list.Element) {
-	_ = conn.SetDeadline(time.Now().Add(patience))
-	claim, err := verify(conn, g.gate.Lookup)
+func (s *Server) check(conn net.Conn, element *list.Element) {
+	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout))
+	claim, err := verify(conn, s.cfg.Lookup)
 
-	g.mu.Lock()
-	g.pending.Remove(place)
-	g.mu.Unlock()
+	s.mu.Lock()
+	s.pending.Remove(element)
+	s.mu.Unlock()
 	select {
-	case g.room <- struct{}{}:
+	case s.room <- struct{}{}:
 	default:
 	}
 
@@ -155,9 +155,15 @@ func (g *Guard) check(conn net.Conn, place *list.Element) {
 		err = conn.SetDeadline(time.Time{}) // fails if it was evicted meanwhile
 	}
 	if err != nil {
-		g.gate.Dropped(conn.RemoteAddr(), err)
+		s.cfg.Dropped(conn.RemoteAddr(), err)
 		_ = conn.Close()
 		return
 	}
-	g.gate.Admit(conn, claim)
+	s.cfg.Admit(conn, claim)
 }
+
+// Guard is the old name of Server.
+type Guard = Server
+
+// Gate is the old name of ServerConfig.
+type Gate = ServerConfig
