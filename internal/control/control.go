@@ -7,54 +7,28 @@
 package control
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
-	"os"
-	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
 
 	"github.com/weftccl/weft/internal/control/mesh"
 	"github.com/weftccl/weft/internal/control/rendezvous"
-	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // The timeouts that a zero in Config stands for.
 const (
-	DefaultTimeout     = 30 * time.Minute
-	DefaultPeerTimeout = 30 * time.Second
+	DefaultTimeout     = rendezvous.DefaultTimeout
+	DefaultPeerTimeout = rendezvous.DefaultPeerTimeout
 )
 
-// Store is a key-value store that all ranks share. Get waits for its key.
-type Store = rendezvous.Store
-
 // Config describes one rank.
-type Config struct {
-	Rank, Size int
+type Config = rendezvous.Config
 
-	// Addr is where rank 0 listens, as host:port. With a Store it only hints at
-	// the route, and at whether the job stays on loopback.
-	Addr  string
-	Store Store
-
-	Token, Host, Ifname, PortRange string
-
-	// Timeout bounds the wait for a late rank, and PeerTimeout for a silent one.
-	Timeout, PeerTimeout time.Duration
-
-	// Settings must be equal on all ranks. A missing one equals an empty one.
-	Settings map[string]string
-
-	// Facts is called once, for a few bytes that every rank will hold. Its error
-	// fails Join on every rank.
-	Facts func(loopback bool) ([]byte, error)
-
-	Log *slog.Logger
-}
+// Store is a key-value store that all ranks share.
+type Store = rendezvous.Store
 
 type networkKey struct{}
 
@@ -91,25 +65,20 @@ func Join(ctx context.Context, cfg Config) (*Group, error) {
 }
 
 func join(ctx context.Context, cfg Config) (*Group, error) {
-	if err := cfg.complete(); err != nil {
+	if network, ok := ctx.Value(networkKey{}).(mesh.Network); ok {
+		cfg.Network = network
+	}
+	if err := cfg.Complete(); err != nil {
 		return nil, err
 	}
-	ports, err := netif.ParsePortRange(cfg.PortRange)
-	if err != nil {
-		return nil, err
+	if cfg.Facts != nil {
+		defer cfg.ReservePort()()
+		cfg.Info, cfg.LocalErr = cfg.Facts(cfg.OnLoopback())
 	}
 	if cfg.Size == 1 {
 		return joinAlone(cfg)
 	}
-	network, ok := ctx.Value(networkKey{}).(mesh.Network)
-	if !ok {
-		network = mesh.TCP{Ifname: cfg.Ifname, Ports: ports}
-	}
-	meeting, err := rendezvous.Meet(ctx, rendezvous.Config{
-		Rank: cfg.Rank, Size: cfg.Size, Addr: cfg.Addr, Store: cfg.Store, Token: cfg.Token, Host: cfg.Host,
-		Settings: cfg.Settings, Facts: cfg.Facts, Network: network,
-		Timeout: cfg.Timeout, PeerTimeout: cfg.PeerTimeout, Log: cfg.Log,
-	})
+	meeting, err := rendezvous.Meet(ctx, cfg)
 	if f, ok := err.(*rendezvous.Failure); ok && f.Rank >= 0 { //nolint:errorlint // a wrapped one keeps its wrapper
 		return nil, &errs.RankError{Rank: f.Rank, Host: f.Host, Cause: errors.New(f.Text)}
 	}
@@ -128,38 +97,12 @@ func join(ctx context.Context, cfg Config) (*Group, error) {
 }
 
 func joinAlone(cfg Config) (*Group, error) {
-	facts, err := cfg.Facts(true)
-	if err != nil {
-		return nil, err
+	if cfg.LocalErr != nil {
+		return nil, cfg.LocalErr
 	}
-	table, err := mesh.ParseTable(mesh.EncodeTable([]mesh.Peer{{Host: cfg.Host, Facts: facts}}))
+	table, err := mesh.ParseTable(mesh.EncodeTable([]mesh.Peer{{Host: cfg.Host, Facts: cfg.Info}}))
 	if err != nil {
 		return nil, err
 	}
 	return newJob(cfg, nil, table, secure.NewKey()).world(), nil
-}
-
-func (c *Config) complete() error {
-	switch {
-	case c.Size < 1 || c.Size > rendezvous.MaxSize:
-		return fmt.Errorf("the world size is %d; it must be from 1 to %d", c.Size, rendezvous.MaxSize)
-	case c.Rank < 0 || c.Rank >= c.Size:
-		return fmt.Errorf("the rank is %d; with world size %d it must be from 0 to %d", c.Rank, c.Size, c.Size-1)
-	case c.Size > 1 && c.Addr == "" && c.Store == nil:
-		return fmt.Errorf("%d ranks need a rendezvous address (MASTER_ADDR and MASTER_PORT) or a store", c.Size)
-	case c.Timeout < 0 || c.PeerTimeout < 0:
-		return fmt.Errorf("the timeout is %v and the peer timeout is %v; neither may be negative", c.Timeout, c.PeerTimeout)
-	}
-	const forever = 100 * 365 * 24 * time.Hour // leaves room to add to it
-	c.Timeout = min(cmp.Or(c.Timeout, DefaultTimeout), forever)
-	c.PeerTimeout = min(cmp.Or(c.PeerTimeout, DefaultPeerTimeout), forever)
-	c.Log = cmp.Or(c.Log, slog.Default())
-	if c.Host == "" {
-		name, _ := os.Hostname()
-		c.Host = cmp.Or(name, "localhost")
-	}
-	if c.Facts == nil {
-		c.Facts = func(bool) ([]byte, error) { return nil, nil }
-	}
-	return nil
 }

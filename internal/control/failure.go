@@ -69,7 +69,12 @@ func (g *Group) fail(err error, dead bool) {
 	for _, peer := range g.neighbours {
 		g.sendFailure(peer)
 	}
-	g.end(err)
+	g.end(cmp.Or(g.parentErr(), err))
+	for _, child := range g.job.groups {
+		if child.parent == g {
+			child.followParent()
+		}
+	}
 	g.job.cfg.Log.Debug("the communicator has failed", "err", err)
 }
 

@@ -340,3 +340,25 @@ func TestMismatchWithAClosedRankWaitsForTheNews(t *testing.T) {
 		}
 	})
 }
+
+func TestAChildFailsWithItsParentUntilItHasOpened(t *testing.T) {
+	for _, abortAt := range []time.Duration{0, 2 * time.Second} { // before and after Sub
+		simulate(t, 4, func(c *cluster) {
+			c.join(nil)
+			time.AfterFunc(abortAt, func() { c.groups[3].Abort(errors.New("gave up")) })
+			time.Sleep(time.Second)
+			each(3, func(rank int) {
+				opened := c.groups[rank].Sub(1, []int{0, 1, 2})
+				defer opened.Close()
+				opened.Opened()
+				waiting := c.groups[rank].Sub(2, []int{3, 2, 1, 0})
+				defer waiting.Close()
+				began := time.Now()
+				if _, err := waiting.Exchange(c.Context(), nil); !errors.Is(c.groups[rank].Err(), err) || time.Since(began) > 3*time.Second {
+					c.Errorf("rank %d: got %v after %v, want its parent's error", rank, err, time.Since(began))
+				}
+				c.wantHealthy(opened)
+			})
+		})
+	}
+}

@@ -15,6 +15,9 @@ import (
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
+// openGrace lets a child that all its members did reach open after its parent has failed.
+const openGrace = time.Second
+
 // Group is the control plane of one communicator. It numbers its members from
 // 0. Its methods are safe for concurrent use.
 type Group struct {
@@ -29,6 +32,7 @@ type Group struct {
 	callbacks sync.WaitGroup
 
 	// The rest is guarded by job.mu.
+	parent   *Group // from Sub until Opened
 	engine   Engine
 	deferred []func(Engine) // callbacks from before Attach
 	closed   bool
@@ -127,8 +131,11 @@ func (g *Group) Size() int { return g.size }
 // Host returns the name of a member's host.
 func (g *Group) Host(rank int) string { return g.job.table.Host(g.jobRank(rank)) }
 
-// Facts returns what a member's Config.Facts did. The caller must not change it.
-func (g *Group) Facts(rank int) []byte { return g.job.table.Facts(g.jobRank(rank)) }
+// Facts is the old name of Info.
+func (g *Group) Facts(rank int) []byte { return g.Info(rank) }
+
+// Info returns a member's Config.Info. The caller must not change it.
+func (g *Group) Info(rank int) []byte { return g.job.table.Facts(g.jobRank(rank)) }
 
 // Key returns a secret for one purpose, the same on all members of this group.
 func (g *Group) Key(label string) [32]byte { return secure.Derive(g.job.key, "group "+label, g.id) }
@@ -196,10 +203,48 @@ func (g *Group) sleep(done <-chan struct{}, alarm <-chan time.Time) (rang bool) 
 // Sub returns a child group with no traffic. Every rank in members, which lists
 // ranks of g in their new order, calls it with the same arguments and an id not
 // used before. It returns nil to a rank that is not listed.
+//
+// A member may give up after the others have made the child, and never come. So
+// until Opened, the child fails soon after g does, and with g's error.
 func (g *Group) Sub(id uint64, members []int) *Group {
 	g.job.mu.Lock()
 	defer g.job.mu.Unlock()
-	return g.child("split", id, members)
+	child := g.child("split", id, members)
+	if child != nil && !child.closed {
+		child.parent = g
+		child.followParent()
+	}
+	return child
+}
+
+// Opened says that a group from Sub has been set up, and no longer depends on
+// its parent. On any other group it does nothing.
+func (g *Group) Opened() {
+	g.job.mu.Lock()
+	defer g.job.mu.Unlock()
+	g.parent = nil
+}
+
+// parentErr returns the failure of the parent of a group that has not opened.
+func (g *Group) parentErr() error {
+	if g.parent == nil || g.parent.failure == nil {
+		return nil
+	}
+	return g.parent.Err()
+}
+
+// followParent fails g soon, if its parent has failed and it does not open meanwhile.
+func (g *Group) followParent() {
+	if g.parentErr() == nil {
+		return
+	}
+	time.AfterFunc(openGrace, func() {
+		g.job.mu.Lock()
+		defer g.job.mu.Unlock()
+		if err := g.parentErr(); err != nil {
+			g.fail(g.rankError(g.rank, err), false)
+		}
+	})
 }
 
 func (g *Group) child(how string, id uint64, ranks []int) *Group {

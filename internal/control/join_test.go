@@ -13,15 +13,15 @@ import (
 	"github.com/weftccl/weft/internal/base/errs"
 )
 
-func TestJoinGathersFactsAndKeys(t *testing.T) {
+func TestJoinGathersInfoAndKeys(t *testing.T) {
 	for _, size := range []int{1, 2, 3, 17, 70} {
 		simulate(t, size, func(c *cluster) {
 			c.join(func(cfg *Config) {
-				cfg.Facts = func(bool) ([]byte, error) { return fmt.Append(nil, "facts", cfg.Rank), nil }
+				cfg.Info = fmt.Append(nil, "info", cfg.Rank)
 			})
 			for _, g := range c.groups {
 				for rank := range size {
-					if got := g.Host(rank) + string(g.Facts(rank)); got != fmt.Sprint("host", rank, "facts", rank) {
+					if got := g.Host(rank) + string(g.Info(rank)); got != fmt.Sprint("host", rank, "info", rank) {
 						c.Fatalf("rank %d has %q for rank %d", g.Rank(), got, rank)
 					}
 				}
@@ -44,7 +44,7 @@ func TestDifferencesFailJoinEverywhere(t *testing.T) {
 		"rank":    {func(c *Config) { c.Rank = 1 }, []string{"duplicate rank", "rank 1"}},
 		"rank 0":  {func(c *Config) { c.Rank = 0 }, []string{"duplicate rank", "rank 0"}},
 		"setting": {func(c *Config) { c.Settings = map[string]string{"WEFT_ALGO": "ring"} }, []string{`WEFT_ALGO="ring"`, `WEFT_ALGO=""`}},
-		"facts":   {func(c *Config) { c.Facts = func(bool) ([]byte, error) { return nil, errors.New("no adapter") } }, []string{"no adapter"}},
+		"local":   {func(c *Config) { c.LocalErr = errors.New("no adapter") }, []string{"no adapter"}},
 	} {
 		for _, odd := range []int{0, 3} {
 			if odd == 0 && name == "rank 0" || odd == 0 && name == "rank" {
@@ -218,8 +218,8 @@ func TestJoinAgainWhileTheOldJobLives(t *testing.T) {
 func TestBadConfig(t *testing.T) {
 	c := &cluster{TB: t}
 	for want, cfg := range map[string]Config{
-		"world size is 0": {},
-		"rank is 2":       {Rank: 2, Size: 2},
+		"Size is 0":       {},
+		"Rank is 2":       {Rank: 2, Size: 2},
 		"MASTER_ADDR":     {Size: 2},
 		"not host:port":   {Size: 2, Addr: "node0"},
 		"negative":        {Size: 1, Timeout: -1},

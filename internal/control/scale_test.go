@@ -15,13 +15,13 @@ var scaleRanks = flag.Int("ranks", 256, "the largest job in TestStartUpTraffic")
 // TestStartUpTraffic runs the real rendezvous, on a fake clock, and counts what
 // the busiest ranks send and receive. Run it with -v for the counts.
 func TestStartUpTraffic(t *testing.T) {
-	const factsSize, entrySize = 32, 64
+	const infoSize, entrySize = 32, 64
 	for size := 16; size <= *scaleRanks && (size <= 64 || !testing.Short()); size *= 4 {
 		simulate(t, size, func(c *cluster) {
 			before := liveMemory()
 			c.join(func(cfg *Config) {
 				cfg.PeerTimeout = 0
-				cfg.Facts = func(bool) ([]byte, error) { return make([]byte, factsSize), nil }
+				cfg.Info = make([]byte, infoSize)
 			})
 			joined := make([]simnet.Counts, size)
 			for rank, h := range c.hosts {

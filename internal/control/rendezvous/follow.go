@@ -110,11 +110,11 @@ func (m *Meeting) findRoot(ctx context.Context) (ticket, error) {
 		t.addrs = mesh.Dialable(t.addrs, m.Node.Addrs())
 		return t, err
 	}
-	err := m.place.resolve(ctx)
-	if err != nil && m.place.isThisHost() {
-		return ticket{addrs: m.place.at(m.ownAddrs())}, nil
+	err := m.address.resolve(ctx)
+	if err != nil && m.address.isThisHost() {
+		return ticket{addrs: m.address.at(m.ownAddrs())}, nil
 	}
-	return ticket{addrs: m.place.at(m.place.addrs)}, err
+	return ticket{addrs: m.address.at(m.address.addrs)}, err
 }
 
 // greet sends the hello, if it can connect within the given time.

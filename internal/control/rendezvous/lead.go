@@ -76,7 +76,7 @@ func (m *Meeting) open(ctx context.Context) ([]net.Listener, ticket, error) {
 	addrs := m.ownAddrs()
 	if len(addrs) == 0 {
 		// This rank has failed already, and wants only to say so.
-		addrs = m.place.addrs[:min(len(m.place.addrs), mesh.MaxAddrs)]
+		addrs = m.address.addrs[:min(len(m.address.addrs), mesh.MaxAddrs)]
 	}
 	listeners, err := mesh.ListenAll(ctx, m.cfg.Network, addrs, 0)
 	for _, l := range listeners {
@@ -89,7 +89,7 @@ func (m *Meeting) openAddr(ctx context.Context) ([]net.Listener, error) {
 	var listeners []net.Listener
 	var public bool // whether other hosts can reach any of them
 	var cause error
-	for _, addr := range m.place.at(m.place.addrs) {
+	for _, addr := range m.address.at(m.address.addrs) {
 		l, err := m.cfg.Network.Listen(ctx, addr)
 		for tries := 0; errors.Is(err, syscall.EADDRINUSE) && tries < 10; tries++ {
 			if err := m.findRival(ctx, 200*time.Millisecond); err != nil {
@@ -108,15 +108,15 @@ func (m *Meeting) openAddr(ctx context.Context) ([]net.Listener, error) {
 	}
 	// The address may be a name that only other hosts resolve properly, or one
 	// that is forwarded here. It may also be where the real rank 0 is.
-	if !public && !m.place.loopback {
+	if !public && !m.cfg.OnLoopback() {
 		if len(listeners) == 0 {
 			if err := m.findRival(ctx, time.Second); err != nil {
 				return nil, err
 			}
-			m.root.hint(fmt.Sprintf("%s is no address of rank 0's host, which listens on %v instead", m.place.host, m.ownAddrs()))
+			m.root.hint(fmt.Sprintf("%s is no address of rank 0's host, which listens on %v instead", m.address.host, m.ownAddrs()))
 		}
-		own := slices.DeleteFunc(m.ownAddrs(), m.place.resolvesTo)
-		more, err := mesh.ListenAll(ctx, m.cfg.Network, own, m.place.port)
+		own := slices.DeleteFunc(m.ownAddrs(), m.address.resolvesTo)
+		more, err := mesh.ListenAll(ctx, m.cfg.Network, own, m.address.port)
 		listeners, cause = append(listeners, more...), errors.Join(cause, err)
 	}
 	if len(listeners) == 0 {
@@ -127,7 +127,7 @@ func (m *Meeting) openAddr(ctx context.Context) ([]net.Listener, error) {
 
 // findRival checks in with any other rank 0, which then fails start-up for all.
 func (m *Meeting) findRival(ctx context.Context, within time.Duration) error {
-	w, err := m.greet(ctx, ticket{addrs: m.place.at(m.place.addrs)}, within)
+	w, err := m.greet(ctx, ticket{addrs: m.address.at(m.address.addrs)}, within)
 	if err == nil && w.failure != nil {
 		return w.failure
 	}

@@ -13,7 +13,7 @@ import (
 
 // version changes whenever anything that ranks send each other does. The start
 // of a hello and the form of a refusal never change, so that it can be named.
-const version = 1
+const version = 2
 
 const maxHello = 64 << 10
 
@@ -37,7 +37,7 @@ func (h *hello) encode() []byte {
 
 func parseHello(b []byte) (hello, error) {
 	r := wire.Read(b)
-	h := hello{version: r.Below(1 << 31), size: r.Below(MaxSize + 1)}
+	h := hello{version: r.Below(1 << 31), size: r.Below(maxSize + 1)}
 	h.rank, h.Host, h.nonce = r.Below(h.size), r.Text(), r.Text()
 	if h.version != version {
 		return h, r.Err()
@@ -110,7 +110,7 @@ func readFailure(r *wire.Reader) *Failure {
 	if !r.Bool() {
 		return nil
 	}
-	return &Failure{Rank: r.Below(MaxSize+1) - 1, Host: r.Text(), Text: r.Text(), timedOut: r.Bool()}
+	return &Failure{Rank: r.Below(maxSize+1) - 1, Host: r.Text(), Text: r.Text(), timedOut: r.Bool()}
 }
 
 // welcome answers a hello. Unless it is a refusal, the rank confirms it with an

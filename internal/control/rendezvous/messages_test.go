@@ -28,9 +28,10 @@ func TestOnlyALoopbackAddressAsWrittenKeepsTheJobOnLoopback(t *testing.T) {
 	for addr, want := range map[string]bool{
 		"127.0.0.1:1": true, "127.0.1.1:1": true, "[::1]:1": true, "LocalHost:1": true, "0.0.0.0:1": true,
 		"[::ffff:127.0.0.1]:1": true, "192.0.2.1:1": false, "[2001:db8::1]:1": false,
+		"": false, "::1": true, "localhost": true, "node0": false, // hints beside a store
 	} {
-		if p, err := parsePlace(t.Context(), addr, false); err != nil || p.loopback != want {
-			t.Errorf("%s: loopback is %v: %v", addr, p.loopback, err)
+		if got := (Config{Size: 2, Addr: addr}).OnLoopback(); got != want || !(Config{Size: 1, Addr: addr}).OnLoopback() {
+			t.Errorf("%q: loopback is %v, or one rank leaves it", addr, got)
 		}
 	}
 }

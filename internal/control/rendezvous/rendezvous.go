@@ -10,7 +10,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/netip"
 	"sync"
 	"time"
@@ -19,31 +18,6 @@ import (
 	"github.com/weftccl/weft/internal/control/overlay"
 	"github.com/weftccl/weft/internal/host/secure"
 )
-
-// Store is a key-value store that all ranks share.
-type Store interface {
-	Set(ctx context.Context, key string, value []byte) error
-
-	// Get waits for the key.
-	Get(ctx context.Context, key string) ([]byte, error)
-}
-
-// Config describes one rank of a job of two or more.
-type Config struct {
-	Rank, Size  int
-	Addr        string
-	Store       Store
-	Token, Host string
-	Settings    map[string]string
-	Facts       func(loopback bool) ([]byte, error)
-	Network     mesh.Network
-
-	Timeout, PeerTimeout time.Duration
-	Log                  *slog.Logger
-}
-
-// MaxSize is the most ranks that a job may have.
-const MaxSize = 1 << 21
 
 const (
 	// failureLinger is how long a rank that knows start-up has failed stays to
@@ -60,10 +34,10 @@ type Meeting struct {
 	Table *mesh.Table
 	Key   secure.Key
 
-	cfg   Config
-	place place
-	hello hello
-	root  *root // on rank 0
+	cfg     Config
+	address *address
+	hello   hello
+	root    *root // on rank 0
 
 	notices chan notice // holds the first that arrives
 
@@ -80,11 +54,9 @@ func Meet(ctx context.Context, cfg Config) (*Meeting, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, cfg.Timeout,
 		fmt.Errorf("%w after %v (WEFT_TIMEOUT)", context.DeadlineExceeded, cfg.Timeout))
 	defer cancel()
-	m := &Meeting{cfg: cfg, notices: make(chan notice, 1)}
-	var err error
-	if m.place, err = parsePlace(ctx, cfg.Addr, cfg.Store != nil); err != nil {
-		return nil, err
-	}
+	defer cfg.ReservePort()()
+	m := &Meeting{cfg: cfg, address: parseAddress(cfg.Addr), notices: make(chan notice, 1)}
+	_ = m.address.resolve(ctx) // a name may appear only once rank 0's host is up
 	m.spreadCtx, m.stopSpread = context.WithCancel(context.WithoutCancel(ctx))
 
 	// A rank that cannot take part still checks in, so that the others stop too.
@@ -94,6 +66,7 @@ func Meet(ctx context.Context, cfg Config) (*Meeting, error) {
 		ctx, cancel = context.WithTimeout(ctx, failureLinger)
 		defer cancel()
 	}
+	var err error
 	if cfg.Rank == 0 {
 		err = m.lead(ctx)
 	} else {
@@ -127,16 +100,17 @@ func (m *Meeting) prepare(ctx context.Context) error {
 	if limit := mesh.DescriptorLimit(); limit < need {
 		return fmt.Errorf("the limit on open files is %d, and %d ranks need at least %d each; %s", limit, cfg.Size, need, mesh.LimitRemedy)
 	}
-	addrs, err := cfg.Network.Addrs(m.place.loopback, m.place.toward())
+	addrs, err := cfg.Network.Addrs(cfg.OnLoopback(), m.address.toward())
 	if err != nil {
 		return err
 	}
 	if node.Listeners, err = mesh.ListenAll(ctx, cfg.Network, addrs, 0); err != nil {
 		return err
 	}
-	if m.hello.Facts, err = cfg.Facts(m.place.loopback); err != nil {
-		return mesh.ExplainLimit(err)
+	if cfg.LocalErr != nil {
+		return mesh.ExplainLimit(cfg.LocalErr)
 	}
+	m.hello.Facts = cfg.Info
 	if size := len(m.hello.encode()); size > maxHello/2 {
 		m.hello.Facts, m.hello.settings = nil, nil
 		return fmt.Errorf("this rank's settings and facts take %d bytes, over the limit of %d", size, maxHello/2)

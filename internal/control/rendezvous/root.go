@@ -129,7 +129,7 @@ func (r *root) admit(ctx context.Context, conn net.Conn) {
 // check gives h its seat, or fails start-up.
 func (r *root) check(ctx context.Context, h *hello, from netip.Addr) *Failure {
 	f := h.conflict(&r.m.hello)
-	if f == nil && !from.IsLoopback() && h.Host != r.m.cfg.Host && !slices.Contains(r.m.place.addrs, from) {
+	if f == nil && !from.IsLoopback() && h.Host != r.m.cfg.Host && !slices.Contains(r.m.address.addrs, from) {
 		f = onlyLoopback(h, &r.m.hello)
 	}
 	var held seat

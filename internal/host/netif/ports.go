@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/weftccl/weft/internal/host/forkfd"
@@ -50,28 +51,71 @@ func (r PortRange) String() string {
 	return fmt.Sprintf("%d-%d", r.First, r.Last)
 }
 
-// Listen listens on addr, at a free port of the range. If there is none, the
-// error is a *transport.SettingError.
+// reserved counts the holders of each port that Listen leaves alone. Ports are
+// shared by all that a process opens, so this is too.
+var reserved = struct {
+	sync.Mutex
+	holders map[uint16]int
+}{holders: map[uint16]int{}}
+
+// Reserve keeps Listen off a port until release is called.
+func Reserve(port uint16) (release func()) {
+	hold(port, 1)
+	return func() { hold(port, -1) }
+}
+
+// hold changes the number of a port's holders, and returns it.
+func hold(port uint16, change int) int {
+	reserved.Lock()
+	defer reserved.Unlock()
+	count := reserved.holders[port] + change
+	if count == 0 {
+		delete(reserved.holders, port)
+	} else {
+		reserved.holders[port] = count
+	}
+	return count
+}
+
+// Listen listens on addr, at a free port of the range that is not reserved. If
+// there is none, the error is a *transport.SettingError.
 func Listen(ctx context.Context, addr netip.Addr, ports PortRange) (*net.TCPListener, error) {
-	var config net.ListenConfig
-	config.SetMultipathTCP(false) // it lacks socket options that weft sets
+	if ports.First == 0 {
+		l, err := ListenAt(ctx, netip.AddrPortFrom(addr, 0))
+		if err != nil || hold(l.Addr().(*net.TCPAddr).AddrPort().Port(), 0) == 0 {
+			return l, err
+		}
+		defer func() { _ = l.Close() }() // until then, the kernel cannot pick it again
+		return Listen(ctx, addr, ports)
+	}
 	count := int(ports.Last-ports.First) + 1
 	start := rand.IntN(count)
-	var err error
+	cause := errors.New("the rendezvous needs it")
 	for i := range count {
 		port := ports.First + uint16((start+i)%count)
-		var l net.Listener
-		l, err = config.Listen(ctx, "tcp", netip.AddrPortFrom(addr, port).String())
-		if tcp, ok := l.(*net.TCPListener); ok {
-			forkfd.Mark(tcp)
-			return tcp, nil
+		if hold(port, 0) > 0 {
+			continue
 		}
-		if ports.First == 0 || !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EACCES) {
-			return nil, err
+		l, err := ListenAt(ctx, netip.AddrPortFrom(addr, port))
+		if !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EACCES) {
+			return l, err
 		}
+		cause = err
 	}
 	return nil, rangeError(ports.String(),
-		fmt.Errorf("no port is free on %s; allow a few for each rank on the host: %w", addr, err))
+		fmt.Errorf("no port is free on %s; allow a few for each rank on the host: %w", addr, cause))
+}
+
+// ListenAt listens at exactly addr.
+func ListenAt(ctx context.Context, addr netip.AddrPort) (*net.TCPListener, error) {
+	var config net.ListenConfig
+	config.SetMultipathTCP(false) // it lacks socket options that weft sets
+	l, err := config.Listen(ctx, "tcp", addr.String())
+	if err != nil {
+		return nil, err
+	}
+	forkfd.Mark(l)
+	return l.(*net.TCPListener), nil
 }
 
 func rangeError(value string, err error) error {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/hex"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -18,52 +17,44 @@ import (
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
-// place is the rendezvous address.
-type place struct {
+// address is the rendezvous address.
+type address struct {
 	host  string
-	port  uint16
+	port  uint16       // 0 if there is none, or it is no port number
 	addrs []netip.Addr // what host resolved to, last time
-
-	// loopback needs a loopback address as written. A host's own name often
-	// resolves to one there, and to a real address everywhere else.
-	loopback bool
 }
 
-func parsePlace(ctx context.Context, addr string, hint bool) (place, error) {
-	if addr == "" && hint {
-		return place{}, nil
+// parseAddress takes a host with or without a port.
+func parseAddress(text string) *address {
+	host, portText, err := net.SplitHostPort(text)
+	if err != nil {
+		return &address{host: text}
 	}
-	host, portText, err := net.SplitHostPort(addr)
-	port, portErr := strconv.ParseUint(portText, 10, 16)
-	if hint && err != nil {
-		host = addr
-	} else if err != nil || host == "" || !hint && (portErr != nil || port == 0) {
-		return place{}, fmt.Errorf("the rendezvous address %q is not host:port; give rank 0's, such as node0:29500", addr)
+	port, err := strconv.ParseUint(portText, 10, 16)
+	if err != nil {
+		return &address{host: host}
 	}
-	p := place{host: host, port: uint16(port)}
-	_ = p.resolve(ctx) // a name may appear only once rank 0's host is up
-	p.loopback = OnLoopback(addr)
-	return p, nil
+	return &address{host: host, port: uint16(port)}
 }
 
-// OnLoopback says whether a job that meets at addr, a host with or without a
-// port, stays on this host's loopback interface.
-func OnLoopback(addr string) bool {
-	p := place{host: addr}
-	if host, _, err := net.SplitHostPort(addr); err == nil {
-		p.host = host
-	}
+func (p *address) incomplete() bool { return p.host == "" || p.port == 0 }
+
+// loopback needs a loopback address as written. A host's own name often
+// resolves to one there, and to a real address everywhere else.
+func (p *address) loopback() bool {
 	ip, _ := netip.ParseAddr(p.host)
 	return ip.Unmap().IsLoopback() || ip.IsUnspecified() || p.isLocalhost()
 }
 
-func (p *place) isLocalhost() bool {
+func (p *address) isLocalhost() bool {
 	return strings.EqualFold(strings.TrimSuffix(p.host, "."), "localhost")
 }
 
-func (p *place) resolve(ctx context.Context) error {
+func (p *address) resolve(ctx context.Context) error {
 	ip, err := netip.ParseAddr(p.host)
 	switch {
+	case p.host == "": // a store needs no address
+		return nil
 	case p.isLocalhost() || ip.IsUnspecified():
 		p.addrs = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1})}
 		return nil
@@ -82,21 +73,21 @@ func (p *place) resolve(ctx context.Context) error {
 	return err
 }
 
-func (p *place) toward() netip.Addr {
+func (p *address) toward() netip.Addr {
 	for _, a := range p.addrs {
-		if p.loopback || !a.IsLoopback() {
+		if p.loopback() || !a.IsLoopback() {
 			return a
 		}
 	}
 	return netip.Addr{}
 }
 
-func (p *place) isThisHost() bool {
+func (p *address) isThisHost() bool {
 	name, err := os.Hostname()
 	return err == nil && strings.EqualFold(name, p.host)
 }
 
-func (p *place) at(addrs []netip.Addr) []netip.AddrPort {
+func (p *address) at(addrs []netip.Addr) []netip.AddrPort {
 	all := make([]netip.AddrPort, len(addrs))
 	for i, a := range addrs {
 		all[i] = netip.AddrPortFrom(a, p.port)
@@ -133,4 +124,4 @@ func parseTicket(text []byte) (ticket, error) {
 	return t, nil
 }
 
-func (p *place) resolvesTo(addr netip.Addr) bool { return slices.Contains(p.addrs, addr) }
+func (p *address) resolvesTo(addr netip.Addr) bool { return slices.Contains(p.addrs, addr) }

@@ -1,0 +1,107 @@
+package rendezvous
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"time"
+
+	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/host/netif"
+)
+
+// The timeouts that a zero in Config stands for.
+const (
+	DefaultTimeout     = 30 * time.Minute
+	DefaultPeerTimeout = 30 * time.Second
+)
+
+// maxSize is the most ranks that a job may have.
+const maxSize = 1 << 21
+
+// Store is a key-value store that all ranks share.
+type Store interface {
+	Set(ctx context.Context, key string, value []byte) error
+
+	// Get waits for the key.
+	Get(ctx context.Context, key string) ([]byte, error)
+}
+
+// Config describes one rank.
+type Config struct {
+	Rank, Size int
+
+	// Addr is where rank 0 listens, as host:port. With a Store it only hints at
+	// the route, and at whether the job stays on loopback.
+	Addr  string
+	Store Store
+
+	Token, Host, Ifname, PortRange string
+
+	// Timeout bounds the wait for a late rank, and PeerTimeout for a silent one.
+	Timeout, PeerTimeout time.Duration
+
+	// Settings must be equal on all ranks. A missing one equals an empty one.
+	Settings map[string]string
+
+	// Info is a few bytes about this rank, which every rank will hold.
+	Info []byte
+
+	// LocalErr is why this rank cannot take part, if it cannot. It still checks
+	// in, so that start-up fails on every rank with that cause.
+	LocalErr error
+
+	// Facts is the old form of Info and LocalErr.
+	Facts func(loopback bool) ([]byte, error)
+
+	Network mesh.Network // TCP unless set
+	Log     *slog.Logger
+}
+
+// Complete checks c and fills in its defaults. Calling it again changes nothing.
+func (c *Config) Complete() error {
+	switch {
+	case c.Size < 1 || c.Size > maxSize:
+		return fmt.Errorf("Config.Size is %d; set it to the number of ranks, from 1 to %d", c.Size, maxSize)
+	case c.Rank < 0 || c.Rank >= c.Size:
+		return fmt.Errorf("Config.Rank is %d, but a job of %d has ranks 0 to %d", c.Rank, c.Size, c.Size-1)
+	case c.Size > 1 && c.Addr == "" && c.Store == nil:
+		return fmt.Errorf("a job of %d ranks needs a place to meet; set Config.Addr (MASTER_ADDR and MASTER_PORT) or Config.Store", c.Size)
+	case c.Size > 1 && c.Store == nil && parseAddress(c.Addr).incomplete():
+		return fmt.Errorf("the rendezvous address %q is not host:port; give rank 0's, such as node0:29500", c.Addr)
+	case c.Timeout < 0 || c.PeerTimeout < 0:
+		return fmt.Errorf("the timeout is %v and the peer timeout is %v; neither may be negative", c.Timeout, c.PeerTimeout)
+	}
+	ports, err := netif.ParsePortRange(c.PortRange)
+	if err != nil {
+		return err
+	}
+	if c.Network == nil {
+		c.Network = mesh.TCP{Ifname: c.Ifname, Ports: ports}
+	}
+	const forever = 100 * 365 * 24 * time.Hour // leaves room to add to it
+	c.Timeout = min(cmp.Or(c.Timeout, DefaultTimeout), forever)
+	c.PeerTimeout = min(cmp.Or(c.PeerTimeout, DefaultPeerTimeout), forever)
+	c.Log = cmp.Or(c.Log, slog.Default())
+	name, _ := os.Hostname()
+	c.Host = cmp.Or(c.Host, name, "localhost")
+	return nil
+}
+
+// OnLoopback reports whether the job stays on this host's loopback interface. It
+// reads only Size and Addr.
+func (c Config) OnLoopback() bool { return c.Size == 1 || parseAddress(c.Addr).loopback() }
+
+// ReservePort keeps this process's listeners off the rendezvous port until
+// release is called. Ranks on rank 0's host open theirs before it listens there.
+func (c Config) ReservePort() (release func()) {
+	if c.Size == 1 || c.Store != nil {
+		return func() {}
+	}
+	return netif.Reserve(parseAddress(c.Addr).port)
+}
+
+// OnLoopback is the old form of Config.OnLoopback.
+func OnLoopback(addr string) bool { return Config{Addr: addr}.OnLoopback() }
