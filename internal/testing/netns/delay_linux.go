@@ -78,6 +78,6 @@ func (n *Net) newTap(h *Host) *os.File {
 	must(err)
 	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI)
 	must(unix.IoctlIfreq(fd, unix.TUNSETIFF, request))
-	must(exec.Command("ip", "link", "set", request.Name(), "netns", h.namespace).Run())
+	must(exec.Command("ip", "link", "set", request.Name(), "netns", h.pid).Run())
 	return os.NewFile(uintptr(fd), request.Name())
 }

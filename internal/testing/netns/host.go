@@ -5,19 +5,25 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/weftccl/weft/internal/testing/testenv"
 )
 
-// Host is one network namespace. Its methods fail the test on an error, so call
-// them on the test's goroutine.
+// Host has its own network, PID, IPC, UTS and mount namespaces, and Name as its
+// host name. Its methods fail the test on an error, so call them on the test's
+// goroutine.
 type Host struct {
 	Name string
 
 	tb        testing.TB
 	namespace string
+	pid       string // of its process 1, as the test sees it
 	addrs     map[string]string
+
+	mu      sync.Mutex
+	started []*os.Process
 }
 
 // Command returns a command that runs on the host, with a /sys to match. Its
@@ -46,18 +52,19 @@ func (h *Host) Self(env ...string) *exec.Cmd {
 // Run runs a command on the host and returns its output.
 func (h *Host) Run(argv ...string) string {
 	h.tb.Helper()
-	return h.output(h.Command(argv[0], argv[1:]...), argv)
+	return h.output(h.Exec(argv...), argv)
 }
 
 // IP runs commands of ip(8), such as "link set eth0 down", and returns their output.
 func (h *Host) IP(commands ...string) string {
 	h.tb.Helper()
-	cmd := exec.Command("ip", "-netns", h.namespace, "-batch", "-")
+	// It stays in the test's PID namespace, where a pid can name another host.
+	cmd := &Cmd{Cmd: exec.Command("nsenter", "--target", h.pid, "--net", "ip", "-batch", "-")}
 	cmd.Stdin = strings.NewReader(strings.Join(commands, "\n") + "\n")
 	return h.output(cmd, commands)
 }
 
-func (h *Host) output(cmd *exec.Cmd, what []string) string {
+func (h *Host) output(cmd *Cmd, what []string) string {
 	h.tb.Helper()
 	var complaint strings.Builder
 	cmd.Stderr = &complaint

@@ -1,10 +1,10 @@
-// Package netns builds hosts out of network namespaces, for tests and
-// benchmarks. It needs root and iproute2; nothing it makes can reach outside.
+// Package netns builds hosts out of Linux namespaces, for tests and benchmarks.
+// It needs root, iproute2 and util-linux; nothing it makes can reach outside.
 //
-//	net := testnet.New(t, 2)
+//	net := netns.New(t, 2)
 //	net.Rail("eth0")
 //	net.Rail("eth1").Shape(300)
-//	cmd := net.Hosts[1].Self("MASTER_ADDR=" + net.Hosts[0].Addr("eth0"))
+//	cmd := net.Hosts[1].Exec("ping", net.Hosts[0].Addr("eth0"))
 package netns
 
 import (
@@ -40,6 +40,7 @@ func New(tb testing.TB, hosts int) *Net {
 	}
 	testenv.Root(tb)
 	testenv.Program(tb, "ip")
+	testenv.Program(tb, "nsenter")
 	n := &Net{tb: tb, name: fmt.Sprintf("weft-%d-%d", os.Getpid(), netsMade.Add(1))}
 	n.fabric = n.newHost("switch")
 	for i := range hosts {
@@ -51,7 +52,8 @@ func New(tb testing.TB, hosts int) *Net {
 func (n *Net) newHost(name string) *Host {
 	n.tb.Helper()
 	h := &Host{Name: name, tb: n.tb, namespace: n.name + "-" + name, addrs: map[string]string{}}
-	if out, err := exec.Command("ip", "netns", "add", h.namespace).CombinedOutput(); err != nil {
+	h.boot()
+	if out, err := exec.Command("ip", "netns", "attach", h.namespace, h.pid).CombinedOutput(); err != nil {
 		testenv.Missing(n.tb, "needs network namespaces: %v: %s", err, out)
 	}
 	n.tb.Cleanup(func() { _ = exec.Command("ip", "netns", "delete", h.namespace).Run() })
@@ -96,7 +98,7 @@ func (n *Net) BareRail(name string, hosts ...*Host) *Rail {
 		port := fmt.Sprintf("%sp%d", bridge, i)
 		r.ports[h] = port
 		script = append(script,
-			fmt.Sprintf("link add %s type veth peer name %s netns %s", port, name, h.namespace),
+			fmt.Sprintf("link add %s type veth peer name %s netns %s", port, name, h.pid),
 			fmt.Sprintf("link set %s master %s up", port, bridge))
 	}
 	n.fabric.IP(script...)
