@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -69,7 +70,7 @@ func scan(m machine, opts *Options, log *slog.Logger) ([]ports.Port, error) {
 	ports.Sort(found)
 	for i := range found {
 		p := &found[i]
-		switch entry, ok := filter.Admits(p); {
+		switch entry, ok := filter.Admits(p.Adapter, p.Number); {
 		case opts.Disable:
 			p.Problem = errDisabled
 		case !ok:
@@ -78,9 +79,9 @@ func scan(m machine, opts *Options, log *slog.Logger) ([]ports.Port, error) {
 			log.Info("RDMA port matches the HCA filter", "port", p.String(), "entry", entry)
 		}
 	}
-	if !opts.Disable {
-		for _, entry := range filter.Unmatched(found) {
-			log.Warn("an entry of WEFT_IB_HCA or NCCL_IB_HCA matches no RDMA port", "entry", entry, "ports", portNames(found))
+	for _, entry := range filter.Entries {
+		if !opts.Disable && !slices.ContainsFunc(found, func(p ports.Port) bool { return entry.Matches(p.Adapter, p.Number) }) {
+			log.Warn("an entry of WEFT_IB_HCA or NCCL_IB_HCA matches no RDMA port", "entry", entry.Text, "ports", portNames(found))
 		}
 	}
 	return found, nil

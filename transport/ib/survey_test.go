@@ -114,6 +114,7 @@ func TestFilter(t *testing.T) {
 		{"=mlx5_1:1", []string{"mlx5_1"}, nil},
 		{"^mlx5_1", []string{"mlx5_2"}, nil},
 		{"^=mlx5_1, mlx5_2:1:0:0,", []string{"mlx5_11"}, nil},
+		{"^=mlx5_1,^=mlx5_2", []string{"mlx5_11"}, nil},
 		{"mlx5_2,mlx4", []string{"mlx5_2"}, []string{"WARN", "entry=mlx4"}},
 		{"mlx5_2:2", nil, []string{"WARN", "entry=mlx5_2:2"}},
 	} {

@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/weftccl/weft/internal/host/namefilter"
 )
 
 const (
@@ -96,6 +98,19 @@ func Sort(all []Port) {
 			cmp.Compare(a.Adapter, b.Adapter),
 			cmp.Compare(a.Number, b.Number))
 	})
+}
+
+var hcaEntry = regexp.MustCompile(`^[^:]+(:([+-]?\d+)?){0,3}$`)
+
+// ParseFilter reads NCCL_IB_HCA. A port that is no number would select them all.
+func ParseFilter(spec string) (namefilter.Filter, error) {
+	filter := namefilter.Parse(spec)
+	for _, e := range filter.Entries {
+		if !hcaEntry.MatchString(e.Text) {
+			return filter, fmt.Errorf("%q is not an adapter or adapter:port, such as mlx5_0:1", e.Text)
+		}
+	}
+	return filter, nil
 }
 
 func (p *Port) findNetdev(root fs.FS) string {
