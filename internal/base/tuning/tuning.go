@@ -12,19 +12,39 @@ type Switch string
 
 // The switches. The code that each guards says why it helps.
 const (
-	AdaptiveSpin   Switch = "AdaptiveSpin"
-	SameCoreSpin   Switch = "SameCoreSpin"
-	InlineRepeat   Switch = "InlineRepeat"
-	PrefetchSlot   Switch = "PrefetchSlot"
-	StreamStores   Switch = "StreamStores"
-	PreferredCPU   Switch = "PreferredCPU"
-	GroupByCore    Switch = "GroupByCore"
-	Leaders        Switch = "Leaders"
-	LongRunAhead   Switch = "LongRunAhead"
-	Swap           Switch = "Swap"
-	Coalesce       Switch = "Coalesce"
-	Vmsplice       Switch = "Vmsplice"
-	ShmRouteTiming Switch = "ShmRouteTiming"
+	// The engine and the shared region.
+	AdaptiveSpin  Switch = "AdaptiveSpin"
+	SameCoreSpin  Switch = "SameCoreSpin"
+	PreferredCPU  Switch = "PreferredCPU"
+	InlineRepeat  Switch = "InlineRepeat"
+	PrefetchSlot  Switch = "PrefetchSlot"
+	BatchSlotWait Switch = "BatchSlotWait"
+	StreamStores  Switch = "StreamStores"
+	StreamToPeer  Switch = "StreamToPeer"
+
+	// The planner.
+	GroupByCore  Switch = "GroupByCore"
+	Leaders      Switch = "Leaders"
+	LongRunAhead Switch = "LongRunAhead"
+	Swap         Switch = "Swap"
+
+	// The socket transport.
+	Coalesce      Switch = "Coalesce"
+	DelayReads    Switch = "DelayReads"
+	JoinHeader    Switch = "JoinHeader"
+	ReadAhead     Switch = "ReadAhead"
+	Vmsplice      Switch = "Vmsplice"
+	StreamEachWay Switch = "StreamEachWay"
+	Reno          Switch = "Reno"
+	OpenWindow    Switch = "OpenWindow"
+
+	// The shm transport.
+	ShmPrefetch     Switch = "ShmPrefetch"
+	ShmStreamStores Switch = "ShmStreamStores"
+	ShmRouteTiming  Switch = "ShmRouteTiming"
+
+	// PlainStore is too short for a branch, so the build tag noPlainStore turns it off.
+	PlainStore Switch = "PlainStore"
 )
 
 var off string
