@@ -1,56 +1,78 @@
 package weft
 
-import "context"
+import (
+	"context"
+	"sync"
+)
 
 // AllReduce combines every rank's src with op, element by element, into every
 // rank's dst. All the ranks get the same bits.
 func AllReduce[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op) error {
-	return c.do(ctx, &args{kind: allReduce, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), op: op})
+	return c.Do(ctx, &Call{Kind: KindAllReduce, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op})
 }
 
 // Reduce is AllReduce with a result for root alone.
 func Reduce[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op, root int) error {
-	return c.do(ctx, &args{kind: reduceTo, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), op: op, root: root})
+	return c.Do(ctx, &Call{Kind: KindReduce, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op, Root: root})
 }
 
 // ReduceScatter combines every rank's src with op, and gives block r of the
 // result to rank r. src is Size times as long as dst.
 func ReduceScatter[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op) error {
-	return c.do(ctx, &args{kind: reduceScatter, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), op: op})
+	return c.Do(ctx, &Call{Kind: KindReduceScatter, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op})
 }
 
 // AllGather copies rank r's src to block r of every rank's dst, which is Size
 // times as long.
 func AllGather[T Elem](ctx context.Context, c *Comm, dst, src []T) error {
-	return c.do(ctx, &args{kind: allGather, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src)})
+	return c.Do(ctx, &Call{Kind: KindAllGather, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src)})
 }
 
 // AllToAll copies block j of rank i's src to block i of rank j's dst. Both
 // buffers hold Size blocks of equal length.
 func AllToAll[T Elem](ctx context.Context, c *Comm, dst, src []T) error {
-	return c.do(ctx, &args{kind: allToAll, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src)})
+	return c.Do(ctx, &Call{Kind: KindAllToAll, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src)})
 }
 
 // AllToAllV copies rank i's src[j] to rank j's dst[i], which must be as long.
 // Any of them may be empty, and dst[j] may be the same slice as src[j].
 func AllToAllV[T Elem](ctx context.Context, c *Comm, dst, src [][]T) error {
-	return c.do(ctx, &args{kind: allToAllV, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src)})
+	lists := blockLists.Get().(*[][]byte)
+	call := allToAllV(lists, dst, src)
+	err := c.Do(ctx, &call)
+	clear(*lists)
+	blockLists.Put(lists)
+	return err
+}
+
+var blockLists = sync.Pool{New: func() any { return new([][]byte) }}
+
+// allToAllV describes that call, with both lists of blocks kept in lists.
+func allToAllV[T Elem](lists *[][]byte, dst, src [][]T) Call {
+	all := (*lists)[:0]
+	for _, blocks := range [...][][]T{dst, src} {
+		for _, block := range blocks {
+			all = append(all, Bytes(block))
+		}
+	}
+	*lists = all
+	return Call{Kind: KindAllToAllV, Type: TypeOf[T](), DstBlocks: all[:len(dst)], SrcBlocks: all[len(dst):]}
 }
 
 // Gather is AllGather with a result for root alone.
 func Gather[T Elem](ctx context.Context, c *Comm, dst, src []T, root int) error {
-	return c.do(ctx, &args{kind: gather, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), root: root})
+	return c.Do(ctx, &Call{Kind: KindGather, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Root: root})
 }
 
 // Scatter copies block r of root's src to rank r's dst. src is Size times as
 // long as dst.
 func Scatter[T Elem](ctx context.Context, c *Comm, dst, src []T, root int) error {
-	return c.do(ctx, &args{kind: scatter, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), root: root})
+	return c.Do(ctx, &Call{Kind: KindScatter, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Root: root})
 }
 
 // Broadcast copies root's buf to every other rank's.
 func Broadcast[T Elem](ctx context.Context, c *Comm, buf []T, root int) error {
-	return c.do(ctx, &args{kind: broadcast, elem: elemOf[T](), dst: bufferOf(buf), root: root})
+	return c.Do(ctx, &Call{Kind: KindBroadcast, Type: TypeOf[T](), Dst: Bytes(buf), Root: root})
 }
 
 // Send copies buf to peer's next Recv from this rank, whose buffer must have the
@@ -59,13 +81,13 @@ func Broadcast[T Elem](ctx context.Context, c *Comm, buf []T, root int) error {
 // called Recv; two ranks that exchange such messages use StartSend or StartRecv.
 // peer may be this rank.
 func Send[T Elem](ctx context.Context, c *Comm, buf []T, peer int) error {
-	return c.do(ctx, &args{kind: send, elem: elemOf[T](), dst: bufferOf(buf), root: peer})
+	return c.Do(ctx, &Call{Kind: KindSend, Type: TypeOf[T](), Src: Bytes(buf), Root: peer})
 }
 
 // Recv fills buf from peer's next Send to this rank.
 func Recv[T Elem](ctx context.Context, c *Comm, buf []T, peer int) error {
-	return c.do(ctx, &args{kind: recv, elem: elemOf[T](), dst: bufferOf(buf), root: peer})
+	return c.Do(ctx, &Call{Kind: KindRecv, Type: TypeOf[T](), Dst: Bytes(buf), Root: peer})
 }
 
 // Barrier returns once every rank has called it.
-func (c *Comm) Barrier(ctx context.Context) error { return c.do(ctx, &args{kind: barrier}) }
+func (c *Comm) Barrier(ctx context.Context) error { return c.Do(ctx, &Call{Kind: KindBarrier}) }

@@ -3,7 +3,6 @@ package weft
 import (
 	"context"
 	"errors"
-	"fmt"
 
 	"github.com/weftccl/weft/internal/engine"
 )
@@ -45,7 +44,7 @@ func (c *Comm) Transport(peer int) string {
 // independently of c.
 func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 	if err := c.usable(ctx); err != nil {
-		return nil, fmt.Errorf("weft: Split: %w", err)
+		return nil, &ArgumentError{Call: "Split", Err: err}
 	}
 	return wrap(c.engine.Split(ctx, color, key))
 }
@@ -57,7 +56,7 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 // c must still be closed.
 func (c *Comm) Shrink(ctx context.Context, exclude ...int) (*Comm, error) {
 	if err := c.usable(ctx); err != nil {
-		return nil, fmt.Errorf("weft: Shrink: %w", err)
+		return nil, &ArgumentError{Call: "Shrink", Err: err}
 	}
 	return wrap(c.engine.Shrink(ctx, exclude))
 }

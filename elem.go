@@ -52,33 +52,58 @@ func (op Op) String() string {
 	return reduce.Op(op).String()
 }
 
-// typeOf asks T's arithmetic, which the compiler folds to a constant, and not a
-// type switch, which would cost a twentieth of a small call.
-func typeOf[T Elem]() reduce.Type {
+// Type is an element type, for a [Call].
+type Type uint8
+
+// The element types.
+const (
+	TypeInt8     = Type(reduce.Int8)
+	TypeUint8    = Type(reduce.Uint8)
+	TypeInt16    = Type(reduce.Int16)
+	TypeUint16   = Type(reduce.Uint16)
+	TypeInt32    = Type(reduce.Int32)
+	TypeUint32   = Type(reduce.Uint32)
+	TypeInt64    = Type(reduce.Int64)
+	TypeUint64   = Type(reduce.Uint64)
+	TypeFloat16  = Type(reduce.Float16)
+	TypeBFloat16 = Type(reduce.BFloat16)
+	TypeFloat32  = Type(reduce.Float32)
+	TypeFloat64  = Type(reduce.Float64)
+)
+
+// Size returns the bytes in one element, or 0 if t is no type.
+func (t Type) Size() int { return reduce.Type(t).Size() }
+
+func (t Type) String() string { return reduce.Type(t).String() }
+
+// TypeOf returns the Type of T.
+func TypeOf[T Elem]() Type {
+	// The compiler folds this arithmetic to a constant. A type switch would cost a
+	// twentieth of a small call.
 	one := T(1)
 	float, signed := one/2 != 0, -one < 0
 	switch size := unsafe.Sizeof(one); {
 	case float && size == 4:
-		return reduce.Float32
+		return TypeFloat32
 	case float:
-		return reduce.Float64
+		return TypeFloat64
 	case size == 8:
-		return either(signed, reduce.Int64, reduce.Uint64)
+		return either(signed, TypeInt64, TypeUint64)
 	case size == 4:
-		return either(signed, reduce.Int32, reduce.Uint32)
+		return either(signed, TypeInt32, TypeUint32)
 	case size == 1:
-		return either(signed, reduce.Int8, reduce.Uint8)
+		return either(signed, TypeInt8, TypeUint8)
 	case signed:
-		return reduce.Int16
+		return TypeInt16
 	}
 	if _, ok := any((*T)(nil)).(*Float16); ok {
-		return reduce.Float16
+		return TypeFloat16
 	}
 	_, ok := any((*T)(nil)).(*BFloat16)
-	return either(ok, reduce.BFloat16, reduce.Uint16)
+	return either(ok, TypeBFloat16, TypeUint16)
 }
 
-func either(first bool, a, b reduce.Type) reduce.Type {
+func either(first bool, a, b Type) Type {
 	if first {
 		return a
 	}

@@ -1,21 +1,19 @@
 package weft
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/weftccl/weft/internal/base/trace"
 	"github.com/weftccl/weft/internal/control"
-	"github.com/weftccl/weft/internal/control/rendezvous"
 	"github.com/weftccl/weft/internal/engine"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/plan/place"
-	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib"
 	"github.com/weftccl/weft/transport/ncclnet"
@@ -27,7 +25,7 @@ import (
 // start-up only. If cfg.Store is an io.Closer, Join closes it before it returns.
 func Join(ctx context.Context, cfg Config) (*Comm, error) {
 	if ctx == nil {
-		return nil, fmt.Errorf("weft: Join: %w", errNoContext)
+		return nil, &ArgumentError{Call: "Join", Err: errNoContext}
 	}
 	if store, ok := cfg.Store.(io.Closer); ok {
 		defer func() { _ = store.Close() }() // it has served its purpose either way
@@ -39,50 +37,86 @@ func Join(ctx context.Context, cfg Config) (*Comm, error) {
 	return &Comm{c}, nil
 }
 
+// join goes through these steps:
+//
+//  1. Settings: check them, and find this rank's place in its host.
+//  2. Transports: open them, and the trace.
+//  3. Rendezvous: meet the other ranks, and learn where each one runs.
+//  4. Plan: derive from that the plans, which every rank gets alike.
+//  5. Engine: share memory within each host. Connections are made on first use.
 func (c Config) join(ctx context.Context) (*engine.Comm, error) {
+	// 1. Settings.
 	if c.Size == 0 && c.Addr == "" && c.Store == nil {
 		c.Size = 1
 	}
-	if err := errors.Join(ctx.Err(), c.checkJob(), c.checkSettings()); err != nil {
+	c.Log = c.logger().With("rank", c.Rank)
+	job := c.control()
+	if err := errors.Join(ctx.Err(), job.Complete(), c.checkSettings()); err != nil {
 		return nil, err
 	}
-	c.Log = c.logger().With("rank", c.Rank)
 	placement, err := c.placement()
 	if err != nil {
 		return nil, err
 	}
+
+	// 2. Transports. A rank that fails here still goes to the rendezvous, to tell the others.
+	node := &engine.Node{
+		Log: c.Log, Timeout: job.Timeout, CPUs: placement.CPUs,
+		Transports: strings.Join(c.Transports, ","), Algo: c.Algo, Reproducible: c.Reproducible,
+	}
+	defer func() { _ = node.Release() }() // it closes something only when Join fails, with a better error
+	defer job.ReservePort()()
+	node.Trace, job.LocalErr = c.openTrace(job.Host)
+	if job.LocalErr == nil {
+		node.Registry, job.LocalErr = c.openRegistry(ctx, placement, job.OnLoopback())
+	}
+	if job.LocalErr == nil {
+		job.Info = placement.Describe(c.HostID, node.Registry).Encode()
+	}
+
+	// 3. Rendezvous.
+	group, err := control.Join(ctx, job)
+	if err != nil {
+		return nil, err
+	}
+
+	// 4. Plan.
+	layout, err := node.Plan(group, nil)
+	if err != nil {
+		return nil, errors.Join(err, group.Close())
+	}
+
+	// 5. Engine.
+	return node.Open(ctx, group, layout)
+}
+
+// control returns the part of c that the control plane needs.
+func (c *Config) control() control.Config {
 	host, _ := os.Hostname()
 	if c.HostID != "" && c.HostID != host {
 		host += " (" + c.HostID + ")"
 	}
-	return engine.Join(ctx, engine.Config{
-		Control: control.Config{
-			Rank: c.Rank, Size: c.Size, Addr: c.Addr, Store: c.Store, Token: c.Token,
-			Host: host, Ifname: c.SocketIfname, PortRange: c.PortRange, Log: c.Log,
-			Timeout: cmp.Or(c.Timeout, control.DefaultTimeout), PeerTimeout: c.PeerTimeout,
-			Settings: map[string]string{
-				"WEFT_ALGO":         c.Algo,
-				"WEFT_REPRODUCIBLE": strconv.FormatBool(c.Reproducible),
-				"schedule version":  strconv.Itoa(sched.Version),
-			},
+	return control.Config{
+		Rank: c.Rank, Size: c.Size, Addr: c.Addr, Store: c.Store, Token: c.Token,
+		Host: host, Ifname: c.SocketIfname, PortRange: c.PortRange, Log: c.Log,
+		Timeout: c.Timeout, PeerTimeout: c.PeerTimeout,
+		Settings: map[string]string{
+			"WEFT_ALGO":         c.Algo,
+			"WEFT_REPRODUCIBLE": strconv.FormatBool(c.Reproducible),
+			"planner version":   plan.Digest,
 		},
-		Placement:    placement,
-		OpenRegistry: func(loopback bool) (*transport.Registry, error) { return c.openRegistry(ctx, placement, loopback) },
-		Transports:   strings.Join(c.Transports, ","),
-		HostID:       c.HostID, Algo: c.Algo, Reproducible: c.Reproducible, TraceDir: c.TraceDir,
-	})
+	}
 }
 
-func (c *Config) checkJob() error {
-	switch {
-	case c.Size < 1:
-		return fmt.Errorf("Config.Size is %d; set it to the number of ranks", c.Size)
-	case c.Rank < 0 || c.Rank >= c.Size:
-		return fmt.Errorf("Config.Rank is %d, but a job of %d has ranks 0 to %d", c.Rank, c.Size, c.Size-1)
-	case c.Size > 1 && c.Addr == "" && c.Store == nil:
-		return fmt.Errorf("a job of %d ranks needs a place to meet; set Config.Addr or Config.Store", c.Size)
+func (c *Config) openTrace(host string) (*trace.Writer, error) {
+	if c.TraceDir == "" {
+		return nil, nil
 	}
-	return nil
+	w, err := trace.Open(c.TraceDir, c.Rank, host)
+	if err != nil {
+		return nil, &transport.SettingError{Name: "WEFT_TRACE", Value: c.TraceDir, Err: err}
+	}
+	return w, nil
 }
 
 func (c *Config) placement() (*place.Placement, error) {
@@ -100,7 +134,7 @@ func (c Config) OpenRegistry(ctx context.Context) (*transport.Registry, error) {
 	if err != nil {
 		return nil, c.explain(err)
 	}
-	registry, err := c.openRegistry(ctx, placement, rendezvous.OnLoopback(c.Addr))
+	registry, err := c.openRegistry(ctx, placement, control.Config{Addr: c.Addr}.OnLoopback())
 	return registry, c.explain(err)
 }
 

@@ -13,10 +13,9 @@ import (
 // needs registration, it does nothing.
 func Register[T Elem](c *Comm, buf []T) (io.Closer, error) {
 	if err := c.usable(context.Background()); err != nil {
-		return nil, fmt.Errorf("weft: Register: %w", err)
+		return nil, &ArgumentError{Call: "Register", Err: err}
 	}
-	b := bufferOf(buf)
-	return c.engine.Register(unsafe.Slice((*byte)(b.data), b.len*int(elemOf[T]().size)))
+	return c.engine.Register(Bytes(buf))
 }
 
 // Alloc returns n zeroed elements that RDMA adapters and the other ranks of this
@@ -28,15 +27,15 @@ func Register[T Elem](c *Comm, buf []T) (io.Closer, error) {
 // it then. A slice kept longer is ordinary memory that has lost its contents.
 func Alloc[T Elem](c *Comm, n int) (buf []T, free io.Closer, err error) {
 	if err := c.usable(context.Background()); err != nil {
-		return nil, nil, fmt.Errorf("weft: Alloc: %w", err)
+		return nil, nil, &ArgumentError{Call: "Alloc", Err: err}
 	}
-	size := int(elemOf[T]().size)
+	size := TypeOf[T]().Size()
 	if n < 0 || n > math.MaxInt/size {
-		return nil, nil, fmt.Errorf("weft: Alloc: %d is no possible number of elements", n)
+		return nil, nil, &ArgumentError{Call: "Alloc", Err: fmt.Errorf("%d is no possible number of elements", n)}
 	}
 	bytes, free, err := c.engine.Alloc(n * size)
 	if err != nil {
 		return nil, nil, err
 	}
-	return unsafe.Slice((*T)(bufferOf(bytes).data), n), free, nil
+	return unsafe.Slice((*T)(address(bytes)), n), free, nil
 }

@@ -2,7 +2,6 @@ package weft
 
 import (
 	"context"
-	"slices"
 
 	"github.com/weftccl/weft/internal/engine"
 )
@@ -20,58 +19,61 @@ func (r *Request) Done() <-chan struct{} { return r.call.Done() }
 
 // StartAllReduce begins [AllReduce] in the background.
 func StartAllReduce[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
-	return c.start(ctx, &args{kind: allReduce, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), op: op})
+	return c.Start(ctx, &Call{Kind: KindAllReduce, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op})
 }
 
 // StartReduce begins [Reduce] in the background.
 func StartReduce[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op, root int) *Request {
-	return c.start(ctx, &args{kind: reduceTo, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), op: op, root: root})
+	return c.Start(ctx, &Call{Kind: KindReduce, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op, Root: root})
 }
 
 // StartReduceScatter begins [ReduceScatter] in the background.
 func StartReduceScatter[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
-	return c.start(ctx, &args{kind: reduceScatter, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), op: op})
+	return c.Start(ctx, &Call{Kind: KindReduceScatter, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op})
 }
 
 // StartAllGather begins [AllGather] in the background.
 func StartAllGather[T Elem](ctx context.Context, c *Comm, dst, src []T) *Request {
-	return c.start(ctx, &args{kind: allGather, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src)})
+	return c.Start(ctx, &Call{Kind: KindAllGather, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src)})
 }
 
 // StartAllToAll begins [AllToAll] in the background.
 func StartAllToAll[T Elem](ctx context.Context, c *Comm, dst, src []T) *Request {
-	return c.start(ctx, &args{kind: allToAll, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src)})
+	return c.Start(ctx, &Call{Kind: KindAllToAll, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src)})
 }
 
 // StartAllToAllV begins [AllToAllV] in the background.
 func StartAllToAllV[T Elem](ctx context.Context, c *Comm, dst, src [][]T) *Request {
-	return c.start(ctx, &args{kind: allToAllV, elem: elemOf[T](), dst: bufferOf(slices.Clone(dst)), src: bufferOf(slices.Clone(src))})
+	call := allToAllV(new([][]byte), dst, src)
+	return c.Start(ctx, &call)
 }
 
 // StartGather begins [Gather] in the background.
 func StartGather[T Elem](ctx context.Context, c *Comm, dst, src []T, root int) *Request {
-	return c.start(ctx, &args{kind: gather, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), root: root})
+	return c.Start(ctx, &Call{Kind: KindGather, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Root: root})
 }
 
 // StartScatter begins [Scatter] in the background.
 func StartScatter[T Elem](ctx context.Context, c *Comm, dst, src []T, root int) *Request {
-	return c.start(ctx, &args{kind: scatter, elem: elemOf[T](), dst: bufferOf(dst), src: bufferOf(src), root: root})
+	return c.Start(ctx, &Call{Kind: KindScatter, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Root: root})
 }
 
 // StartBroadcast begins [Broadcast] in the background.
 func StartBroadcast[T Elem](ctx context.Context, c *Comm, buf []T, root int) *Request {
-	return c.start(ctx, &args{kind: broadcast, elem: elemOf[T](), dst: bufferOf(buf), root: root})
+	return c.Start(ctx, &Call{Kind: KindBroadcast, Type: TypeOf[T](), Dst: Bytes(buf), Root: root})
 }
 
 // StartSend begins [Send] in the background.
 func StartSend[T Elem](ctx context.Context, c *Comm, buf []T, peer int) *Request {
-	return c.start(ctx, &args{kind: send, elem: elemOf[T](), dst: bufferOf(buf), root: peer})
+	return c.Start(ctx, &Call{Kind: KindSend, Type: TypeOf[T](), Src: Bytes(buf), Root: peer})
 }
 
 // StartRecv begins [Recv] in the background.
 func StartRecv[T Elem](ctx context.Context, c *Comm, buf []T, peer int) *Request {
-	return c.start(ctx, &args{kind: recv, elem: elemOf[T](), dst: bufferOf(buf), root: peer})
+	return c.Start(ctx, &Call{Kind: KindRecv, Type: TypeOf[T](), Dst: Bytes(buf), Root: peer})
 }
 
 // StartBarrier begins [Comm.Barrier] in the background.
-func StartBarrier(ctx context.Context, c *Comm) *Request { return c.start(ctx, &args{kind: barrier}) }
+func StartBarrier(ctx context.Context, c *Comm) *Request {
+	return c.Start(ctx, &Call{Kind: KindBarrier})
+}

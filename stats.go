@@ -1,6 +1,13 @@
 package weft
 
-import "time"
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/weftccl/weft/transport"
+)
 
 // Stats is what a communicator has done since it was made.
 type Stats struct {
@@ -10,7 +17,8 @@ type Stats struct {
 	Calls, Bytes uint64
 
 	// Algorithms counts the calls by collective and algorithm, as in
-	// Algorithms["AllReduce"]["ring"].
+	// Algorithms["AllReduce"]["ring"]. An AllReduce that worked straight on buffers
+	// from Alloc counts as "mapped".
 	Algorithms map[string]map[string]uint64
 
 	// Peers lists, by rank, those that this rank has had a connection to or has
@@ -51,14 +59,49 @@ func (c *Comm) Stats() Stats {
 	if c.isNil() {
 		return Stats{}
 	}
-	from := c.engine.Stats()
-	stats := Stats{Calls: from.Calls, Bytes: from.Bytes, Algorithms: from.Algorithms, DeviceCounters: from.DeviceCounters}
-	for _, p := range from.Peers {
-		peer := PeerStats{Rank: p.Rank, Host: p.Host, Calls: p.Calls, Bytes: p.Bytes, Waited: p.Waited}
-		for _, t := range p.Traffic {
-			peer.Devices = append(peer.Devices, DeviceStats{t.Transport, t.Device, t.Sent, t.Received, t.Reconnects})
+	e := c.engine
+	peers := map[int]*PeerStats{}
+	peer := func(rank int) *PeerStats {
+		if peers[rank] == nil {
+			peers[rank] = &PeerStats{Rank: rank, Host: e.Host(rank)}
 		}
-		stats.Peers = append(stats.Peers, peer)
+		return peers[rank]
 	}
-	return stats
+	for rank, waited := range e.Meter().Waits() {
+		peer(rank).Waited = waited
+	}
+	for rank, q := range e.PointToPoint {
+		calls, bytes := q.Totals()
+		peer(rank).Calls += calls
+		peer(rank).Bytes += bytes
+	}
+	for _, l := range e.Links() {
+		if m, ok := l.Conn.(transport.Meter); ok {
+			for _, t := range m.Traffic() {
+				peer(l.Peer).add(l.Transport, t)
+			}
+		}
+	}
+
+	s := Stats{Algorithms: e.Meter().Algorithms(), DeviceCounters: e.DeviceCounters()}
+	s.Calls, s.Bytes = e.Totals()
+	for _, rank := range slices.Sorted(maps.Keys(peers)) {
+		s.Peers = append(s.Peers, *peers[rank])
+	}
+	return s
+}
+
+// add keeps Devices sorted, with one entry for each.
+func (p *PeerStats) add(transportName string, t transport.Traffic) {
+	device := DeviceStats{Transport: transportName, Device: t.Device}
+	i, found := slices.BinarySearchFunc(p.Devices, device, func(a, b DeviceStats) int {
+		return cmp.Or(cmp.Compare(a.Transport, b.Transport), cmp.Compare(a.Device, b.Device))
+	})
+	if !found {
+		p.Devices = slices.Insert(p.Devices, i, device)
+	}
+	sum := &p.Devices[i]
+	sum.Sent += t.Sent
+	sum.Received += t.Received
+	sum.Reconnects += t.Reconnects
 }

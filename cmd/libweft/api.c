@@ -83,51 +83,51 @@ weft_result weft_close(weft_comm comm) { return GO(weftClose(comm)); }
 int weft_rank(weft_comm comm) { return GO(weftRank(comm)); }
 int weft_size(weft_comm comm) { return GO(weftSize(comm)); }
 
-#define CALL(verb, dst, src, count, type, op, peer) \
-  GO(weftCall(comm, verb, for_go(dst), for_go(src), count, type, op, peer, mode))
+#define CALL(kind, dst, src, count, type, op, peer) \
+  GO(weftCall(comm, kind, for_go(dst), for_go(src), count, type, op, peer, mode))
 
 weft_result weft_all_reduce(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, weft_mode mode) {
-  return CALL(VERB_ALL_REDUCE, dst, src, count, type, op, 0);
+  return CALL(KIND_ALL_REDUCE, dst, src, count, type, op, 0);
 }
 
 weft_result weft_reduce_scatter(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, weft_mode mode) {
-  return CALL(VERB_REDUCE_SCATTER, dst, src, count, type, op, 0);
+  return CALL(KIND_REDUCE_SCATTER, dst, src, count, type, op, 0);
 }
 
 weft_result weft_reduce(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, int root, weft_mode mode) {
-  return CALL(VERB_REDUCE, dst, src, count, type, op, root);
+  return CALL(KIND_REDUCE, dst, src, count, type, op, root);
 }
 
 weft_result weft_all_gather(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_mode mode) {
-  return CALL(VERB_ALL_GATHER, dst, src, count, type, 0, 0);
+  return CALL(KIND_ALL_GATHER, dst, src, count, type, 0, 0);
 }
 
 weft_result weft_all_to_all(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_mode mode) {
-  return CALL(VERB_ALL_TO_ALL, dst, src, count, type, 0, 0);
+  return CALL(KIND_ALL_TO_ALL, dst, src, count, type, 0, 0);
 }
 
 weft_result weft_all_to_all_v(weft_comm comm, const weft_block *dst, const weft_block *src, weft_type type, weft_mode mode) {
-  return CALL(VERB_ALL_TO_ALL_V, dst, src, 0, type, 0, 0);
+  return CALL(KIND_ALL_TO_ALL_V, dst, src, 0, type, 0, 0);
 }
 
 weft_result weft_gather(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, int root, weft_mode mode) {
-  return CALL(VERB_GATHER, dst, src, count, type, 0, root);
+  return CALL(KIND_GATHER, dst, src, count, type, 0, root);
 }
 
 weft_result weft_scatter(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, int root, weft_mode mode) {
-  return CALL(VERB_SCATTER, dst, src, count, type, 0, root);
+  return CALL(KIND_SCATTER, dst, src, count, type, 0, root);
 }
 
 weft_result weft_broadcast(weft_comm comm, void *buf, size_t count, weft_type type, int root, weft_mode mode) {
-  return CALL(VERB_BROADCAST, buf, NULL, count, type, 0, root);
+  return CALL(KIND_BROADCAST, buf, NULL, count, type, 0, root);
 }
 
 weft_result weft_send(weft_comm comm, const void *buf, size_t count, weft_type type, int peer, weft_mode mode) {
-  return CALL(VERB_SEND, NULL, buf, count, type, 0, peer);
+  return CALL(KIND_SEND, NULL, buf, count, type, 0, peer);
 }
 
 weft_result weft_recv(weft_comm comm, void *buf, size_t count, weft_type type, int peer, weft_mode mode) {
-  return CALL(VERB_RECV, buf, NULL, count, type, 0, peer);
+  return CALL(KIND_RECV, buf, NULL, count, type, 0, peer);
 }
 
-weft_result weft_barrier(weft_comm comm, weft_mode mode) { return CALL(VERB_BARRIER, NULL, NULL, 0, 0, 0, 0); }
+weft_result weft_barrier(weft_comm comm, weft_mode mode) { return CALL(KIND_BARRIER, NULL, NULL, 0, 0, 0, 0); }

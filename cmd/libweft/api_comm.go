@@ -58,7 +58,8 @@ func create(out *C.weft_comm, mode C.weft_mode, f func(context.Context) (*weft.C
 		defer close(done)
 		defer cancel()
 		var c *weft.Comm
-		if c, err = f(ctx); c != nil {
+		c, err = f(ctx)
+		if c != nil {
 			*out = newHandle(&comm{Comm: c})
 		} else {
 			*out = 0
@@ -97,7 +98,7 @@ func readConfig(config *C.weft_config) (weft.Config, error) {
 		if err != nil {
 			return cfg, err
 		}
-		cfg.Rank, cfg.Size, cfg.Addr, cfg.Store = job.Rank, job.Size, job.Addr, job.Store
+		cfg = weft.Config{Rank: job.Rank, Size: job.Size, Addr: job.Addr, Store: job.Store}
 	case config.store == nil:
 	case config.store.set == nil || config.store.get == nil:
 		return cfg, badArgument("a store needs both set and get")
@@ -144,13 +145,14 @@ func weftSplit(handle C.weft_comm, color, key C.int, out *C.weft_comm, mode C.we
 //export weftShrink
 func weftShrink(handle C.weft_comm, exclude *C.int, count C.size_t, out *C.weft_comm, mode C.weft_mode) C.weft_result {
 	return withComm(handle, func(c *comm) C.weft_result {
-		var args buffers[C.int]
-		var ranks []int
-		for _, rank := range args.slice("exclude", unsafe.Pointer(exclude), count, 1) {
-			ranks = append(ranks, int(rank))
-		}
+		args := buffers{elemSize: C.sizeof_int}
+		args.bytes("exclude", unsafe.Pointer(exclude), count, 1)
 		if args.err != nil {
 			return outcome(args.err)
+		}
+		var ranks []int
+		for _, rank := range unsafe.Slice(exclude, count) {
+			ranks = append(ranks, int(rank))
 		}
 		return create(out, mode, func(ctx context.Context) (*weft.Comm, error) { return c.Shrink(ctx, ranks...) })
 	})

@@ -37,11 +37,8 @@ func lookUp[T any](handle C.int64_t, kind string) (T, error) {
 	return found, nil
 }
 
-// An argumentError is a call that could not even be put into Go's terms.
-type argumentError struct{ error }
-
 func badArgument(format string, args ...any) error {
-	return argumentError{fmt.Errorf("weft: "+format, args...)}
+	return &weft.ArgumentError{Call: "bad argument", Err: fmt.Errorf(format, args...)}
 }
 
 func checkMode(mode C.weft_mode) error {
@@ -62,7 +59,7 @@ func outcome(err error) C.weft_result {
 		code = C.WEFT_ERR_MISMATCH
 	} else if guilty, ok := errors.AsType[*weft.RankError](err); ok {
 		code, rank = C.WEFT_ERR_RANK, guilty.Rank
-	} else if errors.As(err, new(argumentError)) {
+	} else if errors.As(err, new(*weft.ArgumentError)) {
 		code = C.WEFT_ERR_ARGUMENT
 	}
 	text := err.Error()

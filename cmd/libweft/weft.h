@@ -25,7 +25,7 @@ typedef int64_t weft_result;
 enum {
   WEFT_OK = 0,
   WEFT_ERR_FAILED = -1,   // anything not listed here
-  WEFT_ERR_ARGUMENT = -2, // a bad handle, pointer, count, enumerator or order; nothing was sent
+  WEFT_ERR_ARGUMENT = -2, // a bad handle, buffer, count, rank, enumerator or order; nothing was sent
   WEFT_ERR_MISMATCH = -3, // ranks made different calls
   WEFT_ERR_RANK = -4,     // another rank is at fault: see weft_last_error_rank
   WEFT_ERR_FORKED = -5,   // this process was forked after the library was loaded

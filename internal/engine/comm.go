@@ -1,3 +1,5 @@
+// Package engine is a communicator: it opens one on a control group, orders its
+// calls, and derives others from it. Package exec runs the calls.
 package engine
 
 import (
@@ -7,8 +9,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/control"
-	"github.com/weftccl/weft/internal/sched"
+	"github.com/weftccl/weft/internal/engine/exec"
+	"github.com/weftccl/weft/internal/host/hostshm"
+	"github.com/weftccl/weft/internal/plan"
 )
 
 // drainFor is how long Close lets finished sends take to reach a slow peer.
@@ -16,76 +21,63 @@ const drainFor = 10 * time.Second
 
 // Comm is one rank's end of a communicator.
 type Comm struct {
-	node       *node
-	group      *control.Group
-	id         uint64 // tells the communicators of a trace apart
-	rank, size int
-	layout     *sched.Layout
-	attempts   int // at sharing a board
+	env     exec.Env
+	node    *Node
+	group   *control.Group
+	planner *plan.Planner
+	region  *hostshm.Region // nil if no other rank shares memory with this one
 
-	// How to wait.
-	ranks, cores         int // on the most crowded machine
-	crowded              bool
-	sharesRuntime        bool // a waiting goroutine may keep a needed one from running
-	flagSpins, pollSpins int
-	homeCPU              int
-
+	executor    *exec.Executor
 	collectives queue
-	journal     journal
-	executor    executor
-	awaited     atomic.Int32 // the rank that a parked collective waits for, plus one
+	peers       peerQueues
 
-	links     *links
-	channels  atomic.Pointer[[]atomic.Pointer[channel]]
-	meter     meter
-	children  atomic.Uint64
-	splitting sync.RWMutex
-
-	mu        sync.Mutex // orders Close with new channels and registrations
-	closed    atomic.Bool
+	splits    atomic.Uint64
+	splitting sync.RWMutex // holds Close back; see Split
+	mu        sync.Mutex   // orders Close with the uses of node
 	closeOnce sync.Once
 }
 
 // Rank returns this rank's number.
-func (c *Comm) Rank() int { return c.rank }
+func (c *Comm) Rank() int { return c.env.Rank }
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int { return c.size }
+func (c *Comm) Size() int { return c.env.Size }
 
-// Do runs a call and returns when it has ended.
-func (c *Comm) Do(ctx context.Context, call *Call) error {
-	if call.kind() < Send {
+// Do runs a call and returns when it has ended. On an idle queue it calls Run by
+// name, and not through queue.run, so that the call need not escape to the heap.
+func (c *Comm) Do(ctx context.Context, call *exec.Call) error {
+	if !call.Kind().PointToPoint() {
 		if !c.collectives.enter() {
 			return c.collectives.push(ctx, call, true).Wait()
 		}
 		defer c.collectives.leave() // so that Close does not hang after a plugin has panicked
-		return c.executor.collective(ctx, call)
+		return c.executor.Run(ctx, call)
 	}
-	ch := c.channel(call)
-	if ch == nil {
-		return ErrClosed
+	q := c.peers.get(call)
+	if q == nil {
+		return errs.ErrClosed
 	}
-	if !ch.enter() {
-		return ch.push(ctx, call, true).Wait()
+	if !q.enter() {
+		return q.push(ctx, call, true).Wait()
 	}
-	defer ch.leave()
-	return ch.move(ctx, call)
+	defer q.leave()
+	return q.Run(ctx, call)
 }
 
 // Start runs a call in the background.
-func (c *Comm) Start(ctx context.Context, call *Call) *Request {
-	if call.kind() < Send {
+func (c *Comm) Start(ctx context.Context, call *exec.Call) *Request {
+	if !call.Kind().PointToPoint() {
 		return c.collectives.push(ctx, call, false)
 	}
-	if ch := c.channel(call); ch != nil {
-		return ch.push(ctx, call, false)
+	if q := c.peers.get(call); q != nil {
+		return q.push(ctx, call, false)
 	}
-	return Failed(ErrClosed)
+	return Failed(errs.ErrClosed)
 }
 
 // Abort breaks the communicator on every rank.
 func (c *Comm) Abort(cause error) {
-	if !c.closed.Load() {
+	if !c.env.Closed.Load() {
 		c.group.Abort(cause)
 	}
 }
@@ -98,34 +90,38 @@ func (c *Comm) Close() (err error) {
 
 func (c *Comm) close() error {
 	c.mu.Lock()
-	c.closed.Store(true)
+	c.env.Closed.Store(true)
 	c.mu.Unlock()
-
 	c.collectives.close()
 	c.splitting.Lock()
-	c.executor.close()
+	c.executor.Close()
 	c.splitting.Unlock()
-	for _, ch := range c.allChannels {
-		ch.queue.close()
-		ch.driver.close()
-	}
+	c.peers.close()
 
-	ctx, cancel := context.WithTimeout(context.Background(), min(drainFor, c.node.timeout))
+	ctx, cancel := context.WithTimeout(context.Background(), min(drainFor, c.env.Timeout))
 	defer cancel()
+	ctx, stop := untilFailure(ctx, c.group)
+	defer stop()
+	if err := c.env.Links.Close(ctx); err != nil {
+		// The peer fails by itself if it needed what was lost, and may well have left.
+		c.env.Log.Debug("a connection did not close cleanly", "error", err)
+	}
+	var err error
+	if c.region != nil {
+		err = c.region.Close()
+	}
+	return errors.Join(err, c.group.Close(), c.node.Release())
+}
+
+// untilFailure returns a context that also ends when group fails or is closed.
+func untilFailure(ctx context.Context, group *control.Group) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
 	go func() {
 		select {
-		case <-c.group.Done():
+		case <-group.Done():
 			cancel()
 		case <-ctx.Done():
 		}
 	}()
-	var errs []error
-	if err := c.links.close(ctx); err != nil {
-		// The peer fails by itself if it needed what was lost, and may well have left.
-		c.node.log.Debug("a connection did not close cleanly", "error", err)
-	}
-	if b := c.executor.board; b != nil {
-		errs = append(errs, b.Close())
-	}
-	return errors.Join(append(errs, c.group.Close(), c.node.release())...)
+	return ctx, cancel
 }

@@ -7,13 +7,15 @@ import (
 	"os"
 	"sync"
 
+	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/host/hostshm"
+	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
 )
 
 // registration is one buffer's registrations with the transports.
 type registration struct {
-	node    *node
+	node    *Node
 	closers []io.Closer
 	once    sync.Once
 }
@@ -23,9 +25,7 @@ func (r *registration) Close() (err error) {
 		for _, c := range r.closers {
 			err = errors.Join(err, c.Close())
 		}
-		r.node.mu.Lock()
-		defer r.node.mu.Unlock()
-		delete(r.node.registrations, r)
+		r.node.registrations.Delete(r)
 	})
 	return err
 }
@@ -34,13 +34,13 @@ func (r *registration) Close() (err error) {
 func (c *Comm) Register(buf []byte) (io.Closer, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.closed.Load() {
-		return nil, ErrClosed
+	if c.env.Closed.Load() {
+		return nil, errs.ErrClosed
 	}
 	n := c.node
 	r := &registration{node: n}
-	for _, name := range n.registry.Names() {
-		if registrar, ok := n.registry.Endpoint(name).(transport.Registrar); ok && len(buf) > 0 {
+	for _, name := range n.Registry.Names() {
+		if registrar, ok := n.Registry.Endpoint(name).(transport.Registrar); ok && len(buf) > 0 {
 			closer, err := registrar.Register(buf)
 			if err != nil {
 				return nil, errors.Join(fmt.Errorf("weft: registering %d bytes with %s: %w", len(buf), name, err), r.Close())
@@ -48,9 +48,7 @@ func (c *Comm) Register(buf []byte) (io.Closer, error) {
 			r.closers = append(r.closers, closer)
 		}
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.registrations[r] = struct{}{}
+	n.registrations.Store(r, nil)
 	return r, nil
 }
 
@@ -65,24 +63,25 @@ func (a allocation) Close() error {
 	return err
 }
 
-// Alloc returns zeroed, registered memory that the board's other ranks can map.
+// Alloc returns zeroed, registered memory that the region's other ranks can map.
 func (c *Comm) Alloc(bytes int) (buf []byte, _ io.Closer, err error) {
 	var a allocation
 	var shared *hostshm.Buffer
-	switch b := c.executor.board; {
-	case c.closed.Load():
-		return nil, nil, ErrClosed
+	switch b := c.region; {
+	case c.env.Closed.Load():
+		return nil, nil, errs.ErrClosed
 	case bytes > physicalMemory():
 		return nil, nil, fmt.Errorf("weft: Alloc: %d bytes is more than this machine's memory", bytes)
 	case b != nil && bytes > 0:
-		if shared, err = b.Arena.Alloc(bytes); errors.Is(err, os.ErrClosed) {
-			return nil, nil, ErrClosed
+		shared, err = b.Arena.Alloc(bytes)
+		if errors.Is(err, os.ErrClosed) {
+			return nil, nil, errs.ErrClosed
 		} else if err != nil {
 			return nil, nil, fmt.Errorf("weft: Alloc: %w", err)
 		}
 		buf, a.memory = shared.Mem, shared
 	default:
-		buf = make([]byte, alignPart(bytes))[:bytes:bytes]
+		buf = make([]byte, bytes+-bytes&(sched.PartAlign-1))[:bytes:bytes] // the allocator aligns a whole number of cache lines
 	}
 	if a.registration, err = c.Register(buf); err != nil {
 		if a.memory != nil {

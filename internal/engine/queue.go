@@ -2,14 +2,18 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
+
+	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/engine/exec"
 )
 
 // Request is a call that runs in the background.
 type Request struct {
 	ctx      context.Context
-	call     Call
+	call     exec.Call
 	blocking bool
 	unwatch  func() bool
 
@@ -33,6 +37,9 @@ func Failed(err error) *Request {
 	return r
 }
 
+var errOverlap = errors.New("weft: overlapping blocking collectives: another goroutine is in one on this communicator; " +
+	"use the Start calls from one goroutine, or give each goroutine its own communicator with Split")
+
 // The bits of a queue's state.
 const (
 	driving  = 1 << iota // a goroutine is running a call
@@ -47,18 +54,14 @@ const (
 type queue struct {
 	state atomic.Uint32
 
-	comm      *Comm
-	run       func(context.Context, *Call) error
+	abandon   func(context.Context, exec.Signature) error
+	run       func(context.Context, *exec.Call) error
 	exclusive bool // a second blocking call is an error, and does not wait
 
 	mu      sync.Mutex
 	waiting []*Request
 	drained chan struct{} // closed when a shut queue is no longer driven
 }
-
-// workers counts the background goroutines of this process that are running
-// calls. While there are any, a waiting rank lets other goroutines run.
-var workers atomic.Int32
 
 // enter claims an idle queue for a blocking call, which must then leave.
 func (q *queue) enter() bool { return q.state.CompareAndSwap(0, driving|blocking) }
@@ -72,7 +75,7 @@ func (q *queue) leave() {
 }
 
 // push adds a call behind the others.
-func (q *queue) push(ctx context.Context, call *Call, blocks bool) *Request {
+func (q *queue) push(ctx context.Context, call *exec.Call, blocks bool) *Request {
 	r := &Request{ctx: ctx, call: *call, blocking: blocks, done: make(chan struct{})}
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -87,7 +90,7 @@ func (q *queue) push(ctx context.Context, call *Call, blocks bool) *Request {
 		}
 		switch {
 		case was&shut != 0:
-			return Failed(ErrClosed)
+			return Failed(errs.ErrClosed)
 		case blocks && was&blocking != 0 && q.exclusive:
 			return Failed(errOverlap)
 		case !q.state.CompareAndSwap(was, now):
@@ -96,7 +99,7 @@ func (q *queue) push(ctx context.Context, call *Call, blocks bool) *Request {
 			q.spawn(r)
 		default:
 			// The calls ahead do not watch this context, so its end must stop them.
-			r.unwatch = context.AfterFunc(ctx, func() { _ = q.comm.abandon(ctx, r.call.Signature) }) // its own turn reports the error
+			r.unwatch = context.AfterFunc(ctx, func() { _ = q.abandon(ctx, r.call.Signature) }) // its own turn reports the error
 			q.waiting = append(q.waiting, r)
 		}
 		return r
@@ -104,15 +107,16 @@ func (q *queue) push(ctx context.Context, call *Call, blocks bool) *Request {
 }
 
 func (q *queue) spawn(r *Request) {
-	workers.Add(1)
+	exec.Background.Add(1)
 	go func() {
 		for r != nil {
 			r.err = q.run(r.ctx, &r.call)
-			r.ctx, r.call.Dst, r.call.Src = nil, nil, nil
+			r.ctx = nil
+			r.call.Dst, r.call.Src = nil, nil
 			// The queue is idle before the caller hears, so its next call runs inline.
 			next := q.next(r.blocking)
 			if next == nil {
-				workers.Add(-1)
+				exec.Background.Add(-1)
 			}
 			close(r.done)
 			r = next
@@ -134,7 +138,8 @@ func (q *queue) next(wasBlocking bool) *Request {
 		return nil
 	}
 	r := q.waiting[0]
-	q.waiting[0], q.waiting = nil, q.waiting[1:]
+	q.waiting[0] = nil
+	q.waiting = q.waiting[1:]
 	r.unwatch()
 	return r
 }

@@ -104,7 +104,7 @@ static void bad_arguments(weft_comm c) {
   FAILS(weft_all_reduce(c, (void *)4, &x, 1, WEFT_FLOAT32, WEFT_SUM, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
   FAILS(weft_broadcast(c, &x, -1, WEFT_INT8, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "negative");
   FAILS(weft_broadcast(c, &x, 1, (weft_type)12, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_type");
-  FAILS(weft_broadcast(c, &x, 1, WEFT_INT8, N, WEFT_START), WEFT_ERR_FAILED, "root 3");
+  FAILS(weft_broadcast(c, &x, 1, WEFT_INT8, N, WEFT_START), WEFT_ERR_ARGUMENT, "root 3");
   FAILS(weft_all_reduce(c, &x, &x, 1, WEFT_FLOAT32, (weft_op)5, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_op");
   FAILS(weft_all_to_all_v(c, NULL, NULL, WEFT_INT8, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
   FAILS(weft_split(c, 0, 0, NULL, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");

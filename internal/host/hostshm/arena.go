@@ -10,8 +10,8 @@ import (
 	"unsafe"
 )
 
-// Arena gives out buffers that the board's other ranks can map. They lie in the
-// board's own sparse file, where each seat has a window to itself.
+// Arena gives out buffers that the region's other ranks can map. They lie in the
+// region's own sparse file, where each local rank has a window to itself.
 type Arena struct {
 	mu      sync.Mutex
 	fd      int // -1 once closed
@@ -26,7 +26,7 @@ type Arena struct {
 // are never reused, so that a peer's old mapping cannot show a newer buffer.
 const windowBytes = 1 << 50
 
-// maxViews bounds the mappings kept of other seats' buffers.
+// maxViews bounds the mappings kept of other local ranks' buffers.
 const maxViews = 1024
 
 // Extent is a buffer's place in the file.
@@ -59,8 +59,8 @@ type Buffer struct {
 // live keeps the collector from reusing pages that are still shared.
 var live sync.Map
 
-func newArena(fd, seat int) *Arena {
-	window := int64(seat+1) * windowBytes
+func newArena(fd, localRank int) *Arena {
+	window := int64(localRank+1) * windowBytes
 	return &Arena{fd: fd, window: window, next: window}
 }
 
@@ -152,7 +152,7 @@ func (a *Arena) keepViews(keep int) {
 	}
 }
 
-// Map returns the address in this process of bytes that another seat located.
+// Map returns the address in this process of bytes that another local rank located.
 func (a *Arena) Map(at Location, bytes int) (unsafe.Pointer, error) {
 	if at.Offset < windowBytes || at.Bytes <= 0 || at.Within < 0 || at.Within > at.Bytes-int64(bytes) {
 		return nil, fmt.Errorf("%d bytes do not fit in the buffer at %+v", bytes, at)

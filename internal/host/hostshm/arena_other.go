@@ -4,7 +4,7 @@ package hostshm
 
 import "errors"
 
-// Only Linux has boards, so nothing reaches these.
+// Only Linux has regions, so nothing reaches these.
 
 func reserve(int, Extent) error             { return errors.ErrUnsupported }
 func share([]byte, int, Extent) error       { return errors.ErrUnsupported }

@@ -1,11 +1,11 @@
 // Package hostshm is the memory that the ranks of one host share for collectives.
 //
-// Ranks take turns together. In a turn each seat has a note, which is a flag
-// that others wait on, followed by the call's tag and a small payload. Larger
-// data goes in the turn's bank. Slots and banks are reused in rotation, once
-// every seat has finished the turn that last had them.
+// Each tile of a call is an epoch, which all the ranks go through in order. In an
+// epoch each rank has a slot: a flag that others wait on, the call's tag and a
+// small payload. Larger data goes in the epoch's staging buffer. Both are reused
+// in rotation, once every rank has finished the epoch that last had them.
 //
-// Nothing read from a board is used as a length or an offset unchecked.
+// Nothing read from a region is used as a length or an offset unchecked.
 package hostshm
 
 import (
@@ -17,7 +17,7 @@ import (
 	"github.com/weftccl/weft/internal/host/shmem"
 )
 
-// Geometry is the size of a board's areas. All its ranks must use the same.
+// Geometry is the size of a region's areas. All its ranks must use the same.
 type Geometry struct {
 	Ranks                  int
 	Slots, SlotBytes       int
@@ -31,67 +31,69 @@ const (
 	line = 128
 	page = 4096
 
-	// SlotHeader is the offset of a note's payload.
+	// SlotHeader is the offset of a slot's payload.
 	SlotHeader = int(unsafe.Sizeof(Slot{}))
 
-	// phaseBits is the room for the rounds of one turn in a flag.
+	// phaseBits is the room for the rounds of one epoch in a flag.
 	phaseBits = 16
 )
 
-// The areas, in order: the count of sleepers; whom each sleeps on; each seat's
-// last finished turn; the notes; the banks.
+// The areas, in order: the count of sleepers; whom each sleeps on; each local rank's
+// last finished epoch; the slots; the staging buffers.
 func (g Geometry) sleepsAt() int   { return line }
 func (g Geometry) finishedAt() int { return roundUp(g.sleepsAt()+4*g.Ranks, line) }
-func (g Geometry) notesAt() int    { return g.finishedAt() + line*g.Ranks }
-func (g Geometry) noteStride() int { return roundUp(SlotHeader+g.SlotBytes, line) }
-func (g Geometry) banksAt() int    { return roundUp(g.notesAt()+g.Slots*g.Ranks*g.noteStride(), page) }
+func (g Geometry) slotsAt() int    { return g.finishedAt() + line*g.Ranks }
+func (g Geometry) slotStride() int { return roundUp(SlotHeader+g.SlotBytes, line) }
+func (g Geometry) stagingsAt() int { return roundUp(g.slotsAt()+g.Slots*g.Ranks*g.slotStride(), page) }
 
-// Size returns the bytes of the segment that a board needs.
-func (g Geometry) Size() int { return g.banksAt() + g.Stagings*g.StagingBytes }
+// Size returns the bytes of the segment that a region needs.
+func (g Geometry) Size() int { return g.stagingsAt() + g.Stagings*g.StagingBytes }
 
 func roundUp(n, to int) int { return (n + to - 1) / to * to }
 
-// Slot is the head of one seat's note. Its payload starts in the same cache
+// Slot is the head of one local rank's slot. Its payload starts in the same cache
 // line, so that a small message and its flag cross between cores together.
 type Slot struct {
 	Flag atomic.Uint64
 	Tag  uint64
 }
 
-// Epoch is one tile's share of the board.
+// Epoch is one tile's share of the region.
 type Epoch struct {
-	Slots   unsafe.Pointer // seat 0's note
+	Slots   unsafe.Pointer // localRank 0's slot
 	Staging unsafe.Pointer
 
 	number uint64
 }
 
-// Level returns the value of a flag that has reached a phase of this turn.
-func (t *Epoch) Level(phase int32) uint64 { return t.number<<phaseBits + uint64(phase) }
+// FlagValue returns the value of a flag that has reached a phase of this epoch.
+func (e *Epoch) FlagValue(phase int32) uint64 { return e.number<<phaseBits + uint64(phase) }
 
-// lockstepNotes is all that ranks in lockstep need, and so few stay in cache: one
-// in use, one that a slow rank may still be reading, and one being claimed.
-const lockstepNotes = 3
+// lockstepSlots is all that ranks in lockstep need, and so few stay in cache: one
+// in use, one that a slow rank may still be reading, and one being prefetched.
+const lockstepSlots = 3
 
 // rotation hands out the slots of one area.
 type rotation struct {
 	base   unsafe.Pointer
 	stride int
-	used   []uint64 // the turn that last had each slot
+	used   []uint64 // the epoch that last had each slot
 	next   int
 }
 
-// take claims a slot for a turn, and returns the turn that must finish first.
-func (r *rotation) take(turn uint64) (slot unsafe.Pointer, after uint64) {
-	i := r.next
-	if r.next++; r.next == len(r.used) {
-		r.next = 0
+// take claims a slot for an epoch, and returns the epoch that must finish first.
+func (ro *rotation) take(epoch uint64) (slot unsafe.Pointer, after uint64) {
+	i := ro.next
+	ro.next++
+	if ro.next == len(ro.used) {
+		ro.next = 0
 	}
-	after, r.used[i] = r.used[i], turn
-	return unsafe.Add(r.base, i*r.stride), after
+	after = ro.used[i]
+	ro.used[i] = epoch
+	return unsafe.Add(ro.base, i*ro.stride), after
 }
 
-// area is notes or banks. Turns in lockstep have slots of their own.
+// area is slots or staging buffers. Epochs in lockstep have slots of their own.
 type area struct{ lockstep, streaming rotation }
 
 func newArea(base unsafe.Pointer, stride, slots, lockstep int) area {
@@ -101,126 +103,128 @@ func newArea(base unsafe.Pointer, stride, slots, lockstep int) area {
 	}
 }
 
-func (a *area) take(turn uint64, lockstep bool) (slot unsafe.Pointer, after uint64) {
-	r := &a.streaming
+func (a *area) take(epoch uint64, lockstep bool) (slot unsafe.Pointer, after uint64) {
+	ro := &a.streaming
 	if lockstep {
-		r = &a.lockstep
+		ro = &a.lockstep
 	}
-	return r.take(turn)
+	return ro.take(epoch)
 }
 
 // Region is one rank's view. One goroutine drives it at a time.
 type Region struct {
-	// The distances between two seats' notes, and between their shares of a bank.
+	// The distances between two local ranks' slots, and between their shares of a staging buffer.
 	SlotStride, ShareStride int
 
-	seat         int
-	turn         uint64
-	notes, banks area
-	allFinished  uint64 // every seat is known to have finished this turn
+	LocalRank int
+
+	epoch           uint64
+	slots, stagings area
+	allFinished     uint64 // every localRank is known to have finished this epoch
 
 	finished unsafe.Pointer
 	asleep   bool
 	sleepers *atomic.Int32
-	sleepsOn []atomic.Int32 // for each sleeper, the seat that it waits for, plus one
+	sleepsOn []atomic.Int32 // for each sleeper, the localRank that it waits for, plus one
 
 	segment *shmem.Segment
-	bell    *shmem.Bell
+	waker   *shmem.Waker
 	Arena   *Arena
 }
 
-// New takes a seat at the board in segment, and takes over segment and bell.
-func New(g Geometry, seat int, segment *shmem.Segment, bell *shmem.Bell) *Region {
+// New makes one local rank's view of the region in segment. It takes over segment and waker.
+func New(g Geometry, localRank int, segment *shmem.Segment, waker *shmem.Waker) *Region {
 	at := func(offset int) unsafe.Pointer { return unsafe.Pointer(&segment.Mem[offset]) }
 	return &Region{
-		SlotStride: g.noteStride(), ShareStride: g.StagingBytes / g.Ranks &^ 63, seat: seat,
-		notes:    newArea(at(g.notesAt()), g.Ranks*g.noteStride(), g.Slots, lockstepNotes),
-		banks:    newArea(at(g.banksAt()), g.StagingBytes, g.Stagings, g.LockstepStagings),
+		SlotStride: g.slotStride(), ShareStride: g.StagingBytes / g.Ranks &^ 63, LocalRank: localRank,
+		slots:    newArea(at(g.slotsAt()), g.Ranks*g.slotStride(), g.Slots, lockstepSlots),
+		stagings: newArea(at(g.stagingsAt()), g.StagingBytes, g.Stagings, g.LockstepStagings),
 		finished: at(g.finishedAt()),
 		sleepers: (*atomic.Int32)(at(0)),
 		sleepsOn: unsafe.Slice((*atomic.Int32)(at(g.sleepsAt())), g.Ranks),
-		segment:  segment, bell: bell, Arena: newArena(segment.FD(), seat),
+		segment:  segment, waker: waker, Arena: newArena(segment.FD(), localRank),
 	}
 }
 
-// Begin starts the next turn. Unless it returns 0, the caller must wait until
-// every seat has finished the returned turn, and then call AllFinished.
-func (b *Region) Begin(t *Epoch, lockstep, bank bool) (after uint64) {
-	b.turn++
-	t.number = b.turn
-	t.Slots, after = b.notes.take(b.turn, lockstep)
-	if ahead := uint64(len(b.notes.streaming.used)); after > b.allFinished && b.turn-after >= ahead {
-		// A rank that runs ahead waits for several notes at once, so that it does
-		// not take the slowest rank's cache line away at every turn.
+// Begin starts the next epoch. Unless it returns 0, the caller must wait until
+// every local rank has finished the returned epoch, and then call AllFinished.
+func (r *Region) Begin(e *Epoch, lockstep, staging bool) (after uint64) {
+	r.epoch++
+	e.number = r.epoch
+	e.Slots, after = r.slots.take(r.epoch, lockstep)
+	if ahead := uint64(len(r.slots.streaming.used)); after > r.allFinished && r.epoch-after >= ahead {
+		// A rank that runs ahead waits for several slots at once, so that it does
+		// not take the slowest rank's cache line away at every epoch.
 		after += ahead / 4
 	}
-	if bank {
-		var bankAfter uint64
-		t.Staging, bankAfter = b.banks.take(b.turn, lockstep)
-		after = max(after, bankAfter)
+	if staging {
+		var stagingAfter uint64
+		e.Staging, stagingAfter = r.stagings.take(r.epoch, lockstep)
+		after = max(after, stagingAfter)
 	}
-	if after <= b.allFinished {
+	if after <= r.allFinished {
 		return 0
 	}
 	return after
 }
 
-// Finished returns the word that holds the last turn that a seat has finished.
-func (b *Region) Finished(seat int) *atomic.Uint64 {
-	return (*atomic.Uint64)(unsafe.Add(b.finished, seat*line))
+// Finished returns the word that holds the last epoch that a local rank has finished.
+func (r *Region) Finished(localRank int) *atomic.Uint64 {
+	return (*atomic.Uint64)(unsafe.Add(r.finished, localRank*line))
 }
 
-// AllFinished records that every seat has finished a turn.
-func (b *Region) AllFinished(turn uint64) { b.allFinished = turn }
+// AllFinished records that every local rank has finished an epoch.
+func (r *Region) AllFinished(epoch uint64) { r.allFinished = epoch }
 
-// Slot returns a seat's note in a turn.
-func (b *Region) Slot(t *Epoch, seat int) *Slot {
-	return (*Slot)(unsafe.Add(t.Slots, seat*b.SlotStride))
+// Slot returns a local rank's slot in an epoch.
+func (r *Region) Slot(e *Epoch, localRank int) *Slot {
+	return (*Slot)(unsafe.Add(e.Slots, localRank*r.SlotStride))
 }
 
-// Post raises this rank's flag.
-func (b *Region) Post(t *Epoch, phase int32, tag uint64) {
-	note := b.Slot(t, b.seat)
-	note.Tag = tag
-	cacheline.Publish(&note.Flag, t.Level(phase))
-	if b.sleepers.Load() != 0 {
-		b.ring()
+// Post sets this rank's flag.
+func (r *Region) Post(e *Epoch, phase int32, tag uint64) {
+	slot := r.Slot(e, r.LocalRank)
+	slot.Tag = tag
+	cacheline.Publish(&slot.Flag, e.FlagValue(phase))
+	if r.sleepers.Load() != 0 {
+		r.wakeSleepers()
 	}
 }
 
-// ClaimNext starts to fetch one of this rank's coming notes, for a payload of the
+// PrefetchSlot starts to fetch one of this rank's coming slots, for a payload of the
 // given size. That takes the trip that reclaims those cache lines from their
 // readers off a later call's path. A rank that is not in lockstep has no wait to
-// hide it in, so it claims further ahead, and only what has been read.
-func (b *Region) ClaimNext(lockstep bool, payload int) {
+// hide it in, so it fetches further ahead, and only what has been read.
+func (r *Region) PrefetchSlot(lockstep bool, payload int) {
 	const most, ahead = 2048, 2 // more gains nothing
-	r := &b.notes.lockstep
-	slot := r.next
+	ro := &r.slots.lockstep
+	slot := ro.next
 	if !lockstep {
-		r = &b.notes.streaming
-		if slot = r.next + ahead; slot >= len(r.used) {
-			slot -= len(r.used)
+		ro = &r.slots.streaming
+		slot = ro.next + ahead
+		if slot >= len(ro.used) {
+			slot -= len(ro.used)
 		}
-		if r.used[slot] > b.allFinished {
+		if ro.used[slot] > r.allFinished {
 			return
 		}
 	}
-	cacheline.Claim(unsafe.Add(r.base, slot*r.stride+b.seat*b.SlotStride), SlotHeader+min(payload, most))
+	cacheline.Claim(unsafe.Add(ro.base, slot*ro.stride+r.LocalRank*r.SlotStride), SlotHeader+min(payload, most))
 }
 
-// End finishes a turn. Turns end in the order in which they began.
-func (b *Region) End(t *Epoch, lockstep bool) {
+// End finishes an epoch. Epochs end in the order in which they began.
+func (r *Region) End(e *Epoch, lockstep bool) {
 	if lockstep {
-		b.allFinished = t.number - 1
+		r.allFinished = e.number - 1
 	}
-	cacheline.Publish(b.Finished(b.seat), t.number)
-	if b.sleepers.Load() != 0 {
-		b.ring()
+	cacheline.Publish(r.Finished(r.LocalRank), e.number)
+	if r.sleepers.Load() != 0 {
+		r.wakeSleepers()
 	}
 }
 
-// Close leaves the board. Buffers from its arena stay valid until they are freed.
-func (b *Region) Close() error {
-	b.Arena.close()
-	return errors.Join(b.bell.Close(), b.segment.Close())
+// Close leaves the region. Buffers from its arena stay valid until they are freed.
+func (r *Region) Close() error {
+	r.Arena.close()
+	return errors.Join(r.waker.Close(), r.segment.Close())
 }

@@ -1,8 +1,10 @@
-package engine
+package exec
 
 import (
 	"fmt"
 	"unsafe"
+
+	"github.com/weftccl/weft/internal/engine/link"
 )
 
 // An AllToAllV has no schedule, since only each pair knows its lengths. The
@@ -15,33 +17,40 @@ const (
 
 // swap is the exchange with one partner.
 type swap struct {
-	link           *link
+	link           *link.Link
 	dst, src       []byte
 	sent, received transfer
 }
 
-func (x *executor) allToAllV(call *Call) error {
-	c := x.comm
-	buffer := func(vectors unsafe.Pointer, rank int) []byte {
-		return unsafe.Slice((*Vector)(vectors), c.size)[rank].bytes(call.elem().Size())
-	}
+// swapper runs AllToAllV.
+type swapper struct {
+	*driver
+	space *workspace
+	swaps []swap
+	calls *counter
+}
+
+func (x *swapper) run(call *Call) error {
+	dst, src := unsafe.Slice((*[]byte)(call.Dst), x.Size), unsafe.Slice((*[]byte)(call.Src), x.Size)
 	if x.swaps == nil {
-		for peer := range c.size {
-			if peer != c.rank {
-				c.links.get(peer, collectiveLane)
+		for peer := range x.Size {
+			if peer != x.Rank {
+				x.Links.Get(peer, link.Collectives)
 			}
 		}
 		x.swaps = make([]swap, swapsAtOnce)
+		x.calls = x.Meter.counter(AllToAllV, "direct")
 	}
+	x.calls.add(1)
 	defer clear(x.swaps)
-	for first := 0; first < c.size; first += swapsAtOnce {
+	for first := 0; first < x.Size; first += swapsAtOnce {
 		swaps, longest := x.swaps[:0], 0
-		for k := first; k < min(first+swapsAtOnce, c.size); k++ {
-			peer := (k + c.size - c.rank) % c.size
-			if peer == c.rank {
+		for k := first; k < min(first+swapsAtOnce, x.Size); k++ {
+			peer := (k + x.Size - x.Rank) % x.Size
+			if peer == x.Rank {
 				continue
 			}
-			swaps = append(swaps, swap{link: c.links.get(peer, collectiveLane), dst: buffer(call.Dst, peer), src: buffer(call.Src, peer)})
+			swaps = append(swaps, swap{link: x.Links.Get(peer, link.Collectives), dst: dst[peer], src: src[peer]})
 			s := &swaps[len(swaps)-1]
 			if err := x.connected(s.link); err != nil {
 				return err
@@ -50,13 +59,13 @@ func (x *executor) allToAllV(call *Call) error {
 		}
 		for at := 0; at == 0 || at < longest; at += swapPiece {
 			if err := x.swapPieces(swaps, at); err != nil {
-				x.quiesce()
+				x.quiesce() // before the swaps are cleared
 				return err
 			}
 		}
 	}
-	for at, own := 0, buffer(call.Src, c.rank); at < len(own); at += swapPiece {
-		copy(buffer(call.Dst, c.rank)[at:], piece(own, at))
+	for at, own := 0, src[x.Rank]; at < len(own); at += swapPiece {
+		copy(dst[x.Rank][at:], piece(own, at))
 	}
 	return nil
 }
@@ -66,11 +75,11 @@ func piece(buf []byte, at int) []byte { return buf[at:min(at+swapPiece, len(buf)
 // swapPieces moves the pieces that start at one offset. Even an empty buffer
 // sends a message, and its tag carries the buffer's length, so that a pair that
 // disagrees finds out.
-func (x *executor) swapPieces(swaps []swap, at int) error {
+func (x *swapper) swapPieces(swaps []swap, at int) error {
 	if err := x.interrupted(); err != nil {
 		return err
 	}
-	tag := x.comm.journal.tag
+	tag := x.journal.tag
 	for i := range swaps {
 		s := &swaps[i]
 		if at == 0 || at < len(s.src) {
@@ -79,7 +88,7 @@ func (x *executor) swapPieces(swaps []swap, at int) error {
 		if at == 0 || at < len(s.dst) {
 			landing := piece(s.dst, at)
 			if s.inPlace() {
-				landing = x.reserve(swapsAtOnce * swapPiece)[i*swapPiece:][:len(landing)]
+				landing = x.space.reserve(swapsAtOnce * swapPiece)[i*swapPiece:][:len(landing)]
 			}
 			x.recv(&s.received, s.link, landing)
 		}
@@ -112,13 +121,13 @@ func (s *swap) inPlace() bool {
 }
 
 // swapMismatch explains a message whose tag says that it is part of sent bytes.
-func (x *executor) swapMismatch(s *swap, sent uint64) error {
+func (x *swapper) swapMismatch(s *swap, sent uint64) error {
 	const implausible = 1 << 48 // another call's tag, not a length
-	c, peer, elem := x.comm, s.link.peer, x.call.elem()
+	peer, elem := s.link.Peer, x.call.elem()
 	if sent >= implausible {
-		return c.mismatch(peer)
+		return x.mismatch(peer)
 	}
-	return c.disagree(peer,
+	return x.disagree(peer,
 		fmt.Sprintf("AllToAllV(%d x %v from rank %d)", len(s.dst)/elem.Size(), elem, peer),
-		fmt.Sprintf("AllToAllV(%d x %v to rank %d)", int(sent)/elem.Size(), elem, c.rank))
+		fmt.Sprintf("AllToAllV(%d x %v to rank %d)", int(sent)/elem.Size(), elem, x.Rank))
 }

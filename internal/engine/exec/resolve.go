@@ -1,8 +1,9 @@
-package engine
+package exec
 
 import (
 	"math/bits"
 
+	"github.com/weftccl/weft/internal/engine/link"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -29,20 +30,15 @@ const (
 // operand is an offset from one of a frame's bases.
 type operand struct{ base, offset int }
 
-// A frame has a base for each space, and then two for each seat's mapped buffers.
-func peerBase(seat int, space sched.Space) int {
-	return sched.Spaces + 2*seat + int(space-sched.PeerSrc)
-}
-
 // op is a step with its addresses worked out for one length of tile.
 type op struct {
-	code       opcode
-	stream     bool // write out, or else to, past the cache
-	peer, slot int32
-	bytes      int
-	to, out    operand
-	from       []operand
-	link       *link
+	code                      opcode
+	stream                    bool // write out, or else to, past the cache
+	request, localRank, phase int32
+	bytes                     int
+	to, out                   operand
+	from                      []operand
+	link                      *link.Link
 
 	weights []float64
 	divisor float64
@@ -50,48 +46,51 @@ type op struct {
 
 // geometry is all that a program's ops depend on.
 type geometry struct {
-	segment, tile int // bytes
-	stream, mean  bool
+	block, tile  int // bytes
+	stream, mean bool
 }
 
 // resolved is a program's ops for one geometry. Its slices are reused.
 type resolved struct {
 	geometry
-	valid    bool
 	ops      []op
 	operands []operand
 	weights  []float64
 }
 
 // resolve brings r up to date.
-func (x *executor) resolve(p *program, r *resolved, g geometry) {
-	if r.valid && r.geometry == g {
+func (p *program) resolve(r *resolved, g geometry) {
+	if r.ops != nil && r.geometry == g {
 		return
 	}
-	if !r.valid {
-		r.ops, r.operands, r.weights = make([]op, len(p.Steps)), make([]operand, p.operands), make([]float64, p.operands)
+	if r.ops == nil {
+		r.ops = make([]op, len(p.Steps))
+		r.operands = make([]operand, p.operands)
+		r.weights = make([]float64, p.operands)
 	}
-	r.valid, r.geometry = true, g
-	part, used := partBytes(g.tile, p.Parts), 0
+	r.geometry = g
+	part := partBytes(g.tile, p.Parts)
+	used := 0
 	for i := range p.Steps {
 		s, o := &p.Steps[i], &r.ops[i]
 		start := int(s.Lo) * part
-		*o = op{peer: s.Peer, slot: s.Index, from: r.operands[used:][:len(s.From)]}
+		*o = op{request: s.Request, localRank: s.LocalRank, phase: s.Phase, from: r.operands[used:][:len(s.From)]}
 		if bytes := min(int(s.Hi)*part, g.tile) - start; bytes > 0 {
 			o.bytes = bytes + int(s.Extra)*part
 		}
-		o.to, o.out = x.locate(s.To, g, part, start), x.locate(s.Out, g, part, start)
+		o.to, o.out = p.locate(s.To, g, part, start), p.locate(s.Out, g, part, start)
 		for k, ref := range s.From {
-			o.from[k] = x.locate(ref, g, part, start)
+			o.from[k] = p.locate(ref, g, part, start)
 		}
 		o.stream = g.stream && s.Out.Space != sched.None
 		if s.To.Space == sched.None {
 			o.to, o.out = o.out, o.to
 		}
-		switch o.code = narrow(s, o, g.mean); o.code {
+		o.code = narrow(s, o, g.mean)
+		switch o.code {
 		case opMean:
 			o.weights = r.weights[used:][:len(s.From)]
-			o.divisor = weigh(o.weights, s.From, x.comm.size)
+			o.divisor = weigh(o.weights, s.From, p.ranks)
 		case opSend, opRecv:
 			o.link = p.links[i]
 		default:
@@ -101,19 +100,19 @@ func (x *executor) resolve(p *program, r *resolved, g geometry) {
 }
 
 // locate places a reference whose data begins at start in its tile.
-func (x *executor) locate(r sched.Ref, g geometry, part, start int) operand {
+func (p *program) locate(r sched.Ref, g geometry, part, start int) operand {
 	base, index := int(r.Space), int(r.Index)
 	switch r.Space {
 	case sched.Src, sched.Dst:
-		return operand{base, index*g.segment + start}
+		return operand{base, index*g.block + start}
 	case sched.PeerSrc, sched.PeerDst:
 		return operand{peerBase(int(r.Owner), r.Space), start}
 	case sched.Scratch:
 		return operand{base, index * part}
 	case sched.Staging:
-		return operand{base, int(r.Owner)*x.board.ShareStride + index*alignPart(part)}
+		return operand{base, int(r.Owner)*p.region.ShareStride + index*alignPart(part)}
 	case sched.Slot:
-		return operand{base, int(r.Owner)*x.board.SlotStride + index*part}
+		return operand{base, int(r.Owner)*p.region.SlotStride + index*part}
 	default:
 		return operand{}
 	}

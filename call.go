@@ -1,0 +1,105 @@
+package weft
+
+import (
+	"context"
+	"slices"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/engine"
+	"github.com/weftccl/weft/internal/engine/exec"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// Call describes any call, for a runtime that knows its types only at run time.
+// [AllReduce] and the other typed functions fill one in, and document each kind.
+// A field that a kind has no use for is ignored.
+type Call struct {
+	_ struct{} // more fields will come, so literals must name theirs
+
+	Kind Kind
+	Type Type
+	Op   Op
+	Root int // or the peer of a Send or Recv
+
+	// Dst is written and Src is read. A Broadcast has only Dst, on the root too.
+	Dst, Src []byte
+
+	// DstBlocks and SrcBlocks take their place in an AllToAllV: one for each rank.
+	DstBlocks, SrcBlocks [][]byte
+}
+
+// Kind is a kind of call.
+type Kind uint8
+
+// The kinds of call.
+const (
+	KindAllReduce     = Kind(sched.AllReduce)
+	KindReduce        = Kind(sched.Reduce)
+	KindReduceScatter = Kind(sched.ReduceScatter)
+	KindAllGather     = Kind(sched.AllGather)
+	KindAllToAll      = Kind(sched.AllToAll)
+	KindBroadcast     = Kind(sched.Broadcast)
+	KindGather        = Kind(sched.Gather)
+	KindScatter       = Kind(sched.Scatter)
+	KindBarrier       = Kind(sched.Barrier)
+	KindAllToAllV     = Kind(exec.AllToAllV)
+	KindSend          = Kind(exec.Send)
+	KindRecv          = Kind(exec.Recv)
+)
+
+func (k Kind) String() string { return exec.Kind(k).String() }
+
+// Blocks returns how many blocks of equal length Dst and Src hold in a
+// communicator of a size, on the root or on another rank. 0 means unused.
+func (k Kind) Blocks(size int, atRoot bool) (dst, src int) {
+	switch k {
+	case KindAllReduce:
+		return 1, 1
+	case KindReduce, KindGather:
+		if !atRoot {
+			return 0, 1
+		}
+	case KindScatter:
+		if !atRoot {
+			return 1, 0
+		}
+	case KindReduceScatter, KindAllGather, KindAllToAll:
+	case KindBroadcast, KindRecv:
+		return 1, 0
+	case KindSend:
+		return 0, 1
+	default:
+		return 0, 0
+	}
+	return sched.Collective(k).Segments(size)
+}
+
+// Bytes returns the memory of s, for a [Call].
+func Bytes[T Elem](s []T) []byte {
+	return unsafe.Slice((*byte)(address(s)), len(s)*int(unsafe.Sizeof(s[0])))
+}
+
+// Do runs a call, and returns when it has ended.
+func (c *Comm) Do(ctx context.Context, call *Call) error {
+	var checked exec.Call
+	if err := c.check(ctx, call, &checked); err != nil {
+		return refusal(call, err)
+	}
+	return c.engine.Do(ctx, &checked)
+}
+
+// Start begins a call in the background. The Call and its lists of blocks may be
+// reused at once, but not the memory that they point to.
+func (c *Comm) Start(ctx context.Context, call *Call) *Request {
+	var checked exec.Call
+	if err := c.check(ctx, call, &checked); err != nil {
+		return &Request{engine.Failed(refusal(call, err))}
+	}
+	if call.Kind == KindAllToAllV {
+		checked.Dst = address(slices.Clone(call.DstBlocks))
+		checked.Src = address(slices.Clone(call.SrcBlocks))
+	}
+	return &Request{c.engine.Start(ctx, &checked)}
+}
+
+func address[T any](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(s)) }

@@ -1,0 +1,205 @@
+package weft
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/bits"
+	"slices"
+	"sync"
+
+	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/engine/exec"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+var (
+	errNoComm    = errors.New("the communicator is nil; get one from Join")
+	errNoContext = errors.New("the context is nil; pass context.Background() for none")
+	errNoCall    = errors.New("the call is nil")
+)
+
+func refusal(call *Call, err error) error {
+	if call == nil {
+		return &ArgumentError{Call: "Call", Err: err}
+	}
+	return &ArgumentError{Call: call.Kind.String(), Err: err}
+}
+
+// usable checks the two arguments that every call has.
+func (c *Comm) usable(ctx context.Context) error {
+	switch {
+	case c.isNil():
+		return errNoComm
+	case ctx == nil:
+		return errNoContext
+	}
+	return nil
+}
+
+// check fills in checked from call, or says what is wrong with it.
+func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error {
+	if err := c.usable(ctx); err != nil {
+		return err
+	}
+	if call == nil {
+		return errNoCall
+	}
+	rank, n := c.engine.Rank(), c.engine.Size()
+	elem, op, root := call.used()
+	size := elem.Size()
+	switch {
+	case call.Kind > KindRecv:
+		return errors.New("no such kind of call; use one of the Kind constants")
+	case size == 0:
+		return fmt.Errorf("%v is no element type; use one of the Type constants", elem)
+	case uint(root) >= uint(n):
+		return badRoot(call, n)
+	case op >= Avg && (op > Avg || !reduce.Type(elem).IsFloat()):
+		return badOp(call)
+	}
+	checked.Signature = exec.Sign(exec.Kind(call.Kind), reduce.Type(elem), reduce.Op(op), root, 0)
+	if call.Kind == KindAllToAllV {
+		checked.Dst, checked.Src = address(call.DstBlocks), address(call.SrcBlocks)
+		return checkBlocks(call, rank, n)
+	}
+
+	var block int // in bytes
+	switch dstBlocks, srcBlocks := call.Kind.Blocks(n, rank == root); {
+	case dstBlocks == 0 && srcBlocks == 0:
+	case srcBlocks == 0:
+		checked.Dst, block = address(call.Dst), len(call.Dst)
+	case dstBlocks == 0:
+		checked.Src, block = address(call.Src), len(call.Src)
+	default:
+		checked.Dst, checked.Src = address(call.Dst), address(call.Src)
+		long, short, ratio := call.Dst, call.Src, max(dstBlocks, srcBlocks)
+		if dstBlocks < srcBlocks {
+			long, short = short, long
+		}
+		block = len(short)
+		if call.Kind == KindAllToAll {
+			if len(short)%(n*size) != 0 {
+				return fmt.Errorf("src has %d elements, which %d ranks cannot share equally", len(short)/size, n)
+			}
+			block, ratio = block/n, 1
+		}
+		if len(long) != len(short)*ratio {
+			return badLengths(call, dstBlocks, srcBlocks)
+		}
+		offset := uintptr(address(short)) - uintptr(address(long))
+		checked.InPlace = len(short) > 0 && (offset < uintptr(len(long)) || -offset < uintptr(len(short)))
+		if checked.InPlace && offset != uintptr(min(rank, ratio-1)*len(short)) {
+			return badOverlap(ratio)
+		}
+	}
+	// Sizes are powers of two, and a division would cost a tenth of a small call.
+	if block&(size-1) != 0 {
+		return badBytes(block, elem)
+	}
+	checked.Count = block >> bits.TrailingZeros(uint(size))
+	return nil
+}
+
+// used returns the fields that the call's kind uses, and zero for the others, so
+// that ranks need not agree on those.
+func (call *Call) used() (elem Type, op Op, root int) {
+	if call.Kind != KindBarrier {
+		elem = call.Type
+	}
+	if sched.Collective(call.Kind).Reduces() {
+		op = call.Op
+	}
+	if sched.Collective(call.Kind).Rooted() || call.Kind >= KindSend {
+		root = call.Root
+	}
+	return elem, op, root
+}
+
+func badRoot(call *Call, n int) error {
+	role := "root"
+	if call.Kind >= KindSend {
+		role = "peer"
+	}
+	return fmt.Errorf("%s %d is no rank of this communicator; use 0 to %d", role, call.Root, n-1)
+}
+
+func badOp(call *Call) error {
+	if call.Op == Avg {
+		return fmt.Errorf("op Avg needs floats, not %v; use Sum and divide", call.Type)
+	}
+	return fmt.Errorf("%v is no op; use Sum, Prod, Min, Max or Avg", call.Op)
+}
+
+func badBytes(bytes int, elem Type) error {
+	return fmt.Errorf("%d bytes are no whole number of %v elements", bytes, elem)
+}
+
+func badLengths(call *Call, dstBlocks, srcBlocks int) error {
+	rule := "they must be equally long"
+	switch {
+	case srcBlocks > dstBlocks:
+		rule = fmt.Sprintf("src must be %d times as long as dst, a block for each rank", srcBlocks)
+	case dstBlocks > srcBlocks:
+		rule = fmt.Sprintf("dst must be %d times as long as src, a block for each rank", dstBlocks)
+	}
+	size := call.Type.Size()
+	return fmt.Errorf("dst has %d elements and src has %d; %s", len(call.Dst)/size, len(call.Src)/size, rule)
+}
+
+func badOverlap(blocks int) error {
+	if blocks > 1 {
+		return errors.New("dst and src overlap; keep them apart, or make the shorter this rank's own block of the longer")
+	}
+	return errors.New("dst and src overlap in part; keep them apart, or pass the same slice twice")
+}
+
+// extent is the memory of one block.
+type extent struct {
+	start, end uintptr
+	written    bool
+}
+
+var extentPool = sync.Pool{New: func() any { return new([]extent) }}
+
+// checkBlocks checks an AllToAllV: nothing may overlap a block that is written,
+// but for the same rank's source, exactly.
+func checkBlocks(call *Call, rank, n int) error {
+	dst, src, size := call.DstBlocks, call.SrcBlocks, call.Type.Size()
+	if len(dst) != n || len(src) != n {
+		return fmt.Errorf("dst has %d slices and src has %d; each must have %d, one for each rank", len(dst), len(src), n)
+	}
+	if len(dst[rank]) != len(src[rank]) {
+		return fmt.Errorf("this rank sends itself %d elements but expects %d; dst[%d] and src[%d] must be equally long",
+			len(src[rank])/size, len(dst[rank])/size, rank, rank)
+	}
+	pooled := extentPool.Get().(*[]extent)
+	defer extentPool.Put(pooled)
+	extents := (*pooled)[:0]
+	for i := range n {
+		for side, block := range [...][]byte{dst[i], src[i]} {
+			start := uintptr(address(block))
+			inPlace := side == 1 && address(block) == address(dst[i]) && len(block) == len(dst[i])
+			if len(block)%size != 0 {
+				return badBytes(len(block), call.Type)
+			}
+			if len(block) > 0 && !inPlace {
+				extents = append(extents, extent{start, start + uintptr(len(block)), side == 0})
+			}
+		}
+	}
+	*pooled = extents
+	slices.SortFunc(extents, func(x, y extent) int { return cmp.Compare(x.start, y.start) })
+	var usedTo, writtenTo uintptr
+	for _, e := range extents {
+		if e.start < writtenTo || e.written && e.start < usedTo {
+			return errors.New("a slice of dst overlaps another slice; keep them apart, or make dst[i] the same slice as src[i]")
+		}
+		usedTo = max(usedTo, e.end)
+		if e.written {
+			writtenTo = e.end
+		}
+	}
+	return nil
+}

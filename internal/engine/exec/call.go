@@ -1,0 +1,93 @@
+package exec
+
+import (
+	"fmt"
+	"strings"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// Kind is a kind of call: a sched.Collective, or one of the following.
+type Kind uint8
+
+// The calls that have no schedule of their own.
+const (
+	AllToAllV Kind = sched.Collectives + iota
+	Send
+	Recv
+	Split // an allgather that matches only another Split
+)
+
+func (k Kind) String() string {
+	switch {
+	case k < AllToAllV:
+		return sched.Collective(k).String()
+	case k <= Split:
+		return [...]string{"AllToAllV", "Send", "Recv", "Split"}[k-AllToAllV]
+	}
+	return fmt.Sprintf("Kind(%d)", k)
+}
+
+// PointToPoint reports whether k is Send or Recv.
+func (k Kind) PointToPoint() bool { return k == Send || k == Recv }
+
+// Signature is what the ranks of a collective must agree on. It is two words,
+// so that it travels in registers and compares in two instructions.
+type Signature struct {
+	Count  int // elements in one block
+	packed uint64
+}
+
+// Sign makes a signature. For a Send or Recv, root is the peer.
+func Sign(kind Kind, elem reduce.Type, op reduce.Op, root, count int) Signature {
+	return Signature{count, uint64(root)<<32 | uint64(op)<<16 | uint64(elem)<<8 | uint64(kind)}
+}
+
+func (s Signature) Kind() Kind        { return Kind(s.packed) }
+func (s Signature) Root() int         { return int(s.packed >> 32) }
+func (s Signature) elem() reduce.Type { return reduce.Type(s.packed >> 8) }
+func (s Signature) op() reduce.Op     { return reduce.Op(s.packed >> 16) }
+func (s Signature) bytes() int        { return s.Count * s.elem().Size() }
+func (s Signature) hash() uint64      { return Mix(Mix(uint64(s.Count)) ^ s.packed) }
+
+func (s Signature) String() string {
+	c := sched.Collective(s.Kind())
+	switch {
+	case c == sched.Barrier || s.Kind() == Split:
+		return s.Kind().String()
+	case s.Kind() == AllToAllV:
+		return fmt.Sprintf("%v(%v)", s.Kind(), s.elem())
+	}
+	var text strings.Builder
+	fmt.Fprintf(&text, "%v(%d x %v", s.Kind(), s.Count, s.elem())
+	if c.Reduces() {
+		fmt.Fprintf(&text, ", %v", s.op())
+	}
+	switch {
+	case c.Rooted():
+		fmt.Fprintf(&text, ", root %d", s.Root())
+	case s.Kind() == Send:
+		fmt.Fprintf(&text, ", to rank %d", s.Root())
+	case s.Kind() == Recv:
+		fmt.Fprintf(&text, ", from rank %d", s.Root())
+	}
+	return text.String() + ")"
+}
+
+// Mix is a one-to-one hash of x, so that a digest never loses a difference.
+func Mix(x uint64) uint64 {
+	x = (x + 1) * 0x9e3779b97f4a7c15
+	return x ^ x>>29
+}
+
+// Call is a call whose arguments have been checked.
+type Call struct {
+	Signature
+
+	// Dst and Src hold as many blocks as the call needs. In an AllToAllV they
+	// point to a []byte for each rank.
+	Dst, Src unsafe.Pointer
+	InPlace  bool
+}

@@ -1,0 +1,75 @@
+package exec
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/base/trace"
+	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/engine/link"
+)
+
+// Group is what running a call needs from a control.Group.
+type Group interface {
+	Err() error
+	Abort(cause error)
+	Fail(err error)
+	Blame(peer int, cause error) error
+	Mismatch(seq uint64, peer int) error
+	Stalled(control.Stall)
+}
+
+// Env is what all the calls of one communicator share.
+type Env struct {
+	Rank, Size int
+	Group      Group
+	Links      *link.Table
+	Timeout    time.Duration
+	Log        *slog.Logger
+	Trace      *trace.Writer // may be nil
+	ID         uint64        // tells the communicators of a trace apart
+
+	Oversubscribed bool
+	SharesRuntime  bool // a waiting goroutine may keep a needed one from running
+	PreferredCPU   int  // negative for none
+
+	Closed atomic.Bool
+	Meter  Meter
+}
+
+// Background counts the goroutines of this process that run started calls. While
+// there are any, a waiting rank lets other goroutines run.
+var Background atomic.Int32
+
+var errClosedInCall = errors.New("it closed the communicator with a call still open")
+
+// Abandon breaks the communicator over a call whose context has ended. The peers
+// cannot finish that call, and must not take the next one for it.
+func (e *Env) Abandon(ctx context.Context, call Signature) error {
+	err := context.Cause(ctx)
+	if !errors.Is(err, ctx.Err()) {
+		err = fmt.Errorf("%w: %w", ctx.Err(), err)
+	}
+	return e.giveUp(fmt.Errorf("gave up %v: %w", call, err))
+}
+
+// giveUp breaks the communicator over a failure on this rank.
+func (e *Env) giveUp(cause error) error {
+	e.Group.Abort(cause)
+	return fmt.Errorf("weft: rank %d: %w", e.Rank, cause)
+}
+
+// disagree breaks the communicator over two calls that do not match.
+func (e *Env) disagree(peer int, mine, theirs string) error {
+	err := &errs.MismatchError{Ranks: [2]int{e.Rank, peer}, Calls: [2]string{mine, theirs}}
+	if peer < e.Rank {
+		err = &errs.MismatchError{Ranks: [2]int{peer, e.Rank}, Calls: [2]string{theirs, mine}}
+	}
+	e.Group.Fail(err)
+	return err
+}

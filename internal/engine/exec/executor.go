@@ -1,0 +1,144 @@
+// Package exec runs calls whose turn has come, on connections and on a host's
+// shared region. A collective goes through these steps:
+//
+//  1. The [Journal] numbers it, and folds its signature into the tag that every
+//     message and flag of the call carries.
+//  2. The first call of a kind and size class gets a plan and a schedule from the
+//     planner, and makes the connections that those need (program.go).
+//  3. The first call of a length turns the schedule's steps into ops, which have
+//     offsets and kernels (resolve.go). A repeated call starts at step 4.
+//  4. The run loop takes each tile through the ops (run.go). An op that needs a
+//     peer waits for a transfer (wait.go) or a flag (region.go), and then compares
+//     the peer's tag with its own.
+//  5. It returns once no transport can touch the caller's memory.
+//
+// An AllToAllV, whose lengths only each pair knows, has no schedule (alltoallv.go),
+// and nor has a Send or Recv (p2p.go).
+package exec
+
+import (
+	"context"
+
+	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/host/hostshm"
+	"github.com/weftccl/weft/internal/plan"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// streamFrom is the output, over all the ranks of a region, from which results
+// are written past the cache: so much would not stay there anyway.
+const streamFrom = 16 << 20
+
+// Executor runs the collectives of one communicator, one at a time.
+type Executor struct {
+	driver
+	Journal Journal
+
+	planner  *plan.Planner
+	programs map[programKey]*program
+	mapped   *program
+	local    localRanks
+	space    workspace
+	swapper  swapper
+
+	current prepared
+}
+
+// prepared is the latest call's program and its choices, kept for a repeat.
+type prepared struct {
+	*program // nil if there is none
+	inPlace  bool
+	kernel   *reduce.Kernel
+	tiles    int
+
+	mappable bool // it may run on the ranks' own buffers
+	prefetch bool // the slot of a coming call
+	inline   bool // it is one tile, in the region's slots alone
+}
+
+// New returns an executor that is ready for Attach.
+func New(env *Env) *Executor {
+	x := &Executor{programs: map[programKey]*program{}}
+	x.driver = newDriver(env, &x.Journal)
+	x.local.driver = &x.driver
+	x.swapper = swapper{driver: &x.driver, space: &x.space}
+	return x
+}
+
+// Attach gives x its plans and, unless it is nil, its host's region. sameCore
+// lists the ranks that are known to share this one's core.
+func (x *Executor) Attach(planner *plan.Planner, region *hostshm.Region, sameCore []int) {
+	x.planner = planner
+	if region != nil {
+		ranks, _ := planner.ShmGroup(x.Rank)
+		x.local.attach(region, ranks, sameCore)
+	}
+}
+
+// Run runs one collective.
+func (x *Executor) Run(ctx context.Context, call *Call) error {
+	x.ctx, x.call = ctx, call.Signature
+	if err := x.interrupted(); err != nil {
+		return err
+	}
+	var err error
+	switch {
+	case x.Trace != nil:
+		err = x.traced(call, x.dispatch)
+	case x.current.inline && call.Signature == x.Journal.last && call.InPlace == x.current.inPlace:
+		x.Journal.repeat()
+		err = x.runInline(call)
+	default:
+		err = x.dispatch(call)
+	}
+	if err != nil {
+		x.quiesce()
+	}
+	return err
+}
+
+func (x *Executor) dispatch(call *Call) error {
+	repeated := x.Journal.record(call.Signature)
+	if !repeated || x.current.program == nil || call.InPlace != x.current.inPlace {
+		x.current = prepared{}
+		if call.Kind() == AllToAllV {
+			return x.swapper.run(call)
+		}
+		p, err := x.program(call)
+		if err != nil {
+			return err
+		}
+		x.prepare(p, call)
+	}
+	if x.current.mappable {
+		if ran, err := x.runMapped(call); ran || err != nil {
+			return err
+		}
+	}
+	return x.run(call)
+}
+
+// prepare makes p the current program, for calls like this one.
+func (x *Executor) prepare(p *program, call *Call) {
+	bytes, sharing := call.bytes(), len(x.local.ranks)
+	outputs, _ := p.Collective.Segments(x.Size)
+	g := geometry{block: bytes, tile: min(bytes, p.Tile), mean: call.op() == reduce.Avg}
+	// In place, the lines of a reduction's output are in the cache already.
+	g.stream = bytes*outputs*max(1, sharing) >= streamFrom && (!call.InPlace || p.Collective == sched.AllGather)
+
+	tiles := 1
+	if bytes > p.Tile {
+		tiles = (bytes + p.Tile - 1) / p.Tile
+		p.resolve(&p.full, g)
+	}
+	x.space.fit(p, g.tile, tiles, sharing)
+	g.tile = bytes - (tiles-1)*p.Tile
+	p.resolve(&p.last, g)
+
+	x.current = prepared{
+		program: p, inPlace: call.InPlace, kernel: reduce.For(call.elem(), call.op()), tiles: tiles,
+		mappable: p.Collective == sched.AllReduce && p.region != nil && sharing == x.Size && bytes >= mapFrom,
+		prefetch: p.Inline && (!p.Lockstep || !x.Oversubscribed),
+		inline:   p.Inline && p.region != nil && p.Requests == 0,
+	}
+}

@@ -1,0 +1,91 @@
+package exec
+
+import (
+	"github.com/weftccl/weft/internal/engine/link"
+	"github.com/weftccl/weft/internal/host/hostshm"
+	"github.com/weftccl/weft/internal/plan"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// program is a schedule whose connections are made.
+type program struct {
+	sched.Plan
+	*sched.Schedule
+	ranks  int
+	region *hostshm.Region // nil unless it uses one
+	links  []*link.Link    // by step, for sends and receives
+	stages []stage
+	calls  *counter
+
+	operands int // of all the steps
+	widest   int // of any one
+
+	// The ops of the latest call, for its last tile and for the others.
+	last, full resolved
+}
+
+// stage is consecutive steps that work on the same tile.
+type stage struct{ first, end, lag int }
+
+type programKey struct {
+	root    int
+	kind    Kind
+	class   uint8
+	inPlace bool
+}
+
+// maxPrograms bounds the cache, which a job that roots calls at every rank
+// would otherwise fill without end.
+const maxPrograms = 512
+
+// program finds or builds the program for a call.
+func (x *Executor) program(call *Call) (*program, error) {
+	key := programKey{call.Root(), call.Kind(), uint8(plan.SizeClass(call.bytes())), call.InPlace}
+	if p := x.programs[key]; p != nil {
+		return p, nil
+	}
+	collective := sched.Collective(key.kind)
+	if key.kind == Split {
+		collective = sched.AllGather
+	}
+	p, err := x.compile(x.planner.Choose(collective, int(key.class)), key)
+	if err != nil {
+		return nil, err
+	}
+	if len(x.programs) >= maxPrograms {
+		clear(x.programs)
+	}
+	x.programs[key] = p
+	return p, nil
+}
+
+func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) {
+	p := &program{
+		Plan: chosen, Schedule: x.planner.Build(chosen, x.Rank, key.root, key.inPlace),
+		ranks: x.Size, calls: x.Meter.counter(key.kind, chosen.Algo),
+	}
+	if p.Shared {
+		p.region = x.local.region
+	}
+	if len(p.Peers) > 0 {
+		p.links = make([]*link.Link, len(p.Steps))
+	}
+	for i, s := range p.Steps {
+		p.operands += len(s.From)
+		p.widest = max(p.widest, len(s.From))
+		if s.Action == sched.Send || s.Action == sched.Recv {
+			p.links[i] = x.Links.Get(int(s.Peer), link.Collectives)
+		}
+		if i == 0 || s.Lag != p.Steps[i-1].Lag {
+			p.stages = append(p.stages, stage{first: i, lag: int(s.Lag)})
+		}
+		p.stages[len(p.stages)-1].end = i + 1
+	}
+	for _, peer := range p.Peers {
+		if err := x.connected(x.Links.Get(peer, link.Collectives)); err != nil {
+			return nil, err
+		}
+	}
+	x.Log.Debug("planned", "collective", p.Collective, "algorithm", p.Algo, "tile", p.Tile, "depth", p.Depth)
+	return p, nil
+}

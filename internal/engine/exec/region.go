@@ -1,0 +1,87 @@
+package exec
+
+import (
+	"slices"
+
+	"github.com/weftccl/weft/internal/host/cacheline"
+	"github.com/weftccl/weft/internal/host/hostshm"
+)
+
+// Looks at a flag before the first yield.
+const (
+	flagSpins     = 1000 // tens of microseconds, as far apart as Python ranks arrive
+	sameCoreSpins = 200  // while the other ranks of this core are waiting too
+)
+
+// localRanks waits for the ranks that share this one's region.
+type localRanks struct {
+	*driver
+	region   *hostshm.Region
+	ranks    []int // by local rank
+	sameCore []int // local ranks
+	spins    int
+}
+
+func (l *localRanks) attach(region *hostshm.Region, ranks, sameCore []int) {
+	l.region, l.ranks = region, ranks
+	l.spins = flagSpins
+	if l.Oversubscribed {
+		l.spins = 1
+	}
+	for localRank, rank := range ranks {
+		if slices.Contains(sameCore, rank) {
+			l.sameCore = append(l.sameCore, localRank)
+		}
+	}
+}
+
+// awaitFinished waits until every local rank has finished an epoch.
+func (l *localRanks) awaitFinished(epoch uint64) error {
+	for localRank, rank := range l.ranks {
+		if word := l.region.Finished(localRank); !cacheline.Spin(word, epoch, l.spins) {
+			if err := l.wait(&goal{peer: rank, region: l.region, localRank: localRank, word: word, value: epoch}); err != nil {
+				return err
+			}
+		}
+	}
+	l.region.AllFinished(epoch)
+	return nil
+}
+
+// awaitFlag waits for a local rank to post, and checks that it is in the same call.
+func (l *localRanks) awaitFlag(e *hostshm.Epoch, localRank int, phase int32, lockstep bool) error {
+	slot, value := l.region.Slot(e, localRank), e.FlagValue(phase)
+	posted := cacheline.Spin(&slot.Flag, value, l.spins) ||
+		lockstep && l.coreIsIdle(e, value) && cacheline.Spin(&slot.Flag, value, sameCoreSpins)
+	if !posted {
+		if err := l.wait(&goal{peer: l.ranks[localRank], region: l.region, localRank: localRank, word: &slot.Flag, value: value}); err != nil {
+			return err
+		}
+	}
+	if slot.Tag != l.journal.tag {
+		return l.mismatch(l.ranks[localRank])
+	}
+	return nil
+}
+
+// coreIsIdle reports whether the ranks that share this core have all come as far
+// as this one, so that yielding to them would gain nothing.
+func (l *localRanks) coreIsIdle(e *hostshm.Epoch, value uint64) bool {
+	for _, localRank := range l.sameCore {
+		if l.region.Slot(e, localRank).Flag.Load() < value {
+			return false
+		}
+	}
+	return len(l.sameCore) > 0
+}
+
+// barrier waits for all the local ranks, inside an epoch.
+func (l *localRanks) barrier(e *hostshm.Epoch, phase int32) error {
+	l.region.Post(e, phase, l.journal.tag)
+	for localRank := range l.ranks {
+		if err := l.awaitFlag(e, localRank, phase, true); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,197 @@
+package exec
+
+import (
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/engine/link"
+	"github.com/weftccl/weft/internal/host/hostshm"
+	"github.com/weftccl/weft/internal/host/wait"
+	"github.com/weftccl/weft/transport"
+)
+
+const (
+	pollSpins = 128 // polls that moved nothing, before the first yield
+
+	// A yield costs little when nobody wants the core, and waking a parked rank
+	// costs tens of microseconds, so yielding goes on for a while.
+	yieldFor = time.Millisecond
+
+	// On an oversubscribed host one yield can outlast yieldFor.
+	oversubscribedYields = 64
+
+	// checkEvery is how often a parked rank wakes to look at its context and its
+	// communicator, which, unlike being woken by them, allocates nothing.
+	checkEvery = 20 * time.Millisecond
+)
+
+// goal is what a wait is for: a transfer to finish, or else a word of a shared
+// region, which a local rank writes, to reach a value.
+type goal struct {
+	peer     int
+	transfer *transfer
+
+	region    *hostshm.Region
+	localRank int
+	word      *atomic.Uint64
+	value     uint64
+}
+
+func (g *goal) met() bool {
+	if g.transfer != nil {
+		return g.transfer.Done
+	}
+	return g.word.Load() >= g.value
+}
+
+// wait returns when the goal is met or the call has to stop.
+func (d *driver) wait(g *goal) error {
+	backoff := wait.Backoff{YieldFor: yieldFor}
+	if d.Oversubscribed {
+		backoff.MinYields = oversubscribedYields
+	} else if len(d.open) > 0 { // otherwise the caller has spun on the flag
+		backoff.Spins = pollSpins
+	}
+	var began time.Time
+	defer func() {
+		if !began.IsZero() {
+			d.Meter.waited(g.peer, time.Since(began))
+		}
+	}()
+	for {
+		moved, err := d.poll()
+		if g.met() {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		stage := wait.Spinning
+		if moved {
+			backoff.Reset()
+		} else {
+			stage = backoff.Next()
+			if stage == wait.Spinning {
+				continue
+			}
+		}
+		if err := d.interrupted(); err != nil {
+			return err
+		}
+		if began.IsZero() {
+			began = backoff.Since()
+		}
+		switch stage {
+		case wait.Spinning:
+		case wait.Yielding:
+			d.yield()
+		case wait.Parking:
+			if err := d.park(g, &backoff); err != nil {
+				return err
+			}
+			backoff.Reset()
+		}
+	}
+}
+
+// yield offers the core to other threads and, where the peer or a sender may be
+// a goroutine of this process, the thread to other goroutines. Otherwise that
+// would only wake an idle thread to compete with the peers.
+func (d *driver) yield() {
+	if d.SharesRuntime || Background.Load() != 0 {
+		runtime.Gosched()
+	}
+	wait.Yield()
+	d.home.Yielded()
+}
+
+// park sleeps until the goal is met or some bytes move.
+func (d *driver) park(g *goal, backoff *wait.Backoff) (err error) {
+	if d.parker == nil {
+		if d.parker, err = wait.New(); err != nil {
+			return d.giveUp(err)
+		}
+	}
+	stall := d.stall(backoff.Since(), g.peer)
+	defer stall.end()
+	if g.region != nil {
+		defer g.region.CancelWake()
+	}
+	for {
+		limit := d.arm(g, backoff.Nap())
+		moved, err := d.poll()
+		if !moved && err == nil && !g.met() {
+			d.parker.Sleep(d.watch, limit)
+			// Data that has just come must not be mistaken for a stall.
+			moved, err = d.poll()
+		}
+		switch {
+		case g.met():
+			return nil
+		case err != nil || moved:
+			return err
+		}
+		if err := d.interrupted(); err != nil {
+			return err
+		}
+		stall.report()
+	}
+}
+
+// arm gathers the descriptors to sleep on, and returns how long to sleep: only
+// for a nap, unless one of them is sure to become ready.
+func (d *driver) arm(g *goal, nap time.Duration) time.Duration {
+	limit := max(nap, checkEvery)
+	d.watch = d.watch[:0]
+	if g.region != nil {
+		fd, sure := g.region.RequestWake(g.localRank)
+		d.watch = append(d.watch, transport.Watch{FD: fd})
+		if !sure {
+			limit = wait.ShortestNap
+		}
+	}
+	d.pass++
+	for _, t := range d.open {
+		if l := t.link; !t.Done && l.Pass != d.pass {
+			l.Pass = d.pass
+			var sure bool
+			d.watch, sure = l.Conn.Arm(d.watch)
+			if !sure {
+				limit = min(limit, nap)
+			}
+		}
+	}
+	return limit
+}
+
+// connected waits until a link is ready for use.
+func (d *driver) connected(l *link.Link) error {
+	if !l.IsReady() {
+		stall := d.stall(time.Now(), l.Peer)
+		defer stall.end()
+		tick := time.NewTicker(checkEvery)
+		defer tick.Stop()
+		for !l.IsReady() {
+			select {
+			case <-l.Ready:
+			case <-tick.C:
+				if err := d.interrupted(); err != nil {
+					return err
+				}
+				stall.report()
+			}
+		}
+	}
+	switch {
+	case l.Err == nil:
+		return nil
+	case d.Closed.Load():
+		return d.interrupted()
+	case errs.IsSetting(l.Err):
+		return d.giveUp(l.Err)
+	default:
+		return d.Group.Blame(l.Peer, l.Err)
+	}
+}
