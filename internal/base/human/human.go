@@ -1,8 +1,10 @@
-// Package human writes numbers, names and tables for people to read.
+// Package human writes numbers, names and tables for people to read, and reads
+// sizes and text as people write them.
 package human
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
@@ -29,29 +31,42 @@ func Duration(d time.Duration) string {
 	return d.Round(unit).String()
 }
 
-// Spans shortens numbers that count up or down, as in "0-3,8,7-5".
-func Spans(numbers []int) string {
-	var spans []string
-	for i := 0; i < len(numbers); {
-		end := i + 1
-		if end < len(numbers) && (numbers[end] == numbers[i]+1 || numbers[end] == numbers[i]-1) {
-			for step := numbers[end] - numbers[i]; end < len(numbers) && numbers[end] == numbers[end-1]+step; {
-				end++
-			}
-			spans = append(spans, fmt.Sprintf("%d-%d", numbers[i], numbers[end-1]))
-		} else {
-			spans = append(spans, strconv.Itoa(numbers[i]))
-		}
-		i = end
+// Spans shortens a list of numbers, as in "0-3,8,7-4".
+func Spans(numbers []int) string { return spans(numbers, ",", 8) }
+
+// Ranks puts sorted ranks into words, such as "rank 3" or "ranks 1, 4-7".
+func Ranks(ranks []int) string {
+	if len(ranks) == 1 {
+		return "rank " + strconv.Itoa(ranks[0])
 	}
-	const most = 8
-	if len(spans) > most {
-		return fmt.Sprintf("%s,... (%d)", strings.Join(spans[:most/2], ","), len(numbers))
-	}
-	return strings.Join(spans, ",")
+	return "ranks " + spans(ranks, ", ", 32)
 }
 
-// Printable keeps text from a file from steering a terminal.
+// spans writes four or more numbers that count up or down as a range. What does
+// not fit in the limit of items is only counted.
+func spans(numbers []int, separator string, limit int) string {
+	var items []string
+	for len(numbers) > 0 && len(items) < limit {
+		n := 1
+		for n < len(numbers) && numbers[n] == numbers[0]+n*cmp.Or(cmp.Compare(numbers[1], numbers[0]), 1) {
+			n++
+		}
+		item := strconv.Itoa(numbers[0])
+		if n >= 4 {
+			item += "-" + strconv.Itoa(numbers[n-1])
+			numbers = numbers[n-1:]
+		}
+		items = append(items, item)
+		numbers = numbers[1:]
+	}
+	if len(numbers) > 0 {
+		return fmt.Sprintf("%s and %d more", strings.Join(items, separator), len(numbers))
+	}
+	return strings.Join(items, separator)
+}
+
+// Printable replaces control characters, so that text from a file cannot send
+// escape sequences to a terminal.
 func Printable(text string) string {
 	return strings.Map(func(r rune) rune {
 		if !unicode.IsPrint(r) {

@@ -14,25 +14,16 @@ func TestFormats(t *testing.T) {
 		{Duration(999), "999ns"},
 		{Duration(-1234567 * time.Microsecond), "-1.23s"},
 		{Duration(math.MaxInt64), "2561111h6m40s"},
-		{Spans([]int{0, 1, 2, 3, 8, 7, 6, 10}), "0-3,8-6,10"},
-		{Spans([]int{0, 2, 4, 6, 8, 10, 12, 14, 16}), "0,2,4,6,... (9)"},
+		{Spans([]int{0, 1, 2, 3, 8, 7, 6, 5, 10, 11, 11}), "0-3,8-5,10,11,11"},
+		{Spans([]int{0, 2, 4, 6, 8, 10, 12, 14, 16}), "0,2,4,6,8,10,12,14 and 1 more"},
+		{Ranks([]int{3}), "rank 3"},
+		{Ranks([]int{1, 2, 3}), "ranks 1, 2, 3"},
+		{Ranks([]int{0, 2, 3, 4, 5, 9, 1000}), "ranks 0, 2-5, 9, 1000"},
 		{Printable("é\x1b[2J\n"), "é\ufffd[2J\ufffd"},
 		{Count(1, "GPU") + ", " + Count(0, "port"), "1 GPU, 0 ports"},
 	} {
 		if c[0] != c[1] {
 			t.Errorf("got %q, want %q", c[0], c[1])
-		}
-	}
-}
-
-func TestRanks(t *testing.T) {
-	for want, ranks := range map[string][]int{
-		"rank 3":                {3},
-		"ranks 1, 2, 3":         {1, 2, 3},
-		"ranks 0, 2-5, 9, 1000": {0, 2, 3, 4, 5, 9, 1000},
-	} {
-		if got := Ranks(ranks); got != want {
-			t.Errorf("got %q, want %q", got, want)
 		}
 	}
 }

@@ -11,9 +11,9 @@ import (
 type Size int
 
 // ParseSize reads a whole number with an optional K, M or G, which are powers of
-// 1024 and may be followed by B or iB.
+// 1024 and may be followed by B or iB. Case, spaces and quotes make no difference.
 func ParseSize(text string) (Size, error) {
-	upper := strings.ToUpper(strings.TrimSpace(text))
+	upper := strings.ToUpper(strings.Trim(text, "\"' \t\r\n\u00a0"))
 	digits := strings.TrimRight(upper, "KMGIB ")
 	n, err := strconv.Atoi(digits)
 	unit := strings.TrimSpace(upper[len(digits):])
@@ -29,12 +29,14 @@ func ParseSize(text string) (Size, error) {
 
 // String gives the size in the largest unit that divides it, as in "64 KiB".
 func (s Size) String() string {
-	n, unit := int(s), "B"
+	n := int(s)
+	unit := "B"
 	for _, larger := range []string{"KiB", "MiB", "GiB"} {
 		if n == 0 || n%1024 != 0 {
 			break
 		}
-		n, unit = n/1024, larger
+		n /= 1024
+		unit = larger
 	}
 	return strconv.Itoa(n) + " " + unit
 }

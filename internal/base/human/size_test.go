@@ -3,7 +3,7 @@ package human
 import "testing"
 
 func TestParse(t *testing.T) {
-	for text, want := range map[string]Size{"0": 0, "8": 8, "8B": 8, "64k": 64 << 10, "128M": 128 << 20, "1 MiB": 1 << 20, "3GB": 3 << 30} {
+	for text, want := range map[string]Size{"0": 0, "8": 8, "8B": 8, "64k": 64 << 10, "128M": 128 << 20, `"1 mib"`: 1 << 20, "3GB": 3 << 30} {
 		if got, err := ParseSize(text); got != want || err != nil {
 			t.Errorf("ParseSize(%q) = %d, %v; want %d", text, got, err, want)
 		}

@@ -5,12 +5,12 @@ import (
 	"time"
 )
 
-// clockSamples bounds the meetings that are kept for each host.
+// clockSamples bounds the collectives that are kept for each host.
 const clockSamples = 2000
 
 type span struct{ start, end time.Time }
 
-// clocks holds when each host saw some meetings, by its own clock.
+// clocks holds when each host saw some collectives, by its own clock.
 type clocks map[string]map[callID]span
 
 func (c clocks) add(host string, id callID, s span) {
@@ -23,7 +23,7 @@ func (c clocks) add(host string, id callID, s span) {
 }
 
 // shifts lines the other hosts up with the reference. It moves only a host whose
-// clock is provably off: by it, one rank left a meeting before another arrived.
+// clock is provably off: by it, one rank left a collective before another arrived.
 func (c clocks) shifts(reference string) map[string]time.Duration {
 	shifts := map[string]time.Duration{}
 	for host, seen := range c {

@@ -56,18 +56,18 @@ type file struct {
 
 type callID struct{ comm, seq uint64 }
 
-// meeting is one collective, over the ranks that recorded it. No rank can leave
+// collective is one call, over the ranks that recorded it. No rank can leave
 // it before all have arrived, so the one that spent the least time in it came
 // last. That needs no common clock.
-type meeting struct {
+type collective struct {
 	ranks           int
 	total, shortest time.Duration
 	last            int
 }
 
-// isMeeting leaves out the rooted and point-to-point calls, which some ranks can
+// synchronizes leaves out the rooted and point-to-point calls, which some ranks can
 // finish without the others.
-func isMeeting(e *Event) bool {
+func synchronizes(e *Event) bool {
 	switch strings.ToLower(e.Name) {
 	case "allreduce", "allgather", "reducescatter", "alltoall":
 		return e.Seq != 0 && e.Bytes > 0
@@ -83,7 +83,7 @@ func Load(dir string) (*Job, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := tally{ranks: map[int]*Rank{}, meetings: map[callID]meeting{}, clocks: clocks{}}
+	t := tally{ranks: map[int]*Rank{}, collectives: map[callID]collective{}, clocks: clocks{}}
 	job := &Job{}
 	for _, entry := range entries {
 		if !fileName.MatchString(entry.Name()) {
@@ -122,9 +122,9 @@ func readFile(path string, visit func(*header, call)) (header, error) {
 }
 
 type tally struct {
-	ranks    map[int]*Rank
-	meetings map[callID]meeting
-	clocks   clocks
+	ranks       map[int]*Rank
+	collectives map[callID]collective
+	clocks      clocks
 }
 
 func (t *tally) rank(h *header) *Rank {
@@ -135,42 +135,45 @@ func (t *tally) rank(h *header) *Rank {
 }
 
 func (t *tally) add(h *header, c call) {
-	r, took := t.rank(h), c.End.Sub(c.Start)
+	r := t.rank(h)
+	took := c.End.Sub(c.Start)
 	r.Calls++
 	r.InCalls += took
-	if !isMeeting(&c.Event) {
+	if !synchronizes(&c.Event) {
 		return
 	}
 	id := callID{c.Comm, c.Seq}
-	m := t.meetings[id]
+	m := t.collectives[id]
 	if m.ranks == 0 || took < m.shortest {
-		m.shortest, m.last = took, h.rank
+		m.shortest = took
+		m.last = h.rank
 	}
 	m.ranks++
 	m.total += took
-	t.meetings[id] = m
+	t.collectives[id] = m
 	t.clocks.add(h.host, id, span{c.Start, c.End})
 }
 
 func (t *tally) conclude(job *Job) {
-	var inMeetings time.Duration // for a rank that is not last
-	for _, m := range t.meetings {
+	var inCollectives time.Duration // for a rank that is not last
+	for _, m := range t.collectives {
 		if m.ranks < 2 {
 			continue
 		}
 		others := (m.total - m.shortest) / time.Duration(m.ranks-1)
 		t.ranks[m.last].Last++
 		t.ranks[m.last].Delay += others - m.shortest
-		inMeetings += others
+		inCollectives += others
 		job.Compared++
 	}
 	for _, rank := range slices.Sorted(maps.Keys(t.ranks)) {
 		job.Ranks = append(job.Ranks, *t.ranks[rank])
 	}
 	job.Missing = job.Ranks[len(job.Ranks)-1].Rank + 1 - len(job.Ranks)
-	// Somebody is always last. It matters if it is mostly one rank, and costly.
+	// Some rank is always last. A straggler causes over twice the delay of any other
+	// rank, and over a tenth of the time that the others spend in collectives.
 	worst := slices.SortedFunc(slices.Values(job.Ranks), func(a, b Rank) int { return cmp.Compare(b.Delay, a.Delay) })
-	if len(worst) > 1 && worst[0].Delay > 2*worst[1].Delay && worst[0].Delay > inMeetings/10 {
+	if len(worst) > 1 && worst[0].Delay > 2*worst[1].Delay && worst[0].Delay > inCollectives/10 {
 		job.Straggler = &worst[0].Rank
 	}
 }

@@ -1,20 +1,21 @@
 package trace
 
 import (
-	"bufio"
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"math"
+	"slices"
 	"strconv"
 	"time"
+
+	"github.com/weftccl/weft/internal/base/human"
 )
 
 const (
-	maxLine   = 64 << 10
-	maxMicros = 1e15 // 31 years; a start plus a length still fits a Duration
+	maxEvent  = 1 << 20 // bytes
+	maxMicros = 1e15    // 31 years; a start plus a length still fits a Duration
 )
 
 // header is what a file says about its rank.
@@ -31,7 +32,8 @@ type call struct {
 	track int
 }
 
-type line struct {
+// record is an event in Chrome's format.
+type record struct {
 	Name     string
 	Ph       string
 	Pid, Tid int
@@ -45,56 +47,49 @@ type line struct {
 	}
 }
 
-// read passes each call in a rank's file to visit. A last line that is cut short
-// is no error: the rank was killed as it wrote.
-func read(r io.Reader, visit func(*header, call)) (header, error) {
-	var h header
-	var broken error
-	lines := bufio.NewScanner(r)
-	lines.Buffer(nil, maxLine)
-	lines.Split(linesBeforeZeros)
-	number := 0
-	for lines.Scan() {
-		if number++; broken != nil {
-			return h, broken
-		}
-		text := bytes.TrimSuffix(bytes.TrimSpace(lines.Bytes()), []byte(","))
-		if len(text) == 0 || string(text) == "[" || string(text) == "]" {
-			h.closed = h.closed || string(text) == "]"
-		} else if err := h.parse(text, visit); err != nil {
-			broken = fmt.Errorf("line %d: %w", number, err)
+// read passes each call in a rank's file to visit. A file may break off anywhere:
+// the rank was killed as it wrote, or its host crashed, after which the part that
+// never reached the disk reads as zeros.
+func read(r io.Reader, visit func(*header, call)) (h header, err error) {
+	limited := &io.LimitedReader{R: human.Decode(r), N: maxEvent}
+	decoder := json.NewDecoder(limited)
+	token, err := decoder.Token()
+	if err == nil && token != json.Delim('[') {
+		return h, errNotATrace
+	}
+	events := 0
+	for ; err == nil && decoder.More(); events++ {
+		limited.N = maxEvent
+		var l record
+		if err = decoder.Decode(&l); err == nil {
+			err = h.add(&l, visit)
 		}
 	}
-	if err := lines.Err(); err != nil {
-		return h, fmt.Errorf("line %d: %w", number+1, err)
+	if err == nil {
+		token, err = decoder.Token()
+		h.closed = token == json.Delim(']')
 	}
-	if h.origin.IsZero() && number > 1 {
-		return h, errors.Join(errNotATrace, broken)
+	rest, _ := io.ReadAll(decoder.Buffered()) // it is in memory
+	switch {
+	case h.closed && decoder.More():
+		return h, errors.New("more follows the closing bracket; a file holds one rank's trace")
+	case limited.N == 0:
+		return h, fmt.Errorf("event %d is over the limit of %d MiB", events, maxEvent>>20)
+	case err == nil, errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), slices.Contains(rest, 0):
+		return h, nil
 	}
-	return h, nil
-}
-
-// linesBeforeZeros ends at a zero byte. After a host crashes, the part of a file
-// that never reached the disk reads as zeros.
-func linesBeforeZeros(data []byte, atEOF bool) (advance int, text []byte, err error) {
-	if end := bytes.IndexAny(data, "\n\x00"); end >= 0 && data[end] == 0 {
-		return len(data), data[:end], bufio.ErrFinalToken
-	}
-	return bufio.ScanLines(data, atEOF)
+	return h, fmt.Errorf("event %d: %w", max(events, 1), err)
 }
 
 var errNotATrace = errors.New("not a trace that WEFT_TRACE wrote")
 
-func (h *header) parse(text []byte, visit func(*header, call)) error {
-	var l line
-	if err := json.Unmarshal(text, &l); err != nil {
-		return err
-	}
+// add takes the first record as the header, and the others as calls.
+func (h *header) add(l *record, visit func(*header, call)) error {
 	if h.origin.IsZero() {
 		if l.Ph != "M" || l.Args.Origin <= 0 || l.Pid < 0 || l.Pid > math.MaxInt32 {
 			return errNotATrace
 		}
-		h.rank, h.host, h.origin = l.Pid, l.Args.Host, time.Unix(0, l.Args.Origin)
+		*h = header{rank: l.Pid, host: l.Args.Host, origin: time.Unix(0, l.Args.Origin)}
 		return nil
 	}
 	comm, err := strconv.ParseUint(l.Args.Comm, 16, 64)

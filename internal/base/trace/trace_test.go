@@ -10,6 +10,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"golang.org/x/text/encoding/unicode"
 )
 
 func must[T any](value T, err error) func(testing.TB) T {
@@ -22,9 +24,9 @@ func must[T any](value T, err error) func(testing.TB) T {
 	}
 }
 
-func parse(t *testing.T, text []byte) []line {
+func parse(t *testing.T, text []byte) []record {
 	t.Helper()
-	var lines []line
+	var lines []record
 	if err := json.Unmarshal(text, &lines); err != nil {
 		t.Fatalf("%v in %s", err, text)
 	}
@@ -34,7 +36,8 @@ func parse(t *testing.T, text []byte) []line {
 // writeJob records 4 ranks on 2 hosts. The second host's clock is a minute ahead.
 func writeJob(t *testing.T, name string, late func(seq int) int) string {
 	t.Helper()
-	dir, base := t.TempDir(), time.Now().Add(time.Second)
+	dir := t.TempDir()
+	base := time.Now().Add(time.Second)
 	for rank := range 4 {
 		w := must(Open(dir, rank, fmt.Sprint("host", rank/2)))(t)
 		for seq := 1; seq <= 20; seq++ {
@@ -98,9 +101,21 @@ func TestCrashedHostLeavesAReadableTrace(t *testing.T) {
 	dir := writeJob(t, "AllReduce", func(int) int { return 1 })
 	path := filepath.Join(dir, "rank-2.json")
 	text := must(os.ReadFile(path))(t)
-	must(0, os.WriteFile(path, append(text[:len(text)/2], make([]byte, 4*maxLine)...), 0o600))(t)
+	must(0, os.WriteFile(path, append(text[:len(text)/2], make([]byte, 2*maxEvent)...), 0o600))(t)
 	if job := must(Load(dir))(t); job.Straggler == nil || !job.Ranks[2].Unfinished || job.Ranks[2].Calls < 5 {
 		t.Errorf("%+v", job)
+	}
+}
+
+func TestResavedTraceIsReadWhole(t *testing.T) {
+	dir := writeJob(t, "AllReduce", func(int) int { return 1 })
+	path := filepath.Join(dir, "rank-2.json")
+	var indented bytes.Buffer
+	must(0, json.Indent(&indented, must(os.ReadFile(path))(t), "\r", "\t"))(t)
+	utf16 := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder()
+	must(0, os.WriteFile(path, must(utf16.Bytes(indented.Bytes()))(t), 0o600))(t)
+	if r := must(Load(dir))(t).Ranks[2]; r.Calls != 20 || r.Unfinished {
+		t.Errorf("%+v", r)
 	}
 }
 
@@ -163,9 +178,12 @@ func TestRecordAllocatesNothingAndStopsAtTheLimit(t *testing.T) {
 
 func TestBadFoldersAreExplained(t *testing.T) {
 	for content, want := range map[string]string{
-		"":             "WEFT_TRACE",
-		"hello\nworld": "rank-0.json: line 1",
-		"[\n" + string(processLine(0, "h", 1)) + ",\n{\"ph\":\"X\",\"ts\":1e99},\n]": "rank-0.json: line 3",
+		"":                                     "WEFT_TRACE",
+		"hello\nworld":                         "rank-0.json: event 1",
+		"[]\n[]":                               "more follows",
+		"{}":                                   "not a trace",
+		`["` + strings.Repeat("x", 3*maxEvent): "limit of 1 MiB",
+		"[\n" + string(processLine(0, "h", 1)) + ",\n{\"ph\":\"X\",\"ts\":1e99},\n]": "rank-0.json: event 2",
 	} {
 		dir := t.TempDir()
 		must(0, os.WriteFile(filepath.Join(dir, "rank-0.json"), []byte(content), 0o600))(t)

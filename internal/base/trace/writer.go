@@ -65,7 +65,8 @@ func Open(dir string, rank int, host string) (*Writer, error) {
 	}
 	w := &Writer{rank: rank, origin: time.Now(), limit: maxFileSize, file: file}
 	w.pending = append([]byte("[\n"), processLine(rank, host, w.origin.UnixNano())...)
-	if w.flush(); w.err != nil {
+	w.flush()
+	if w.err != nil {
 		return nil, errors.Join(w.err, file.Close())
 	}
 	w.timer = time.AfterFunc(flushDelay, func() {
@@ -173,7 +174,8 @@ func (w *Writer) flush() {
 		return
 	}
 	n, err := w.file.Write(w.pending)
-	w.pending, w.size = w.pending[:0], w.size+n
+	w.pending = w.pending[:0]
+	w.size += n
 	switch {
 	case w.err != nil:
 	case err != nil:

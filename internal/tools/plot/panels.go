@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/svg"
 )
 
 // Lines plots values against message size. Values that are not positive are left out.
@@ -25,10 +26,10 @@ type Point struct {
 
 func (p Point) power() float64 { return math.Log2(float64(max(p.Size, 1))) }
 
-func (l Lines) draw(c *canvas) {
+func (l Lines) draw(c *svg.Canvas) {
 	all := shown(slices.Concat(l.Series...))
 	if len(all) == 0 {
-		c.frame(l.Title, l.Label, linearAxis(1))
+		drawFrame(c, l.Title, l.Label, linearAxis(1))
 		return
 	}
 	least, most := math.Inf(1), 0.0
@@ -39,24 +40,24 @@ func (l Lines) draw(c *canvas) {
 	if l.Log {
 		y = logAxis(least, most)
 	}
-	c.frame(l.Title, l.Label, y)
+	drawFrame(c, l.Title, l.Label, y)
 
 	first := math.Floor(all[0].power())
 	span := max(math.Ceil(all[len(all)-1].power())-first, 1)
 	x := func(power float64) float64 { return left + (power-first)/span*(right-left) }
 	for power := first; power <= first+span; power += math.Ceil(span / 6) {
-		c.printf(`<path d="M%.1f %gV%g" stroke="%s"/>`, x(power), top, bottom, grid)
-		c.centred(x(power), bottom+17, faint, human.Size(1<<int(power)).String())
+		c.Line(gridColour, 1, false, "M%.1f %dV%d", x(power), top, bottom)
+		c.Text(int(x(power)), bottom+13, human.Size(1<<int(power)).String(), axisText)
 	}
-	c.centred((left+right)/2, bottom+36, faint, "message size")
+	c.Text((left+right)/2, bottom+32, "message size", axisText)
 
 	for i, series := range l.Series {
 		var path strings.Builder
 		for _, p := range shown(series) {
 			fmt.Fprintf(&path, "%.1f,%.1f ", x(p.power()), y.at(p.Value))
-			c.printf(`<circle cx="%.1f" cy="%.1f" r="2.5" fill="%s"/>`, x(p.power()), y.at(p.Value), palette[i%len(palette)])
+			c.Printf(`<circle cx="%.1f" cy="%.1f" r="2.5" fill="%s"/>`, x(p.power()), y.at(p.Value), palette[i%len(palette)])
 		}
-		c.printf(`<polyline points="%s" %s/>`, &path, stroke(i))
+		c.Printf(`<polyline points="%s" %s/>`, &path, stroke(i))
 	}
 }
 
@@ -82,27 +83,29 @@ type Bar struct {
 	Ratio float64
 }
 
-func (b Bars) draw(c *canvas) {
+func (b Bars) draw(c *svg.Canvas) {
 	bars := slices.DeleteFunc(slices.Clone(b.Bars), func(bar Bar) bool { return !drawable(bar.Ratio) })
 	most := max(b.Most, 1)
 	for _, bar := range bars {
 		most = max(most, bar.Ratio)
 	}
 	y := linearAxis(most * 1.08) // room for the label on top
-	c.frame(b.Title, b.Label, y)
+	drawFrame(c, b.Title, b.Label, y)
 	pitch := (right - left) / float64(max(len(bars), 1))
+	width := min(pitch*0.6, 48)
 	for i, bar := range bars {
-		x, width, colour := left+(float64(i)+0.5)*pitch, min(pitch*0.6, 48), palette[0]
+		x := left + (float64(i)+0.5)*pitch
+		colour := palette[0]
 		if bar.Ratio < 1 {
 			colour = palette[1]
 		}
-		c.printf(`<rect x="%.1f" y="%.1f" width="%.1f" height="%.1f" fill="%s"/>`,
+		c.Printf(`<rect x="%.1f" y="%.1f" width="%.1f" height="%.1f" fill="%s"/>`,
 			x-width/2, y.at(bar.Ratio), width, bottom-y.at(bar.Ratio), colour)
-		c.text(x, y.at(max(bar.Ratio, 1))-6, ink, `text-anchor="middle" font-weight="bold"`, fmt.Sprintf("%.2f×", bar.Ratio))
-		c.centred(x, bottom+16, ink, bar.Name)
+		c.Text(int(x), int(y.at(max(bar.Ratio, 1)))-10, fmt.Sprintf("%.2f×", bar.Ratio), svg.Style{Size: 12, Anchor: "middle", Bold: true})
+		c.Text(int(x), bottom+12, bar.Name, svg.Style{Size: 12, Anchor: "middle"})
 		for line, note := range bar.Notes {
-			c.text(x, bottom+31+13*float64(line), faint, `text-anchor="middle" font-size="10"`, note)
+			c.Text(int(x), bottom+28+13*line, note, svg.Style{Size: 10, Colour: svg.Grey, Anchor: "middle"})
 		}
 	}
-	c.printf(`<path d="M%g %.1fH%g" stroke="%s" stroke-dasharray="4 3"/>`, left, y.at(1), right, ink)
+	c.Line(svg.Ink, 1, true, "M%d %.1fH%d", left, y.at(1), right)
 }

@@ -2,30 +2,27 @@
 package plot
 
 import (
-	"bytes"
-	"encoding/xml"
 	"fmt"
 	"math"
 
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/svg"
 )
 
 // A panel's size, and the margins around its plotting area.
 const (
-	panelWidth, panelHeight = 480.0, 330.0
-	left, right             = 62.0, panelWidth - 22
-	top, bottom             = 34.0, panelHeight - 56
+	panelWidth, panelHeight = 480, 330
+	left, right             = 62, panelWidth - 22
+	top, bottom             = 34, panelHeight - 56
 
-	headHeight   = 56.0
-	legendHeight = 20.0
+	headHeight   = 56
+	legendHeight = 20
 	legendCols   = 4
 )
 
-const (
-	ink   = "#1f2328"
-	faint = "#59636e"
-	grid  = "#e1e4e8"
-)
+const gridColour = "#e1e4e8"
+
+var axisText = svg.Style{Size: 12, Colour: svg.Grey, Anchor: "middle"}
 
 // The Okabe-Ito colours, which colour-blind readers can tell apart.
 var palette = []string{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"}
@@ -39,30 +36,27 @@ type Chart struct {
 }
 
 // A Panel is [Lines] or [Bars].
-type Panel interface{ draw(*canvas) }
+type Panel interface{ draw(*svg.Canvas) }
 
 // SVG draws the chart.
 func (ch Chart) SVG() []byte {
-	width := panelWidth * float64(max(len(ch.Panels), 2))
-	height := headHeight + panelHeight + legendHeight*math.Ceil(float64(len(ch.Legend))/legendCols)
-	var c canvas
-	c.printf(`<svg xmlns="http://www.w3.org/2000/svg" width="%g" height="%g" viewBox="0 0 %[1]g %[2]g" font-family="Helvetica, Arial, sans-serif" font-size="12">`, width, height)
-	c.printf(`<rect width="100%%" height="100%%" fill="#fff"/>`)
-	c.text(16, 26, ink, `font-size="17" font-weight="bold"`, ch.Title)
-	c.text(16, 45, faint, "", ch.Subtitle)
+	width := panelWidth * max(len(ch.Panels), 2)
+	var c svg.Canvas
+	c.Reach(width-20, headHeight+bottom+36)
+	c.Text(16, 20, ch.Title, svg.Style{Size: 17, Bold: true})
+	c.Text(16, 41, ch.Subtitle, svg.Style{Size: 12, Colour: svg.Grey})
 	for i, panel := range ch.Panels {
-		c.printf(`<g transform="translate(%g %g)">`, float64(i)*panelWidth, headHeight)
+		c.Printf(`<g transform="translate(%d %d)">`, i*panelWidth, headHeight)
 		panel.draw(&c)
-		c.printf("</g>")
+		c.Printf("</g>")
 	}
 	for i, name := range ch.Legend {
-		x := left + float64(i%legendCols)*(width-left)/legendCols
-		y := headHeight + panelHeight + float64(i/legendCols)*legendHeight
-		c.printf(`<path d="M%.1f %.1fh24" %s/>`, x, y, stroke(i))
-		c.text(x+30, y+4, ink, "", name)
+		x := left + i%legendCols*(width-left)/legendCols
+		y := headHeight + panelHeight + i/legendCols*legendHeight
+		c.Printf(`<path d="M%d %dh24" %s/>`, x, y, stroke(i))
+		c.Text(x+30, y, name, svg.Style{Size: 12})
 	}
-	c.printf("</svg>")
-	return c.Bytes()
+	return c.SVG()
 }
 
 func stroke(series int) string {
@@ -71,27 +65,15 @@ func stroke(series int) string {
 		palette[series%len(palette)], dashes[series/len(palette)%len(dashes)])
 }
 
-type canvas struct{ bytes.Buffer }
-
-func (c *canvas) printf(format string, args ...any) { fmt.Fprintf(c, format+"\n", args...) }
-
-func (c *canvas) text(x, y float64, colour, attributes, text string) {
-	fmt.Fprintf(c, `<text x="%.1f" y="%.1f" fill="%s" %s>`, x, y, colour, attributes)
-	_ = xml.EscapeText(c, []byte(text)) // a Buffer does not fail
-	c.printf("</text>")
-}
-
-func (c *canvas) centred(x, y float64, colour, text string) {
-	c.text(x, y, colour, `text-anchor="middle"`, text)
-}
-
-// frame draws a panel's title and its vertical axis.
-func (c *canvas) frame(title, label string, y axis) {
-	c.text(left, top-12, ink, `font-size="14" font-weight="bold"`, title)
-	c.text(-(top+bottom)/2, 18, faint, `text-anchor="middle" transform="rotate(-90)"`, label)
+// drawFrame draws a panel's title and its vertical axis.
+func drawFrame(c *svg.Canvas, title, label string, y axis) {
+	c.Text(left, top-17, title, svg.Style{Size: 14, Bold: true})
+	c.Printf(`<g transform="rotate(-90)">`)
+	c.Text(-(top+bottom)/2, 14, label, axisText)
+	c.Printf("</g>")
 	for _, tick := range y.ticks {
-		c.printf(`<path d="M%g %.1fH%g" stroke="%s"/>`, left, y.at(tick), right, grid)
-		c.text(left-6, y.at(tick)+4, faint, `text-anchor="end"`, Number(tick))
+		c.Line(gridColour, 1, false, "M%d %.1fH%d", left, y.at(tick), right)
+		c.Text(left-6, int(y.at(tick)), Number(tick), svg.Style{Size: 12, Colour: svg.Grey, Anchor: "end"})
 	}
 }
 
@@ -101,11 +83,8 @@ type axis struct {
 	log   bool
 }
 
-// linearAxis reaches from 0 to a round number at or above most.
+// linearAxis reaches from 0 to a round number at or above most, which is positive.
 func linearAxis(most float64) axis {
-	if most <= 0 {
-		most = 1
-	}
 	step := math.Pow(10, math.Floor(math.Log10(most/6)))
 	for _, factor := range []float64{1, 2, 5, 10} {
 		if most <= 6*step*factor {
@@ -132,10 +111,11 @@ func logAxis(least, most float64) axis {
 
 func (a axis) at(value float64) float64 {
 	low, high := a.ticks[0], a.ticks[len(a.ticks)-1]
+	fraction := value / high
 	if a.log {
-		value, low, high = math.Log(value), math.Log(low), math.Log(high)
+		fraction = math.Log(value/low) / math.Log(high/low)
 	}
-	return bottom - (value-low)/(high-low)*(bottom-top)
+	return bottom - fraction*(bottom-top)
 }
 
 // Number prints a value as the axes do.

@@ -22,7 +22,7 @@ func DOT(g *graph.Graph) []byte {
 	}
 	for i, link := range g.Links {
 		fmt.Fprintf(&out, "  n%d -- n%d [label=\"%s GB/s%s%s\", color=%q%s%s];\n", link.From, link.To,
-			human.GBs(link.GBs), when(link.Assumed, ", assumed"), when(v.narrow[i], ", bottleneck"), v.stroke(i),
+			human.GBs(link.GBs), when(link.Assumed, ", assumed"), when(v.bottleneck[i], ", bottleneck"), v.stroke(i),
 			when(link.Assumed, ", style=dashed"), when(!v.isTree(i) && g.Nodes[link.To].Kind != graph.NVSwitch, ", constraint=false"))
 	}
 	out.WriteString("}\n")

@@ -61,7 +61,7 @@ func JSON(g *graph.Graph) ([]byte, error) {
 	}
 	for i := range g.Links {
 		link := NewJSONLink(g, i)
-		link.Bottleneck = v.narrow[i]
+		link.Bottleneck = v.bottleneck[i]
 		doc.Links = append(doc.Links, link)
 	}
 	for _, note := range g.Notes {

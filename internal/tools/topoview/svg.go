@@ -1,13 +1,13 @@
 package topoview
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/tools/svg"
 )
 
 // The picture runs from NUMA nodes on the left, through switches and NICs, to
@@ -22,14 +22,25 @@ var fabricColours = []string{"#2e8b3d", "#7a4fc2", "#0e8a9b", "#b8860b", "#b03a8
 
 const cpuLinkColour = "#3a76c4"
 
+// Fill is the colour of a node's box.
+func Fill(n graph.Node) string {
+	if n.Standby != "" {
+		return "#f7f7f7"
+	}
+	return map[graph.Kind]string{
+		graph.CPU: "#d6e6fb", graph.PCI: "#eceff3", graph.GPU: "#d5efcf",
+		graph.NVSwitch: "#b5e0aa", graph.NIC: "#fdebcf", graph.Net: "#fbd9a5",
+	}[n.Kind]
+}
+
 func (v *view) stroke(link int) string {
 	switch kind := v.Links[link].Kind; {
-	case v.narrow[link]:
-		return Alarm
+	case v.bottleneck[link]:
+		return svg.Alarm
 	case kind == graph.LinkSys:
 		return cpuLinkColour
 	case kind == graph.LinkPCI, kind == graph.LinkNet:
-		return Grey
+		return svg.Grey
 	}
 	return fabricColours[0]
 }
@@ -38,7 +49,7 @@ func thickness(gbs float64) float64 { return min(4.5, 1+math.Log2(1+gbs/12)*0.6)
 
 type picture struct {
 	*view
-	Canvas
+	svg.Canvas
 	x, y []int // of the middle of each box's left edge
 	last int   // x of the last column
 	next int   // y of the next free row
@@ -60,12 +71,12 @@ func SVG(g *graph.Graph) []byte {
 		}
 	}
 
-	p.Text(20, 26, p.summary(), Style{Size: 16, Colour: Ink, Bold: true})
+	p.Text(20, 26, p.summary(), svg.Style{Size: 16, Bold: true})
 	p.drawCPULinks()
 	p.drawLegend(p.drawOtherLinks())
-	for _, alarm := range []bool{false, true} { // bottlenecks go on top
+	for _, bottlenecks := range []bool{false, true} { // bottlenecks go on top
 		for i := range g.Links {
-			if p.isTree(i) && p.narrow[i] == alarm {
+			if p.isTree(i) && p.bottleneck[i] == bottlenecks {
 				p.drawBranch(i)
 			}
 		}
@@ -90,7 +101,8 @@ func boxDetail(n graph.Node) string {
 
 // layOut gives each leaf a row, and puts a parent level with the middle of its children.
 func (p *picture) layOut(node, x int) {
-	p.x[node], p.last = x, max(p.last, x)
+	p.x[node] = x
+	p.last = max(p.last, x)
 	children := p.children[node]
 	if len(children) == 0 {
 		p.y[node] = p.next
@@ -104,12 +116,12 @@ func (p *picture) layOut(node, x int) {
 }
 
 func (p *picture) drawBranch(i int) {
-	link, colour := p.Links[i], p.stroke(i)
+	link := p.Links[i]
 	from := p.x[link.From] + boxWidth
-	p.Line(Grey, 1.2, false, "M%d %dh14V%d", from, p.y[link.From], p.y[link.To])
-	p.Line(colour, thickness(link.GBs), link.Assumed, "M%d %dH%d", from+14, p.y[link.To], p.x[link.To])
+	p.Line(svg.Grey, 1.2, false, "M%d %dh14V%d", from, p.y[link.From], p.y[link.To])
+	p.Line(p.stroke(i), thickness(link.GBs), link.Assumed, "M%d %dH%d", from+14, p.y[link.To], p.x[link.To])
 	p.Text(p.x[link.To]-6, p.y[link.To]-10, human.GBs(link.GBs)+when(link.Assumed, "?"),
-		Style{Size: 11, Colour: cmp.Or(when(p.narrow[i], Alarm), Ink), Anchor: "end", Bold: p.narrow[i]})
+		svg.Style{Size: 11, Colour: when(p.bottleneck[i], svg.Alarm), Anchor: "end", Bold: p.bottleneck[i]})
 }
 
 func (p *picture) drawCPULinks() {
@@ -123,32 +135,29 @@ func (p *picture) drawCPULinks() {
 	for _, cpu := range cpus {
 		p.Line(cpuLinkColour, 2, assumed, "M%d %dH%d", bus, p.y[cpu], left)
 	}
-	p.Text(bus+6, (p.y[cpus[0]]+p.y[cpus[1]])/2, speed+when(assumed, "?"), Style{Size: 11, Colour: cpuLinkColour})
+	p.Text(bus+6, (p.y[cpus[0]]+p.y[cpus[1]])/2, speed+when(assumed, "?"), svg.Style{Size: 11, Colour: cpuLinkColour})
 }
 
 // drawOtherLinks draws the links outside the tree. There is no room to label
 // each, so every kind and speed has a colour; it returns them in order.
-func (p *picture) drawOtherLinks() (sorts []string) {
-	edge := p.last + boxWidth
-	bar := edge + 110
+func (p *picture) drawOtherLinks() (legend []string) {
+	bar := p.last + boxWidth + 110 // x of the NVSwitch
 	var onBar []int
-	for i, link := range p.Links {
-		if p.isTree(i) || link.Kind == graph.LinkSys {
-			continue
+	for _, link := range p.otherLinks {
+		entry := fmt.Sprintf("%s, %s", KindName(link.Kind), human.GBs(link.GBs))
+		if !slices.Contains(legend, entry) {
+			legend = append(legend, entry)
 		}
-		sort := fmt.Sprintf("%s, %s", KindName(link.Kind), human.GBs(link.GBs))
-		if !slices.Contains(sorts, sort) {
-			sorts = append(sorts, sort)
-		}
-		colour := fabricColours[slices.Index(sorts, sort)%len(fabricColours)]
+		colour := fabricColours[slices.Index(legend, entry)%len(fabricColours)]
 		line := func(format string, args ...any) {
 			p.Line(colour, thickness(link.GBs)*0.7, link.Assumed, format, args...)
 		}
-		x, y, toX, toY := p.x[link.From]+boxWidth, p.y[link.From], p.x[link.To]+boxWidth, p.y[link.To]
+		x, y := p.x[link.From]+boxWidth, p.y[link.From]
+		toX, toY := p.x[link.To]+boxWidth, p.y[link.To]
 		switch p.Nodes[link.To].Kind {
 		case graph.NVSwitch:
 			line("M%d %dH%d", x, y, bar)
-			p.Text(bar-6, y-10, human.GBs(link.GBs)+when(link.Assumed, "?"), Style{Size: 11, Colour: colour, Anchor: "end"})
+			p.Text(bar-6, y-10, human.GBs(link.GBs)+when(link.Assumed, "?"), svg.Style{Size: 11, Colour: colour, Anchor: "end"})
 			onBar = append(onBar, y)
 		case graph.CPU:
 			line("M%d %dH%dV%dH%d", p.x[link.From], y+9, toX+7, toY+9, toX)
@@ -162,10 +171,10 @@ func (p *picture) drawOtherLinks() (sorts []string) {
 		first, last := slices.Min(onBar), slices.Max(onBar)
 		p.Box(bar, (first+last)/2, 76, last-first+boxHeight, Fill(graph.Node{Kind: graph.NVSwitch}), "NVSwitch", "")
 	}
-	return sorts
+	return legend
 }
 
-func (p *picture) drawLegend(sorts []string) {
+func (p *picture) drawLegend(legend []string) {
 	const y = 54
 	x := 20
 	entry := func(colour string, dashed bool, text string) {
@@ -173,21 +182,21 @@ func (p *picture) drawLegend(sorts []string) {
 			p.Line(colour, 2.5, dashed, "M%d %dh22", x, y)
 			x += 28
 		}
-		p.Text(x, y, text, Style{Size: 11, Colour: Ink})
-		x += TextWidth(text, 11) + 12
+		p.Text(x, y, text, svg.Style{Size: 11})
+		x += svg.TextWidth(text, 11) + 12
 	}
 	entry("", false, "GB/s each way")
-	entry(Grey, false, "PCI or port")
+	entry(svg.Grey, false, "PCI or port")
 	if len(p.Of(graph.CPU)) > 1 {
 		entry(cpuLinkColour, false, "each pair of NUMA nodes")
 	}
-	for i, sort := range sorts {
-		entry(fabricColours[i%len(fabricColours)], false, sort)
+	for i, text := range legend {
+		entry(fabricColours[i%len(fabricColours)], false, text)
 	}
-	if slices.Contains(p.narrow, true) {
-		entry(Alarm, false, "bottleneck")
+	if slices.Contains(p.bottleneck, true) {
+		entry(svg.Alarm, false, "bottleneck")
 	}
 	if slices.ContainsFunc(p.Links, func(l graph.Link) bool { return l.Assumed }) {
-		entry(Grey, true, "assumed (?)")
+		entry(svg.Grey, true, "assumed (?)")
 	}
 }

@@ -23,17 +23,14 @@ func Text(g *graph.Graph) []byte {
 	if speed, assumed := v.cpuLinks(); speed != "" {
 		fmt.Fprintf(&out, "\nBetween NUMA nodes: %s GB/s%s\n", speed, when(assumed, " (assumed)"))
 	}
-	human.Section(&out, "GPU and side links", v.otherLinks())
+	human.Section(&out, "GPU and side links", v.otherLinkLines())
 	human.Section(&out, "Nearest ports", v.nearestPorts())
 	human.Section(&out, "Notes", v.noteLines())
 	return out.Bytes()
 }
 
-func when(condition bool, text string) string {
-	if condition {
-		return text
-	}
-	return ""
+func speed(link graph.Link) string {
+	return human.GBs(link.GBs) + " GB/s" + when(link.Assumed, " (assumed)")
 }
 
 func (v *view) caption(node int) string {
@@ -49,11 +46,11 @@ func (v *view) writeBranches(out *bytes.Buffer, parent int, indent string) {
 		}
 		up := v.Nodes[node].Up
 		link := v.Links[up]
-		fmt.Fprintf(out, "%s%s%s  %s GB/s%s", indent, branch, v.caption(node), human.GBs(link.GBs), when(link.Assumed, " (assumed)"))
+		fmt.Fprintf(out, "%s%s%s  %s", indent, branch, v.caption(node), speed(link))
 		switch {
 		case link.Internal:
 			out.WriteString(", inside one switch")
-		case v.narrow[up]:
+		case v.bottleneck[up]:
 			fmt.Fprintf(out, "  <- bottleneck: %s GB/s below it", human.GBs(v.demand[node]))
 		case v.Nodes[node].Kind == graph.PCI && v.demand[node] > link.GBs:
 			fmt.Fprintf(out, ", shared by %s GB/s of devices", human.GBs(v.demand[node]))
@@ -63,40 +60,40 @@ func (v *view) writeBranches(out *bytes.Buffer, parent int, indent string) {
 	}
 }
 
-// otherLinks gives a line for each node and sort of link, with all its far ends.
-func (v *view) otherLinks() []string {
-	type sort struct {
-		from int
-		what string
+// groups collects names under headings, and keeps the headings in order.
+type groups struct {
+	headings []string
+	names    map[string][]string
+}
+
+func (g *groups) add(heading, name string) {
+	if g.names[heading] == nil {
+		g.headings = append(g.headings, heading)
 	}
-	var sorts []sort
-	ends := map[sort][]string{}
-	for i, link := range v.Links {
-		if v.isTree(i) || link.Kind == graph.LinkSys {
-			continue
-		}
-		key := sort{link.From, fmt.Sprintf("%s\t%s GB/s%s", KindName(link.Kind), human.GBs(link.GBs), when(link.Assumed, " (assumed)"))}
-		if ends[key] == nil {
-			sorts = append(sorts, key)
-		}
-		ends[key] = append(ends[key], Label(v.Nodes[link.To]))
+	g.names[heading] = append(g.names[heading], name)
+}
+
+// otherLinkLines gives a line for each node, kind of link and speed, with all the far ends.
+func (v *view) otherLinkLines() (lines []string) {
+	ends := groups{names: map[string][]string{}}
+	for _, link := range v.otherLinks {
+		ends.add(fmt.Sprintf("%s\t%s\t%s", Label(v.Nodes[link.From]), KindName(link.Kind), speed(link)), Label(v.Nodes[link.To]))
 	}
-	var lines []string
-	for _, key := range sorts {
-		lines = append(lines, fmt.Sprintf("%s\t%s\tto %s", Label(v.Nodes[key.from]), key.what, strings.Join(ends[key], ", ")))
+	for _, heading := range ends.headings {
+		lines = append(lines, heading+"\tto "+strings.Join(ends.names[heading], ", "))
 	}
 	return lines
 }
 
-// nearestPorts gives the widest paths from each seat, and of those the best class.
+// nearestPorts gives the widest paths from each rank's node, and of those the best class.
 func (v *view) nearestPorts() []string {
 	ports := slices.DeleteFunc(v.Of(graph.Net), func(port int) bool { return v.Nodes[port].Standby != "" })
 	if len(ports) == 0 {
 		return nil
 	}
 	var lines []string
-	for _, seat := range v.Seats(0) {
-		paths := v.Paths(seat)
+	for _, node := range v.Seats(0) {
+		paths := v.Paths(node)
 		compare := func(a, b int) int {
 			return cmp.Or(cmp.Compare(paths[b].GBs, paths[a].GBs), cmp.Compare(paths[a].Class, paths[b].Class))
 		}
@@ -108,29 +105,24 @@ func (v *view) nearestPorts() []string {
 			}
 		}
 		lines = append(lines, fmt.Sprintf("%s\t%v\t%s GB/s\t%s",
-			Label(v.Nodes[seat]), paths[best].Class, human.GBs(paths[best].GBs), strings.Join(names, ", ")))
+			Label(v.Nodes[node]), paths[best].Class, human.GBs(paths[best].GBs), strings.Join(names, ", ")))
 	}
 	return lines
 }
 
 // noteLines says each thing once, with all the nodes that it is true of.
-func (v *view) noteLines() []string {
+func (v *view) noteLines() (lines []string) {
 	labels := map[string]string{}
 	for _, n := range v.Nodes {
 		labels[n.ID] = Label(n)
 	}
-	var texts, lines []string
-	subjects := map[string][]string{}
+	subjects := groups{names: map[string][]string{}}
 	for _, note := range v.Notes {
-		text := when(note.Warning, "warning: ") + human.Printable(note.Text)
-		if subjects[text] == nil {
-			texts = append(texts, text)
-		}
-		subjects[text] = append(subjects[text], labels[note.Node])
+		subjects.add(when(note.Warning, "warning: ")+human.Printable(note.Text), labels[note.Node])
 	}
-	for _, text := range texts {
+	for _, text := range subjects.headings {
 		const most = 4
-		names := slices.Compact(subjects[text])
+		names := slices.Compact(subjects.names[text])
 		if len(names) > most {
 			names = append(names[:most-1], fmt.Sprintf("and %d more", len(names)-most+1))
 		}

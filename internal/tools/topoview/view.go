@@ -14,27 +14,31 @@ import (
 // view is a graph with what all the formats want to know about it.
 type view struct {
 	*graph.Graph
-	children [][]int   // in the PCI tree
-	demand   []float64 // the most that the devices at and below a node can send up
-	narrow   []bool    // by link: it is slower than one device behind it
+	children   [][]int      // in the PCI tree
+	demand     []float64    // the most that the devices at and below a node can send up
+	bottleneck []bool       // by link: it is slower than one device behind it
+	otherLinks []graph.Link // those outside the PCI tree, less those between NUMA nodes
 }
 
 func newView(g *graph.Graph) *view {
 	v := &view{
 		Graph: g, children: make([][]int, len(g.Nodes)),
-		demand: make([]float64, len(g.Nodes)), narrow: make([]bool, len(g.Links)),
+		demand: make([]float64, len(g.Nodes)), bottleneck: make([]bool, len(g.Links)),
 	}
-	fastest := make([]float64, len(g.Nodes))
+	for i, link := range g.Links {
+		if v.isTree(i) {
+			v.children[link.From] = append(v.children[link.From], link.To)
+		} else if link.Kind != graph.LinkSys {
+			v.otherLinks = append(v.otherLinks, link)
+		}
+	}
+	fastest := make([]float64, len(g.Nodes)) // the most that one device at or below a node can send up
 	for node, n := range slices.Backward(g.Nodes) {
-		if n.Up < 0 {
+		if n.Up < 0 || n.Standby != "" {
 			continue
 		}
 		up := g.Links[n.Up]
-		v.children[up.From] = append(v.children[up.From], node)
-		slices.Reverse(v.children[node])
 		switch {
-		case n.Standby != "":
-			continue
 		case n.Kind == graph.NIC && v.demand[node] > 0:
 			fastest[node] = v.demand[node] // a card's ports are meant to run together
 		case n.Kind == graph.GPU, n.Kind == graph.NIC, n.Kind == graph.Net:
@@ -45,14 +49,9 @@ func newView(g *graph.Graph) *view {
 			limit = v.demand[node]
 		}
 		// PCI figures are net of overhead and port speeds are not: 24 does carry 200 Gbit/s.
-		v.narrow[n.Up] = limit < 0.95*fastest[node]
+		v.bottleneck[n.Up] = limit < 0.95*fastest[node]
 		v.demand[up.From] += min(limit, v.demand[node])
 		fastest[up.From] = max(fastest[up.From], min(limit, fastest[node]))
-	}
-	for node, n := range g.Nodes {
-		if n.Up < 0 {
-			slices.Reverse(v.children[node])
-		}
 	}
 	return v
 }
@@ -80,26 +79,21 @@ func Label(n graph.Node) string {
 
 // detail is what is worth saying of a node after its label.
 func detail(n graph.Node) string {
-	var parts []string
-	switch n.Kind {
-	case graph.CPU:
-		parts = []string{n.Name}
-		if len(n.CPUs) > 0 {
-			parts = append(parts, "CPUs "+human.Spans(n.CPUs))
-		}
-	case graph.GPU, graph.NVSwitch:
-		parts = []string{n.BusID, n.Name}
-	case graph.Net:
-		if n.RDMA {
-			parts = []string{"RDMA"}
-		}
-		if n.Standby != "" {
-			parts = append(parts, "unused: "+n.Standby)
-		}
-	default:
-		parts = []string{n.Name}
+	parts := []string{
+		when(n.Kind == graph.GPU || n.Kind == graph.NVSwitch, n.BusID),
+		when(n.Kind != graph.Net, n.Name),
+		when(len(n.CPUs) > 0, "CPUs "+human.Spans(n.CPUs)),
+		when(n.RDMA, "RDMA"),
+		when(n.Standby != "", "unused: "+n.Standby),
 	}
 	return human.Printable(strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), ", "))
+}
+
+func when(condition bool, text string) string {
+	if condition {
+		return text
+	}
+	return ""
 }
 
 func (v *view) summary() string {
@@ -123,7 +117,8 @@ func (v *view) cpuLinks() (text string, assumed bool) {
 	var speeds []float64
 	for _, link := range v.Links {
 		if link.Kind == graph.LinkSys {
-			speeds, assumed = append(speeds, link.GBs), assumed || link.Assumed
+			speeds = append(speeds, link.GBs)
+			assumed = assumed || link.Assumed
 		}
 	}
 	if len(speeds) == 0 {

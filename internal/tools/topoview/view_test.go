@@ -140,7 +140,8 @@ func TestGraphvizDrawsTheDOT(t *testing.T) {
 	} {
 		var warnings bytes.Buffer
 		cmd := exec.CommandContext(t.Context(), dot, "-Tsvg")
-		cmd.Stdin, cmd.Stderr = bytes.NewReader(topoview.DOT(g)), &warnings
+		cmd.Stdin = bytes.NewReader(topoview.DOT(g))
+		cmd.Stderr = &warnings
 		out, err := cmd.Output()
 		var picture struct {
 			Words []string `xml:"g>g>text"`

@@ -1,12 +1,13 @@
-package topoview
+// Package svg is the canvas that all of weft's pictures are drawn on.
+package svg
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"html"
 	"unicode/utf8"
 
-	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/base/human"
 )
 
@@ -17,24 +18,13 @@ const (
 	Alarm = "#d12f2f"
 )
 
-// Fill is the colour of a node's box.
-func Fill(n graph.Node) string {
-	if n.Standby != "" {
-		return "#f7f7f7"
-	}
-	return map[graph.Kind]string{
-		graph.CPU: "#d6e6fb", graph.PCI: "#eceff3", graph.GPU: "#d5efcf",
-		graph.NVSwitch: "#b5e0aa", graph.NIC: "#fdebcf", graph.Net: "#fbd9a5",
-	}[n.Kind]
-}
-
 // Canvas collects the shapes of an SVG picture, and grows to hold them.
 type Canvas struct {
 	body          bytes.Buffer
 	width, height int
 }
 
-// Style is how text is set. Size is in pixels, and Anchor is SVG's.
+// Style is how text is set. Size is in pixels, Colour defaults to Ink, and Anchor is SVG's.
 type Style struct {
 	Size   int
 	Colour string
@@ -42,17 +32,20 @@ type Style struct {
 	Bold   bool
 }
 
-// TextWidth is a generous guess, since the viewer picks the font.
+// TextWidth overestimates a line's width in pixels, since the viewer picks the font.
 func TextWidth(text string, size int) int { return utf8.RuneCountInString(text) * size * 62 / 100 }
 
 // Reach makes sure that the picture includes a point.
 func (c *Canvas) Reach(x, y int) { c.width, c.height = max(c.width, x), max(c.height, y) }
 
+// Printf adds markup as it is. Text from users or files must go through [Canvas.Text].
+func (c *Canvas) Printf(format string, args ...any) { fmt.Fprintf(&c.body, format+"\n", args...) }
+
 // Text writes a line whose middle is at height y.
 func (c *Canvas) Text(x, y int, text string, s Style) {
-	fmt.Fprintf(&c.body, `<text x="%d" y="%d" font-size="%d" fill="%s"%s%s>%s</text>`+"\n",
-		x, y+s.Size*35/100, s.Size, s.Colour,
-		when(s.Anchor != "", ` text-anchor="`+s.Anchor+`"`), when(s.Bold, ` font-weight="bold"`), html.EscapeString(human.Printable(text)))
+	weight := map[bool]string{true: ` font-weight="bold"`}[s.Bold]
+	c.Printf(`<text x="%d" y="%d" font-size="%d" fill="%s" text-anchor="%s"%s>%s</text>`,
+		x, y+s.Size*35/100, s.Size, cmp.Or(s.Colour, Ink), cmp.Or(s.Anchor, "start"), weight, html.EscapeString(human.Printable(text)))
 	if s.Anchor == "" {
 		x += TextWidth(text, s.Size) * 9 / 10
 	}
@@ -61,14 +54,13 @@ func (c *Canvas) Text(x, y int, text string, s Style) {
 
 // Box draws a box whose left edge has its middle at x, y, with a title and perhaps a second line.
 func (c *Canvas) Box(x, y, width, height int, fill, title, more string) {
-	fmt.Fprintf(&c.body, `<rect x="%d" y="%d" width="%d" height="%d" rx="5" fill="%s" stroke="#9aa5b1"/>`+"\n",
-		x, y-height/2, width, height, fill)
+	c.Printf(`<rect x="%d" y="%d" width="%d" height="%d" rx="5" fill="%s" stroke="#9aa5b1"/>`, x, y-height/2, width, height, fill)
 	c.Reach(x+width, y+height/2)
 	if more != "" {
 		c.Text(x+width/2, y+8, shorten(more, width, 9), Style{Size: 9, Colour: Grey, Anchor: "middle"})
 		y -= 6
 	}
-	c.Text(x+width/2, y, shorten(title, width, 11), Style{Size: 11, Colour: Ink, Anchor: "middle", Bold: true})
+	c.Text(x+width/2, y, shorten(title, width, 11), Style{Size: 11, Anchor: "middle", Bold: true})
 }
 
 func shorten(text string, width, size int) string {
@@ -80,8 +72,8 @@ func shorten(text string, width, size int) string {
 
 // Line draws along path data, such as "M0 0H10".
 func (c *Canvas) Line(colour string, thickness float64, dashed bool, format string, args ...any) {
-	fmt.Fprintf(&c.body, `<path d="%s" fill="none" stroke="%s" stroke-width="%.1f"%s/>`+"\n",
-		fmt.Sprintf(format, args...), colour, thickness, when(dashed, ` stroke-dasharray="5 3"`))
+	dashes := map[bool]string{true: ` stroke-dasharray="5 3"`}[dashed]
+	c.Printf(`<path d="%s" fill="none" stroke="%s" stroke-width="%.1f"%s/>`, fmt.Sprintf(format, args...), colour, thickness, dashes)
 }
 
 // SVG returns the finished picture.
