@@ -3,14 +3,14 @@ package bench_test
 import (
 	"context"
 	"errors"
-	"fmt"
+	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/base/human"
-	"github.com/weftccl/weft/internal/tools/spawn"
+	"github.com/weftccl/weft/internal/testing/testjob"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 // Rank r's input is all r+1. last is what rank 0's output must end in.
@@ -62,13 +62,11 @@ func BenchmarkCollectives(b *testing.B) {
 			pair := joinPair(b, transport)
 			for _, coll := range collectiveCalls {
 				for _, size := range []human.Size{8, 1 << 10, 64 << 10, 1 << 20, 16 << 20} {
-					b.Run(coll.name+"/"+strings.ReplaceAll(size.String(), " ", ""), func(b *testing.B) {
+					b.Run(coll.name+"/"+sizeName(size), func(b *testing.B) {
 						var dst, src [2][]float32
 						for rank := range pair {
-							dst[rank], src[rank] = make([]float32, size/4), make([]float32, size/4)
-							for i := range src[rank] {
-								src[rank][i] = float32(rank + 1)
-							}
+							dst[rank] = make([]float32, size/4)
+							src[rank] = slices.Repeat([]float32{float32(rank + 1)}, int(size/4))
 						}
 						b.SetBytes(int64(size))
 						timeBoth(b, func(ctx context.Context, rank int) error { return coll.call(ctx, pair[rank], dst[rank], src[rank]) })
@@ -91,7 +89,7 @@ func timeBoth(b *testing.B, call func(ctx context.Context, rank int) error) {
 	b.ReportAllocs()
 	for _, calls := range []int{1, b.N} {
 		b.ResetTimer()
-		onBoth(b, func(rank int) (err error) {
+		onEach(b, 2, func(rank int) (err error) {
 			for i := 0; i < calls && err == nil; i++ {
 				err = call(ctx, rank)
 			}
@@ -100,29 +98,22 @@ func timeBoth(b *testing.B, call func(ctx context.Context, rank int) error) {
 	}
 }
 
-func joinPair(b *testing.B, transport string) (pair [2]*weft.Comm) {
-	port, err := spawn.ReservePort()
-	if err != nil {
+func joinPair(b *testing.B, transport string) []*weft.Comm {
+	pair, errs := testjob.Join(b.Context(), 2, func(cfg *weft.Config) { cfg.Transports = []string{transport} })
+	if err := errors.Join(errs...); err != nil {
 		b.Fatal(err)
 	}
-	defer port.Close()
-	onBoth(b, func(rank int) (err error) {
-		cfg := weft.Config{Rank: rank, Size: 2, Addr: fmt.Sprint("127.0.0.1:", port.Number), Transports: []string{transport}}
-		pair[rank], err = weft.Join(b.Context(), cfg)
-		return err
-	})
-	b.Cleanup(func() { onBoth(b, func(rank int) error { return pair[rank].Close() }) })
+	b.Cleanup(func() { onEach(b, 2, func(rank int) error { return pair[rank].Close() }) })
 	return pair
 }
 
-func onBoth(b *testing.B, do func(rank int) error) {
-	var errs [2]error
-	var wg sync.WaitGroup
-	for rank := range errs {
-		wg.Go(func() { errs[rank] = do(rank) })
-	}
-	wg.Wait()
-	if err := errors.Join(errs[:]...); err != nil {
-		b.Fatal(err)
+func onEach(tb testing.TB, n int, do func(rank int) error) {
+	errs := make([]error, n)
+	testrank.Each(n, func(rank int) { errs[rank] = do(rank) })
+	if err := errors.Join(slices.Compact(errs)...); err != nil {
+		tb.Fatalf("%.500s", err)
 	}
 }
+
+// sizeName is a size as a benchmark's name holds it.
+func sizeName(size human.Size) string { return strings.ReplaceAll(size.String(), " ", "") }

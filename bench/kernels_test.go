@@ -11,10 +11,11 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/tools/bench"
 )
 
-// kernelPiece is how much of a buffer one call gets, as in a collective.
-const kernelPiece = 128 << 10
+// kernelBlock is how much of a buffer one call gets, as in a collective.
+const kernelBlock = 128 << 10
 
 var floatTypes = []reduce.Type{reduce.Float16, reduce.BFloat16, reduce.Float32, reduce.Float64}
 
@@ -37,10 +38,10 @@ func checkFloats(b *testing.B, got []byte, t reduce.Type, want float32) {
 
 func byteAt(buf []byte, at int) unsafe.Pointer { return unsafe.Pointer(&buf[at]) }
 
-func inPieces(size int, f func(at, n int)) time.Duration {
+func inBlocks(size int, f func(at, n int)) time.Duration {
 	start := time.Now()
-	for at := 0; at < size; at += kernelPiece {
-		f(at, min(kernelPiece, size-at))
+	for at := 0; at < size; at += kernelBlock {
+		f(at, min(kernelBlock, size-at))
 	}
 	return time.Since(start)
 }
@@ -50,12 +51,13 @@ func BenchmarkKernelCall(b *testing.B) {
 	for _, size := range []int{8, 64, 1 << 10, 64 << 10} {
 		for _, t := range floatTypes {
 			b.Run(fmt.Sprintf("%s/%v/%dB", reduce.InstructionSet(), t, size), func(b *testing.B) {
-				x, y, sum := floats(t, 3, size), floats(t, 5, size), make([]byte, size)
-				pair, px, py, psum := reduce.For(t, reduce.Sum).Pair, byteAt(x, 0), byteAt(y, 0), byteAt(sum, 0)
+				x, y := byteAt(floats(t, 3, size), 0), byteAt(floats(t, 5, size), 0)
+				sum := make([]byte, size)
+				pair := reduce.For(t, reduce.Sum).Pair
 				b.SetBytes(int64(size))
 				b.ReportAllocs()
 				for b.Loop() {
-					pair(psum, px, py, size)
+					pair(byteAt(sum, 0), x, y, size)
 				}
 				checkFloats(b, sum, t, 8)
 			})
@@ -70,13 +72,14 @@ func BenchmarkKernelCall(b *testing.B) {
 // stores are held to a streamed add.
 func BenchmarkKernelMemory(b *testing.B) {
 	const size = 128 << 20
-	out, add := make([]byte, size), reduce.For(reduce.Float32, reduce.Sum)
+	out := make([]byte, size)
+	add := reduce.For(reduce.Float32, reduce.Sum)
 	results := map[reduce.Op]float32{reduce.Sum: 8, reduce.Prod: 15, reduce.Min: 3, reduce.Max: 5, reduce.Avg: 4}
 	for _, t := range floatTypes {
 		var x, y []byte
 		srcs := make([]unsafe.Pointer, 2)
 		pass := func(k *reduce.Kernel, mean, stream bool) time.Duration {
-			return inPieces(size, func(at, n int) {
+			return inBlocks(size, func(at, n int) {
 				srcs[0], srcs[1] = byteAt(x, at), byteAt(y, at)
 				if mean {
 					k.Mean(byteAt(out, at), nil, srcs, nil, 2, n, stream)
@@ -92,17 +95,16 @@ func BenchmarkKernelMemory(b *testing.B) {
 				}
 				var ratios, speeds []float64
 				for b.Loop() {
-					xor := inPieces(size, func(at, n int) { subtle.XORBytes(out[at:], x[at:at+n], y[at:]) })
+					xor := inBlocks(size, func(at, n int) { subtle.XORBytes(out[at:], x[at:at+n], y[at:]) })
 					limit := min(xor, pass(add, false, stream))
 					took := pass(reduce.For(t, op), op == reduce.Avg, stream).Seconds()
-					ratios, speeds = append(ratios, 100*limit.Seconds()/took), append(speeds, size/took/1e6)
+					ratios = append(ratios, 100*limit.Seconds()/took)
+					speeds = append(speeds, size/took/1e6)
 				}
 				checkFloats(b, out, t, results[op])
-				slices.Sort(ratios)
-				slices.Sort(speeds)
 				b.ReportMetric(0, "ns/op")
-				b.ReportMetric(speeds[len(speeds)/2], "MB/s")
-				b.ReportMetric(ratios[len(ratios)/2], "%limit")
+				b.ReportMetric(bench.Median(speeds), "MB/s")
+				b.ReportMetric(bench.Median(ratios), "%limit")
 			})
 		}
 		for op := range reduce.Avg + 1 {
@@ -120,11 +122,11 @@ func BenchmarkKernelTee(b *testing.B) {
 		for _, stream := range []bool{false, true} {
 			b.Run(fmt.Sprintf("%s/%dMiB/stream=%v", reduce.InstructionSet(), size>>20, stream), func(b *testing.B) {
 				in, out := floats(reduce.Float32, 3, size), floats(reduce.Float32, 0, size)
-				partial, slot := floats(reduce.Float32, 5, kernelPiece), make([]byte, kernelPiece)
+				partial, slot := floats(reduce.Float32, 5, kernelBlock), make([]byte, kernelBlock)
 				b.SetBytes(int64(size))
 				b.ReportAllocs()
 				for b.Loop() {
-					inPieces(size, func(at, n int) {
+					inBlocks(size, func(at, n int) {
 						k.Tee(byteAt(slot, 0), byteAt(out, at), byteAt(partial, 0), byteAt(in, at), n, stream)
 					})
 				}
@@ -143,7 +145,8 @@ func BenchmarkKernelFold(b *testing.B) {
 	const size = 32 << 10
 	for _, sources := range []int{2, 4, 8, 16} {
 		b.Run(fmt.Sprintf("%s/%d", reduce.InstructionSet(), sources), func(b *testing.B) {
-			ones, slots, sum := floats(reduce.Float32, 1, sources*size), make([]byte, sources*size), make([]byte, size)
+			ones := floats(reduce.Float32, 1, sources*size)
+			slots, sum := make([]byte, sources*size), make([]byte, size)
 			var srcs []unsafe.Pointer
 			for i := range sources {
 				srcs = append(srcs, byteAt(slots, i*size))

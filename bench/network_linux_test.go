@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/testing/netns"
+	"github.com/weftccl/weft/internal/testing/testrank"
+	"github.com/weftccl/weft/internal/tools/bench"
 )
 
 // BenchmarkShapedNetwork runs an allreduce, with no settings, between hosts made
@@ -49,8 +51,10 @@ func BenchmarkShapedNetwork(b *testing.B) {
 // BenchmarkDelayedNetwork shows how many trips over a slow link a small allreduce
 // takes on 8 hosts: recursive doubling needs 3, a tree 6 and a ring 14.
 func BenchmarkDelayedNetwork(b *testing.B) {
-	const hosts, ranks, delay = 8, 16, 10 * time.Millisecond
-	net, program := netns.New(b, hosts), buildWeft(b)
+	const hosts, ranks = 8, 16
+	const delay = 10 * time.Millisecond
+	net := netns.New(b, hosts)
+	program := buildWeft(b)
 	net.DelayedRail("eth0", delay)
 	for _, algo := range []string{"", "host-tree", "host-ring"} {
 		b.Run("algo="+cmp.Or(algo, "planned"), func(b *testing.B) {
@@ -74,32 +78,19 @@ func buildWeft(b *testing.B) string {
 	return program
 }
 
-// allReduceOn runs weft bench with the ranks dealt to the hosts in turn, which is
+// allReduceOn runs weft bench with the ranks placed round-robin on the hosts, which is
 // the worst order for a naive ring, and returns the seconds that a call takes.
 func allReduceOn(b *testing.B, net *netns.Net, program string, ranks, size int, flags ...string) float64 {
-	report, complaints := make([]bytes.Buffer, ranks), make([]bytes.Buffer, ranks)
-	var running []*exec.Cmd
-	for rank := range ranks {
-		cmd := net.Hosts[rank%len(net.Hosts)].Command(program, append([]string{"bench", "--sizes", fmt.Sprint(size), "--format", "json"}, flags...)...)
-		cmd.Env = append(cmd.Env, fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", ranks),
-			"MASTER_ADDR="+net.Hosts[0].Addr("eth0"), "MASTER_PORT=29500")
-		cmd.Stdout, cmd.Stderr = &report[rank], &complaints[rank]
-		if err := cmd.Start(); err != nil {
-			b.Fatal(err)
-		}
-		running = append(running, cmd)
-	}
-	for rank, cmd := range running {
-		if err := cmd.Wait(); err != nil {
-			b.Errorf("rank %d: %v: %s", rank, err, &complaints[rank])
-		}
-	}
-	var rows []struct {
-		Time  float64 // µs
-		Wrong int
-	}
-	if err := json.Unmarshal(report[0].Bytes(), &rows); err != nil || len(rows) != 1 || rows[0].Wrong != 0 {
-		b.Fatalf("rank 0 reported %q: %v", &report[0], err)
+	reports := make([]bytes.Buffer, ranks)
+	onEach(b, ranks, func(rank int) error {
+		cmd := net.Hosts[rank%len(net.Hosts)].Exec(append([]string{program, "bench", "--sizes", fmt.Sprint(size), "--format", "json"}, flags...)...)
+		cmd.Env = append(cmd.Env, testrank.Env(rank, ranks, net.Hosts[0].Addr("eth0"), 29500)...)
+		cmd.Stdout, cmd.Stderr = &reports[rank], b.Output()
+		return cmd.Run()
+	})
+	var rows []bench.Row
+	if err := json.Unmarshal(reports[0].Bytes(), &rows); err != nil || len(rows) != 1 || rows[0].Wrong != 0 {
+		b.Fatalf("rank 0 reported %q: %v", &reports[0], err)
 	}
 	return rows[0].Time / 1e6
 }

@@ -2,7 +2,6 @@ package bench_test
 
 import (
 	"context"
-	"errors"
 	"flag"
 	"fmt"
 	"log/slog"
@@ -59,17 +58,11 @@ type simulatedRank struct {
 
 func countTraffic(t *testing.T, n int, algo string, bytes int) map[string]int {
 	counts := map[string]int{}
-	ctx, network, ranks := t.Context(), simnet.New(1), make([]simulatedRank, n)
+	ctx := t.Context()
+	network := simnet.New(1)
+	ranks := make([]simulatedRank, n)
 	all := func(step func(rank int, r *simulatedRank) error) {
-		errs := make([]error, n)
-		var wg sync.WaitGroup
-		for rank := range ranks {
-			wg.Go(func() { errs[rank] = step(rank, &ranks[rank]) })
-		}
-		wg.Wait()
-		if err := errors.Join(slices.Compact(errs)...); err != nil {
-			t.Fatalf("%.500s", err)
-		}
+		onEach(t, n, func(rank int) error { return step(rank, &ranks[rank]) })
 	}
 	busiest := func(among []simulatedRank, unit string, count func(*simulatedRank) int) {
 		most := 0

@@ -2,9 +2,8 @@ package bench_test
 
 import (
 	"bytes"
-	"errors"
+	"context"
 	"runtime"
-	"strings"
 	"testing"
 
 	"github.com/weftccl/weft/internal/base/human"
@@ -23,7 +22,8 @@ type rawEnd struct {
 }
 
 func (e *rawEnd) move(send, recv bool) error {
-	if e.send.Done, e.recv.Done = !send, !recv; recv {
+	e.send.Done, e.recv.Done = !send, !recv
+	if recv {
 		e.conn.Recv(&e.recv)
 	}
 	if send {
@@ -60,7 +60,7 @@ func BenchmarkTransport(b *testing.B) {
 	for _, tr := range []transport.Transport{shm.New(), socket.New(socket.Options{})} {
 		for _, pattern := range rawPatterns {
 			for _, size := range []human.Size{8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20} {
-				b.Run(tr.Name()+"/"+pattern.name+"/"+strings.ReplaceAll(size.String(), " ", ""), func(b *testing.B) {
+				b.Run(tr.Name()+"/"+pattern.name+"/"+sizeName(size), func(b *testing.B) {
 					timeRounds(b, tr, int(size), pattern.round)
 				})
 			}
@@ -78,20 +78,11 @@ func timeRounds(b *testing.B, tr transport.Transport, size int, round func(*rawE
 		e.send.Buf = bytes.Repeat([]byte{byte(i), 2, 3, 4, 5, 6, 7}, size/7+1)[:size]
 		e.recv.Buf = bytes.Repeat([]byte{0xFF}, size)
 	}
-	run := func(e *rawEnd) (err error) {
-		for i := 0; i < b.N && err == nil; i++ {
-			err = round(e, e == near)
-		}
-		return err
-	}
 	b.SetBytes(2 * int64(size))
-	b.ReportAllocs()
-	b.ResetTimer()
-	result := make(chan error)
-	go func() { result <- run(far) }()
-	err := errors.Join(run(near), <-result)
+	ends := []*rawEnd{near, far}
+	timeBoth(b, func(_ context.Context, rank int) error { return round(ends[rank], rank == 0) })
 	b.StopTimer()
-	if err != nil || !bytes.Equal(near.recv.Buf, far.send.Buf) || !bytes.Equal(far.recv.Buf, near.send.Buf) {
-		b.Fatalf("the messages differ; error: %v", err)
+	if !bytes.Equal(near.recv.Buf, far.send.Buf) || !bytes.Equal(far.recv.Buf, near.send.Buf) {
+		b.Fatal("the messages differ")
 	}
 }

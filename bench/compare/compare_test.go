@@ -43,13 +43,7 @@ func TestBudgetIsSharedByCost(t *testing.T) {
 		left -= last
 	}
 	if left.Abs() > time.Microsecond || last < 2*share(time.Minute, tables) {
-		t.Errorf("%v is left over, and the dearest table got %v", left, last)
-	}
-}
-
-func TestMissNeverReadsAsTarget(t *testing.T) {
-	if got := verdict(1.499, 1.5); got != "1.49 ✗" {
-		t.Errorf("got %q", got)
+		t.Errorf("%v is left over, and the costliest table got %v", left, last)
 	}
 }
 
@@ -69,10 +63,24 @@ func TestBadFlags(t *testing.T) {
 	for args, want := range map[string]string{
 		"--suite fast": `--suite "fast"`, "-t ib": `--transport "ib"`, "--peers nccl": `--peers "nccl"`,
 		"-r 0": "1 round", "-n 1": "2 ranks", "-s alloc -t socket": "nothing to measure",
+		"--revision no-such-commit --weft weft": `--revision "no-such-commit"`,
 	} {
 		if _, err := compare(t, args); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s gave %v, want %s", args, err, want)
 		}
+	}
+}
+
+func TestRevision(t *testing.T) {
+	if testing.Short() {
+		t.Skip("builds weft twice")
+	}
+	if err := build(t.Context(), "git", "rev-parse", "HEAD"); err != nil {
+		testenv.Missing(t, "%v", err)
+	}
+	printed, err := compare(t, "--revision HEAD -r 1 --loop-time 0s --sizes 8")
+	if err != nil || strings.Count(printed, "\n| revision ") != len(transports) {
+		t.Errorf("%v\n%s", err, printed)
 	}
 }
 
@@ -96,10 +104,13 @@ func TestEveryPeerRuns(t *testing.T) {
 	if err != nil || len(all.Tables) != 2 || !strings.HasPrefix(printed, again.String()) {
 		t.Fatalf("the saved results print as\n%s\nand not as\n%s\nerror: %v", &again, printed, err)
 	}
-	for _, c := range all.Tables[1].Cells {
-		for _, peer := range peerNames {
-			if c.fastest(peer) <= 0 || c.ratio() <= 0 {
-				t.Errorf("%s has no time for %s", c.Collective, peer)
+	absent := map[string]string{"shm": "gloo", "socket": "intelmpi"}
+	for _, table := range all.Tables {
+		for _, c := range table.Cells {
+			for _, peer := range peerNames {
+				if peer != absent[table.Transport] && (c.fastest(peer) <= 0 || c.ratio() <= 0) {
+					t.Errorf("%s over %s has no time for %s", c.Collective, table.Transport, peer)
+				}
 			}
 		}
 	}

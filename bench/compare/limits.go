@@ -15,8 +15,8 @@ import (
 // A limit is the least that two ranks must do for an allreduce.
 var limitNames = map[string]string{"shm": "limit: local add", "socket": "limit: raw TCP"}
 
-// piece is as much as a limit handles at once.
-const piece = 256 << 10
+// blockSize is as much as a limit handles at once.
+const blockSize = 256 << 10
 
 func (t *table) measureLimits(loop time.Duration) error {
 	for _, c := range t.row("allreduce") {
@@ -31,7 +31,7 @@ func (t *table) measureLimits(loop time.Duration) error {
 		}
 		c.Limit = append(c.Limit, micros)
 	}
-	runtime.GC() // now, and not during somebody's run
+	runtime.GC() // so that it does not run during the next timed program
 	return nil
 }
 
@@ -67,11 +67,12 @@ func localAdd(size int, loop time.Duration) (float64, error) {
 	add := reduce.For(reduce.Float32, reduce.Sum)
 	timeWith := func(stream bool) (float64, error) {
 		return timePair(loop, func(side, calls int) error {
-			b, srcs := buffers[side], make([]unsafe.Pointer, 2, 32)
+			b := buffers[side]
+			srcs := make([]unsafe.Pointer, 2, 32) // the capacity keeps the sides off one cache line
 			for range calls {
-				for at := 0; at < size; at += piece {
+				for at := 0; at < size; at += blockSize {
 					srcs[0], srcs[1] = unsafe.Pointer(&b[1][at]), unsafe.Pointer(&b[2][at])
-					add.Fold(unsafe.Pointer(&b[0][at]), nil, srcs, min(piece, size-at), stream)
+					add.Fold(unsafe.Pointer(&b[0][at]), nil, srcs, min(blockSize, size-at), stream)
 				}
 			}
 			return nil
@@ -112,10 +113,10 @@ func rawTCP(size int, loop time.Duration) (float64, error) {
 		}
 		defer syscall.Close(fds[side])
 	}
-	var buffers [2][2 * piece]byte
+	var buffers [2][2 * blockSize]byte
 	return timePair(loop, func(side, calls int) (err error) {
 		for ; calls > 0 && err == nil; calls-- {
-			err = exchange(fds[side], buffers[side][:piece], buffers[side][piece:], size)
+			err = exchange(fds[side], buffers[side][:blockSize], buffers[side][blockSize:], size)
 		}
 		return err
 	})
@@ -123,18 +124,19 @@ func rawTCP(size int, loop time.Duration) (float64, error) {
 
 func exchange(fd int, out, in []byte, size int) error {
 	for sent, received := 0, 0; sent < size || received < size; {
+		var wrote, read int
+		var writeErr, readErr error
 		if sent < size {
-			n, err := syscall.Write(fd, out[:min(len(out), size-sent)])
-			if sent += max(n, 0); fatal(err) {
-				return err
-			}
+			wrote, writeErr = syscall.Write(fd, out[:min(len(out), size-sent)])
 		}
 		if received < size {
-			n, err := syscall.Read(fd, in[:min(len(in), size-received)])
-			if received += max(n, 0); fatal(err) {
-				return err
-			}
+			read, readErr = syscall.Read(fd, in[:min(len(in), size-received)])
 		}
+		if fatal(writeErr) || fatal(readErr) {
+			return errors.Join(writeErr, readErr)
+		}
+		sent += max(wrote, 0)
+		received += max(read, 0)
 	}
 	return nil
 }

@@ -1,4 +1,4 @@
-// Command compare runs weft beside tuned Open MPI, MPICH and Gloo in
+// Command compare runs weft beside tuned MPI libraries and Gloo in
 // alternating rounds, and prints the ratios of their times as Markdown.
 package main
 
@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
@@ -27,9 +28,9 @@ type options struct {
 	loopTime, budget time.Duration
 	limits           bool
 
-	weft, json, chart string
-	from              []string
-	verbose           bool
+	weft, revision, json, chart string
+	from                        []string
+	verbose                     bool
 }
 
 func main() {
@@ -46,8 +47,8 @@ func newCommand() *cobra.Command {
 	var o options
 	cmd := &cobra.Command{
 		Use:   "compare",
-		Short: "Run weft beside tuned Open MPI, MPICH and Gloo",
-		Long: `Run weft beside tuned Open MPI, MPICH and Gloo, on float32 sums, with results checked.
+		Short: "Run weft beside tuned MPI libraries and Gloo",
+		Long: `Run weft beside tuned MPI libraries and Gloo, on float32 sums, with results checked.
 
 Each round runs weft, with default settings, and each setting of each peer, in
 an order that alternates. A cell's ratio is the median over the rounds of the
@@ -61,11 +62,14 @@ Suites:
   planner      weft's own choice beside each forced WEFT_ALGO
   alloc        weft.Alloc buffers beside ordinary ones, inputs rewritten
 
+With --revision, the rival is another build of weft, at every power of two.
+
 Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 .ci/run installs them.`,
 		Example: `  go run ./bench/compare
   go run ./bench/compare -t shm -n 4 --sizes 8,64K --peers openmpi4 --rounds 3
   go run ./bench/compare --suite all --budget 12m --json all.json
+  go run ./bench/compare --revision main --rounds 21
   go run ./bench/compare --from all.json --chart chart.svg`,
 		Args:         cobra.NoArgs,
 		SilenceUsage: true,
@@ -80,7 +84,8 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 	flags.IntSliceVarP(&o.ranks, "ranks", "n", nil, "rank counts (default: the suite's)")
 	flags.StringSliceVarP(&o.collectives, "collective", "c", nil, "collectives (default: the suite's)")
 	flags.Var(&o.sizes, "sizes", "sizes, as in 8,64K,16M (default: the suite's)")
-	flags.StringSliceVar(&o.peers, "peers", nil, "of openmpi4, openmpi5, mpich and gloo (default: those installed)")
+	flags.StringSliceVar(&o.peers, "peers", nil, "of "+strings.Join(peerNames, ", ")+" (default: those installed)")
+	flags.StringVar(&o.revision, "revision", "", "compare with weft at this git revision, or with this binary of it")
 	flags.StringSliceVar(&o.algos, "algos", sched.Algos(), "algorithms for the planner suite")
 	flags.IntVarP(&o.rounds, "rounds", "r", 5, "rounds")
 	flags.DurationVar(&o.budget, "budget", 0, "cut tables short, to 2 rounds at the least, so as to end in about this time")
@@ -92,6 +97,7 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 	flags.StringVar(&o.chart, "chart", "", "draw the first two allreduce tables in `FILE.svg`")
 	flags.StringSliceVar(&o.from, "from", nil, "report on these --json files, and run nothing")
 	flags.BoolVarP(&o.verbose, "verbose", "v", false, "print each command and its times")
+	cmd.MarkFlagsMutuallyExclusive("revision", "suite")
 	return cmd
 }
 
@@ -132,14 +138,16 @@ func (o *options) measure(ctx context.Context, stdout, stderr io.Writer) (all re
 	for i, t := range tables {
 		if failed := r.measure(ctx, t, share(time.Until(end), tables[i:])); failed != nil {
 			// The tables that follow may still be had.
-			if err = errors.Join(err, fmt.Errorf("%s: %w", t.title(), failed)); ctx.Err() != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", t.title(), failed))
+			if ctx.Err() != nil {
 				break
 			}
 			fmt.Fprintf(stderr, "%s: %v\n", t.title(), failed)
 			continue
 		}
 		t.print(stdout)
-		if all.Tables = append(all.Tables, t); o.json != "" {
+		all.Tables = append(all.Tables, t)
+		if o.json != "" {
 			err = errors.Join(err, all.write(o.json))
 		}
 	}

@@ -21,7 +21,7 @@ import (
 //go:embed peers/mpi_bench.c peers/gloo_bench.py
 var peerSources embed.FS
 
-var peerNames = []string{"openmpi4", "openmpi5", "mpich", "gloo"}
+var peerNames = []string{"intelmpi", "openmpi4", "openmpi5", "mpich", "gloo"}
 
 // peer is an installed library, with its benchmark ready to run.
 type peer struct {
@@ -42,6 +42,9 @@ func (r *runner) findPeers(ctx context.Context) error {
 		if err := r.addMPI(ctx, bin); err != nil {
 			return err
 		}
+	}
+	if err := r.addIntelMPI(ctx, tools); err != nil {
+		return err
 	}
 	for _, python := range []string{tools + "/torch/bin/python", "python3"} {
 		if !r.wants("gloo") {
@@ -84,17 +87,30 @@ func (r *runner) addMPI(ctx context.Context, bin string) error {
 	if _, err := exec.LookPath(bin + "mpicc"); err != nil || !r.wants(p.name) {
 		return nil
 	}
+	compiler := []string{"env", "OMPI_CC=cc", "MPICH_CC=cc", bin + "mpicc"} // conda's wrappers name conda's compiler
+	if bin == "" {
+		return r.compile(ctx, p, compiler)
+	}
+	return r.compile(ctx, p, compiler, "-Wl,-rpath,"+bin+"../lib")
+}
+
+// addIntelMPI uses MPICH's headers: Intel's runtime has none, and the same ABI.
+func (r *runner) addIntelMPI(ctx context.Context, tools string) error {
+	p := peer{name: "intelmpi", launcher: tools + "/intelmpi/bin/mpiexec.hydra"}
+	banner, _ := exec.CommandContext(ctx, p.launcher, "--version").Output() // no banner, no peer
+	m := regexp.MustCompile(`Version (\S+)`).FindSubmatch(banner)
+	if m == nil || !r.wants(p.name) {
+		return nil
+	}
+	p.version = "Intel MPI " + string(m[1])
+	lib := tools + "/intelmpi/lib"
+	return r.compile(ctx, p, []string{"cc", "-I" + tools + "/mpich/include"}, lib+"/libmpi.so.12", "-Wl,-rpath,"+lib)
+}
+
+func (r *runner) compile(ctx context.Context, p peer, compiler []string, linkFlags ...string) error {
 	p.program = filepath.Join(r.dir, p.name)
-	build := exec.CommandContext(ctx, bin+"mpicc", "-O2", "-o", p.program, filepath.Join(r.dir, "mpi_bench.c"))
-	if bin != "" {
-		build.Args = append(build.Args, "-Wl,-rpath,"+bin+"../lib")
-	}
-	build.Env = append(os.Environ(), "OMPI_CC=cc", "MPICH_CC=cc") // conda's wrappers name conda's compiler
-	if out, err := build.CombinedOutput(); err != nil {
-		return fmt.Errorf("building the benchmark for %s: %w\n%s", p.version, err, out)
-	}
 	r.found = append(r.found, p)
-	return nil
+	return build(ctx, slices.Concat(compiler, []string{"-O2", "-o", p.program, filepath.Join(r.dir, "mpi_bench.c")}, linkFlags)...)
 }
 
 // Without these, the peers fault in a scratch buffer on every large call.
@@ -103,6 +119,8 @@ var keepHeap = []string{"MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=4294967296
 // settings lists the ways to run the peer that win in some cell.
 func (p peer) settings(t *table) []contender {
 	switch p.name {
+	case "intelmpi":
+		return p.intelMPI(t)
 	case "mpich":
 		return p.mpich(t)
 	case "gloo":
@@ -111,8 +129,7 @@ func (p peer) settings(t *table) []contender {
 	return p.openMPI(t)
 }
 
-// crowded means that ranks share cores.
-func (t *table) crowded() bool { return t.Ranks > runtime.NumCPU() }
+func (t *table) oversubscribed() bool { return t.Ranks > runtime.NumCPU() }
 
 func allreduceIn(from, to human.Size) func(*cell) bool {
 	return func(c *cell) bool { return c.Collective == "allreduce" && from <= c.Size && c.Size <= to }
@@ -139,7 +156,7 @@ func (p peer) openMPI(t *table) (all []contender) {
 		eager = " --mca btl_tcp_eager_limit 4194304 --mca btl_tcp_rndv_eager_limit 4194304 --mca btl_tcp_max_send_size 4194304"
 	}
 	base += fmt.Sprintf(" --allow-run-as-root -n %d --mca btl_tcp_if_include lo --mca pml ob1 --mca btl self,%s --mca mpi_yield_when_idle %t",
-		t.Ranks, btl, t.crowded())
+		t.Ranks, btl, t.oversubscribed())
 	add := func(name, flags, without string, covers func(*cell) bool) {
 		command := slices.Concat([]string{p.launcher}, strings.Fields(base+flags), []string{"--mca", "coll", "^hcoll,ucc" + without, p.program})
 		all = append(all, contender{name: p.name + " " + name, command: command, env: keepHeap, covers: covers})
@@ -173,21 +190,39 @@ func (p peer) openMPI(t *table) (all []contender) {
 	return all
 }
 
+// hydra is the launcher of MPICH and of Intel MPI.
+func (p peer) hydra(t *table, env []string, flags ...string) []contender {
+	launch := []string{p.launcher, "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-n", strconv.Itoa(t.Ranks)}
+	return []contender{{name: p.name, command: slices.Concat(launch, flags, []string{p.program}), env: env}}
+}
+
+func (p peer) intelMPI(t *table) []contender {
+	if t.Transport != "shm" {
+		return nil // over TCP it is behind Open MPI, but for an 8 B time too short to have crossed a socket
+	}
+	root := filepath.Dir(filepath.Dir(p.launcher))
+	env := []string{
+		"I_MPI_ROOT=" + root, "LD_LIBRARY_PATH=" + root + "/lib", "I_MPI_FABRICS=shm",
+		"FI_PROVIDER_PATH=" + root + "/lib", "FI_PROVIDER=tcp", "FI_TCP_IFACE=lo",
+	}
+	if t.oversubscribed() {
+		env = append(env, "I_MPI_THREAD_YIELD=2", "I_MPI_SPIN_COUNT=1")
+	}
+	return p.hydra(t, append(env, keepHeap...))
+}
+
 func (p peer) mpich(t *table) []contender {
-	flags := fmt.Sprintf("-launcher fork -hosts 127.0.0.1 -iface lo -n %d", t.Ranks)
 	env := []string{"UCX_NET_DEVICES=lo", "FI_TCP_IFACE=lo"}
 	if t.Transport == "socket" {
 		env = slices.Concat(env, keepHeap, []string{"MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=tcp"})
 	}
 	switch {
-	case !t.crowded():
-		flags += " -bind-to core"
+	case !t.oversubscribed():
+		return p.hydra(t, env, "-bind-to", "core")
 	case t.Transport == "socket":
-		env = append(env, "MPIR_CVAR_ENABLE_HEAVY_YIELD=1", "MPIR_CVAR_POLLS_BEFORE_YIELD=1")
-	default:
-		return nil // it spins on shared memory whatever it is told, and takes milliseconds a call
+		return p.hydra(t, append(env, "MPIR_CVAR_ENABLE_HEAVY_YIELD=1", "MPIR_CVAR_POLLS_BEFORE_YIELD=1"))
 	}
-	return []contender{{name: p.name, command: slices.Concat([]string{p.launcher}, strings.Fields(flags), []string{p.program}), env: env}}
+	return nil // it spins on shared memory whatever it is told, and takes milliseconds a call
 }
 
 func (p peer) gloo(t *table) []contender {
@@ -195,7 +230,7 @@ func (p peer) gloo(t *table) []contender {
 		return nil // it has nothing but TCP
 	}
 	env := keepHeap
-	if !t.crowded() && runtime.NumCPU() <= 4 {
+	if !t.oversubscribed() && runtime.NumCPU() <= 4 {
 		env = append(slices.Clone(env), "GLOO_BENCH_BIND=1")
 	}
 	return []contender{{name: p.name, command: []string{p.launcher, p.program, strconv.Itoa(t.Ranks)}, env: env}}

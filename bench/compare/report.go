@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"os"
 	"slices"
 	"strings"
@@ -59,9 +58,12 @@ func (t *table) title() string {
 }
 
 func (t *table) print(w io.Writer) {
+	const sizesPerTable = 9
 	fmt.Fprintf(w, "### %s (rounds: %d)\n\n", t.title(), t.Rounds)
 	if len(t.Collectives) == 1 {
-		printMarkdown(w, t.detail())
+		for cells := range slices.Chunk(t.Cells, sizesPerTable) {
+			printMarkdown(w, t.detail(cells))
+		}
 	} else {
 		printMarkdown(w, t.overview())
 	}
@@ -71,10 +73,10 @@ func (t *table) print(w io.Writer) {
 }
 
 // detail has a column for each size of one collective.
-func (t *table) detail() [][]string {
+func (t *table) detail(cells []*cell) [][]string {
 	row := func(name string, text func(*cell) string) []string {
 		fields := []string{name}
-		for _, c := range t.Cells {
+		for _, c := range cells {
 			fields = append(fields, text(c))
 		}
 		return fields
@@ -89,12 +91,11 @@ func (t *table) detail() [][]string {
 	return slices.DeleteFunc(append(rows,
 		row(limitNames[t.Transport], func(c *cell) string { return number(least(c.Limit)) }),
 		row("best", func(c *cell) string { name, _ := c.best(); return name }),
-		row("ratio", func(c *cell) string { return verdict(c.ratio(), c.Target) }),
-		row("target", func(c *cell) string { return number(c.Target) }),
+		row("ratio", func(c *cell) string { return ratioText(c.ratio()) }),
 	), func(fields []string) bool { return strings.Join(fields[1:], "") == "" })
 }
 
-// families names the rivals, without their settings.
+// families names the rivals without their settings: "openmpi4" for "openmpi4 ring".
 func (t *table) families() (names []string) {
 	for _, c := range t.Cells {
 		for name := range c.Rivals {
@@ -134,50 +135,26 @@ func (t *table) overview() [][]string {
 		cells := t.row(name)
 		for i, c := range cells[:min(len(cells), len(fields))] {
 			rival, ratio := c.best()
-			fields[i] = fmt.Sprintf("%s (%s / %s)", verdict(ratio, c.Target), number(median(c.Rivals[rival])), number(median(c.Weft)))
+			fields[i] = fmt.Sprintf("%s (%s / %s)", ratioText(ratio), number(median(c.Rivals[rival])), number(median(c.Weft)))
 		}
-		rows = append(rows, slices.Concat([]string{name}, fields, []string{verdict(meanRatio(cells), t.meanTarget(name))}))
+		rows = append(rows, slices.Concat([]string{name}, fields, []string{ratioText(meanRatio(cells))}))
 	}
 	return rows
 }
 
-func (t *table) meanTarget(collective string) float64 {
-	if t.Against != againstPeers || collective == "allreduce" {
-		return 0
-	}
-	return meanTarget
-}
-
 func (r results) summary() string {
-	var targets, met, lost int
-	count := func(ratio, target float64) {
-		if target > 0 {
-			targets++
-			if ratio >= target {
-				met++
-			}
-		}
-	}
+	var ratios []float64
 	for _, t := range r.Tables {
 		for _, c := range t.Cells {
-			if count(c.ratio(), c.Target); t.Against == againstPeers && c.ratio() > 0 && c.ratio() < 1 {
-				lost++
-			}
-		}
-		for _, name := range t.Collectives {
-			count(meanRatio(t.row(name)), t.meanTarget(name))
+			ratios = append(ratios, c.ratio())
 		}
 	}
-	return fmt.Sprintf("%d of %d targets are met (✗ marks a miss). Cells where a peer is faster: %d.", met, targets, lost)
+	return fmt.Sprintf("Over %d cells, the median ratio is %s and the lowest %s.", len(ratios), ratioText(median(ratios)), ratioText(least(ratios)))
 }
 
-func verdict(ratio, target float64) string {
-	switch {
-	case ratio == 0:
+func ratioText(ratio float64) string {
+	if ratio == 0 {
 		return "none"
-	case ratio < target:
-		// Rounded down, so that a miss never reads as the target.
-		return fmt.Sprintf("%.2f ✗", math.Floor(ratio*100)/100)
 	}
 	return fmt.Sprintf("%.2f", ratio)
 }
@@ -204,7 +181,8 @@ func printMarkdown(w io.Writer, rows [][]string) {
 			fmt.Fprintf(w, " %*s |", widths[i], row[i])
 			rule += strings.Repeat("-", widths[i]+1) + ":|"
 		}
-		if fmt.Fprintln(w); n == 0 {
+		fmt.Fprintln(w)
+		if n == 0 {
 			fmt.Fprintln(w, rule)
 		}
 	}

@@ -9,7 +9,6 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"runtime"
 	"slices"
@@ -29,6 +28,7 @@ type runner struct {
 	dir   string
 	log   io.Writer
 	found []peer
+	other string // the binary of another build of weft
 }
 
 // A contender is one program with one setting.
@@ -37,24 +37,6 @@ type contender struct {
 	command, env []string
 	covers       func(*cell) bool // nil: every cell
 	isWeft       bool
-}
-
-func (r *runner) prepare(ctx context.Context, tables []*table) error {
-	if r.weft == "" {
-		self, _ := os.Executable()
-		r.weft = filepath.Join(filepath.Dir(self), "weft")
-		if info, err := os.Stat(r.weft); err != nil || info.IsDir() {
-			r.weft = filepath.Join(r.dir, "weft")
-			out, err := exec.CommandContext(ctx, "go", "build", "-o", r.weft, "github.com/weftccl/weft/cmd/weft").CombinedOutput()
-			if err != nil {
-				return fmt.Errorf("building weft (--weft names a binary instead): %w\n%s", err, out)
-			}
-		}
-	}
-	if slices.ContainsFunc(tables, func(t *table) bool { return t.Against == againstPeers }) {
-		return r.findPeers(ctx)
-	}
-	return nil
 }
 
 // setup describes the machine, the peers and the method.
@@ -68,6 +50,9 @@ func (r *runner) setup() string {
 	for _, p := range r.found {
 		parts = append(parts, p.version)
 	}
+	if r.revision != "" {
+		parts = append(parts, "revision "+r.revision)
+	}
 	for _, setting := range os.Environ() {
 		if name, _, _ := strings.Cut(setting, "="); strings.HasPrefix(name, "WEFT_") && name != "WEFT_TOKEN" && name != "WEFT_TOOLS" {
 			parts = append(parts, setting)
@@ -76,22 +61,27 @@ func (r *runner) setup() string {
 	return strings.Join(parts, "; ") + fmt.Sprintf(". Timed loops: %d of %v a round.", r.loops, r.loopTime)
 }
 
+func weftContender(t *table, name, binary string, flags ...string) contender {
+	c := contender{name: name, command: append([]string{binary, "bench", "-n", strconv.Itoa(t.Ranks)}, flags...), isWeft: true}
+	if t.Transport != "shm" { // which weft must pick by itself
+		c.env = []string{"WEFT_TRANSPORT=" + t.Transport}
+	}
+	return c
+}
+
 // contenders returns weft as it is judged, then its rivals.
 func (r *runner) contenders(t *table) []contender {
-	weft := func(name, flag string, env ...string) contender {
-		if t.Transport != "shm" { // which weft must pick by itself
-			env = append(env, "WEFT_TRANSPORT="+t.Transport)
-		}
-		command := append([]string{r.weft, "bench", "-n", strconv.Itoa(t.Ranks)}, strings.Fields(flag)...)
-		return contender{name: name, command: command, env: env, isWeft: true}
-	}
-	all := []contender{weft("weft", "")}
+	all := []contender{weftContender(t, "weft", r.weft)}
 	switch t.Against {
 	case againstPlain:
-		return []contender{weft("weft", "--alloc"), weft("ordinary", "--rewrite")}
+		return []contender{weftContender(t, "weft", r.weft, "--alloc"), weftContender(t, "ordinary", r.weft, "--rewrite")}
+	case againstBuild:
+		all = append(all, weftContender(t, "revision", r.other))
 	case againstAlgos:
 		for _, algo := range r.algos {
-			all = append(all, weft(algo, "", "WEFT_ALGO="+algo))
+			c := weftContender(t, algo, r.weft)
+			c.env = append(c.env, "WEFT_ALGO="+algo)
+			all = append(all, c)
 		}
 	case againstPeers:
 		for _, p := range r.found {
@@ -104,11 +94,12 @@ func (r *runner) contenders(t *table) []contender {
 // share is the first table's part of the time left, by a rough cost of a round.
 func share(left time.Duration, tables []*table) time.Duration {
 	cost := func(t *table) float64 {
-		seconds, bytesPerSecond := 0.3, map[string]float64{"shm": 1e9, "socket": 5e8}[t.Transport]
+		bytesPerSecond := map[string]float64{"shm": 1e9, "socket": 5e8}[t.Transport]
+		seconds := 0.3
 		for _, c := range t.Cells {
 			seconds += 0.04 + float64(c.Size)*float64(t.Ranks)/bytesPerSecond
 		}
-		if t.Against == againstPlain {
+		if t.Against == againstPlain || t.Against == againstBuild {
 			return seconds / 2 // two contenders
 		}
 		return seconds
@@ -128,23 +119,17 @@ func (r *runner) measure(ctx context.Context, t *table, allowed time.Duration) e
 	}
 	// From the middle, weft is as near in time to each rival as it can be.
 	order := slices.Insert(slices.Clone(all[1:]), (len(all)-1)/2, all[0])
-	for round := range r.rounds {
+	for t.Rounds < r.rounds {
 		roundStart := time.Now()
-		for _, c := range order {
-			if err := r.turn(ctx, t, c, round); err != nil {
-				return err
-			}
+		if err := r.runRound(ctx, t, order); err != nil {
+			return err
 		}
 		if r.limits && t.Against == againstPeers && t.Ranks == 2 {
 			if err := t.measureLimits(r.loopTime); err != nil {
 				return err
 			}
 		}
-		for _, c := range t.Cells {
-			c.retire(round)
-		}
-		slices.Reverse(order)
-		if t.Rounds++; r.budget > 0 && t.Rounds >= 2 && time.Since(start)+time.Since(roundStart) > allowed {
+		if r.budget > 0 && t.Rounds >= 2 && time.Since(start)+time.Since(roundStart) > allowed {
 			break
 		}
 	}
@@ -152,8 +137,23 @@ func (r *runner) measure(ctx context.Context, t *table, allowed time.Duration) e
 	return nil
 }
 
-// turn runs one contender once. A rival's failure is noted; weft's is an error.
-func (r *runner) turn(ctx context.Context, t *table, c contender, round int) error {
+// runRound runs each contender once, and reverses order for the next round.
+func (r *runner) runRound(ctx context.Context, t *table, order []contender) error {
+	for _, c := range order {
+		if err := r.runOnce(ctx, t, c); err != nil {
+			return err
+		}
+	}
+	for _, c := range t.Cells {
+		c.retire(t.Rounds)
+	}
+	slices.Reverse(order)
+	t.Rounds++
+	return nil
+}
+
+// runOnce runs one contender. A rival's failure is noted; weft's is an error.
+func (r *runner) runOnce(ctx context.Context, t *table, c contender) error {
 	cells := slices.DeleteFunc(slices.Clone(t.Cells), func(cell *cell) bool {
 		return cell.retired[c.name] || c.covers != nil && !c.covers(cell)
 	})
@@ -169,15 +169,16 @@ func (r *runner) turn(ctx context.Context, t *table, c contender, round int) err
 		return errors.Join(err, ctx.Err())
 	}
 	for i, micros := range times {
-		cells[i].record(c.name, round, micros)
+		cells[i].record(c.name, t.Rounds, micros)
 	}
 	if err != nil {
 		// Weft refuses an algorithm that this job cannot use, which is no failure.
 		if !strings.Contains(err.Error(), `WEFT_ALGO="`) {
-			t.Failures = append(t.Failures, fmt.Sprintf("%s failed in round %d: %v", c.name, round+1, err))
+			t.Failures = append(t.Failures, fmt.Sprintf("%s failed in round %d: %v", c.name, t.Rounds+1, err))
 		}
 		// It is given up where it failed, or everywhere if it did not even begin.
-		if cells = cells[len(times):]; len(times) > 0 {
+		cells = cells[len(times):]
+		if len(times) > 0 {
 			cells = cells[:min(len(cells), 1)]
 		}
 		for _, cell := range cells {
@@ -193,7 +194,7 @@ func (r *runner) runPeer(ctx context.Context, t *table, c contender, cells []*ce
 	for _, cell := range cells {
 		args = append(args, fmt.Sprintf("%s:%d", cell.Collective, cell.Size))
 	}
-	out, err := r.execute(ctx, c, args, r.patience(t, cells))
+	out, err := r.execute(ctx, c, args, r.timeout(t, cells))
 	for line := range strings.Lines(string(out)) {
 		// Launchers print their notices here too.
 		if micros, err := strconv.ParseFloat(strings.TrimSpace(line), 64); err == nil && len(times) < len(cells) {
@@ -223,7 +224,7 @@ func (r *runner) runWeft(ctx context.Context, t *table, c contender, cells []*ce
 	out, err := r.execute(ctx, c, []string{
 		"--format=json", "--collective=" + strings.Join(names, ","), "--sizes=" + sizes.String(),
 		fmt.Sprint("--loops=", r.loops), fmt.Sprint("--loop-time=", r.loopTime),
-	}, r.patience(t, t.Cells))
+	}, r.timeout(t, t.Cells))
 	if err != nil {
 		return nil, err
 	}
@@ -248,8 +249,8 @@ func (r *runner) runWeft(ctx context.Context, t *table, c contender, cells []*ce
 	return times, nil
 }
 
-// patience is several times what a run of these cells should take.
-func (r *runner) patience(t *table, cells []*cell) time.Duration {
+// timeout is several times what a run of these cells should take.
+func (r *runner) timeout(t *table, cells []*cell) time.Duration {
 	const slowBytesPerSecond = 200e6
 	total := 20 * time.Second
 	for _, cell := range cells {
@@ -259,12 +260,14 @@ func (r *runner) patience(t *table, cells []*cell) time.Duration {
 	return total.Round(time.Second)
 }
 
-func (r *runner) execute(ctx context.Context, c contender, args []string, patience time.Duration) ([]byte, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("no end after %v", patience))
+func (r *runner) execute(ctx context.Context, c contender, args []string, timeout time.Duration) ([]byte, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("no end after %v", timeout))
 	defer cancel()
 	cmd := exec.CommandContext(ctx, c.command[0], slices.Concat(c.command[1:], args)...)
 	var stderr bytes.Buffer
-	cmd.Env, cmd.Stderr, cmd.SysProcAttr = append(os.Environ(), c.env...), &stderr, spawn.ProcAttr()
+	cmd.Env = append(os.Environ(), c.env...)
+	cmd.Stderr = &stderr
+	cmd.SysProcAttr = spawn.ProcAttr()
 	// SIGTERM lets a launcher end its ranks, which it puts in groups of their own.
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGTERM) }
 	cmd.WaitDelay = 5 * time.Second

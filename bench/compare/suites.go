@@ -37,6 +37,7 @@ const (
 	againstPeers rivalry = "best peer"
 	againstAlgos rivalry = "best forced algorithm"
 	againstPlain rivalry = "ordinary buffers"
+	againstBuild rivalry = "another build"
 )
 
 func suites(cores int) []suite {
@@ -51,6 +52,15 @@ func suites(cores int) []suite {
 		{"planner", againstAlgos, []int{2, 4, 8}, collectives[:1], sizes[:5]},
 		{"alloc", againstPlain, []int{2, many[0]}, collectives[:1], sizes[2:]},
 	}
+}
+
+// revisionSuite has every size that weft bench runs by default.
+func revisionSuite() suite {
+	s := suite{against: againstBuild, ranks: []int{2}, collectives: collectives[:1]}
+	for size := sizes[0]; size <= slices.Max(sizes); size *= 2 {
+		s.sizes = append(s.sizes, size)
+	}
+	return s
 }
 
 // tables lists what the options ask for, with no times yet.
@@ -68,11 +78,16 @@ func (o *options) tables() (tables []*table, err error) {
 	if err != nil {
 		return nil, err
 	}
+	if o.revision != "" {
+		all = []suite{revisionSuite()}
+	} else if !slices.Contains(o.suites, "all") {
+		all = slices.DeleteFunc(all, func(s suite) bool { return !slices.Contains(o.suites, s.name) })
+	}
 	for _, s := range all {
-		if slices.Contains(o.suites, s.name) || slices.Contains(o.suites, "all") {
-			s.ranks, s.collectives, s.sizes = either(o.ranks, s.ranks), either(o.collectives, s.collectives), either(o.sizes, s.sizes)
-			tables = append(tables, s.tables(o.transports)...)
-		}
+		s.ranks = either(o.ranks, s.ranks)
+		s.collectives = either(o.collectives, s.collectives)
+		s.sizes = either(o.sizes, s.sizes)
+		tables = append(tables, s.tables(o.transports)...)
 	}
 	if len(tables) == 0 {
 		return nil, errors.New("these flags select nothing to measure")
@@ -93,46 +108,13 @@ func (s suite) tables(transports []string) (tables []*table) {
 					sizes = []human.Size{0}
 				}
 				for _, size := range sizes {
-					t.Cells = append(t.Cells, &cell{
-						Collective: name, Size: size, Target: t.target(name, size, runtime.NumCPU()),
-						Rivals: map[string][]float64{}, retired: map[string]bool{},
-					})
+					t.Cells = append(t.Cells, &cell{Collective: name, Size: size, Rivals: map[string][]float64{}, retired: map[string]bool{}})
 				}
 			}
 			tables = append(tables, t)
 		}
 	}
 	return tables
-}
-
-// meanTarget is for the geometric mean over the sizes of each collective but allreduce.
-const meanTarget = 1.5
-
-// target is the ratio that the project aims for in a cell, or 0.
-func (t *table) target(collective string, size human.Size, cores int) float64 {
-	switch {
-	case t.Against == againstAlgos:
-		return 1 / 1.1
-	case t.Against == againstPlain && size >= mib && collective == "allreduce":
-		return 1.5
-	case t.Against == againstPlain:
-		return 0
-	case collective != "allreduce":
-		return 0.95
-	}
-	var bySize map[string][6]float64
-	switch {
-	case t.Ranks == 2:
-		bySize = map[string][6]float64{"shm": {2, 1.6, 3, 1.8, 1.8, 1.8}, "socket": {1.1, 1.15, 1.3, 1.15, 1.6, 1.6}}
-	case t.Ranks > cores:
-		bySize = map[string][6]float64{"shm": {1.3, 1.3, 2.3, 2.3, 2.3, 2.3}, "socket": {1.5, 1.5, 1.5, 1.3, 1.3, 1.3}}
-	case t.Ranks >= 8:
-		bySize = map[string][6]float64{"shm": {1.5, 1.5, 3, 3, 3, 3}, "socket": {1.2, 1.2, 1.3, 1.3, 1.5, 1.5}}
-	}
-	if i := slices.Index(sizes, size); i >= 0 {
-		return bySize[t.Transport][i]
-	}
-	return 0
 }
 
 func either[T any](given, fallback []T) []T {

@@ -25,7 +25,6 @@ type table struct {
 type cell struct {
 	Collective string               `json:"collective"`
 	Size       human.Size           `json:"size"`
-	Target     float64              `json:"target,omitempty"`
 	Weft       []float64            `json:"weft"`
 	Rivals     map[string][]float64 `json:"rivals"`
 	Limit      []float64            `json:"limit,omitempty"`
@@ -74,7 +73,8 @@ func (c *cell) best() (rival string, ratio float64) {
 			ratios = append(ratios, times[round]/c.Weft[round])
 		}
 		if r := median(ratios); len(times) > longest || len(times) == longest && r < ratio {
-			rival, ratio, longest = name, r, len(times)
+			rival, ratio = name, r
+			longest = len(times)
 		}
 	}
 	return rival, ratio
@@ -85,25 +85,17 @@ func (c *cell) ratio() float64 {
 	return ratio
 }
 
-func ran(times []float64) []float64 {
-	return slices.DeleteFunc(slices.Clone(times), func(t float64) bool { return t == 0 })
-}
-
-// least is of the rounds that were run, and 0 if none was.
-func least(times []float64) float64 {
-	if times = ran(times); len(times) == 0 {
+// ofRounds applies a statistic to the rounds that were run. It is 0 if none was.
+func ofRounds(times []float64, statistic func([]float64) float64) float64 {
+	ran := slices.DeleteFunc(slices.Clone(times), func(t float64) bool { return t == 0 })
+	if len(ran) == 0 {
 		return 0
 	}
-	return slices.Min(times)
+	return statistic(ran)
 }
 
-// median is of the rounds that were run, and 0 if none was.
-func median(times []float64) float64 {
-	if times = ran(times); len(times) == 0 {
-		return 0
-	}
-	return bench.Median(times)
-}
+func least(times []float64) float64  { return ofRounds(times, slices.Min) }
+func median(times []float64) float64 { return ofRounds(times, bench.Median) }
 
 // row returns the cells of one collective.
 func (t *table) row(collective string) []*cell {

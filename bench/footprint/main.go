@@ -10,7 +10,6 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -101,5 +100,5 @@ func (s scenario) measure(ctx context.Context, w io.Writer) error {
 }
 
 func spread(values []float64, digits int) string {
-	return strconv.FormatFloat(bench.Median(values), 'f', digits, 64) + " / " + strconv.FormatFloat(slices.Max(values), 'f', digits, 64)
+	return fmt.Sprintf("%.*f / %.*f", digits, bench.Median(values), digits, slices.Max(values))
 }

@@ -44,7 +44,8 @@ func (s scenario) playRank(ctx context.Context, w io.Writer) error {
 	count := max(int(s.size)/4/cfg.Size, 1) * cfg.Size
 	src, dst := make([]float32, count), make([]float32, count)
 	for i := range src {
-		src[i], dst[i] = float32(cfg.Rank+i%251), -1
+		src[i] = float32(cfg.Rank + i%251)
+		dst[i] = -1
 	}
 
 	before, err := readUsage()

@@ -1,5 +1,5 @@
 // Package tuning names the optimizations that weft would be correct without, so
-// that BenchmarkTuning in bench/ can show what each one gains. One that gains
+// that BenchmarkTuning in bench/compare shows what each one gains. One that gains
 // less than 5% on its own best case is to be deleted.
 //
 // They are all on, except in a binary that was linked with
