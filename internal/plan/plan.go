@@ -1,66 +1,74 @@
-// Package plan decides how a job runs each call.
+// Package plan decides how a job runs each call: the order of its ring, the size of
+// its shared regions, and an algorithm for each collective and size.
+//
+// Every rank derives the same plan from the same list of [RankInfo], in integers and
+// with no I/O. New takes three steps:
+//
+//  1. summarize finds the hosts, the slowest network and the heaviest load.
+//  2. The summary orders the ranks into a ring of shm groups.
+//  3. geometry sizes the groups' shared regions.
+//
+// Choose then prices the work that package sched counts for each algorithm.
 package plan
 
 import (
-	_ "embed"
+	_ "embed" // for Digest
 	"slices"
 
 	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/sched"
-	"github.com/weftccl/weft/internal/sched/ringtree"
 )
 
-// Digest identifies this build's plans, schedules and region sizes.
+// Digest identifies this build's plans, schedules and region sizes. Ranks that
+// differ in it cannot work together. TestGolden fails until it is up to date.
 //
 //go:embed digest.txt
 var Digest string
 
 // Options are the same on every rank.
 type Options struct {
-	Algo         string
+	// Algo binds the collectives that have an algorithm of that name.
+	Algo string
+
+	// Reproducible admits only reductions that run left to right in rank order.
 	Reproducible bool
-	Parent       *Planner
+
+	// Parent is the planner of the communicator that was split or shrunk, whose
+	// other ranks still take up cores.
+	Parent *Planner
 }
 
 // Planner plans the calls of one communicator.
 type Planner struct {
-	*sched.Layout
-	ranks []RankInfo
-	load  load
-	hosts int
+	Layout *sched.Layout
+
+	ranks        []RankInfo
+	load         load
+	netMBs       int64
+	algo         string
+	reproducible bool
 }
 
-// SizeClasses is the number of classes.
-const SizeClasses = sched.SizeClasses
-
-// SizeClass groups sizes by powers of two.
-func SizeClass(bytes int) int { return sched.SizeClass(bytes) }
-
-// New plans for the given ranks.
+// New plans for one or more ranks, and keeps the slice.
 func New(ranks []RankInfo, o Options) *Planner {
-	p := &Planner{ranks: ranks, load: heaviestLoad(ranks)}
+	s := summarize(ranks)
 	if o.Parent != nil {
-		p.load = o.Parent.load
+		s.load = o.Parent.load
 	}
-	job := sched.Job{NoShm: map[int]bool{}, Algo: o.Algo, Reproducible: o.Reproducible, Ranks: p.load.ranks, Cores: p.load.cores}
-	hosts := map[uint64]int{}
-	var netMBs []int
-	for _, r := range ranks {
-		host, known := hosts[r.Host]
-		if !known {
-			host, hosts[r.Host], netMBs = len(hosts), len(hosts), append(netMBs, 0)
-		}
-		job.Seats = append(job.Seats, ringtree.Seat{Host: host, Position: int(r.Position)})
-		netMBs[host] = max(netMBs[host], int(r.NetMBs))
-		job.NoShm[host] = job.NoShm[host] || !r.Shm
+	groups := s.shmGroups()
+	return &Planner{
+		Layout: sched.NewLayout(groups, s.machines(), geometry(groups, s.load.oversubscribed())),
+		ranks:  ranks, load: s.load, netMBs: int64(s.netMBs), algo: o.Algo, reproducible: o.Reproducible,
 	}
-	job.NetMBs = slices.Min(netMBs)
-	p.Layout, p.hosts = sched.NewLayout(job), len(hosts)
-	return p
+}
+
+// Build makes one rank's schedule. Ranks need not agree on inPlace.
+func (p *Planner) Build(chosen sched.Plan, rank, root int, inPlace bool) *sched.Schedule {
+	return p.Layout.Build(chosen, rank, root, inPlace)
 }
 
 // Hosts counts the job's hosts.
-func (p *Planner) Hosts() int { return p.hosts }
+func (p *Planner) Hosts() int { return p.Layout.Hosts }
 
 // SameHost reports whether two ranks are on one host.
 func (p *Planner) SameHost(a, b int) bool { return p.ranks[a].Host == p.ranks[b].Host }
@@ -70,9 +78,19 @@ func (p *Planner) WithoutNetwork() int {
 	return slices.IndexFunc(p.ranks, func(r RankInfo) bool { return !r.Network })
 }
 
+// ShmGroup returns the ranks that share a region with rank, by local rank, and its own.
+func (p *Planner) ShmGroup(rank int) (ranks []int, localRank int) { return p.Layout.ShmGroup(rank) }
+
+// OneRegion reports whether two or more ranks, and all of them, share a region.
+func (p *Planner) OneRegion() bool { return p.Layout.OneRegion() }
+
+// SharesMemory reports whether any ranks share a region.
+func (p *Planner) SharesMemory() bool { return p.Layout.Region.Ranks > 1 }
+
 // Geometry sizes the shared region of rank's shm group.
 func (p *Planner) Geometry(rank int) hostshm.Geometry {
 	group, _ := p.ShmGroup(rank)
-	r := p.Room()
-	return hostshm.Geometry{Ranks: len(group), Slots: r.Slots, SlotBytes: r.SlotBytes, Stagings: r.Stagings, LockstepStagings: r.LockstepStagings, StagingBytes: r.StagingBytes}
+	g := p.Layout.Region
+	g.Ranks = len(group)
+	return g
 }

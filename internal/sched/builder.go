@@ -34,7 +34,7 @@ func (r Ref) of(ranks int) Ref {
 //
 // An algorithm places its steps in numbered rounds, in any order of rounds.
 // Two rules make it free of deadlock at every pipeline depth: a message is sent
-// and received in the same round, and what it or a flag delivers is used only
+// and received in the same round, and what it or a flag brings is used only
 // in a later one. The builder adds the Await steps.
 type builder struct {
 	*Layout
@@ -44,15 +44,21 @@ type builder struct {
 	inPlace bool
 
 	round  int
-	steps  []Step // Lag holds the round until the steps are folded
+	steps  []roundStep
 	blocks int
+}
+
+// roundStep is a step whose round has yet to be turned into a lag.
+type roundStep struct {
+	Step
+	round int
 }
 
 func (b *builder) whole() span { return span{0, b.plan.Parts} }
 
 func (b *builder) add(s Step, over span) {
-	s.Lag, s.Lo, s.Hi = int32(b.round), int32(over.lo), int32(over.hi)
-	b.steps = append(b.steps, s)
+	s.Lo, s.Hi = int32(over.lo), int32(over.hi)
+	b.steps = append(b.steps, roundStep{s, b.round})
 }
 
 // scratch claims private blocks and returns the first.
@@ -93,49 +99,48 @@ func (b *builder) combine(to, out Ref, over span, from ...Ref) {
 // copy stores what will be read again.
 func (b *builder) copy(to Ref, over span, from Ref) { b.combine(to, none, over, from) }
 
-// deliver stores a result that will not be read again.
-func (b *builder) deliver(out Ref, over span, from ...Ref) { b.combine(none, out, over, from...) }
+// store writes a result that will not be read again.
+func (b *builder) store(out Ref, over span, from ...Ref) { b.combine(none, out, over, from...) }
 
-func (b *builder) post() { b.add(Step{Action: Post, Index: int32(b.round + 1)}, span{}) }
+// storeOwn copies the segment that a rank addresses to itself.
+func (b *builder) storeOwn(out, from Ref) {
+	if !b.inPlace {
+		b.store(out, part(0), from)
+	}
+}
 
-// wait blocks until the rank at seat has posted in the given round.
-func (b *builder) wait(seat, round int) {
-	b.add(Step{Action: Wait, Peer: int32(seat), Index: int32(round + 1)}, span{})
+func (b *builder) post() { b.add(Step{Action: Post, Phase: int32(b.round + 1)}, span{}) }
+
+// wait blocks until a local rank has posted in the given round.
+func (b *builder) wait(local, round int) {
+	b.add(Step{Action: Wait, LocalRank: int32(local), Phase: int32(round + 1)}, span{})
 }
 
 // finish orders the steps, adds the waits for requests, and folds the rounds
 // into a pipeline: with depth d, the rounds are cut into d runs, and each run
 // works on a tile of its own.
 func (b *builder) finish() *Schedule {
-	slices.SortStableFunc(b.steps, func(x, y Step) int { return cmp.Compare(x.Lag, y.Lag) })
-	s := &Schedule{Scratch: b.blocks, Frames: 1}
-	s.Steps, s.Requests = b.withAwaits()
+	slices.SortStableFunc(b.steps, func(x, y roundStep) int { return cmp.Compare(x.round, y.round) })
+	steps, requests := b.withAwaits()
 	if b.plan.Collective == Barrier {
 		// There is nothing to compute, but these steps made each send wait for the
 		// receives before it.
-		s.Steps = slices.DeleteFunc(s.Steps, func(step Step) bool { return step.Action == Copy || step.Action == Combine })
+		steps = slices.DeleteFunc(steps, func(step roundStep) bool { return step.Action == Copy || step.Action == Combine })
 	}
-	if len(s.Steps) == 0 {
+	s := &Schedule{Steps: make([]Step, len(steps)), Frames: 1, Requests: requests, Scratch: b.blocks}
+	if len(steps) == 0 {
 		return s
 	}
 
-	run := int32(ceilDiv(b.plan.rounds, b.plan.Depth))
-	first := s.Steps[0].Lag / run
-	s.Frames = int(s.Steps[len(s.Steps)-1].Lag/run-first) + 1
+	run := ceilDiv(b.plan.rounds, b.plan.Depth)
+	first := steps[0].round / run
+	s.Frames = steps[len(steps)-1].round/run - first + 1
 	if s.Frames > 1 {
-		slices.SortStableFunc(s.Steps, func(x, y Step) int { return cmp.Compare(x.Lag%run, y.Lag%run) })
+		slices.SortStableFunc(steps, func(x, y roundStep) int { return cmp.Compare(x.round%run, y.round%run) })
 	}
-	for i := range s.Steps {
-		step := &s.Steps[i]
-		step.Lag = step.Lag/run - first
-		switch step.Action {
-		case Wait:
-			step.LocalRank, step.Phase = step.Peer, step.Index
-		case Post:
-			step.Phase = step.Index
-		default:
-			step.Request = step.Index
-		}
+	for i, step := range steps {
+		step.Lag = int32(step.round/run - first)
+		s.Steps[i] = step.Step
 		if step.Action == Send || step.Action == Recv {
 			s.Peers = append(s.Peers, int(step.Peer))
 		}

@@ -1,9 +1,11 @@
-package sched
+package sched_test
 
 import (
 	"fmt"
 	"math/big"
 	"slices"
+
+	. "github.com/weftccl/weft/internal/sched"
 )
 
 // The checker runs all the ranks' schedules on symbols in place of numbers. It
@@ -42,12 +44,12 @@ func combined(operands []value) value {
 
 type address struct {
 	space             Space
-	owner             int32 // a rank, or for a bank its island
+	owner             int32 // a rank, or for a staging buffer its shm group's first
 	tile, index, part int32
 }
 
 // access is a moment in one rank's history.
-type access struct{ seat, time int }
+type access struct{ local, time int }
 
 type memory struct {
 	value
@@ -69,15 +71,15 @@ type transfer struct {
 
 type process struct {
 	*Schedule
-	rank, island, seat int
-	inPlace            bool
+	rank, local int
+	group       []int
+	inPlace     bool
 
-	beat, pc int
-	begun    bool // the beat's tile is open
-	finished int  // tiles
-	requests map[[2]int32]*transfer
+	iteration, pc int
+	finished      int // tiles
+	requests      map[[2]int32]*transfer
 
-	clock  []int // by seat: how much of each history happened before now
+	clock  []int // by local rank: how much of each history happened before now
 	starts []int // by tile: its own clock when it began
 	posts  map[[2]int32][]int
 	phase  map[int32]int32
@@ -121,16 +123,17 @@ func check(l *Layout, p Plan, root, tiles int, ordered bool, schedule func(rank 
 		}
 	}()
 	c := &checker{l: l, plan: p, root: root, tiles: tiles, cells: map[address]*memory{}, pending: map[[2]int][]*transfer{}}
-	for rank := range l.n {
-		seats, seat := l.ShmGroup(rank)
+	for rank := range l.Size() {
+		group, local := l.ShmGroup(rank)
 		r := &process{
-			rank: rank, island: l.islandOf[rank], seat: seat, clock: make([]int, len(seats)),
+			rank: rank, group: group, local: local, clock: make([]int, len(group)),
 			requests: map[[2]int32]*transfer{}, posts: map[[2]int32][]int{}, phase: map[int32]int32{},
+			heard: new(big.Int).SetBit(new(big.Int), rank, 1), heardAtPost: map[int32]*big.Int{},
 		}
 		r.Schedule, r.inPlace = schedule(rank)
-		r.clock[seat] = 1
-		r.heard, r.heardAtPost = new(big.Int).SetBit(new(big.Int), rank, 1), map[int32]*big.Int{}
-		c.ranks, c.wake = append(c.ranks, r), append(c.wake, rank)
+		r.clock[local] = 1
+		c.ranks = append(c.ranks, r)
+		c.wake = append(c.wake, rank)
 	}
 	c.runAll()
 	c.checkResults(ordered)
@@ -148,7 +151,7 @@ func (c *checker) runAll() {
 	}
 	for _, r := range c.ranks {
 		if r.finished < c.tiles {
-			fail("deadlock: rank %d is stuck at step %d of beat %d", r.rank, r.pc, r.beat)
+			fail("deadlock: rank %d is stuck at step %d of iteration %d", r.rank, r.pc, r.iteration)
 		}
 		for key, t := range r.requests {
 			if !t.matched || t.receive {
@@ -158,88 +161,90 @@ func (c *checker) runAll() {
 	}
 }
 
-func (c *checker) onBoard(r *process) bool { return c.plan.Shared && len(r.clock) > 1 }
+func (c *checker) inRegion(r *process) bool { return c.plan.Shared && len(r.clock) > 1 }
 
-func (c *checker) wakeIsland(r *process) { c.wake = append(c.wake, c.l.island(r.island)...) }
+func (c *checker) wakeGroup(r *process) { c.wake = append(c.wake, r.group...) }
 
 // run advances a rank until it has to wait.
 func (c *checker) run(r *process) {
-	for ; r.finished < c.tiles; r.beat, r.pc, r.begun = r.beat+1, 0, false {
-		if !r.begun && r.beat < c.tiles && !c.begin(r) {
+	for ; r.finished < c.tiles; r.iteration++ {
+		if len(r.starts) == r.iteration && r.iteration < c.tiles && !c.begin(r) {
 			return
 		}
 		for ; r.pc < len(r.Steps); r.pc++ {
 			s := &r.Steps[r.pc]
-			if tile := r.beat - int(s.Lag); tile >= 0 && tile < c.tiles && !c.step(r, s, tile) {
+			if tile := r.iteration - int(s.Lag); tile >= 0 && tile < c.tiles && !c.step(r, s, tile) {
 				return
 			}
 		}
-		if r.beat >= r.Frames-1 {
+		if r.iteration >= r.Frames-1 {
 			c.end(r)
 		}
+		r.pc = 0
 	}
 }
 
-// begin opens a tile, once the bank that it needs is free.
+// begin opens a tile, once the staging buffer that it needs is free.
 func (c *checker) begin(r *process) bool {
-	if c.onBoard(r) {
-		room := c.l.Room()
-		banks := room.Stagings - room.LockstepStagings
+	if c.inRegion(r) {
+		region := c.l.Region
+		stagings := region.Stagings - region.LockstepStagings
 		if c.plan.Lockstep {
-			banks = room.LockstepStagings
+			stagings = region.LockstepStagings
 		}
-		for _, rank := range c.l.island(r.island) {
-			if c.ranks[rank].finished <= r.beat-banks {
+		for _, rank := range r.group {
+			if c.ranks[rank].finished <= r.iteration-stagings {
 				return false
 			}
 		}
 	}
-	r.clock[r.seat]++
-	r.starts, r.begun = append(r.starts, r.clock[r.seat]), true
+	r.clock[r.local]++
+	r.starts = append(r.starts, r.clock[r.local])
 	return true
 }
 
 func (c *checker) end(r *process) {
 	tile := r.finished
 	r.finished++
-	if !c.onBoard(r) {
+	if !c.inRegion(r) {
 		return
 	}
-	c.wakeIsland(r)
-	for seat, rank := range c.l.island(r.island) {
+	c.wakeGroup(r)
+	for local, rank := range r.group {
 		other := c.ranks[rank]
-		if c.plan.Lockstep && (r.Frames > 1 || len(other.starts) <= tile || r.clock[seat] < other.starts[tile]) {
+		if c.plan.Lockstep && (r.Frames > 1 || len(other.starts) <= tile || r.clock[local] < other.starts[tile]) {
 			fail("not in lockstep: rank %d ends tile %d before it knows that rank %d began it", r.rank, tile, rank)
 		}
 	}
 }
 
 func (c *checker) step(r *process, s *Step, tile int) bool {
-	slot := [2]int32{int32(tile % r.Frames), s.Index}
+	request := [2]int32{int32(tile % r.Frames), s.Request}
 	switch s.Action {
 	case Send, Recv:
-		if !c.await(r, slot) {
+		if !c.await(r, request) {
 			return false
 		}
-		r.requests[slot] = c.post(r, s, tile)
+		r.requests[request] = c.post(r, s, tile)
 	case Await:
-		return c.await(r, slot)
+		return c.await(r, request)
 	case Post:
-		if s.Index <= r.phase[int32(tile)] {
+		if s.Phase <= r.phase[int32(tile)] {
 			fail("rank %d lowers its flag", r.rank)
 		}
-		r.phase[int32(tile)], r.posts[[2]int32{int32(tile), s.Index}] = s.Index, slices.Clone(r.clock)
-		r.clock[r.seat]++
-		r.heardAtPost[s.Index] = r.heard
-		c.wakeIsland(r)
+		r.phase[int32(tile)] = s.Phase
+		r.posts[[2]int32{int32(tile), s.Phase}] = slices.Clone(r.clock)
+		r.clock[r.local]++
+		r.heardAtPost[s.Phase] = r.heard
+		c.wakeGroup(r)
 	case Wait:
-		poster := c.ranks[c.l.island(r.island)[s.Peer]]
-		clock, ok := poster.posts[[2]int32{int32(tile), s.Index}]
+		poster := c.ranks[r.group[s.LocalRank]]
+		clock, ok := poster.posts[[2]int32{int32(tile), s.Phase}]
 		if c.plan.Collective == Barrier {
-			r.hear(poster.heardAtPost[s.Index])
+			r.hear(poster.heardAtPost[s.Phase])
 		}
-		for seat := range clock {
-			r.clock[seat] = max(r.clock[seat], clock[seat])
+		for local := range clock {
+			r.clock[local] = max(r.clock[local], clock[local])
 		}
 		return ok
 	case Copy, Combine:
@@ -248,8 +253,8 @@ func (c *checker) step(r *process, s *Step, tile int) bool {
 	return true
 }
 
-func (c *checker) await(r *process, slot [2]int32) bool {
-	t := r.requests[slot]
+func (c *checker) await(r *process, request [2]int32) bool {
+	t := r.requests[request]
 	if t == nil || !t.matched {
 		return t == nil
 	}
@@ -263,20 +268,21 @@ func (c *checker) await(r *process, slot [2]int32) bool {
 	if t.receive && c.plan.Collective == Barrier {
 		r.hear(t.heard)
 	}
-	delete(r.requests, slot)
+	delete(r.requests, request)
 	return true
 }
 
 func (c *checker) post(r *process, s *Step, tile int) *transfer {
 	t := &transfer{parts: [3]int32{s.Lo, s.Hi, s.Extra}, tile: tile, receive: s.Action == Recv, heard: r.heard}
-	if int(s.Index) >= r.Requests || !slices.Contains(r.Peers, int(s.Peer)) || int(s.Peer) == r.rank {
-		fail("rank %d posts request %d to rank %d, which its schedule does not declare", r.rank, s.Index, s.Peer)
+	if int(s.Request) >= r.Requests || !slices.Contains(r.Peers, int(s.Peer)) || int(s.Peer) == r.rank {
+		fail("rank %d posts request %d to rank %d, which its schedule does not declare", r.rank, s.Request, s.Peer)
 	}
 	pair := [2]int{r.rank, int(s.Peer)}
 	for i := range s.Hi - s.Lo + s.Extra {
 		if t.receive {
 			t.cells = append(t.cells, c.write(r, s, s.To, tile, i))
-			t.cells[i].receiving, pair = true, [2]int{int(s.Peer), r.rank}
+			t.cells[i].receiving = true
+			pair = [2]int{int(s.Peer), r.rank}
 		} else {
 			t.cells = append(t.cells, c.read(r, s, s.From[0], tile, i))
 			t.cells[i].sending++
@@ -288,7 +294,8 @@ func (c *checker) post(r *process, s *Step, tile int) *transfer {
 		return t
 	}
 	from, to := queue[0], t
-	if c.pending[pair] = queue[1:]; from.receive {
+	c.pending[pair] = queue[1:]
+	if from.receive {
 		from, to = to, from
 	}
 	if from.parts != to.parts || from.tile != to.tile {
@@ -298,7 +305,8 @@ func (c *checker) post(r *process, s *Step, tile int) *transfer {
 		to.cells[i].value = from.cells[i].value
 	}
 	to.heard = from.heard
-	from.matched, to.matched, c.wake = true, true, append(c.wake, int(s.Peer))
+	from.matched, to.matched = true, true
+	c.wake = append(c.wake, int(s.Peer))
 	return t
 }
 

@@ -1,7 +1,52 @@
 package sched
 
-// The direct algorithms send each piece straight to the rank that needs it.
-// Their reductions run left to right in rank order, in one pass.
+// direct sends each piece straight to the rank that needs it. An allreduce takes 2
+// steps, and a rank sends 2(n-1)S/n bytes; a reduce takes 2, and a rank sends S. The
+// others send (n-1)S, in 1 step, or for an all-to-all in one for every 8 ranks.
+var direct = &Algorithm{Name: "direct", Ordered: true, ConnectsAll: true, lastResort: true, methods: methods{
+	AllReduce: {
+		build: (*builder).directAllReduce,
+		shape: directSplitShape,
+		work: func(n, tile, perHost int64) Work {
+			return Work{
+				Hops: 2, Ops: 4 * (n - 1),
+				Bytes:     5 * (n - 1) * tile / n, // each peer's piece goes and comes twice, and is added from scratch
+				WireBytes: 2 * perHost * (n - perHost) * tile / n,
+			}.onEach(n)
+		},
+	},
+	Reduce: {
+		build: (*builder).directReduce,
+		shape: directSplitShape,
+		work: func(n, tile, perHost int64) Work {
+			return Work{Hops: 2, Ops: 3 * (n - 1), Bytes: 3 * tile, TotalOps: 2 * (n*n - 1), TotalBytes: 2 * n * tile, WireBytes: perHost * tile}
+		},
+	},
+	ReduceScatter: {
+		build: (*builder).directReduceScatter,
+		shape: func(l *Layout, _ int) shape { return shape{rounds: 2, scratch: l.n} },
+		work:  directWork,
+	},
+	AllGather: {build: (*builder).directAllGather, shape: inRounds(2), work: directWork},
+	AllToAll: {
+		build: (*builder).directAllToAll,
+		shape: func(l *Layout, _ int) shape {
+			return shape{rounds: ceilDiv(l.n, swapsAtOnce) + 1, scratch: min(l.n, swapsAtOnce)}
+		},
+		work: directWork,
+	},
+}}
+
+func directSplitShape(l *Layout, _ int) shape { return shape{rounds: 3, parts: l.n, scratch: l.n} }
+
+func directWork(n, tile, perHost int64) Work {
+	return Work{
+		Hops: 1, Ops: 2 * (n - 1),
+		// The 1/4 is empirical: with a tile in flight to every peer, less of it stays in the cache.
+		Bytes:     2*(n-1)*tile + (n-2)*tile/4,
+		WireBytes: perHost * (n - perHost) * tile,
+	}.onEach(n)
+}
 
 // others lists the other ranks, starting from the next, so that no rank is
 // everybody's first.
@@ -51,7 +96,7 @@ func (b *builder) directReduce() {
 		b.send(b.root, sum, part(b.rank))
 		return
 	}
-	b.deliver(dst, part(b.rank), operands...)
+	b.store(dst, part(b.rank), operands...)
 	for rank := range b.others {
 		b.recv(rank, dst, part(rank))
 	}
@@ -59,7 +104,7 @@ func (b *builder) directReduce() {
 
 func (b *builder) directReduceScatter() {
 	operands := b.directSum(segmentsOf(b.inRankOrder(b.rank)))
-	b.deliver(dst, part(0), operands...)
+	b.store(dst, part(0), operands...)
 }
 
 func (b *builder) directAllGather() {
@@ -69,21 +114,14 @@ func (b *builder) directAllGather() {
 	for rank := range b.others {
 		b.recv(rank, dst.at(rank), part(0))
 	}
-	b.deliverOwn(dst.at(b.rank), src)
-}
-
-// deliverOwn copies the segment that a rank addresses to itself.
-func (b *builder) deliverOwn(out, from Ref) {
-	if !b.inPlace {
-		b.deliver(out, part(0), from)
-	}
+	b.storeOwn(dst.at(b.rank), src)
 }
 
 // swapsAtOnce bounds the partners of one all-to-all round, and so the scratch
 // of an in-place call and the senders that flood one receiver.
 const swapsAtOnce = 8
 
-// directAllToAll pairs the ranks off in turn, so that a segment's replacement
+// directAllToAll pairs the ranks off, so that a segment's replacement
 // arrives in the round in which it leaves.
 func (b *builder) directAllToAll() {
 	var landing Ref
@@ -106,7 +144,7 @@ func (b *builder) directAllToAll() {
 			b.recv(partner, to, part(0))
 		}
 		if first == 0 {
-			b.deliverOwn(dst.at(b.rank), src.at(b.rank))
+			b.storeOwn(dst.at(b.rank), src.at(b.rank))
 		}
 		b.round++
 		for i, partner := range partners {
@@ -114,12 +152,5 @@ func (b *builder) directAllToAll() {
 				b.copy(dst.at(partner), part(0), landing.at(i))
 			}
 		}
-	}
-}
-
-// alone serves a job of one rank.
-func (b *builder) alone() {
-	if b.plan.Collective != Broadcast {
-		b.deliverOwn(dst, src)
 	}
 }

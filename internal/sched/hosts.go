@@ -1,84 +1,133 @@
 package sched
 
-// maxLanes bounds the ranks of a host that talk to the network in one call.
-const maxLanes = 8
+// The host- algorithms sum inside each of h hosts of m ranks, run the algorithm that
+// they are named for between the hosts, and publish the result. That adds m steps to
+// its own on h ranks, or 2 if the data fits in a slot. A host sends the bytes that one
+// rank of that algorithm would, and a rank handles 2S bytes in the shared region.
+var (
+	hostDoubling = doublingOnTeam.betweenHosts("host-doubling")
+	hostHalving  = halvingOnTeam.betweenHosts("host-halving")
+	hostRing     = ringOnTeam.betweenHosts("host-ring")
+	hostTree     = treeOnTeam.betweenHosts("host-tree")
+)
 
-// between is an allreduce among the owners of one lane.
-type between func(b *builder, t team, in Ref, over span)
+// maxChannels bounds the ranks of a host that talk to the network in one call.
+const maxChannels = 8
 
-// acrossHosts composes an allreduce from three stages. The data is cut into
-// lanes, and each lane has an owner on every island, who sums the island's
-// input on the board, runs network with the lane's other owners, and shows the
-// result on the board. So each byte crosses the network once for each host,
+// betweenHosts runs r on each channel, and uses the shared region inside each host.
+func (r teamAllReduce) betweenHosts(name string) *Algorithm {
+	return &Algorithm{Name: name, Medium: Hierarchical, methods: methods{AllReduce: {
+		build: func(b *builder) { b.hierarchicalAllReduce(r) },
+		shape: func(l *Layout, bytes int) shape {
+			s := r.shape(l, l.groups())
+			s.inline = s.parts <= 1 && l.fitsSlot(bytes)
+			s.channels = min(l.Region.Ranks, maxChannels)
+			if s.inline {
+				s.channels = 1
+			}
+			s.parts = max(s.parts, 1) * s.channels
+			s.scratch *= s.channels // a lone rank owns every channel
+			s.rounds += l.localSumRounds(s.inline) + 1
+			s.staging = s.parts
+			s.depth = l.Region.Stagings - 1
+			return s
+		},
+		stages: func(l *Layout, p Plan, tile int64) []Work {
+			channels := int64(p.channels)
+			network := r.work(int64(l.groups()), tile/channels, 1)
+			network.TotalOps *= channels
+			network.TotalBytes *= channels
+			network.WireBytes *= channels
+			local := Work{
+				InRegion: true, Unpipelined: true,
+				Hops: int64(l.localSumRounds(p.Inline)) + 1, Ops: int64(l.Region.Ranks), Bytes: 2 * tile,
+			}
+			return []Work{network, local.onEach(int64(l.n))}
+		},
+	}}}
+}
+
+// localSumRounds counts the rounds before every shm group has its sums.
+func (l *Layout) localSumRounds(inline bool) int {
+	if inline {
+		return 1
+	}
+	return l.Region.Ranks - 1
+}
+
+// hierarchicalAllReduce cuts the data into channels. Each has an owner in every shm
+// group, who sums the group's input, runs network with the channel's other owners,
+// and publishes the result. So each byte crosses the network once for each host,
 // and every owner's adapters carry some of it.
-func (b *builder) acrossHosts(network between) {
-	s, lanes := b.seating(), b.plan.lanes
-	width := b.plan.Parts / lanes
-	lane := func(i int) span { return span{i * width, (i + 1) * width} }
+func (b *builder) hierarchicalAllReduce(network teamAllReduce) {
+	s := b.localTeam()
+	channels := b.plan.channels
+	width := b.plan.Parts / channels
+	channel := func(i int) span { return span{i * width, (i + 1) * width} }
 	block := func(i int) Ref { return Ref{Space: Staging, Index: int32(i * width)} }
 
-	sum, summed := dst, b.plan.summed
+	sum := dst
 	switch {
 	case s.len() == 1:
 		sum = src
 	case b.plan.Inline:
 		block = b.outbox
-		b.gatherAtFirstSeat(s)
+		b.sumAtFirst(s)
 	default:
-		b.sumLanes(s, lane, block)
+		b.sumChannels(s, channel, block)
 	}
 
-	showing := b.plan.rounds - 2
-	for i := s.me; i < lanes; i += s.len() {
-		b.round = summed
-		network(b, b.onLane(b.rank, i), sum, lane(i))
+	publishing := b.plan.rounds - 2
+	for i := s.me; i < channels; i += s.len() {
+		b.round = b.localSumRounds(b.plan.Inline)
+		network.build(b, b.onChannel(b.rank, i), sum, channel(i))
 		if s.len() > 1 {
-			b.round = showing
-			b.copy(block(i), lane(i), dst)
+			b.round = publishing
+			b.copy(block(i), channel(i), dst)
 		}
 	}
-	if s.len() > 1 && s.me < lanes {
+	if s.len() > 1 && s.me < channels {
 		b.post()
 	}
-	b.round = showing + 1
-	for i := range lanes {
+	b.round = publishing + 1
+	for i := range channels {
 		if owner := i % s.len(); owner != s.me {
-			b.wait(owner, showing)
-			b.deliver(dst, lane(i), block(i))
+			b.wait(owner, publishing)
+			b.store(dst, channel(i), block(i))
 		}
 	}
 }
 
-// gatherAtFirstSeat sums a small input, as a single lane, in one hop.
-func (b *builder) gatherAtFirstSeat(s seating) {
+// sumAtFirst sums a small input, as a single channel, in one hop.
+func (b *builder) sumAtFirst(s localTeam) {
 	if s.me != 0 {
-		b.show(s, src)
+		b.publish(s, src)
 		return
 	}
 	b.round++
-	b.combine(dst, none, part(0), b.shown(s, 0, src)...)
+	b.combine(dst, none, part(0), b.awaitPublished(s, 0, src)...)
 }
 
-// sumLanes passes each lane's block round the seats, ending at its owner's Dst.
-func (b *builder) sumLanes(s seating, lane func(int) span, block func(int) Ref) {
+// sumChannels passes each channel's block round the group, ending at its owner's Dst.
+func (b *builder) sumChannels(s localTeam, channel func(int) span, block func(int) Ref) {
 	n := s.len()
 	for added := range n {
 		owner := (s.me + n - 1 - added) % n
-		if owner >= b.plan.lanes {
+		if owner >= b.plan.channels {
 			continue
 		}
 		b.round = added
 		if added > 0 {
 			b.wait((s.me+n-1)%n, added-1)
 		}
-		for i := owner; i < b.plan.lanes; i += n {
+		for i := owner; i < b.plan.channels; i += n {
 			switch {
 			case added == 0:
-				b.copy(block(i), lane(i), src)
+				b.copy(block(i), channel(i), src)
 			case owner == s.me:
-				b.combine(dst, none, lane(i), block(i).of(added), src)
+				b.combine(dst, none, channel(i), block(i).of(added), src)
 			default:
-				b.combine(block(i), none, lane(i), block(i).of(added), src)
+				b.combine(block(i), none, channel(i), block(i).of(added), src)
 			}
 		}
 		if owner != s.me {

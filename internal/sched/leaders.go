@@ -1,50 +1,56 @@
 package sched
 
-// leaders is for ranks that outnumber the cores of their one host.
-var leaders = algorithm{
-	collective: AllReduce, name: "leaders", build: (*builder).leadersAllReduce,
-	shape: func(l *Layout, _ int) shape {
-		k := l.leaders()
-		return shape{parts: 1, rounds: cubeRounds(k, 1) + 3, depth: l.depth(2), want: messageChunk, scratch: ceilDiv(l.n, k)}
-	},
-	cost: func(l *Layout, tile int64, _ Plan) (int64, int64) {
-		n, k := int64(l.n), int64(l.leaders())
-		w, _ := doublingWork(k, tile, 1)
-		led := ceilDiv(n, k) - 1
-		w.hops, w.ends, w.bytes = w.hops+2, w.ends+2*led+2, w.bytes+4*led*tile
-		w.allEnds, w.allBytes, w.wire = w.allEnds+4*(n-k), w.allBytes+4*(n-k)*tile, w.wire+n*tile
-		return l.timed(w, 0, l.messagePrice())
-	},
-}
+import "slices"
 
-// leaders returns the number of groups: one for each core, of at least two ranks.
-func (l *Layout) leaders() int { return max(1, min(l.job.Cores, l.n/2)) }
+// leaders is for ranks that outnumber the cores of their one host. It is a star on
+// each of k cores, joined by "doubling" among the stars' centres, so that most messages
+// stay on one core. It takes log k + 2 steps, and a leader sends (n/k - 1 + log k)S bytes.
+var leaders = &Algorithm{Name: "leaders", ConnectsAll: true, methods: methods{
+	AllReduce: {
+		build: (*builder).leadersAllReduce,
+		shape: func(l *Layout, _ int) shape {
+			return shape{rounds: cubeRounds(len(l.CoreGroups), 1) + 3, scratch: len(l.CoreGroups[0])}
+		},
+		stages: func(l *Layout, _ Plan, tile int64) []Work {
+			n, k := int64(l.n), int64(len(l.CoreGroups))
+			followers := int64(len(l.CoreGroups[0]) - 1)
+			w := doublingWork(k, tile, 1)
+			w.Hops += 2
+			w.Ops += 2*followers + 2
+			w.Bytes += 4 * followers * tile // a tile each way, with both ends on one core
+			w.TotalOps += 4 * (n - k)
+			w.TotalBytes += 4 * (n - k) * tile
+			w.WireBytes += n * tile
+			return []Work{w}
+		},
+	},
+}}
 
-// leadersAllReduce is a star for each core, joined by an exchange among the stars'
-// centres. Ranks are dealt to cores in turn, so most messages stay on one core,
-// and no core has more to do than another.
 func (b *builder) leadersAllReduce() {
-	k := b.leaders()
-	rounds := cubeRounds(k, 1)
-	if leader := b.rank % k; leader != b.rank {
+	groups := b.CoreGroups
+	own := slices.IndexFunc(groups, func(group []int) bool { return slices.Contains(group, b.rank) })
+	leader, followers := groups[own][0], groups[own][1:]
+	last := 1 + cubeRounds(len(groups), 1)
+	if b.rank != leader {
 		b.send(leader, src, part(0))
-		b.round = 1 + rounds
+		b.round = last
 		b.recv(leader, dst, part(0))
 		return
 	}
 	operands := []Ref{src}
-	for rank := b.rank + k; rank < b.n; rank += k {
+	for _, rank := range followers {
 		operands = append(operands, b.scratch(1))
 		b.recv(rank, operands[len(operands)-1], part(0))
 	}
 	b.round++
 	b.combine(dst, none, part(0), operands...)
 	b.doublingAllReduce(team{
-		n: k, me: b.rank, rank: identity,
-		before: func(leader int) int { return leader*(b.n/k) + min(leader, b.n%k) },
+		n: len(groups), me: own,
+		rank:   func(i int) int { return groups[i][0] },
+		before: func(i int) int { return len(slices.Concat(groups[:i]...)) },
 	}, dst, part(0))
-	b.round = 1 + rounds
-	for rank := b.rank + k; rank < b.n; rank += k {
+	b.round = last
+	for _, rank := range followers {
 		b.send(rank, dst, part(0))
 	}
 }

@@ -1,16 +1,19 @@
-package sched
+package sched_test
+
+import . "github.com/weftccl/weft/internal/sched"
 
 // The checker's memory: where a Ref points, who may touch it, and what it must
 // hold at the end.
 
 func (c *checker) locate(r *process, s *Step, ref Ref, tile int, i int32) *memory {
 	at := address{space: ref.Space, owner: int32(r.rank), tile: int32(tile), index: ref.Index + i}
-	room, chunk := c.l.Room(), c.plan.Tile/c.plan.Parts
+	region := c.l.Region
+	partBytes := c.plan.Tile / c.plan.Parts
 	switch ref.Space {
 	case Src, Dst:
 		return c.user(r, ref, tile, s.Lo+i)
 	case PeerSrc, PeerDst:
-		owner := c.ranks[c.l.island(r.island)[ref.Owner]]
+		owner := c.ranks[r.group[ref.Owner]]
 		return c.user(owner, Ref{Space: ref.Space - PeerSrc + Src}, tile, s.Lo+i)
 	case Scratch:
 		at.tile = int32(tile % r.Frames)
@@ -18,19 +21,19 @@ func (c *checker) locate(r *process, s *Step, ref Ref, tile int, i int32) *memor
 			fail("rank %d runs past its scratch", r.rank)
 		}
 	case Staging:
-		share := room.StagingBytes / len(r.clock) &^ (PartAlign - 1)
-		offset := int(ref.Owner)*share + int(at.index)*chunk
-		if !c.plan.Shared || c.plan.Inline || offset+chunk > room.StagingBytes {
-			fail("rank %d runs past the bank", r.rank)
+		share := region.StagingBytes / len(r.clock) &^ (PartAlign - 1)
+		offset := int(ref.Owner)*share + int(at.index)*partBytes
+		if !c.plan.Shared || c.plan.Inline || offset+partBytes > region.StagingBytes {
+			fail("rank %d runs past the staging buffer", r.rank)
 		}
-		if (ref.Owner > 0 || c.l.OneRegion() && !c.plan.Lockstep) && int(at.index+1)*chunk > share {
-			fail("rank %d runs past a seat's share of the bank", r.rank)
+		if (ref.Owner > 0 || c.l.OneRegion() && !c.plan.Lockstep) && int(at.index+1)*partBytes > share {
+			fail("rank %d runs past a rank's share of the staging buffer", r.rank)
 		}
-		at.owner, at.index = int32(r.island), int32(offset)
+		at.owner, at.index = int32(r.group[0]), int32(offset)
 	case Slot:
-		at.owner = int32(c.l.island(r.island)[ref.Owner])
-		if !c.plan.Inline || c.plan.Parts != 1 || int(at.index+1)*chunk > room.SlotBytes {
-			fail("rank %d runs past a note", r.rank)
+		at.owner = int32(r.group[ref.Owner])
+		if !c.plan.Inline || c.plan.Parts != 1 || int(at.index+1)*partBytes > region.SlotBytes {
+			fail("rank %d runs past a slot", r.rank)
 		}
 	case None:
 		fail("rank %d has an operand that is nowhere", r.rank)
@@ -44,8 +47,9 @@ func (c *checker) locate(r *process, s *Step, ref Ref, tile int, i int32) *memor
 // user finds a cell of a caller's buffer, which starts with its input.
 func (c *checker) user(r *process, ref Ref, tile int, part int32) *memory {
 	coll := c.plan.Collective
-	dstSegments, srcSegments := coll.Segments(c.l.n)
-	segments, isRoot := srcSegments, r.rank == c.root
+	dstSegments, srcSegments := coll.Segments(c.l.Size())
+	segments := srcSegments
+	isRoot := r.rank == c.root
 	if ref.Space == Dst {
 		segments = dstSegments
 	}
@@ -83,7 +87,7 @@ func (c *checker) user(r *process, ref Ref, tile int, part int32) *memory {
 
 func shared(s Space) bool { return s == Staging || s == Slot || s == PeerSrc || s == PeerDst }
 
-func (r *process) after(a access) bool { return r.clock[a.seat] >= a.time }
+func (r *process) after(a access) bool { return r.clock[a.local] >= a.time }
 
 func (c *checker) read(r *process, s *Step, ref Ref, tile int, i int32) *memory {
 	m := c.locate(r, s, ref, tile, i)
@@ -92,9 +96,9 @@ func (c *checker) read(r *process, s *Step, ref Ref, tile int, i int32) *memory 
 	}
 	if shared(ref.Space) {
 		if !r.after(m.written) {
-			fail("race: rank %d reads %+v, which seat %d may still be writing", r.rank, ref, m.written.seat)
+			fail("race: rank %d reads %+v, which local rank %d may still be writing", r.rank, ref, m.written.local)
 		}
-		m.read = append(m.read, access{r.seat, r.clock[r.seat]})
+		m.read = append(m.read, access{r.local, r.clock[r.local]})
 	}
 	return m
 }
@@ -105,23 +109,25 @@ func (c *checker) write(r *process, s *Step, ref Ref, tile int, i int32) *memory
 		fail("rank %d overwrites %+v while it is in a message", r.rank, ref)
 	}
 	private := ref.Space == Slot || ref.Space == Staging && c.l.OneRegion() && !c.plan.Lockstep
-	if ref.Space == Src || ref.Space == PeerSrc || private && int(ref.Owner) != r.seat {
+	if ref.Space == Src || ref.Space == PeerSrc || private && int(ref.Owner) != r.local {
 		fail("rank %d writes to %+v, which is not its to change", r.rank, ref)
 	}
 	if shared(ref.Space) {
 		for _, a := range append(m.read, m.written) {
 			if !r.after(a) {
-				fail("race: rank %d writes %+v, which seat %d may still be using", r.rank, ref, a.seat)
+				fail("race: rank %d writes %+v, which local rank %d may still be using", r.rank, ref, a.local)
 			}
 		}
-		m.written, m.read = access{r.seat, r.clock[r.seat]}, nil
+		m.written = access{r.local, r.clock[r.local]}
+		m.read = nil
 	}
 	return m
 }
 
 // checkResults compares every output with the collective's definition.
 func (c *checker) checkResults(ordered bool) {
-	coll, n := c.plan.Collective, c.l.n
+	coll := c.plan.Collective
+	n := c.l.Size()
 	if coll == Barrier {
 		for _, r := range c.ranks {
 			for rank := range n {
@@ -148,7 +154,7 @@ func (c *checker) checkResults(ordered bool) {
 					continue
 				}
 				for segment := range segments {
-					got, want := c.user(r, dst.at(segment), tile, int32(part)).value, total
+					got, want := c.user(r, Ref{Space: Dst, Index: int32(segment)}, tile, int32(part)).value, total
 					switch coll {
 					case ReduceScatter:
 						want = sum(r.rank)

@@ -1,17 +1,8 @@
 package sched
 
-import (
-	"math/bits"
-	"slices"
-	"time"
-)
+import "cmp"
 
-// Version must change with any schedule, cost or board size, since ranks that
-// differ in these cannot work together.
-const Version = 6
-
-// Plan says how to run one collective on one class of sizes. Every rank derives
-// the same one, in integers, from the Job alone.
+// Plan says how to run one collective on one class of sizes.
 type Plan struct {
 	Collective Collective
 	Algo       string
@@ -20,109 +11,110 @@ type Plan struct {
 	Parts int // of a tile
 	Depth int // tiles in the pipeline
 
-	Shared bool // each tile takes a turn on the board
-	Inline bool // and its data fits in the notes, so that it needs no bank
+	Shared bool // each tile takes an epoch of the shared region
+	Inline bool // and its data fits in the slots, so that it needs no staging buffer
 
-	// Lockstep says that no rank finishes a tile before all on its board have
-	// begun it, so that a few notes and banks are enough.
+	// Lockstep says that no rank finishes a tile before all of its shm group have
+	// begun it, so that a few slots and staging buffers are enough.
 	Lockstep bool
 
-	build  func(*builder)
+	algorithm *Algorithm
+	rounds    int
+	channels  int
+}
+
+const (
+	// PartAlign is what the length of a part is a multiple of: a cache line, so
+	// that two ranks never write to the same one.
+	PartAlign = 64
+
+	// ScratchBytes bounds a rank's scratch.
+	ScratchBytes = 6 << 20
+
+	// messagePart is the best length for a message: long enough to hide the cost
+	// of a system call, short enough to stay in cache until it is reduced.
+	messagePart = 1 << 20
+
+	// regionPart is the best length for a block in a shared region: several fit in
+	// a core's own cache, and each is worth the flag that announces it.
+	regionPart = 128 << 10
+)
+
+// shape is what a method needs on a layout.
+type shape struct {
 	rounds int
-	lanes  int // across hosts: the lanes, and the round that has the island's sums
-	summed int
+	parts  int // of a tile; 1 by default
+
+	partBytes int // memory permitting; messagePart or regionPart by default
+	depth     int // tiles worth pipelining; Layout.depth(2) by default
+
+	scratch int // blocks for each open tile, at the rank that needs most
+	frames  int // open tiles, where that is fewer than depth
+	staging int // blocks in a staging buffer
+
+	inline, lockstep bool // see Plan
+	channels         int  // the rings or trees that run side by side between hosts
 }
 
-// PartAlign is what the length of a part is a multiple of: a cache line, so
-// that two ranks never write to the same one.
-const PartAlign = 64
-
-// SizeClass groups sizes by powers of two. Plans differ only between classes.
-func SizeClass(bytes int) int { return min(bits.Len(uint(max(bytes, 1)-1)), SizeClasses-1) }
-
-// SizeClasses is the number of classes. Sizes past the last one are planned alike.
-const SizeClasses = 31
-
-// Estimate is an algorithm's predicted time.
-type Estimate struct {
-	Algo string
-	Time time.Duration
+// inRounds is the shape of a method that needs no memory.
+func inRounds(rounds int) func(*Layout, int) shape {
+	return func(*Layout, int) shape { return shape{rounds: rounds} }
 }
 
-// Estimates predicts the time of each algorithm that may run c on segments of
-// the given size, the chosen one first and the others from best to worst.
-func (l *Layout) Estimates(c Collective, bytes int) []Estimate {
-	var estimates []Estimate
-	for _, a := range l.ranked(c, SizeClass(bytes)) {
-		estimates = append(estimates, Estimate{a.name, time.Duration(l.predict(a, int64(bytes)))})
+// depth returns the tiles to keep in flight. Inside a host there is no wire to
+// keep busy, and finishing one tile before the next keeps it in cache.
+func (l *Layout) depth(acrossHosts int) int {
+	if l.Hosts == 1 {
+		return 1
 	}
-	return estimates
+	return acrossHosts
 }
 
-// Choose plans c for a class of segment sizes.
-func (l *Layout) Choose(c Collective, class int) Plan {
-	return l.plan(l.ranked(c, class)[0], 1<<class)
+// shape fills in a method's defaults, and shrinks its parts to fit in memory.
+func (l *Layout) shape(a *Algorithm, c Collective, bytes int) shape {
+	s := a.method(c).shape(l, bytes)
+	s.parts = max(s.parts, 1)
+	s.depth = min(cmp.Or(s.depth, l.depth(2)), s.rounds)
+	if a.Medium == Region {
+		s.partBytes = regionPart
+	}
+	s.partBytes = cmp.Or(s.partBytes, messagePart)
+	if s.scratch > 0 {
+		s.partBytes = min(s.partBytes, ScratchBytes/(s.scratch*cmp.Or(s.frames, s.depth)))
+	}
+	if s.staging > 0 {
+		s.partBytes = min(s.partBytes, l.Region.StagingBytes/s.staging)
+	}
+	s.partBytes &^= PartAlign - 1
+	return s
 }
 
-// Mapped plans an allreduce on buffers that all the ranks have mapped.
-func (l *Layout) Mapped() Plan { return l.plan(&mapped, 1<<(SizeClasses-1)) }
-
-// mostPeers is the largest job in which speed alone may connect one rank to all
-// the others. Past it, connections and their memory grow with log n.
-const mostPeers = 16
-
-// ranked lists the algorithms that the settings admit, the cheapest first.
-func (l *Layout) ranked(c Collective, class int) []*algorithm {
-	var admitted, bound []*algorithm
-	for i := range algorithms {
-		a := &algorithms[i]
-		if a.collective != c || !l.admits(a) {
-			continue
-		}
-		admitted = append(admitted, a)
-		if a.name == l.job.Algo {
-			bound = append(bound, a)
-		}
-	}
-	if len(bound) > 0 {
-		return bound
-	}
-	if sparing := slices.DeleteFunc(slices.Clone(admitted), (*algorithm).connectsAll); l.n > mostPeers && len(sparing) > 0 {
-		admitted = sparing
-	}
-	limit := int64(1) << class
-	slices.SortStableFunc(admitted, func(x, y *algorithm) int {
-		return int(l.predict(x, limit) - l.predict(y, limit))
-	})
-	return admitted
-}
-
-func (l *Layout) admits(a *algorithm) bool {
-	if l.job.Reproducible && a.collective.Reduces() && !a.ordered {
-		return false
-	}
+// Supports reports whether the layout has a's medium, and the memory that a needs
+// to run c at any size.
+func (l *Layout) Supports(a *Algorithm, c Collective) bool {
 	switch {
-	case l.n == 1 || a.medium == nothing:
-		return l.n == 1 && a.medium == nothing
-	case a.medium == board && !l.OneRegion(), a.medium == boardAndMessages && !l.hierarchical():
+	case l.n == 1 || a.Medium == Private:
+		return l.n == 1 && a.Medium == Private
+	case a.Medium == Region && !l.OneRegion(), a.Medium == Hierarchical && !l.Hierarchical():
 		return false
 	}
-	s := a.shape(l, 1<<(SizeClasses-1))
-	return s.chunk(l) >= PartAlign || a.lastResort
+	return a.lastResort || l.shape(a, c, 1<<30).partBytes > 0
 }
 
-func (l *Layout) plan(a *algorithm, bytes int) Plan {
-	s := a.shape(l, bytes)
+// Plan sizes the tiles and the pipeline with which a runs c, on segments of up to
+// the given size.
+func (l *Layout) Plan(a *Algorithm, c Collective, bytes int) Plan {
+	s := l.shape(a, c, bytes)
 	p := Plan{
-		Collective: a.collective, Algo: a.name, build: a.build,
-		Parts: s.parts, rounds: s.rounds, lanes: s.lanes, summed: s.summed,
-		Shared: a.medium == board || a.medium == boardAndMessages, Inline: s.small, Lockstep: s.lockstep,
-		Tile: max(s.chunk(l), PartAlign) * s.parts, Depth: 1,
+		Collective: c, Algo: a.Name,
+		Tile: max(s.partBytes, PartAlign) * s.parts, Parts: s.parts, Depth: 1,
+		Shared: s.staging > 0, Inline: s.inline, Lockstep: s.lockstep,
+		algorithm: a, rounds: s.rounds, channels: s.channels,
 	}
-	if s.small {
+	if s.inline {
 		p.Tile = bytes
 	} else if bytes > p.Tile {
-		p.Depth = max(1, min(s.depth, s.rounds))
+		p.Depth = s.depth
 	}
 	return p
 }
@@ -130,68 +122,6 @@ func (l *Layout) plan(a *algorithm, bytes int) Plan {
 // Build makes one rank's schedule. Ranks need not agree on inPlace.
 func (l *Layout) Build(p Plan, rank, root int, inPlace bool) *Schedule {
 	b := builder{Layout: l, plan: p, rank: rank, root: root, inPlace: inPlace}
-	p.build(&b)
+	p.algorithm.method(p.Collective).build(&b)
 	return b.finish()
-}
-
-// Algos lists the names that Job.Algo may hold.
-func Algos() []string {
-	var names []string
-	for _, a := range algorithms {
-		if a.medium != nothing {
-			names = append(names, a.name)
-		}
-	}
-	slices.Sort(names)
-	return slices.Compact(names)
-}
-
-// Runs reports whether the named algorithm can be bound: some collective of this
-// job can use it, and it does not break a reproducible job's order.
-func (l *Layout) Runs(name string) bool {
-	runs := l.n == 1
-	for i := range algorithms {
-		if a := &algorithms[i]; a.name == name && l.n > 1 {
-			if l.job.Reproducible && a.collective.Reduces() && !a.ordered {
-				return false
-			}
-			runs = runs || l.admits(a)
-		}
-	}
-	return runs
-}
-
-// shape is the geometry of an algorithm on a layout.
-type shape struct {
-	parts, rounds int
-	depth         int // tiles worth pipelining
-	want          int // bytes in a part, memory permitting
-
-	scratch int // blocks for each open tile, at the rank that needs most
-	frames  int // open tiles, where that is fewer than depth
-
-	bank     int // blocks in a bank
-	small    bool
-	lockstep bool
-
-	lanes, summed int
-}
-
-// ScratchBytes bounds a rank's scratch.
-const ScratchBytes = 6 << 20
-
-// chunk returns the bytes in a part of a full tile.
-func (s shape) chunk(l *Layout) int {
-	chunk := s.want
-	if s.scratch > 0 {
-		frames := s.frames
-		if frames == 0 {
-			frames = max(1, min(s.depth, s.rounds))
-		}
-		chunk = min(chunk, ScratchBytes/(s.scratch*frames))
-	}
-	if s.bank > 0 {
-		chunk = min(chunk, l.Room().StagingBytes/s.bank)
-	}
-	return chunk &^ (PartAlign - 1)
 }

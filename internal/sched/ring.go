@@ -1,37 +1,64 @@
 package sched
 
-// piece is one member's share of a reduction.
-type piece struct {
-	in, out Ref
-	over    span
+// ring passes data between neighbours. An allreduce takes 2(n-1) steps, and a rank
+// sends 2(n-1)S/n bytes. The others take n-1 steps: a rank sends (n-1)S in a
+// reduce-scatter or an allgather, and S in a reduce or a broadcast, which are chains.
+var ring = &Algorithm{Name: "ring", methods: methods{
+	AllReduce: ringOnTeam.onAllRanks(),
+	ReduceScatter: {
+		build: func(b *builder) {
+			t := b.inRingOrder(b.rank)
+			b.ringReduceScatter(t, segmentsOf(t))
+		},
+		shape: func(l *Layout, _ int) shape { return shape{rounds: l.n + 1, scratch: ringBlocks} },
+		work:  ringWork,
+	},
+	AllGather: {build: (*builder).ringAllGather, shape: func(l *Layout, _ int) shape { return shape{rounds: l.n} }, work: ringWork},
+	Reduce:    {build: (*builder).chainReduce, shape: chainShape, work: chainWork},
+	Broadcast: {build: (*builder).chainBroadcast, shape: chainShape, work: chainWork},
+}}
+
+var ringOnTeam = teamAllReduce{
+	build: (*builder).ringAllReduce,
+	shape: func(l *Layout, n int) shape {
+		return shape{rounds: 2*n - 1, parts: n, depth: l.depth(3), scratch: ringBlocks}
+	},
+	work: func(n, tile, _ int64) Work {
+		sent := 2 * (n - 1) * tile / n
+		// As much is received as sent, and half of that is added: 1 + 1 + 1/4.
+		return Work{Hops: 2 * (n - 1), Ops: 4 * (n - 1), Bytes: 9 * sent / 4, WireBytes: sent}.onEach(n)
+	},
+	reusesScratch: true,
 }
 
-// pieces gives each member's share.
-type pieces func(member int) piece
-
-// partsOf shares out consecutive parts of one segment.
-func partsOf(in, out Ref, first int) pieces {
-	return func(member int) piece { return piece{in, out, part(first + member)} }
+func ringWork(n, tile, _ int64) Work {
+	return Work{Hops: n - 1, Ops: 2 * (n - 1), Bytes: 2 * (n - 1) * tile, WireBytes: (n - 1) * tile}.onEach(n)
 }
 
-// segmentsOf gives each member the segment of Src that its rank will keep.
-func segmentsOf(t team) pieces {
-	return func(member int) piece { return piece{src.at(t.rank(member)), dst, part(0)} }
+func chainShape(l *Layout, _ int) shape {
+	return shape{rounds: l.n + 1, depth: l.n + 1, frames: 3, scratch: 1}
 }
 
-// ringBlocks partial sums take turns in scratch: one arriving, one leaving, and
+func chainWork(n, tile, _ int64) Work {
+	w := Work{Hops: n - 1, Ops: 2 * (n - 1), Bytes: 2 * (n - 1) * tile, WireBytes: tile, BusiestBytes: 2 * tile, Hub: n == 2}
+	return w.onEach(1) // the critical path is all the work
+}
+
+// ringBlocks partial sums rotate through scratch: one arriving, one leaving, and
 // one whose send may not have been acknowledged.
 const ringBlocks = 3
 
 // ringReduceScatter takes n-1 rounds, and ends in the next with each member
 // holding the sum of its own piece.
 func (b *builder) ringReduceScatter(t team, share pieces) {
-	first, mine := b.round, t.weight(t.me, 1)
+	first := b.round
+	mine := t.weight(t.me, 1)
 	blocks := b.scratch(min(ringBlocks, t.n-1))
 	leaving := share(t.wrap(t.me - 1))
 	partial := leaving.in
 	for s := range t.n - 1 {
-		arriving, block := share(t.wrap(t.me-s-2)), blocks.at(s%ringBlocks)
+		arriving := share(t.wrap(t.me - s - 2))
+		block := blocks.at(s % ringBlocks)
 		b.send(t.peer(t.me+1), partial, leaving.over)
 		b.recv(t.peer(t.me-1), block, arriving.over)
 
@@ -44,7 +71,7 @@ func (b *builder) ringReduceScatter(t team, share pieces) {
 	}
 }
 
-// ringPass takes n-1 rounds to show each member's finished piece to all.
+// ringPass takes n-1 rounds to bring each member's finished piece to all.
 func (b *builder) ringPass(t team, share pieces) {
 	for s := range t.n - 1 {
 		leaving, arriving := share(t.wrap(t.me-s)), share(t.wrap(t.me-s-1))
@@ -54,7 +81,6 @@ func (b *builder) ringPass(t team, share pieces) {
 	}
 }
 
-// ringAllReduce moves 2(n-1)/n of the data through each member in 2(n-1) hops.
 func (b *builder) ringAllReduce(t team, in Ref, over span) {
 	share := partsOf(in, dst, over.lo)
 	b.ringReduceScatter(t, share)
@@ -70,7 +96,7 @@ func (b *builder) ringAllGather() {
 // chainBroadcast passes the data once round the ring, from the root.
 func (b *builder) chainBroadcast() {
 	t := b.inRingOrder(b.rank)
-	hops := t.wrap(t.me - b.place[b.root])
+	hops := t.wrap(t.me - b.position[b.root])
 	if hops > 0 {
 		b.round = hops - 1
 		b.recv(t.peer(t.me-1), dst, part(0))
@@ -84,7 +110,7 @@ func (b *builder) chainBroadcast() {
 // chainReduce sums once round the ring, ending at the root.
 func (b *builder) chainReduce() {
 	t := b.inRingOrder(b.rank)
-	hops := t.wrap(t.me - b.place[b.root] - 1)
+	hops := t.wrap(t.me - b.position[b.root] - 1)
 	partial := src
 	if hops > 0 {
 		partial = b.scratch(1)
@@ -92,7 +118,7 @@ func (b *builder) chainReduce() {
 		b.recv(t.peer(t.me-1), partial, part(0))
 		b.round = hops
 		if b.rank == b.root {
-			b.deliver(dst, part(0), partial.of(hops), src)
+			b.store(dst, part(0), partial.of(hops), src)
 			return
 		}
 		b.combine(partial, none, part(0), partial.of(hops), src)

@@ -1,5 +1,6 @@
-// Package sched holds the collective algorithms as pure schedules, and the
-// cost model that chooses between them. It does no I/O and reads no clock.
+// Package sched holds the collective algorithms as pure schedules, with the work
+// that each takes. Package plan chooses between them. Neither does I/O or
+// reads a clock.
 //
 // A call's buffers are made of segments of equal length: one for a reduction,
 // one for each rank in a gather. The executor cuts each segment into tiles and
@@ -64,11 +65,11 @@ const (
 	None    Space = iota
 	Src           // the caller's input
 	Dst           // the caller's output
-	PeerSrc       // the input of the rank at seat Owner, mapped into this process
+	PeerSrc       // the input of local rank Owner, mapped into this process
 	PeerDst       // its output, likewise
 	Scratch       // private to this rank and tile
-	Staging       // shared on this board, for this tile; from the start of seat Owner's share
-	Slot          // a few shared bytes beside the flag of the rank at seat Owner
+	Staging       // this tile's staging buffer, from the start of local rank Owner's share
+	Slot          // a few shared bytes beside the flag of local rank Owner
 
 	// Spaces is their number.
 	Spaces = iota
@@ -93,25 +94,24 @@ type Action uint8
 
 // Send and Recv only post a request; Await waits for it.
 const (
-	Send    Action = iota // From[0] to rank Peer, as request Slot
-	Recv                  // from rank Peer into To, as request Slot
-	Await                 // request Slot
+	Send    Action = iota // From[0] to Peer, as Request
+	Recv                  // from Peer into To, as Request
+	Await                 // Request, which is with Peer
 	Copy                  // From[0] into To and Out
 	Combine               // From, left to right, into To and Out
-	Post                  // raise this rank's flag on the board to phase Slot
-	Wait                  // until the flag at seat Peer reaches phase Slot
+	Post                  // raise this rank's flag in the shared region to Phase
+	Wait                  // until LocalRank's flag reaches Phase
 )
 
 // Step is one instruction for one rank.
 type Step struct {
 	Action Action
 
-	// Lag pipelines tiles: in beat b the step works on tile b-Lag.
+	// Lag pipelines tiles: in iteration i the step works on tile i-Lag.
 	Lag int32
 
-	Peer, Index int32
-
-	Request, LocalRank, Phase int32
+	Peer, Request    int32 // of a message; Peer is a rank
+	LocalRank, Phase int32 // of a flag
 
 	// The step covers parts Lo to Hi-1. A message from or to scratch may go on
 	// over Extra more blocks.
@@ -123,7 +123,7 @@ type Step struct {
 	From    []Ref
 }
 
-// Schedule is what one rank does in each beat of a call.
+// Schedule is what one rank does in each iteration of a call.
 type Schedule struct {
 	Steps []Step
 

@@ -1,59 +1,69 @@
-package sched
+package sched_test
 
 import (
 	"flag"
 	"fmt"
+	"iter"
 	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
 
-	"github.com/weftccl/weft/internal/sched/ringtree"
+	"github.com/weftccl/weft/internal/plan"
+	. "github.com/weftccl/weft/internal/sched"
 )
 
 var everything = flag.Bool("everything", false, "also check the quadratic schedules at 1,000 ranks, which takes minutes")
 
-// onHosts seats n ranks on the hosts that host picks.
-func onHosts(n int, host func(rank int) int) Job {
-	job := Job{Seats: make([]ringtree.Seat, n)}
-	for rank := range job.Seats {
-		job.Seats[rank].Host = host(rank)
+// layout plans for n ranks with so many cores between them. Each is on the host,
+// and at the position, that where gives. Host 2 has no shared memory.
+func layout(n, cores int, where func(rank int) (host, position int)) *Layout {
+	ranks := make([]plan.RankInfo, n)
+	for rank := range ranks {
+		host, position := where(rank)
+		ranks[rank] = plan.RankInfo{Host: uint64(host), Position: uint16(position), LastCPU: uint16(cores - 1), CPUs: uint16(cores), Shm: host != 2}
 	}
-	return job
+	return plan.New(ranks, plan.Options{}).Layout
 }
 
-func oneHost(n int) Job { return onHosts(n, func(int) int { return 0 }) }
+func shuffled(rng *rand.Rand, n, hosts int) *Layout {
+	return layout(n, 1+rng.IntN(2*n), func(int) (int, int) { return rng.IntN(hosts), rng.IntN(4) })
+}
 
-// shuffled seats n ranks at random on up to the given hosts, one without a board.
-func shuffled(rng *rand.Rand, n, hosts int) Job {
-	job := onHosts(n, func(int) int { return rng.IntN(hosts) })
-	for rank := range job.Seats {
-		job.Seats[rank].Position = rng.IntN(4)
+// supported lists what can run on a layout.
+func supported(l *Layout) iter.Seq2[*Algorithm, Collective] {
+	return func(yield func(*Algorithm, Collective) bool) {
+		for c := range Collective(Collectives) {
+			for _, a := range Algorithms[c] {
+				if l.Supports(a, c) && !yield(a, c) {
+					return
+				}
+			}
+		}
 	}
-	job.NoShm, job.Ranks, job.Cores = map[int]bool{2: true}, n, 1+rng.IntN(2*n)
-	return job
 }
 
 // prove checks one algorithm at one size, with ranks in place at random.
-func prove(t *testing.T, rng *rand.Rand, l *Layout, a *algorithm, bytes, tiles int) {
+func prove(t *testing.T, rng *rand.Rand, l *Layout, a *Algorithm, c Collective, bytes, tiles int) {
 	t.Helper()
-	p, root := l.plan(a, bytes), 0
-	if a.collective == Barrier {
+	p := l.Plan(a, c, bytes)
+	if c == Barrier {
 		tiles = 1
 	}
-	if a.collective.Rooted() {
-		root = rng.IntN(l.n)
+	root := 0
+	if c.Rooted() {
+		root = rng.IntN(l.Size())
 	}
-	err := check(l, p, root, tiles, a.ordered, func(rank int) (*Schedule, bool) {
-		inPlace := rng.IntN(2) == 0 && (rank == root || !a.collective.Rooted())
+	err := check(l, p, root, tiles, a.Ordered, func(rank int) (*Schedule, bool) {
+		inPlace := rng.IntN(2) == 0 && (rank == root || !c.Rooted())
 		s := l.Build(p, rank, root, inPlace)
 		if need := s.Scratch * s.Frames * (p.Tile / p.Parts); need > ScratchBytes {
-			t.Errorf("%v by %s on %d ranks: rank %d needs %d bytes of scratch", a.collective, a.name, l.n, rank, need)
+			t.Errorf("%v by %s on %d ranks: rank %d needs %d bytes of scratch", c, a.Name, l.Size(), rank, need)
 		}
 		return s, inPlace
 	})
 	if err != nil {
-		t.Errorf("%v by %s, %d bytes, %d ranks on %d islands, root %d, depth %d: %v", a.collective, a.name, bytes, l.n, l.islands(), root, p.Depth, err)
+		t.Errorf("%v by %s, %d bytes, %d ranks on %d hosts, root %d, depth %d: %v", c, a.Name, bytes, l.Size(), l.Hosts, root, p.Depth, err)
 	}
 }
 
@@ -65,26 +75,23 @@ func TestEveryScheduleIsRight(t *testing.T) {
 		t.Run(fmt.Sprint(n), func(t *testing.T) {
 			t.Parallel()
 			rng := rand.New(rand.NewPCG(1, uint64(n)))
-			local := shuffled(rng, n, 1)
-			layouts := []*Layout{NewLayout(local), NewLayout(shuffled(rng, n, 2+n/4))}
-			for _, l := range layouts {
-				for i := range algorithms {
-					a := &algorithms[i]
-					if !l.admits(a) || n > 12 && a.medium == messages && l.OneRegion() {
+			for _, l := range []*Layout{shuffled(rng, n, 1), shuffled(rng, n, 2+n/4)} {
+				for a, c := range supported(l) {
+					if n > 12 && a.Medium == Messages && l.OneRegion() {
 						continue
 					}
 					tiles := 2
 					if n <= 12 {
-						tiles = l.Room().Stagings + 2 // enough to reuse every frame and bank
+						tiles = l.Region.Stagings + 2 // enough to reuse every frame and staging buffer
 					}
-					prove(t, rng, l, a, 1<<30, tiles)
-					if l.plan(a, 8).Inline || n <= 12 {
-						prove(t, rng, l, a, 8, 1)
+					prove(t, rng, l, a, c, 1<<30, tiles)
+					if l.Plan(a, c, 8).Inline || n <= 12 {
+						prove(t, rng, l, a, c, 8, 1)
 					}
 				}
-			}
-			if layouts[0].OneRegion() {
-				prove(t, rng, layouts[0], &mapped, 1<<30, 2)
+				if l.OneRegion() {
+					prove(t, rng, l, Mapped, AllReduce, 1<<30, 2)
+				}
 			}
 		})
 	}
@@ -98,15 +105,14 @@ func TestSchedulesAreRightForThousandsOfRanks(t *testing.T) {
 		t.Run(fmt.Sprint(size.ranks), func(t *testing.T) {
 			t.Parallel()
 			rng := rand.New(rand.NewPCG(2, uint64(size.ranks)))
-			l := NewLayout(onHosts(size.ranks, func(rank int) int { return rank / size.perHost }))
-			for i := range algorithms {
-				a := &algorithms[i]
+			l := layout(size.ranks, 1, func(rank int) (int, int) { return 3 + rank/size.perHost, 0 })
+			for a, c := range supported(l) {
 				// Where every rank handles n blocks, the checker's work is quadratic:
 				// those algorithms are checked at one size, when asked for.
-				dstSegments, srcSegments := a.collective.Segments(l.n)
-				quadratic := a.medium == messages && l.plan(a, 1<<30).Parts > 2 || dstSegments+srcSegments > 2 && !a.collective.Rooted()
-				if l.admits(a) && (!quadratic || *everything && l.n == 1000) {
-					prove(t, rng, l, a, 1<<30, 1)
+				dstSegments, srcSegments := c.Segments(size.ranks)
+				quadratic := a.Medium == Messages && l.Plan(a, c, 1<<30).Parts > 2 || dstSegments+srcSegments > 2 && !c.Rooted()
+				if !quadratic || *everything && size.ranks == 1000 {
+					prove(t, rng, l, a, c, 1<<30, 1)
 				}
 			}
 		})
@@ -126,26 +132,28 @@ func TestCheckerFindsPlantedFlaws(t *testing.T) {
 			return steps
 		}
 	}
+	firstExchangeAlone := func(steps []Step) []Step { return steps[:3] }
+	l := layout(4, 4, func(int) (int, int) { return 0, 0 })
 	for _, test := range []struct {
+		c          Collective
 		algo, want string
 		spoil      func([]Step) []Step
 	}{
-		{"ring", "deadlock", drop(Send)},
-		{"ring", "before it holds anything", drop(Await)},
-		{"ring", "gives weight", editCombine(func(from []Ref) { from[0].Weight++ })},
-		{"ring", "wrong data", editCombine(func(from []Ref) { from[0] = from[1] })},
-		{"doubling", "different bits", editCombine(slices.Reverse[[]Ref])},
-		{"shared", "rank order", editCombine(slices.Reverse[[]Ref])},
-		{"shared", "race", drop(Wait)},
-		{"shared-split", "deadlock", drop(Post)},
+		{AllReduce, "ring", "deadlock", drop(Send)},
+		{AllReduce, "ring", "before it holds anything", drop(Await)},
+		{AllReduce, "ring", "gives weight", editCombine(func(from []Ref) { from[0].Weight++ })},
+		{AllReduce, "ring", "wrong data", editCombine(func(from []Ref) { from[0] = from[1] })},
+		{AllReduce, "doubling", "different bits", editCombine(slices.Reverse[[]Ref])},
+		{AllReduce, "shared", "rank order", editCombine(slices.Reverse[[]Ref])},
+		{AllReduce, "shared", "race", drop(Wait)},
+		{AllReduce, "shared-split", "deadlock", drop(Post)},
+		{Barrier, "doubling", "without having heard", firstExchangeAlone},
 	} {
-		job := oneHost(4)
-		job.Algo = test.algo
-		l := NewLayout(job)
-		p := l.Choose(AllReduce, 20)
+		a := Algorithms[test.c][slices.IndexFunc(Algorithms[test.c], func(a *Algorithm) bool { return a.Name == test.algo })]
+		p := l.Plan(a, test.c, 1<<20)
 		err := check(l, p, 0, 1, test.algo == "shared", func(rank int) (*Schedule, bool) {
 			s := l.Build(p, rank, 0, false)
-			if rank == 3 {
+			if rank == 3 || test.c == Barrier {
 				s.Steps = test.spoil(s.Steps)
 			}
 			return s, false
@@ -153,20 +161,5 @@ func TestCheckerFindsPlantedFlaws(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), test.want) {
 			t.Errorf("a spoilt %s gave %v, want %q", test.algo, err, test.want)
 		}
-	}
-}
-
-func TestCheckerFindsABarrierThatLetsRanksThrough(t *testing.T) {
-	job := oneHost(4)
-	job.Algo = "doubling"
-	l := NewLayout(job)
-	p := l.Choose(Barrier, 0)
-	err := check(l, p, 0, 1, false, func(rank int) (*Schedule, bool) {
-		s := l.Build(p, rank, 0, false)
-		s.Steps = s.Steps[:3] // the first exchange alone
-		return s, false
-	})
-	if err == nil || !strings.Contains(err.Error(), "without having heard") {
-		t.Errorf("got %v", err)
 	}
 }

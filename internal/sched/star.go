@@ -1,7 +1,74 @@
 package sched
 
-// The star algorithms pass everything through the root, or rank 0. They send
-// the fewest messages, which is what counts when ranks outnumber cores.
+// star passes everything through the root, or rank 0: the fewest messages, which is
+// what counts when ranks outnumber cores. A rooted call takes 1 step, in which the
+// root moves (n-1)S bytes. The others take 2: rank 0 moves 2(n-1)S in an allreduce,
+// (n-1)(n+1)S in a reduce-scatter or an allgather, and 2(n-1)nS in an all-to-all.
+var star = &Algorithm{Name: "star", Ordered: true, ConnectsAll: true, methods: methods{
+	AllReduce: {
+		build: (*builder).starAllReduce,
+		shape: func(l *Layout, _ int) shape { return shape{rounds: 3, scratch: l.n} },
+		work: func(n, tile, _ int64) Work {
+			w := starWork(n, 2, 9*tile/4) // a tile each way, and an empirical 1/4 for adding
+			w.Bytes += w.Bytes / 4        // empirical: the root has n buffers in the cache
+			w.BusiestBytes = w.Bytes
+			return w
+		},
+	},
+	Reduce: {
+		build: (*builder).starReduce,
+		shape: func(l *Layout, _ int) shape { return shape{rounds: 2, scratch: l.n} },
+		work:  starReceiveWork,
+	},
+	ReduceScatter: {
+		build: (*builder).starReduceScatter,
+		shape: func(l *Layout, _ int) shape { return shape{rounds: 3, scratch: l.n * l.n} },
+		work:  starRowWork,
+	},
+	AllGather: {
+		build: (*builder).starAllGather,
+		shape: func(l *Layout, _ int) shape { return shape{rounds: 3, scratch: l.n + 1} },
+		work:  starRowWork,
+	},
+	AllToAll: {
+		build: (*builder).starAllToAll,
+		shape: func(l *Layout, _ int) shape { return shape{rounds: 3, scratch: 2 * l.n * l.n} },
+		work:  func(n, tile, _ int64) Work { return starWork(n, 2, 5*n*tile/2) }, // n tiles each way, and 1/2 to transpose
+	},
+	Broadcast: {build: (*builder).starBroadcast, shape: inRounds(2), work: starSendWork},
+	Gather:    {build: (*builder).starGather, shape: inRounds(2), work: starReceiveWork},
+	Scatter:   {build: (*builder).starScatter, shape: inRounds(2), work: starSendWork},
+}}
+
+// starWork counts passes through the root, in which each other rank sends or
+// receives the given bytes in all.
+func starWork(n, passes, bytes int64) Work {
+	return Work{
+		Hops: passes, Ops: passes * (n - 1), Bytes: n * bytes,
+		TotalOps: 2 * passes * (n - 1), TotalBytes: 2 * (n - 1) * bytes,
+		WireBytes:    (n - 1) * bytes / passes,
+		BusiestBytes: n * bytes, Hub: true,
+	}
+}
+
+// starRowWork is for n tiles one way and one the other; 3(n+2)/4 for those is empirical.
+func starRowWork(n, tile, _ int64) Work { return starWork(n, 2, 3*(n+2)*tile/4) }
+
+// Sending a message costs about five times as much as reading one that is waiting.
+// An operation is priced as their mean, so a send is 5/3 of one and a receive 1/3.
+
+func starSendWork(n, tile, _ int64) Work {
+	w := starWork(n, 1, tile)
+	w.Ops = 5 * w.Ops / 3
+	return w
+}
+
+func starReceiveWork(n, tile, _ int64) Work {
+	w := starWork(n, 1, tile)
+	w.Ops = ceilDiv(w.Ops, 3)
+	w.TotalOps = n - 1 + w.Ops
+	return w
+}
 
 func (b *builder) starReduce() {
 	if b.rank != b.root {
@@ -37,7 +104,7 @@ func (b *builder) starGather() {
 	for rank := range b.others {
 		b.recv(rank, dst.at(rank), part(0))
 	}
-	b.deliverOwn(dst.at(b.rank), src)
+	b.storeOwn(dst.at(b.rank), src)
 }
 
 func (b *builder) starScatter() {
@@ -48,7 +115,7 @@ func (b *builder) starScatter() {
 	for rank := range b.others {
 		b.send(rank, src.at(rank), part(0))
 	}
-	b.deliverOwn(dst, src.at(b.rank))
+	b.storeOwn(dst, src.at(b.rank))
 }
 
 // starGatherRows takes one round to bring every rank's Src, of width segments,
@@ -84,7 +151,7 @@ func (b *builder) starSpreadRows(row func(rank int) Ref) {
 	}
 	b.round++
 	for i := range b.n {
-		b.deliver(dst.at(i), part(0), mine.at(i))
+		b.store(dst.at(i), part(0), mine.at(i))
 	}
 }
 
@@ -121,5 +188,5 @@ func (b *builder) starReduceScatter() {
 		b.combine(rows.at(rank), none, part(0), column(rank)...)
 		b.send(rank, rows.at(rank), part(0))
 	}
-	b.deliver(dst, part(0), column(0)...)
+	b.store(dst, part(0), column(0)...)
 }

@@ -1,24 +1,61 @@
 package sched
 
-import (
-	"math/bits"
+// tree runs an allreduce on a double binary tree: 2 log n steps, and a rank sends
+// at most about 2S bytes. A reduce or a broadcast takes a binomial tree: log n steps,
+// in each of which the root moves S.
+var tree = &Algorithm{Name: "tree", methods: methods{
+	AllReduce: treeOnTeam.onAllRanks(),
+	Reduce:    {build: (*builder).binomialReduce, shape: binomialShape, work: binomialWork},
+	Broadcast: {
+		build: (*builder).binomialBroadcast,
+		shape: binomialShape,
+		work: func(n, tile, perHost int64) Work {
+			w := binomialWork(n, tile, perHost)
+			w.BusiestBytes = 3 * w.BusiestBytes / 2 // empirical: the root only sends, which costs more than receiving
+			return w
+		},
+	},
+}}
 
-	"github.com/weftccl/weft/internal/sched/ringtree"
-)
+var treeOnTeam = teamAllReduce{
+	build: (*builder).treeAllReduce,
+	shape: func(_ *Layout, n int) shape {
+		rounds := 2*log2Ceil(n) + 1
+		return shape{rounds: rounds, parts: 2, partBytes: messagePart / 4, depth: rounds, scratch: 4}
+	},
+	work: func(n, tile, perHost int64) Work {
+		hops := 2 * log2Ceil(n)
+		return Work{
+			Hops: hops, Ops: 3 * hops, // a parent and two children
+			Bytes:    7 * hops * tile / 4,                         // three half tiles a hop, and two added on every other: 3/2 + 1/4
+			TotalOps: 8 * (n - 1), TotalBytes: 5 * (n - 1) * tile, // a member sends 2 tiles, receives 2, and adds
+			WireBytes:    2 * tile * min(perHost, 2),
+			BusiestBytes: 5 * tile, Hub: n == 2,
+		}
+	},
+}
 
-// log2Ceil returns the number of doublings that take 1 to n or beyond.
-func log2Ceil(n int) int { return bits.Len(uint(n - 1)) }
+func binomialShape(l *Layout, _ int) shape {
+	return shape{rounds: log2Ceil(l.n) + 1, depth: log2Ceil(l.n) + 1, scratch: 2}
+}
 
-// treeHeight bounds the depth of any member in either of the double trees.
-func treeHeight(n int) int { return log2Ceil(n) }
+func binomialWork(n, tile, perHost int64) Work {
+	hops := log2Ceil(n)
+	return Work{
+		Hops: hops, Ops: 2 * hops, Bytes: 2 * hops * tile,
+		TotalOps: 2 * (n - 1), TotalBytes: 17 * (n - 1) * tile / 8, // a chain's 2, and an empirical 1/8
+		WireBytes:    max(1, hops-log2Ceil(perHost)) * tile,
+		BusiestBytes: hops * tile,
+	}
+}
 
 // treeAllReduce sums half of the data up each of two binary trees and sends it
-// back down. Most members are a leaf of one tree, so each sends the data about
-// twice, over 2 log n hops.
+// back down.
 func (b *builder) treeAllReduce(t team, in Ref, over span) {
-	top := b.round + treeHeight(t.n)
-	for tree, node := range ringtree.DoubleTree(t.n, t.me) {
-		half, depth := part(over.lo+tree), treeDepth(t.n, t.me, tree)
+	top := b.round + log2Ceil(t.n) // no member is deeper
+	for tree, node := range DoubleTree(t.n, t.me) {
+		half := part(over.lo + tree)
+		depth := treeDepth(t.n, t.me, tree)
 
 		sum := in
 		if len(node.Children) > 0 {
@@ -47,17 +84,15 @@ func (b *builder) treeAllReduce(t team, in Ref, over span) {
 }
 
 func treeDepth(n, member, tree int) int {
-	depth := 0
-	for ; ; depth++ {
-		if member = ringtree.DoubleTree(n, member)[tree].Parent; member < 0 {
-			return depth
-		}
+	if parent := DoubleTree(n, member)[tree].Parent; parent >= 0 {
+		return 1 + treeDepth(n, parent, tree)
 	}
+	return 0
 }
 
 func subtreeWeight(t team, member, tree int) int {
 	weight := t.weight(member, 1)
-	for _, child := range ringtree.DoubleTree(t.n, member)[tree].Children {
+	for _, child := range DoubleTree(t.n, member)[tree].Children {
 		weight += subtreeWeight(t, child, tree)
 	}
 	return weight
@@ -67,7 +102,7 @@ func subtreeWeight(t team, member, tree int) int {
 // first, so that the last, most numerous ones stay inside hosts.
 func (b *builder) binomialBroadcast() {
 	t := b.inRingOrder(b.rank)
-	me := t.wrap(t.me - b.place[b.root])
+	me := t.wrap(t.me - b.position[b.root])
 	for hop := 1 << log2Ceil(t.n) / 2; hop > 0; hop /= 2 {
 		if me%(2*hop) == hop {
 			b.recv(t.peer(t.me-hop), dst, part(0))
@@ -81,8 +116,9 @@ func (b *builder) binomialBroadcast() {
 // binomialReduce is binomialBroadcast run backwards.
 func (b *builder) binomialReduce() {
 	t := b.inRingOrder(b.rank)
-	me := t.wrap(t.me - b.place[b.root])
-	sum, store, arriving := src, dst, b.scratch(1)
+	me := t.wrap(t.me - b.position[b.root])
+	arriving := b.scratch(1)
+	sum, store := src, dst
 	if me != 0 {
 		store = b.scratch(1)
 	}

@@ -1,8 +1,6 @@
-// Package ringtree arranges the members of a job in a ring, or in two binary trees.
-package ringtree
+package sched
 
 import (
-	"cmp"
 	"math/bits"
 	"slices"
 )
@@ -22,11 +20,13 @@ func DoubleTree(n, i int) [2]TreeNode {
 	}
 	// The second tree is the first with its members renamed: mirrored or
 	// shifted, whichever turns odd members (the leaves) into even ones.
-	seat, member := n-1-i, func(s int) int { return n - 1 - s }
+	renamed := n - 1 - i
+	member := func(renamed int) int { return n - 1 - renamed }
 	if n%2 == 1 {
-		seat, member = (i+n-1)%n, func(s int) int { return (s + 1) % n }
+		renamed = (i + n - 1) % n
+		member = func(renamed int) int { return (renamed + 1) % n }
 	}
-	second := binaryTree(n, seat)
+	second := binaryTree(n, renamed)
 	if second.Parent >= 0 {
 		second.Parent = member(second.Parent)
 	}
@@ -61,32 +61,4 @@ func binaryTree(n, i int) TreeNode {
 		}
 	}
 	return node
-}
-
-// Seat says where a rank runs.
-type Seat struct {
-	Host     int // any number that only the ranks of its host share
-	Position int // where its NUMA node or GPU stands in the host's ring
-}
-
-// RingOrder takes the seat of each rank and returns the ranks in ring order.
-// The ring enters each host once: hosts follow in order of their lowest rank,
-// and the ranks of a host by position, then by rank.
-func RingOrder(seats []Seat) []int {
-	lowest := make(map[int]int)
-	hostKey := make([]int, len(seats))
-	order := make([]int, len(seats))
-	for rank, seat := range seats {
-		if _, seen := lowest[seat.Host]; !seen {
-			lowest[seat.Host] = rank
-		}
-		hostKey[rank], order[rank] = lowest[seat.Host], rank
-	}
-	slices.SortFunc(order, func(a, b int) int {
-		return cmp.Or(
-			cmp.Compare(hostKey[a], hostKey[b]),
-			cmp.Compare(seats[a].Position, seats[b].Position),
-			cmp.Compare(a, b))
-	})
-	return order
 }

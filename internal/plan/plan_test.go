@@ -1,0 +1,135 @@
+package plan
+
+import (
+	"math/rand/v2"
+	"reflect"
+	"slices"
+	"testing"
+
+	"github.com/weftccl/weft/internal/sched"
+)
+
+func TestRankInfoEncoding(t *testing.T) {
+	want := RankInfo{Host: 1 << 60, Machine: 2, Process: 3, NetMBs: 4, Position: 5, FirstCPU: 6, LastCPU: 7, CPUs: 8, Network: true}
+	b := want.Encode()
+	if got, err := Decode(b); got != want || err != nil {
+		t.Errorf("got %+v, %v", got, err)
+	}
+	for _, bad := range [][]byte{nil, b[1:], append(b, 0)} {
+		if _, err := Decode(bad); err == nil {
+			t.Errorf("%d bytes decode", len(bad))
+		}
+	}
+}
+
+// Whatever peers say of themselves, there is a plan.
+func FuzzRankInfo(f *testing.F) {
+	f.Add(slices.Concat(cluster(1)[0].Encode(), RankInfo{FirstCPU: 9}.Encode(), RankInfo{NetMBs: 1<<32 - 1}.Encode()))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		ranks := cluster(1)
+		for b := range slices.Chunk(data, encodedBytes) {
+			if r, err := Decode(b); err == nil {
+				ranks = append(ranks, r)
+			}
+		}
+		p := New(ranks, Options{})
+		p.PreferredCPU(0, []int{0, 1})
+		if s := p.Build(p.Choose(sched.AllReduce, 20), 0, 0, false); len(s.Steps) == 0 {
+			t.Errorf("no steps for %+v", ranks)
+		}
+	})
+}
+
+func TestSummary(t *testing.T) {
+	s := summarize([]RankInfo{
+		{Host: 7, Position: 1, NetMBs: 300, Shm: true},
+		{Host: 3, NetMBs: 900},
+		{Host: 7, NetMBs: 500, Shm: true},
+		{Host: 3, NetMBs: 100, Shm: true},
+		{Host: 7, Position: 1, Shm: true},
+	})
+	if s.netMBs != 500 {
+		t.Errorf("%d MB/s, want the 500 of the slowest host's best rank", s.netMBs)
+	}
+	if got, want := s.shmGroups(), [][]int{{2, 0, 4}, {1}, {3}}; !reflect.DeepEqual(got, want) {
+		t.Errorf("the ring is %v, want %v", got, want)
+	}
+}
+
+func TestTheSlowestHostsBandwidthReachesTheModel(t *testing.T) {
+	ranks := uniform(4, 1)
+	ranks[2].NetMBs = 100
+	// Each host sends 2(n-1)/n of 1 GB, at 100 MB/s.
+	if got := New(ranks, Options{}).Estimates(sched.AllReduce, 1e9)[0].Time.Seconds(); got < 15 || got > 15.1 {
+		t.Errorf("1 GB takes %g s, want 15", got)
+	}
+}
+
+func TestLoad(t *testing.T) {
+	on := func(machine uint32, first, last uint16) RankInfo {
+		return RankInfo{Machine: machine, FirstCPU: first, LastCPU: last, CPUs: last - first + 1}
+	}
+	for want, ranks := range map[load][]RankInfo{
+		{2, 4}: {on(0, 0, 3), on(0, 0, 3)},                           // one set counts once
+		{2, 2}: {on(0, 0, 0), on(0, 8, 8)},                           // pinned apart
+		{2, 5}: {on(0, 0, 3), on(0, 1, 4)},                           // overlapping
+		{2, 1}: {on(0, 0, 7), on(1, 0, 0), on(1, 0, 0), on(2, 0, 0)}, // the worst machine
+	} {
+		if got := heaviestLoad(ranks); got != want {
+			t.Errorf("got %+v, want %+v", got, want)
+		}
+	}
+	all := with(cluster(4), cores(2))
+	if New(all[:2], Options{}).Oversubscribed() || !New(all[:2], Options{Parent: New(all, Options{})}).Oversubscribed() {
+		t.Error("2 ranks on 2 cores must be oversubscribed just when they are half of a parent's")
+	}
+}
+
+func TestRanksOfACoreAreNeighbours(t *testing.T) {
+	p := New(with(cluster(5), cores(2)), Options{})
+	if ring, _ := p.ShmGroup(0); !slices.Equal(ring, []int{0, 2, 4, 1, 3}) {
+		t.Errorf("the ring is %v", ring)
+	}
+	if cpu, others := p.PreferredCPU(2, []int{6, 7}); cpu != 6 || !slices.Equal(others, []int{0, 4}) {
+		t.Errorf("rank 2 gets CPU %d with %v", cpu, others)
+	}
+	for name, ranks := range map[string][]RankInfo{
+		"half of the cores free": with(cluster(2), cores(4)),
+		"one process":            with(cluster(5), cores(4), func(r *RankInfo) { r.Process = 0 }),
+	} {
+		if cpu, _ := New(ranks, Options{}).PreferredCPU(0, []int{0, 1, 2, 3}); cpu != -1 {
+			t.Errorf("%s: rank 0 is given CPU %d", name, cpu)
+		}
+	}
+}
+
+// Every job must have a plan for every call, with a sane predicted time.
+func TestEveryJobHasAPlan(t *testing.T) {
+	rng := rand.New(rand.NewPCG(4, 4))
+	for _, n := range []int{1, 2, 3, 17, 256, 5000, 131_072} {
+		for _, hosts := range []int{1, 3, n} {
+			p := New(randomJob(rng, n, max(hosts, n/4096)), Options{Reproducible: rng.IntN(2) == 0})
+			for c := range sched.Collective(sched.Collectives) {
+				for class := range SizeClasses {
+					chosen, estimates := p.Choose(c, class), p.Estimates(c, 1<<class)
+					if chosen.Tile <= 0 || chosen.Tile%8 != 0 && chosen.Tile < 1<<class || chosen.Algo != estimates[0].Algo {
+						t.Fatalf("%d ranks on %d hosts, %v, class %d: %+v", n, hosts, c, class, chosen)
+					}
+					if slices.ContainsFunc(estimates, func(e Estimate) bool { return e.Time < max(0, estimates[0].Time) }) {
+						t.Fatalf("%d ranks on %d hosts, %v, class %d: %v", n, hosts, c, class, estimates)
+					}
+				}
+			}
+		}
+	}
+}
+
+func TestAlgoBindsOnlyTheCollectivesThatHaveIt(t *testing.T) {
+	p := New(cluster(4), Options{Algo: "ring"})
+	for c := range sched.Collective(sched.Collectives) {
+		has := c != sched.AllToAll && c != sched.Gather && c != sched.Scatter && c != sched.Barrier
+		if got := p.Choose(c, 3).Algo; (got == "ring") != has {
+			t.Errorf("%v runs by %s", c, got)
+		}
+	}
+}
