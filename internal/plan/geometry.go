@@ -1,6 +1,9 @@
 package plan
 
-import "github.com/weftccl/weft/internal/host/hostshm"
+import (
+	"github.com/weftccl/weft/internal/base/tuning"
+	"github.com/weftccl/weft/internal/host/hostshm"
+)
 
 // geometry sizes the region of the largest shm group, within about 20 MiB
 // whatever its ranks.
@@ -26,7 +29,7 @@ func geometry(groups [][]int, oversubscribed bool) hostshm.Geometry {
 	case ranks > 16:
 		g.Slots = 32
 		g.SlotBytes = slotFor(1024)
-	case len(groups) == 1 && ranks > 1 && oversubscribed:
+	case len(groups) == 1 && ranks > 1 && oversubscribed && tuning.LongRunAhead.On():
 		// A root that runs further ahead gives up its core less often.
 		g.Slots = min(256, 1024/ranks)
 	}

@@ -103,6 +103,15 @@ func TestRanksOfACoreAreNeighbours(t *testing.T) {
 	}
 }
 
+func TestLargeJobsKeepToFewPeers(t *testing.T) {
+	for n, want := range map[int]string{mostPeers: "leaders", 64: "doubling"} {
+		p := New(with(cluster(n), noShm, cores(2)), Options{})
+		if got := p.Choose(sched.Barrier, 0).Algo; got != want {
+			t.Errorf("%d ranks on 2 cores meet by %s, want %s", n, got, want)
+		}
+	}
+}
+
 // Every job must have a plan for every call, with a sane predicted time.
 func TestEveryJobHasAPlan(t *testing.T) {
 	rng := rand.New(rand.NewPCG(4, 4))

@@ -12,7 +12,7 @@ type RankInfo struct {
 	Host    uint64 // ranks of one host try to share memory
 	Machine uint32 // ranks of one machine compete for its cores
 	Process uint32
-	NetMBs  uint32 // see the function
+	NetMBs  uint32 // see [NetMBs]
 
 	Position                uint16 // of its NUMA node or GPU in the host's best ring
 	FirstCPU, LastCPU, CPUs uint16 // the bounds and the size of its affinity

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/weftccl/weft/internal/base/tuning"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -63,7 +64,8 @@ func (s summary) shmGroups() [][]int {
 // the ring's hops stay in one cache. Which ranks those are is known only where the
 // job is all of one oversubscribed host, and no rank has a position of its own.
 func (s summary) groupsByCore() bool {
-	return s.load.oversubscribed() && s.load.ranks == len(s.ranks) && len(s.hosts) == 1 && !s.hosts[0].noShm &&
+	return tuning.GroupByCore.On() && s.load.oversubscribed() &&
+		s.load.ranks == len(s.ranks) && len(s.hosts) == 1 && !s.hosts[0].noShm &&
 		!slices.ContainsFunc(s.ranks, func(r RankInfo) bool { return r.Position != s.ranks[0].Position })
 }
 

@@ -36,6 +36,8 @@ type method struct {
 	// A method has work, or stages if it is composed of others.
 	work   workFunc
 	stages func(l *Layout, p Plan, tile int64) []Work
+
+	off bool // see package tuning
 }
 
 func (a *Algorithm) method(c Collective) *method {

@@ -1,12 +1,17 @@
 package sched
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/weftccl/weft/internal/base/tuning"
+)
 
 // leaders is for ranks that outnumber the cores of their one host. It is a star on
 // each of k cores, joined by "doubling" among the stars' centres, so that most messages
 // stay on one core. It takes log k + 2 steps, and a leader sends (n/k - 1 + log k)S bytes.
 var leaders = &Algorithm{Name: "leaders", ConnectsAll: true, methods: methods{
 	AllReduce: {
+		off:   !tuning.Leaders.On(),
 		build: (*builder).leadersAllReduce,
 		shape: func(l *Layout, _ int) shape {
 			return shape{rounds: cubeRounds(len(l.CoreGroups), 1) + 3, scratch: len(l.CoreGroups[0])}

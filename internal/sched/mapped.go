@@ -10,7 +10,8 @@ var Mapped = &Algorithm{Name: "mapped", Medium: Region, Ordered: true, methods: 
 }}
 
 // mappedAllReduce has each rank sum its part of all the inputs into all the
-// outputs. The executor puts a barrier on either side of the whole call.
+// outputs. The executor puts a barrier on either side of the whole call. One loop
+// that writes every output would help only with few ranks, so only two get it.
 func (b *builder) mappedAllReduce() {
 	s := b.localTeam()
 	operands := s.byRank(func(local int) Ref { return Ref{Space: PeerSrc, Owner: int32(local)} })

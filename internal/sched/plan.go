@@ -36,7 +36,8 @@ const (
 	messagePart = 1 << 20
 
 	// regionPart is the best length for a block in a shared region: several fit in
-	// a core's own cache, and each is worth the flag that announces it.
+	// a core's own cache, and each is worth the flag that announces it. Other
+	// lengths, and two interleaved rings, are no faster.
 	regionPart = 128 << 10
 )
 
@@ -95,7 +96,7 @@ func (l *Layout) Supports(a *Algorithm, c Collective) bool {
 	switch {
 	case l.n == 1 || a.Medium == Private:
 		return l.n == 1 && a.Medium == Private
-	case a.Medium == Region && !l.OneRegion(), a.Medium == Hierarchical && !l.Hierarchical():
+	case a.method(c).off, a.Medium == Region && !l.OneRegion(), a.Medium == Hierarchical && !l.Hierarchical():
 		return false
 	}
 	return a.lastResort || l.shape(a, c, 1<<30).partBytes > 0

@@ -1,5 +1,7 @@
 package sched
 
+import "github.com/weftccl/weft/internal/base/tuning"
+
 // sharedSplit takes 2 steps. In a reduction each rank sums one nth of the data, and
 // handles 3(n-1)S/n bytes: it publishes, adds and fetches the others' pieces. In an
 // allgather or an all-to-all, pairs swap halves, and a rank handles about 3nS/2.
@@ -20,6 +22,7 @@ var sharedSplit = &Algorithm{Name: "shared-split", Medium: Region, Ordered: true
 	},
 	// A swap is priced at 3/2 of a tile for each peer, not 2: a write to lines just read counts half.
 	AllGather: {
+		off:   !tuning.Swap.On(),
 		build: (*builder).sharedSwap,
 		shape: swapShape,
 		work: func(n, tile, _ int64) Work {
@@ -27,6 +30,7 @@ var sharedSplit = &Algorithm{Name: "shared-split", Medium: Region, Ordered: true
 		},
 	},
 	AllToAll: {
+		off:   !tuning.Swap.On(),
 		build: (*builder).sharedSwap,
 		shape: swapShape,
 		work: func(n, tile, _ int64) Work {

@@ -1,7 +1,8 @@
 package sched
 
 // sharedStar has one rank sum everything and publish the result: 2 steps, in which
-// that rank handles (n+3)S bytes and each other 2S.
+// that rank handles (n+3)S bytes and each other 2S. At middle sizes it beats
+// "shared-split" only while the cores share a cache, which the model cannot see.
 var sharedStar = &Algorithm{Name: "shared-star", Medium: Region, Ordered: true, methods: methods{
 	AllReduce: {
 		build: (*builder).sharedStarReduce,

@@ -33,7 +33,7 @@ type Placement struct {
 
 	detected *graph.Graph
 	file     *graph.Graph // nil without one
-	seats    []string     // IDs of the nodes that it runs at
+	nodeIDs  []string     // that it runs at
 	pinned   bool
 	log      *slog.Logger
 }
@@ -60,21 +60,22 @@ func find(o Options, detected *graph.Graph, cpus []int) (*Placement, error) {
 	g := p.merged(detected)
 	g.Log(p.log)
 
-	seats, pinned := seatsByAffinity(g, cpus)
+	nodes, pinned := nodesByAffinity(g, cpus)
 	if o.Device != "" {
-		seat, err := seatAt(g, o.Device)
+		node, err := nodeAt(g, o.Device)
 		if err != nil {
 			return nil, &transport.SettingError{Name: "WEFT_DEVICE", Value: o.Device, Err: err}
 		}
-		seats, pinned = []int{seat}, true
+		nodes, pinned = []int{node}, true
 	}
-	for _, seat := range seats {
-		p.seats = append(p.seats, g.Nodes[seat].ID)
+	for _, node := range nodes {
+		p.nodeIDs = append(p.nodeIDs, g.Nodes[node].ID)
 	}
-	if p.pinned = pinned; pinned {
-		p.Position = position(g, seats[0])
+	p.pinned = pinned
+	if pinned {
+		p.Position = position(g, nodes[0])
 	}
-	p.log.Info("rank placed", "at", p.seats, "pinned", pinned, "position", p.Position)
+	p.log.Info("rank placed", "at", p.nodeIDs, "pinned", pinned, "position", p.Position)
 	return p, nil
 }
 
@@ -85,29 +86,30 @@ func (p *Placement) merged(detected *graph.Graph) *graph.Graph {
 	return p.file.Merge(detected)
 }
 
-// seatsByAffinity returns the NUMA nodes that hold any of the CPUs. A rank that
+// nodesByAffinity returns the NUMA nodes that hold any of the CPUs. A rank that
 // may run on all of them, or on none that is known, is not pinned.
-func seatsByAffinity(g *graph.Graph, cpus []int) (seats []int, pinned bool) {
+func nodesByAffinity(g *graph.Graph, cpus []int) (nodes []int, pinned bool) {
 	for _, node := range g.Of(graph.CPU) {
 		if slices.ContainsFunc(g.Nodes[node].CPUs, func(cpu int) bool { return slices.Contains(cpus, cpu) }) {
-			seats = append(seats, node)
+			nodes = append(nodes, node)
 		} else {
 			pinned = true
 		}
 	}
-	if len(seats) == 0 {
+	if len(nodes) == 0 {
 		return g.Of(graph.CPU), false
 	}
-	return seats, pinned
+	return nodes, pinned
 }
 
-func seatAt(g *graph.Graph, device string) (int, error) {
+func nodeAt(g *graph.Graph, device string) (int, error) {
 	device = strings.ToLower(strings.TrimSpace(device))
 	kind, what := graph.GPU, "GPU"
-	if number, ok := strings.CutPrefix(device, "numa:"); ok {
-		kind, what, device = graph.CPU, "NUMA node", number
+	device, numa := strings.CutPrefix(device, "numa:")
+	if numa {
+		kind, what = graph.CPU, "NUMA node"
 	} else if strings.Contains(device, ".") && strings.Contains(device, ":") {
-		return seatAtBusID(g, device)
+		return nodeAtBusID(g, device)
 	}
 	index, err := strconv.Atoi(device)
 	if err != nil {
@@ -126,8 +128,8 @@ func seatAt(g *graph.Graph, device string) (int, error) {
 	return 0, fmt.Errorf("this host has no such %s; it has %v", what, present)
 }
 
-// seatAtBusID takes the domain as sysfs, nvidia-smi or lspci spells it.
-func seatAtBusID(g *graph.Graph, id string) (int, error) {
+// nodeAtBusID takes the domain as sysfs, nvidia-smi or lspci spells it.
+func nodeAtBusID(g *graph.Graph, id string) (int, error) {
 	for i, node := range g.Nodes {
 		if node.BusID != "" && strings.TrimLeft(node.BusID, "0:") == strings.TrimLeft(id, "0:") {
 			return i, nil

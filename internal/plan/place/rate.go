@@ -29,14 +29,16 @@ func (p *Placement) Rate(devices []transport.Device) {
 			if link := g.Links[g.Nodes[nodes[i]].Up]; !link.Assumed {
 				d.GBs, d.Assumed = link.GBs, false
 			}
-			d.PathGBs, d.Near = 0, !p.pinned
+			d.PathGBs = 0
+			d.Near = !p.pinned
 		} else {
-			d.PathGBs, d.Near = d.GBs, true
+			d.PathGBs = d.GBs
+			d.Near = true
 		}
 	}
-	for seat := range g.Nodes {
-		if slices.Contains(p.seats, g.Nodes[seat].ID) {
-			rateFrom(g, seat, nodes, devices)
+	for from := range g.Nodes {
+		if slices.Contains(p.nodeIDs, g.Nodes[from].ID) {
+			rateFrom(g, from, nodes, devices)
 		}
 	}
 	for _, d := range devices {
@@ -74,8 +76,8 @@ func PathGBs(g *graph.Graph, port int, portGBs float64) float64 {
 	return min(portGBs, approachTo(g, g.Paths(g.Home(port)), port).gbs)
 }
 
-func rateFrom(g *graph.Graph, seat int, nodes []int, devices []transport.Device) {
-	paths := g.Paths(seat)
+func rateFrom(g *graph.Graph, from int, nodes []int, devices []transport.Device) {
+	paths := g.Paths(from)
 	ways := make([]approach, len(nodes))
 	best := approach{class: graph.DIS}
 	for i, node := range nodes {

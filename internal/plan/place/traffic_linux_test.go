@@ -10,12 +10,13 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/plan/place"
 	"github.com/weftccl/weft/internal/testing/netns"
 	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/testing/testjob"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 // These tests run real ranks on hosts made of network namespaces, and tell from
@@ -23,28 +24,10 @@ import (
 
 const messageBytes = 4 << 20
 
-func TestMain(m *testing.M) {
-	if os.Getenv("PLACE_TEST_RANK") == "" {
-		os.Exit(m.Run())
-	}
-	if err := playRank(); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-}
+func TestMain(m *testing.M) { testrank.Main(m, testrank.Roles{"rank": testjob.Role(reduceOnce)}) }
 
-// playRank reduces once, and prints the bytes that it sent to each rank.
-func playRank() error {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-	defer cancel()
-	cfg, err := weft.ConfigFromEnv()
-	if err != nil {
-		return err
-	}
-	c, err := weft.Join(ctx, cfg)
-	if err != nil {
-		return err
-	}
+// reduceOnce prints the bytes that an allreduce sent to each rank.
+func reduceOnce(ctx context.Context, c *weft.Comm) error {
 	data := slices.Repeat([]int32{1}, messageBytes/4)
 	if err := weft.AllReduce(ctx, c, data, data, weft.Sum); err != nil {
 		return err
@@ -57,9 +40,6 @@ func playRank() error {
 		for _, device := range peer.Devices {
 			sent[peer.Rank] += device.Sent
 		}
-	}
-	if err := c.Close(); err != nil {
-		return err
 	}
 	return json.NewEncoder(os.Stdout).Encode(sent)
 }
@@ -78,20 +58,15 @@ func runRing(t *testing.T, net *netns.Net, topology string, ranks ...rank) []int
 	if err := os.WriteFile(file, []byte("<system>"+topology+"</system>"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
 	next := make([]int, len(ranks))
 	var waits []func()
 	for i, r := range ranks {
-		cmd := net.Hosts[r.host].Command(self)
+		argv := testrank.Argv(t, "rank", append(testrank.Env(i, len(ranks), net.Hosts[ranks[0].host].Addr("eth0"), 29500),
+			"WEFT_ALGO=ring", "WEFT_TRANSPORT=socket", "WEFT_TOPO_FILE="+file, "WEFT_DEVICE="+r.device)...)
 		if r.cpu != "" {
-			cmd = net.Hosts[r.host].Command(testenv.Program(t, "taskset"), "-c", r.cpu, self)
+			argv = append([]string{testenv.Program(t, "taskset"), "-c", r.cpu}, argv...)
 		}
-		cmd.Env = append(cmd.Env, "PLACE_TEST_RANK=1", fmt.Sprint("RANK=", i), fmt.Sprint("WORLD_SIZE=", len(ranks)),
-			"MASTER_ADDR="+net.Hosts[ranks[0].host].Addr("eth0"), "MASTER_PORT=29500",
-			"WEFT_ALGO=ring", "WEFT_TRANSPORT=socket", "WEFT_TOPO_FILE="+file, "WEFT_DEVICE="+r.device)
+		cmd := net.Hosts[r.host].Exec(argv...)
 		var stdout, stderr bytes.Buffer
 		cmd.Stdout, cmd.Stderr = &stdout, &stderr
 		if err := cmd.Start(); err != nil {

@@ -3,26 +3,29 @@ package planview
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"strings"
 	"time"
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/plan"
+	"github.com/weftccl/weft/internal/plan/place"
 	"github.com/weftccl/weft/internal/sched"
-	"github.com/weftccl/weft/internal/sched/ringtree"
+	"github.com/weftccl/weft/transport"
 )
 
 // choice is the algorithm that a running job picks for one size.
 type choice struct {
 	bytes     int
-	estimates []sched.Estimate // the chosen one first
+	estimates []plan.Estimate // the chosen one first
 	why       string
 }
 
-// choose asks the scheduler what it would do with these hosts.
+// choose plans for these hosts as a job on them would.
 func choose(job Job, hosts []graph.Host) ([]choice, error) {
-	layout := sched.NewLayout(describe(job, hosts))
-	if job.Algo != "" && !layout.Runs(job.Algo) {
+	planner := plan.New(describe(hosts), plan.Options{Algo: job.Algo, Reproducible: job.Reproducible})
+	if job.Algo != "" && !planner.Runs(job.Algo) {
 		return nil, fmt.Errorf("WEFT_ALGO=%q: this job cannot run it; the algorithms are %s", job.Algo, strings.Join(sched.Algos(), ", "))
 	}
 	sizes := job.Sizes
@@ -32,12 +35,12 @@ func choose(job Job, hosts []graph.Host) ([]choice, error) {
 		}
 	}
 	floor := map[string]time.Duration{}
-	for _, e := range layout.Estimates(sched.AllReduce, 1) {
+	for _, e := range planner.Estimates(sched.AllReduce, 1) {
 		floor[e.Algo] = e.Time
 	}
 	var choices []choice
 	for _, bytes := range sizes {
-		estimates := layout.Estimates(sched.AllReduce, bytes)
+		estimates := planner.Estimates(sched.AllReduce, bytes)
 		best := estimates[0]
 		why := "bound by bandwidth"
 		if best.Time <= 2*floor[best.Algo] {
@@ -56,47 +59,39 @@ func choose(job Job, hosts []graph.Host) ([]choice, error) {
 	return choices, nil
 }
 
-// describe gives the facts that unpinned ranks on these hosts would gather.
-func describe(job Job, hosts []graph.Host) sched.Job {
-	facts := sched.Job{Algo: job.Algo, Reproducible: job.Reproducible, Cores: 1}
-	seen := map[*graph.Graph]bool{}
+// describe gives what unpinned ranks on these hosts would tell each other.
+func describe(hosts []graph.Host) []plan.RankInfo {
+	var ranks []plan.RankInfo
+	kinds := map[*graph.Graph]plan.RankInfo{}
 	for index, host := range hosts {
+		r, known := kinds[host.Graph]
+		if !known {
+			cpus := 0
+			for _, node := range host.Graph.Nodes {
+				cpus += len(node.CPUs)
+			}
+			cpus = min(cmp.Or(cpus, len(host.Seats)), math.MaxUint16) // if it lists none, one for each rank
+			r = plan.RankInfo{NetMBs: plan.NetMBs(ports(host.Graph)), LastCPU: uint16(cpus - 1), CPUs: uint16(cpus), Shm: true, Network: true}
+			kinds[host.Graph] = r
+		}
+		r.Host, r.Machine = uint64(index), uint32(index)
 		for range host.Seats {
-			facts.Seats = append(facts.Seats, ringtree.Seat{Host: index})
-		}
-		if seen[host.Graph] {
-			continue
-		}
-		seen[host.Graph] = true
-		mbs := networkMBs(host.Graph)
-		facts.NetMBs = min(cmp.Or(facts.NetMBs, mbs), mbs)
-		ranks, cpus := len(host.Seats), 0
-		for _, node := range host.Graph.Nodes {
-			cpus += len(node.CPUs)
-		}
-		if cores := cmp.Or(cpus, ranks); ranks*facts.Cores > facts.Ranks*cores {
-			facts.Ranks, facts.Cores = ranks, cores
+			ranks = append(ranks, r)
 		}
 	}
-	return facts
+	return ranks
 }
 
-// networkMBs adds up what each port can carry to and from host memory.
-func networkMBs(g *graph.Graph) int {
-	ports := g.Of(graph.Net)
-	if len(ports) == 0 {
-		ports = g.Of(graph.NIC)
+// ports rates a machine's ports as a job would.
+func ports(g *graph.Graph) []transport.Device {
+	nodes := g.Of(graph.Net)
+	if len(nodes) == 0 {
+		nodes = g.Of(graph.NIC)
 	}
-	fromCPU := map[int][]graph.Path{}
-	total := 0
-	for _, port := range ports {
-		home := g.Home(port)
-		if fromCPU[home] == nil {
-			fromCPU[home] = g.Paths(home)
-		}
-		if g.Nodes[port].Standby == "" {
-			total += int(1000 * fromCPU[home][port].GBs)
-		}
+	devices := make([]transport.Device, len(nodes))
+	for i, node := range nodes {
+		n := g.Nodes[node]
+		devices[i] = transport.Device{Used: n.Standby == "", PathGBs: place.PathGBs(g, node, g.Links[n.Up].GBs)}
 	}
-	return total
+	return devices
 }

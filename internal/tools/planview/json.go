@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/sched"
-	"github.com/weftccl/weft/internal/sched/ringtree"
 	"github.com/weftccl/weft/internal/tools/topoview"
 )
 
@@ -90,7 +90,7 @@ func (r *Report) WriteJSON(to io.Writer) error {
 	w.list("host_parents", 2, func(tree int) any {
 		parents := make(intList, len(r.hosts))
 		for host := range parents {
-			parents[host] = ringtree.DoubleTree(len(parents), host)[tree].Parent
+			parents[host] = sched.DoubleTree(len(parents), host)[tree].Parent
 		}
 		return parents
 	})
@@ -112,7 +112,7 @@ func (r *Report) jsonChannel(c graph.Channel) jsonChannel {
 }
 
 func (c choice) json() jsonChoice {
-	convert := func(e sched.Estimate) jsonEstimate {
+	convert := func(e plan.Estimate) jsonEstimate {
 		return jsonEstimate{e.Algo, float64(e.Time) / float64(time.Microsecond)}
 	}
 	out := jsonChoice{Bytes: c.bytes, jsonEstimate: convert(c.estimates[0]), Why: c.why}

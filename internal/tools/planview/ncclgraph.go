@@ -26,7 +26,7 @@ const (
 // between channels and wants as many trees as rings, so its channels are equal.
 func NCCLGraph(job Job) ([]byte, error) {
 	r := &Report{}
-	if err := r.seat(job); err != nil {
+	if err := r.placeRanks(job); err != nil {
 		return nil, err
 	}
 	host := r.hosts[0]

@@ -39,7 +39,7 @@ type Report struct {
 // New plans the rings and trees, and picks an algorithm for each size.
 func New(job Job) (*Report, error) {
 	r := &Report{}
-	if err := r.seat(job); err != nil {
+	if err := r.placeRanks(job); err != nil {
 		return nil, err
 	}
 	var err error
@@ -56,7 +56,7 @@ func New(job Job) (*Report, error) {
 	return r, nil
 }
 
-func (r *Report) seat(job Job) error {
+func (r *Report) placeRanks(job Job) error {
 	switch {
 	case job.Hosts < 1:
 		return fmt.Errorf("--hosts %d: want at least 1", job.Hosts)
@@ -69,17 +69,19 @@ func (r *Report) seat(job Job) error {
 	if job.RanksPerHost > maxRanks {
 		return tooMany
 	}
-	var sorts []graph.Host
+	var kinds []graph.Host
 	for _, g := range job.Machines {
 		if job.Hosts > 1 && len(g.Of(graph.NIC))+len(g.Of(graph.Net)) == 0 {
 			g = g.WithPorts([]graph.Port{{Name: "assumed"}})
 			r.note("The machine shows no NIC, so one port of 10 Gbit/s is assumed.")
 		}
-		sorts = append(sorts, graph.Host{Graph: g, Seats: g.Seats(job.RanksPerHost)})
+		kinds = append(kinds, graph.Host{Graph: g, Seats: g.Seats(job.RanksPerHost)})
 	}
 	for i := range job.Hosts {
-		host := sorts[i%len(sorts)]
-		if r.hosts, r.ranks = append(r.hosts, host), r.ranks+len(host.Seats); r.ranks > maxRanks {
+		host := kinds[i%len(kinds)]
+		r.hosts = append(r.hosts, host)
+		r.ranks += len(host.Seats)
+		if r.ranks > maxRanks {
 			return tooMany
 		}
 	}
@@ -116,7 +118,7 @@ func (r *Report) noteDoubts() {
 	}
 }
 
-// shownHosts is how many hosts it takes to see each sort of leg: one of each
+// shownHosts is how many hosts it takes to see each kind of leg: one of each
 // machine, and a second host where rings change places.
 func (r *Report) shownHosts() int {
 	shown := 1

@@ -2,17 +2,21 @@ package planview_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"encoding/xml"
+	"fmt"
 	"io"
+	"maps"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
 	"testing/fstest"
 
+	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/graph"
-	"github.com/weftccl/weft/internal/sched"
-	"github.com/weftccl/weft/internal/sched/ringtree"
+	"github.com/weftccl/weft/internal/testing/testjob"
 	"github.com/weftccl/weft/internal/tools/planview"
 )
 
@@ -26,7 +30,7 @@ func sample(tb testing.TB) []*graph.Graph {
 
 func bare() []*graph.Graph { return []*graph.Graph{graph.Detect(fstest.MapFS{})} }
 
-func show(tb testing.TB, job planview.Job, write func(*planview.Report, io.Writer) error) []byte {
+func render(tb testing.TB, job planview.Job, write func(*planview.Report, io.Writer) error) []byte {
 	tb.Helper()
 	report, err := planview.New(job)
 	var out bytes.Buffer
@@ -48,12 +52,13 @@ type plan struct {
 	Allreduce []struct {
 		Bytes     int
 		Algorithm string
+		TimeUS    float64 `json:"time_us"`
 	}
 }
 
 func asJSON(t *testing.T, job planview.Job) (p plan) {
 	t.Helper()
-	if err := json.Unmarshal(show(t, job, (*planview.Report).WriteJSON), &p); err != nil {
+	if err := json.Unmarshal(render(t, job, (*planview.Report).WriteJSON), &p); err != nil {
 		t.Fatal(err)
 	}
 	return p
@@ -86,21 +91,45 @@ func TestJSONListsEveryRank(t *testing.T) {
 	}
 }
 
-func TestAlgorithmsAreTheSchedulersChoice(t *testing.T) {
-	facts := sched.Job{Ranks: 8, Cores: 32, NetMBs: 168_000}
-	for rank := range 40 {
-		facts.Seats = append(facts.Seats, ringtree.Seat{Host: rank / 8})
+func TestAlgorithmsAreThoseThatAJobRuns(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("weft plan supposes shared memory, which needs Linux")
 	}
-	seen := map[string]bool{}
-	for _, row := range asJSON(t, planview.Job{Machines: sample(t), Hosts: 5}).Allreduce {
-		seen[row.Algorithm] = true
-		if want := sched.NewLayout(facts).Choose(sched.AllReduce, sched.SizeClass(row.Bytes)).Algo; row.Algorithm != want {
-			t.Errorf("%d bytes: %s, but a job would run %s", row.Bytes, row.Algorithm, want)
+	here := graph.Detect(fstest.MapFS{"sys/devices/system/node/node0/cpulist": {Data: fmt.Append(nil, "0-", runtime.NumCPU()-1)}})
+	job := planview.Job{Machines: []*graph.Graph{here}, Hosts: 1, RanksPerHost: 6, Sizes: []int{8, 2 << 10, 8 << 10, 64 << 10, 1 << 20}}
+	rows := asJSON(t, job).Allreduce
+	if rows[0].Algorithm == rows[len(rows)-1].Algorithm {
+		t.Errorf("one algorithm for small and large: %v", rows)
+	}
+	testjob.Run(t, job.RanksPerHost, func(ctx context.Context, c *weft.Comm) error {
+		want := map[string]uint64{}
+		for _, row := range rows {
+			data := make([]int32, row.Bytes/4)
+			if err := weft.AllReduce(ctx, c, data, data, weft.Sum); err != nil {
+				return err
+			}
+			want[row.Algorithm]++
+			if got := c.Stats().Algorithms["AllReduce"]; !maps.Equal(got, want) {
+				return fmt.Errorf("up to %d bytes the job ran %v, and the plan has %v", row.Bytes, got, want)
+			}
 		}
+		return nil
+	})
+}
+
+func TestOnlyTheRDMAPortsSetTheTime(t *testing.T) {
+	g, err := graph.ReadXML("two ports", strings.NewReader(`<system><cpu numaid="0"><nic><net name="mlx5_0" port="1" speed="1000" gdr="1"/></nic>`+
+		`<nic><net name="eth0" speed="8000" rdma="0"/></nic></cpu></system>`))
+	if err != nil {
+		t.Fatal(err)
 	}
-	if len(seen) < 2 {
-		t.Errorf("one algorithm for all sizes: %v", seen)
+	// Each of two hosts sends 1 GB.
+	if us := asJSON(t, planview.Job{Machines: []*graph.Graph{g}, Hosts: 2, Sizes: []int{1e9}}).Allreduce[0].TimeUS; us < 8e6 || us > 8.1e6 {
+		t.Errorf("it takes %g µs, want 8 s", us)
 	}
+}
+
+func TestAlgoIsBound(t *testing.T) {
 	if p := asJSON(t, planview.Job{Machines: bare(), Hosts: 4, Sizes: []int{8}, Algo: "ring"}); len(p.Allreduce) != 1 || p.Allreduce[0].Algorithm != "ring" {
 		t.Errorf("bound to ring, it shows %+v", p.Allreduce)
 	}
@@ -111,10 +140,10 @@ func TestTextAndSVG(t *testing.T) {
 	var picture struct {
 		Words []string `xml:"text"`
 	}
-	if err := xml.Unmarshal(show(t, job, (*planview.Report).WriteSVG), &picture); err != nil {
+	if err := xml.Unmarshal(render(t, job, (*planview.Report).WriteSVG), &picture); err != nil {
 		t.Fatal(err)
 	}
-	for _, text := range []string{string(show(t, job, (*planview.Report).WriteText)), strings.Join(picture.Words, "\n")} {
+	for _, text := range []string{string(render(t, job, (*planview.Report).WriteText)), strings.Join(picture.Words, "\n")} {
 		for _, want := range []string{"800 ranks at GPUs on 100 hosts", "168 GB/s of at most 168", "NIC 0000:13:00.0", "mlx5_3", "7 deep", "bound by latency"} {
 			if !strings.Contains(text, want) {
 				t.Errorf("no %q in\n%s", want, text)
@@ -174,6 +203,6 @@ func TestBadJobs(t *testing.T) {
 // BenchmarkPlanAtScale is `weft plan --format json` for 131,072 ranks.
 func BenchmarkPlanAtScale(b *testing.B) {
 	for b.Loop() {
-		show(b, planview.Job{Machines: sample(b), Hosts: 16384}, (*planview.Report).WriteJSON)
+		render(b, planview.Job{Machines: sample(b), Hosts: 16384}, (*planview.Report).WriteJSON)
 	}
 }

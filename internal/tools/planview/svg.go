@@ -7,7 +7,8 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/base/human"
-	"github.com/weftccl/weft/internal/sched/ringtree"
+	"github.com/weftccl/weft/internal/sched"
+	"github.com/weftccl/weft/internal/tools/svg"
 	"github.com/weftccl/weft/internal/tools/topoview"
 )
 
@@ -19,14 +20,14 @@ const (
 )
 
 var (
-	heading = topoview.Style{Size: 14, Colour: topoview.Ink, Bold: true}
-	plain   = topoview.Style{Size: 11, Colour: topoview.Ink}
-	faint   = topoview.Style{Size: 11, Colour: topoview.Grey}
+	heading = svg.Style{Size: 14, Bold: true}
+	plain   = svg.Style{Size: 11}
+	faint   = svg.Style{Size: 11, Colour: svg.Grey}
 )
 
 type picture struct {
 	*Report
-	topoview.Canvas
+	svg.Canvas
 	y int // of the next row
 }
 
@@ -34,7 +35,7 @@ type picture struct {
 // the table of algorithms.
 func (r *Report) WriteSVG(w io.Writer) error {
 	p := &picture{Report: r, y: 28}
-	p.line(r.title(), topoview.Style{Size: 16, Colour: topoview.Ink, Bold: true})
+	p.line(r.title(), svg.Style{Size: 16, Bold: true})
 	p.drawChannels(r.rings, true, total(r.rings, "ring"), "The bound is set by "+r.bound(r.rings)+".")
 	p.drawChannels(r.trees, false, total(r.trees, "tree"), r.treeShape())
 	if len(r.hosts) > 1 {
@@ -57,23 +58,24 @@ func (r *Report) WriteSVG(w io.Writer) error {
 	return err
 }
 
-func (p *picture) line(text string, style topoview.Style) {
+func (p *picture) line(text string, style svg.Style) {
 	p.Text(margin, p.y, text, style)
 	p.y += style.Size + 9
 }
 
-func (p *picture) drawChannels(plan *graph.Plan, isRing bool, title, subtitle string) {
+func (p *picture) drawChannels(channels *graph.Plan, isRing bool, title, subtitle string) {
 	p.y += gap
 	p.line(title, heading)
 	p.line(subtitle, faint)
 	p.y += 6
 	shown := p.shownHosts()
-	for _, c := range plan.Channels {
+	for _, c := range channels.Channels {
 		p.Text(margin, p.y, human.GBs(c.GBs)+" GB/s", plain)
 		start := margin + 90
 		x := start
 		for host, leg := range c.Legs[:shown] {
-			if x = p.drawLeg(x, host, leg, isRing); host < shown-1 && isRing {
+			x = p.drawLeg(x, host, leg, isRing)
+			if host < shown-1 && isRing {
 				p.arrow(x, 3*gap, true)
 			}
 			x += 3 * gap
@@ -83,7 +85,7 @@ func (p *picture) drawChannels(plan *graph.Plan, isRing bool, title, subtitle st
 			p.arrow(end, 3*gap, true)
 			p.Text(x+4, p.y, human.Count(len(p.hosts)-shown, "more host"), faint)
 		case isRing:
-			p.Line(topoview.Grey, 1, len(p.hosts) > 1, "M%d %dh8v15H%dv-15", end, p.y, start-gap)
+			p.Line(svg.Grey, 1, len(p.hosts) > 1, "M%d %dh8v15H%dv-15", end, p.y, start-gap)
 			p.arrow(start-gap, gap, false)
 		}
 		p.y += rowStep
@@ -92,7 +94,8 @@ func (p *picture) drawChannels(plan *graph.Plan, isRing bool, title, subtitle st
 
 // drawLeg returns where it ends.
 func (p *picture) drawLeg(x, host int, leg *graph.Leg, isRing bool) int {
-	g, start := p.hosts[host].Graph, x
+	g := p.hosts[host].Graph
+	start := x
 	box := func(node graph.Node, text string, width int) {
 		if x > start {
 			p.arrow(x, gap, false)
@@ -104,18 +107,19 @@ func (p *picture) drawLeg(x, host int, leg *graph.Leg, isRing bool) int {
 	portWidth := 0
 	for _, c := range p.rings.Channels {
 		if port := c.Legs[host].In; port >= 0 {
-			portWidth = max(portWidth, min(140, topoview.TextWidth(topoview.Label(g.Nodes[port]), 11)+16))
+			portWidth = max(portWidth, min(140, svg.TextWidth(topoview.Label(g.Nodes[port]), 11)+16))
 		}
 	}
 	if leg.In >= 0 {
 		box(g.Nodes[leg.In], topoview.Label(g.Nodes[leg.In]), portWidth)
 	}
-	seat, ranks := g.Nodes[p.hosts[host].Seats[0]], p.jobRanks(host, leg)
+	node := g.Nodes[p.hosts[host].Seats[0]]
+	ranks := p.jobRanks(host, leg)
 	if len(ranks) > longestLeg {
-		box(seat, rankList(ranks), 300)
+		box(node, rankList(ranks), 300)
 	} else {
 		for _, rank := range ranks {
-			box(seat, strconv.Itoa(rank), rankWidth)
+			box(node, strconv.Itoa(rank), rankWidth)
 		}
 	}
 	if leg.Out >= 0 && isRing {
@@ -125,8 +129,8 @@ func (p *picture) drawLeg(x, host int, leg *graph.Leg, isRing bool) int {
 }
 
 func (p *picture) arrow(x, length int, overNetwork bool) {
-	p.Line(topoview.Grey, 1.2, overNetwork, "M%d %dh%d", x, p.y, length)
-	p.Line(topoview.Grey, 1.2, false, "M%d %dl-5 -3m5 3l-5 3", x+length, p.y)
+	p.Line(svg.Grey, 1.2, overNetwork, "M%d %dh%d", x, p.y, length)
+	p.Line(svg.Grey, 1.2, false, "M%d %dl-5 -3m5 3l-5 3", x+length, p.y)
 }
 
 // drawHostTrees puts each host in its own column, at its depth in the tree.
@@ -142,16 +146,16 @@ func (p *picture) drawHostTrees() {
 		top := p.y + 6
 		at := func(host int) (x, y int) {
 			x, y = margin+host*(rankWidth+4), top
-			for ; ringtree.DoubleTree(hosts, host)[tree].Parent >= 0; y += rowStep + 4 {
-				host = ringtree.DoubleTree(hosts, host)[tree].Parent
+			for ; sched.DoubleTree(hosts, host)[tree].Parent >= 0; y += rowStep + 4 {
+				host = sched.DoubleTree(hosts, host)[tree].Parent
 			}
 			return x, y
 		}
 		for host := range hosts {
 			x, y := at(host)
-			if parent := ringtree.DoubleTree(hosts, host)[tree].Parent; parent >= 0 {
+			if parent := sched.DoubleTree(hosts, host)[tree].Parent; parent >= 0 {
 				toX, toY := at(parent)
-				p.Line(topoview.Grey, 1.2, false, "M%d %dV%dH%d", x+rankWidth/2, y-boxHeight/2, toY, toX+rankWidth*min(1, max(0, host-parent)))
+				p.Line(svg.Grey, 1.2, false, "M%d %dV%dH%d", x+rankWidth/2, y-boxHeight/2, toY, toX+rankWidth*min(1, max(0, host-parent)))
 			}
 			p.Box(x, y, rankWidth, boxHeight, topoview.Fill(graph.Node{Kind: graph.CPU}), strconv.Itoa(host), "")
 			p.y = max(p.y, y+rowStep)

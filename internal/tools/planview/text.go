@@ -46,7 +46,8 @@ func (r *Report) channelLines(p *graph.Plan, isRing bool) []string {
 	for i, c := range p.Channels {
 		line := fmt.Sprintf("%d\t%s\t%v", i, human.GBs(c.GBs), worstClass(c.Legs[:shown]))
 		for host, leg := range c.Legs[:shown] {
-			parts, nodes := []string{rankList(r.jobRanks(host, leg))}, r.hosts[host].Graph.Nodes
+			parts := []string{rankList(r.jobRanks(host, leg))}
+			nodes := r.hosts[host].Graph.Nodes
 			if leg.In >= 0 {
 				parts = slices.Insert(parts, 0, topoview.Label(nodes[leg.In]))
 			}
