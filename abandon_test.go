@@ -10,29 +10,44 @@ import (
 	"time"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/host/wait"
 )
 
 // Rank 1 makes another call, after the root has written and before rank 2 reads.
 func TestAMismatchedBystanderSpoilsNothing(t *testing.T) {
 	const count = 4096
-	type call func(c *weft.Comm, buf, all []int32) error
-	broadcast := func(root int) call {
-		return func(c *weft.Comm, buf, _ []int32) error { return weft.Broadcast(t.Context(), c, buf, root) }
+	rooted := func(kind weft.Kind, root int) weft.Call {
+		return weft.Call{Kind: kind, Type: weft.TypeInt32, Root: root}
 	}
-	scatter := func(root int) call {
-		return func(c *weft.Comm, buf, all []int32) error { return weft.Scatter(t.Context(), c, buf, all, root) }
-	}
-	allReduce := func(c *weft.Comm, _, all []int32) error { return weft.AllReduce(t.Context(), c, all, all, weft.Sum) }
-	for _, calls := range [][2]call{{broadcast(0), broadcast(1)}, {scatter(0), scatter(1)}, {broadcast(0), allReduce}} {
-		job(t, 3, func(_ context.Context, c *weft.Comm) error {
+	for _, calls := range [][2]weft.Call{
+		{rooted(weft.KindBroadcast, 0), rooted(weft.KindBroadcast, 1)},
+		{rooted(weft.KindScatter, 0), rooted(weft.KindScatter, 1)},
+		{rooted(weft.KindBroadcast, 0), rooted(weft.KindAllReduce, 0)},
+	} {
+		mayStart := filled(4, func(int) chan struct{} { return make(chan struct{}) })
+		close(mayStart[0])
+		job(t, 3, func(ctx context.Context, c *weft.Comm) error {
+			call := calls[c.Rank()%2]
 			own := func(int) int32 { return int32(100 + c.Rank()) }
+			_, blocks := call.Kind.Blocks(3, true)
 			buf := filled(count, own)
-			time.Sleep(time.Duration(c.Rank()) * 20 * time.Millisecond)
-			if err := calls[c.Rank()%2](c, buf, filled(3*count, own)); err != nil || c.Rank() == 1 {
-				return nil //nolint:nilerr // an error is a right answer here
+			call.Dst, call.Src = weft.Bytes(buf), weft.Bytes(filled(blocks*count, own))
+			waits := calls[1].Kind == weft.KindAllReduce // so rank 1 cannot finish, and soon finds out why
+			<-mayStart[c.Rank()]
+			request := c.Start(ctx, &call)
+			var err error
+			if c.Rank() == 1 && waits {
+				err = wait.Until(ctx, func() (bool, error) { return len(c.Stats().Algorithms) > 0, nil })
+			} else {
+				err = request.Wait()
 			}
-			return expect("the root's data", nil, buf, func(int) int32 { return 100 })
-		})
+			close(mayStart[c.Rank()+1])
+			<-mayStart[3]
+			if c.Rank() == 1 || waits && errors.As(err, new(*weft.MismatchError)) {
+				return nil
+			}
+			return expect("the root's data", err, buf, func(int) int32 { return 100 })
+		}, algo("shared"))
 	}
 }
 
@@ -70,29 +85,38 @@ func TestGivingUpOnSharedBuffers(t *testing.T) {
 			set(7)
 			ended.Done()
 			ended.Wait()
-			return errors.Join(wrong, expect("the reused buffer", nil, mem, func(int) int32 { return 7 }))
+			return errors.Join(wrong, ranOnly(c, "mapped"), expect("the reused buffer", nil, mem, func(int) int32 { return 7 }))
 		}, transports("shm"))
 	}
 }
 
+// Rank 0 closes once its Split has begun, and at that moment rank 1 comes.
 func TestCloseDuringSplitLeavesNobodyWaiting(t *testing.T) {
 	for range 3 {
 		var split sync.WaitGroup
 		split.Add(2)
+		begun := make(chan struct{})
 		job(t, 2, func(ctx context.Context, c *weft.Comm) error {
 			other, err := c.Split(ctx, 0, 0) // keeps rank 0 in the job
 			if err != nil {
 				return err
 			}
 			if c.Rank() == 0 {
-				time.AfterFunc(50*time.Millisecond, func() { _ = c.Close() })
+				go func() {
+					_ = wait.Until(ctx, func() (bool, error) { return c.Stats().Calls == 2, nil }) // Split reports a timeout
+					close(begun)
+					_ = c.Close()
+				}()
 			} else {
-				time.Sleep(52 * time.Millisecond)
+				<-begun
 			}
-			child, _ := c.Split(ctx, 0, 0)
+			child, err := c.Split(ctx, 0, 0)
 			split.Done()
 			split.Wait()
-			return errors.Join(ctx.Err(), child.Close(), other.Close())
+			if guilty, ok := errors.AsType[*weft.RankError](err); ok && guilty.Rank == 0 || c.Rank() == 0 && errors.Is(err, weft.ErrClosed) {
+				err = nil
+			}
+			return errors.Join(err, child.Close(), other.Close())
 		})
 	}
 }

@@ -74,7 +74,8 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 		checked.Src, block = address(call.Src), len(call.Src)
 	default:
 		checked.Dst, checked.Src = address(call.Dst), address(call.Src)
-		long, short, ratio := call.Dst, call.Src, max(dstBlocks, srcBlocks)
+		long, short := call.Dst, call.Src
+		ratio := max(dstBlocks, srcBlocks)
 		if dstBlocks < srcBlocks {
 			long, short = short, long
 		}
@@ -83,7 +84,8 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 			if len(short)%(n*size) != 0 {
 				return fmt.Errorf("src has %d elements, which %d ranks cannot share equally", len(short)/size, n)
 			}
-			block, ratio = block/n, 1
+			block /= n
+			ratio = 1
 		}
 		if len(long) != len(short)*ratio {
 			return badLengths(call, dstBlocks, srcBlocks)
@@ -166,7 +168,8 @@ var extentPool = sync.Pool{New: func() any { return new([]extent) }}
 // checkBlocks checks an AllToAllV: nothing may overlap a block that is written,
 // but for the same rank's source, exactly.
 func checkBlocks(call *Call, rank, n int) error {
-	dst, src, size := call.DstBlocks, call.SrcBlocks, call.Type.Size()
+	dst, src := call.DstBlocks, call.SrcBlocks
+	size := call.Type.Size()
 	if len(dst) != n || len(src) != n {
 		return fmt.Errorf("dst has %d slices and src has %d; each must have %d, one for each rank", len(dst), len(src), n)
 	}

@@ -26,6 +26,12 @@ func TestWrongArgumentsFailAndChangeNothing(t *testing.T) {
 		_, _, hugeErr := weft.Alloc[int32](c, 1<<50)
 		vectors := func(a, b []int32) [][]int32 { return [][]int32{a, b} }
 		if me == 0 {
+			refused := func(err error, want string) error {
+				if !errors.As(err, new(*weft.ArgumentError)) {
+					return fmt.Errorf("%q is no ArgumentError", fmt.Sprint(err))
+				}
+				return refused(err, want)
+			}
 			// One rank alone errs, so a call that took a number would show later.
 			if err := errors.Join(
 				refused(weft.AllReduce(ctx, c, b[:3], b[4:8], weft.Sum), "dst has 3 elements and src has 4"),
@@ -51,6 +57,11 @@ func TestWrongArgumentsFailAndChangeNothing(t *testing.T) {
 				refused(weft.Broadcast(ctx, c, b, -1), "root -1 is no rank"),
 				refused(weft.Send(ctx, c, b, 2), "peer 2 is no rank"),
 				refused(weft.StartRecv(ctx, c, b, 1<<32).Wait(), "is no rank"),
+				refused(c.Do(ctx, nil), "call is nil"),
+				refused(c.Do(ctx, &weft.Call{Kind: weft.KindRecv + 1}), "no such kind"),
+				refused(c.Do(ctx, &weft.Call{Type: weft.TypeFloat64 + 1}), "no element type"),
+				refused(c.Do(ctx, &weft.Call{Kind: weft.KindSend, Type: weft.TypeInt64, Src: weft.Bytes(b[:3])}), "12 bytes are no whole number of int64"),
+				refused(c.Start(ctx, &weft.Call{Kind: weft.KindAllToAllV, Type: weft.TypeInt16, DstBlocks: [][]byte{nil, {1}}, SrcBlocks: make([][]byte, 2)}).Wait(), "no whole number"),
 				refused(allocErr, "no possible number"),
 				refused(hugeErr, "more than this machine's memory"),
 			); err != nil {
@@ -58,5 +69,15 @@ func TestWrongArgumentsFailAndChangeNothing(t *testing.T) {
 			}
 		}
 		return trials(4)(ctx, c)
+	})
+}
+
+func TestFieldsThatAKindDoesNotUseMayDiffer(t *testing.T) {
+	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
+		all := []int16{int16(c.Rank()), int16(c.Rank())}
+		gather := weft.Call{Kind: weft.KindAllGather, Type: weft.TypeInt16, Op: weft.Op(9 * c.Rank()), Root: -c.Rank()}
+		gather.Dst, gather.Src = weft.Bytes(all), weft.Bytes(all[c.Rank():][:1])
+		err := errors.Join(c.Do(ctx, &gather), c.Do(ctx, &weft.Call{Kind: weft.KindBarrier, Type: weft.Type(c.Rank())}))
+		return expect("AllGather", err, all, func(i int) int16 { return int16(i) })
 	})
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/testing/faultconn"
+	"github.com/weftccl/weft/internal/testing/testjob"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -55,7 +56,8 @@ func (t trial) buffers(dstBlocks, srcBlocks int) (dst, src []int32) {
 }
 
 func (t trial) run() error {
-	ctx, c, count, root := t.ctx, t.c, t.count, t.root
+	ctx, c := t.ctx, t.c
+	count, root := t.count, t.root
 	rank, n := c.Rank(), c.Size()
 	gathered := func(i int) int32 { return t.input(i/count, i%count) }
 	for _, call := range []struct {
@@ -106,7 +108,7 @@ func (t trial) run() error {
 }
 
 // trials runs every collective at each count. Ranks differ on being in place.
-func trials(counts ...int) func(context.Context, *weft.Comm) error {
+func trials(counts ...int) testjob.Body {
 	return func(ctx context.Context, c *weft.Comm) error {
 		for i, count := range counts {
 			t := trial{ctx, c, count, i % c.Size(), (i>>(c.Rank()%2))%2 == 1, int32(i)}
@@ -118,7 +120,7 @@ func trials(counts ...int) func(context.Context, *weft.Comm) error {
 	}
 }
 
-// counts straddle a cache line, a note, a block and a tile.
+// counts straddle a cache line, a slot, a block and a tile.
 func counts() []int {
 	if testing.Short() {
 		return []int{0, 1, 13, 1037, 40_001}
@@ -162,7 +164,14 @@ func TestExecutorOnAnAwkwardTransport(t *testing.T) {
 			awkward := faultconn.New(faultconn.Options{Name: "awkward", Seed: uint64(seed + 1)})
 			plug := func(c *weft.Config) { c.Plugins = []transport.Transport{awkward} }
 			job(t, 5, func(ctx context.Context, c *weft.Comm) error {
-				if err := trials(1, 700, 5001)(ctx, c); err != nil || testing.Short() {
+				err := trials(1, 700, 5001)(ctx, c)
+				if name != "" {
+					err = errors.Join(err, ranOnly(c, name))
+				}
+				if !slices.ContainsFunc(c.Stats().Peers, func(p weft.PeerStats) bool { return c.Transport(p.Rank) == "awkward" }) {
+					err = errors.Join(err, errors.New("no connection is awkward"))
+				}
+				if err != nil || testing.Short() {
 					return err
 				}
 				long := trial{ctx: ctx, c: c, count: 5<<20 + 3, inPlace: c.Rank()%2 == 0}

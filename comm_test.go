@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/testing/testjob"
 )
 
 func TestRequestsEndInAnyOrder(t *testing.T) {
@@ -156,7 +156,7 @@ func TestUseAfterClose(t *testing.T) {
 
 // stuck runs body on rank 0 of a job whose rank 1 makes no call until body has
 // returned, and then must fail with an error that names rank 0 and holds cause.
-func stuck(t *testing.T, cause string, body func(context.Context, *weft.Comm) error) {
+func stuck(t *testing.T, cause string, body testjob.Body) {
 	for _, path := range paths[:2] {
 		ended := make(chan struct{})
 		job(t, 2, func(ctx context.Context, c *weft.Comm) error {
@@ -182,7 +182,7 @@ func is(err, want error) error {
 }
 
 func TestCallsHonourTheirContexts(t *testing.T) {
-	for name, call := range map[string]func(context.Context, *weft.Comm) error{
+	for name, call := range map[string]testjob.Body{
 		"Barrier": func(ctx context.Context, c *weft.Comm) error { return c.Barrier(ctx) },
 		"Recv":    func(ctx context.Context, c *weft.Comm) error { return weft.Recv(ctx, c, []int{0}, 1) },
 		"Split":   func(ctx context.Context, c *weft.Comm) error { _, err := c.Split(ctx, 0, 0); return err },
@@ -227,74 +227,4 @@ func TestOverlappingBlockingCollectives(t *testing.T) {
 		c.Abort(errors.New("enough"))
 		return errors.Join(first, refused(<-errs, "enough"))
 	})
-}
-
-func TestAlloc(t *testing.T) {
-	const count = 300_001
-	onEveryPath(t, 3, func(ctx context.Context, c *weft.Comm) error {
-		for round := range 4 {
-			mem, free, err := weft.Alloc[int32](c, 2*count+3)
-			if err != nil {
-				return err
-			}
-			dst, src := mem[3:][:count], mem[count+3:]
-			if round == 1 {
-				dst = src
-			} else if round == 2 && c.Rank() == 1 {
-				src = make([]int32, count) // so no rank can take the short way
-			}
-			tr := trial{c: c, salt: int32(round)}
-			copy(src, filled(count, func(i int) int32 { return tr.input(c.Rank(), i) }))
-			err = weft.AllReduce(ctx, c, dst, src, weft.Sum)
-			if round == 3 {
-				err = errors.Join(err, c.Close())
-			}
-			if err := expect(fmt.Sprint("round ", round), err, dst, tr.sum); err != nil {
-				return err
-			}
-			if err := closeTwice(free); err != nil {
-				return err
-			}
-			clear(mem) // a slice kept too long is harmless
-		}
-		return nil
-	})
-}
-
-// Two ranks have a way of their own, which streams from this size.
-func TestAllocWithTwoRanks(t *testing.T) {
-	const count = 2<<20 + 5
-	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
-		mem, free, err := weft.Alloc[int32](c, 2*count+1)
-		if err != nil {
-			return err
-		}
-		tr := trial{c: c}
-		for _, skew := range []int{0, c.Rank()} {
-			dst, src := mem[skew:][:count], mem[count+1:]
-			tr.salt++
-			copy(src, filled(count, func(i int) int32 { return tr.input(c.Rank(), i) }))
-			err = errors.Join(err, expect("AllReduce", weft.AllReduce(ctx, c, dst, src, weft.Sum), dst, tr.sum))
-		}
-		return errors.Join(err, free.Close())
-	})
-}
-
-func closeTwice(c io.Closer) error { return errors.Join(c.Close(), c.Close()) }
-
-func TestStats(t *testing.T) {
-	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
-		buf, other := make([]float32, 1000), 1-c.Rank()
-		err := errors.Join(
-			weft.AllReduce(ctx, c, buf, buf, weft.Sum), weft.AllReduce(ctx, c, buf, buf, weft.Sum), c.Barrier(ctx),
-			weft.Send(ctx, c, buf[:10], other), weft.Recv(ctx, c, buf[:10], other))
-		s := c.Stats()
-		if err != nil || s.Calls != 3 || s.Bytes != 8000 || len(s.Peers) != 1 || c.Transport(other) != "socket" {
-			return errors.Join(err, fmt.Errorf("got %+v", s))
-		}
-		if p := s.Peers[0]; p.Rank != other || p.Calls != 2 || p.Bytes != 80 || len(p.Devices) != 1 || p.Devices[0].Sent < 8040 {
-			return fmt.Errorf("got %+v", p)
-		}
-		return nil
-	}, transports("socket"))
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/testing/testjob"
 )
 
 func read(env map[string]string) (cfg weft.Config, err error) {
@@ -56,7 +57,7 @@ func TestSettingsThatTheJobCannotMeet(t *testing.T) {
 		`WEFT_ALGO="ring"`:      {algo("ring"), reproducible},
 		"WEFT_REPRODUCIBLE":     {func(c *weft.Config) { c.Reproducible = c.Rank == 1 }},
 	} {
-		comms, errs := tryJoin(t.Context(), 3, settings...)
+		comms, errs := testjob.Join(t.Context(), 3, settings...)
 		for rank, err := range errs {
 			if err := errors.Join(refused(err, want), comms[rank].Close()); err != nil {
 				t.Errorf("rank %d: %v", rank, err)

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/testing/testjob"
 )
 
 // mixer is one rank's state in a random series of calls.
@@ -39,8 +40,11 @@ func (m *mixer) settle() error {
 }
 
 func mixedCall[T uint8 | float32 | int64](ctx context.Context, m *mixer, s mixedShape) error {
-	c, n, rank, step, count, root := m.c, m.c.Size(), m.c.Rank(), m.step, s.count, s.root
-	inPlace, background, shared := m.own.IntN(2) == 0, m.own.IntN(3) == 0, m.common.IntN(2) == 0
+	c, step := m.c, m.step
+	n, rank := c.Size(), c.Rank()
+	count, root := s.count, s.root
+	inPlace, background := m.own.IntN(2) == 0, m.own.IntN(3) == 0
+	shared := m.common.IntN(2) == 0
 	if s.kind > 3 {
 		count /= n
 	}
@@ -57,7 +61,8 @@ func mixedCall[T uint8 | float32 | int64](ctx context.Context, m *mixer, s mixed
 		buf := make([]T, length)
 		if shared {
 			mem, free, err := weft.Alloc[T](c, length+1)
-			if failed = errors.Join(failed, err); err == nil {
+			failed = errors.Join(failed, err)
+			if err == nil {
 				buf, frees = mem[1:], append(frees, free.Close)
 			}
 		}
@@ -96,7 +101,8 @@ func mixedCall[T uint8 | float32 | int64](ctx context.Context, m *mixer, s mixed
 		start = func() *weft.Request { return weft.StartAllReduce(ctx, c, dst, src, weft.Sum) }
 	case 2:
 		dst, src = buffers(1, 1)
-		if want = sum; rank != root {
+		want = sum
+		if rank != root {
 			dst = nil
 		}
 		do = func() error { return weft.Reduce(ctx, c, dst, src, weft.Sum, root) }
@@ -117,7 +123,8 @@ func mixedCall[T uint8 | float32 | int64](ctx context.Context, m *mixer, s mixed
 		start = func() *weft.Request { return weft.StartAllGather(ctx, c, dst, src) }
 	case 6:
 		dst, src = buffers(n, 1)
-		if want = func(i int) T { return value(i/count, i%count) }; rank != root {
+		want = func(i int) T { return value(i/count, i%count) }
+		if rank != root {
 			dst = nil
 		}
 		do = func() error { return weft.Gather(ctx, c, dst, src, root) }
@@ -170,7 +177,7 @@ func mixedCall[T uint8 | float32 | int64](ctx context.Context, m *mixer, s mixed
 }
 
 // mix runs a seeded series of calls, in which a shape often repeats or returns.
-func mix(seed uint64, steps int) func(context.Context, *weft.Comm) error {
+func mix(seed uint64, steps int) testjob.Body {
 	return func(ctx context.Context, c *weft.Comm) error {
 		m := &mixer{c: c, common: rand.New(rand.NewPCG(seed, 0)), own: rand.New(rand.NewPCG(seed, uint64(c.Rank()+1)))}
 		calls := []func(context.Context, *mixer, mixedShape) error{mixedCall[uint8], mixedCall[float32], mixedCall[int64]}

@@ -14,10 +14,18 @@ func TestOpenRegistryStaysOnLoopbackWithItsAddr(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
+		used := 0
 		for _, d := range registry.Endpoint("socket").Devices() {
-			if ip, _ := netip.ParseAddr(fmt.Sprint(d.Details["address"])); d.Used && !ip.IsLoopback() {
+			if !d.Used {
+				continue
+			}
+			used++
+			if ip, _ := netip.ParseAddr(fmt.Sprint(d.Details["address"])); !ip.IsLoopback() {
 				t.Errorf("a job at %s listens on %+v", addr, d)
 			}
+		}
+		if used == 0 {
+			t.Errorf("a job at %s listens nowhere", addr)
 		}
 		if err := registry.Close(); err != nil {
 			t.Error(err)

@@ -1,6 +1,7 @@
 package weft_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -8,12 +9,13 @@ import (
 	"os"
 	"runtime"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/tools/spawn"
+	"github.com/weftccl/weft/internal/host/wait"
+	"github.com/weftccl/weft/internal/testing/testjob"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 type usage struct{ descriptors, goroutines, segments int }
@@ -28,12 +30,8 @@ func currentUsage(t *testing.T) usage {
 }
 
 func TestJoinAndCloseLeakNothing(t *testing.T) {
-	port, err := spawn.ReservePort()
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer port.Close()
-	sameAddress := func(c *weft.Config) { c.Store, c.Addr = nil, fmt.Sprint("127.0.0.1:", port.Number) }
+	addr := testrank.Addr(t)
+	sameAddress := func(c *weft.Config) { c.Store, c.Addr = nil, addr }
 	cycle := func(path setting) {
 		job(t, 3, func(ctx context.Context, c *weft.Comm) error {
 			buf, free, err := weft.Alloc[int](c, 2)
@@ -65,50 +63,19 @@ func TestJoinAndCloseLeakNothing(t *testing.T) {
 	}
 }
 
-const scenarioVariable = "WEFTTEST_SCENARIO"
-
-// scenarios run as the ranks of a job of real processes.
-var scenarios = map[string]func(context.Context, *weft.Comm) error{
-	"collectives": trials(0, 1, 1037, 300_007),
-	"allocations": noAllocations,
-	"late":        lateRankCostsNoCore,
-}
-
 func TestMain(m *testing.M) {
-	scenario := scenarios[os.Getenv(scenarioVariable)]
-	if scenario == nil {
-		os.Exit(m.Run())
-	}
-	if err := runScenario(scenario); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
+	testrank.Main(m, testrank.Roles{
+		"collectives": testjob.Role(trials(0, 1, 1037, 300_007)),
+		"allocations": testjob.Role(noAllocations),
+		"late":        testjob.Role(waitingRankParks),
+	})
 }
 
-func runScenario(scenario func(context.Context, *weft.Comm) error) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	cfg, err := weft.ConfigFromEnv()
-	if err != nil {
-		return err
-	}
-	c, err := weft.Join(ctx, cfg)
-	if err != nil {
-		return err
-	}
-	return errors.Join(scenario(ctx, c), c.Close())
-}
-
-func processes(t *testing.T, n int, scenario string, env ...string) {
+func processes(t *testing.T, n int, role string, env ...string) {
 	for _, transport := range []string{"shm", "socket"} {
 		t.Run(transport, func(t *testing.T) {
-			var output strings.Builder
-			job := spawn.Job{
-				Command: []string{os.Args[0]}, Ranks: n, Stdout: &output, Stderr: &output,
-				Env: append([]string{scenarioVariable + "=" + scenario, "WEFT_TRANSPORT=" + transport}, env...),
-			}
-			if err := job.Run(t.Context()); err != nil || output.Len() > 0 {
-				t.Errorf("%v\n%s", err, &output)
+			if stdout, stderr, err := testrank.Spawn(t, n, role, append(env, "WEFT_TRANSPORT="+transport)...); err != nil || stdout+stderr != "" {
+				t.Errorf("%v\n%s%s", err, stdout, stderr)
 			}
 		})
 	}
@@ -125,12 +92,13 @@ func TestBlockingCallsAllocateNothing(t *testing.T) {
 	processes(t, 3, "allocations")
 }
 
-func TestLateRankCostsNoCore(t *testing.T) { processes(t, 2, "late") }
+func TestWaitingRankParks(t *testing.T) { processes(t, 2, "late") }
 
 func noAllocations(ctx context.Context, c *weft.Comm) error {
 	n, me := c.Size(), c.Rank()
 	for _, count := range []int{2, 200_000} {
-		one, all, more := make([]float32, count), make([]float32, n*count), make([]float32, n*count)
+		one := make([]float32, count)
+		all, more := make([]float32, n*count), make([]float32, n*count)
 		split := func(s []float32) [][]float32 { return filled(n, func(i int) []float32 { return s[i*count:][:count] }) }
 		dst, src := split(all), split(more)
 		var err error
@@ -161,25 +129,15 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 	return nil
 }
 
-func lateRankCostsNoCore(ctx context.Context, c *weft.Comm) error {
-	const late = time.Second
-	used := func() time.Duration {
-		var r syscall.Rusage
-		_ = syscall.Getrusage(syscall.RUSAGE_SELF, &r) // cannot fail for RUSAGE_SELF
-		return time.Duration(r.Utime.Nano() + r.Stime.Nano())
-	}
-	if err := c.Barrier(ctx); err != nil {
-		return err
-	}
+// waitingRankParks has rank 1 come only once rank 0's call is asleep in the poller.
+func waitingRankParks(ctx context.Context, c *weft.Comm) error {
 	if c.Rank() == 1 {
-		time.Sleep(late)
+		return errors.Join(weft.Recv(ctx, c, []int{0}, 0), c.Barrier(ctx))
 	}
-	before := used()
-	if err := c.Barrier(ctx); err != nil {
-		return err
-	}
-	if spent := used() - before; spent > late/4 {
-		return fmt.Errorf("waiting %v took %v of processor time", late, spent)
-	}
-	return nil
+	barrier := weft.StartBarrier(ctx, c)
+	stacks := make([]byte, 1<<20)
+	parked := wait.Until(ctx, func() (bool, error) {
+		return bytes.Contains(stacks[:runtime.Stack(stacks, true)], []byte("(*Parker).Sleep")), nil
+	})
+	return errors.Join(parked, weft.Send(ctx, c, []int{0}, 1), barrier.Wait())
 }

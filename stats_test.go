@@ -23,6 +23,9 @@ func TestStatsByPeerAndDevice(t *testing.T) {
 		if err != nil || stats.Calls != 1 || stats.Bytes != 100 || len(stats.Peers) != 1 || len(stats.Peers[0].Devices) != 1 {
 			return fmt.Errorf("%+v; error: %w", stats, err)
 		}
+		if ran := stats.Algorithms; len(ran) != 1 || len(ran["AllReduce"]) != 1 {
+			return fmt.Errorf("algorithms: %v", ran)
+		}
 		peer := stats.Peers[0]
 		device := peer.Devices[0]
 		moved := []uint64{device.Sent, device.Received}[c.Rank()]

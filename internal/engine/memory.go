@@ -71,7 +71,7 @@ func (c *Comm) Alloc(bytes int) (buf []byte, _ io.Closer, err error) {
 	case c.env.Closed.Load():
 		return nil, nil, errs.ErrClosed
 	case bytes > physicalMemory():
-		return nil, nil, fmt.Errorf("weft: Alloc: %d bytes is more than this machine's memory", bytes)
+		return nil, nil, &errs.ArgumentError{Call: "Alloc", Err: fmt.Errorf("%d bytes is more than this machine's memory", bytes)}
 	case b != nil && bytes > 0:
 		shared, err = b.Arena.Alloc(bytes)
 		if errors.Is(err, os.ErrClosed) {

@@ -69,7 +69,8 @@ func shareRegion(ctx context.Context, group *control.Group, p *plan.Planner, att
 		waker, failure = shmem.NewWaker(key, localRank)
 	}
 	if waker != nil && localRank == 0 {
-		if segment, failure = shmem.Create(geometry.Size()); failure == nil {
+		segment, failure = shmem.Create(geometry.Size())
+		if failure == nil {
 			offer, failure = shmem.Offer(key, segment)
 		}
 	}

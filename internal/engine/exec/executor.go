@@ -1,4 +1,4 @@
-// Package exec runs calls whose turn has come, on connections and on a host's
+// Package exec runs calls, once they are in order, on connections and on a host's
 // shared region. A collective goes through these steps:
 //
 //  1. The [Journal] numbers it, and folds its signature into the tag that every
@@ -20,6 +20,7 @@ import (
 	"context"
 
 	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/base/tuning"
 	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/sched"
@@ -28,6 +29,13 @@ import (
 // streamFrom is the output, over all the ranks of a region, from which results
 // are written past the cache: so much would not stay there anyway.
 const streamFrom = 16 << 20
+
+var (
+	inlineRepeat = tuning.InlineRepeat.On()
+	prefetchSlot = tuning.PrefetchSlot.On()
+	streamStores = tuning.StreamStores.On()
+	streamToPeer = tuning.StreamToPeer.On()
+)
 
 // Executor runs the collectives of one communicator, one at a time.
 type Executor struct {
@@ -124,7 +132,7 @@ func (x *Executor) prepare(p *program, call *Call) {
 	outputs, _ := p.Collective.Segments(x.Size)
 	g := geometry{block: bytes, tile: min(bytes, p.Tile), mean: call.op() == reduce.Avg}
 	// In place, the lines of a reduction's output are in the cache already.
-	g.stream = bytes*outputs*max(1, sharing) >= streamFrom && (!call.InPlace || p.Collective == sched.AllGather)
+	g.stream = streamStores && bytes*outputs*max(1, sharing) >= streamFrom && (!call.InPlace || p.Collective == sched.AllGather)
 
 	tiles := 1
 	if bytes > p.Tile {
@@ -138,7 +146,7 @@ func (x *Executor) prepare(p *program, call *Call) {
 	x.current = prepared{
 		program: p, inPlace: call.InPlace, kernel: reduce.For(call.elem(), call.op()), tiles: tiles,
 		mappable: p.Collective == sched.AllReduce && p.region != nil && sharing == x.Size && bytes >= mapFrom,
-		prefetch: p.Inline && (!p.Lockstep || !x.Oversubscribed),
-		inline:   p.Inline && p.region != nil && p.Requests == 0,
+		prefetch: prefetchSlot && p.Inline && (!p.Lockstep || !x.Oversubscribed),
+		inline:   inlineRepeat && p.Inline && p.region != nil && p.Requests == 0,
 	}
 }

@@ -22,7 +22,8 @@ func (l *locations) shared() bool { return l.src.Bytes != 0 && l.dst.Bytes != 0 
 // from Alloc. One epoch frames the run: the ranks publish their locations and meet,
 // and meet again once nobody touches another's buffers.
 func (x *Executor) runMapped(call *Call) (ran bool, err error) {
-	region, arena, bytes := x.local.region, x.local.region.Arena, call.bytes()
+	region, arena := x.local.region, x.local.region.Arena
+	bytes := call.bytes()
 	var epoch hostshm.Epoch
 	if after := region.Begin(&epoch, true, false); after != 0 {
 		if err := x.local.awaitFinished(after); err != nil {

@@ -5,6 +5,7 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/base/tuning"
 	"github.com/weftccl/weft/internal/engine/link"
 	"github.com/weftccl/weft/transport"
 )
@@ -17,13 +18,16 @@ type PointToPoint struct {
 	driver
 	link     *link.Link // nil until it is connected
 	transfer transfer
+	adaptive bool
 	misses   uint // calls since spinning last paid
 
 	calls, bytes counter
 }
 
 // NewPointToPoint returns one that has no connection yet.
-func NewPointToPoint(env *Env) *PointToPoint { return &PointToPoint{driver: newDriver(env, nil)} }
+func NewPointToPoint(env *Env) *PointToPoint {
+	return &PointToPoint{driver: newDriver(env, nil), adaptive: env.Oversubscribed && tuning.AdaptiveSpin.On()}
+}
 
 // Totals returns the calls so far and their bytes. Any goroutine may call it.
 func (p *PointToPoint) Totals() (calls, bytes uint64) { return p.calls.Load(), p.bytes.Load() }
@@ -61,7 +65,7 @@ func (p *PointToPoint) transmit(call *Call) error {
 	} else {
 		p.recv(t, p.link, unsafe.Slice((*byte)(call.Dst), bytes))
 	}
-	if !t.Done && p.Oversubscribed && p.link.Transport == SharedMemory && bytes <= transport.EagerLimit {
+	if !t.Done && p.adaptive && p.link.Transport == SharedMemory && bytes <= transport.EagerLimit {
 		p.spinAdaptively(t)
 	}
 	if err := p.finish(t); err != nil {

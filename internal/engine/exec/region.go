@@ -3,6 +3,7 @@ package exec
 import (
 	"slices"
 
+	"github.com/weftccl/weft/internal/base/tuning"
 	"github.com/weftccl/weft/internal/host/cacheline"
 	"github.com/weftccl/weft/internal/host/hostshm"
 )
@@ -29,7 +30,7 @@ func (l *localRanks) attach(region *hostshm.Region, ranks, sameCore []int) {
 		l.spins = 1
 	}
 	for localRank, rank := range ranks {
-		if slices.Contains(sameCore, rank) {
+		if slices.Contains(sameCore, rank) && tuning.SameCoreSpin.On() {
 			l.sameCore = append(l.sameCore, localRank)
 		}
 	}

@@ -144,7 +144,7 @@ func narrow(s *sched.Step, o *op, mean bool) opcode {
 		return opCopy
 	case mean:
 		return opMean
-	case pair && o.stream && s.To.Space == sched.PeerDst:
+	case pair && o.stream && s.To.Space == sched.PeerDst && streamToPeer:
 		return opSpread
 	case pair && tee:
 		return opTee

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	pollSpins = 128 // polls that moved nothing, before the first yield
+	pollSpins = 128 // polls that moved nothing, before the first yield; pausing between them gains nothing
 
 	// A yield costs little when nobody wants the core, and waking a parked rank
 	// costs tens of microseconds, so yielding goes on for a while.

@@ -5,6 +5,8 @@
 // small payload. Larger data goes in the epoch's staging buffer. Both are reused
 // in rotation, once every rank has finished the epoch that last had them.
 //
+// Huge pages gain nothing measurable here, and CLDEMOTE after a write is slower.
+//
 // Nothing read from a region is used as a length or an offset unchecked.
 package hostshm
 
@@ -13,6 +15,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/weftccl/weft/internal/base/tuning"
 	"github.com/weftccl/weft/internal/host/cacheline"
 	"github.com/weftccl/weft/internal/host/shmem"
 )
@@ -120,12 +123,12 @@ type Region struct {
 
 	epoch           uint64
 	slots, stagings area
-	allFinished     uint64 // every localRank is known to have finished this epoch
+	allFinished     uint64 // every local rank is known to have finished this epoch
 
 	finished unsafe.Pointer
 	asleep   bool
 	sleepers *atomic.Int32
-	sleepsOn []atomic.Int32 // for each sleeper, the localRank that it waits for, plus one
+	sleepsOn []atomic.Int32 // for each sleeper, the local rank that it waits for, plus one
 
 	segment *shmem.Segment
 	waker   *shmem.Waker
@@ -146,13 +149,15 @@ func New(g Geometry, localRank int, segment *shmem.Segment, waker *shmem.Waker) 
 	}
 }
 
+var batchSlotWait = tuning.BatchSlotWait.On()
+
 // Begin starts the next epoch. Unless it returns 0, the caller must wait until
 // every local rank has finished the returned epoch, and then call AllFinished.
 func (r *Region) Begin(e *Epoch, lockstep, staging bool) (after uint64) {
 	r.epoch++
 	e.number = r.epoch
 	e.Slots, after = r.slots.take(r.epoch, lockstep)
-	if ahead := uint64(len(r.slots.streaming.used)); after > r.allFinished && r.epoch-after >= ahead {
+	if ahead := uint64(len(r.slots.streaming.used)); after > r.allFinished && r.epoch-after >= ahead && batchSlotWait {
 		// A rank that runs ahead waits for several slots at once, so that it does
 		// not take the slowest rank's cache line away at every epoch.
 		after += ahead / 4

@@ -6,6 +6,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/internal/base/tuning"
 )
 
 // Home spreads ranks evenly over the processors that they share.
@@ -32,10 +34,12 @@ const (
 	lastBackoff  = time.Second
 )
 
+var migrates = tuning.PreferredCPU.On()
+
 // Yielded is called after each Yield.
 func (h *Home) Yielded() {
 	h.yields++
-	if h.yields%yieldsPerCheck == 0 && h.CPU >= 0 {
+	if h.yields%yieldsPerCheck == 0 && h.CPU >= 0 && migrates {
 		h.check()
 	}
 }
