@@ -1,6 +1,5 @@
 // Package weftprom exports a communicator's statistics to Prometheus. It is a
-// package of its own, so a program that does not import it does not link the
-// Prometheus client.
+// module of its own, so that weft does not depend on the Prometheus client.
 package weftprom
 
 import (
@@ -24,7 +23,7 @@ type collector struct {
 	stats func() weft.Stats
 	all   []*prometheus.Desc
 
-	calls, bytes                 *prometheus.Desc
+	calls, bytes, algorithmCalls *prometheus.Desc
 	peerCalls, peerBytes, waited *prometheus.Desc
 	sent, received, reconnects   *prometheus.Desc
 	deviceCounter                *prometheus.Desc
@@ -42,6 +41,7 @@ func newCollector(rank int, stats func() weft.Stats, labels prometheus.Labels) *
 	peer, path := []string{"peer", "peer_host"}, []string{"peer", "peer_host", "transport", "device"}
 	c.calls = describe("collective_calls", "Collectives called.")
 	c.bytes = describe("collective_bytes", "Sum of the collectives' sizes.")
+	c.algorithmCalls = describe("algorithm_calls", "Collectives run by an algorithm.", "collective", "algorithm")
 	c.peerCalls = describe("point_to_point_calls", "Send and Recv calls with a peer.", peer...)
 	c.peerBytes = describe("point_to_point_bytes", "Bytes of Send and Recv calls with a peer.", peer...)
 	c.waited = describe("wait_seconds", "Time that calls have waited for a peer.", peer...)
@@ -72,6 +72,11 @@ func (c *collector) Collect(metrics chan<- prometheus.Metric) {
 	stats := c.stats()
 	emit(c.calls, float64(stats.Calls))
 	emit(c.bytes, float64(stats.Bytes))
+	for collective, algorithms := range stats.Algorithms {
+		for algorithm, calls := range algorithms {
+			emit(c.algorithmCalls, float64(calls), collective, algorithm)
+		}
+	}
 	for _, p := range stats.Peers {
 		rank := strconv.Itoa(p.Rank)
 		emit(c.peerCalls, float64(p.Calls), rank, p.Host)

@@ -45,6 +45,7 @@ func TestTwoCommunicatorsOpenAndClosed(t *testing.T) {
 func TestEverySeries(t *testing.T) {
 	stats := func() weft.Stats {
 		return weft.Stats{
+			Algorithms: map[string]map[string]uint64{"AllReduce": {"ring": 8}},
 			Peers: []weft.PeerStats{{
 				Rank: 3, Host: "node\xff", Calls: 1, Bytes: 2, Waited: 1500 * time.Millisecond,
 				Devices: []weft.DeviceStats{{Transport: "ib", Device: "mlx5_0", Sent: 4, Received: 5, Reconnects: 6}},
@@ -56,5 +57,6 @@ func TestEverySeries(t *testing.T) {
 	wantScrape(t, []prometheus.Collector{newCollector(9, stats, nil)},
 		"weft_point_to_point_calls_total"+peer+" 1", "weft_point_to_point_bytes_total"+peer+" 2", "weft_wait_seconds_total"+peer+" 1.5",
 		"weft_sent_bytes_total"+path+" 4", "weft_received_bytes_total"+path+" 5", "weft_reconnects_total"+path+" 6",
+		`weft_algorithm_calls_total{algorithm="ring",collective="AllReduce",rank="9"} 8`,
 		`weft_rdma_events_total{counter="port_rcv_errors",device="mlx5_0",rank="9"} 7`)
 }
