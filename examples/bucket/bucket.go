@@ -51,7 +51,8 @@ func (g *Gradients) Wait() (err error) {
 	for _, request := range g.requests {
 		err = cmp.Or(err, request.Wait())
 	}
-	g.ready, g.sent, g.requests = 0, 0, g.requests[:0]
+	g.ready, g.sent = 0, 0
+	g.requests = g.requests[:0]
 	return err
 }
 

@@ -29,7 +29,8 @@ func TestBucketsFillAndReportFailure(t *testing.T) {
 	if stats := c.Stats(); stats.Calls != 6 || stats.Bytes != 80 {
 		t.Errorf("two steps of three buckets made %d calls on %d bytes", stats.Calls, stats.Bytes)
 	}
-	if c.Abort(errors.New("on purpose")); step() == nil {
+	c.Abort(errors.New("on purpose"))
+	if step() == nil {
 		t.Error("a step on a broken communicator succeeded")
 	}
 }

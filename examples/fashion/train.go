@@ -70,7 +70,8 @@ func (t *trainer) resume(ctx context.Context) error {
 		return err
 	}
 	perEpoch := len(t.train.labels) / t.batch
-	steps, start, first := t.epochs*perEpoch, time.Now(), t.step
+	steps := t.epochs * perEpoch
+	start, first := time.Now(), t.step
 	var order []int
 	for t.step < steps {
 		t.beforeStep(t.step)
@@ -83,7 +84,8 @@ func (t *trainer) resume(ctx context.Context) error {
 			return err // the weights are as they were before this step
 		}
 		t.update(learningRate * float32(steps-t.step) / float32(steps))
-		if t.step++; t.step%reportEvery == 0 || t.step == steps {
+		t.step++
+		if t.step%reportEvery == 0 || t.step == steps {
 			t.report("step %4d/%d  loss %.3f  %.0f images/s", t.step, steps, loss, float64((t.step-first)*t.batch)/time.Since(start).Seconds())
 		}
 	}

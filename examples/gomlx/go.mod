@@ -1,11 +1,10 @@
-module github.com/weftccl/weft/examples
+module github.com/weftccl/weft/examples/gomlx
 
 go 1.26.0
 
 require (
 	github.com/gomlx/gomlx v0.27.2
 	github.com/weftccl/weft v0.0.0
-	gonum.org/v1/gonum v0.18.0
 )
 
 require (
@@ -23,4 +22,4 @@ require (
 	k8s.io/klog/v2 v2.140.0 // indirect
 )
 
-replace github.com/weftccl/weft => ../
+replace github.com/weftccl/weft => ../..

@@ -1,0 +1,48 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/testing/testrank"
+)
+
+func TestMain(m *testing.M) {
+	testrank.Main(m, testrank.Roles{"fashion": testrank.WithParam(func(flags []string) error {
+		os.Args = append(os.Args, flags...)
+		main()
+		return nil
+	})})
+}
+
+func TestLearnsAndOutlivesARank(t *testing.T) {
+	if _, err := os.Stat(debianData); err != nil {
+		testenv.Missing(t, "needs Debian's dataset-fashion-mnist")
+	}
+	for _, c := range []struct {
+		ranks int
+		flags []string
+		want  string
+	}{
+		{2, nil, "step  468/468"},
+		{3, []string{"-kill-rank", "0"}, "carrying on with 2 ranks"},
+	} {
+		stdout, stderr, err := testrank.Spawn(t, c.ranks, "fashion", testrank.Param(t, c.flags))
+		var accuracy float64
+		_, result, _ := strings.Cut(stdout, "test accuracy ")
+		_, scanErr := fmt.Sscanf(result, "%f%%; the weights are identical on 2 ranks", &accuracy)
+		if scanErr != nil || accuracy < 80 || !strings.Contains(stdout, c.want) || strings.Contains(stderr, "fashion:") || c.flags == nil && err != nil {
+			t.Errorf("%d ranks, flags %q: %v\n%s%s", c.ranks, c.flags, err, stdout, stderr)
+		}
+	}
+}
+
+func TestMissingDataGetsTheRemedy(t *testing.T) {
+	_, stderr, err := testrank.Spawn(t, 1, "fashion", testrank.Param(t, []string{"-data", t.TempDir()}))
+	if err == nil || !strings.Contains(stderr, "install Debian's") {
+		t.Errorf("%v\n%s", err, stderr)
+	}
+}
