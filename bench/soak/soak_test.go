@@ -1,6 +1,6 @@
 // Package soak runs real jobs, with every result checked, while connections are
 // reset, rails flap, and ranks are killed and frozen at random moments. A wrong
-// result or a hang fails it. It needs root, iproute2 and unshare:
+// result or a hang fails it. It needs root, iproute2 and util-linux:
 //
 //	go test ./bench/soak -bench . -benchtime 1x
 package soak
@@ -65,7 +65,7 @@ func (t *tally) report(b *testing.B, faults, times string) {
 // again, from before the job has joined.
 func BenchmarkResets(b *testing.B) {
 	n, _ := twoRails(b, 3)
-	j := faulttest.Start(b, faulttest.Options{Size: 6, Hosts: n.Hosts, Role: role(0), Wrap: faulttest.HiddenPID})
+	j := faulttest.Start(b, faulttest.Options{Size: 6, Hosts: n.Hosts, Role: role(0)})
 	var t tally
 	for t.faults < *resets {
 		time.Sleep(rand.N(100 * time.Millisecond))
@@ -82,7 +82,7 @@ func BenchmarkResets(b *testing.B) {
 // BenchmarkFlaps takes one of two rails from a host, by its carrier or silently,
 // waits until the job goes on without it, gives it back, and waits until it is used.
 func BenchmarkFlaps(b *testing.B) {
-	type site struct {
+	type flappingJob struct {
 		*faulttest.Job
 		hosts []*netns.Host
 		rails [2]*netns.Rail
@@ -90,40 +90,41 @@ func BenchmarkFlaps(b *testing.B) {
 		mend  func(...*netns.Host)
 		from  int // the steps done when it was lost
 	}
-	sites := make([]*site, *atOnce)
-	for i := range sites {
+	jobs := make([]*flappingJob, *atOnce)
+	for i := range jobs {
 		n, rails := twoRails(b, 2)
-		sites[i] = &site{hosts: n.Hosts, rails: rails, Job: faulttest.Start(b, faulttest.Options{
-			Size: 2 + i%4/3, Hosts: n.Hosts, Role: role(20 * time.Millisecond), Wrap: faulttest.HiddenPID,
+		jobs[i] = &flappingJob{hosts: n.Hosts, rails: rails, Job: faulttest.Start(b, faulttest.Options{
+			Size: 2 + i%4/3, Hosts: n.Hosts, Role: role(20 * time.Millisecond),
 			Env: []string{"WEFT_PEER_TIMEOUT=10s"},
 		})}
 	}
 	var t tally
-	for _, s := range sites {
+	for _, s := range jobs {
 		s.Advance(s.Ranks, 20)
 	}
-	for ; t.faults < *flaps; t.faults += len(sites) {
-		for _, s := range sites {
+	for ; t.faults < *flaps; t.faults += len(jobs) {
+		for _, s := range jobs {
 			s.rail = s.rails[rand.IntN(2)]
-			lose := s.rail.Cut
-			if s.mend = s.rail.Mend; rand.IntN(2) == 0 {
-				lose, s.mend = s.rail.Unplug, s.rail.Plug
+			lose, mend := s.rail.Cut, s.rail.Mend
+			if rand.IntN(2) == 0 {
+				lose, mend = s.rail.Unplug, s.rail.Plug
 			}
+			s.mend = mend
 			lose(s.hosts[rand.IntN(2)])
 			s.from = s.Ranks[0].Status().Steps
 		}
-		for _, s := range sites {
+		for _, s := range jobs {
 			s.Await(s.Ranks[:1], "going on without a rail", func(r *faulttest.Rank) bool { return r.Status().Steps > s.from+15 })
 			s.mend()
 		}
-		for _, s := range sites {
+		for _, s := range jobs {
 			s.AwaitTraffic(s.hosts[0], s.rail.Name)
 		}
 		if testing.Verbose() {
-			b.Logf("%d flaps after %v", t.faults+len(sites), b.Elapsed().Round(time.Second))
+			b.Logf("%d flaps after %v", t.faults+len(jobs), b.Elapsed().Round(time.Second))
 		}
 	}
-	for _, s := range sites {
+	for _, s := range jobs {
 		t.finish(s.Job, s.Ranks)
 		t.times = append(t.times, s.Ranks[0].Status().Longest)
 	}
@@ -131,20 +132,18 @@ func BenchmarkFlaps(b *testing.B) {
 }
 
 // BenchmarkKills kills ranks one after another, some of them while the others
-// are shrinking. In half the jobs no rank can see another's process.
+// are shrinking. Jobs have one to three hosts, or a host for each rank.
 func BenchmarkKills(b *testing.B) {
-	n, _ := twoRails(b, 3)
+	n, _ := twoRails(b, 8)
 	var t tally
 	for jobs := 0; t.faults < *kills; jobs++ {
-		o := faulttest.Options{Size: 8, Hosts: n.Hosts[:1+jobs%3], Role: role(0)}
-		if o.Elastic = true; jobs%2 == 1 {
-			o.Wrap = faulttest.HiddenPID
-		}
+		o := faulttest.Options{Size: 8, Hosts: n.Hosts[:[]int{1, 8, 2, 3}[jobs%4]], Role: role(0)}
+		o.Elastic = true
 		j := faulttest.Start(b, o)
 		alive := j.Ranks
 		for j.Advance(alive, 3); len(alive) > 2; j.Advance(alive, 3) {
 			time.Sleep(rand.N(50 * time.Millisecond))
-			alive = t.strike(b, j, alive, syscall.SIGKILL)
+			alive = t.signalOne(b, j, alive, syscall.SIGKILL)
 			if len(alive) > 2 && rand.IntN(3) == 0 {
 				second := rand.IntN(len(alive))
 				alive[second].Signal(syscall.SIGKILL)
@@ -169,7 +168,7 @@ func BenchmarkFreezes(b *testing.B) {
 		alive := j.Ranks
 		for j.Advance(alive, 3); len(alive) > 2; j.Advance(alive, 3) {
 			time.Sleep(rand.N(500 * time.Millisecond))
-			alive = t.strike(b, j, alive, syscall.SIGSTOP)
+			alive = t.signalOne(b, j, alive, syscall.SIGSTOP)
 			t.times[len(t.times)-1] -= peerTimeout
 			j.Await(alive, "shrinking", func(r *faulttest.Rank) bool { return r.Status().Size == len(alive) })
 		}
@@ -178,15 +177,15 @@ func BenchmarkFreezes(b *testing.B) {
 	t.report(b, "freezes", "past-timeout")
 }
 
-// strike signals a random rank, checks that all the others name it, and returns them.
-func (t *tally) strike(b *testing.B, j *faulttest.Job, alive []*faulttest.Rank, signal syscall.Signal) []*faulttest.Rank {
+// signalOne signals a random rank, checks that all the others name it, and returns them.
+func (t *tally) signalOne(b *testing.B, j *faulttest.Job, alive []*faulttest.Rank, signal syscall.Signal) []*faulttest.Rank {
 	victim := rand.IntN(len(alive))
 	rest := slices.Delete(slices.Clone(alive), victim, victim+1)
 	before := map[*faulttest.Rank]int{}
 	for _, r := range rest {
 		before[r] = len(r.Status().Failures)
 	}
-	struck := time.Now()
+	signalled := time.Now()
 	alive[victim].Signal(signal)
 	j.Await(rest, "finding the fault", func(r *faulttest.Rank) bool { return len(r.Status().Failures) > before[r] })
 	var slowest time.Duration
@@ -195,7 +194,7 @@ func (t *tally) strike(b *testing.B, j *faulttest.Job, alive []*faulttest.Rank, 
 		if f.Rank != victim {
 			b.Fatalf("rank %d does not name rank %d, which was rank %d at first\n%v", r.Number, victim, alive[victim].Number, j)
 		}
-		slowest = max(slowest, f.At.Sub(struck))
+		slowest = max(slowest, f.At.Sub(signalled))
 	}
 	t.faults, t.times = t.faults+1, append(t.times, slowest)
 	return rest

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"os"
 	"os/exec"
 	"slices"
 	"strings"
@@ -16,11 +15,11 @@ import (
 
 	"github.com/weftccl/weft/internal/testing/netns"
 	"github.com/weftccl/weft/internal/testing/testenv"
-	"github.com/weftccl/weft/internal/tools/spawn"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
-// Patience is how long anything may take before it counts as a hang.
-const Patience = time.Minute
+// Timeout is how long anything may take before it counts as a hang.
+const Timeout = time.Minute
 
 // Options describe a job of real processes.
 type Options struct {
@@ -34,6 +33,9 @@ type Options struct {
 	Master string
 
 	Env []string
+
+	// RankEnv, if set, returns more variables for one rank.
+	RankEnv func(rank int) []string
 
 	// Wrap, if set, returns a command to put before a rank's.
 	Wrap func(rank int) []string
@@ -49,7 +51,7 @@ type Job struct {
 // Rank is one process of a job.
 type Rank struct {
 	Number int
-	cmd    *exec.Cmd
+	cmd    *netns.Cmd
 	stdin  io.Writer
 	exited chan struct{}
 	log    testenv.Log
@@ -63,31 +65,25 @@ func Start(tb testing.TB, o Options) *Job {
 	tb.Helper()
 	j := &Job{tb: tb, Port: 29500}
 	if len(o.Hosts) == 0 {
-		port, err := spawn.ReservePort()
-		j.must(err)
-		tb.Cleanup(func() { _ = port.Close() })
-		j.Port, o.Master = port.Number, cmp.Or(o.Master, "127.0.0.1")
+		j.Port = testrank.Port(tb)
+		o.Master = cmp.Or(o.Master, "127.0.0.1")
 	} else if o.Master == "" {
 		o.Master = o.Hosts[0].Addr("eth0")
 	}
 	o.MaxBytes = cmp.Or(o.MaxBytes, 1<<20)
-	role, err := json.Marshal(o.Role)
-	j.must(err)
-	self, err := os.Executable()
-	j.must(err)
 	for rank := range o.Size {
-		argv := []string{self}
+		env := slices.Concat(testrank.Env(rank, o.Size, o.Master, j.Port), o.Env)
+		if o.RankEnv != nil {
+			env = append(env, o.RankEnv(rank)...)
+		}
+		argv := testrank.Argv(tb, "worker", append(env, testrank.Param(tb, o.Role))...)
 		if o.Wrap != nil {
-			argv = append(o.Wrap(rank), self)
+			argv = append(o.Wrap(rank), argv...)
 		}
-		cmd := exec.Command(argv[0], argv[1:]...)
+		cmd := &netns.Cmd{Cmd: exec.Command(argv[0], argv[1:]...)}
 		if len(o.Hosts) > 0 {
-			cmd = o.Hosts[rank%len(o.Hosts)].Command(argv[0], argv[1:]...)
+			cmd = o.Hosts[rank%len(o.Hosts)].Exec(argv...)
 		}
-		cmd.Env = slices.Concat(cmd.Environ(), []string{
-			fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", o.Size),
-			"MASTER_ADDR=" + o.Master, fmt.Sprint("MASTER_PORT=", j.Port), roleVariable + "=" + string(role),
-		}, o.Env)
 		j.start(cmd)
 	}
 	return j
@@ -100,7 +96,7 @@ func (j *Job) must(err error) {
 	}
 }
 
-func (j *Job) start(cmd *exec.Cmd) {
+func (j *Job) start(cmd *netns.Cmd) {
 	j.tb.Helper()
 	r := &Rank{Number: len(j.Ranks), cmd: cmd, exited: make(chan struct{})}
 	cmd.Stderr, cmd.SysProcAttr = &r.log, &syscall.SysProcAttr{Setpgid: true}
@@ -156,8 +152,8 @@ func (r *Rank) Signal(s syscall.Signal) { _ = r.cmd.Process.Signal(s) }
 // Tell sends the rank a command.
 func (r *Rank) Tell(words ...string) { _, _ = fmt.Fprintln(r.stdin, strings.Join(words, " ")) }
 
-// But returns the ranks other than those listed.
-func (j *Job) But(ranks ...int) []*Rank {
+// Except returns the ranks other than those listed.
+func (j *Job) Except(ranks ...int) []*Rank {
 	return slices.DeleteFunc(slices.Clone(j.Ranks), func(r *Rank) bool { return slices.Contains(ranks, r.Number) })
 }
 
@@ -165,7 +161,7 @@ func (j *Job) But(ranks ...int) []*Rank {
 // and a hang all fail the test.
 func (j *Job) Await(ranks []*Rank, what string, ok func(*Rank) bool) {
 	j.tb.Helper()
-	deadline := time.Now().Add(Patience)
+	deadline := time.Now().Add(Timeout)
 	for _, r := range ranks {
 		for {
 			exited := r.Exited()
@@ -217,10 +213,6 @@ func (j *Job) String() string {
 	}
 	return text.String()
 }
-
-// HiddenPID is a Wrap that keeps the ranks from seeing each other's processes,
-// as on separate machines. Only SIGKILL reaches such a rank.
-func HiddenPID(int) []string { return []string{"unshare", "--pid", "--kill-child"} }
 
 // AwaitTraffic waits until the job's data flows over an interface.
 func (j *Job) AwaitTraffic(h *netns.Host, ifname string) {

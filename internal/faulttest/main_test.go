@@ -1,6 +1,7 @@
 package faulttest
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -10,12 +11,12 @@ import (
 	"runtime"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/testing/testenv"
-	"github.com/weftccl/weft/internal/tools/spawn"
+	"github.com/weftccl/weft/internal/testing/testjob"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 func TestMain(m *testing.M) { Main(m) }
@@ -48,21 +49,10 @@ func onEveryPath(t *testing.T, f func(*testing.T, path)) {
 	}
 }
 
-// wrap is a Wrap that applies the settings.
-func (p path) wrap(rank int) []string { return append([]string{"env"}, p(rank)...) }
-
-func each(n int, f func(i int)) {
-	var wg sync.WaitGroup
-	for i := range n {
-		wg.Go(func() { f(i) })
-	}
-	wg.Wait()
-}
-
 // several runs n cases a few at a time, since they mostly wait.
 func several(n int, f func(i int)) {
 	const width = 12
-	each(width, func(first int) {
+	testrank.Each(width, func(first int) {
 		for i := first; i < n; i += width {
 			f(i)
 		}
@@ -71,32 +61,21 @@ func several(n int, f func(i int)) {
 
 // inProcess runs body on each rank of a job of goroutines.
 func (p path) inProcess(t *testing.T, size int, body func(context.Context, *weft.Comm)) {
-	port, err := spawn.ReservePort()
-	if err != nil {
-		t.Error(err)
-		return
-	}
-	defer port.Close()
-	ctx, cancel := context.WithTimeout(t.Context(), Patience)
-	defer cancel()
-	each(size, func(rank int) {
-		getenv := func(name string) string {
-			env := append(p(rank), "MASTER_ADDR=127.0.0.1", name+"=")
-			return env[slices.IndexFunc(env, func(s string) bool { return strings.HasPrefix(s, name+"=") })][len(name)+1:]
+	testjob.Run(t, size, func(ctx context.Context, c *weft.Comm) error {
+		body(ctx, c)
+		_ = c.Close() // it may be broken on purpose
+		return nil
+	}, func(cfg *weft.Config) {
+		env := map[string]string{}
+		for _, entry := range p(cfg.Rank) {
+			name, value, _ := strings.Cut(entry, "=")
+			env[name] = value
 		}
-		cfg := weft.Config{Rank: rank, Size: size, Addr: fmt.Sprint(getenv("MASTER_ADDR"), ":", port.Number)}
-		if err := cfg.ReadSettings(getenv); err != nil {
+		cfg.Addr = cmp.Or(env["MASTER_ADDR"], cfg.Addr)
+		if err := cfg.ReadSettings(func(name string) string { return env[name] }); err != nil {
 			t.Error(err)
-			return
 		}
 		cfg.Log = slog.New(slog.DiscardHandler)
-		c, err := weft.Join(ctx, cfg)
-		if err != nil {
-			t.Errorf("rank %d: %v", rank, err)
-			return
-		}
-		defer c.Close()
-		body(ctx, c)
 	})
 }
 

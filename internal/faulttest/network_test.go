@@ -17,7 +17,7 @@ func TestResetsAreInvisible(t *testing.T) {
 	n := netns.New(t, 3)
 	n.Rail("eth0")
 	// The resets begin before the job has joined.
-	j := Start(t, Options{Size: 5, Hosts: n.Hosts, Wrap: HiddenPID})
+	j := Start(t, Options{Size: 5, Hosts: n.Hosts})
 	for round, resets := 0, 0; resets < 300 || j.Ranks[0].Status().Steps < 50; round++ {
 		resets += n.Hosts[round%3].ResetTCP()
 		if round > 20 {
@@ -39,7 +39,7 @@ func TestFirewallThatRejectsForAWhileIsInvisible(t *testing.T) {
 	j := Start(t, Options{Size: 2, Hosts: n.Hosts, Role: paced})
 	j.Advance(j.Ranks, 20)
 	n.Hosts[0].Run("nft", "add table inet f; add chain inet f c { type filter hook input priority 0; }; add rule inet f c meta l4proto tcp reject with tcp reset")
-	time.Sleep(2 * time.Second)
+	time.Sleep(2 * time.Second) // the length of the fault
 	n.Hosts[0].Run("nft", "flush ruleset")
 	j.Advance(j.Ranks, 20)
 	j.Finish(j.Ranks)
@@ -64,7 +64,7 @@ func TestLosingTheRendezvousRailIsInvisible(t *testing.T) {
 			j := Start(t, Options{Size: 4, Hosts: n.Hosts, Role: paced, Env: []string{"WEFT_PEER_TIMEOUT=" + peerTimeout.String()}})
 			j.Advance(j.Ranks, 20)
 			lose(n.Hosts[0])
-			time.Sleep(peerTimeout + time.Second)
+			time.Sleep(peerTimeout + time.Second) // a rank heard only on that rail is now declared dead
 			j.Advance(j.Ranks, 50)
 			if !strings.Contains(j.String(), "rail") {
 				t.Errorf("no warning\n%v", j)
@@ -81,14 +81,14 @@ func TestOnlyTheMajorityOutlivesAPartition(t *testing.T) {
 	t.Parallel()
 	n := netns.New(t, 3)
 	rail := n.Rail("eth0")
-	j := Start(t, Options{Size: 3, Hosts: n.Hosts, Wrap: HiddenPID, Role: Role{Elastic: true, Pause: time.Millisecond}, Env: []string{"WEFT_PEER_TIMEOUT=3s"}})
+	j := Start(t, Options{Size: 3, Hosts: n.Hosts, Role: Role{Elastic: true, Pause: time.Millisecond}, Env: []string{"WEFT_PEER_TIMEOUT=3s"}})
 	j.Advance(j.Ranks, 20)
 	rail.Cut(n.Hosts[0])
-	wantFailure(t, j, j.But(0), 0, "host0", "unreachable")
-	wantSurvivors(j, j.But(0))
+	wantFailure(t, j, j.Except(0), 0, "host0", "unreachable")
+	wantSurvivors(j, j.Except(0))
 	j.Await(j.Ranks[:1], "giving up", func(r *Rank) bool {
 		failures := r.Status().Failures
 		return len(failures) == 2 && strings.Contains(failures[1].Text, "no majority")
 	})
-	j.Finish(j.But(0))
+	j.Finish(j.Except(0))
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/internal/testing/simnet"
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -52,7 +53,7 @@ type scenario struct {
 	size, victim int
 	algo, fault  string
 	step         int64         // at whose start the fault's delay begins
-	delay        time.Duration // zero strikes between calls
+	delay        time.Duration // zero puts it between calls
 
 	net   *simnet.Net
 	hosts []*simnet.Host
@@ -67,7 +68,9 @@ var errInjected = errors.New("an injected fault")
 func newScenario(seed uint64) *scenario {
 	rng := rand.New(rand.NewPCG(seed, 2))
 	s := &scenario{seed: seed, size: 2 + rng.IntN(6), fault: faults[seed%uint64(len(faults))], net: simnet.New(2)}
-	s.victim, s.step, s.delay = rng.IntN(s.size), 1+rng.Int64N(scenarioSteps-1), time.Duration(rng.IntN(3)*rng.IntN(2000))*time.Microsecond
+	s.victim = rng.IntN(s.size)
+	s.step = 1 + rng.Int64N(scenarioSteps-1)
+	s.delay = time.Duration(rng.IntN(3)*rng.IntN(2000)) * time.Microsecond
 	s.algo = []string{"", "", "ring", "tree"}[rng.IntN(4)]
 	for rank := range s.size {
 		s.hosts = append(s.hosts, s.net.Host(rank))
@@ -76,7 +79,7 @@ func newScenario(seed uint64) *scenario {
 }
 
 func (s *scenario) run(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, Patience)
+	ctx, cancel := context.WithTimeout(ctx, Timeout)
 	var resets sync.WaitGroup
 	defer resets.Wait()
 	defer cancel()
@@ -86,8 +89,8 @@ func (s *scenario) run(ctx context.Context) error {
 		}
 	})
 	errs := make([]error, s.size)
-	each(s.size, func(rank int) {
-		if err := s.play(ctx, rank); err != nil {
+	testrank.Each(s.size, func(rank int) {
+		if err := s.runRank(ctx, rank); err != nil {
 			errs[rank] = fmt.Errorf("rank %d of %d, with %s on rank %d: %w", rank, s.size, s.fault, s.victim, err)
 		}
 	})
@@ -104,7 +107,8 @@ func (s *scenario) join(ctx context.Context, rank int) (*weft.Comm, error) {
 		opts.OnConnect = func(_ string, c *faultconn.Conn) {
 			s.mu.Lock()
 			defer s.mu.Unlock()
-			if s.conns = append(s.conns, c); s.dead {
+			s.conns = append(s.conns, c)
+			if s.dead {
 				c.Break(errInjected)
 			}
 		}
@@ -118,7 +122,7 @@ func (s *scenario) join(ctx context.Context, rank int) (*weft.Comm, error) {
 	})
 }
 
-func (s *scenario) strike(c *weft.Comm, cancel context.CancelCauseFunc) {
+func (s *scenario) inject(c *weft.Comm, cancel context.CancelCauseFunc) {
 	switch s.fault {
 	case "kill":
 		s.hosts[s.victim].Kill()
@@ -139,9 +143,9 @@ func (s *scenario) strike(c *weft.Comm, cancel context.CancelCauseFunc) {
 	}
 }
 
-// play checks that every result is right, that the fault is put down to the
+// runRank checks that every result is right, that the fault is put down to the
 // victim, and that the survivors then finish the work.
-func (s *scenario) play(ctx context.Context, rank int) error {
+func (s *scenario) runRank(ctx context.Context, rank int) error {
 	c, err := s.join(ctx, rank)
 	if err != nil {
 		return err
@@ -151,21 +155,21 @@ func (s *scenario) play(ctx context.Context, rank int) error {
 	calls, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 
-	var striking sync.WaitGroup
+	var injecting sync.WaitGroup
 	var step int64
 	// With a fault to come, the work has no end.
 	for ; err == nil && (step < scenarioSteps || s.fault != "none"); step++ {
 		if rank == s.victim && step == s.step {
-			striking.Go(func() { time.Sleep(s.delay); s.strike(c, cancel) })
+			injecting.Go(func() { time.Sleep(s.delay); s.inject(c, cancel) })
 			if s.delay == 0 {
-				striking.Wait()
+				injecting.Wait()
 			}
 		}
 		if err = work.Step(calls, c, step); err == nil && step == 0 {
 			err = c.Barrier(calls) // so that there is a connection to break
 		}
 	}
-	striking.Wait()
+	injecting.Wait()
 	leaves := s.fault == "kill" || s.fault == "close"
 	if s.fault == "none" || errors.Is(err, errWrong) || ctx.Err() != nil {
 		return err
@@ -173,7 +177,7 @@ func (s *scenario) play(ctx context.Context, rank int) error {
 	if rank == s.victim && leaves {
 		return nil
 	}
-	if err := s.judge(rank, err); err != nil {
+	if err := s.checkBlame(rank, err); err != nil {
 		return err
 	}
 
@@ -181,7 +185,7 @@ func (s *scenario) play(ctx context.Context, rank int) error {
 	if leaves {
 		size--
 	}
-	if c, step, err = carryOn(ctx, c, step-1); err == nil && c.Size() != size {
+	if c, step, err = shrinkAndResume(ctx, c, step-1); err == nil && c.Size() != size {
 		err = fmt.Errorf("it has %d ranks, not %d", c.Size(), size)
 	}
 	for end := step + 4; err == nil && step < end; step++ {
@@ -193,7 +197,7 @@ func (s *scenario) play(ctx context.Context, rank int) error {
 	return nil
 }
 
-func (s *scenario) judge(rank int, err error) error {
+func (s *scenario) checkBlame(rank int, err error) error {
 	e, ok := errors.AsType[*weft.RankError](err)
 	switch injected := strings.Contains(err.Error(), errInjected.Error()); {
 	case s.fault == "break": // either end of a connection may blame the other

@@ -18,14 +18,14 @@ import (
 
 var light = Role{Workload: Workload{MaxBytes: 4 << 10}, Pause: time.Millisecond}
 
-// onRank is a Wrap that gives one rank settings of its own.
+// onRank is a RankEnv that gives one rank settings of its own.
 func onRank(odd int, env ...string) func(int) []string {
-	return path(func(rank int) []string {
+	return func(rank int) []string {
 		if rank != odd {
 			return nil
 		}
 		return env
-	}).wrap
+	}
 }
 
 func TestDifferencesFailJoinOnEveryRank(t *testing.T) {
@@ -44,7 +44,7 @@ func TestDifferencesFailJoinOnEveryRank(t *testing.T) {
 			if strings.HasPrefix(setting, "RANK") {
 				size = 4
 			}
-			j := Start(t, Options{Size: 3, Env: []string{fmt.Sprint("WORLD_SIZE=", size)}, Wrap: onRank(2, setting)})
+			j := Start(t, Options{Size: 3, Env: []string{fmt.Sprint("WORLD_SIZE=", size)}, RankEnv: onRank(2, setting)})
 			wantFailure(t, j, j.Ranks, -1, want)
 		})
 	}
@@ -60,7 +60,7 @@ func TestMissingRankIsListed(t *testing.T) {
 func TestLowDescriptorLimitGetsTheRemedy(t *testing.T) {
 	slow(t)
 	j := Start(t, Options{Size: 2, Wrap: func(rank int) []string {
-		return []string{"sh", "-c", fmt.Sprintf(`ulimit -n %d && exec "$0"`, []int{256, 20}[rank])}
+		return []string{"sh", "-c", fmt.Sprintf(`ulimit -n %d && exec "$@"`, []int{256, 20}[rank]), "sh"}
 	}})
 	wantFailure(t, j, j.Ranks[:1], 1, "limit on open files is 20", "ulimit -n")
 }
@@ -92,13 +92,13 @@ func TestStrangersHarmNobody(t *testing.T) {
 			if rank != 2 {
 				return nil
 			}
-			return []string{"sh", "-c", `until [ -e "$0" ]; do sleep 0.05; done; exec "$1"`, gate}
+			return []string{"sh", "-c", `until [ -e "$0" ]; do sleep 0.05; done; exec "$@"`, gate}
 		},
 	})
-	pester := func(addr string) {
-		greetings := []string{"GET / HTTP/1.1\r\n\r\n", "weft" + strings.Repeat("\xff", 400), strings.Repeat("\x00", 400)}
+	sendJunk := func(addr string) {
+		junk := []string{"GET / HTTP/1.1\r\n\r\n", "weft" + strings.Repeat("\xff", 400), strings.Repeat("\x00", 400)}
 		for i := range 8 {
-			greetings = append(greetings, "weft123"[:i])
+			junk = append(junk, "weft123"[:i])
 		}
 		for i := range 300 {
 			conn, err := net.Dial("tcp", addr)
@@ -106,14 +106,15 @@ func TestStrangersHarmNobody(t *testing.T) {
 				t.Fatal(err)
 			}
 			t.Cleanup(func() { _ = conn.Close() })
-			if _, _ = conn.Write([]byte(greetings[i%len(greetings)])); i%3 == 0 {
+			_, _ = conn.Write([]byte(junk[i%len(junk)]))
+			if i%3 == 0 {
 				_ = conn.Close()
 			}
 		}
 	}
 	rendezvous := fmt.Sprint("127.0.0.1:", j.Port)
 	j.Await(j.Ranks[:1], "listening", func(r *Rank) bool { return slices.Contains(listenersOf(t, r), rendezvous) })
-	pester(rendezvous)
+	sendJunk(rendezvous)
 	impostor := Start(t, Options{Size: 1, Env: []string{"RANK=2", "WORLD_SIZE=3", "WEFT_TOKEN=a guess", fmt.Sprint("MASTER_PORT=", j.Port)}})
 	wantFailure(t, impostor, impostor.Ranks, -1, "WEFT_TOKEN")
 
@@ -130,7 +131,7 @@ func TestStrangersHarmNobody(t *testing.T) {
 			if !strings.HasPrefix(addr, "127.0.0.1:") && !strings.HasPrefix(addr, "[::1]:") {
 				t.Fatalf("a job on loopback listens at %s", addr)
 			}
-			pester(addr)
+			sendJunk(addr)
 		}
 	}
 	j.Advance(j.Ranks, 50)
@@ -162,19 +163,10 @@ func addDocker(hosts []*netns.Host) {
 	}
 }
 
-// withHosts is a Wrap that gives each host an /etc/hosts of its own.
-func withHosts(t *testing.T, tables ...string) func(int) []string {
-	testenv.Program(t, "unshare")
-	var files []string
-	for _, table := range tables {
-		files = append(files, filepath.Join(t.TempDir(), "hosts"))
-		if err := os.WriteFile(files[len(files)-1], []byte(table+"\n"), 0o600); err != nil {
-			t.Fatal(err)
-		}
-	}
-	return func(rank int) []string {
-		return []string{"unshare", "--mount", "--uts", "sh", "-c", `mount --bind "$0" /etc/hosts && echo "$1" >/proc/sys/kernel/hostname && exec "$2"`,
-			files[rank%len(files)], fmt.Sprint("node", rank%len(files))}
+// setEtcHosts gives each host an /etc/hosts of its own.
+func setEtcHosts(t *testing.T, hosts []*netns.Host, tables ...string) {
+	for i, table := range tables {
+		hosts[i].Run("sh", "-c", `echo "$0" >"$1/hosts" && mount --bind "$1/hosts" /etc/hosts`, table, t.TempDir())
 	}
 }
 
@@ -192,11 +184,13 @@ func TestStartsOnAwkwardNetworks(t *testing.T) {
 		},
 		"rank 0's name is loopback at home": func(t *testing.T, n *netns.Net, o *Options) {
 			n.Rail("eth0")
-			o.Master, o.Wrap = "node0", withHosts(t, "127.0.1.1 node0", "10.0.0.1 node0")
+			o.Master = "host0"
+			setEtcHosts(t, n.Hosts, "127.0.1.1 host0", "10.0.0.1 host0")
 		},
 		"rank 0's name is unknown at home": func(t *testing.T, n *netns.Net, o *Options) {
 			n.Rail("eth0")
-			o.Master, o.Wrap = "node0", withHosts(t, "", "10.0.0.1 node0")
+			o.Master = "host0"
+			setEtcHosts(t, n.Hosts, "", "10.0.0.1 host0")
 		},
 		"only IPv6 in common": func(_ *testing.T, n *netns.Net, o *Options) {
 			n.BareRail("eth0")
@@ -262,7 +256,7 @@ func TestLoopbackIsNeverOfferedToAnotherHost(t *testing.T) {
 	slow(t)
 	n := netns.New(t, 2)
 	n.Rail("eth0")
-	j := Start(t, Options{Size: 2, Hosts: n.Hosts, Wrap: onRank(1, "WEFT_SOCKET_IFNAME=lo")})
+	j := Start(t, Options{Size: 2, Hosts: n.Hosts, RankEnv: onRank(1, "WEFT_SOCKET_IFNAME=lo")})
 	wantFailure(t, j, j.Ranks, 1, "loopback", "WEFT_SOCKET_IFNAME")
 }
 

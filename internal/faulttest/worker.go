@@ -16,10 +16,8 @@ import (
 	"time"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
-
-// roleVariable holds a worker's Role, as JSON.
-const roleVariable = "FAULTTEST_ROLE"
 
 // Role is what a rank's process does, besides what its environment says.
 type Role struct {
@@ -43,25 +41,19 @@ type Status struct {
 	Reconnects uint64
 	Failures   []Failure
 	Wrong      bool
-	Obeyed     int // commands
+	Commands   int // carried out
 }
 
 // Main is the TestMain of a package that starts jobs.
 func Main(m *testing.M) {
-	text := os.Getenv(roleVariable)
-	if text == "" {
-		os.Exit(m.Run())
-	}
-	var w worker
-	err := json.Unmarshal([]byte(text), &w.Role)
-	if err == nil {
-		err = w.run()
-	}
-	if err != nil {
-		// Like most programs, it exits without closing.
-		w.failed(err)
-		os.Exit(1)
-	}
+	testrank.Main(m, testrank.Roles{"worker": testrank.WithParam(func(role Role) error {
+		w := worker{Role: role}
+		err := w.run()
+		if err != nil {
+			w.failed(err) // and, like most programs, it exits without closing
+		}
+		return err
+	})})
 }
 
 type worker struct {
@@ -69,12 +61,12 @@ type worker struct {
 	status   Status
 	comm     atomic.Pointer[weft.Comm]
 	stopping atomic.Bool
-	dawdling atomic.Bool
-	obeyed   atomic.Int64
+	idling   atomic.Bool
+	commands atomic.Int64
 }
 
 func (w *worker) report() {
-	w.status.Obeyed = int(w.obeyed.Load())
+	w.status.Commands = int(w.commands.Load())
 	_ = json.NewEncoder(os.Stdout).Encode(w.status) // the reader has gone
 }
 
@@ -91,7 +83,7 @@ func (w *worker) failed(err error) {
 func (w *worker) run() error {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	defer cancel(nil)
-	go w.obey(cancel)
+	go w.readCommands(cancel)
 	cfg, err := weft.ConfigFromEnv()
 	if err != nil {
 		return err
@@ -109,7 +101,7 @@ func (w *worker) run() error {
 		}
 		if _, ok := errors.AsType[*weft.RankError](err); ok && w.Elastic {
 			w.failed(err)
-			c, step, err = carryOn(ctx, c, step)
+			c, step, err = shrinkAndResume(ctx, c, step)
 		}
 	}
 	return err
@@ -124,7 +116,7 @@ func (w *worker) train(ctx context.Context, c *weft.Comm, step int64) (next int6
 		if err := w.Step(ctx, c, step); err != nil {
 			return step, err
 		}
-		if w.dawdling.Load() {
+		if w.idling.Load() {
 			<-ctx.Done()
 		}
 		if w.stopping.Load() {
@@ -152,22 +144,22 @@ func reconnects(c *weft.Comm) (count uint64) {
 	return count
 }
 
-// Commands that a rank obeys. The last two take a cause after a space.
+// Commands to a rank. The last two take a cause after a space.
 const (
 	stop       = "stop"
-	fork       = "fork"   // leave a child that holds all its sockets, for a minute at most
-	dawdle     = "dawdle" // stay alive, and make no more calls
+	fork       = "fork" // leave a child that holds all its sockets, for a minute at most
+	idle       = "idle" // stay alive, and make no more calls
 	abort      = "abort"
 	cancelCall = "cancel"
 )
 
-func (w *worker) obey(cancel context.CancelCauseFunc) {
-	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); w.obeyed.Add(1) {
+func (w *worker) readCommands(cancel context.CancelCauseFunc) {
+	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); w.commands.Add(1) {
 		switch command, cause, _ := strings.Cut(lines.Text(), " "); command {
 		case stop:
 			w.stopping.Store(true)
-		case dawdle:
-			w.dawdling.Store(true)
+		case idle:
+			w.idling.Store(true)
 		case abort:
 			w.comm.Load().Abort(errors.New(cause))
 		case cancelCall:

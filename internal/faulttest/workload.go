@@ -27,7 +27,9 @@ type Workload struct {
 func (w *Workload) Step(ctx context.Context, c *weft.Comm, step int64) error {
 	rng := rand.New(rand.NewPCG(w.Seed, uint64(step)))
 	rank, size := c.Rank(), c.Size()
-	n, root, salt := rng.IntN(w.MaxBytes/4)>>rng.IntN(16), rng.IntN(size), rng.Int32()
+	n := rng.IntN(w.MaxBytes/4) >> rng.IntN(16)
+	root := rng.IntN(size)
+	salt := rng.Int32()
 	if rng.IntN(4) == 0 {
 		n = w.MaxBytes/4 - rng.IntN(16)
 	}
@@ -102,10 +104,10 @@ func (w *Workload) Step(ctx context.Context, c *weft.Comm, step int64) error {
 	}
 }
 
-// carryOn shrinks a broken communicator until the survivors have agreed on the
+// shrinkAndResume shrinks a broken communicator until the survivors have agreed on the
 // step to go on from, which is the earliest that any of them has yet to finish.
 // It closes each communicator that it replaces, and returns the last.
-func carryOn(ctx context.Context, c *weft.Comm, step int64) (_ *weft.Comm, resume int64, _ error) {
+func shrinkAndResume(ctx context.Context, c *weft.Comm, step int64) (_ *weft.Comm, resume int64, _ error) {
 	for {
 		smaller, err := c.Shrink(ctx)
 		if err != nil {

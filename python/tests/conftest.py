@@ -13,6 +13,7 @@ import torch.distributed as dist
 import weft_torch  # noqa: F401
 
 os.environ["WEFT_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["WEFT_NCCL_FILES"] = "0"  # this machine's nccl.conf must not sway a test
 torch.set_num_threads(1)
 
 # A shell starts a background job with Ctrl-C ignored, and Python then leaves it so.

@@ -36,10 +36,17 @@ def python(*arguments, cwd, **env):
     return done.stdout
 
 
-def test_torchrun_with_a_restart_and_a_second_group(tmp_path):
+@pytest.fixture
+def port():
+    """A port that stays bound, so that only a listener which names it can have it."""
+    with socket.socket() as reserved:
+        reserved.bind(("", 0))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield reserved.getsockname()[1]
+
+
+def test_torchrun_with_a_restart_and_a_second_group(tmp_path, port):
     (tmp_path / "job.py").write_text(SCRIPT)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     options = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port}"
     # The store's loopback address is what keeps the job on loopback here.
     output = python(

@@ -8,6 +8,9 @@ import (
 	"testing"
 )
 
+// No test, or process that it starts, is swayed by this machine's nccl.conf.
+func init() { _ = os.Setenv("WEFT_NCCL_FILES", "0") }
+
 // Missing skips the test with a reason. Under CI=true, where everything must
 // be present, it fails the test instead.
 func Missing(tb testing.TB, format string, args ...any) {

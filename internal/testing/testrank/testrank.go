@@ -9,6 +9,7 @@ import (
 	"sync"
 	"testing"
 
+	_ "github.com/weftccl/weft/internal/testing/testenv" // for the environment that it sets
 	"github.com/weftccl/weft/internal/tools/spawn"
 )
 
