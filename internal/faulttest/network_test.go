@@ -30,13 +30,17 @@ func TestResetsAreInvisible(t *testing.T) {
 	}
 }
 
-func TestFirewallThatRejectsForAWhileIsInvisible(t *testing.T) {
+// The ranks see each other's processes here. Where they cannot, they take a
+// refused connection for a death.
+func TestRejectingFirewallIsInvisibleWithinOneMachine(t *testing.T) {
 	slow(t)
 	t.Parallel()
 	testenv.Program(t, "nft")
 	n := netns.New(t, 2)
 	n.Rail("eth0")
-	j := Start(t, Options{Size: 2, Hosts: n.Hosts, Role: paced})
+	j := Start(t, Options{Size: 2, Master: n.Hosts[0].Addr("eth0"), Role: paced, Wrap: func(rank int) []string {
+		return n.Hosts[rank].NetworkOnly()
+	}})
 	j.Advance(j.Ranks, 20)
 	n.Hosts[0].Run("nft", "add table inet f; add chain inet f c { type filter hook input priority 0; }; add rule inet f c meta l4proto tcp reject with tcp reset")
 	time.Sleep(2 * time.Second) // the length of the fault

@@ -55,11 +55,16 @@ func (h *Host) Run(argv ...string) string {
 	return h.output(h.Exec(argv...), argv)
 }
 
+// NetworkOnly returns a command prefix that enters the host's network namespace
+// and no other, like a container that sees its machine's processes.
+func (h *Host) NetworkOnly() []string { return []string{"nsenter", "--target", h.pid, "--net"} }
+
 // IP runs commands of ip(8), such as "link set eth0 down", and returns their output.
 func (h *Host) IP(commands ...string) string {
 	h.tb.Helper()
 	// It stays in the test's PID namespace, where a pid can name another host.
-	cmd := &Cmd{Cmd: exec.Command("nsenter", "--target", h.pid, "--net", "ip", "-batch", "-")}
+	argv := append(h.NetworkOnly(), "ip", "-batch", "-")
+	cmd := &Cmd{Cmd: exec.Command(argv[0], argv[1:]...)}
 	cmd.Stdin = strings.NewReader(strings.Join(commands, "\n") + "\n")
 	return h.output(cmd, commands)
 }
