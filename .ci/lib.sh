@@ -1,8 +1,11 @@
 # shellcheck shell=bash
-# Helpers for .ci/run, test.sh and the scripts in .ci/setup.d.
+# Helpers for .ci/run, test.sh and the scripts in .ci/setup.d and .ci/test.d.
 
 # Where tools that are not the system's go. Tests and benchmarks look here too.
 export WEFT_TOOLS=${WEFT_TOOLS:-$HOME/.cache/weft}
+
+# This machine's nccl.conf must not sway a test.
+export WEFT_NCCL_FILES=0
 
 # step NAME CMD...: run a command under a heading, and say how long it took.
 step() {
@@ -49,4 +52,20 @@ conda_env() {
 # modules: print the folder of each Go module in the repository.
 modules() {
 	git ls-files -co --exclude-standard -- go.mod '*/go.mod' | grep -v testdata/ | xargs -n1 dirname
+}
+
+# missing REASON: end a script that cannot run here, as a failure under CI=true.
+missing() {
+	echo "skipping $*"
+	if [ "${CI:-}" = true ]; then exit 1; fi
+	exit 0
+}
+
+# The release whose users' programs must keep working.
+released=f5279bd
+
+need_history() {
+	if [ "$(git rev-parse --is-shallow-repository)" != false ] || ! git cat-file -e "$released^{commit}"; then
+		missing "$0: needs a full clone, with commit $released (git fetch --unshallow)"
+	fi
 }
