@@ -2,12 +2,11 @@
 # Builds the wheel, installs it outside the checkout, and tests it there.
 # Arguments go to pytest.
 set -euo pipefail
+source .ci/lib.sh
 
-python=${WEFT_TOOLS:-$HOME/.cache/weft}/torch/bin/python
+python=$WEFT_TOOLS/torch/bin/python
 if [ ! -x "$python" ]; then
-	echo "skipping weft_torch: needs PyTorch in $python (.ci/run installs it)"
-	[ "${CI:-}" != true ]
-	exit
+	missing "weft_torch: needs PyTorch in $python (.ci/run installs it)"
 fi
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch" python/build python/*.egg-info' EXIT

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs each benchmark once, to show that it still works. The figures mean nothing.
+set -euo pipefail
+
+once() { go test -run '^$' -bench . -benchtime 1x -short "$@" | grep -Ev '^(goos|goarch|pkg|cpu|PASS|Benchmark.*/op)'; }
+
+mapfile -t packages < <(git grep -l '^func Benchmark' -- '*_test.go' | xargs dirname | sort -u | grep -vx bench/soak)
+once "${packages[@]/#/./}"
+once ./bench/soak -resets 30 -flaps 1 -jobs 1 -kills 1 -freezes 1
