@@ -1,17 +1,19 @@
 package weft
 
 import (
-	"context"
 	"log/slog"
 	"time"
 
+	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/host/settings"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib"
 	"github.com/weftccl/weft/transport/ncclnet"
 )
 
 // Config says how to join a job. The zero value is a job of one rank with the
-// default settings. [ConfigFromEnv] fills each field from the variable beside it.
+// default settings. [ConfigFromEnv] fills each field from the variable beside it,
+// which docs/settings.md describes.
 type Config struct {
 	Rank int // RANK
 	Size int // WORLD_SIZE
@@ -25,71 +27,66 @@ type Config struct {
 	Store Store
 
 	// Token is a secret that all the ranks share and prove to each other. Without
-	// one, they rely on a secret made at the rendezvous. (WEFT_TOKEN)
-	Token string
+	// one, they rely on a secret made at the rendezvous.
+	Token string `setting:"WEFT_TOKEN"`
 
-	// Transports names the only transports that may be used. (WEFT_TRANSPORT)
-	Transports []string
+	// Transports names the only transports that may be used.
+	Transports []string `setting:"WEFT_TRANSPORT"`
 
 	// Plugins are more transports. They, and then those given to
 	// transport.Register, rank below shared memory and above the other built-in ones.
 	Plugins []transport.Transport
 
 	// Algo binds the collectives that have an algorithm of that name, such as
-	// "ring" or "tree". Empty leaves the choice to the planner. (WEFT_ALGO)
-	Algo string
+	// "ring" or "tree". Empty leaves the choice to the planner.
+	Algo string `setting:"WEFT_ALGO"`
 
 	// Reproducible makes every reduction equal, bit for bit, to the left-to-right
-	// one in rank order, with half types summed in float32. (WEFT_REPRODUCIBLE)
-	Reproducible bool
+	// one in rank order, with half types summed in float32.
+	Reproducible bool `setting:"WEFT_REPRODUCIBLE"`
 
 	// SocketIfname selects interfaces by prefix, as in NCCL: "eth,ib", "=eth0" for
-	// exact names, "^docker" to exclude. (WEFT_SOCKET_IFNAME)
-	SocketIfname string
+	// exact names, "^docker" to exclude.
+	SocketIfname string `setting:"WEFT_SOCKET_IFNAME"`
 
 	// PortRange, such as "40000-40099", bounds the ports that weft picks for
-	// itself. (WEFT_PORT_RANGE)
-	PortRange string
+	// itself.
+	PortRange string `setting:"WEFT_PORT_RANGE"`
 
 	// HostID replaces the detected identity of this host. Only ranks with the same
-	// one share memory. (WEFT_HOSTID)
-	HostID string
+	// one share memory.
+	HostID string `setting:"WEFT_HOSTID"`
 
 	// TopoFile is a topology in NCCL's XML, merged with what is detected.
-	// (WEFT_TOPO_FILE)
-	TopoFile string
+	TopoFile string `setting:"WEFT_TOPO_FILE"`
 
 	// Device places this rank at a GPU index, a PCI bus id or "numa:N". Empty
-	// places it by its CPU affinity. (WEFT_DEVICE)
-	Device string
+	// places it by its CPU affinity.
+	Device string `setting:"WEFT_DEVICE"`
 
 	// Timeout is how long start-up, or a call that makes no progress, waits for a
-	// rank that is alive. Zero means 30 minutes. (WEFT_TIMEOUT)
-	Timeout time.Duration
+	// rank that is alive. Zero means 30 minutes.
+	Timeout time.Duration `setting:"WEFT_TIMEOUT"`
 
 	// PeerTimeout is how long a rank may be silent before it counts as frozen or
-	// cut off. Zero means 30 seconds. (WEFT_PEER_TIMEOUT)
-	PeerTimeout time.Duration
+	// cut off. Zero means 30 seconds.
+	PeerTimeout time.Duration `setting:"WEFT_PEER_TIMEOUT"`
 
-	// TraceDir is a folder that receives a trace of each rank's calls. (WEFT_TRACE)
-	TraceDir string
+	// TraceDir is a folder that receives a trace of each rank's calls.
+	TraceDir string `setting:"WEFT_TRACE"`
 
 	IB        ib.Options      // WEFT_IB_*
 	NetPlugin ncclnet.Options // WEFT_NET_PLUGIN
 
-	// Log receives weft's messages. Nil writes warnings to standard error. (WEFT_LOG)
-	Log *slog.Logger
+	// Log receives weft's messages. Nil writes warnings to standard error.
+	Log *slog.Logger `setting:"WEFT_LOG"`
 
-	// spellings maps the way that errors quote a setting to the way that it was set.
-	spellings map[string]string
+	given *settings.Given
 }
 
 // Store is a key-value store that every rank of a job can reach, such as a
-// runtime's own. Rank 0 sets one key, and the others get it.
-type Store interface {
-	// Set creates or replaces a key.
-	Set(ctx context.Context, key string, value []byte) error
-
-	// Get waits until the key exists, and returns its latest value.
-	Get(ctx context.Context, key string) ([]byte, error)
-}
+// runtime's own. Rank 0 sets one key, and the others get it. Its methods are:
+//
+//	Set(ctx context.Context, key string, value []byte) error // creates or replaces a key
+//	Get(ctx context.Context, key string) ([]byte, error)     // waits for the key, and returns its latest value
+type Store = control.Store

@@ -17,12 +17,3 @@ type MismatchError = errs.MismatchError
 // ArgumentError says that a call was refused before it started, and changed
 // nothing. Call names it, and Err gives the cause and the remedy.
 type ArgumentError = errs.ArgumentError
-
-// reworded is an error under a text of its own.
-type reworded struct {
-	text    string
-	wrapped error
-}
-
-func (e *reworded) Error() string { return e.text }
-func (e *reworded) Unwrap() error { return e.wrapped }

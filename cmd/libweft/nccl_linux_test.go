@@ -147,7 +147,7 @@ func TestSettingsAreReadAtInit(t *testing.T) {
 	h := buildHost(t, 12)
 	for name, value := range map[string]string{
 		"WEFT_NET_STREAMS": "17", "WEFT_SOCKET_IFNAME": "=absent0", "WEFT_PORT_RANGE": "9-1", "WEFT_TRANSPORT": "pigeon",
-		"NCCL_IB_GID_INDEX": "x",
+		"WEFT_IB_GID_INDEX": "x",
 	} {
 		h.start(t, nil, nil, "late-setting", name, value).finish(ncclexport.OK, fmt.Sprintf("%s=%q", name, value))
 	}

@@ -79,6 +79,9 @@ func scan(m machine, opts *Options, log *slog.Logger) ([]ports.Port, error) {
 			log.Info("RDMA port matches the HCA filter", "port", p.String(), "entry", entry)
 		}
 	}
+	if opts.dropUnmet(found, log) {
+		return scan(m, opts, log)
+	}
 	for _, entry := range filter.Entries {
 		if !opts.Disable && !slices.ContainsFunc(found, func(p ports.Port) bool { return entry.Matches(p.Adapter, p.Number) }) {
 			log.Warn("an entry of WEFT_IB_HCA or NCCL_IB_HCA matches no RDMA port", "entry", entry.Text, "ports", portNames(found))

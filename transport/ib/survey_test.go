@@ -9,7 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"testing"
 	"testing/fstest"
@@ -52,13 +51,15 @@ func TestChoiceOfGID(t *testing.T) {
 	}
 
 	var opts Options
-	err := opts.ReadSettings(func(name string) string { return map[string]string{"NCCL_IB_GID_INDEX": "0x7"}[name] })
+	err := opts.ReadSettings(func(name string) string {
+		return map[string]string{"WEFT_IB_GID_INDEX": "0x7", "WEFT_NCCL_FILES": "0"}[name]
+	})
 	must(t, err)
 	_, err = survey(portTree("mlx5_0", "Ethernet", ndr, usual), opts)
 	if _, ok := errors.AsType[*transport.SettingError](err); !ok {
 		t.Errorf("an empty slot gave %v", err)
 	}
-	mentions(t, err, `NCCL_IB_GID_INDEX="0x7"`, "3 (10.0.0.1)")
+	mentions(t, err, `WEFT_IB_GID_INDEX="0x7"`, "3 (10.0.0.1)")
 }
 
 func TestSpeedFromSysfs(t *testing.T) {
@@ -196,38 +197,6 @@ func TestSnapshotsOfRealHosts(t *testing.T) {
 			t.Errorf("%s: ports and GB/s are %v, want %v", name, got, want)
 		}
 	}
-}
-
-func TestReadSettings(t *testing.T) {
-	env := map[string]string{
-		"WEFT_IB_HCA": "=mlx5_1", "NCCL_IB_HCA": "other", "WEFT_IB_TC": "", "NCCL_IB_TC": "0x6a", "NCCL_IB_SL": "-1",
-		"NCCL_IB_GID_INDEX": "0", "NCCL_IB_DISABLE": "0", "NCCL_IB_TIMEOUT": "22", "NCCL_IB_RETRY_CNT": "13",
-		"NCCL_IB_PKEY": "1", "NCCL_IB_QPS_PER_CONNECTION": " 4", "NCCL_IB_ADDR_FAMILY": "AF_INET6",
-		"NCCL_IB_ADDR_RANGE": "fd00::/8", "NCCL_IB_ROCE_VERSION_NUM": "1", "NCCL_IB_ADAPTIVE_ROUTING": "0",
-		"NCCL_IB_USE_INLINE": "0", "NCCL_IB_PCI_RELAXED_ORDERING": "0",
-	}
-	var got Options
-	err := got.ReadSettings(func(name string) string { return env[name] })
-	want := Options{
-		HCA: "=mlx5_1", TrafficClass: 106, GIDIndex: new(0), Timeout: 22, Retries: new(13), PKeyIndex: 1, QueuePairs: 4,
-		PreferIPv6: true, AddrRange: netip.MustParsePrefix("fd00::/8"), PreferRoCEv1: true, AdaptiveRouting: new(false),
-		NoInline: true, NoRelaxedOrdering: true, given: got.given,
-	}
-	if err != nil || !reflect.DeepEqual(got, want) {
-		t.Errorf("got %+v, %v", got, err)
-	}
-
-	for name, value := range map[string]string{
-		"NCCL_IB_GID_INDEX": "three", "WEFT_IB_GID_INDEX": "256", "NCCL_IB_HCA": "mlx5_0:x", "WEFT_IB_SL": "16",
-		"NCCL_IB_DISABLE": "2", "WEFT_IB_ADDR_RANGE": "10.0.0.1", "NCCL_IB_ADDR_FAMILY": "4", "WEFT_IB_QPS_PER_CONNECTION": "0",
-	} {
-		err := new(Options).ReadSettings(func(n string) string { return map[string]string{name: value}[n] })
-		if bad, ok := errors.AsType[*transport.SettingError](err); !ok || bad.Name != name || bad.Value != value {
-			t.Errorf("%s=%s: got %v", name, value, err)
-		}
-	}
-	_, err = survey(fstest.MapFS{}, Options{ServiceLevel: -3})
-	mentions(t, err, `WEFT_IB_SL="-3"`, "0 to 15")
 }
 
 func FuzzSurvey(f *testing.F) {

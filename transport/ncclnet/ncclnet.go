@@ -4,18 +4,15 @@
 package ncclnet
 
 import (
-	"cmp"
+	"context"
 	"errors"
 	"strings"
 
+	"github.com/weftccl/weft/internal/host/settings"
 	"github.com/weftccl/weft/transport"
 )
 
-const (
-	name = "ncclnet"
-
-	pluginVariable = "WEFT_NET_PLUGIN"
-)
+const name = "ncclnet"
 
 // Options say which plugin to load. The zero value looks for libnccl-net.so
 // and does without it if there is none.
@@ -23,29 +20,27 @@ type Options struct {
 	// Plugin is a path, a file name, or a short name that stands for
 	// libnccl-net-NAME.so. Of a comma list, the first that exists is taken.
 	// "none" turns the transport off.
-	Plugin string
+	Plugin string `setting:"WEFT_NET_PLUGIN"`
 
 	// Root is searched first: the folder itself, then its lib and lib64.
-	Root string
+	Root string `setting:"NCCL_ROOT"`
 
 	// rootDir is searched second, in the same way, with a warning: it holds the
 	// deprecated NCCL_ROOT_DIR.
 	rootDir string
+
+	given *settings.Given
 }
 
 // ReadSettings reads WEFT_NET_PLUGIN (or NCCL_NET_PLUGIN), NCCL_ROOT and
-// NCCL_ROOT_DIR. A field whose variable is empty is left alone.
-func (o *Options) ReadSettings(getenv func(string) string) error {
-	variable := pluginVariable
-	if getenv(variable) == "" {
-		variable = "NCCL_NET_PLUGIN"
+// NCCL_ROOT_DIR, from getenv and then from NCCL's files. A field whose variable is
+// empty is left alone. Warnings go to standard error.
+func (o *Options) ReadSettings(getenv func(string) string) (err error) {
+	if dir, ok := settings.Open(getenv).Get("NCCL_ROOT_DIR").Parsed.(string); ok {
+		o.rootDir = dir
 	}
-	o.Plugin = cmp.Or(getenv(variable), o.Plugin)
-	o.Root, o.rootDir = cmp.Or(getenv("NCCL_ROOT"), o.Root), cmp.Or(getenv("NCCL_ROOT_DIR"), o.rootDir)
-	if getenv(variable) != "" && len(o.entries()) == 0 {
-		return &transport.SettingError{Name: variable, Value: o.Plugin, Err: errNoName}
-	}
-	return nil
+	o.given, err = o.given.Fill(o, getenv, nil)
+	return err
 }
 
 var errNoName = errors.New(`it names no plugin; give a path, a file name, a short name or "none"`)
@@ -72,11 +67,24 @@ func (o Options) blame(err error) error {
 	if o.Plugin == "" {
 		return err
 	}
-	return &transport.SettingError{Name: pluginVariable, Value: o.Plugin, Err: err}
+	return o.given.Explain(&transport.SettingError{Name: "WEFT_NET_PLUGIN", Value: o.Plugin, Err: err})
 }
 
 // New returns the transport "ncclnet". The plugin is loaded when it is opened.
-func New(o Options) transport.Transport { return host{o} }
+func New(o Options) transport.Transport { return lenientHost{host{o}} }
+
+// lenientHost goes on without a plugin that NCCL_NET_PLUGIN names and that does not
+// load or start, as NCCL does.
+type lenientHost struct{ host }
+
+func (h lenientHost) Open(ctx context.Context, env transport.Env) (transport.Endpoint, error) {
+	e, err := h.host.Open(ctx, env)
+	if settings.ForNCCL(err) {
+		env.Log.Warn("the plugin that is set for NCCL cannot be used, so weft goes on without it", "cause", err)
+		return nil, errors.Unwrap(err)
+	}
+	return e, err
+}
 
 type host struct{ options Options }
 

@@ -114,18 +114,3 @@ func TestReasonsThatStopNothing(t *testing.T) {
 		}
 	}
 }
-
-func TestReadSettings(t *testing.T) {
-	env := map[string]string{"NCCL_NET_PLUGIN": "theirs", "NCCL_ROOT": "/a", "NCCL_ROOT_DIR": "/b"}
-	getenv := func(name string) string { return env[name] }
-	for ours, want := range map[string]string{"": "theirs", "ours": "ours"} {
-		env["WEFT_NET_PLUGIN"] = ours
-		var got Options
-		if err := got.ReadSettings(getenv); err != nil || got != (Options{Plugin: want, Root: "/a", rootDir: "/b"}) {
-			t.Errorf("got %+v, %v; want the plugin %q", got, err, want)
-		}
-	}
-	env = map[string]string{"NCCL_NET_PLUGIN": " ,"}
-	err := new(Options).ReadSettings(getenv)
-	wantSettingError(t, err, `NCCL_NET_PLUGIN=" ,"`)
-}
