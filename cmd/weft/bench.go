@@ -15,6 +15,7 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/host/settings"
 	"github.com/weftccl/weft/internal/tools/bench"
 	"github.com/weftccl/weft/internal/tools/spawn"
 )
@@ -23,12 +24,12 @@ type benchCommand struct {
 	bench.Options
 	ranks, factor    int
 	first, last      human.Size
-	format           textOrJSON
+	format           *format
 	plot, cpuProfile string
 }
 
 func newBenchCommand() *cobra.Command {
-	b := benchCommand{first: 8, last: 128 << 20, format: "text"}
+	b := benchCommand{Options: bench.Options{LoopTime: 20 * time.Millisecond}, first: 8, last: 128 << 20}
 	cmd := &cobra.Command{
 		Use:   "bench [-n N] [flags]",
 		Short: "Time and check collectives over a range of sizes",
@@ -67,8 +68,8 @@ Ops:         sum, prod, min, max, avg`,
 	flags.BoolVar(&b.Alloc, "alloc", false, "take the buffers from weft.Alloc; implies --rewrite")
 	flags.BoolVar(&b.Rewrite, "rewrite", false, "rewrite the input before each call, and time the calls one by one")
 	flags.IntVar(&b.Loops, "loops", 3, "timed loops for each row")
-	flags.DurationVar(&b.LoopTime, "loop-time", 20*time.Millisecond, "length of a timed loop")
-	flags.Var(&b.format, "format", "text or json")
+	flags.Var((*duration)(&b.LoopTime), "loop-time", "length of a timed loop")
+	b.format = addFormatFlag(cmd)
 	flags.StringVar(&b.plot, "plot", "", "draw latency and bus bandwidth in `FILE.svg`")
 	flags.StringVar(&b.cpuProfile, "cpuprofile", "", "write rank 0's CPU profile to FILE, and rank R's to FILE.R")
 	flags.Lookup("cpuprofile").Hidden = true
@@ -104,7 +105,7 @@ func (b *benchCommand) run(cmd *cobra.Command) (err error) {
 
 func (b *benchCommand) spawn(cmd *cobra.Command) error {
 	// Say once what every rank would say.
-	if err := cmp.Or(b.Check(max(b.ranks, 1)), new(weft.Config).ReadSettings(os.Getenv)); err != nil {
+	if err := cmp.Or(b.Check(max(b.ranks, 1)), new(weft.Config).ReadSettings(settings.Quiet(os.Getenv))); err != nil {
 		return err
 	}
 	self, err := os.Executable()
@@ -125,7 +126,7 @@ func (b *benchCommand) rank(cmd *cobra.Command) (err error) {
 	if err := b.Check(cfg.Size); err != nil {
 		return err
 	}
-	report := bench.Report{W: io.Discard, JSON: b.format == "json"}
+	report := bench.Report{W: io.Discard, JSON: b.format.name == "json"}
 	if cfg.Rank == 0 {
 		report.W = cmd.OutOrStdout()
 		// Better to hear of a missing folder before the measurements than after.

@@ -12,7 +12,7 @@ import (
 
 func newDevicesCommand() *cobra.Command {
 	var xml, root string
-	format := textOrJSON("text")
+	var format *format
 	cmd := &cobra.Command{
 		Use:   "devices",
 		Short: "Show which transports and devices a rank would use, and why not the rest",
@@ -34,7 +34,7 @@ looks at nothing on this machine.`,
 	}
 	cmd.Flags().StringVar(&xml, "xml", "", "read this NCCL or RCCL topology `file`")
 	cmd.Flags().StringVar(&root, "root", "", "read this `folder`, which holds sys/ and proc/")
-	cmd.Flags().Var(&format, "format", "text or json")
+	format = addFormatFlag(cmd)
 	return cmd
 }
 

@@ -76,3 +76,25 @@ func TestTraceOfARealJob(t *testing.T) {
 		t.Errorf("with no folder: %s", stderr)
 	}
 }
+
+func TestNCCLsFileReachesTheCommand(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "site.conf")
+	if err := os.WriteFile(file, []byte("NCCL_SOCKET_IFNAME=lo\nNCCL_NET_PLUGIN=nosuch\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	stdout, stderr, status := runWeft(t, []string{"WEFT_NCCL_FILES=1", "NCCL_CONF_FILE=" + file}, "doctor")
+	if status != 0 || !strings.Contains(stdout, `NCCL_SOCKET_IFNAME="lo" (from `+file+":1)") ||
+		!strings.Contains(stdout, "socket lo") || !strings.Contains(stdout, "goes on without it") {
+		t.Errorf("status %d\n%s%s", status, stdout, stderr)
+	}
+}
+
+func TestAJobAsPeopleTypeIt(t *testing.T) {
+	t.Chdir(t.TempDir())
+	stdout, stderr, status := runWeft(t, []string{"WEFT_TRANSPORT= 'TCP'", "WEFT_TIMEOUT=90 sec", "WEFT_TRACE=off"},
+		"bench", "-n", "2", "--sizes", "8", "-d", "FP32,bf16", "--loop-time", "1 ms", "--format", "JSON")
+	left, _ := os.ReadDir(".")
+	if status != 0 || len(left) > 0 || strings.Count(stdout, `"socket"`) != 2 || !strings.Contains(stdout, "bfloat16") {
+		t.Errorf("status %d, files %v\n%s%s", status, left, stdout, stderr)
+	}
+}

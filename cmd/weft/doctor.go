@@ -6,7 +6,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/launch"
 	"github.com/weftccl/weft/internal/tools/doctor"
 )
@@ -14,7 +13,7 @@ import (
 func newDoctorCommand() *cobra.Command {
 	var root string
 	var strict bool
-	format := textOrJSON("text")
+	var format *format
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this host or, run as a job, find the slow link",
@@ -45,7 +44,7 @@ The exit status is 1 if there is a problem that would stop a job.`,
 	}
 	cmd.Flags().StringVar(&root, "root", "", "check the devices and PCI links in this `folder`, which holds sys/ and proc/")
 	cmd.Flags().BoolVar(&strict, "strict", false, "exit with status 1 on a warning too")
-	cmd.Flags().Var(&format, "format", "text or json")
+	format = addFormatFlag(cmd)
 	return cmd
 }
 
@@ -57,12 +56,12 @@ func examine(cmd *cobra.Command, root string) (*doctor.Report, error) {
 		}
 		return doctor.CheckSnapshot(snapshot, os.Environ()), nil
 	}
-	if _, err := launch.Detect(os.Getenv); err != nil {
+	job, err := launch.Detect(os.Getenv)
+	if err != nil {
 		return nil, err
 	}
-	// The host's report explains a bad setting, along with whatever else is wrong.
-	if cfg, err := weft.ConfigFromEnv(); err == nil && cfg.Size > 1 {
-		return doctor.CheckJob(cmd.Context(), cfg, os.Environ(), cmd.ErrOrStderr()), nil
+	if job.Size > 1 {
+		return doctor.CheckJob(cmd.Context(), job, os.Environ(), cmd.ErrOrStderr()), nil
 	}
 	return doctor.CheckHost(cmd.Context(), os.Environ()), nil
 }

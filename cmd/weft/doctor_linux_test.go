@@ -4,14 +4,12 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"os"
-	"os/exec"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/weftccl/weft/internal/testing/netns"
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/internal/tools/doctor"
 )
 
@@ -54,18 +52,15 @@ func TestDoctorGoesOnPastADeadRail(t *testing.T) {
 
 func runDoctorJob(t *testing.T, net *netns.Net, links int) doctor.Report {
 	t.Helper()
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	var cmds []*exec.Cmd
+	var err error
+	var cmds []*netns.Cmd
 	stdout, stderr := make([]bytes.Buffer, len(net.Hosts)), make([]bytes.Buffer, len(net.Hosts))
 	for rank, host := range net.Hosts {
-		cmd := host.Command(self, "doctor", "--format", "json")
-		cmd.Env = append(cmd.Env, "TEST_AS_WEFT=1", "WEFT_TIMEOUT=1m", fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", len(net.Hosts)),
-			"MASTER_ADDR="+net.Hosts[0].Addr("eth0"), "MASTER_PORT=29500")
+		env := append(testrank.Env(rank, len(net.Hosts), net.Hosts[0].Addr("eth0"), 29500), "WEFT_TIMEOUT=1m")
+		cmd := host.Exec(append(testrank.Argv(t, "weft", env...), "doctor", "--format", "json")...)
 		cmd.Stdout, cmd.Stderr = &stdout[rank], &stderr[rank]
-		cmds, err = append(cmds, cmd), errors.Join(err, cmd.Start())
+		cmds = append(cmds, cmd)
+		err = errors.Join(err, cmd.Start())
 	}
 	for _, cmd := range cmds {
 		err = errors.Join(err, cmd.Wait())

@@ -2,41 +2,42 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"os"
 	"os/exec"
 	"strings"
 	"testing"
-	"time"
+
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 // TestMain lets the test binary stand in for the weft command.
 func TestMain(m *testing.M) {
-	if os.Getenv("TEST_AS_WEFT") != "" {
+	os.Setenv("WEFT_NCCL_FILES", cmp.Or(os.Getenv("WEFT_NCCL_FILES"), "0"))
+	testrank.Main(m, testrank.Roles{"weft": func() error {
 		main()
-		return
-	}
-	os.Exit(m.Run())
+		return nil
+	}})
 }
 
 // runWeft runs the command as its own process. "weft" among the arguments stands for it too.
 func runWeft(t *testing.T, env []string, args ...string) (stdout, stderr string, status int) {
 	t.Helper()
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
-	defer cancel()
-	cmd := exec.CommandContext(ctx, self, args...)
-	for i, arg := range cmd.Args {
+	argv := testrank.Argv(t, "weft", env...)
+	self := argv[len(argv)-1]
+	for _, arg := range args {
 		if arg == "weft" {
-			cmd.Args[i] = self
+			arg = self
 		}
+		argv = append(argv, arg)
 	}
+	ctx, cancel := context.WithTimeout(t.Context(), testrank.Timeout)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	var out, errs bytes.Buffer
-	cmd.Env = append(append(os.Environ(), "TEST_AS_WEFT=1"), env...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader("input\n"), &out, &errs
+	cmd.Stdin = strings.NewReader("input\n")
+	cmd.Stdout, cmd.Stderr = &out, &errs
 	if err := cmd.Run(); cmd.ProcessState == nil {
 		t.Fatal(err)
 	}

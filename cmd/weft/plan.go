@@ -2,9 +2,7 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"io"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -14,10 +12,11 @@ import (
 
 func newPlanCommand() *cobra.Command {
 	var (
-		job          planview.Job
-		files        []string
-		root, format string
-		sizes        human.SizeList
+		job    planview.Job
+		files  []string
+		root   string
+		format *format
+		sizes  human.SizeList
 	)
 	cmd := &cobra.Command{
 		Use:   "plan",
@@ -50,7 +49,7 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 			for _, size := range sizes {
 				job.Sizes = append(job.Sizes, int(size))
 			}
-			return writePlan(cmd.OutOrStdout(), job, strings.ToLower(format))
+			return writePlan(cmd.OutOrStdout(), job, format.name)
 		},
 	}
 	flags := cmd.Flags()
@@ -59,7 +58,7 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 	flags.Var(&sizes, "bytes", "the `sizes` of allreduce to predict, such as 4K,25M (default: 8 to 1G)")
 	flags.StringArrayVar(&files, "xml", nil, "read this NCCL or RCCL topology `file`; repeat it for hosts that differ")
 	flags.StringVar(&root, "root", "", "read this `folder`, which holds sys/ and proc/")
-	flags.StringVar(&format, "format", "text", "text, json, svg or nccl-graph")
+	format = addFormatFlag(cmd, "svg", "nccl-graph")
 	return cmd
 }
 
@@ -76,9 +75,6 @@ func writePlan(w io.Writer, job planview.Job, format string) error {
 		"json": (*planview.Report).WriteJSON,
 		"svg":  (*planview.Report).WriteSVG,
 	}[format]
-	if write == nil {
-		return fmt.Errorf("--format %q: want text, json, svg or nccl-graph", format)
-	}
 	report, err := planview.New(job)
 	if err != nil {
 		return err

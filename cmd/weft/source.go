@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -13,18 +14,18 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/graph"
-	"github.com/weftccl/weft/transport"
+	"github.com/weftccl/weft/internal/host/settings"
 )
 
-// loadMachine reads a machine and the settings, and logs the machine's notes as a job would.
+// loadMachine reads the settings and a machine, and logs the machine's warnings as a job would.
 func loadMachine(xml, root string) (*graph.Graph, weft.Config, error) {
-	cfg := weft.Config{Log: slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))}
+	cfg := weft.Config{}
 	if err := cfg.ReadSettings(os.Getenv); err != nil {
 		return nil, cfg, err
 	}
 	g, err := readMachine(xml, root)
 	if err == nil {
-		g.Log(cfg.Log)
+		g.Log(cmp.Or(cfg.Log, settings.Logger(slog.LevelWarn)))
 	}
 	return g, cfg, err
 }
@@ -45,16 +46,16 @@ func readMachine(xml, root string) (*graph.Graph, error) {
 		return graph.Detect(snapshot), nil
 	}
 	detected := graph.Detect(os.DirFS("/"))
-	for _, setting := range []string{"WEFT_TOPO_FILE", "NCCL_TOPO_FILE"} {
-		if name := os.Getenv(setting); name != "" {
-			file, err := graph.ReadFile(name)
-			if err != nil {
-				return nil, &transport.SettingError{Name: setting, Value: name, Err: err}
-			}
-			return file.Merge(detected).Trim(), nil
-		}
+	setting := settings.Open(os.Getenv).Get("WEFT_TOPO_FILE")
+	name, ok := setting.Parsed.(string)
+	if !ok {
+		return detected, nil
 	}
-	return detected, nil
+	file, err := graph.ReadFile(name)
+	if err != nil {
+		return nil, setting.Blame(err)
+	}
+	return file.Merge(detected).Trim(), nil
 }
 
 // openSnapshot opens the folder of --root. An empty one is a machine with no sysfs,

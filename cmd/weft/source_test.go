@@ -22,6 +22,10 @@ func TestReadMachine(t *testing.T) {
 		t.Errorf("want the file's NUMA nodes without its made-up GPUs: %v", err)
 	}
 	t.Setenv("WEFT_TOPO_FILE", "")
+	if _, err := readMachine("", ""); err != nil {
+		t.Errorf("NCCL goes on without its topology file, but: %v", err)
+	}
+	t.Setenv("WEFT_TOPO_FILE", "/no/file")
 	if g, err := readMachine(sample, ""); err != nil || len(g.Of(graph.GPU)) != 8 {
 		t.Errorf("--xml is not read alone: %v", err)
 	}
@@ -32,7 +36,7 @@ func TestReadMachine(t *testing.T) {
 	}
 	for want, args := range map[string][2]string{
 		"not both": {sample, sys}, "is a file": {"", sample}, "folder above": {"", sys}, "no such file": {"", "/no/folder"},
-		`NCCL_TOPO_FILE="/no/file"`: {},
+		`WEFT_TOPO_FILE="/no/file"`: {},
 	} {
 		if _, err := readMachine(args[0], args[1]); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", args, err, want)

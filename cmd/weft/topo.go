@@ -1,16 +1,14 @@
 package main
 
 import (
-	"fmt"
-	"strings"
-
 	"github.com/spf13/cobra"
 
 	"github.com/weftccl/weft/internal/tools/topoview"
 )
 
 func newTopoCommand() *cobra.Command {
-	var xml, root, format string
+	var xml, root string
+	var format *format
 	cmd := &cobra.Command{
 		Use:   "topo",
 		Short: "Show a machine's NUMA nodes, switches, GPUs and NICs, with the bandwidth of each link",
@@ -29,7 +27,7 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 				return err
 			}
 			var data []byte
-			switch strings.ToLower(format) {
+			switch format.name {
 			case "text":
 				data = topoview.Text(g)
 			case "json":
@@ -40,8 +38,6 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 				data = topoview.SVG(g)
 			case "xml":
 				err = g.WriteXML(cmd.OutOrStdout())
-			default:
-				err = fmt.Errorf("--format %q: want text, json, xml, dot or svg", format)
 			}
 			if err != nil {
 				return err
@@ -52,6 +48,6 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 	}
 	cmd.Flags().StringVar(&xml, "xml", "", "read this NCCL or RCCL topology `file`")
 	cmd.Flags().StringVar(&root, "root", "", "read this `folder`, which holds sys/ and proc/")
-	cmd.Flags().StringVar(&format, "format", "text", "text, json, xml, dot or svg")
+	format = addFormatFlag(cmd, "xml", "dot", "svg")
 	return cmd
 }

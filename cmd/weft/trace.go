@@ -13,7 +13,7 @@ import (
 
 func newTraceCommand() *cobra.Command {
 	var output string
-	format := textOrJSON("text")
+	var format *format
 	cmd := &cobra.Command{
 		Use:   "trace DIR",
 		Short: "Merge a job's traces and name the rank that the others wait for",
@@ -43,7 +43,7 @@ share no file system, first copy their rank-N.json files into one folder.`,
 		},
 	}
 	cmd.Flags().StringVarP(&output, "output", "o", "", "where the merged trace goes (default DIR/merged.json)")
-	cmd.Flags().Var(&format, "format", "text or json")
+	format = addFormatFlag(cmd)
 	return cmd
 }
 

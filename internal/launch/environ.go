@@ -1,12 +1,14 @@
 package launch
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"net/netip"
 	"strconv"
 	"strings"
 
+	"github.com/weftccl/weft/internal/host/settings"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -15,19 +17,21 @@ const maxSize = 1 << 24
 
 // environ reads variables and keeps the first error.
 type environ struct {
-	get    func(string) string
+	getenv func(string) string
 	marker string // the variable that picked the launcher
 	err    error
 }
 
+func (e *environ) get(name string) string { return settings.Clean(e.getenv(name)) }
+
 func (e *environ) fail(name, format string, args ...any) {
 	if e.err == nil {
-		e.err = &transport.SettingError{Name: name, Value: e.get(name), Err: fmt.Errorf(format, args...)}
+		e.err = &transport.SettingError{Name: name, Value: e.getenv(name), Err: fmt.Errorf(format, args...)}
 	}
 }
 
 func (e *environ) text(name string) string {
-	value := strings.TrimSpace(e.get(name))
+	value := e.get(name)
 	if value == "" {
 		e.fail(e.marker, "%s is not set: set it too, or unset %s", name, e.marker)
 	}
@@ -54,12 +58,11 @@ func (e *environ) place(rank, size string) Job {
 	return job
 }
 
-// master reads rank 0's address, which a job of one rank may leave out.
-func (e *environ) master(job Job, host, port string) string {
-	if job.Size == 1 && (e.get(host) == "" || e.get(port) == "") {
-		return ""
-	}
-	return hostPort(e.host(host), e.port(port))
+// network reads the settings that bind the ports which weft picks here.
+func (e *environ) network() (n Network) {
+	_, err := new(settings.Given).Fill(&n, settings.Quiet(e.getenv), nil)
+	e.err = cmp.Or(e.err, err)
+	return n
 }
 
 func (e *environ) host(name string) string {

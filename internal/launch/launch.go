@@ -3,8 +3,8 @@
 package launch
 
 import (
-	"context"
-	"strings"
+	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/host/settings"
 )
 
 // Job is a process's place in its job. With more than one rank it has an Addr,
@@ -15,15 +15,7 @@ type Job struct {
 	// Addr is host:port for rank 0 to listen on. Beside a Store it is the
 	// store's address, and only shows which network the job is on.
 	Addr  string
-	Store Store
-}
-
-// Store carries values from rank 0 to the others. A Store that is an io.Closer
-// is closed when start-up ends, and can then be used again.
-type Store interface {
-	Set(ctx context.Context, key string, value []byte) error
-	// Get waits for the key. The value may be that of an earlier start-up.
-	Get(ctx context.Context, key string) ([]byte, error)
+	Store control.Store // if an io.Closer, it can be used again after Close
 }
 
 // launchers are tried in order. They nest (srun or a pod starts mpirun or
@@ -37,21 +29,21 @@ var launchers = []struct {
 	{"PMI_FD", fromPMI},
 	{"PMI_PORT", fromPMIPort},
 	{"SLURM_STEP_NUM_TASKS", fromSlurm}, // a batch script has SLURM_PROCID too, but is no step
-	{"PET_NODE_RANK", fromKubeflowTrainer},
-	{"JOB_COMPLETION_INDEX", fromIndexedJob},
+	{"PET_NODE_RANK", byAddress("PET_NODE_RANK", "PET_NNODES", "PET_MASTER_ADDR", "PET_MASTER_PORT")}, // Kubeflow Trainer, one rank a pod
+	{"JOB_COMPLETION_INDEX", byAddress("JOB_COMPLETION_INDEX", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")},
 	{"WORLD_SIZE", fromRank},
 	{"MASTER_ADDR", fromRank},
 	{"MASTER_PORT", fromRank},
 }
 
 // Detect reads the launcher's variables. With none of them, the job is one
-// rank. It does no I/O. Its error is a *transport.SettingError.
+// rank. Its error is a *transport.SettingError.
 func Detect(getenv func(string) string) (Job, error) {
 	for _, l := range launchers {
-		if getenv(l.marker) == "" {
+		if settings.Clean(getenv(l.marker)) == "" {
 			continue
 		}
-		env := &environ{get: getenv, marker: l.marker}
+		env := &environ{getenv: getenv, marker: l.marker}
 		job := l.detect(env)
 		if env.err != nil {
 			return Job{}, env.err
@@ -64,10 +56,21 @@ func Detect(getenv func(string) string) (Job, error) {
 	return Job{Size: 1}, nil
 }
 
+// byAddress serves launchers that give the rank, the size and rank 0's address. A
+// job of one rank may leave out the address.
+func byAddress(rank, size, host, port string) func(*environ) Job {
+	return func(env *environ) Job {
+		job := env.place(rank, size)
+		if job.Size > 1 || env.get(host) != "" && env.get(port) != "" {
+			job.Addr = hostPort(env.host(host), env.port(port))
+		}
+		return job
+	}
+}
+
 func fromRank(env *environ) Job {
-	job := env.place("RANK", "WORLD_SIZE")
-	job.Addr = env.master(job, "MASTER_ADDR", "MASTER_PORT")
-	if strings.EqualFold(env.get("TORCHELASTIC_USE_AGENT_STORE"), "true") {
+	job := byAddress("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")(env)
+	if on, _ := settings.ParseSwitch(env.get("TORCHELASTIC_USE_AGENT_STORE")); on {
 		job.Store = tcpStore{job.Addr}
 	}
 	return job
@@ -88,25 +91,12 @@ func fromPMIPort(env *environ) Job {
 	return Job{}
 }
 
-// fromKubeflowTrainer serves a program that stands where torchrun would: one rank a pod.
-func fromKubeflowTrainer(env *environ) Job {
-	job := env.place("PET_NODE_RANK", "PET_NNODES")
-	job.Addr = env.master(job, "PET_MASTER_ADDR", "PET_MASTER_PORT")
-	return job
-}
-
-func fromIndexedJob(env *environ) Job {
-	job := env.place("JOB_COMPLETION_INDEX", "WORLD_SIZE")
-	job.Addr = env.master(job, "MASTER_ADDR", "MASTER_PORT")
-	return job
-}
-
 // meet has the ranks of an MPI launcher meet through it, unless the user gave an address.
 func (e *environ) meet(job Job, share broadcast) Job {
 	if e.get("MASTER_ADDR") != "" && e.get("MASTER_PORT") != "" {
-		job.Addr = e.master(job, "MASTER_ADDR", "MASTER_PORT")
+		job.Addr = hostPort(e.host("MASTER_ADDR"), e.port("MASTER_PORT"))
 	} else {
-		job.Store = &onceStore{once: &processOnce, rank: job.Rank, share: share, getenv: e.get}
+		job.Store = &onceStore{once: &processOnce, rank: job.Rank, share: share, network: e.network()}
 	}
 	return job
 }

@@ -10,7 +10,7 @@ import (
 )
 
 func envOf(text string) func(string) string {
-	vars := map[string]string{}
+	vars := map[string]string{"WEFT_NCCL_FILES": "0"}
 	for field := range strings.FieldsSeq(text) {
 		name, value, _ := strings.Cut(field, "=")
 		vars[name] = value
@@ -36,6 +36,9 @@ func TestDetect(t *testing.T) {
 		{"RANK=1 WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=False" + master, "1/2 head:29500 <nil>"},
 		{"RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 TORCHELASTIC_USE_AGENT_STORE=True" + master + srun + mpirun,
 			"1/2 head:29500 launch.tcpStore"},
+		{`RANK="1" WORLD_SIZE='2' MASTER_ADDR="head" MASTER_PORT="9" TORCHELASTIC_USE_AGENT_STORE=1`, "1/2 head:9 launch.tcpStore"},
+		{`RANK="" WORLD_SIZE=''`, "0/1  <nil>"},
+		{srun + `WEFT_PORT_RANGE="40000-40099"`, "5/8 n01:40012 <nil>"},
 		{mpirun + srun, "3/4  *launch.onceStore"},
 		{mpirun + master, "3/4 head:29500 <nil>"},
 		{hydra + srun, "1/2  *launch.onceStore"},

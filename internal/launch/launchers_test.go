@@ -21,27 +21,16 @@ import (
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/testing/netns"
 	"github.com/weftccl/weft/internal/testing/testenv"
-	"github.com/weftccl/weft/internal/tools/spawn"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 // joins is how often each rank joins, reduces and closes.
 const joins = 3
 
-// TestMain makes the test binary a rank when a launcher starts it as "BINARY rank".
-func TestMain(m *testing.M) {
-	if len(os.Args) < 2 || os.Args[1] != "rank" {
-		os.Exit(m.Run())
-	}
-	if err := playRank(); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-}
+func TestMain(m *testing.M) { testrank.Main(m, testrank.Roles{"rank": playRank}) }
 
 func playRank() error {
-	// Namespaces share a kernel, and launchers copy variables between hosts.
 	host, _ := os.Hostname()
-	os.Setenv("WEFT_HOSTID", host)
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	for join := range joins {
@@ -92,19 +81,16 @@ func tool(t *testing.T, env, name string) string {
 // rankArgs are a launcher's flags, followed by the command of a rank.
 func rankArgs(t *testing.T, format string, args ...any) []string {
 	t.Helper()
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	return append(strings.Fields(fmt.Sprintf(format, args...)), self, "rank")
+	return append(strings.Fields(fmt.Sprintf(format, args...)), testrank.Argv(t, "rank")...)
 }
 
 // expectJob runs the launchers to their end, and checks that rank r ran on hosts[r].
-func expectJob(t *testing.T, hosts []string, launchers ...*exec.Cmd) {
+func expectJob(t *testing.T, hosts []string, launchers ...*netns.Cmd) {
 	t.Helper()
 	outputs := make([]bytes.Buffer, len(launchers))
 	for i, cmd := range launchers {
-		cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &outputs[i], &outputs[i], 5*time.Second
+		cmd.Stdout, cmd.Stderr = &outputs[i], &outputs[i]
+		cmd.WaitDelay = 5 * time.Second
 		if err := cmd.Start(); err != nil {
 			t.Fatal(err)
 		}
@@ -134,10 +120,10 @@ func here(ranks int) []string {
 	return slices.Repeat([]string{host}, ranks)
 }
 
-func onLoopback(program string, args []string, env ...string) *exec.Cmd {
+func onLoopback(program string, args []string, env ...string) *netns.Cmd {
 	cmd := exec.Command(program, args...)
 	cmd.Env = slices.Concat(os.Environ(), []string{"WEFT_SOCKET_IFNAME=lo"}, env)
-	return cmd
+	return &netns.Cmd{Cmd: cmd}
 }
 
 // cluster is two hosts, each with its own name and temporary folder.
@@ -161,26 +147,26 @@ func newCluster(t *testing.T) *cluster {
 	c.Rail("eth0")
 	for i, host := range c.Hosts {
 		c.addrs[i] = host.Addr("eth0")
+		host.Run("mkdir", filepath.Join(dir, host.Name))
 	}
 	return c
 }
 
-func (c *cluster) command(host int, program string, args []string, env ...string) *exec.Cmd {
-	const enter = `echo "$1" >/proc/sys/kernel/hostname; export TMPDIR="$2/$1"; mkdir -p "$TMPDIR"; shift 2; exec "$@"`
-	h := c.Hosts[host]
-	cmd := h.Command("unshare", append([]string{"--uts", "sh", "-ec", enter, "sh", h.Name, c.dir, program}, args...)...)
-	cmd.Env = append(cmd.Env, env...)
+// tmpdir gives a host its own temporary folder.
+func (c *cluster) tmpdir(host int) string {
+	return "TMPDIR=" + filepath.Join(c.dir, c.Hosts[host].Name)
+}
+
+func (c *cluster) command(host int, program string, args []string, env ...string) *netns.Cmd {
+	cmd := c.Hosts[host].Exec(append([]string{program}, args...)...)
+	cmd.Env = append(append(cmd.Env, env...), c.tmpdir(host))
 	return cmd
 }
 
 // remoteShell writes a stand-in for ssh that runs its command on the second host.
 func (c *cluster) remoteShell(t *testing.T) string {
 	t.Helper()
-	script := "#!/bin/sh\nshift\nexec"
-	for _, arg := range c.command(1, "sh", []string{"-c"}).Args {
-		script += " '" + arg + "'"
-	}
-	return c.write(t, "remote", script+` "$*"`+"\n")
+	return c.write(t, "remote", c.Hosts[1].RemoteShell(c.tmpdir(1)))
 }
 
 func (c *cluster) write(t *testing.T, name, text string) string {
@@ -197,13 +183,8 @@ func (c *cluster) write(t *testing.T, name, text string) string {
 
 func TestTorchrunRestart(t *testing.T) {
 	torchrun := tool(t, "torch", "torchrun")
-	port, err := spawn.ReservePort()
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer port.Close()
 	mark := filepath.Join(t.TempDir(), "crashed")
-	args := rankArgs(t, "--nproc-per-node 3 --master-addr 127.0.0.1 --master-port %d --max-restarts 1 --no-python", port.Number)
+	args := rankArgs(t, "--nproc-per-node 3 --master-addr 127.0.0.1 --master-port %d --max-restarts 1 --no-python", testrank.Port(t))
 	expectJob(t, here(3), onLoopback(torchrun, args, "CRASH_ONCE="+mark))
 	if _, err := os.Stat(mark); err != nil {
 		t.Errorf("no rank crashed: %v", err)
@@ -212,7 +193,7 @@ func TestTorchrunRestart(t *testing.T) {
 
 func TestTorchrunOnTwoHosts(t *testing.T) {
 	torchrun, c := tool(t, "torch", "torchrun"), newCluster(t)
-	var agents []*exec.Cmd
+	var agents []*netns.Cmd
 	for i := range c.Hosts {
 		args := rankArgs(t, "--nnodes 2 --node-rank %d --nproc-per-node 2 --master-addr %s --max-restarts 2 --no-python", i, c.addrs[0])
 		agents = append(agents, c.command(i, torchrun, args, "CRASH_ONCE="+filepath.Join(c.dir, "crashed")))
@@ -273,7 +254,8 @@ func TestSlurmOnTwoHosts(t *testing.T) {
 	for i, name := range []string{"slurmctld", "slurmd", "slurmd"} {
 		daemon := c.command(i/2, tool(t, "", name), []string{"-D"}, conf)
 		var log bytes.Buffer
-		daemon.Stdout, daemon.Stderr, daemon.WaitDelay = &log, &log, time.Second
+		daemon.Stdout, daemon.Stderr = &log, &log
+		daemon.WaitDelay = time.Second
 		if err := daemon.Start(); err != nil {
 			t.Fatal(err)
 		}
@@ -297,7 +279,7 @@ func TestPods(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			c := newCluster(t)
-			var pods []*exec.Cmd
+			var pods []*netns.Cmd
 			for i := range c.Hosts {
 				pods = append(pods, c.command(i, "env", rankArgs(t, variables, i, c.addrs[0])))
 			}

@@ -1,12 +1,15 @@
 package launch
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
+
+	"github.com/weftccl/weft/internal/control"
 )
 
 // A broadcast gives every rank the bytes that rank 0 passes to it. It blocks
@@ -20,10 +23,25 @@ type broadcast func(fromRankZero []byte) ([]byte, error)
 // last, so it says goodbye in the first. That broadcast carries the first
 // value, and the address of a relay on rank 0 that serves the later ones.
 type onceStore struct {
-	once   *onceState
-	rank   int
-	share  broadcast
-	getenv func(string) string
+	once    *onceState
+	rank    int
+	share   broadcast
+	network Network
+}
+
+// Network is where rank 0 may listen.
+type Network struct {
+	Ifname    string `setting:"WEFT_SOCKET_IFNAME"`
+	PortRange string `setting:"WEFT_PORT_RANGE"`
+}
+
+// Confine makes a launcher's store listen only within n, whatever the environment
+// said. It returns any other store as it is.
+func (n Network) Confine(store control.Store) control.Store {
+	if s, ok := store.(*onceStore); ok {
+		return &onceStore{s.once, s.rank, s.share, n}
+	}
+	return store
 }
 
 var errNotRankZero = errors.New("only rank 0 can put a value in the launcher's store")
@@ -52,9 +70,9 @@ func (s *onceStore) Set(ctx context.Context, key string, value []byte) error {
 	if s.rank != 0 {
 		return errNotRankZero
 	}
-	s.once.relay.put(key, value)
+	s.once.relay.values.Store(key, bytes.Clone(value))
 	return s.greet(ctx, func() (greeting, error) {
-		at, err := s.once.relay.listen(ctx, s.getenv)
+		at, err := s.once.relay.listen(ctx, s.network)
 		return greeting{key, value, at}, err
 	})
 }
@@ -72,7 +90,7 @@ func (s *onceStore) Get(ctx context.Context, key string) ([]byte, error) {
 
 // Close withdraws the values, so that the next Join waits for fresh ones.
 func (s *onceStore) Close() error {
-	s.once.relay.clear()
+	s.once.relay.values.Clear()
 	return nil
 }
 
@@ -84,9 +102,10 @@ func (s *onceStore) greet(ctx context.Context, compose func() (greeting, error))
 		mine, err := compose()
 		go func() {
 			defer close(o.done)
-			if o.err = err; err == nil {
-				o.greeting, o.err = s.exchange(mine)
+			if err == nil {
+				o.greeting, err = s.exchange(mine)
 			}
+			o.err = err
 		}()
 	})
 	select {

@@ -5,6 +5,8 @@ import (
 	"encoding/hex"
 	"os"
 	"path/filepath"
+
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // pmixBroadcast goes through Open MPI's own libpmix. Without that library, a
@@ -32,9 +34,9 @@ func fileBroadcast(path string, rank int, value []byte) ([]byte, error) {
 		}
 		return value, os.Rename(path+".new", path)
 	}
-	err := retry(context.Background(), func() (err error) {
+	err := secure.Retry(context.Background(), poll, func() (done bool, err error) {
 		value, err = os.ReadFile(path)
-		return err
+		return err == nil, err
 	})
 	return value, err
 }

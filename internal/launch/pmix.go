@@ -1,5 +1,3 @@
-//go:build linux && (amd64 || arm64) && !nodlopen
-
 package launch
 
 import (
@@ -10,8 +8,9 @@ import (
 	"runtime"
 	"strings"
 
-	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/internal/host/dl"
 )
 
 const (
@@ -45,22 +44,16 @@ type pmix struct {
 }
 
 func loadPMIx(rank int) (broadcast, error) {
-	lib, err := purego.Dlopen(pmixPath(), purego.RTLD_NOW|purego.RTLD_GLOBAL)
+	lib, err := dl.OpenGlobal(pmixPath())
 	if err != nil {
 		return nil, err
 	}
 	var p pmix
-	for name, function := range map[string]any{
+	err = lib.Bind(map[string]any{
 		"PMIx_Init": &p.init, "PMIx_Put": &p.put, "PMIx_Commit": &p.commit, "PMIx_Fence": &p.fence,
 		"PMIx_Get": &p.get, "PMIx_Finalize": &p.finalize, "PMIx_Error_string": &p.explain,
-	} {
-		symbol, err := purego.Dlsym(lib, name)
-		if err != nil {
-			return nil, err
-		}
-		purego.RegisterFunc(function, symbol)
-	}
-	return func(value []byte) ([]byte, error) { return p.broadcast(rank, value) }, nil
+	})
+	return func(value []byte) ([]byte, error) { return p.broadcast(rank, value) }, err
 }
 
 // pmixPath prefers the library that the launcher itself has loaded, which

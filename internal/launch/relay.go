@@ -1,48 +1,50 @@
 package launch
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"sync"
 	"time"
 
+	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
 const (
+	// maxValue bounds what a store or rank 0 can make this process allocate.
+	maxValue = 1 << 20
+
 	maxRelayAddrs = 4
-	relayPatience = 5 * time.Second
+	relayTimeout  = 5 * time.Second
 )
+
+var poll = secure.Backoff{Min: 10 * time.Millisecond, Max: 100 * time.Millisecond}
 
 // relay serves rank 0's values to the ranks that hold its secret, for as long
 // as the process lives.
 type relay struct{ values sync.Map }
 
 type relayAddress struct {
-	Addrs  []string
+	Addrs  []netip.AddrPort
 	Secret []byte
 }
 
-func (r *relay) put(key string, value []byte) { r.values.Store(key, appendString(nil, value)) }
-
-func (r *relay) clear() { r.values.Clear() }
-
-func (r *relay) listen(ctx context.Context, getenv func(string) string) (relayAddress, error) {
+func (r *relay) listen(ctx context.Context, network Network) (relayAddress, error) {
 	secret := secure.NewKey()
 	at := relayAddress{Secret: secret[:]}
-	ports, err := netif.ParsePortRange(getenv("WEFT_PORT_RANGE"))
+	ports, err := netif.ParsePortRange(network.PortRange)
 	if err != nil {
 		return at, err
 	}
-	interfaces, err := netif.Choose(netif.Options{Ifname: cmp.Or(getenv("WEFT_SOCKET_IFNAME"), getenv("NCCL_SOCKET_IFNAME"))})
+	interfaces, err := netif.Choose(netif.Options{Ifname: network.Ifname})
 	if err != nil {
 		return at, err
 	}
-	gate := secure.Gate{Lookup: func([]byte) (secure.Key, bool) { return secret, true }, Admit: r.answer}
+	server := secure.ServerConfig{Lookup: func([]byte) (secure.Key, bool) { return secret, true }, Admit: r.answer}
 	for _, f := range interfaces {
 		if !f.Used || len(at.Addrs) == maxRelayAddrs {
 			continue
@@ -51,8 +53,8 @@ func (r *relay) listen(ctx context.Context, getenv func(string) string) (relayAd
 		if err != nil {
 			return at, err
 		}
-		secure.Serve(l, gate)
-		at.Addrs = append(at.Addrs, l.Addr().String())
+		secure.Serve(l, server)
+		at.Addrs = append(at.Addrs, l.Addr().(*net.TCPAddr).AddrPort())
 	}
 	return at, nil
 }
@@ -61,8 +63,8 @@ func (r *relay) listen(ctx context.Context, getenv func(string) string) (relayAd
 func (r *relay) answer(conn net.Conn, key []byte) {
 	defer conn.Close()
 	if reply, ok := r.values.Load(string(key)); ok {
-		_ = conn.SetDeadline(time.Now().Add(relayPatience))
-		_, _ = conn.Write(reply.([]byte)) // the asker tries again
+		_ = conn.SetDeadline(time.Now().Add(relayTimeout))
+		_ = wire.WriteFrame(conn, reply.([]byte)) // the asker tries again
 	}
 }
 
@@ -70,34 +72,22 @@ func (at relayAddress) get(ctx context.Context, key string) (value []byte, err e
 	if len(at.Secret) != len(secure.Key{}) || len(at.Addrs) == 0 {
 		return nil, errors.New("the launcher gave no address for rank 0")
 	}
-	turn := 0
-	err = retry(ctx, func() error {
-		var reached bool
-		if value, reached, err = at.ask(ctx, at.Addrs[turn%len(at.Addrs)], key); !reached {
-			turn++
+	err = secure.Retry(ctx, poll, func() (bool, error) {
+		ctx, cancel := context.WithTimeout(ctx, relayTimeout)
+		defer cancel()
+		conn, _, err := secure.Dial(ctx, secure.Target{Addrs: at.Addrs, Key: secure.Key(at.Secret), Claim: []byte(key)})
+		if err != nil {
+			return false, err
 		}
-		return err
+		defer conn.Close()
+		err = secure.WithContext(ctx, conn, func() (err error) {
+			value, err = wire.ReadFrame(conn, maxValue)
+			return err
+		})
+		return err == nil, err
 	})
 	if err != nil {
 		return nil, fmt.Errorf("waiting for rank 0 to call Join again: %w", err)
 	}
 	return value, nil
-}
-
-func (at relayAddress) ask(ctx context.Context, addr, key string) (value []byte, reached bool, err error) {
-	ctx, cancel := context.WithTimeout(ctx, relayPatience)
-	defer cancel()
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
-	if err != nil {
-		return nil, false, err
-	}
-	defer conn.Close()
-	if err := secure.Prove(ctx, conn, secure.Key(at.Secret), []byte(key)); err != nil {
-		return nil, false, err
-	}
-	err = converse(ctx, conn, func(conn net.Conn) error {
-		value, err = readString(conn)
-		return err
-	})
-	return value, true, err
 }

@@ -1,8 +1,9 @@
 package launch
 
 import (
+	"cmp"
 	"errors"
-	"strings"
+	"regexp"
 
 	"github.com/weftccl/weft/internal/host/netif"
 )
@@ -35,45 +36,27 @@ func slurmPort(env *environ) int {
 	if env.get("MASTER_PORT") != "" {
 		return env.port("MASTER_PORT")
 	}
-	ports, err := netif.ParsePortRange(env.get("WEFT_PORT_RANGE"))
-	if err != nil && env.err == nil {
-		env.err = err
-	}
+	ports, err := netif.ParsePortRange(env.network().PortRange)
+	env.err = cmp.Or(env.err, err)
 	if ports == (netif.PortRange{}) {
 		ports = slurmPorts
 	}
 	// Neighbouring jobs, and the steps of one job, get different ports.
 	n := 101*env.number("SLURM_JOB_ID", 0, 1<<32-1) + env.number("SLURM_STEP_ID", 0, 1<<32-1)
-	if env.err != nil {
-		return 0
-	}
 	return int(ports.First) + n%(int(ports.Last-ports.First)+1)
 }
 
+var (
+	// A host list's first entry is names and bracketed ranges, up to a comma.
+	firstEntry = regexp.MustCompile(`^((?:[^][,\s]|\[\d+(?:[-,][^]]*)?\])+)(?:,|$)`)
+	hostRange  = regexp.MustCompile(`\[(\d+)[^]]*\]`)
+)
+
 // firstHost returns the first name of a host list such as "r[1-2]n[01-04,7],login".
 func firstHost(list string) (string, error) {
-	errList := errors.New("not a host list")
-	var host strings.Builder
-	for {
-		i := strings.IndexAny(list, "[,")
-		if i < 0 {
-			i = len(list)
-		}
-		host.WriteString(list[:i])
-		if i == len(list) || list[i] == ',' {
-			break
-		}
-		ranges, rest, closed := strings.Cut(list[i+1:], "]")
-		first, _, _ := strings.Cut(ranges, ",")
-		first, _, _ = strings.Cut(first, "-")
-		if !closed || first == "" || strings.Trim(first, "0123456789") != "" {
-			return "", errList
-		}
-		host.WriteString(first)
-		list = rest
+	match := firstEntry.FindStringSubmatch(list)
+	if match == nil {
+		return "", errors.New("not a host list")
 	}
-	if host.Len() == 0 || strings.ContainsAny(host.String(), "] \t") {
-		return "", errList
-	}
-	return host.String(), nil
+	return hostRange.ReplaceAllString(match[1], "$1"), nil
 }

@@ -56,7 +56,8 @@ func TestOnceStore(t *testing.T) {
 	var stores [2]*onceStore
 	for rank := range stores {
 		share := func(value []byte) ([]byte, error) { return fileBroadcast(path, rank, value) }
-		stores[rank] = &onceStore{new(onceState), rank, share, envOf("WEFT_SOCKET_IFNAME=lo")}
+		stores[rank] = &onceStore{new(onceState), rank, share, Network{Ifname: "nosuch"}}
+		stores[rank] = Network{Ifname: "lo"}.Confine(stores[rank]).(*onceStore)
 	}
 	for _, want := range []string{"first", "second", strings.Repeat("third", 10_000)} {
 		if got, err := stores[1].Get(brief(t), "k"); !errors.Is(err, context.DeadlineExceeded) {

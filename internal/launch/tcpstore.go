@@ -8,6 +8,8 @@ import (
 	"io"
 	"net"
 	"time"
+
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // The requests of PyTorch's TCPStore that weft makes. Numbers are little-endian.
@@ -23,7 +25,7 @@ const (
 )
 
 // The agent's store is up before any worker, so a long silence is a wrong address.
-const storePatience = 30 * time.Second
+const storeTimeout = 30 * time.Second
 
 var errNotTCPStore = errors.New("that port is not a TCPStore: if no torchrun agent holds it, unset TORCHELASTIC_USE_AGENT_STORE")
 
@@ -54,36 +56,26 @@ func (s tcpStore) Get(ctx context.Context, key string) (value []byte, err error)
 }
 
 func (s tcpStore) request(ctx context.Context, do func(net.Conn) error) error {
-	conn, err := s.open(ctx)
+	opening, cancel := context.WithTimeout(ctx, storeTimeout)
+	defer cancel()
+	var conn net.Conn
+	err := secure.Retry(opening, poll, func() (done bool, err error) {
+		conn, err = secure.Connect(opening, s.addr)
+		return err == nil, err
+	})
 	if err == nil {
-		err = converse(ctx, conn, do)
-		conn.Close()
+		defer conn.Close()
+		err = secure.WithContext(opening, conn, func() error {
+			return ping(conn, binary.LittleEndian.AppendUint32([]byte{opValidate}, storeMagic))
+		})
+	}
+	if err == nil {
+		err = secure.WithContext(ctx, conn, func() error { return do(conn) })
 	}
 	if err != nil {
 		return fmt.Errorf("torchrun's store at MASTER_ADDR:MASTER_PORT=%s: %w", s.addr, err)
 	}
 	return nil
-}
-
-func (s tcpStore) open(ctx context.Context) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, storePatience)
-	defer cancel()
-	var conn net.Conn
-	err := retry(ctx, func() (err error) {
-		conn, err = new(net.Dialer).DialContext(ctx, "tcp", s.addr)
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	err = converse(ctx, conn, func(conn net.Conn) error {
-		return ping(conn, binary.LittleEndian.AppendUint32([]byte{opValidate}, storeMagic))
-	})
-	if err != nil {
-		conn.Close()
-		return nil, err
-	}
-	return conn, nil
 }
 
 // ping sends the request with a ping behind it, and waits for the echo.
@@ -108,3 +100,21 @@ func expect(conn net.Conn, request []byte, want string) error {
 
 // appendKey keeps clear of PyTorch's own keys, which all begin with a slash.
 func appendKey(p []byte, key string) []byte { return appendString(p, []byte("weft/"+key)) }
+
+// appendString and readString follow the store's framing, which is not weft's.
+func appendString(p, s []byte) []byte {
+	return append(binary.LittleEndian.AppendUint64(p, uint64(len(s))), s...)
+}
+
+func readString(r io.Reader) ([]byte, error) {
+	var n uint64
+	if err := binary.Read(r, binary.LittleEndian, &n); err != nil {
+		return nil, err
+	}
+	if n > maxValue {
+		return nil, fmt.Errorf("a value of %d bytes is over the limit of %d", n, maxValue)
+	}
+	s := make([]byte, n)
+	_, err := io.ReadFull(r, s)
+	return s, err
+}

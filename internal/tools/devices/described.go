@@ -6,25 +6,24 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"math"
-	"os"
 	"path"
 	"slices"
 	"strconv"
 	"strings"
 	"testing/fstest"
 
-	"github.com/weftccl/weft/internal/base/errs"
-
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/host/inspect"
 	"github.com/weftccl/weft/internal/host/netif"
+	"github.com/weftccl/weft/internal/host/settings"
+	"github.com/weftccl/weft/internal/plan/place"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib"
 )
 
-var warnings = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+var warnings = settings.Logger(slog.LevelWarn)
 
 // FromSnapshot judges the machine whose sys/ is in root, for an unpinned rank.
 func FromSnapshot(root fs.FS, cfg weft.Config) (List, error) {
@@ -34,7 +33,7 @@ func FromSnapshot(root fs.FS, cfg weft.Config) (List, error) {
 		p := &ports[i]
 		at := slices.IndexFunc(g.Nodes, func(n graph.Node) bool { return n.RDMA && n.Name == p.Name && n.Port == p.Port })
 		if at >= 0 {
-			p.PathGBs = min(p.GBs, widthToCPU(g, at))
+			p.PathGBs = place.PathGBs(g, at, p.GBs)
 		}
 	}
 	return judge(cfg, g, ports, err)
@@ -50,7 +49,8 @@ func FromFile(g *graph.Graph, cfg weft.Config) (List, error) {
 			continue
 		}
 		d := deviceAt(g, node)
-		d.Port, d.Details = max(g.Nodes[node].Port, 1), map[string]any{"speed_source": "topology file"}
+		d.Port = max(g.Nodes[node].Port, 1)
+		d.Details = map[string]any{"speed_source": "topology file"}
 		if g.Nodes[node].Down {
 			d.Reason = cmp.Or(g.Nodes[node].Standby, "down, or ruled out by the file")
 		} else {
@@ -67,7 +67,8 @@ func FromFile(g *graph.Graph, cfg weft.Config) (List, error) {
 	for i := range ports {
 		p := &ports[i]
 		if at := slices.IndexFunc(judged, func(d transport.Device) bool { return d.Name == p.Name && d.Port == p.Port }); at >= 0 {
-			if p.Used, p.Reason = judged[at].Used, judged[at].Reason; p.Used {
+			p.Used, p.Reason = judged[at].Used, judged[at].Reason
+			if p.Used {
 				p.Reason = "an RDMA port in the file"
 			}
 		}
@@ -81,36 +82,28 @@ func FromFile(g *graph.Graph, cfg weft.Config) (List, error) {
 func deviceAt(g *graph.Graph, node int) transport.Device {
 	n := g.Nodes[node]
 	link := g.Links[n.Up]
-	d := transport.Device{Name: n.Name, GBs: link.GBs, Assumed: link.Assumed, PathGBs: min(link.GBs, widthToCPU(g, node)), Near: true}
+	d := transport.Device{Name: n.Name, GBs: link.GBs, Assumed: link.Assumed, PathGBs: place.PathGBs(g, node, link.GBs), Near: true}
 	if d.Name == "" {
 		d.Name = fmt.Sprint("net", n.Index)
 	}
 	return d
 }
 
-// widthToCPU is the narrowest link between a port's adapter and its NUMA node.
-func widthToCPU(g *graph.Graph, node int) float64 {
-	gbs := math.Inf(1)
-	for up := g.Nodes[g.Links[g.Nodes[node].Up].From].Up; up >= 0; up = g.Nodes[g.Links[up].From].Up {
-		if !g.Links[up].Internal {
-			gbs = min(gbs, g.Links[up].GBs)
-		}
-	}
-	return gbs
-}
-
 func judge(cfg weft.Config, g *graph.Graph, ports []transport.Device, portsErr error) (List, error) {
 	interfaces, interfacesErr := judgeInterfaces(g, cfg.SocketIfname)
 	for _, name := range cfg.Transports {
-		if known := []string{"shm", "ncclnet", "ib", "socket"}; !slices.Contains(known, name) {
+		if known := []string{"shm", "ncclnet", "ib", "socket", "tcp", "all"}; !slices.Contains(known, name) {
 			err := fmt.Errorf("no transport is named %q; choose from %s", name, strings.Join(known, ", "))
 			return nil, &transport.SettingError{Name: "WEFT_TRANSPORT", Value: strings.Join(cfg.Transports, ","), Err: err}
 		}
 	}
+	listed := func(name string) bool {
+		return slices.ContainsFunc(cfg.Transports, func(n string) bool { return n == name || n == "all" || n == "tcp" && name == "socket" })
+	}
 	report := []transport.Verdict{{Name: "ib", Devices: ports}, {Name: "socket", Devices: interfaces}}
 	for i, err := range []error{portsErr, interfacesErr} {
 		switch v := &report[i]; {
-		case len(cfg.Transports) > 0 && !slices.Contains(cfg.Transports, v.Name):
+		case len(cfg.Transports) > 0 && !listed(v.Name):
 			v.Reason = "not listed in WEFT_TRANSPORT"
 		case errs.IsSetting(err):
 			return nil, err
@@ -129,7 +122,8 @@ func judgeInterfaces(g *graph.Graph, ifname string) ([]transport.Device, error) 
 	for _, node := range g.Of(graph.Net) {
 		if n := g.Nodes[node]; !n.RDMA {
 			d := deviceAt(g, node)
-			found, described = append(found, d), append(described, netif.Described{
+			found = append(found, d)
+			described = append(described, netif.Described{
 				Name: d.Name, Down: n.Down, ForContainers: n.Standby == "serves this host's containers",
 			})
 		}

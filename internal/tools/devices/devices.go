@@ -2,6 +2,7 @@
 package devices
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -101,10 +102,7 @@ func (l List) WriteText(w io.Writer) error {
 	out := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(out, "TRANSPORT\tDEVICE\tSPEED\tUSED\tREASON")
 	for _, r := range l {
-		name, used, reason := r.Label(), "no", r.Reason
-		if name == "" {
-			name = "-"
-		}
+		used, reason := "no", r.Reason
 		if r.Used {
 			used = "yes"
 		}
@@ -115,7 +113,7 @@ func (l List) WriteText(w io.Writer) error {
 		if details != nil {
 			reason += " (" + strings.Join(details, ", ") + ")"
 		}
-		fmt.Fprintf(out, "%s\t%s\t%s\t%s\t%s\n", r.Transport, human.Printable(name), r.Speed(), used, human.Printable(reason))
+		fmt.Fprintf(out, "%s\t%s\t%s\t%s\t%s\n", r.Transport, human.Printable(cmp.Or(r.Label(), "-")), r.Speed(), used, human.Printable(reason))
 	}
 	return out.Flush()
 }

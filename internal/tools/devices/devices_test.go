@@ -12,10 +12,10 @@ import (
 	"github.com/weftccl/weft/graph"
 )
 
-func settings(t *testing.T, name, value string) weft.Config {
+func configWith(t *testing.T, name, value string) weft.Config {
 	t.Helper()
 	cfg := weft.Config{Log: slog.New(slog.DiscardHandler)}
-	if err := cfg.ReadSettings(func(asked string) string { return map[string]string{name: value}[asked] }); err != nil {
+	if err := cfg.ReadSettings(func(asked string) string { return map[string]string{name: value, "WEFT_NCCL_FILES": "0"}[asked] }); err != nil {
 		t.Fatal(err)
 	}
 	return cfg
@@ -52,9 +52,11 @@ func TestSettingsApplyToAFile(t *testing.T) {
 		{"WEFT_TRANSPORT", "socket", "eth0=1.25/1.25"},
 		{"WEFT_SOCKET_IFNAME", "docker", "mlx5_1:1=25/12 mlx5_11:1=12.5/12.5 docker0=1.25/1.25"},
 		{"WEFT_SOCKET_IFNAME", "bond", `WEFT_SOCKET_IFNAME="bond"`},
-		{"WEFT_TRANSPORT", "tcp", `WEFT_TRANSPORT="tcp"`},
+		{"WEFT_TRANSPORT", "TCP", "eth0=1.25/1.25"},
+		{"WEFT_TRANSPORT", "all", "mlx5_1:1=25/12 mlx5_11:1=12.5/12.5 eth0=1.25/1.25"},
+		{"WEFT_TRANSPORT", "pigeon", `WEFT_TRANSPORT="pigeon"`},
 	} {
-		if got := used(FromFile(g, settings(t, c[0], c[1]))); got != c[2] && !strings.HasPrefix(got, c[2]+": ") {
+		if got := used(FromFile(g, configWith(t, c[0], c[1]))); got != c[2] && !strings.HasPrefix(got, c[2]+": ") {
 			t.Errorf("%s=%s: got %s, want %s", c[0], c[1], got, c[2])
 		}
 	}
@@ -70,7 +72,7 @@ func TestUnfitPortsOfAFileAreNotUsed(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if got := used(FromFile(g, settings(t, "", ""))); got != want {
+		if got := used(FromFile(g, configWith(t, "", ""))); got != want {
 			t.Errorf("%s: got %q, want %q", ports, got, want)
 		}
 	}
@@ -85,7 +87,7 @@ func TestSnapshotAsJSON(t *testing.T) {
 	} {
 		tree["sys/class/"+name] = &fstest.MapFile{Data: []byte(text + "\n")}
 	}
-	list, err := FromSnapshot(tree, settings(t, "", ""))
+	list, err := FromSnapshot(tree, configWith(t, "", ""))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -118,7 +120,7 @@ func TestPortsOfADumpKeepTheirOwnNumbers(t *testing.T) {
 		t.Fatal(err)
 	}
 	const want = "mlx5_1:1=1.25/1.25 mlx4_0:2=1.25/1.25 mlx4_1:2=1.25/1.25"
-	if got := used(FromFile(g, settings(t, "NCCL_IB_HCA", "=mlx5_1:1,mlx4_0:2,mlx4_1:2"))); got != want {
+	if got := used(FromFile(g, configWith(t, "NCCL_IB_HCA", "=mlx5_1:1,mlx4_0:2,mlx4_1:2"))); got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }

@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -11,9 +10,10 @@ import (
 	"sync"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/host/inspect"
+	"github.com/weftccl/weft/internal/host/settings"
 	"github.com/weftccl/weft/internal/tools/devices"
-	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ncclnet"
 )
 
@@ -91,9 +91,9 @@ func (r *Report) checkPlugin(cfg weft.Config, list devices.List) {
 	const check = "plugin"
 	file, err := ncclnet.New(cfg.NetPlugin).(inspect.PluginFinder).FindPlugin(slog.New(slog.DiscardHandler))
 	at := slices.IndexFunc(list, func(d devices.Row) bool { return d.Transport == "ncclnet" })
-	_, named := errors.AsType[*transport.SettingError](err)
 	switch {
-	case named:
+	case settings.ForNCCL(err): // a job goes on without it, and the check of devices has warned
+	case errs.IsSetting(err):
 		r.add(check, Problem, "give its full path in WEFT_NET_PLUGIN, or its folder in NCCL_ROOT", "%v", err)
 	case err != nil:
 		r.ok(check, "none is asked for; %v", err)

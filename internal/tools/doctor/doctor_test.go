@@ -30,16 +30,19 @@ func wantFindings(t *testing.T, r *Report, want ...string) {
 	}
 }
 
+const noFiles = "WEFT_NCCL_FILES=0"
+
 func TestSettings(t *testing.T) {
 	r := &Report{}
 	r.checkSettings([]string{
 		"WEFT_TOKN=secret", "WEFT_IB_HCAS=x", "weft_timeout=1s", "WEFT_FOO=1", "WFT_ALGO=ring",
-		"WEFT_IB_GID_INDEX=3", "WEFT_EMPTY=", "PATH=/bin", "WEFT_PEER_TIMEOUT=5",
+		"WEFT_IB_GID_INDEX=3", "WEFT_EMPTY=", "PATH=/bin", "WEFT_PEER_TIMEOUT=5", noFiles,
+		"NCCL_IB_TIMEOUT=1000", "NCCL_DEBUG=INFO", "NCCL_IB_TCX=1", "nccl_ib_sl=1", "WEFT_TOKEN=secret",
 	})
-	wantFindings(t, r, "warning docs/settings.md", "warning to WEFT_IB_HCA", "warning to WEFT_TOKEN", "warning to WEFT_ALGO",
-		"warning to WEFT_TIMEOUT", `problem WEFT_PEER_TIMEOUT="5"`)
+	wantFindings(t, r, `problem WEFT_PEER_TIMEOUT="5"`, "warning taken as 31", "warning docs/settings.md", "warning to WEFT_IB_HCA", "warning to WEFT_TOKEN", "warning to WEFT_ALGO",
+		"warning to NCCL_IB_SL", "warning to WEFT_TIMEOUT")
 	if strings.Contains(fmt.Sprint(r), "secret") {
-		t.Error("the report shows a misspelt token")
+		t.Error("the report shows a token")
 	}
 }
 
@@ -96,16 +99,19 @@ func TestSnapshot(t *testing.T) {
 		"no GID":         {changes: map[string]string{"PORT/gids/0": "::"}, want: []string{"warning an IP address", "warning no device reaches"}},
 		"down":           {changes: map[string]string{"PORT/state": "1: DOWN"}, want: []string{"warning cable", "warning no device reaches"}},
 		"stray filter":   {environ: []string{"NCCL_IB_HCA=mlx5_0,mlx5_7"}, want: []string{"warning entry=mlx5_7"}},
+		"NCCL's GID":     {environ: []string{"NCCL_IB_GID_INDEX=3"}, want: []string{`warning NCCL_IB_GID_INDEX="3"`}},
 		"no such GID":    {environ: []string{"WEFT_IB_GID_INDEX=3"}, want: []string{"problem WEFT_IB_GID_INDEX"}},
 	} {
-		t.Run(name, func(t *testing.T) { wantFindings(t, CheckSnapshot(machine(c.changes), c.environ), c.want...) })
+		t.Run(name, func(t *testing.T) {
+			wantFindings(t, CheckSnapshot(machine(c.changes), append(c.environ, noFiles)), c.want...)
+		})
 	}
 }
 
 func TestOnlyLoopbackStaysOnTheHost(t *testing.T) {
 	for name, want := range map[string][]string{"lo": {"warning no device reaches"}, "lom1": nil} {
 		tree := fstest.MapFS{"sys/class/net/" + name + "/operstate": {Data: []byte("up")}}
-		wantFindings(t, CheckSnapshot(tree, []string{"WEFT_SOCKET_IFNAME=" + name}), want...)
+		wantFindings(t, CheckSnapshot(tree, []string{"WEFT_SOCKET_IFNAME=" + name, noFiles}), want...)
 	}
 }
 
@@ -119,7 +125,8 @@ func TestEveryHostMeetsTwoOthers(t *testing.T) {
 					if busy[h] || met[h][pair[1-end]] || h >= n {
 						t.Fatalf("%d hosts: %v", n, pairings(n))
 					}
-					if busy[h] = true; met[h] == nil {
+					busy[h] = true
+					if met[h] == nil {
 						met[h] = map[int]bool{}
 					}
 					met[h][pair[1-end]] = true

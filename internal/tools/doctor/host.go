@@ -8,22 +8,20 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/graph"
-	"github.com/weftccl/weft/internal/control/rendezvous"
+	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/tools/devices"
 )
 
 // CheckHost examines this machine under the settings in environ.
 func CheckHost(ctx context.Context, environ []string) *Report {
-	r, _ := checkHost(ctx, environ, "")
+	r := &Report{}
+	r.checkHost(ctx, r.checkSettings(environ))
 	return r
 }
 
-// checkHost also returns the devices, which are nil if a rank could not start.
-func checkHost(ctx context.Context, environ []string, addr string) (*Report, devices.List) {
-	r := &Report{}
-	cfg := r.checkSettings(environ)
-	cfg.Addr = addr
-	list := r.checkDevices(cfg, rendezvous.OnLoopback(addr), func(cfg weft.Config) (devices.List, error) { return devices.OnThisMachine(ctx, cfg) })
+// checkHost returns the devices, which are nil if a rank could not start.
+func (r *Report) checkHost(ctx context.Context, cfg weft.Config) devices.List {
+	list := r.checkDevices(cfg, control.Config{Addr: cfg.Addr}.OnLoopback(), func(cfg weft.Config) (devices.List, error) { return devices.OnThisMachine(ctx, cfg) })
 	r.checkPlugin(cfg, list)
 	r.checkSharedMemory(ctx)
 	r.checkLimits(slices.ContainsFunc(list, func(d devices.Row) bool {
@@ -31,7 +29,7 @@ func checkHost(ctx context.Context, environ []string, addr string) (*Report, dev
 	}))
 	root := os.DirFS("/")
 	r.checkPCI(root, graph.Detect(root))
-	return r, list
+	return list
 }
 
 // CheckSnapshot examines what a copy of another machine's sysfs can show.

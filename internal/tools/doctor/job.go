@@ -10,6 +10,7 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/launch"
 )
 
 // host is what a rank says about where it runs.
@@ -22,13 +23,21 @@ type host struct {
 
 // CheckJob examines every host of a job and the links between them. All ranks
 // call it. Rank 0 gets the report; another gets one only if it cannot go on.
-func CheckJob(ctx context.Context, cfg weft.Config, environ []string, progress io.Writer) *Report {
-	local, list := checkHost(ctx, environ, cfg.Addr)
-	if list == nil {
+func CheckJob(ctx context.Context, launched launch.Job, environ []string, progress io.Writer) *Report {
+	local := &Report{}
+	cfg := local.checkSettings(environ)
+	refused := local.Count(Problem) > 0
+	cfg.Rank, cfg.Size = launched.Rank, launched.Size
+	cfg.Addr, cfg.Store = launched.Addr, launched.Store
+	list := local.checkHost(ctx, cfg)
+	if refused || list == nil {
 		return local
 	}
 	hostname, _ := os.Hostname()
-	cfg.TraceDir, cfg.Algo, cfg.Reproducible = "", "", false
+	// The measurements are no part of the user's job.
+	cfg.TraceDir = ""
+	cfg.Algo = ""
+	cfg.Reproducible = false
 	me := host{Name: cmp.Or(cfg.HostID, hostname), Rank: cfg.Rank, Ports: portsOf(list), Findings: local.Findings}
 
 	c, err := weft.Join(ctx, cfg)
@@ -100,7 +109,8 @@ func (r *Report) plan(ranks []host) [][]trial {
 	seen := map[string]bool{}
 	for _, h := range ranks {
 		if !seen[h.Name] {
-			seen[h.Name], hosts = true, append(hosts, h)
+			seen[h.Name] = true
+			hosts = append(hosts, h)
 			r.merge(h.Name, h.Findings)
 		}
 	}
@@ -115,7 +125,8 @@ func (r *Report) plan(ranks []host) [][]trial {
 	for i := range hosts {
 		h := &hosts[i]
 		if oneHost {
-			h.Name, h.Ports = fmt.Sprint("rank ", h.Rank), h.Ports[:min(len(h.Ports), 1)]
+			h.Name = fmt.Sprint("rank ", h.Rank)
+			h.Ports = h.Ports[:min(len(h.Ports), 1)]
 		} else {
 			h.Ports = slices.DeleteFunc(h.Ports, func(p port) bool { return p.Transport == "shm" })
 		}

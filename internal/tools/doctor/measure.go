@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// patience is how long a rail may take to connect, or stay silent.
-	patience = 10 * time.Second
+	// railTimeout is how long a rail may take to connect, or stay silent.
+	railTimeout = 10 * time.Second
 
 	pings    = 200
 	pingTime = 100 * time.Millisecond
@@ -49,7 +49,8 @@ func (j *job) measure(ctx context.Context, t trial, end int) (Measurement, error
 	}
 	store := &pairStore{ctx: ctx, comm: j.comm, peer: t.Ranks[1-end]}
 	if end == 1 {
-		if store.receive(); store.err != nil || store.value == nil {
+		store.receive()
+		if store.err != nil || store.value == nil {
 			return m, store.err
 		}
 	}
@@ -62,18 +63,22 @@ func (j *job) measure(ctx context.Context, t trial, end int) (Measurement, error
 		_ = pair.Close() // The figures are in, or err says more.
 	} else if errors.Is(err, context.DeadlineExceeded) {
 		// The error itself speaks of the pair's ranks and settings, not the user's.
-		err = fmt.Errorf("%s could not reach %s in %v", t.Hosts[1], t.Hosts[0], patience)
+		err = fmt.Errorf("%s could not reach %s in %v", t.Hosts[1], t.Hosts[0], railTimeout)
 	}
 	if err != nil {
-		m.Error, m.GBs = plain(err), [2]float64{}
+		m.Error = plain(err)
+		m.GBs = [2]float64{}
 	}
 	return m, errors.Join(store.err, ctx.Err())
 }
 
 func (j *job) pairConfig(p port, end int, store weft.Store) weft.Config {
 	cfg := j.cfg
-	cfg.Rank, cfg.Size, cfg.Store, cfg.Timeout, cfg.PeerTimeout = end, 2, store, patience, patience
-	cfg.Transports, cfg.Log = []string{p.Transport}, slog.New(slog.DiscardHandler)
+	cfg.Rank, cfg.Size = end, 2
+	cfg.Store = store
+	cfg.Timeout, cfg.PeerTimeout = railTimeout, railTimeout
+	cfg.Transports = []string{p.Transport}
+	cfg.Log = slog.New(slog.DiscardHandler)
 	switch p.Transport {
 	case "socket":
 		cfg.SocketIfname = "=" + p.Name
@@ -134,7 +139,7 @@ func (m *Measurement) run(ctx context.Context, pair *weft.Comm) error {
 }
 
 // prober asks for rounds, which its peer serves: a number of bytes, those bytes
-// in blocks, and an answer. A negative number ends the turn.
+// in blocks, and an answer. A negative number ends the rounds.
 type prober struct {
 	ctx   context.Context
 	comm  *weft.Comm
@@ -196,7 +201,8 @@ func (p prober) bandwidth() (gbs float64, err error) {
 			return 0, err
 		}
 		if took < burstTime && length < maxBurst {
-			length, counted = 2*length, 0
+			length *= 2
+			counted = 0
 			continue
 		}
 		gbs = max(gbs, float64(length)/took.Seconds()/1e9)

@@ -39,7 +39,9 @@ func healthy(links []*Measurement) *Measurement {
 	var gbs, micros, predicted []float64
 	for _, m := range links {
 		if m.Error == "" {
-			gbs, micros, predicted = append(gbs, m.gbs()), append(micros, m.LatencyMicros), append(predicted, m.PredictedGBs)
+			gbs = append(gbs, m.gbs())
+			micros = append(micros, m.LatencyMicros)
+			predicted = append(predicted, m.PredictedGBs)
 		}
 	}
 	if gbs == nil {
@@ -65,14 +67,12 @@ func (r *Report) judgeLinks() {
 		rails[len(rails)-1] = append(rails[len(rails)-1], &r.Links[i])
 	}
 	before := len(r.Findings)
-	var standards []*Measurement
-	for _, links := range rails {
-		if standard := healthy(links); standard != nil {
-			standards = append(standards, standard)
-		}
+	standards := make([]*Measurement, len(rails))
+	for i, links := range rails {
+		standards[i] = healthy(links)
 	}
-	for _, links := range rails {
-		standard := healthy(links)
+	for i, links := range rails {
+		standard := standards[i]
 		if standard == nil {
 			for _, m := range links {
 				m.Verdict = "failed"
@@ -102,7 +102,8 @@ func (r *Report) judgeHosts(links []*Measurement, standard *Measurement) {
 			m.Verdict = "outlier"
 		}
 		for _, h := range m.Hosts {
-			if all[h]++; m.Verdict != "" {
+			all[h]++
+			if m.Verdict != "" {
 				bad[h]++
 			}
 		}
@@ -114,7 +115,8 @@ func (r *Report) judgeHosts(links []*Measurement, standard *Measurement) {
 			if all[h] < 2 || bad[h] < all[h] {
 				continue
 			}
-			if explained = true; !named[h] {
+			explained = true
+			if !named[h] {
 				named[h] = true
 				r.add(linkCheck, Warning, cableRemedy, "outlier: %s on %s, with all %d hosts tried: %s, against %s elsewhere on %s",
 					m.Devices[end], h, all[h], m.figures(), standard.figures(), m.Rail).Hosts = []string{h}
@@ -141,7 +143,7 @@ func (r *Report) judgeRail(links []*Measurement, standard *Measurement, standard
 	// Only a like rail is a fair standard: one TCP connection cannot fill a fast port.
 	transport, _, _ := strings.Cut(standard.Rail, " ")
 	better := slices.IndexFunc(standards, func(s *Measurement) bool {
-		return strings.HasPrefix(s.Rail, transport+" ") && standard.gbs() < slowShare*s.gbs() && standard.efficiency() < slowShare*s.efficiency()
+		return s != nil && strings.HasPrefix(s.Rail, transport+" ") && standard.gbs() < slowShare*s.gbs() && standard.efficiency() < slowShare*s.efficiency()
 	})
 	if better < 0 {
 		r.add(linkCheck, Warning, "if the ports' speed is right, "+cableRemedy+"; TCP may also be short of cores",

@@ -73,7 +73,8 @@ func findRails(hosts []host) []*rail {
 			for i, p := range left {
 				for _, r := range rails {
 					if _, taken := r.ports[h]; !taken && r.first.Transport == p.Transport && affinity(r.first, p) > score {
-						best, chosen, score = r, i, affinity(r.first, p)
+						best, chosen = r, i
+						score = affinity(r.first, p)
 					}
 				}
 			}
@@ -138,7 +139,9 @@ func schedule(hosts []host, rails []*rail) [][]trial {
 				step[i].Rail = r.name
 				for end, member := range pair {
 					h := members[member]
-					step[i].Hosts[end], step[i].Ranks[end], step[i].Ports[end] = hosts[h].Name, hosts[h].Rank, r.ports[h]
+					step[i].Hosts[end] = hosts[h].Name
+					step[i].Ranks[end] = hosts[h].Rank
+					step[i].Ports[end] = r.ports[h]
 				}
 			}
 			steps = append(steps, step)

@@ -64,7 +64,8 @@ func (r *Report) merge(host string, findings []Finding) {
 		}
 		at := slices.IndexFunc(r.Findings, func(g Finding) bool { return g.Check == f.Check && g.Text == f.Text })
 		if at < 0 {
-			at, r.Findings = len(r.Findings), append(r.Findings, f)
+			at = len(r.Findings)
+			r.Findings = append(r.Findings, f)
 		}
 		r.Findings[at].Hosts = append(r.Findings[at].Hosts, host)
 	}

@@ -6,80 +6,76 @@ import (
 	"strings"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/launch"
+	"github.com/weftccl/weft/internal/host/settings"
 )
 
 const prefix = "WEFT_"
 
-// readElsewhere are the variables of the NCCL export, the Python package and the
-// test scripts.
-var readElsewhere = []string{"WEFT_NET_STREAMS", "WEFT_LIBRARY", "WEFT_TOOLS", "WEFT_TEST_RDMA"}
-
-// knownSettings watches what the readers ask for, so that no list can go stale.
-func knownSettings() []string {
-	known := slices.Clone(readElsewhere)
-	record := func(name string) string {
-		if strings.HasPrefix(name, prefix) {
-			known = append(known, name)
-		}
-		return ""
-	}
-	// With nothing set, neither has anything to refuse.
-	_ = new(weft.Config).ReadSettings(record)
-	_, _ = launch.Detect(record)
-	return known
-}
-
-// checkSettings returns as much of the configuration as it could read. It never
-// shows the value of an unknown variable, which may be a misspelt token.
+// checkSettings says where each setting came from, and returns as much of the
+// configuration as it could read. It never shows the value of an unknown
+// variable, which may be a misspelt token.
 func (r *Report) checkSettings(environ []string) weft.Config {
 	const check = "settings"
 	values := map[string]string{}
 	for _, entry := range environ {
-		if name, value, _ := strings.Cut(entry, "="); value != "" {
-			values[name] = value
+		name, value, _ := strings.Cut(entry, "=")
+		values[name] = value
+	}
+	getenv := func(name string) string { return values[name] }
+	source, before := settings.Open(getenv), len(r.Findings)
+	for _, warning := range source.Warnings {
+		r.add(check, Warning, "correct the file, or its name in NCCL_CONF_FILE", "%v", warning)
+	}
+	var known []string
+	for _, s := range settings.Table {
+		known = append(known, s.Names()...)
+		switch v := source.Get(s.Name); {
+		case v.Err != nil:
+			r.add(check, Problem, "correct it or unset it", "%v", v.Err)
+		case v.Warning != nil:
+			r.add(check, Warning, "correct it or unset it", "%v", v.Warning)
+		case v.Name != "":
+			r.ok(check, "%v", v)
 		}
 	}
-	known, before := knownSettings(), len(r.Findings)
-	var set []string
 	for _, name := range slices.Sorted(maps.Keys(values)) {
-		upper := strings.ToUpper(name)
-		meant, distance := nearest(upper, known)
-		switch {
-		case slices.Contains(known, name):
-			set = append(set, name)
-		case distance <= 1 || strings.HasPrefix(upper, prefix) && distance <= (len(meant)-len(prefix)+1)/3:
-			r.add(check, Warning, "rename it to "+meant, "%s is no setting of weft's, and is ignored", name)
-		case strings.HasPrefix(name, prefix):
-			r.add(check, Warning, "unset it, or find the right name in docs/settings.md", "%s is no setting of weft's, and is ignored", name)
+		if values[name] != "" {
+			r.checkName(name, known)
 		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(source.Files)) {
+		r.checkName(name, known)
+	}
+	if len(r.Findings) == before {
+		r.ok(check, "none is set, in the environment or in NCCL's files")
 	}
 
 	var cfg weft.Config
-	if err := cfg.ReadSettings(func(name string) string { return values[name] }); err != nil {
-		r.add(check, Problem, "correct it or unset it", "%s", plain(err))
+	if err := cfg.ReadSettings(settings.Quiet(getenv)); err != nil {
+		if r.Count(Problem) == 0 {
+			r.add(check, Problem, "correct it or unset it", "%s", plain(err))
+		}
 		return weft.Config{}
-	}
-	switch {
-	case len(r.Findings) > before:
-	case set == nil:
-		r.ok(check, "no %s variable is set", prefix)
-	default:
-		r.ok(check, "set: %s", strings.Join(set, ", "))
 	}
 	return cfg
 }
 
-func plain(err error) string { return strings.TrimPrefix(err.Error(), "weft: ") }
-
-func nearest(name string, known []string) (best string, distance int) {
-	for i, candidate := range known {
-		if d := editDistance(name, candidate); i == 0 || d < distance {
-			best, distance = candidate, d
-		}
+// checkName finds a misspelt name. Of NCCL's, which has many more, it finds only
+// those in the wrong letter case.
+func (r *Report) checkName(name string, known []string) {
+	upper := strings.ToUpper(name)
+	meant := slices.MinFunc(known, func(a, b string) int { return editDistance(upper, a) - editDistance(upper, b) })
+	distance := editDistance(upper, meant)
+	switch {
+	case name == meant, strings.HasPrefix(name, prefix+"TEST_"), strings.HasPrefix(name, "NCCL_") && distance > 0:
+	case distance <= 1 || strings.HasPrefix(upper, prefix) && distance <= (len(meant)-len(prefix)+1)/3:
+		r.add("settings", Warning, "rename it to "+meant, "%s is no setting of weft's, and is ignored", name)
+	case strings.HasPrefix(name, prefix):
+		r.add("settings", Warning, "unset it, or find the right name in docs/settings.md", "%s is no setting of weft's, and is ignored", name)
 	}
-	return best, distance
 }
+
+func plain(err error) string { return strings.TrimPrefix(err.Error(), "weft: ") }
 
 // editDistance counts the letters to add, drop or change.
 func editDistance(a, b string) int {

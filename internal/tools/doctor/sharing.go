@@ -36,7 +36,8 @@ func tryToShare(ctx context.Context) error {
 		return err
 	}
 	defer view.Close()
-	if segment.Mem[size-1] = 1; view.Mem[size-1] != 1 {
+	segment.Mem[size-1] = 1
+	if view.Mem[size-1] != 1 {
 		return errors.New("a write to one mapping does not show in the other")
 	}
 	return nil

@@ -12,9 +12,12 @@ import (
 	"os/exec"
 	"os/signal"
 	"runtime"
+	"slices"
 	"strconv"
 	"syscall"
 	"time"
+
+	"github.com/weftccl/weft/internal/host/settings"
 )
 
 const (
@@ -91,7 +94,7 @@ func (j Job) Run(ctx context.Context) error {
 func (j Job) environment(port int) []string {
 	size := strconv.Itoa(j.Ranks)
 	env := os.Environ()
-	if os.Getenv("WEFT_TOKEN") == "" {
+	if settings.Clean(os.Getenv("WEFT_TOKEN")) == "" {
 		env = append(env, "WEFT_TOKEN="+rand.Text())
 	}
 	env = append(env, j.Env...)
@@ -120,7 +123,7 @@ type group struct {
 	job    Job
 	live   map[int]*os.Process
 	exits  chan exit
-	output relay
+	output output
 	first  *Failure
 
 	stopping   bool
@@ -149,8 +152,7 @@ func (g *group) start(rank int, env []string) error {
 	defer stdout.Close()
 
 	cmd := exec.Command(g.job.Command[0], g.job.Command[1:]...)
-	cmd.Env = append(cmd.Env, env...)
-	cmd.Env = append(cmd.Env, "RANK="+strconv.Itoa(rank), "LOCAL_RANK="+strconv.Itoa(rank))
+	cmd.Env = append(slices.Clip(env), "RANK="+strconv.Itoa(rank), "LOCAL_RANK="+strconv.Itoa(rank))
 	cmd.Stdout, cmd.Stderr = stdout, stderr
 	if rank == 0 && g.job.Stdin != nil {
 		cmd.Stdin = g.job.Stdin

@@ -90,7 +90,7 @@ func TestALongLineDoesNotBreakTheNext(t *testing.T) {
 	}
 	defer src.Close()
 	var out strings.Builder
-	new(relay).copy(&out, src, "> ")
+	new(output).copy(&out, src, "> ")
 	if got := out.String(); got != "> "+long+"> "+short {
 		t.Errorf("the output ends in %q", got[len(got)-20:])
 	}

@@ -18,8 +18,8 @@ const (
 	drainBytes = 2 << 20
 )
 
-// relay copies the ranks' output in whole lines, so that ranks never mix in one.
-type relay struct {
+// output copies the ranks' output in whole lines, so that ranks never mix in one.
+type output struct {
 	writing  sync.Mutex
 	copiers  sync.WaitGroup
 	pipes    []*os.File
@@ -27,24 +27,24 @@ type relay struct {
 }
 
 // pipe returns a file whose lines reach dst behind the prefix.
-func (r *relay) pipe(dst io.Writer, prefix string) (*os.File, error) {
+func (o *output) pipe(dst io.Writer, prefix string) (*os.File, error) {
 	src, w, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}
-	r.pipes = append(r.pipes, src)
-	r.copiers.Go(func() {
+	o.pipes = append(o.pipes, src)
+	o.copiers.Go(func() {
 		defer src.Close()
-		r.copy(dst, src, prefix)
+		o.copy(dst, src, prefix)
 	})
 	return w, nil
 }
 
-func (r *relay) copy(dst io.Writer, src *os.File, prefix string) {
+func (o *output) copy(dst io.Writer, src *os.File, prefix string) {
 	var pending, out []byte
 	chunk := make([]byte, 4096)
 	for budget := drainBytes; budget > 0; {
-		draining := r.draining.Load()
+		draining := o.draining.Load()
 		if draining {
 			_ = src.SetReadDeadline(time.Now().Add(drainIdle))
 		}
@@ -61,14 +61,14 @@ func (r *relay) copy(dst io.Writer, src *os.File, prefix string) {
 			continue
 		}
 		out, pending = prefixLines(out[:0], pending, prefix)
-		r.write(dst, out)
+		o.write(dst, out)
 		if err != nil {
 			break
 		}
 	}
 	if len(pending) > 0 {
 		out, _ = prefixLines(out[:0], append(pending, '\n'), prefix)
-		r.write(dst, out)
+		o.write(dst, out)
 	}
 }
 
@@ -88,20 +88,20 @@ func prefixLines(out, text []byte, prefix string) (lines, rest []byte) {
 	}
 }
 
-func (r *relay) write(dst io.Writer, p []byte) {
+func (o *output) write(dst io.Writer, p []byte) {
 	if len(p) == 0 {
 		return
 	}
-	r.writing.Lock()
-	defer r.writing.Unlock()
+	o.writing.Lock()
+	defer o.writing.Unlock()
 	_, _ = dst.Write(p) // output that cannot be shown must not stop the job
 }
 
 // finish waits until all that the ranks wrote is copied.
-func (r *relay) finish() {
-	r.draining.Store(true)
-	for _, p := range r.pipes {
+func (o *output) finish() {
+	o.draining.Store(true)
+	for _, p := range o.pipes {
 		_ = p.SetReadDeadline(time.Now().Add(drainIdle)) // fails on those already done
 	}
-	r.copiers.Wait()
+	o.copiers.Wait()
 }
