@@ -15,36 +15,32 @@ type network struct {
 }
 
 type edge struct {
-	to, link, arc  int
-	capacity, flow int64
+	to, link, arc int
+	capacity      int64
 }
 
 const unlimited = math.MaxInt64 / 4
 
-// maxBoundTrials bounds the work on machines with hundreds of stops. Any cut
+// maxBoundTrials bounds the work on machines with hundreds of GPUs. Any cut
 // gives a true bound; more trials only find a tighter one.
 const maxBoundTrials = 40
 
 // findBound sets the bound and returns its arcs. A channel carries its rate from
-// every stop to every other, so no total exceeds the narrowest cut between two.
-func (s *site) findBound(p pack.Problem) (cut []int) {
-	net := s.network(p)
-	others := s.stops[1:min(len(s.stops), maxBoundTrials)]
-	if len(s.ports) > 0 {
-		others = append([]int{len(s.g.Nodes)}, others...)
+// every node to every other, so no total exceeds the narrowest cut between two.
+func (h *hostClass) findBound(p pack.Problem) (cut []int) {
+	net := h.network(p)
+	others := h.nodes[1:min(len(h.nodes), maxBoundTrials)]
+	if len(h.ports) > 0 {
+		others = append([]int{len(h.g.Nodes)}, others...)
 	}
-	s.bound = unlimited
+	h.bound = unlimited
 	for _, other := range others {
-		for _, ends := range [][2]int{{s.stops[0], other}, {other, s.stops[0]}} {
-			var arcs, links []int
-			var total int64
-			for _, e := range net.narrowestCut(ends[0], ends[1]) {
-				if !slices.Contains(arcs, e.arc) {
-					arcs, links, total = append(arcs, e.arc), append(links, e.link), total+e.capacity
-				}
-			}
-			if total < s.bound || total == s.bound && len(links) < len(s.boundLinks) {
-				s.bound, s.boundLinks, cut = total, links, arcs
+		for _, ends := range [][2]int{{h.nodes[0], other}, {other, h.nodes[0]}} {
+			arcs, links, total := net.minCut(ends[0], ends[1])
+			if total < h.bound || total == h.bound && len(links) < len(h.boundLinks) {
+				h.bound = total
+				h.boundLinks = links
+				cut = arcs
 			}
 		}
 	}
@@ -53,22 +49,23 @@ func (s *site) findBound(p pack.Problem) (cut []int) {
 
 // tightenBound looks for a tighter bound if the channels fall short of the cut,
 // as they do when each must cross some links more than once.
-func (s *site) tightenBound(p pack.Problem) {
-	found, _ := summary(s.segments)
-	if found >= s.bound {
+func (h *hostClass) tightenBound(p pack.Problem) {
+	found, _ := totalAndWorstClass(h.legs)
+	if found >= h.bound {
 		return
 	}
-	if total, arcs := pack.Bound(p); len(arcs) > 0 && total < s.bound {
-		s.bound, s.boundLinks = max(total, found), nil
+	if total, arcs := pack.Bound(p); len(arcs) > 0 && total < h.bound {
+		h.bound = max(total, found)
+		h.boundLinks = nil
 		for _, arc := range arcs {
-			if !slices.Contains(s.boundLinks, arc/2) {
-				s.boundLinks = append(s.boundLinks, arc/2)
+			if !slices.Contains(h.boundLinks, arc/2) {
+				h.boundLinks = append(h.boundLinks, arc/2)
 			}
 		}
 	}
 }
 
-func (s *site) network(p pack.Problem) *network {
+func (h *hostClass) network(p pack.Problem) *network {
 	lightest := make([]int64, len(p.Capacity))
 	for _, routes := range slices.Concat(p.Hop, p.In, p.Out) {
 		for _, route := range routes {
@@ -79,21 +76,21 @@ func (s *site) network(p pack.Problem) *network {
 			}
 		}
 	}
-	outside := len(s.g.Nodes)
+	outside := len(h.g.Nodes)
 	net := &network{from: make([][]int, outside+1)}
-	for _, port := range s.ports {
+	for _, port := range h.ports {
 		net.add(outside, edge{to: port, capacity: unlimited})
 		net.add(port, edge{to: outside, capacity: unlimited})
 	}
 	added := map[[2]int]bool{}
-	for _, paths := range slices.Concat(s.hop, s.in, s.out) {
+	for _, paths := range slices.Concat(h.hop, h.in, h.out) {
 		for _, path := range paths {
-			for link, from := range s.g.crossings(path) {
+			for link, from := range h.g.crossings(path) {
 				if added[[2]int{link, from}] {
 					continue
 				}
 				added[[2]int{link, from}] = true
-				e := edge{to: s.g.Links[link].other(from), link: link, arc: s.g.arc(link, from), capacity: unlimited}
+				e := edge{to: h.g.Links[link].other(from), link: link, arc: h.g.arc(link, from), capacity: unlimited}
 				if weight := lightest[e.arc]; weight > 0 {
 					e.capacity = (p.Capacity[e.arc]*pack.Full + weight - 1) / weight
 				}
@@ -110,45 +107,41 @@ func (n *network) add(from int, e edge) {
 	n.edges = append(n.edges, e, edge{to: from})
 }
 
-// narrowestCut fills the network from source to sink, shortest ways first, and
-// returns the edges that then shut the source in.
-func (n *network) narrowestCut(source, sink int) []edge {
-	for i := range n.edges {
-		n.edges[i].flow = 0
-	}
-	for {
-		via := n.reach(source, sink)
-		if via[sink] < 0 {
-			var cut []edge
-			for i := 0; i < len(n.edges); i += 2 {
-				if via[n.edges[i+1].to] >= 0 && via[n.edges[i].to] < 0 {
-					cut = append(cut, n.edges[i])
-				}
-			}
-			return cut
-		}
+// minCut finds a maximum flow (Edmonds and Karp), and returns the full edges
+// that part the source from the sink. Links on one wire count once.
+func (n *network) minCut(source, sink int) (arcs, links []int, capacity int64) {
+	flow := make([]int64, len(n.edges))
+	via := n.reach(flow, source, sink)
+	for ; via[sink] >= 0; via = n.reach(flow, source, sink) {
 		more := int64(unlimited)
 		for at := sink; at != source; at = n.edges[via[at]^1].to {
-			more = min(more, n.edges[via[at]].capacity-n.edges[via[at]].flow)
+			more = min(more, n.edges[via[at]].capacity-flow[via[at]])
 		}
 		for at := sink; at != source; at = n.edges[via[at]^1].to {
-			n.edges[via[at]].flow += more
-			n.edges[via[at]^1].flow -= more
+			flow[via[at]] += more
+			flow[via[at]^1] -= more
 		}
 	}
+	for i := 0; i < len(n.edges); i += 2 {
+		if e := n.edges[i]; via[n.edges[i+1].to] >= 0 && via[e.to] < 0 && !slices.Contains(arcs, e.arc) {
+			arcs = append(arcs, e.arc)
+			links = append(links, e.link)
+			capacity += e.capacity
+		}
+	}
+	return arcs, links, capacity
 }
 
-// reach returns the edge with room by which each node is first reached, or -1.
-// It stops at the sink.
-func (n *network) reach(source, sink int) []int {
+// reach searches breadth first until it finds the sink. It returns the edge with
+// spare capacity by which each node is first reached, or -1.
+func (n *network) reach(flow []int64, source, sink int) []int {
 	via := slices.Repeat([]int{-1}, len(n.from))
 	via[source] = len(n.edges)
-	for queue := []int{source}; len(queue) > 0; queue = queue[1:] {
+	for queue := []int{source}; len(queue) > 0 && via[sink] < 0; queue = queue[1:] {
 		for _, i := range n.from[queue[0]] {
-			if e := &n.edges[i]; via[e.to] < 0 && e.flow < e.capacity {
-				if via[e.to], queue = i, append(queue, e.to); e.to == sink {
-					return via
-				}
+			if e := &n.edges[i]; via[e.to] < 0 && flow[i] < e.capacity {
+				via[e.to] = i
+				queue = append(queue, e.to)
 			}
 		}
 	}

@@ -21,7 +21,7 @@ type builder struct {
 func build(root *element) *Graph {
 	if root.child("cpu") == nil {
 		root.add(newElement("cpu", "numaid", "0"))
-		root.notef("no NUMA node is described; assuming one")
+		root.infof("no NUMA node is described; assuming one")
 	}
 	b := builder{
 		Graph: &Graph{source: root}, nvswitch: -1,
@@ -36,8 +36,9 @@ func build(root *element) *Graph {
 		})
 		b.addChildren(node, cpu)
 	}
-	b.numberByBusID(GPU)
-	b.numberByBusID(NIC)
+	for _, kind := range []Kind{GPU, NIC} { // their drivers number them by bus id
+		b.number(kind, func(x, y *Node) int { return cmp.Compare(x.BusID, y.BusID) })
+	}
 	b.linkCPUs()
 	b.linkGPUs()
 	b.linkSwitches()
@@ -52,7 +53,8 @@ func (b *builder) addNode(source *element, node Node) int {
 		node.ID = fmt.Sprintf("%s#%d", wanted, b.ids[wanted])
 	}
 	b.ids[node.ID]++
-	node.source, node.Up = source, -1
+	node.source = source
+	node.Up = -1
 	index := len(b.Nodes)
 	b.Nodes = append(b.Nodes, node)
 	b.adjacent = append(b.adjacent, nil)
@@ -66,6 +68,14 @@ func (b *builder) addNode(source *element, node Node) int {
 		}
 	}
 	return index
+}
+
+func (b *builder) infof(node int, format string, args ...any) {
+	b.Notes = append(b.Notes, Note{Node: b.Nodes[node].ID, Text: fmt.Sprintf(format, args...)})
+}
+
+func (b *builder) warnf(node int, format string, args ...any) {
+	b.Notes = append(b.Notes, Note{Node: b.Nodes[node].ID, Text: fmt.Sprintf(format, args...), Warning: true})
 }
 
 // addLink enters a link. Links that give the same wire share their bandwidth.
@@ -104,8 +114,8 @@ func (b *builder) addPCI(parent int, pci *element) {
 	}
 	id := pci.get("busid")
 	node := b.addNode(pci, Node{ID: string(kind) + ":" + id, Kind: kind, BusID: id, Name: describe(pci), Index: -1})
-	link := b.sizePCI(node, pci)
-	link.From, link.To = parent, node
+	link := Link{From: parent, To: node, Kind: LinkPCI}
+	link.GBs, link.Assumed = b.sizePCI(node, pci)
 	link.Internal = kind == PCI && b.Nodes[parent].Kind == PCI && isOneSwitch(b.Nodes[parent].source, pci)
 	wire := ""
 	if slot := pci.get("slot"); slot != "" {
@@ -115,18 +125,18 @@ func (b *builder) addPCI(parent int, pci *element) {
 
 	switch kind {
 	case NVSwitch:
-		b.nvswitch, node = node, parent
+		b.nvswitch = node
+		node = parent
 	case GPU:
 		b.Nodes[node].Index = pci.child("gpu").number("dev", -1)
 		if parts := len(pci.named("gpu")); parts > 1 {
-			b.note(node, "its %d partitions count as one GPU", parts)
+			b.infof(node, "its %d partitions count as one GPU", parts)
 		}
 		node = parent // PCI traffic does not pass through a GPU
 	case PCI:
 		if code := class(pci.get("class")); !strings.HasPrefix(code, "06") && code != "080100" {
-			b.note(node, "class %q is no GPU, NIC or switch; assuming a bridge", pci.get("class"))
+			b.infof(node, "class %q is no GPU, NIC or switch; assuming a bridge", pci.get("class"))
 		}
-	default:
 	}
 	b.addChildren(node, pci)
 }
@@ -145,21 +155,20 @@ func describe(pci *element) string {
 	return ""
 }
 
-func (b *builder) sizePCI(node int, pci *element) Link {
-	link := Link{Kind: LinkPCI}
-	rate, lanes := laneRates[linkSpeed(pci.get("link_speed"))], linkWidth(pci.get("link_width"))
+func (b *builder) sizePCI(node int, pci *element) (gbs float64, assumed bool) {
+	rate := laneRates[linkSpeed(pci.get("link_speed"))]
+	lanes := linkWidth(pci.get("link_width"))
 	var guesses []string
 	if rate == 0 {
-		rate, guesses = defaultLaneRate, append(guesses, unknown("PCI speed", pci.get("link_speed"))+", assumed 8 GT/s")
+		guesses = append(guesses, unknown("PCI speed", pci.get("link_speed"))+", assumed 8 GT/s")
 	}
 	if lanes == 0 {
-		lanes, guesses = defaultLanes, append(guesses, unknown("PCI width", pci.get("link_width"))+", assumed x16")
+		guesses = append(guesses, unknown("PCI width", pci.get("link_width"))+", assumed x16")
 	}
-	if link.Assumed = len(guesses) > 0; link.Assumed {
-		b.note(node, "%s", strings.Join(guesses, "; "))
+	if guesses != nil {
+		b.infof(node, "%s", strings.Join(guesses, "; "))
 	}
-	link.GBs = pciGBs(lanes, rate)
-	return link
+	return pciGBs(cmp.Or(lanes, defaultLanes), cmp.Or(rate, defaultLaneRate)), guesses != nil
 }
 
 func unknown(what, value string) string {
@@ -169,29 +178,25 @@ func unknown(what, value string) string {
 	return fmt.Sprintf("%s %.40q unknown", what, value)
 }
 
-// numberByBusID numbers the devices that a file did not, as their drivers do.
-func (b *builder) numberByBusID(kind Kind) {
-	var open []int
+// number gives the lowest free indexes, in order, to the nodes that a file gave
+// none or a repeated one. Ports may repeat theirs, which is their device's.
+func (b *builder) number(kind Kind, order func(x, y *Node) int) {
+	var unnumbered []*Node
 	taken := map[int]bool{}
-	for _, node := range b.Of(kind) {
-		if index := b.Nodes[node].Index; index < 0 || taken[index] {
-			open = append(open, node)
+	for _, i := range b.Of(kind) {
+		if n := &b.Nodes[i]; n.Index < 0 || taken[n.Index] && kind != Net {
+			unnumbered = append(unnumbered, n)
 		} else {
-			taken[index] = true
+			taken[n.Index] = true
 		}
 	}
-	slices.SortStableFunc(open, func(x, y int) int { return cmp.Compare(b.Nodes[x].BusID, b.Nodes[y].BusID) })
-	b.number(open, taken)
-}
-
-// number gives each node the lowest index that is not taken.
-func (b *builder) number(nodes []int, taken map[int]bool) {
+	slices.SortStableFunc(unnumbered, order)
 	next := 0
-	for _, node := range nodes {
+	for _, n := range unnumbered {
 		for taken[next] {
 			next++
 		}
-		b.Nodes[node].Index = next
+		n.Index = next
 		next++
 	}
 }
@@ -200,8 +205,9 @@ func (b *builder) linkCPUs() {
 	cpus := b.Of(CPU)
 	speeds := make([]float64, len(cpus))
 	for i, cpu := range cpus {
-		if speeds[i] = sysGBs(b.Nodes[cpu].source); speeds[i] == 0 && len(cpus) > 1 {
-			b.note(cpu, "processor unknown, assumed %d GB/s to other NUMA nodes", defaultSysGBs)
+		speeds[i] = sysGBs(b.Nodes[cpu].source)
+		if speeds[i] == 0 && len(cpus) > 1 {
+			b.infof(cpu, "processor unknown, assumed %d GB/s to other NUMA nodes", defaultSysGBs)
 		}
 		for j := range i {
 			b.addLink(Link{
@@ -244,7 +250,7 @@ func (b *builder) linkSwitches() {
 			linked[pair] = true
 			gbs := max(b.Links[b.Nodes[from].Up].GBs, b.Links[b.Nodes[to].Up].GBs)
 			b.addLink(Link{From: pair[0], To: pair[1], Kind: LinkPCI, GBs: gbs, Assumed: true, Internal: true}, "")
-			b.note(from, "side link to %s assumed to limit nothing", b.Nodes[to].ID)
+			b.infof(from, "side link to %s assumed to limit nothing", b.Nodes[to].ID)
 		}
 	}
 }
@@ -260,14 +266,15 @@ func implausible(above, device float64) string {
 
 func (b *builder) flagNarrowSwitches() {
 	for _, node := range b.Of(PCI) {
-		up, widest := b.Links[b.Nodes[node].Up], 0.0
+		up := b.Links[b.Nodes[node].Up]
+		widest := 0.0
 		for _, l := range b.adjacent[node] {
 			if link := b.Links[l]; link.From == node && !link.Assumed {
 				widest = max(widest, link.GBs)
 			}
 		}
 		if !up.Internal && widest >= implausibleRatio*up.GBs {
-			b.warn(node, "%s", implausible(up.GBs, widest))
+			b.warnf(node, "%s", implausible(up.GBs, widest))
 		}
 	}
 }

@@ -30,7 +30,7 @@ func (b *builder) linkGPUs() {
 		links := b.fabricLinks(gpu)
 		if sm, count := switchedGPU(b.Nodes[gpu].source); hasSwitchChips && count > 0 && b.Nodes[gpu].source.child("gpu") == nil {
 			links = append(links, fabricLink{b.nvswitch, LinkNVLink, count * nvlinkMBs(sm), true})
-			b.note(gpu, "the machine has NVSwitches, assumed %d NVLinks to them", count)
+			b.infof(gpu, "the machine has NVSwitches, assumed %d NVLinks to them", count)
 		}
 		for _, f := range links {
 			link := Link{From: gpu, To: f.to, Kind: f.kind, GBs: float64(f.mbs) / 1000, Assumed: f.assumed}
@@ -38,7 +38,7 @@ func (b *builder) linkGPUs() {
 			if l, ok := entered[k]; !ok {
 				entered[k] = b.addLink(link, "")
 			} else if first := &b.Links[l]; first.GBs != link.GBs {
-				b.note(gpu, "it and %s disagree on their link (%g and %g GB/s); taking the lower", b.Nodes[f.to].ID, link.GBs, first.GBs)
+				b.infof(gpu, "it and %s disagree on their link (%g and %g GB/s); taking the lower", b.Nodes[f.to].ID, link.GBs, first.GBs)
 				first.GBs = min(first.GBs, link.GBs)
 			}
 		}
@@ -56,12 +56,13 @@ func (b *builder) fabricLinks(gpu int) []fabricLink {
 		if f.mbs <= 0 {
 			continue
 		}
-		if f.to = b.farEnd(gpu, e); f.to < 0 {
-			b.note(gpu, "its %s to %q leads to no other GPU of this machine; left out", e.name, e.get("target"))
+		f.to = b.farEnd(gpu, e)
+		if f.to < 0 {
+			b.infof(gpu, "its %s to %q leads to no other GPU of this machine; left out", e.name, e.get("target"))
 			continue
 		}
 		if f.assumed {
-			b.note(gpu, "its architecture or %s count is unknown, assumed %g GB/s", e.name, float64(f.mbs)/1000)
+			b.infof(gpu, "its architecture or %s count is unknown, assumed %g GB/s", e.name, float64(f.mbs)/1000)
 		}
 		if i := slices.IndexFunc(links, func(o fabricLink) bool { return o.to == f.to && o.kind == f.kind }); i >= 0 {
 			links[i].mbs += f.mbs
@@ -74,13 +75,14 @@ func (b *builder) fabricLinks(gpu int) []fabricLink {
 }
 
 func (b *builder) sizeFabric(gpu int, description, e *element) fabricLink {
-	var each int
+	var each int // MB/s
 	known := true
 	switch e.name {
 	case "nvlink":
 		likely, _ := switchedGPU(b.Nodes[gpu].source)
 		sm := description.number("sm", 0)
-		each, known = nvlinkMBs(cmp.Or(sm, likely)), sm >= 60
+		each = nvlinkMBs(cmp.Or(sm, likely))
+		known = sm >= 60
 	case "xgmi":
 		each, known = xgmiMBs(description.get("gcn"))
 	case "c2c":
@@ -88,7 +90,7 @@ func (b *builder) sizeFabric(gpu int, description, e *element) fabricLink {
 	}
 	count := e.number("count", -1)
 	if count < 0 || count > maxFabricLinks {
-		count, known = 1, false
+		return fabricLink{kind: LinkKind(e.name), mbs: each, assumed: true}
 	}
 	return fabricLink{kind: LinkKind(e.name), mbs: count * each, assumed: !known}
 }

@@ -23,7 +23,8 @@ func hasPrefix(name string, prefixes []string) bool {
 }
 
 func (b *builder) addPort(parent int, net *element) {
-	name, port := net.get("name"), net.number("rdma_port", net.number("port", 0))
+	name := net.get("name")
+	port := portNumber(net)
 
 	// NCCL lists an interface without a PCI device under every rank's CPU.
 	key := fmt.Sprint(b.hostOf(parent), "/", b.Nodes[parent].BusID, "/", name, "/", port)
@@ -45,9 +46,9 @@ func (b *builder) addPort(parent int, net *element) {
 	mbps := portMbps(net)
 	switch {
 	case mbps == 0:
-		b.note(node, "%s, assumed %d Gbit/s", unknown("port speed", net.get("speed")), defaultPortMbps/1000)
+		b.infof(node, "%s, assumed %d Gbit/s", unknown("port speed", net.get("speed")), defaultPortMbps/1000)
 	case mbps > implausibleMbps:
-		b.warn(node, "a speed of %d Mbit/s is implausible; only its path limits it", mbps)
+		b.warnf(node, "a speed of %d Mbit/s is implausible; only its path limits it", mbps)
 	}
 	wire := ""
 	if guid := net.get("guid"); guid != "" {
@@ -58,6 +59,8 @@ func (b *builder) addPort(parent int, net *element) {
 	}, wire)
 }
 
+func portNumber(net *element) int { return net.number("rdma_port", net.number("port", 0)) }
+
 // ownPort is the number that the port has on its device. NCCL's dumps number on
 // through the functions of a card, so port 1 of mlx5_1 follows mlx5_0's as 2.
 func (b *builder) ownPort(parent int, net *element) int {
@@ -65,19 +68,20 @@ func (b *builder) ownPort(parent int, net *element) int {
 		return own
 	}
 	const mostOnACard = 64
-	written, before, namesakes := max(net.number("port", 0), 0), 0, 0
+	written := max(net.number("port", 0), 0)
+	var before, sameName int
 	for _, n := range b.Nodes[max(parent, len(b.Nodes)-mostOnACard):] {
 		if n.Kind == Net && n.Port > 0 && b.Links[n.Up].From == parent {
 			before++
 			if n.Name == net.get("name") {
-				namesakes++
+				sameName++
 			}
 		}
 	}
-	return min(written, max(written-before, namesakes+1))
+	return min(written, max(written-before, sameName+1))
 }
 
-// The sorts of port, in order of merit. A machine uses the best sort that it has.
+// The tiers of port, best first. A machine uses the best tier that it has.
 const (
 	firstChoice = iota
 	notRDMA
@@ -97,7 +101,7 @@ var standbyReasons = [...]string{
 	ruledOut:      "not a network for collectives",
 }
 
-func (b *builder) portMerit(node int) int {
+func (b *builder) portTier(node int) int {
 	n := &b.Nodes[node]
 	onPCI := b.Nodes[b.Links[n.Up].From].Kind != CPU
 	switch {
@@ -117,32 +121,26 @@ func (b *builder) portMerit(node int) int {
 	return firstChoice
 }
 
-// choosePorts sets the lesser ports aside, and numbers those that a file did not.
+// choosePorts puts the ports of lower tiers on standby, and numbers those that a file did not.
 func (b *builder) choosePorts() {
 	ports := b.Of(Net)
 	best := len(standbyReasons)
 	for _, port := range ports {
-		best = min(best, b.portMerit(port))
+		best = min(best, b.portTier(port))
 	}
-	var used, aside []int
-	taken := map[int]bool{}
 	for _, port := range ports {
-		node := &b.Nodes[port]
-		merit := b.portMerit(port)
-		if node.Down = merit >= noLink; merit > best {
-			node.Standby = standbyReasons[merit]
-		}
-		switch {
-		case node.Index >= 0:
-			taken[node.Index] = true
-		case node.Standby == "":
-			used = append(used, port)
-		default:
-			aside = append(aside, port)
+		tier := b.portTier(port)
+		b.Nodes[port].Down = tier >= noLink
+		if tier > best {
+			b.Nodes[port].Standby = standbyReasons[tier]
 		}
 	}
-	slices.SortStableFunc(used, func(x, y int) int { return compareNames(b.Nodes[x].Name, b.Nodes[y].Name) })
-	b.number(append(used, aside...), taken)
+	b.number(Net, func(x, y *Node) int { // those in use by name, then the others as they come
+		if x.Standby == "" && y.Standby == "" {
+			return compareNames(x.Name, y.Name)
+		}
+		return min(len(x.Standby), 1) - min(len(y.Standby), 1)
+	})
 }
 
 // compareNames puts mlx5_2 before mlx5_10.

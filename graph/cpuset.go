@@ -2,6 +2,7 @@ package graph
 
 import (
 	"fmt"
+	"math/big"
 	"slices"
 	"strconv"
 	"strings"
@@ -11,32 +12,25 @@ import (
 const maxCPUs = 1 << 16
 
 // parseMask reads a CPU mask: words of 32 bits in hex, the highest first.
-func parseMask(text string) []int {
-	var cpus []int
-	base := 0
-	for _, word := range slices.Backward(strings.Split(text, ",")) {
-		word = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(word)), "0x")
-		if len(word)*4+base > maxCPUs || strings.Trim(word, "0123456789abcdef") != "" {
+func parseMask(text string) (cpus []int) {
+	var digits strings.Builder
+	for word := range strings.SplitSeq(strings.ToLower(text), ",") {
+		fmt.Fprintf(&digits, "%08s", strings.TrimPrefix(strings.TrimSpace(word), "0x"))
+		if digits.Len() > maxCPUs/4 {
 			return nil
 		}
-		for i := range len(word) {
-			digit := parseHex(word[len(word)-1-i:][:1], 0)
-			for bit := range 4 {
-				if digit>>bit&1 == 1 {
-					cpus = append(cpus, base+4*i+bit)
-				}
-			}
+	}
+	mask, ok := new(big.Int).SetString("0"+digits.String(), 16) // the zero rules out a sign
+	for cpu := 0; ok && cpu < mask.BitLen(); cpu++ {
+		if mask.Bit(cpu) == 1 {
+			cpus = append(cpus, cpu)
 		}
-		base += max(32, 4*len(word))
 	}
 	return cpus
 }
 
 func formatMask(cpus []int) string {
-	if len(cpus) == 0 {
-		return "00000000"
-	}
-	words := make([]uint32, slices.Max(cpus)/32+1)
+	words := make([]uint32, slices.Max(append([]int{0}, cpus...))/32+1)
 	for _, cpu := range cpus {
 		words[cpu/32] |= 1 << (cpu % 32)
 	}

@@ -47,7 +47,7 @@ func (d *detector) readCPUs() {
 		if len(cpus) > 0 {
 			cpu.set("affinity", formatMask(cpus))
 		}
-		cpu.attrs, cpu.detected = append(cpu.attrs, model...), true
+		cpu.attrs = append(cpu.attrs, model...)
 		d.byNUMA[id] = d.system.add(cpu)
 	}
 	var memoryOnly []int
@@ -66,12 +66,12 @@ func (d *detector) readCPUs() {
 		}
 	}
 	if len(memoryOnly) > 0 {
-		d.system.notef("NUMA nodes %v have no CPU, so no rank can run there; left out", memoryOnly)
+		d.system.infof("NUMA nodes %v have no CPU, so no rank can run there; left out", memoryOnly)
 	}
 	if len(d.byNUMA) == 0 {
 		addCPU(0, parseList(d.read("sys/devices/system/cpu", "online")))
 		if len(d.list(pciDir)) > 0 {
-			d.system.notef("sysfs shows no NUMA node; assuming one")
+			d.system.infof("sysfs shows no NUMA node; assuming one")
 		}
 	}
 }
@@ -98,11 +98,11 @@ func (d *detector) readModel() []attribute {
 	return nil
 }
 
-// readPCI enters the GPUs, NICs and NVSwitches, and the switches above them.
+// readPCI adds the GPUs, NICs and NVSwitches, and the switches above them.
 func (d *detector) readPCI() {
 	names := d.list(pciDir)
 	if len(names) == 0 {
-		d.system.notef("sysfs shows no PCI devices; assuming a flat machine")
+		d.system.infof("sysfs shows no PCI devices; assuming a flat machine")
 	}
 	slices.Sort(names)
 	for _, name := range names {
@@ -114,11 +114,11 @@ func (d *detector) readPCI() {
 		identity := d.identify(dir)
 		switch {
 		case strings.HasPrefix(code, "12") && identity.id("vendor") == vendorAMD:
-			d.enter(pciChain(dir)).ensure("gpu") // Instinct boards call themselves accelerators
+			d.addChain(pciChain(dir)).ensure("gpu") // Instinct boards call themselves accelerators
 		case kindOf(identity) != PCI:
-			d.enter(pciChain(dir))
+			d.addChain(pciChain(dir))
 		case strings.HasPrefix(code, "03"):
-			d.system.notef("%s is a console display, not a GPU; left out", name)
+			d.system.infof("%s is a console display, not a GPU; left out", name)
 		}
 	}
 }
@@ -134,10 +134,10 @@ func (d *detector) identify(dir string) *element {
 	return pci
 }
 
-// enter returns the element of the last function in a chain, or of the first
+// addChain returns the element of the last function in a chain, or of the first
 // CPU for an empty chain. A link joins a function to the port above it, so each
 // step towards the CPU takes two off the chain.
-func (d *detector) enter(chain []string) *element {
+func (d *detector) addChain(chain []string) *element {
 	if len(chain) == 0 {
 		return d.system.children[0]
 	}
@@ -151,23 +151,16 @@ func (d *detector) enter(chain []string) *element {
 	d.sizeLink(pci, ends)
 	var parent *element
 	if len(chain) > 2 {
-		parent = d.enter(chain[:len(chain)-2])
+		parent = d.addChain(chain[:len(chain)-2])
 	} else {
-		parent = d.homeOf(pci, chain)
+		parent = d.numaNodeOf(pci, chain)
 	}
-	if len(ends) == 2 && kindOf(pci) == NIC {
-		d.shareSlot(pci, ends[0])
+	// The functions of a NIC share the one link of the PCIe port above them.
+	if len(ends) == 2 && kindOf(pci) == NIC && linkSpeed(d.read(ends[0], "max_link_speed")) > 0 {
+		pci.set("slot", path.Base(ends[0]))
 	}
 	d.byPCI[id] = parent.add(pci)
 	return pci
-}
-
-// shareSlot marks a NIC function with the port above it if that is a PCIe port,
-// whose one link all the functions below it share.
-func (d *detector) shareSlot(pci *element, port string) {
-	if linkSpeed(d.read(port, "max_link_speed")) > 0 {
-		pci.set("slot", path.Base(port))
-	}
 }
 
 // sizeLink takes what both ends can do. An idle device slows its link to save
@@ -179,8 +172,10 @@ func (d *detector) sizeLink(pci *element, ends []string) {
 		if pci.id("vendor") == vendorVirtio {
 			break // it has no link, and the figures that it shows limit nothing
 		}
-		speed, width := linkSpeed(d.read(end, "max_link_speed")), linkWidth(d.read(end, "max_link_width"))
-		gts, lanes = lower(gts, speed), lower(lanes, width)
+		speed := linkSpeed(d.read(end, "max_link_speed"))
+		width := linkWidth(d.read(end, "max_link_width"))
+		gts = lower(gts, speed)
+		lanes = lower(lanes, width)
 		own = pciGBs(width, laneRates[speed])
 	}
 	if gbs := pciGBs(lanes, laneRates[gts]); own > 0 && own >= implausibleRatio*gbs {
@@ -189,15 +184,15 @@ func (d *detector) sizeLink(pci *element, ends []string) {
 	pci.set("link_speed", spellSpeed(gts))
 	pci.set("link_width", strconv.Itoa(lanes))
 	if now := linkWidth(d.read(ends[len(ends)-1], "current_link_width")); now > 0 && now < lanes {
-		pci.notef("its link runs at x%d now, though both ends can do x%d", now, lanes)
+		pci.infof("its link runs at x%d now, though both ends can do x%d", now, lanes)
 	}
 }
 
 // lower returns the lower of two readings, of which 0 is unknown.
 func lower[T int | float64](a, b T) T { return min(cmp.Or(a, b), cmp.Or(b, a)) }
 
-// homeOf finds the NUMA node of a function next to the root.
-func (d *detector) homeOf(pci *element, chain []string) *element {
+// numaNodeOf finds the NUMA node of a function next to the root.
+func (d *detector) numaNodeOf(pci *element, chain []string) *element {
 	for _, dir := range slices.Backward(chain) {
 		if id, err := strconv.Atoi(d.read(dir, "numa_node")); err == nil && id >= 0 {
 			if cpu := cmp.Or(d.byNUMA[id], d.nearest(id)); cpu != nil {
@@ -206,19 +201,19 @@ func (d *detector) homeOf(pci *element, chain []string) *element {
 		}
 	}
 	local := d.readCPUSet(chain[len(chain)-1], "local_cpus", "local_cpulist")
-	var homes []*element
+	var candidates []*element
 	for _, cpu := range d.system.children {
 		if slices.ContainsFunc(parseMask(cpu.get("affinity")), func(n int) bool { return slices.Contains(local, n) }) {
-			homes = append(homes, cpu)
+			candidates = append(candidates, cpu)
 		}
 	}
-	if len(homes) == 0 {
-		homes = d.system.children
+	if len(candidates) == 0 {
+		candidates = d.system.children
 	}
-	if len(homes) > 1 {
-		pci.notef("NUMA node unknown, assumed %s", homes[0].get("numaid"))
+	if len(candidates) > 1 {
+		pci.infof("NUMA node unknown, assumed %s", candidates[0].get("numaid"))
 	}
-	return homes[0]
+	return candidates[0]
 }
 
 // nearest returns the NUMA node with CPUs that is closest to one without, or nil.
@@ -228,7 +223,8 @@ func (d *detector) nearest(id int) *element {
 	for i, field := range strings.Fields(d.read(nodeDir, fmt.Sprintf("node%d/distance", id))) {
 		distance, err := strconv.Atoi(field)
 		if err == nil && i < len(d.numa) && d.byNUMA[d.numa[i]] != nil && (best == nil || distance < shortest) {
-			best, shortest = d.byNUMA[d.numa[i]], distance
+			best = d.byNUMA[d.numa[i]]
+			shortest = distance
 		}
 	}
 	return best
@@ -236,12 +232,14 @@ func (d *detector) nearest(id int) *element {
 
 // readXGMI takes the links between AMD GPUs from their compute driver.
 func (d *detector) readXGMI() {
-	const nodes, xgmiType = "sys/class/kfd/kfd/topology/nodes", "11"
+	const nodes = "sys/class/kfd/kfd/topology/nodes"
+	const xgmiType = "11"
 	gpus := map[string]*element{}
 	for _, name := range d.list(nodes) {
 		properties := d.fields(path.Join(nodes, name), "properties", " ")
 		number := func(key string) int { return int(quantity(properties[key])) }
-		at, version := number("location_id"), number("gfx_target_version")
+		at := number("location_id") // bus<<8 | device<<3 | function
+		version := number("gfx_target_version")
 		pci := d.byPCI[fmt.Sprintf("%04x:%02x:%02x.%x", number("domain"), at>>8, at>>3&31, at&7)]
 		if pci != nil && version > 0 && pci.child("gpu").get("gcn") == "" {
 			pci.ensure("gpu").set("gcn", fmt.Sprintf("gfx%d%x%x", version/10000, version/100%100, version%100))

@@ -28,7 +28,7 @@ func (d *detector) readRDMA() {
 			if state := d.read(dir, "state"); state != "" && !strings.Contains(strings.ToUpper(state), "ACTIVE") {
 				net.set("state", "down")
 			}
-			d.enter(d.chainOf(device)).ensure("nic").add(net)
+			d.addChain(d.chainOf(device)).ensure("nic").add(net)
 		}
 	}
 }
@@ -44,18 +44,17 @@ func (d *detector) readInterfaces() {
 		if len(chain) == 0 && !d.exists(dir, "device") {
 			net.set("virtual", "1")
 		}
-		d.enter(chain).ensure("nic").add(net)
+		d.addChain(chain).ensure("nic").add(net)
 	}
 }
 
 // chainOf finds the PCI functions above an entry of sys/class, which is a link
 // into sys/devices or, in some snapshots, a folder with a link named device.
 func (d *detector) chainOf(entry string) []string {
-	if chain := pciChain(d.resolve(entry)); len(chain) > 0 {
-		return chain
-	}
-	if chain := pciChain(d.resolve(path.Join(entry, "device"))); len(chain) > 0 {
-		return chain
+	for _, dir := range []string{entry, path.Join(entry, "device")} {
+		if chain := pciChain(d.resolve(dir)); len(chain) > 0 {
+			return chain
+		}
 	}
 	if id, ok := busID(d.fields(entry, "device/uevent", "=")["PCI_SLOT_NAME"]); ok {
 		return pciChain(d.resolve(path.Join(pciDir, id)))

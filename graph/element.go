@@ -2,7 +2,6 @@ package graph
 
 import (
 	"fmt"
-	"iter"
 	"math"
 	"slices"
 	"strconv"
@@ -11,13 +10,13 @@ import (
 
 // element is a piece of a topology in NCCL's vocabulary. Files and sysfs are
 // both read into elements, which are merged, written, and built into a Graph.
-// The methods that only read accept a nil element.
+// get, number, id and child accept a nil element.
 type element struct {
 	name     string
 	attrs    []attribute
 	children []*element
 
-	notes    []Note // what detection had to say about it
+	notes    []Note // from detection or parsing
 	detected bool   // it was seen on the machine, not only in a file
 }
 
@@ -34,21 +33,16 @@ func newElement(name string, pairs ...string) *element {
 	return e
 }
 
-func (e *element) lookup(key string) (value string, ok bool) {
-	if e == nil {
-		return "", false
-	}
-	for _, a := range e.attrs {
-		if a.key == key {
-			return a.value, true
+// get returns an attribute, or "" if it is absent.
+func (e *element) get(key string) string {
+	if e != nil {
+		for _, a := range e.attrs {
+			if a.key == key {
+				return a.value
+			}
 		}
 	}
-	return "", false
-}
-
-func (e *element) get(key string) string {
-	value, _ := e.lookup(key)
-	return value
+	return ""
 }
 
 // number reads a whole number, in decimal or after 0x.
@@ -85,7 +79,7 @@ func (e *element) set(key, value string) {
 	e.attrs = append(e.attrs, attribute{key, value})
 }
 
-func (e *element) notef(format string, args ...any) {
+func (e *element) infof(format string, args ...any) {
 	e.notes = append(e.notes, Note{Text: fmt.Sprintf(format, args...)})
 }
 
@@ -96,16 +90,7 @@ func (e *element) add(child *element) *element {
 
 // named returns the children of one name.
 func (e *element) named(name string) []*element {
-	if e == nil {
-		return nil
-	}
-	var found []*element
-	for _, child := range e.children {
-		if child.name == name {
-			found = append(found, child)
-		}
-	}
-	return found
+	return slices.DeleteFunc(slices.Clone(e.children), func(child *element) bool { return child.name != name })
 }
 
 // child returns the first child of one name, or nil.
@@ -128,18 +113,24 @@ func (e *element) ensure(name string) *element {
 	return e.add(newElement(name))
 }
 
-// all visits the descendants of one name, in file order.
-func (e *element) all(name string) iter.Seq[*element] {
-	return func(yield func(*element) bool) { e.walk(name, yield) }
+// all returns the descendants of one name, in file order.
+func (e *element) all(name string) (found []*element) {
+	for _, child := range e.children {
+		if child.name == name {
+			found = append(found, child)
+		}
+		found = append(found, child.all(name)...)
+	}
+	return found
 }
 
-func (e *element) walk(name string, yield func(*element) bool) bool {
-	for _, child := range e.children {
-		if child.name == name && !yield(child) || !child.walk(name, yield) {
-			return false
-		}
+// pciByBusID indexes the PCI elements. Of two with one bus id, the first counts.
+func (e *element) pciByBusID() map[string]*element {
+	index := map[string]*element{}
+	for _, pci := range slices.Backward(e.all("pci")) {
+		index[pci.get("busid")] = pci
 	}
-	return true
+	return index
 }
 
 // prune removes the descendants that drop picks, leaves first.
@@ -150,13 +141,13 @@ func (e *element) prune(drop func(*element) bool) {
 	})
 }
 
-// bare copies the element without its children.
-func (e *element) bare() *element {
+// shallowCopy copies the element without its children.
+func (e *element) shallowCopy() *element {
 	return &element{name: e.name, attrs: slices.Clone(e.attrs), notes: slices.Clone(e.notes), detected: e.detected}
 }
 
 func (e *element) clone() *element {
-	c := e.bare()
+	c := e.shallowCopy()
 	for _, child := range e.children {
 		c.add(child.clone())
 	}

@@ -1,15 +1,18 @@
-// Package graph describes a machine as nodes and sized links, and plans the
-// rings and trees of a job over it.
+// Package graph describes a machine as nodes and links with bandwidths, and
+// finds the paths, rings and trees that those links can carry.
 //
 // A [Graph] comes from sysfs ([Detect]), from an NCCL or RCCL topology file
 // ([ReadFile]), or from both ([Graph.Merge]). [PlanRings] and [PlanTrees] pack
 // channels onto its links. Bandwidth is in GB/s each way throughout.
+//
+// A weft job takes three things from here: the NICs near each rank, its host's
+// network bandwidth and, where ranks are pinned, their order within the host. It
+// does not run a [Plan]'s channels, which `weft plan` shows and NCCL can load.
 package graph
 
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"log/slog"
 	"slices"
 )
@@ -132,15 +135,6 @@ func (g *Graph) Home(node int) int {
 		return 0
 	}
 	return node
-}
-
-func (g *Graph) note(node int, format string, args ...any) {
-	g.Notes = append(g.Notes, Note{Node: g.Nodes[node].ID, Text: fmt.Sprintf(format, args...)})
-}
-
-func (g *Graph) warn(node int, format string, args ...any) {
-	g.note(node, format, args...)
-	g.Notes[len(g.Notes)-1].Warning = true
 }
 
 func (l Link) other(node int) int { return l.From + l.To - node }

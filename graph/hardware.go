@@ -113,7 +113,7 @@ func isConsole(pci *element) bool {
 
 // kindOf tells what a pci element is. What it holds counts for more than its class.
 func kindOf(pci *element) Kind {
-	code, vendor := class(pci.get("class")), pci.id("vendor")
+	code := class(pci.get("class"))
 	switch {
 	case pci.child("gpu") != nil:
 		return GPU
@@ -121,7 +121,7 @@ func kindOf(pci *element) Kind {
 		return NIC
 	case strings.HasPrefix(code, "03") && !isConsole(pci):
 		return GPU
-	case code == classNVSwitch && (vendor == vendorNVIDIA || vendor < 0):
+	case code == classNVSwitch && (pci.id("vendor") == vendorNVIDIA || pci.id("vendor") < 0):
 		return NVSwitch // the class means "other bridge", which chipsets use too
 	}
 	return PCI
@@ -171,8 +171,6 @@ func sysGBs(cpu *element) float64 {
 	}
 	return 0
 }
-
-func isIntel(cpu *element) bool { return strings.EqualFold(cpu.get("vendor"), "GenuineIntel") }
 
 // nvlinkMBs gives the bandwidth of one NVLink for a compute capability.
 func nvlinkMBs(sm int) int {

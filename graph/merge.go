@@ -11,12 +11,10 @@ import (
 // devices by bus id. What it leaves open is filled in, and what it lacks goes
 // where it was detected. Devices that only the file has stay; see [Graph.Trim].
 func (g *Graph) Merge(detected *Graph) *Graph {
-	m := merger{root: g.source.clone(), byBusID: map[string]*element{}, byName: map[string][]*element{}}
-	m.root.notes = append(m.root.notes, detected.source.notes...)
-	for pci := range m.root.all("pci") {
-		m.byBusID[pci.get("busid")] = cmp.Or(m.byBusID[pci.get("busid")], pci)
-	}
-	for net := range m.root.all("net") {
+	root := g.source.clone()
+	root.notes = append(root.notes, detected.source.notes...)
+	m := merger{root: root, byBusID: root.pciByBusID(), byName: map[string][]*element{}}
+	for _, net := range root.all("net") {
 		m.byName[net.get("name")] = append(m.byName[net.get("name")], net)
 	}
 	m.numberCPUs(detected.Nodes[0].Index)
@@ -73,7 +71,7 @@ func (m *merger) numberCPUs(first int) {
 	}
 	if unknown := m.cpu(-1); unknown != nil && m.cpu(first) == nil {
 		unknown.set("numaid", strconv.Itoa(first))
-		unknown.notef("the file's NUMA node -1 is assumed to be this one")
+		unknown.infof("the file's NUMA node -1 is assumed to be this one")
 	}
 }
 
@@ -119,7 +117,7 @@ func (m *merger) mergeChildren(parent, found *element) {
 func (m *merger) mergePCI(parent, found *element) *element {
 	pci := m.byBusID[found.get("busid")]
 	if pci == nil {
-		return parent.add(found.bare())
+		return parent.add(found.shallowCopy())
 	}
 	pci.detected = true
 	fill(pci, found, "vendor", "device", "subsystem_vendor", "subsystem_device", "link_speed", "link_width")
@@ -132,16 +130,15 @@ func (m *merger) mergePCI(parent, found *element) *element {
 func (m *merger) mergePort(parent, found *element) {
 	named := m.byName[found.get("name")]
 	// Dumps renumber ports, so the number only tells those of one name apart.
-	if same := slices.DeleteFunc(slices.Clone(named), func(net *element) bool {
-		return net.number("rdma_port", net.number("port", 0)) != found.number("rdma_port", 0)
-	}); len(same) > 0 {
+	port := found.number("rdma_port", 0)
+	if same := slices.DeleteFunc(slices.Clone(named), func(net *element) bool { return portNumber(net) != port }); len(same) > 0 {
 		named = same
-	} else if found.number("rdma_port", 0) > 1 {
+	} else if port > 1 {
 		named = nil
 	}
 	i := slices.IndexFunc(named, func(net *element) bool { return !net.detected })
 	if i < 0 {
-		parent.ensure("nic").add(found.bare())
+		parent.ensure("nic").add(found.shallowCopy())
 		return
 	}
 	net := named[i]
@@ -164,7 +161,7 @@ func fill(e, found *element, keys ...string) {
 		case "speed":
 			known = portMbps(e) > 0
 		}
-		if value, ok := found.lookup(key); ok && !known {
+		if value := found.get(key); value != "" && !known {
 			e.set(key, value)
 		}
 	}

@@ -1,6 +1,7 @@
 package graph
 
 import (
+	"cmp"
 	"math"
 	"slices"
 )
@@ -53,16 +54,20 @@ func (g *Graph) Paths(from int) []Path {
 			if link.Kind == LinkSys && paths[at].Class == SYS {
 				continue // every pair of NUMA nodes has a link of its own
 			}
-			next, to := paths[at], link.other(at)
-			if next.Class = g.classVia(next, at, link); !link.Internal {
+			to := link.other(at)
+			next := paths[at]
+			next.Class = g.classVia(next, at, link)
+			if !link.Internal {
 				next.GBs = min(next.GBs, link.GBs)
 			}
 			if next.Class == DIS || !improves(next, paths[to]) || g.visits(next, to) {
 				continue
 			}
 			next.Links = append(slices.Clip(next.Links), l)
-			if paths[to] = next; !queued[to] {
-				queued[to], queue = true, append(queue, to)
+			paths[to] = next
+			if !queued[to] {
+				queued[to] = true
+				queue = append(queue, to)
 			}
 		}
 	}
@@ -71,13 +76,7 @@ func (g *Graph) Paths(from int) []Path {
 
 // improves compares a path that still lacks its last link with the best so far.
 func improves(next, best Path) bool {
-	switch {
-	case next.Class != best.Class:
-		return next.Class < best.Class
-	case next.GBs != best.GBs:
-		return next.GBs > best.GBs
-	}
-	return len(next.Links)+1 < len(best.Links)
+	return cmp.Or(cmp.Compare(next.Class, best.Class), cmp.Compare(best.GBs, next.GBs), len(next.Links)+1-len(best.Links)) < 0
 }
 
 func (g *Graph) visits(path Path, node int) bool {
@@ -99,30 +98,24 @@ func (g *Graph) classVia(path Path, at int, link *Link) Class {
 			return DIS
 		}
 	}
-	return max(g.hopClass(path, here, there, link))
-}
-
-// hopClass returns the classes of a path and of the hop that extends it.
-func (g *Graph) hopClass(path Path, here, there Kind, link *Link) (before, hop Class) {
+	hop := PIX
 	switch {
 	case link.isFabric():
-		return path.Class, NVL
+		hop = NVL
 	case link.Kind == LinkSys:
-		return path.Class, SYS
-	case link.Kind == LinkC2C && path.Class == PHB:
-		return P2C, P2C
+		hop = SYS
+	case link.Kind == LinkC2C && path.Class == PHB, link.Kind != LinkC2C && here == CPU && path.Class == C2C:
+		return P2C
 	case link.Kind == LinkC2C:
-		return path.Class, C2C
-	case here == CPU && path.Class == C2C:
-		return P2C, P2C
+		hop = C2C
 	case here == CPU || there == CPU:
-		return path.Class, PHB
+		hop = PHB
 	case link.Kind == LinkNet:
-		return path.Class, LOC
+		hop = LOC
 	case here == PCI && there == PCI && !isOneSwitch(g.Nodes[link.From].source, g.Nodes[link.To].source):
-		return path.Class, PXB
+		hop = PXB
 	}
-	return path.Class, PIX
+	return max(path.Class, hop)
 }
 
 // then joins two paths.
@@ -132,7 +125,8 @@ func (p Path) then(next Path) Path {
 
 // reversed is the way back from the path's end.
 func (p Path) reversed(end int) Path {
-	p.From, p.Links = end, slices.Clone(p.Links)
+	p.From = end
+	p.Links = slices.Clone(p.Links)
 	slices.Reverse(p.Links)
 	return p
 }

@@ -1,6 +1,7 @@
 package graph
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -22,11 +23,11 @@ func (g *Graph) Seats(ranks int) []int {
 	if ranks <= 0 {
 		return nodes
 	}
-	seats := make([]int, ranks)
-	for i := range seats {
-		seats[i] = nodes[i*min(ranks, len(nodes))/ranks]
+	placement := make([]int, ranks)
+	for i := range placement {
+		placement[i] = nodes[i*min(ranks, len(nodes))/ranks]
 	}
-	return seats
+	return placement
 }
 
 // PlanOptions narrow the search. The zero value asks for the highest total.
@@ -98,19 +99,19 @@ const maxChannels = 32
 
 // PlanRings packs rings. A ring passes through the hosts in order, so it enters
 // each once. It keeps to one rail where that costs no bandwidth. Otherwise it
-// comes with a mirror image, and the two change places from host to host.
-func PlanRings(hosts []Host, o PlanOptions) (*Plan, error) { return plan(hosts, o, (*site).rings) }
+// is paired with its reverse, and the two change places from host to host.
+func PlanRings(hosts []Host, o PlanOptions) (*Plan, error) { return plan(hosts, o, (*hostClass).rings) }
 
 // PlanTrees packs trees. A tree is a chain inside each host, whose first rank
 // is the host's member of a double binary tree. Its GBs is the rate of an
 // allreduce, which goes up the tree and down again.
-func PlanTrees(hosts []Host, o PlanOptions) (*Plan, error) { return plan(hosts, o, (*site).trees) }
+func PlanTrees(hosts []Host, o PlanOptions) (*Plan, error) { return plan(hosts, o, (*hostClass).trees) }
 
-func plan(hosts []Host, o PlanOptions, search func(*site, PlanOptions)) (*Plan, error) {
+func plan(hosts []Host, o PlanOptions, search func(*hostClass, PlanOptions)) (*Plan, error) {
 	if o.Channels < 0 || o.Channels > maxChannels {
 		return nil, fmt.Errorf("cannot plan %d channels: the limit is %d", o.Channels, maxChannels)
 	}
-	sites, distinct, err := survey(hosts)
+	classes, distinct, err := classify(hosts)
 	if err != nil {
 		return nil, err
 	}
@@ -118,35 +119,38 @@ func plan(hosts []Host, o PlanOptions, search func(*site, PlanOptions)) (*Plan, 
 		return nil, errors.New("equal channels need hosts that are all alike")
 	}
 	nameRails(distinct)
-	narrowest := distinct[0]
-	for _, s := range distinct {
-		if search(s, o); s.bound < narrowest.bound {
-			narrowest = s
+	for _, h := range distinct {
+		if len(h.nodes) == 1 && len(h.ports) == 0 {
+			h.planInMemory(o)
+		} else {
+			search(h, o)
 		}
 	}
+	narrowest := slices.MinFunc(distinct, func(a, b *hostClass) int { return cmp.Compare(a.bound, b.bound) })
 	return &Plan{
-		Channels: stitch(sites),
-		BoundGBs: toGBs(narrowest.bound), BoundHost: slices.Index(sites, narrowest), BoundLinks: narrowest.boundLinks,
+		Channels: joinHosts(classes),
+		BoundGBs: toGBs(narrowest.bound), BoundHost: slices.Index(classes, narrowest), BoundLinks: narrowest.boundLinks,
 	}, nil
 }
 
-// survey gives each host a site. Hosts that are alike share one, which is searched once.
-func survey(hosts []Host) (sites, distinct []*site, err error) {
+// classify gives each host its class. A class is searched once, however many hosts it has.
+func classify(hosts []Host) (classes, distinct []*hostClass, err error) {
 	if len(hosts) == 0 {
 		return nil, nil, errors.New("a plan needs at least one host")
 	}
 	for i, host := range hosts {
-		known := slices.IndexFunc(distinct, func(s *site) bool { return s.g == host.Graph && slices.Equal(s.seats, host.Seats) })
+		known := slices.IndexFunc(distinct, func(h *hostClass) bool { return h.g == host.Graph && slices.Equal(h.placement, host.Seats) })
 		if known < 0 {
-			s, err := newSite(host, len(hosts))
+			h, err := newHostClass(host, len(hosts))
 			if err != nil {
 				return nil, nil, fmt.Errorf("host %d: %w", i, err)
 			}
-			known, distinct = len(distinct), append(distinct, s)
+			known = len(distinct)
+			distinct = append(distinct, h)
 		}
-		sites = append(sites, distinct[known])
+		classes = append(classes, distinct[known])
 	}
-	return sites, distinct, nil
+	return classes, distinct, nil
 }
 
 // The search counts in whole kB/s, in which every link's bandwidth is exact.

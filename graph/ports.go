@@ -20,15 +20,13 @@ type Port struct {
 func (g *Graph) WithPorts(ports []Port) *Graph {
 	root := g.source.clone()
 	root.prune(func(e *element) bool { return e.name == "net" })
-	byBusID := map[string]*element{}
-	for pci := range root.all("pci") {
-		byBusID[pci.get("busid")] = pci
-	}
+	byBusID := root.pciByBusID()
 	for _, port := range ports {
-		parent, rdmaPort := root.children[0], ""
+		parent := root.children[0]
 		if chain := pciChain(path.Clean(port.PCIPath)); len(chain) > 0 {
 			parent = cmp.Or(byBusID[canonical("busid", path.Base(chain[len(chain)-1]))], parent)
 		}
+		rdmaPort := ""
 		if port.Port > 0 {
 			rdmaPort = strconv.Itoa(port.Port)
 		}

@@ -1,6 +1,7 @@
 package graph
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/weftccl/weft/graph/internal/pack"
@@ -9,155 +10,141 @@ import (
 // memoryGBs stands for a copy between ranks that share a node, where no link is used.
 const memoryGBs = 20
 
-// table makes a route for each row and stop.
-func (s *site) table(rows int, route func(row, stop int) pack.Route) [][]pack.Route {
+// table makes a route for each row and each node that has ranks.
+func (h *hostClass) table(rows int, route func(row, node int) pack.Route) [][]pack.Route {
 	routes := make([][]pack.Route, rows)
 	for row := range routes {
-		routes[row] = make([]pack.Route, len(s.stops))
-		for stop := range s.stops {
-			routes[row][stop] = route(row, stop)
+		routes[row] = make([]pack.Route, len(h.nodes))
+		for node := range h.nodes {
+			routes[row][node] = route(row, node)
 		}
 	}
 	return routes
 }
 
-func (s *site) problem(o PlanOptions) pack.Problem {
-	p := pack.Problem{Capacity: s.g.capacities(), MaxChannels: maxChannels, Equal: o.Equal}
-	if o.Channels > 0 {
-		p.MaxChannels, p.Exactly = o.Channels, true
-	}
-	return p
+func (h *hostClass) problem(o PlanOptions) pack.Problem {
+	return pack.Problem{Capacity: h.g.capacities(), MaxChannels: cmp.Or(o.Channels, maxChannels), Equal: o.Equal, Exactly: o.Channels > 0}
 }
 
-func (s *site) bothWays(i, j int) pack.Route { return s.g.route(1, s.hop[i][j], s.hop[j][i]) }
+func (h *hostClass) bothWays(i, j int) pack.Route { return h.g.route(1, h.hop[i][j], h.hop[j][i]) }
 
-func (s *site) rings(o PlanOptions) {
-	if s.planInMemory(o) {
-		return
-	}
-	p := s.problem(o)
-	p.Hop = s.table(len(s.stops), func(i, j int) pack.Route { return s.g.route(1, s.hop[i][j]) })
-	p.Out = s.table(len(s.ports), func(port, i int) pack.Route { return s.g.route(1, s.out[port][i]) })
-	p.In = s.table(len(s.ports), func(port, i int) pack.Route {
-		route := s.g.route(1, s.in[port][i])
-		route.Penalty *= 2 // a ring had better start beside its port than end there
+func (h *hostClass) rings(o PlanOptions) {
+	p := h.problem(o)
+	p.Hop = h.table(len(h.nodes), func(i, j int) pack.Route { return h.g.route(1, h.hop[i][j]) })
+	p.Out = h.table(len(h.ports), func(port, i int) pack.Route { return h.g.route(1, h.out[port][i]) })
+	p.In = h.table(len(h.ports), func(port, i int) pack.Route {
+		route := h.g.route(1, h.in[port][i])
+		route.Penalty *= 2 // only sending can be relayed (PXN), so prefer to start near the port
 		return route
 	})
-	p.Cut = s.findBound(p)
+	p.Cut = h.findBound(p)
 	for _, c := range pack.Solve(p) {
-		s.segments = append(s.segments, s.ringSegment(c))
+		h.legs = append(h.legs, h.ringLeg(c))
 	}
-	s.tryMirrors(p, o)
-	p.AnyGate = true
-	s.tightenBound(p)
+	h.tryRingPairs(p, o)
+	p.AnyPort = true
+	h.tightenBound(p)
 }
 
-// tryMirrors takes mirrored rings if they are faster, or as fast on better paths.
+// tryRingPairs takes pairs of opposite rings if they are faster, or as fast on better paths.
 // An odd number of hosts cannot pair up, so there one hop of each changes rails.
-func (s *site) tryMirrors(p pack.Problem, o PlanOptions) {
-	mayPair := len(s.ports) > 1 && len(s.stops) > 1 && o.Channels%2 == 0
-	total, class := summary(s.segments)
-	if !mayPair || total >= s.bound && (class <= PXN || s.hosts%2 == 1) {
+func (h *hostClass) tryRingPairs(p pack.Problem, o PlanOptions) {
+	mayPair := len(h.ports) > 1 && len(h.nodes) > 1 && o.Channels%2 == 0
+	total, class := totalAndWorstClass(h.legs)
+	if !mayPair || total >= h.bound && (class <= PXN || h.hosts%2 == 1) {
 		return
 	}
-	pairs := s.mirroredRings(p)
-	pairsTotal, pairsClass := summary(pairs)
-	if margin := total / 100_000; pairsTotal > total+margin || pairsTotal >= total && pairsClass < class && s.hosts%2 == 0 {
-		s.segments = pairs
+	pairs := h.ringPairs(p)
+	pairsTotal, pairsClass := totalAndWorstClass(pairs)
+	if margin := total / 100_000; pairsTotal > total+margin || pairsTotal >= total && pairsClass < class && h.hosts%2 == 0 {
+		h.legs = pairs
 	}
 }
 
-// mirroredRings packs rings that enter by one port and leave by another, each
+// ringPairs packs rings that enter by one port and leave by another, each
 // together with its reverse.
-func (s *site) mirroredRings(p pack.Problem) []segment {
-	p.Hop = s.table(len(s.stops), s.bothWays)
-	p.In = s.table(len(s.ports), func(port, i int) pack.Route { return s.g.route(1, s.in[port][i], s.out[port][i]) })
-	p.Out, p.AnyGate, p.MaxChannels = p.In, true, p.MaxChannels/2
-	var segments []segment
+func (h *hostClass) ringPairs(p pack.Problem) []ratedLeg {
+	p.Hop = h.table(len(h.nodes), h.bothWays)
+	p.In = h.table(len(h.ports), func(port, i int) pack.Route { return h.g.route(1, h.in[port][i], h.out[port][i]) })
+	p.Out = p.In
+	p.AnyPort = true
+	p.MaxChannels /= 2
+	var legs []ratedLeg
 	for _, c := range pack.Solve(p) {
 		back := pack.Channel{Order: slices.Clone(c.Order), In: c.Out, Out: c.In, Rate: c.Rate}
 		slices.Reverse(back.Order)
-		segments = append(segments, s.ringSegment(c), s.ringSegment(back))
+		legs = append(legs, h.ringLeg(c), h.ringLeg(back))
 	}
-	return segments
+	return legs
 }
 
-func summary(segments []segment) (total int64, worst Class) {
-	for _, seg := range segments {
-		total += seg.rate
-		for _, path := range seg.leg.Paths {
+func totalAndWorstClass(legs []ratedLeg) (total int64, worst Class) {
+	for _, leg := range legs {
+		total += leg.rate
+		for _, path := range leg.Paths {
 			worst = max(worst, path.Class)
 		}
 	}
 	return total, worst
 }
 
-func (s *site) trees(o PlanOptions) {
-	if s.planInMemory(o) {
-		return
-	}
+func (h *hostClass) trees(o PlanOptions) {
 	// With half the data on each tree, a host has three neighbours in one and
 	// one in the other: twice the data. Two hosts have only each other.
-	traffic := int64(2)
-	if s.hosts == 2 {
-		traffic = 1
+	traffic := int64(min(h.hosts-1, 2))
+	p := h.problem(o)
+	p.Hop = h.table(len(h.nodes), h.bothWays)
+	p.Out = h.table(max(1, len(h.ports)), func(int, int) pack.Route { return pack.Route{} })
+	p.In = p.Out
+	if len(h.ports) > 0 {
+		p.In = h.table(len(h.ports), func(port, i int) pack.Route { return h.g.route(traffic, h.in[port][i], h.out[port][i]) })
 	}
-	p := s.problem(o)
-	p.Hop = s.table(len(s.stops), s.bothWays)
-	p.Out = s.table(max(1, len(s.ports)), func(int, int) pack.Route { return pack.Route{} })
-	if p.In = p.Out; len(s.ports) > 0 {
-		p.In = s.table(len(s.ports), func(port, i int) pack.Route { return s.g.route(traffic, s.in[port][i], s.out[port][i]) })
-	}
-	p.Cut = s.findBound(p)
+	p.Cut = h.findBound(p)
 	for _, c := range pack.Solve(p) {
-		seg := s.chain(c)
+		leg := h.chain(c)
 		for i := 1; i < len(c.Order); i++ {
-			seg.leg.Paths = append(seg.leg.Paths, s.hop[c.Order[i]][c.Order[i-1]])
+			leg.Paths = append(leg.Paths, h.hop[c.Order[i]][c.Order[i-1]])
 		}
-		for range traffic * int64(min(1, len(s.ports))) {
-			seg.leg.Paths = append(seg.leg.Paths, s.in[c.In][c.Order[0]], s.out[c.In][c.Order[0]])
+		for range traffic {
+			leg.Paths = append(leg.Paths, h.in[c.In][c.Order[0]], h.out[c.In][c.Order[0]])
 		}
-		s.segments = append(s.segments, seg)
+		h.legs = append(h.legs, leg)
 	}
-	s.tightenBound(p)
+	h.tightenBound(p)
 }
 
-// planInMemory handles a job that sits at one node of one host.
-func (s *site) planInMemory(o PlanOptions) bool {
-	if len(s.stops) > 1 || len(s.ports) > 0 {
-		return false
-	}
-	s.bound = toUnits(memoryGBs)
+// planInMemory handles a job whose ranks all share one node of one host.
+func (h *hostClass) planInMemory(o PlanOptions) {
+	h.bound = toUnits(memoryGBs)
 	count := int64(max(1, o.Channels))
 	for range count {
-		s.segments = append(s.segments, s.chain(pack.Channel{Order: []int{0}, Rate: s.bound / count}))
+		h.legs = append(h.legs, h.chain(pack.Channel{Order: []int{0}, Rate: h.bound / count}))
 	}
-	return true
 }
 
-// chain makes the segment of a channel, with the paths from each stop to the next.
-func (s *site) chain(c pack.Channel) segment {
-	seg := segment{leg: &Leg{In: -1, Out: -1}, rate: c.Rate}
-	for i, stop := range c.Order {
-		seg.leg.Order = append(seg.leg.Order, s.ranks[stop]...)
+// chain makes the leg of a channel, with the paths from each node to the next.
+func (h *hostClass) chain(c pack.Channel) ratedLeg {
+	leg := ratedLeg{Leg: &Leg{In: -1, Out: -1}, rate: c.Rate}
+	for i, node := range c.Order {
+		leg.Order = append(leg.Order, h.ranks[h.nodes[node]]...)
 		if i > 0 {
-			seg.leg.Paths = append(seg.leg.Paths, s.hop[c.Order[i-1]][stop])
+			leg.Paths = append(leg.Paths, h.hop[c.Order[i-1]][node])
 		}
 	}
-	if len(s.ports) > 0 {
-		seg.leg.In, seg.leg.Out = s.ports[c.In], s.ports[c.Out]
-		seg.in, seg.out = s.rails[c.In], s.rails[c.Out]
+	if len(h.ports) > 0 {
+		leg.In, leg.Out = h.ports[c.In], h.ports[c.Out]
+		leg.inRail, leg.outRail = h.rails[c.In], h.rails[c.Out]
 	}
-	return seg
+	return leg
 }
 
-func (s *site) ringSegment(c pack.Channel) segment {
-	seg := s.chain(c)
+func (h *hostClass) ringLeg(c pack.Channel) ratedLeg {
+	leg := h.chain(c)
 	first, last := c.Order[0], c.Order[len(c.Order)-1]
-	if len(s.ports) == 0 {
-		seg.leg.Paths = append(seg.leg.Paths, s.hop[last][first])
+	if len(h.ports) == 0 {
+		leg.Paths = append(leg.Paths, h.hop[last][first])
 	} else {
-		seg.leg.Paths = slices.Concat([]Path{s.in[c.In][first]}, seg.leg.Paths, []Path{s.out[c.Out][last]})
+		leg.Paths = slices.Concat([]Path{h.in[c.In][first]}, leg.Paths, []Path{h.out[c.Out][last]})
 	}
-	return seg
+	return leg
 }

@@ -88,7 +88,8 @@ func (s *sysfs) fields(dir, name, separator string) map[string]string {
 	found := map[string]string{}
 	for line := range strings.Lines(s.read(dir, name)) {
 		key, value, _ := strings.Cut(line, separator)
-		if key = strings.TrimSpace(key); found[key] == "" {
+		key = strings.TrimSpace(key)
+		if found[key] == "" {
 			found[key] = strings.TrimSpace(value)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/charmap"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/encoding/unicode/utf32"
 
@@ -136,9 +137,10 @@ func TestPathClasses(t *testing.T) {
 }
 
 func TestSpellingsGiveTheSameGraph(t *testing.T) {
-	plain := sample(t)
+	// The accent comes after the first kilobyte, and must survive every encoding.
+	plain := strings.Replace(sample(t), "mlx5_3", "mlx5_é", 1)
 	encode := func(e encoding.Encoding) string {
-		text, err := e.NewEncoder().String(`<?xml version="1.0" encoding="UTF-16"?>` + plain)
+		text, err := e.NewEncoder().String(`<?xml version="1.1" encoding="UTF-16"?>` + strings.ReplaceAll(plain, "\n ", "\r\n\u00a0"))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -150,23 +152,25 @@ func TestSpellingsGiveTheSameGraph(t *testing.T) {
 		"UTF-16BE":          encode(unicode.UTF16(unicode.BigEndian, unicode.UseBOM)),
 		"bare UTF-16LE":     encode(unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM)),
 		"bare UTF-16BE":     encode(unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)),
-		"UTF-32":            encode(utf32.UTF32(utf32.LittleEndian, utf32.UseBOM)),
-		"Latin-1":           `<?xml version="1.1" encoding="ISO-8859-1"?><!-- caf` + "\xe9 -->" + plain,
+		"UTF-32LE":          encode(utf32.UTF32(utf32.LittleEndian, utf32.UseBOM)),
+		"UTF-32BE":          encode(utf32.UTF32(utf32.BigEndian, utf32.UseBOM)),
+		"Latin-1":           encode(charmap.ISO8859_1),
+		"marked Latin-1":    "\ufeff" + encode(charmap.ISO8859_1),
 		"CRLF":              strings.ReplaceAll(plain, "\n", "\r\n"),
 		"CR":                strings.ReplaceAll(plain, "\n", "\r"),
 		"one line":          strings.ReplaceAll(plain, "\n", ""),
-		"doctype":           "<!DOCTYPE system>\n<!-- -- a rule -- -->" + plain + "\x1a",
+		"doctype":           "<!DOCTYPE system>\n<!-- -- a rule -- --><!-->" + plain + "\x1a\x00",
 		"namespace":         strings.Replace(plain, "<system", `<system xmlns="urn:x" xmlns:a="urn:y"`, 1),
 		"single quotes":     strings.ReplaceAll(plain, `"`, `'`),
 		"spacing":           regexp.MustCompile(`="([^"]*)"`).ReplaceAllString(plain, "\t= \" $1 \"\n"),
 		"non-breaking":      strings.ReplaceAll(plain, " ", "\u00a0"),
-		"upper case":        strings.ReplaceAll(strings.ToUpper(plain), "MLX", "mlx"),
+		"upper case":        strings.NewReplacer("MLX", "mlx", "É", "é").Replace(strings.ToUpper(plain)),
 		"lower case":        strings.ToLower(plain),
 		"nvidia-smi bus id": strings.ReplaceAll(plain, `"0000:`, `"00000000:`),
 	} {
 		t.Run(name, func(t *testing.T) {
 			var got, want bytes.Buffer
-			if parse(t, variant).WriteXML(&got) != nil || parse(t, plain).WriteXML(&want) != nil || got.String() != want.String() {
+			if parse(t, variant).WriteXML(&got) != nil || parse(t, plain).WriteXML(&want) != nil || got.String() != want.String() || !strings.Contains(got.String(), "mlx5_é") {
 				t.Errorf("read as\n%s", &got)
 			}
 		})

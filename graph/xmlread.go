@@ -10,12 +10,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"unicode/utf8"
 
-	"golang.org/x/text/encoding"
-	"golang.org/x/text/encoding/charmap"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/encoding/unicode/utf32"
+	"github.com/weftccl/weft/internal/base/human"
 )
 
 // Limits on a topology file. Real ones have tens of kilobytes, hundreds of
@@ -29,8 +25,8 @@ const (
 	maxGPUs       = 1024
 )
 
-// holds says which elements mean something inside which. Others are skipped.
-var holds = map[string][]string{
+// childrenOf says which elements mean something inside which. Others are skipped.
+var childrenOf = map[string][]string{
 	"system": {"cpu"},
 	"cpu":    {"pci", "nic"},
 	"pci":    {"pci", "gpu", "nic", "pcilink"},
@@ -58,104 +54,78 @@ func ReadXML(name string, r io.Reader) (*Graph, error) {
 	if len(data) > maxFileBytes {
 		return nil, fmt.Errorf("%s: larger than the limit of %d MiB for a topology file", name, maxFileBytes>>20)
 	}
-	p := parser{counts: map[string]int{}}
-	if err := p.parse(blankComments(toUTF8(data))); err != nil {
+	if data, err = io.ReadAll(human.Decode(bytes.NewReader(data))); err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	text := comments.ReplaceAllStringFunc(spaces.Replace(invisible.Replace(string(data))), keepNewlines)
+	p := parser{decoder: xml.NewDecoder(strings.NewReader(text)), counts: map[string]int{}}
+	if err := p.content(nil, 0); err != nil {
 		return nil, fmt.Errorf("%s: line %d: %w", name, p.line, err)
 	}
 	return build(p.root), nil
 }
 
-// toUTF8 goes by the bytes, since editors change a file's encoding and leave
-// its declaration as it was.
-func toUTF8(data []byte) []byte {
-	var from encoding.Encoding
-	switch head := string(data[:min(4, len(data))]); {
-	case head == "\xff\xfe\x00\x00", head == "\x00\x00\xfe\xff":
-		from = utf32.UTF32(utf32.LittleEndian, utf32.UseBOM)
-	case strings.HasPrefix(head, "\xff\xfe"), strings.HasPrefix(head, "\xfe\xff"), strings.IndexByte(head, 0) == 1:
-		from = unicode.UTF16(unicode.LittleEndian, unicode.UseBOM)
-	case strings.IndexByte(head, 0) == 0:
-		from = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
-	case !utf8.Valid(data):
-		data, from = bytes.TrimPrefix(data, []byte("\ufeff")), charmap.Windows1252
-	}
-	if from != nil {
-		if decoded, err := from.NewDecoder().Bytes(data); err == nil {
-			data = decoded
-		}
-	}
-	data = bytes.TrimRight(bytes.TrimLeft(data, "\ufeff"), "\x00\x1a")
-	data = bytes.ReplaceAll(data, []byte("\u00a0"), []byte(" "))
-	return bytes.ReplaceAll(bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n"))
-}
+var (
+	// Editors leave these characters, which XML forbids: zeros, DOS's end mark and
+	// byte-order marks (þÿ is one in Latin-1).
+	invisible = strings.NewReplacer("\x00\x00þÿ", "", "\x00", "", "\x1a", "", "\ufeff", "")
+	spaces    = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\u00a0", " ")
 
-// blankComments overwrites comments and declarations with spaces, and keeps the
-// lines. NCCL takes "--" inside a comment, which encoding/xml refuses.
-func blankComments(data []byte) []byte {
-	for rest := data; ; {
-		start := bytes.IndexByte(rest, '<')
-		if start < 0 {
-			return data
-		}
-		var closer string
-		switch rest = rest[start:]; {
-		case bytes.HasPrefix(rest, []byte("<!--")):
-			closer = "-->"
-		case bytes.HasPrefix(rest, []byte("<?")):
-			closer = "?>"
-		default:
-			rest = rest[1:]
-			continue
-		}
-		end := bytes.Index(rest, []byte(closer))
-		if end < 0 {
-			return data
-		}
-		for i := range end + len(closer) {
-			if rest[i] != '\n' {
-				rest[i] = ' '
-			}
-		}
-		rest = rest[end:]
+	// Comments and declarations are taken out first: NCCL allows "--" in a comment,
+	// and editors change a file's encoding without changing its declaration.
+	comments = regexp.MustCompile(`(?s)<!(?:-?|--.*?)(?:-->|$)|<(?:\?.*?)??(?:\?>|$)`)
+)
+
+// keepNewlines replaces a comment, so that line numbers stay right. The decoder
+// reports one that is not closed.
+func keepNewlines(comment string) string {
+	if !strings.HasSuffix(comment, "-->") && !strings.HasSuffix(comment, "?>") {
+		return comment
 	}
+	return " " + strings.Repeat("\n", strings.Count(comment, "\n"))
 }
 
 type parser struct {
-	root   *element
-	open   []openElement
-	counts map[string]int // by name; "" counts all
-	line   int
+	decoder *xml.Decoder
+	root    *element
+	counts  map[string]int // by name; "" counts all
+	line    int            // of the last token
 }
 
-type openElement struct {
-	*element
-	line int
-}
-
-func (p *parser) parse(data []byte) error {
-	decoder := xml.NewDecoder(bytes.NewReader(data))
+// content reads up to the end tag of parent or, if that is nil, the end of the file.
+func (p *parser) content(parent *element, depth int) error {
+	opened := p.line
 	for {
-		p.line, _ = decoder.InputPos()
-		token, err := decoder.RawToken()
+		p.line, _ = p.decoder.InputPos()
+		token, err := p.decoder.RawToken()
 		var syntax *xml.SyntaxError
 		switch {
+		case errors.Is(err, io.EOF) && parent != nil:
+			return fmt.Errorf("the file ends while the <%.40s> of line %d is still open; was it cut short?", parent.name, opened)
+		case errors.Is(err, io.EOF) && p.root == nil:
+			return errors.New("the file is empty: it has no <system> element")
 		case errors.Is(err, io.EOF):
-			return p.finish()
+			return nil
 		case errors.As(err, &syntax) && syntax.Msg == "unexpected EOF":
 			return errors.New("the file ends inside a tag or a comment; was it cut short?")
 		case errors.As(err, &syntax):
 			p.line = syntax.Line
 			return fmt.Errorf("not valid XML: %.100s", syntax.Msg)
-		case err != nil:
-			return err
 		}
 		switch token := token.(type) {
 		case xml.StartElement:
-			err = p.start(token)
-		case xml.EndElement:
-			err = p.end(strings.ToLower(token.Name.Local))
+			err = p.element(parent, token, depth)
 		case xml.CharData:
-			err = p.text(string(token))
+			err = p.text(parent, string(token))
+		case xml.EndElement:
+			name := strings.ToLower(token.Name.Local)
+			if parent == nil {
+				return fmt.Errorf("</%.40s> closes nothing", name)
+			}
+			if name != parent.name {
+				return fmt.Errorf("found </%.40s> while the <%.40s> of line %d is still open", name, parent.name, opened)
+			}
+			return nil
 		}
 		if err != nil {
 			return err
@@ -163,9 +133,9 @@ func (p *parser) parse(data []byte) error {
 	}
 }
 
-func (p *parser) start(tag xml.StartElement) error {
+func (p *parser) element(parent *element, tag xml.StartElement, depth int) error {
 	e := newElement(strings.ToLower(tag.Name.Local))
-	if err := p.count(e.name, len(tag.Attr)); err != nil {
+	if err := p.checkLimits(e.name, len(tag.Attr), depth); err != nil {
 		return err
 	}
 	for _, a := range tag.Attr {
@@ -173,14 +143,14 @@ func (p *parser) start(tag xml.StartElement) error {
 		if a.Name.Space != "" || !plainKey.MatchString(key) {
 			continue
 		}
-		if _, twice := e.lookup(key); twice {
+		if slices.ContainsFunc(e.attrs, func(a attribute) bool { return a.key == key }) {
 			return fmt.Errorf("<%.40s> has two %s attributes", e.name, key)
 		}
 		e.set(key, canonical(key, strings.Join(strings.Fields(a.Value), " ")))
 	}
 	switch {
-	case len(p.open) > 0:
-		p.adopt(p.open[len(p.open)-1].element, e)
+	case parent != nil:
+		p.addChild(parent, e)
 	case p.root != nil:
 		return fmt.Errorf("<%.40s> comes after the end of <system>", e.name)
 	case e.name == "graphs":
@@ -193,17 +163,16 @@ func (p *parser) start(tag xml.StartElement) error {
 	if e.name == "pci" && kindOf(e) == GPU {
 		p.counts["gpu class"]++
 	}
-	p.open = append(p.open, openElement{e, p.line})
-	return nil
+	return p.content(e, depth+1)
 }
 
 var plainKey = regexp.MustCompile(`^[a-z][a-z0-9_]{0,39}$`)
 
-func (p *parser) count(name string, attributes int) error {
+func (p *parser) checkLimits(name string, attributes, depth int) error {
 	p.counts[""]++
 	p.counts[name]++
 	switch {
-	case len(p.open) >= maxDepth:
+	case depth >= maxDepth:
 		return fmt.Errorf("elements are nested deeper than the limit of %d", maxDepth)
 	case p.counts[""] > maxElements:
 		return fmt.Errorf("more elements than the limit of %d", maxElements)
@@ -217,16 +186,16 @@ func (p *parser) count(name string, attributes int) error {
 	return nil
 }
 
-// adopt skips an element that means nothing where it stands, as NCCL does. A
+// addChild skips an element that means nothing where it stands, as NCCL does. A
 // known one gets a warning, since a device may be lost with it.
-func (p *parser) adopt(parent, child *element) {
-	if slices.Contains(holds[parent.name], child.name) {
+func (p *parser) addChild(parent, child *element) {
+	if slices.Contains(childrenOf[parent.name], child.name) {
 		parent.add(child)
 		return
 	}
-	for _, home := range []string{"system", "cpu", "pci", "gpu", "nic"} {
-		if holds[parent.name] != nil && slices.Contains(holds[home], child.name) {
-			text := fmt.Sprintf("line %d: skipped a <%s> inside <%s>; it belongs inside <%s>", p.line, child.name, parent.name, home)
+	for _, proper := range []string{"system", "cpu", "pci", "gpu", "nic"} {
+		if childrenOf[parent.name] != nil && slices.Contains(childrenOf[proper], child.name) {
+			text := fmt.Sprintf("line %d: skipped a <%s> inside <%s>; it belongs inside <%s>", p.line, child.name, parent.name, proper)
 			p.root.notes = append(p.root.notes, Note{Text: text, Warning: true})
 			return
 		}
@@ -261,37 +230,14 @@ func canonical(key, value string) string {
 	return value
 }
 
-func (p *parser) end(name string) error {
-	if len(p.open) == 0 {
-		return fmt.Errorf("</%.40s> closes nothing", name)
-	}
-	top := p.open[len(p.open)-1]
-	if top.name != name {
-		return fmt.Errorf("found </%.40s> while the <%.40s> of line %d is still open", name, top.name, top.line)
-	}
-	p.open = p.open[:len(p.open)-1]
-	return nil
-}
-
 // text refuses stray words, which are mostly a tag that lost its bracket.
-func (p *parser) text(text string) error {
+func (p *parser) text(parent *element, text string) error {
 	words := strings.TrimSpace(text)
-	if words == "" || len(p.open) > 0 && holds[p.open[len(p.open)-1].name] == nil {
+	if words == "" || parent != nil && childrenOf[parent.name] == nil {
 		return nil
 	}
 	space, _, _ := strings.Cut(text, words)
 	p.line += strings.Count(space, "\n")
 	words, _, _ = strings.Cut(words, "\n")
 	return fmt.Errorf("expected an XML element, found %.40q", words)
-}
-
-func (p *parser) finish() error {
-	if len(p.open) > 0 {
-		top := p.open[len(p.open)-1]
-		return fmt.Errorf("the file ends while the <%.40s> of line %d is still open; was it cut short?", top.name, top.line)
-	}
-	if p.root == nil {
-		return errors.New("the file is empty: it has no <system> element")
-	}
-	return nil
 }

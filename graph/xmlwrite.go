@@ -13,14 +13,15 @@ import (
 func (g *Graph) WriteXML(w io.Writer) error {
 	root := *g.source
 	root.attrs = []attribute{{"version", "1"}}
-	for gpu := range root.all("gpu") {
+	for _, gpu := range root.all("gpu") {
 		if gpu.get("gcn") != "" || gpu.child("xgmi") != nil {
 			root.set("version", "2")
 		}
 	}
 	var out bytes.Buffer
 	root.write(&out, 0)
-	_, err := out.WriteTo(w)
+	// Read back, a literal U+FFFD would pass for three letters of Latin-1.
+	_, err := io.WriteString(w, strings.ReplaceAll(out.String(), "\ufffd", "&#xfffd;"))
 	return err
 }
 

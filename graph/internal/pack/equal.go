@@ -64,13 +64,14 @@ func (s *solver) room(link int, rate int64) int64 {
 	return s.Capacity[link] * Full / rate / s.grain[link] * s.grain[link]
 }
 
-// negotiate lets the channels bid for links, as chip routers do. Each in turn
-// takes its cheapest tour, and a link gets dearer for as long as it is overfull.
+// negotiate routes by negotiated congestion (PathFinder): each channel in turn
+// takes its cheapest order, and a link's price rises while it is over capacity.
 // The channels come back with the rate at which they do fit.
 func (s *solver) negotiate(t target, sweeps int) []Channel {
-	// Against a price of about 1/Full for overfilling a link. With many channels
-	// each is a smaller part of the trouble, and history must grow more gently.
-	const perPenalty, noise, fading = 0.002, 0.01 / Full, 0.97
+	const perPenalty = 0.002
+	const noise = 0.01 / Full // overfilling a link costs about 1/Full
+	const fading = 0.97       // of a link's history, in each sweep
+	// With many channels each causes less of an overload, so history grows more slowly.
 	rise := 12.0 / Full / float64(t.count)
 	links := len(s.Capacity)
 	room, load := make([]int64, links), make([]int64, links)
@@ -86,7 +87,8 @@ func (s *solver) negotiate(t target, sweeps int) []Channel {
 				s.charge(load, channels[i], -1)
 			}
 			for _, link := range s.used {
-				if prices[link] = history[link]; sweep > 0 {
+				prices[link] = history[link]
+				if sweep > 0 {
 					prices[link] += float64(s.jitter() * noise)
 				}
 				if wanted := load[link] + max(Full, s.grain[link]); wanted > room[link] {
@@ -117,7 +119,7 @@ func (s *solver) negotiate(t target, sweeps int) []Channel {
 	return best
 }
 
-// jitter returns a number from 0 to 1, which keeps the bidding from going in circles.
+// jitter returns a repeatable random number from 0 to 1, to break ties and cycles.
 func (s *solver) jitter() float64 {
 	s.seed = s.seed*6364136223846793005 + 1442695040888963407
 	return float64(float64(s.seed>>40) / (1 << 24))
@@ -134,9 +136,10 @@ func (s *solver) fittingRate(load []int64) int64 {
 	return rate
 }
 
-// polish moves each channel to the tour of lowest penalty that still fits.
+// polish moves each channel to the order of lowest penalty that still fits.
 func (s *solver) polish(channels []Channel) {
-	load, prices := make([]int64, len(s.Capacity)), make([]float64, len(s.Capacity))
+	load := make([]int64, len(s.Capacity))
+	prices := make([]float64, len(s.Capacity))
 	for _, c := range channels {
 		s.charge(load, c, 1)
 	}
@@ -150,7 +153,8 @@ func (s *solver) polish(channels []Channel) {
 		}
 		moved := s.cheapest(prices, 1)
 		moved.Rate = old.Rate
-		if s.charge(load, moved, 1); s.fittingRate(load) >= old.Rate && s.penalty(moved) < s.penalty(old) {
+		s.charge(load, moved, 1)
+		if s.fittingRate(load) >= old.Rate && s.penalty(moved) < s.penalty(old) {
 			channels[i] = moved
 		} else {
 			s.charge(load, moved, -1)

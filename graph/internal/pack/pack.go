@@ -1,14 +1,15 @@
-// Package pack fits channels, each a tour of the same stops, onto links of
+// Package pack fits channels, each an order of the same nodes, onto links of
 // limited capacity, for the highest total rate.
 //
 // It first looks for channels of equal rate that reach the upper bound. Failing
-// that, it solves the linear program over all tours, which gives unequal rates.
+// that, it solves the linear program over all orders, which gives unequal rates.
 // Effort is counted in steps and never in time, and every product is rounded
 // before it is added, so the answer is the same on every machine.
 package pack
 
 import (
 	"cmp"
+	"iter"
 	"math"
 	"slices"
 )
@@ -22,7 +23,7 @@ type Use struct {
 	Weight int64
 }
 
-// Route is a way between two stops, or between a stop and a gate.
+// Route is a way between two nodes, or between a node and a port.
 type Route struct {
 	Uses    []Use
 	Penalty int // of two answers with the same total, the lower penalty wins
@@ -31,12 +32,12 @@ type Route struct {
 // Problem describes the channels that are wanted. Each must use some link.
 type Problem struct {
 	Capacity []int64   // of each link, in any unit; rates come in the same
-	Hop      [][]Route // from stop to stop
+	Hop      [][]Route // from node to node
 
-	// A channel enters its first stop from a gate and leaves its last for one.
-	// Both are indexed by gate, then stop. With no gates, it closes by a Hop.
+	// A channel enters its first node from a port and leaves its last for one.
+	// Both are indexed by port, then node. With no ports, it closes by a Hop.
 	In, Out [][]Route
-	AnyGate bool // it may leave by another gate than it entered
+	AnyPort bool // it may leave by another port than it entered
 
 	Cut []int // links that every channel must use one of
 
@@ -45,14 +46,13 @@ type Problem struct {
 	Exactly     bool // there must be MaxChannels, all equal
 }
 
-// Channel is one tour and its rate.
+// Channel is one order and its rate.
 type Channel struct {
 	Order   []int
-	In, Out int // gates, or -1
+	In, Out int // ports, or -1
 	Rate    int64
 }
 
-// totalRate adds the rates.
 func totalRate(channels []Channel) (total int64) {
 	for _, c := range channels {
 		total += c.Rate
@@ -73,19 +73,26 @@ type solver struct {
 	grain []int64 // the greatest common divisor of the weights on each link
 	steps int     // left for this phase
 	seed  uint64
-	tours tourFinder
+
+	// For the search for an order of n nodes.
+	n       int
+	hop     []float64 // [from*n+to]: the cost at the current prices
+	closing []float64 // the same, for the way from the last node to the first
+	table   []float64 // [visited*n+last], for the exact search
+	start   int       // moves on with each call, so that greedy orders vary
 }
 
 // Solve returns the channels, fastest first.
 func Solve(p Problem) []Channel {
-	s, mayDiffer := newSolver(p), !p.Equal && !p.Exactly
+	s := newSolver(p)
+	mayDiffer := !p.Equal && !p.Exactly
 	prices := make([]float64, len(p.Capacity))
 	for _, link := range p.Cut {
 		prices[link] = 1
 	}
 	limit := s.limitBy(prices)
 	best := s.equalChannels(limit, nil, briefSteps)
-	if !limit.reached(best) {
+	if float64(totalRate(best)) < limit.total*(1-tolerance) {
 		unequal, duals := s.unequalChannels(best, limit.total)
 		if duals != nil {
 			if tighter := s.limitBy(duals); tighter.total < limit.total*(1-tolerance) {
@@ -104,7 +111,7 @@ func Solve(p Problem) []Channel {
 		}
 	}
 	if mayDiffer {
-		best = joinTwins(best)
+		best = mergeDuplicates(best)
 	}
 	slices.SortStableFunc(best, func(a, b Channel) int {
 		return cmp.Or(cmp.Compare(b.Rate, a.Rate), cmp.Compare(s.penalty(a), s.penalty(b)), cmp.Compare(a.In, b.In))
@@ -112,18 +119,18 @@ func Solve(p Problem) []Channel {
 	return best
 }
 
-// joinTwins makes one channel of those that take the same tour.
-func joinTwins(channels []Channel) []Channel {
-	var joined []Channel
+// mergeDuplicates makes one channel of those that take the same order.
+func mergeDuplicates(channels []Channel) []Channel {
+	var merged []Channel
 	for _, c := range channels {
-		twin := slices.IndexFunc(joined, func(o Channel) bool { return o.In == c.In && o.Out == c.Out && slices.Equal(o.Order, c.Order) })
-		if twin < 0 {
-			joined = append(joined, c)
+		same := slices.IndexFunc(merged, func(o Channel) bool { return o.In == c.In && o.Out == c.Out && slices.Equal(o.Order, c.Order) })
+		if same < 0 {
+			merged = append(merged, c)
 		} else {
-			joined[twin].Rate += c.Rate
+			merged[same].Rate += c.Rate
 		}
 	}
-	return joined
+	return merged
 }
 
 // Bound returns the highest total that any number of channels can reach, and
@@ -131,7 +138,7 @@ func joinTwins(channels []Channel) []Channel {
 // links if the problem is too large to prove it.
 func Bound(p Problem) (total int64, links []int) {
 	s := newSolver(p)
-	if len(p.Hop) > exactStops || len(s.used) > maxRows {
+	if len(p.Hop) > exactNodes || len(s.used) > maxRows {
 		return 0, nil
 	}
 	s.steps = lpSteps
@@ -146,7 +153,11 @@ func Bound(p Problem) (total int64, links []int) {
 }
 
 func newSolver(p Problem) *solver {
-	s := &solver{Problem: p, grain: make([]int64, len(p.Capacity)), seed: 1}
+	n := len(p.Hop)
+	s := &solver{
+		Problem: p, grain: make([]int64, len(p.Capacity)), seed: 1,
+		n: n, hop: make([]float64, n*n), closing: make([]float64, n*n), table: make([]float64, exactNodes<<exactNodes),
+	}
 	for _, routes := range slices.Concat(p.Hop, p.In, p.Out) {
 		for _, route := range routes {
 			for _, use := range route.Uses {
@@ -159,7 +170,6 @@ func newSolver(p Problem) *solver {
 			s.used = append(s.used, link)
 		}
 	}
-	s.tours = newTourFinder(len(p.Hop))
 	return s
 }
 
@@ -171,7 +181,7 @@ func gcd(a, b int64) int64 {
 }
 
 // routes visits the routes of a channel.
-func (s *solver) routes(c Channel) func(func(Route) bool) {
+func (s *solver) routes(c Channel) iter.Seq[Route] {
 	return func(yield func(Route) bool) {
 		for i := 1; i < len(c.Order); i++ {
 			if !yield(s.Hop[c.Order[i-1]][c.Order[i]]) {
@@ -218,8 +228,8 @@ func (r Route) cost(prices []float64, perPenalty float64) float64 {
 	return sum
 }
 
-// limit is an upper bound that follows from any prices on the links: the total
-// rate is at most what all links are worth over what the cheapest channel costs.
+// limit is the bound that weak duality gives for any prices on the links:
+// total <= sum(price * capacity) / cost of the cheapest channel.
 type limit struct {
 	prices   []float64
 	cheapest float64
@@ -239,8 +249,4 @@ func (s *solver) limitBy(prices []float64) limit {
 		l.total = min(l.total, worth/l.cheapest)
 	}
 	return l
-}
-
-func (l limit) reached(channels []Channel) bool {
-	return float64(totalRate(channels)) >= l.total*(1-tolerance)
 }

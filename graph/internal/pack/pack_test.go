@@ -32,7 +32,7 @@ func solve(t *testing.T, p Problem) (total int64) {
 	channels, load := Solve(p), make([]int64, len(p.Capacity))
 	for _, c := range channels {
 		n := len(p.Hop)
-		if len(c.Order) != n || len(slices.Compact(slices.Sorted(slices.Values(c.Order)))) != n || c.In != c.Out && !p.AnyGate ||
+		if len(c.Order) != n || len(slices.Compact(slices.Sorted(slices.Values(c.Order)))) != n || c.In != c.Out && !p.AnyPort ||
 			c.Rate <= 0 || c.Rate > channels[0].Rate || (p.Equal || p.Exactly) && c.Rate != channels[0].Rate {
 			t.Fatalf("channel %+v of %+v breaks the rules", c, channels)
 		}
@@ -75,7 +75,7 @@ func TestRandomProblemsFitAndReachTheBound(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for trial := range 16 {
 		p := mesh(2+random.IntN(4), random.IntN(3), func() int64 { return 1e6 * (1 + random.Int64N(9)) })
-		p.AnyGate = trial%2 == 0
+		p.AnyPort = trial%2 == 0
 		bound, links := Bound(p)
 		if total := solve(t, p); len(links) == 0 || total > bound || total < bound-bound/10_000 {
 			t.Errorf("trial %d: total %d, with a bound of %d set by links %v", trial, total, bound, links)

@@ -10,7 +10,7 @@ import (
 const maxRows = 1200
 
 // simplex maximises the sum of the rates, with a row for each link. There is a
-// column for each tour, and the ones worth having are found as it goes.
+// column for each order, and it generates the useful ones as it goes.
 type simplex struct {
 	*solver
 	inverse [][]float64 // of the basis
@@ -49,13 +49,13 @@ func (s *solver) newSimplex(columns []Channel) *simplex {
 		lp.inverse = append(lp.inverse, make([]float64, rows))
 		lp.inverse[row][row] = 1
 		lp.basis = append(lp.basis, -1)
-		// Uneven hairs on the capacities keep it from stalling on ties.
+		// Perturbing the capacities avoids degenerate pivots, on which it could cycle.
 		lp.value = append(lp.value, float64(s.Capacity[link]*Full)+float64(s.jitter()*1e-3))
 	}
 	return lp
 }
 
-// optimise reports whether it proved that no tour can raise the total.
+// optimise reports whether it proved that no order can raise the total.
 func (lp *simplex) optimise(bound float64, generate bool) bool {
 	const epsilon = 1e-8
 	load := make([]int64, len(lp.Capacity))
@@ -70,17 +70,20 @@ func (lp *simplex) optimise(bound float64, generate bool) bool {
 		for _, link := range lp.used {
 			lp.duals[link] = max(lp.duals[link], 0)
 		}
-		column, gain := -1, epsilon
+		column := -1
+		gain := epsilon
 		for i, c := range lp.columns {
 			if g := 1 - lp.cost(c, lp.duals); g > gain {
-				column, gain = i, g
+				column = i
+				gain = g
 			}
 		}
 		lp.steps -= len(lp.columns) * len(lp.Hop) * 4
 		if generate {
 			c := lp.cheapest(lp.duals, 1e-9)
 			if g := 1 - lp.cost(c, lp.duals); g > gain+epsilon {
-				column, gain = len(lp.columns), g
+				column = len(lp.columns)
+				gain = g
 				lp.columns = append(lp.columns, c)
 			}
 		}
@@ -105,10 +108,12 @@ func (lp *simplex) pivot(column int, load []int64, gain float64) {
 			lp.steps -= rows
 		}
 	}
-	leaving, step := -1, math.Inf(1)
+	leaving := -1
+	step := math.Inf(1)
 	for row, d := range direction {
 		if d > 1e-7 && lp.value[row]/d < step {
-			leaving, step = row, lp.value[row]/d
+			leaving = row
+			step = lp.value[row] / d
 		}
 	}
 	if leaving < 0 { // rounding has spoilt the basis; what it holds is still checked by fit
@@ -131,7 +136,8 @@ func (lp *simplex) pivot(column int, load []int64, gain float64) {
 		}
 		lp.steps -= rows / 3
 	}
-	lp.basis[leaving], lp.value[leaving] = column, step
+	lp.basis[leaving] = column
+	lp.value[leaving] = step
 }
 
 func (lp *simplex) total() (sum float64) {
