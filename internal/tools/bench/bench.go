@@ -2,10 +2,10 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -52,18 +52,18 @@ type Row struct {
 
 // A series is one collective, type and op over all the sizes.
 type series struct {
-	*collective
-	elem *elemType
-	op   reduction
+	collective
+	typ weft.Type
+	op  weft.Op // Sum for a collective that only moves data
 }
 
-// reduction has the name "none" for a collective that only moves data.
-type reduction struct {
-	name string
-	op   weft.Op
-}
-
-var reductions = []reduction{{"sum", weft.Sum}, {"prod", weft.Prod}, {"min", weft.Min}, {"max", weft.Max}, {"avg", weft.Avg}}
+var (
+	types = []weft.Type{
+		weft.TypeInt8, weft.TypeUint8, weft.TypeInt16, weft.TypeUint16, weft.TypeInt32, weft.TypeUint32, weft.TypeInt64, weft.TypeUint64,
+		weft.TypeFloat16, weft.TypeBFloat16, weft.TypeFloat32, weft.TypeFloat64,
+	}
+	ops = []weft.Op{weft.Sum, weft.Prod, weft.Min, weft.Max, weft.Avg}
+)
 
 // Check reports what is wrong with the options for a job of this many ranks.
 func (o *Options) Check(ranks int) error {
@@ -80,19 +80,24 @@ func (o *Options) plan(ranks int) ([]series, error) {
 	case o.Root < 0 || o.Root >= ranks:
 		return nil, fmt.Errorf("--root %d: want a rank from 0 to %d", o.Root, ranks-1)
 	}
-	colls, err1 := pick("--collective", o.Collectives, collectives, func(c *collective) string { return c.name })
-	types, err2 := pick("--type", o.Types, elemTypes, func(t *elemType) string { return t.name })
-	ops, err3 := pick("--op", o.Ops, reductions, func(r reduction) string { return r.name })
+	collectives, err1 := pick("--collective", o.Collectives, collectives)
+	types, err2 := pick("--type", o.Types, types)
+	ops, err3 := pick("--op", o.Ops, ops)
 	if err := errors.Join(err1, err2, err3, checkMemory(slices.Max(o.Sizes))); err != nil {
 		return nil, err
 	}
 	var all []series
-	var skipped error
-	for _, coll := range colls {
-		for _, s := range combine(coll, types, ops) {
-			if err := s.check(ranks, o.InPlace); err != nil {
-				skipped = err
-			} else {
+	var skipped error // counts only if nothing is left
+	for _, c := range collectives {
+		for _, s := range combine(c, types, ops) {
+			switch {
+			case s.op == weft.Avg && precision[s.typ] == 0:
+				skipped = fmt.Errorf("--op avg is for floating-point types, not %v", s.typ)
+			case s.kind == weft.KindSend && ranks < 2:
+				skipped = errors.New("pingpong needs at least 2 ranks: add -n 2")
+			case s.kind == weft.KindAllToAllV && o.InPlace:
+				skipped = errors.New("alltoallv is measured with uneven blocks, which cannot be exchanged --in-place")
+			default:
 				all = append(all, s)
 			}
 		}
@@ -103,57 +108,45 @@ func (o *Options) plan(ranks int) ([]series, error) {
 	return all, nil
 }
 
-func combine(coll *collective, types []*elemType, ops []reduction) (all []series) {
-	if !coll.reduces {
-		ops = []reduction{{name: "none"}}
+func combine(c collective, types []weft.Type, ops []weft.Op) (all []series) {
+	if !c.reduces {
+		ops = []weft.Op{weft.Sum}
 	}
-	if coll.name == "barrier" {
+	if c.kind == weft.KindBarrier {
 		types = types[:1]
 	}
-	for _, elem := range types {
+	for _, typ := range types {
 		for _, op := range ops {
-			all = append(all, series{coll, elem, op})
+			all = append(all, series{c, typ, op})
 		}
 	}
 	return all
 }
 
-func (s series) check(ranks int, inPlace bool) error {
-	switch {
-	case s.op.name == "avg" && s.elem.precision == 0:
-		return fmt.Errorf("--op avg is for floating-point types, not %s", s.elem.name)
-	case s.name == "pingpong" && ranks < 2:
-		return errors.New("pingpong needs at least 2 ranks: add -n 2")
-	case s.name == "alltoallv" && inPlace:
-		return errors.New("alltoallv is measured with uneven blocks, which cannot be exchanged --in-place")
-	}
-	return nil
-}
-
-// aliases are the names that nccl-tests and PyTorch use.
+// aliases are the names that people know from nccl-tests, PyTorch and NumPy.
 var aliases = map[string]string{
-	"float": "float32", "double": "float64", "half": "float16", "fp16": "float16", "bf16": "bfloat16",
-	"bcast": "broadcast", "sendrecv": "pingpong",
+	"float": "float32", "fp32": "float32", "f32": "float32", "double": "float64", "fp64": "float64", "f64": "float64",
+	"half": "float16", "fp16": "float16", "f16": "float16", "bf16": "bfloat16",
+	"mean": "avg", "average": "avg", "product": "prod", "bcast": "broadcast", "sendrecv": "pingpong",
 }
 
-func pick[T any](flag string, names []string, known []T, nameOf func(T) string) ([]T, error) {
+var ignoredInNames = strings.NewReplacer("_", "", "-", "", " ", "", `"`, "", "'", "", "torch.", "")
+
+func pick[T fmt.Stringer](flag string, names []string, known []T) ([]T, error) {
 	knownNames := make([]string, len(known))
 	for i, k := range known {
-		knownNames[i] = nameOf(k)
+		knownNames[i] = k.String()
 	}
 	if len(names) == 0 {
 		names = []string{""}
 	}
 	var picked []T
 	for _, given := range names {
-		name := strings.NewReplacer("_", "", "-", "", " ", "").Replace(strings.ToLower(given))
+		name := ignoredInNames.Replace(strings.ToLower(given))
 		if name == "all" {
 			return known, nil
 		}
-		if full, ok := aliases[name]; ok {
-			name = full
-		}
-		i := slices.Index(knownNames, name)
+		i := slices.Index(knownNames, cmp.Or(aliases[name], name))
 		if i < 0 {
 			return nil, fmt.Errorf("%s %q: want %s or all", flag, given, strings.Join(knownNames, ", "))
 		}
@@ -169,8 +162,9 @@ func Run(ctx context.Context, c *weft.Comm, o *Options, emit func(Row) error) er
 		return err
 	}
 	for _, s := range all {
-		if err := s.elem.run(ctx, c, o, s, emit); err != nil {
-			return fmt.Errorf("%s of %s: %w", s.name, s.elem.name, err)
+		m := meter{series: s, Options: o, comm: c, numbers: numbers{ranks: c.Size(), typ: s.typ, op: s.op}}
+		if err := m.run(ctx, emit); err != nil {
+			return fmt.Errorf("%s of %v: %w", s.name, s.typ, err)
 		}
 	}
 	return nil
@@ -178,31 +172,34 @@ func Run(ctx context.Context, c *weft.Comm, o *Options, emit func(Row) error) er
 
 // row describes a measurement of count elements (in a block) that took this long a call.
 func (s series) row(c *weft.Comm, count int, seconds float64, wrong int64) Row {
-	size := count * s.blocks(c.Size()) * s.elem.size
+	size := count * s.blocks(c.Size()) * s.typ.Size()
 	r := Row{
 		Collective: s.name, Ranks: c.Size(), Transport: transports(c),
-		Size: human.Size(size), Count: count, Type: s.elem.name, Op: s.op.name,
+		Size: human.Size(size), Count: count, Type: s.typ.String(), Op: s.op.String(),
 		Time: seconds * 1e6, Wrong: wrong,
 	}
 	if seconds > 0 {
 		r.AlgBW = float64(size) / seconds / 1e9
 		r.BusBW = r.AlgBW * s.busFactor(float64(c.Size()))
 	}
-	if s.name == "barrier" {
+	if !s.reduces {
+		r.Op = "none"
+	}
+	if s.kind == weft.KindBarrier {
 		r.Type = "none"
 	}
 	return r
 }
 
 func transports(c *weft.Comm) string {
-	names := map[string]bool{}
+	var names []string
 	for peer := range c.Size() {
-		if peer != c.Rank() {
-			names[c.Transport(peer)] = true
+		if name := c.Transport(peer); peer != c.Rank() && name != "" {
+			names = append(names, name)
 		}
 	}
-	delete(names, "")
-	return strings.Join(slices.Sorted(maps.Keys(names)), ",")
+	slices.Sort(names)
+	return strings.Join(slices.Compact(names), ",")
 }
 
 // Sweep lists the sizes from first to last, each factor times the one before.

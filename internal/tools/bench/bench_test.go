@@ -2,6 +2,7 @@ package bench
 
 import (
 	"bytes"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -13,35 +14,36 @@ import (
 )
 
 func TestCheckFindsFaults(t *testing.T) {
-	c := native[float32]()
-	for _, op := range []string{"sum", "prod", "min", "max", "avg"} {
-		n := numbers{ranks: 4, op: op, precision: 24}
-		s := span[float32]{make([]float32, 5000), allRanks, 1}
-		if got := c.wrong(n, s); got != 5000 {
+	for _, op := range ops {
+		n := numbers{ranks: 4, typ: weft.TypeFloat32, op: op}
+		data := make([]float32, 5000)
+		s := span{weft.Bytes(data), allRanks, 1}
+		if got := n.wrong(s); got != 5000 {
 			t.Errorf("%s: %d of 5000 untouched elements are wrong", op, got)
 		}
-		fill(s.data, c.pattern(n, s))
-		if got := c.wrong(n, s); got != 0 {
+		fill(s.data, n.pattern(s))
+		if got := n.wrong(s); got != 0 {
 			t.Errorf("%s: %d elements of the right result are wrong", op, got)
 		}
 		later, fewer := n, n
 		later.round++
 		fewer.ranks--
 		for fault, count := range map[string]int64{
-			"an earlier round's result": c.wrong(later, s),
-			"a rank too many":           c.wrong(fewer, s),
-			"another block":             c.wrong(n, span[float32]{s.data, allRanks, 2}),
-			"a shift":                   c.wrong(n, span[float32]{s.data[1024:], allRanks, 1}),
+			"an earlier round's result": later.wrong(s),
+			"a rank too many":           fewer.wrong(s),
+			"another block":             n.wrong(span{s.data, allRanks, 2}),
+			"a shift":                   n.wrong(span{s.data[4096:], allRanks, 1}),
 		} {
-			if op == "prod" && fault == "a rank too many" {
+			if op == weft.Prod && fault == "a rank too many" {
 				continue // the factors only move to other ranks
 			}
 			if count < 500 {
 				t.Errorf("%s: %s makes only %d elements wrong", op, fault, count)
 			}
 		}
-		s.data[0], s.data[4999] = float32(math.NaN()), s.data[4999]*1.001
-		if got := c.wrong(n, s); got != 2 {
+		data[0] = float32(math.NaN())
+		data[4999] *= 1.00001
+		if got := n.wrong(s); got != 2 {
 			t.Errorf("%s: %d elements are wrong, want 2", op, got)
 		}
 	}
@@ -49,25 +51,37 @@ func TestCheckFindsFaults(t *testing.T) {
 
 // bfloat16 has the fewest bits, so what is exact in it is exact in every float.
 func TestInputsAreExactInAnyOrder(t *testing.T) {
-	c := half(weft.ToBFloat16, weft.BFloat16.Float32)
+	round := func(v float64) float64 { return float64(weft.ToBFloat16(float32(v)).Float32()) }
 	random := rand.New(rand.NewPCG(1, 2))
 	for _, ranks := range []int{1, 2, 3, 100, 128, 129, 256, 257, 4096} {
-		for op, apply := range map[string]func(a, b float64) float64{
-			"sum":  func(a, b float64) float64 { return a + b },
-			"prod": func(a, b float64) float64 { return a * b },
+		for op, apply := range map[weft.Op]func(a, b float64) float64{
+			weft.Sum:  func(a, b float64) float64 { return a + b },
+			weft.Prod: func(a, b float64) float64 { return a * b },
 		} {
-			n := numbers{ranks: ranks, op: op, precision: 8}
+			n := numbers{ranks: ranks, typ: weft.TypeBFloat16, op: op}
 			for i := range 50 {
 				order := random.Perm(ranks)
-				got := c.from(n.value(order[0], 0, i))
+				got := round(n.value(order[0], 0, i))
 				for _, rank := range order[1:] {
-					got = c.from(apply(c.to(got), n.value(rank, 0, i)))
+					got = round(apply(got, n.value(rank, 0, i)))
 				}
-				if want := n.value(allRanks, 0, i); c.to(got) != want {
-					t.Fatalf("%s over %d ranks gives %v, want %v", op, ranks, c.to(got), want)
+				if want := n.value(allRanks, 0, i); got != want {
+					t.Fatalf("%s over %d ranks gives %v, want %v", op, ranks, got, want)
 				}
 			}
 		}
+	}
+}
+
+func TestNamesAsPeopleTypeThem(t *testing.T) {
+	o := Options{Collectives: []string{"All_Reduce"}, Types: []string{"FP32", " 'bf16'", "torch.half"}, Ops: []string{"Mean"}, Sizes: []human.Size{8}, Loops: 1}
+	all, err := o.plan(2)
+	var got []string
+	for _, s := range all {
+		got = append(got, fmt.Sprint(s.name, " ", s.typ, s.op))
+	}
+	if want := []string{"allreduce float32 avg", "allreduce bfloat16 avg", "allreduce float16 avg"}; !slices.Equal(got, want) {
+		t.Errorf("got %q, %v; want %q", got, err, want)
 	}
 }
 

@@ -1,253 +1,133 @@
 package bench
 
-import (
-	"context"
+import "github.com/weftccl/weft"
 
-	"github.com/weftccl/weft"
-)
-
-// collective says how to size and rate a call.
+// collective says how to make and rate a call.
 type collective struct {
 	name    string
+	kind    weft.Kind
 	reduces bool
-	// blocked collectives have a block for each rank in their larger buffer.
-	blocked bool
 	// busFactor turns algorithm bandwidth into bus bandwidth, as nccl-tests does.
 	busFactor func(ranks float64) float64
 }
 
-func whole(float64) float64       { return 1 }
+func (c collective) String() string { return c.name }
+
+func one(float64) float64         { return 1 }
 func allButOwn(n float64) float64 { return (n - 1) / n }
 
-var collectives = []*collective{
-	{"allreduce", true, false, func(n float64) float64 { return 2 * allButOwn(n) }},
-	{"reduce", true, false, whole},
-	{"reducescatter", true, true, allButOwn},
-	{"broadcast", false, false, whole},
-	{"allgather", false, true, allButOwn},
-	{"gather", false, true, allButOwn},
-	{"scatter", false, true, allButOwn},
-	{"alltoall", false, true, allButOwn},
-	{"alltoallv", false, true, allButOwn},
-	{"barrier", false, false, whole},
-	{"pingpong", false, false, whole},
+var collectives = []collective{
+	{"allreduce", weft.KindAllReduce, true, func(n float64) float64 { return 2 * allButOwn(n) }},
+	{"reduce", weft.KindReduce, true, one},
+	{"reducescatter", weft.KindReduceScatter, true, allButOwn},
+	{"broadcast", weft.KindBroadcast, false, one},
+	{"allgather", weft.KindAllGather, false, allButOwn},
+	{"gather", weft.KindGather, false, allButOwn},
+	{"scatter", weft.KindScatter, false, allButOwn},
+	{"alltoall", weft.KindAllToAll, false, allButOwn},
+	{"alltoallv", weft.KindAllToAllV, false, allButOwn},
+	{"barrier", weft.KindBarrier, false, one},
+	{"pingpong", weft.KindSend, false, one},
 }
 
-func (c *collective) blocks(ranks int) int {
-	if c.blocked {
+// blocks counts the blocks in the larger buffer: one, or one for each rank.
+func (c collective) blocks(ranks int) int {
+	if c.kind == weft.KindAllToAllV {
 		return ranks
 	}
-	return 1
+	dst, src := c.kind.Blocks(ranks, true)
+	return max(dst, src, 1)
 }
 
 // allRanks as a span's origin stands for the reduction over all ranks.
 const allRanks = -1
 
 // A span is part of a buffer that holds, or must come to hold, one block of one rank's input.
-type span[T weft.Elem] struct {
-	data          []T
+type span struct {
+	data          []byte
 	origin, block int
 }
 
 // A trial is one collective at one size, as one rank sees it.
-type trial[T weft.Elem] struct {
-	inputs, outputs []span[T]
-	// repeat makes the call this many times. The loop is inside so that only
-	// the call itself is timed.
-	repeat func(calls int) error
+type trial struct {
+	calls           []weft.Call // one, but for the two halves of a ping-pong
+	inputs, outputs []span
 }
 
-// call holds the arguments of a trial. src and dst are the same buffer in place.
-type call[T weft.Elem] struct {
-	c           *weft.Comm
-	dst, src    []T
-	count, root int
-	op          weft.Op
-	inPlace     bool
-}
-
-func (a call[T]) trial(ctx context.Context, name string) trial[T] {
-	return map[string]func(context.Context) trial[T]{
-		"allreduce": a.allReduce, "reduce": a.reduce, "reducescatter": a.reduceScatter,
-		"broadcast": a.broadcast, "allgather": a.allGather, "gather": a.gather, "scatter": a.scatter,
-		"alltoall": a.allToAll, "alltoallv": a.allToAllV, "barrier": a.barrier, "pingpong": a.pingPong,
-	}[name](ctx)
-}
-
-func one[T weft.Elem](data []T, origin, block int) []span[T] { return []span[T]{{data, origin, block}} }
-
-// own returns the small buffer of a blocked collective: in place, it is this rank's block.
-func (a call[T]) own(buf []T) []T {
-	if a.inPlace {
-		buf = buf[a.c.Rank()*a.count:]
+// newTrial cuts blocks of count elements from the buffers, which may be the same one.
+func (m *meter) newTrial(dst, src []byte, count int) (t trial) {
+	me, ranks := m.comm.Rank(), m.comm.Size()
+	size := count * m.typ.Size()
+	switch m.kind {
+	case weft.KindAllToAllV:
+		return m.allToAllV(dst, src, count)
+	case weft.KindSend:
+		return m.pingPong(dst[:size], src[:size])
 	}
-	return buf[:a.count]
-}
-
-// toEach cuts buf into this rank's blocks for each rank.
-func (a call[T]) toEach(buf []T) (spans []span[T]) {
-	for peer := range a.c.Size() {
-		spans = append(spans, span[T]{buf[peer*a.count:][:a.count], a.c.Rank(), peer})
+	cut := func(buf []byte, blocks int) []byte {
+		if m.InPlace && blocks == 1 && m.blocks(ranks) > 1 { // the smaller buffer is this rank's block of the larger
+			buf = buf[me*size:]
+		}
+		return buf[:blocks*size]
 	}
-	return spans
-}
-
-// fromEach cuts buf into the given block of each rank.
-func (a call[T]) fromEach(buf []T, block int) (spans []span[T]) {
-	for peer := range a.c.Size() {
-		spans = append(spans, span[T]{buf[peer*a.count:][:a.count], peer, block})
+	dstBlocks, srcBlocks := m.kind.Blocks(ranks, me == m.Root)
+	call := weft.Call{Kind: m.kind, Type: m.typ, Op: m.op, Root: m.Root, Dst: cut(dst, dstBlocks), Src: cut(src, srcBlocks)}
+	t.calls = []weft.Call{call}
+	for block := range srcBlocks {
+		t.inputs = append(t.inputs, span{call.Src[block*size:][:size], me, block})
 	}
-	return spans
-}
-
-func (a call[T]) atRoot(spans []span[T]) []span[T] {
-	if a.c.Rank() != a.root {
-		return nil
+	if m.kind == weft.KindBroadcast && me == m.Root {
+		t.inputs = []span{{call.Dst, me, 0}}
 	}
-	return spans
-}
-
-func (a call[T]) allReduce(ctx context.Context) trial[T] {
-	c, dst, src, op := a.c, a.dst, a.src, a.op
-	return trial[T]{one(src, c.Rank(), 0), one(dst, allRanks, 0), func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = weft.AllReduce(ctx, c, dst, src, op)
+	for i := range dstBlocks {
+		out := span{data: call.Dst[i*size:][:size], origin: i}
+		if m.reduces {
+			out.origin = allRanks
+		} else if m.kind == weft.KindBroadcast || m.kind == weft.KindScatter {
+			out.origin = m.Root
 		}
-		return err
-	}}
-}
-
-func (a call[T]) reduce(ctx context.Context) trial[T] {
-	c, dst, src, op, root := a.c, a.dst, a.src, a.op, a.root
-	return trial[T]{one(src, c.Rank(), 0), a.atRoot(one(dst, allRanks, 0)), func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = weft.Reduce(ctx, c, dst, src, op, root)
+		if _, sent := m.kind.Blocks(ranks, true); sent > 1 {
+			out.block = me
 		}
-		return err
-	}}
-}
-
-func (a call[T]) reduceScatter(ctx context.Context) trial[T] {
-	c, dst, src, op := a.c, a.own(a.dst), a.src, a.op
-	return trial[T]{a.toEach(src), one(dst, allRanks, c.Rank()), func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = weft.ReduceScatter(ctx, c, dst, src, op)
-		}
-		return err
-	}}
-}
-
-func (a call[T]) broadcast(ctx context.Context) trial[T] {
-	c, buf, root := a.c, a.dst, a.root
-	return trial[T]{a.atRoot(one(buf, root, 0)), one(buf, root, 0), func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = weft.Broadcast(ctx, c, buf, root)
-		}
-		return err
-	}}
-}
-
-func (a call[T]) allGather(ctx context.Context) trial[T] {
-	c, dst, src := a.c, a.dst, a.own(a.src)
-	return trial[T]{one(src, c.Rank(), 0), a.fromEach(dst, 0), func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = weft.AllGather(ctx, c, dst, src)
-		}
-		return err
-	}}
-}
-
-func (a call[T]) gather(ctx context.Context) trial[T] {
-	c, dst, src, root := a.c, a.dst, a.own(a.src), a.root
-	return trial[T]{one(src, c.Rank(), 0), a.atRoot(a.fromEach(dst, 0)), func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = weft.Gather(ctx, c, dst, src, root)
-		}
-		return err
-	}}
-}
-
-func (a call[T]) scatter(ctx context.Context) trial[T] {
-	c, dst, src, root := a.c, a.own(a.dst), a.src, a.root
-	return trial[T]{a.atRoot(a.toEach(src)), one(dst, root, c.Rank()), func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = weft.Scatter(ctx, c, dst, src, root)
-		}
-		return err
-	}}
-}
-
-func (a call[T]) allToAll(ctx context.Context) trial[T] {
-	c, dst, src := a.c, a.dst, a.src
-	return trial[T]{a.toEach(src), a.fromEach(dst, c.Rank()), func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = weft.AllToAll(ctx, c, dst, src)
-		}
-		return err
-	}}
-}
-
-// allToAllV sends blocks of a half and of one and a half counts in turn, so
-// that each rank sends and receives as much as in allToAll.
-func (a call[T]) allToAllV(ctx context.Context) trial[T] {
-	c, me, n := a.c, a.c.Rank(), a.c.Size()
-	length := func(from, to int) int {
-		hops := (to - from + n) % n
-		if hops == 0 && n%2 == 1 {
-			return a.count
-		}
-		return a.count + (hops%2*2-1)*(a.count/2)
-	}
-	var t trial[T]
-	dst, src := make([][]T, n), make([][]T, n)
-	for peer := range n {
-		src[peer], a.src = a.src[:length(me, peer)], a.src[length(me, peer):]
-		dst[peer], a.dst = a.dst[:length(peer, me)], a.dst[length(peer, me):]
-		t.inputs = append(t.inputs, span[T]{src[peer], me, peer})
-		t.outputs = append(t.outputs, span[T]{dst[peer], peer, me})
-	}
-	t.repeat = func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = weft.AllToAllV(ctx, c, dst, src)
-		}
-		return err
+		t.outputs = append(t.outputs, out)
 	}
 	return t
 }
 
-func (a call[T]) barrier(ctx context.Context) trial[T] {
-	c := a.c
-	return trial[T]{repeat: func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			err = c.Barrier(ctx)
+// allToAllV sends blocks of a half and of one and a half counts in turn, so
+// that each rank sends and receives as much as in an alltoall.
+func (m *meter) allToAllV(dst, src []byte, count int) (t trial) {
+	me, ranks := m.comm.Rank(), m.comm.Size()
+	take := func(buf []byte, from, to int) (block, rest []byte) {
+		n := count
+		if hops := (to - from + ranks) % ranks; hops > 0 || ranks%2 == 0 {
+			n += (hops%2*2 - 1) * (count / 2)
 		}
-		return err
-	}}
+		return buf[:n*m.typ.Size()], buf[n*m.typ.Size():]
+	}
+	call := weft.Call{Kind: m.kind, Type: m.typ, DstBlocks: make([][]byte, ranks), SrcBlocks: make([][]byte, ranks)}
+	for peer := range ranks {
+		call.SrcBlocks[peer], src = take(src, me, peer)
+		call.DstBlocks[peer], dst = take(dst, peer, me)
+		t.inputs = append(t.inputs, span{call.SrcBlocks[peer], me, peer})
+		t.outputs = append(t.outputs, span{call.DstBlocks[peer], peer, me})
+	}
+	t.calls = []weft.Call{call}
+	return t
 }
 
 // pingPong makes round trips in all pairs of neighbours at once. An odd rank out rests.
-func (a call[T]) pingPong(ctx context.Context) trial[T] {
-	c, dst, src, me := a.c, a.dst, a.src, a.c.Rank()
+func (m *meter) pingPong(dst, src []byte) trial {
+	me := m.comm.Rank()
 	peer := me ^ 1
-	if peer == c.Size() {
-		return trial[T]{repeat: func(int) error { return nil }}
+	send := weft.Call{Kind: weft.KindSend, Type: m.typ, Root: peer, Src: src}
+	recv := weft.Call{Kind: weft.KindRecv, Type: m.typ, Root: peer, Dst: dst}
+	switch {
+	case peer == m.comm.Size():
+		return trial{}
+	case me < peer:
+		return trial{[]weft.Call{send, recv}, []span{{src, me, 0}}, []span{{dst, me, 0}}}
 	}
-	if me > peer {
-		return trial[T]{nil, one(dst, peer, 0), func(calls int) (err error) {
-			for ; calls > 0 && err == nil; calls-- {
-				if err = weft.Recv(ctx, c, dst, peer); err == nil {
-					err = weft.Send(ctx, c, dst, peer)
-				}
-			}
-			return err
-		}}
-	}
-	return trial[T]{one(src, me, 0), one(dst, me, 0), func(calls int) (err error) {
-		for ; calls > 0 && err == nil; calls-- {
-			if err = weft.Send(ctx, c, src, peer); err == nil {
-				err = weft.Recv(ctx, c, dst, peer)
-			}
-		}
-		return err
-	}}
+	send.Src = dst
+	return trial{[]weft.Call{recv, send}, nil, []span{{dst, peer, 0}}}
 }

@@ -2,8 +2,9 @@ package bench
 
 import (
 	"bytes"
+	"encoding/binary"
 	"math"
-	"unsafe"
+	"slices"
 
 	"github.com/weftccl/weft"
 )
@@ -13,27 +14,25 @@ import (
 // checked at the speed of memory.
 const period = 1021
 
-// codec converts between an element type and numbers.
-type codec[T weft.Elem] struct {
-	from func(float64) T
-	to   func(T) float64
-}
+// precision gives the significant bits of the floating-point types.
+var precision = map[weft.Type]int{weft.TypeFloat16: 11, weft.TypeBFloat16: 8, weft.TypeFloat32: 24, weft.TypeFloat64: 53}
 
 // numbers makes inputs whose reduction is exact in any order, and the results
 // that they must give.
 type numbers struct {
-	ranks     int
-	op        string
-	precision int // significant bits of a float; 0 for an integer
+	ranks int
+	typ   weft.Type
+	op    weft.Op
 	// round changes every input, so that an earlier result is a wrong one.
 	round int
 }
 
 func (n numbers) input(rank, block, i int) int {
 	switch {
-	case n.op == "prod":
+	case n.op == weft.Prod:
 		// Two factors, held by ranks that vary, and 1 everywhere else.
-		value, h := 1, n.hash(0, block, i)
+		value := 1
+		h := n.hash(0, block, i)
 		if rank == h%n.ranks {
 			value *= 2 + h>>8%5
 		}
@@ -41,9 +40,9 @@ func (n numbers) input(rank, block, i int) int {
 			value *= 1 + h>>12%7
 		}
 		return value
-	case (n.op == "sum" || n.op == "avg") && n.precision > 0:
+	case (n.op == weft.Sum || n.op == weft.Avg) && precision[n.typ] > 0:
 		// Every partial sum is a whole number that the type holds.
-		exact := 1 << min(n.precision, 24)
+		exact := 1 << min(precision[n.typ], 24)
 		if n.ranks <= exact/2 {
 			return 1 + n.hash(rank, block, i)%min(exact/n.ranks, 100)
 		}
@@ -70,65 +69,76 @@ func (n numbers) value(origin, block, i int) float64 {
 	result := n.input(0, block, i)
 	for rank := 1; rank < n.ranks; rank++ {
 		switch next := n.input(rank, block, i); n.op {
-		case "prod":
+		case weft.Prod:
 			result *= next
-		case "min":
+		case weft.Min:
 			result = min(result, next)
-		case "max":
+		case weft.Max:
 			result = max(result, next)
 		default:
 			result += next
 		}
 	}
-	if n.op == "avg" {
+	if n.op == weft.Avg {
 		return float64(result) / float64(n.ranks)
 	}
 	return float64(result)
 }
 
-// tolerance is the relative error allowed. Only a mean can be rounded on the
-// way, by half a unit in the last place at each hop.
-func (n numbers) tolerance() float64 {
-	if n.op != "avg" {
-		return 0
+// bits encodes a value. Integers wrap, as their sums do.
+func (n numbers) bits(v float64) uint64 {
+	switch n.typ {
+	case weft.TypeFloat16:
+		return uint64(weft.ToFloat16(float32(v)))
+	case weft.TypeBFloat16:
+		return uint64(weft.ToBFloat16(float32(v)))
+	case weft.TypeFloat32:
+		return uint64(math.Float32bits(float32(v)))
+	case weft.TypeFloat64:
+		return math.Float64bits(v)
 	}
-	return math.Ldexp(float64(min(n.ranks, 32)), -n.precision)
+	return uint64(v)
 }
 
 // pattern returns one period of what a span holds, or less for a short span.
-func (c codec[T]) pattern(n numbers, s span[T]) []T {
-	p := make([]T, min(len(s.data), period))
-	for i := range p {
-		p[i] = c.from(n.value(s.origin, s.block, i))
+func (n numbers) pattern(s span) (p []byte) {
+	size := n.typ.Size()
+	for i := range min(len(s.data)/size, period) {
+		p = binary.LittleEndian.AppendUint64(p, n.bits(n.value(s.origin, s.block, i)))[:(i+1)*size]
 	}
 	return p
 }
 
-func fill[T any](data, pattern []T) {
+func fill(data, pattern []byte) {
 	for len(data) > 0 {
 		data = data[copy(data, pattern):]
 	}
 }
 
-// wrong counts the elements of a span that differ from what it must hold.
-func (c codec[T]) wrong(n numbers, s span[T]) (count int64) {
-	want, tolerance := c.pattern(n, s), n.tolerance()
-	for data := s.data; len(data) > 0; {
-		got := data[:min(len(data), period)]
-		data = data[len(got):]
-		if bytes.Equal(asBytes(got), asBytes(want[:len(got)])) {
+// wrong counts the elements of a span that differ from what it must hold. Only a
+// mean may be off, by a unit in the last place for each hop that rounded it. Floats
+// of one sign are in the order of their bits, so those units are differences of bits.
+func (n numbers) wrong(s span) (count int64) {
+	var tolerance uint64
+	if n.op == weft.Avg {
+		tolerance = uint64(min(n.ranks, 32))
+	}
+	size := n.typ.Size()
+	element := func(data []byte) uint64 {
+		var wide [8]byte
+		copy(wide[:size], data)
+		return binary.LittleEndian.Uint64(wide[:])
+	}
+	want := n.pattern(s)
+	for got := range slices.Chunk(s.data, period*size) {
+		if bytes.HasPrefix(want, got) {
 			continue
 		}
-		for i := range got {
-			// Written so that a NaN is wrong.
-			if right := math.Abs(c.to(got[i])-c.to(want[i])) <= tolerance*c.to(want[i]); !right && got[i] != want[i] {
+		for at := 0; at < len(got); at += size {
+			if a, b := element(got[at:]), element(want[at:]); max(a, b)-min(a, b) > tolerance {
 				count++
 			}
 		}
 	}
 	return count
-}
-
-func asBytes[T any](s []T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s))), len(s)*int(unsafe.Sizeof(s[0])))
 }

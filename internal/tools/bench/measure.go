@@ -23,34 +23,46 @@ const (
 	maxCalls = 1 << 24
 )
 
-// run measures a series.
-func (cd codec[T]) run(ctx context.Context, c *weft.Comm, o *Options, s series, emit func(Row) error) (err error) {
-	counts, blocks := s.counts(o, c.Size()), s.blocks(c.Size())
-	var buffers [2][]T
+// meter times and checks one series.
+type meter struct {
+	series
+	*Options
+	comm    *weft.Comm
+	numbers numbers
+
+	trial             // of the current size
+	patterns [][]byte // of its inputs
+}
+
+func (m *meter) run(ctx context.Context, emit func(Row) error) (err error) {
+	counts := m.counts()
+	size := slices.Max(counts) * m.blocks(m.comm.Size()) * m.typ.Size()
+	var buffers [2][]byte
 	for i := range buffers {
-		if i > 0 && o.InPlace {
+		switch {
+		case i > 0 && m.InPlace:
 			buffers[i] = buffers[0]
-			continue
-		}
-		var mapping io.Closer
-		if buffers[i], mapping, err = newBuffer[T](c, slices.Max(counts)*blocks, o.Alloc); err != nil {
-			return err
-		}
-		if mapping != nil {
+		case m.Alloc && size > 0:
+			var mapping io.Closer
+			if buffers[i], mapping, err = weft.Alloc[byte](m.comm, size); err != nil {
+				return err
+			}
 			defer func() { err = errors.Join(err, mapping.Close()) }()
+		default:
+			runtime.GC() // reuse the last series' buffers, and collect before the timing, not in it
+			buffers[i] = make([]byte, size)
 		}
 	}
-	m := meter[T]{codec: cd, c: c, o: o, numbers: numbers{ranks: c.Size(), op: s.op.name, precision: s.elem.precision}}
 	for _, count := range counts {
-		m.trial = call[T]{c, buffers[0][:count*blocks], buffers[1][:count*blocks], count, o.Root, s.op.op, o.InPlace}.trial(ctx, s.name)
+		m.trial = m.newTrial(buffers[0], buffers[1], count)
 		seconds, wrong, err := m.measure(ctx)
 		if err != nil {
 			return err
 		}
-		if s.name == "pingpong" {
+		if m.kind == weft.KindSend {
 			seconds /= 2 // one way
 		}
-		if err := emit(s.row(c, count, seconds, wrong)); err != nil {
+		if err := emit(m.row(m.comm, count, seconds, wrong)); err != nil {
 			return err
 		}
 	}
@@ -58,26 +70,17 @@ func (cd codec[T]) run(ctx context.Context, c *weft.Comm, o *Options, s series, 
 }
 
 // counts rounds each size down to whole elements in each block, but not to none.
-func (s series) counts(o *Options, ranks int) []int {
-	if s.name == "barrier" {
+func (m *meter) counts() (counts []int) {
+	if m.kind == weft.KindBarrier {
 		return []int{0}
 	}
-	var counts []int
-	for _, size := range o.Sizes {
-		counts = append(counts, max(int(size)/s.elem.size/s.blocks(ranks), min(int(size), 1)))
+	for _, size := range m.Sizes {
+		counts = append(counts, max(int(size)/m.typ.Size()/m.blocks(m.comm.Size()), min(int(size), 1)))
 	}
-	if o.Distinct {
+	if m.Distinct {
 		return slices.Compact(counts)
 	}
 	return counts
-}
-
-func newBuffer[T weft.Elem](c *weft.Comm, n int, shared bool) ([]T, io.Closer, error) {
-	if shared && n > 0 {
-		return weft.Alloc[T](c, n)
-	}
-	runtime.GC() // reuse the last series' buffers, and collect before the timing, not in it
-	return make([]T, n), nil, nil
 }
 
 // checkMemory asks the kernel first, since Go cannot survive a refused allocation.
@@ -89,19 +92,9 @@ func checkMemory(size human.Size) error {
 	return syscall.Munmap(probe)
 }
 
-// meter times and checks trials.
-type meter[T weft.Elem] struct {
-	codec[T]
-	trial[T]
-	c        *weft.Comm
-	o        *Options
-	numbers  numbers
-	patterns [][]T // of the inputs
-}
-
 // measure returns the median, over the loops, of the slowest rank's seconds a
 // call, and the wrong elements on all ranks.
-func (m *meter[T]) measure(ctx context.Context) (seconds float64, wrong int64, err error) {
+func (m *meter) measure(ctx context.Context) (seconds float64, wrong int64, err error) {
 	// The first call opens connections and faults pages in: discard it. Then
 	// double the loop until it is long enough to size the timed loops by.
 	warmup := laterWarmup
@@ -117,69 +110,81 @@ func (m *meter[T]) measure(ctx context.Context) (seconds float64, wrong int64, e
 		if t, err = m.time(ctx, calls); err != nil {
 			return 0, 0, err
 		}
-		if t.elapsed*float64(calls) >= warmup*m.o.LoopTime.Seconds() || calls >= maxCalls {
+		if t.elapsed*float64(calls) >= warmup*m.LoopTime.Seconds() || calls >= maxCalls {
 			break
 		}
 	}
 	var loops []float64
-	wrongs := make([]int64, 1)
-	for range m.o.Loops {
+	for range m.Loops {
 		m.newInputs()
-		if t, err = m.time(ctx, int(min(m.o.LoopTime.Seconds()/max(t.elapsed, 1e-9)+1, maxCalls))); err != nil {
+		if t, err = m.time(ctx, int(min(m.LoopTime.Seconds()/max(t.elapsed, 1e-9)+1, maxCalls))); err != nil {
 			return 0, 0, err
 		}
 		loops = append(loops, t.inCall)
-		if m.o.InPlace { // the loop has fed on its own results
+		if m.InPlace { // the loop has fed on its own results
 			m.writeInputs()
-			if err := m.repeat(1); err != nil {
+			if err := m.repeat(ctx, 1); err != nil {
 				return 0, 0, err
 			}
 		}
 		for _, s := range m.outputs {
-			wrongs[0] += m.wrong(m.numbers, s)
+			wrong += m.numbers.wrong(s)
 		}
 	}
 	// A broken reduction must not hide itself, so this rank's own count stands too.
-	mine := wrongs[0]
-	err = weft.AllReduce(ctx, m.c, wrongs, wrongs, weft.Sum)
-	return Median(loops), max(wrongs[0], mine), err
+	all := []int64{wrong}
+	err = weft.AllReduce(ctx, m.comm, all, all, weft.Sum)
+	return Median(loops), max(all[0], wrong), err
 }
 
-func (m *meter[T]) newInputs() {
+func (m *meter) newInputs() {
 	m.numbers.round++
 	m.patterns = m.patterns[:0]
 	for _, s := range m.inputs {
-		m.patterns = append(m.patterns, m.pattern(m.numbers, s))
+		m.patterns = append(m.patterns, m.numbers.pattern(s))
 	}
 	m.writeInputs()
 }
 
-func (m *meter[T]) writeInputs() {
+func (m *meter) writeInputs() {
 	for i, s := range m.inputs {
 		fill(s.data, m.patterns[i])
 	}
+}
+
+// repeat is all that is timed.
+func (m *meter) repeat(ctx context.Context, times int) error {
+	for range times {
+		for i := range m.calls {
+			if err := m.comm.Do(ctx, &m.calls[i]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // timing is the slowest rank's mean seconds a call, the same on all ranks.
 // elapsed includes any rewriting of inputs.
 type timing struct{ inCall, elapsed float64 }
 
-func (m *meter[T]) time(ctx context.Context, calls int) (timing, error) {
-	batches, batch, rewrite := 1, calls, m.o.Rewrite || m.o.Alloc
+func (m *meter) time(ctx context.Context, calls int) (timing, error) {
+	rewrite := m.Rewrite || m.Alloc
+	batch := calls
 	if rewrite {
-		batches, batch = calls, 1
+		batch = 1
 	}
 	var inCall time.Duration
 	begin := time.Now()
-	for range batches {
+	for range calls / batch {
 		if rewrite {
 			m.writeInputs()
 		}
-		if err := m.c.Barrier(ctx); err != nil {
+		if err := m.comm.Barrier(ctx); err != nil {
 			return timing{}, err
 		}
 		start := time.Now()
-		if err := m.repeat(batch); err != nil {
+		if err := m.repeat(ctx, batch); err != nil {
 			return timing{}, err
 		}
 		inCall += time.Since(start)
@@ -188,7 +193,7 @@ func (m *meter[T]) time(ctx context.Context, calls int) (timing, error) {
 	if rewrite {
 		slowest[1] = time.Since(begin).Seconds()
 	}
-	err := weft.AllReduce(ctx, m.c, slowest, slowest, weft.Max)
+	err := weft.AllReduce(ctx, m.comm, slowest, slowest, weft.Max)
 	return timing{slowest[0] / float64(calls), slowest[1] / float64(calls)}, err
 }
 

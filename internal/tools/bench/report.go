@@ -5,20 +5,24 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
+	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/internal/tools/plot"
 )
 
 // Report prints rows as they come.
 type Report struct {
-	W    io.Writer
-	JSON bool // an array with a row on each line, in place of a table
-	rows []Row
+	W     io.Writer
+	JSON  bool // an array with a row on each line, in place of a table
+	rows  []Row
+	wrong int64
 }
 
 // Add prints a row.
 func (r *Report) Add(row Row) error {
 	r.rows = append(r.rows, row)
+	r.wrong += row.Wrong
 	if r.JSON {
 		return r.addJSON(row)
 	}
@@ -56,24 +60,14 @@ func (r *Report) End() error {
 			return err
 		}
 	}
-	var wrong int64
-	for _, row := range r.rows {
-		wrong += row.Wrong
-	}
-	if wrong > 0 {
-		return fmt.Errorf("%d elements were wrong", wrong)
+	if r.wrong > 0 {
+		return fmt.Errorf("%d elements were wrong", r.wrong)
 	}
 	return nil
 }
 
 func (row Row) job() string {
-	switch {
-	case row.Ranks == 1:
-		return "1 rank"
-	case row.Transport == "":
-		return fmt.Sprintf("%d ranks", row.Ranks)
-	}
-	return fmt.Sprintf("%d ranks over %s", row.Ranks, row.Transport)
+	return strings.TrimSuffix(human.Count(row.Ranks, "rank")+" over "+row.Transport, " over ")
 }
 
 // Plot draws latency and bus bandwidth by size, as SVG.
@@ -83,16 +77,13 @@ func (r *Report) Plot() []byte {
 	bandwidth := plot.Lines{Title: "Bus bandwidth", Label: "GB/s"}
 	for _, row := range r.rows {
 		chart.Subtitle = row.job()
-		name := row.Collective
-		for _, part := range []string{row.Type, row.Op} {
-			if part != "none" {
-				name += " " + part
-			}
-		}
+		name := strings.ReplaceAll(row.Collective+" "+row.Type+" "+row.Op, " none", "")
 		i := slices.Index(chart.Legend, name)
 		if i < 0 {
-			i, chart.Legend = len(chart.Legend), append(chart.Legend, name)
-			latency.Series, bandwidth.Series = append(latency.Series, nil), append(bandwidth.Series, nil)
+			i = len(chart.Legend)
+			chart.Legend = append(chart.Legend, name)
+			latency.Series = append(latency.Series, nil)
+			bandwidth.Series = append(bandwidth.Series, nil)
 		}
 		latency.Series[i] = append(latency.Series[i], plot.Point{Size: row.Size, Value: row.Time})
 		bandwidth.Series[i] = append(bandwidth.Series[i], plot.Point{Size: row.Size, Value: row.BusBW})
