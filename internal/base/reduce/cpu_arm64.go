@@ -1,5 +1,4 @@
 package reduce
 
-// usable lists the instruction sets of this processor, best first. The last is
-// nil, for the Go twins.
-func usable() []*assembly { return []*assembly{neon(), nil} }
+// usable lists the instruction sets of this processor, best first.
+func usable() []*isa { return []*isa{neon(), portable()} }

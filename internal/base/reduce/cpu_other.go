@@ -2,4 +2,4 @@
 
 package reduce
 
-func usable() []*assembly { return []*assembly{nil} }
+func usable() []*isa { return []*isa{portable()} }

@@ -4,102 +4,59 @@ package reduce
 
 import "unsafe"
 
-func avx2() *assembly {
-	a := &assembly{name: "avx2"}
-	a.pair[Int8][Sum] = avx2PairSumInt8
-	a.fold[Int8][Sum] = avx2FoldSumInt8
-	a.pair[Int8][Prod] = avx2PairProdInt8
-	a.fold[Int8][Prod] = avx2FoldProdInt8
-	a.pair[Int8][Min] = avx2PairMinInt8
-	a.fold[Int8][Min] = avx2FoldMinInt8
-	a.pair[Int8][Max] = avx2PairMaxInt8
-	a.fold[Int8][Max] = avx2FoldMaxInt8
-	a.pair[Uint8][Sum], a.fold[Uint8][Sum] = a.pair[Int8][Sum], a.fold[Int8][Sum]
-	a.pair[Uint8][Prod], a.fold[Uint8][Prod] = a.pair[Int8][Prod], a.fold[Int8][Prod]
-	a.pair[Uint8][Min] = avx2PairMinUint8
-	a.fold[Uint8][Min] = avx2FoldMinUint8
-	a.pair[Uint8][Max] = avx2PairMaxUint8
-	a.fold[Uint8][Max] = avx2FoldMaxUint8
-	a.pair[Int16][Sum] = avx2PairSumInt16
-	a.fold[Int16][Sum] = avx2FoldSumInt16
-	a.pair[Int16][Prod] = avx2PairProdInt16
-	a.fold[Int16][Prod] = avx2FoldProdInt16
-	a.pair[Int16][Min] = avx2PairMinInt16
-	a.fold[Int16][Min] = avx2FoldMinInt16
-	a.pair[Int16][Max] = avx2PairMaxInt16
-	a.fold[Int16][Max] = avx2FoldMaxInt16
-	a.pair[Uint16][Sum], a.fold[Uint16][Sum] = a.pair[Int16][Sum], a.fold[Int16][Sum]
-	a.pair[Uint16][Prod], a.fold[Uint16][Prod] = a.pair[Int16][Prod], a.fold[Int16][Prod]
-	a.pair[Uint16][Min] = avx2PairMinUint16
-	a.fold[Uint16][Min] = avx2FoldMinUint16
-	a.pair[Uint16][Max] = avx2PairMaxUint16
-	a.fold[Uint16][Max] = avx2FoldMaxUint16
-	a.pair[Int32][Sum] = avx2PairSumInt32
-	a.fold[Int32][Sum] = avx2FoldSumInt32
-	a.pair[Int32][Prod] = avx2PairProdInt32
-	a.fold[Int32][Prod] = avx2FoldProdInt32
-	a.pair[Int32][Min] = avx2PairMinInt32
-	a.fold[Int32][Min] = avx2FoldMinInt32
-	a.pair[Int32][Max] = avx2PairMaxInt32
-	a.fold[Int32][Max] = avx2FoldMaxInt32
-	a.pair[Uint32][Sum], a.fold[Uint32][Sum] = a.pair[Int32][Sum], a.fold[Int32][Sum]
-	a.pair[Uint32][Prod], a.fold[Uint32][Prod] = a.pair[Int32][Prod], a.fold[Int32][Prod]
-	a.pair[Uint32][Min] = avx2PairMinUint32
-	a.fold[Uint32][Min] = avx2FoldMinUint32
-	a.pair[Uint32][Max] = avx2PairMaxUint32
-	a.fold[Uint32][Max] = avx2FoldMaxUint32
-	a.pair[Int64][Sum] = avx2PairSumInt64
-	a.fold[Int64][Sum] = avx2FoldSumInt64
-	a.pair[Int64][Prod] = avx2PairProdInt64
-	a.fold[Int64][Prod] = avx2FoldProdInt64
-	a.pair[Int64][Min] = avx2PairMinInt64
-	a.fold[Int64][Min] = avx2FoldMinInt64
-	a.pair[Int64][Max] = avx2PairMaxInt64
-	a.fold[Int64][Max] = avx2FoldMaxInt64
-	a.pair[Uint64][Sum], a.fold[Uint64][Sum] = a.pair[Int64][Sum], a.fold[Int64][Sum]
-	a.pair[Uint64][Prod], a.fold[Uint64][Prod] = a.pair[Int64][Prod], a.fold[Int64][Prod]
-	a.pair[Uint64][Min] = avx2PairMinUint64
-	a.fold[Uint64][Min] = avx2FoldMinUint64
-	a.pair[Uint64][Max] = avx2PairMaxUint64
-	a.fold[Uint64][Max] = avx2FoldMaxUint64
-	a.pair[Float16][Sum] = avx2PairSumFloat16
-	a.fold[Float16][Sum] = avx2FoldSumFloat16
-	a.pair[Float16][Prod] = avx2PairProdFloat16
-	a.fold[Float16][Prod] = avx2FoldProdFloat16
-	a.pair[Float16][Min] = avx2PairMinFloat16
-	a.fold[Float16][Min] = avx2FoldMinFloat16
-	a.pair[Float16][Max] = avx2PairMaxFloat16
-	a.fold[Float16][Max] = avx2FoldMaxFloat16
-	a.mean[Float16] = avx2MeanFloat16
-	a.pair[BFloat16][Sum] = avx2PairSumBFloat16
-	a.fold[BFloat16][Sum] = avx2FoldSumBFloat16
-	a.pair[BFloat16][Prod] = avx2PairProdBFloat16
-	a.fold[BFloat16][Prod] = avx2FoldProdBFloat16
-	a.pair[BFloat16][Min] = avx2PairMinBFloat16
-	a.fold[BFloat16][Min] = avx2FoldMinBFloat16
-	a.pair[BFloat16][Max] = avx2PairMaxBFloat16
-	a.fold[BFloat16][Max] = avx2FoldMaxBFloat16
-	a.mean[BFloat16] = avx2MeanBFloat16
-	a.pair[Float32][Sum] = avx2PairSumFloat32
-	a.fold[Float32][Sum] = avx2FoldSumFloat32
-	a.pair[Float32][Prod] = avx2PairProdFloat32
-	a.fold[Float32][Prod] = avx2FoldProdFloat32
-	a.pair[Float32][Min] = avx2PairMinFloat32
-	a.fold[Float32][Min] = avx2FoldMinFloat32
-	a.pair[Float32][Max] = avx2PairMaxFloat32
-	a.fold[Float32][Max] = avx2FoldMaxFloat32
-	a.mean[Float32] = avx2MeanFloat32
-	a.pair[Float64][Sum] = avx2PairSumFloat64
-	a.fold[Float64][Sum] = avx2FoldSumFloat64
-	a.pair[Float64][Prod] = avx2PairProdFloat64
-	a.fold[Float64][Prod] = avx2FoldProdFloat64
-	a.pair[Float64][Min] = avx2PairMinFloat64
-	a.fold[Float64][Min] = avx2FoldMinFloat64
-	a.pair[Float64][Max] = avx2PairMaxFloat64
-	a.fold[Float64][Max] = avx2FoldMaxFloat64
-	a.mean[Float64] = avx2MeanFloat64
-	a.copy = avx2Copy
-	return a
+func avx2() *isa {
+	s := portable()
+	s.name = "avx2"
+	s.use(Int8, Sum, avx2PairSumInt8, avx2FoldSumInt8, nil)
+	s.use(Int8, Prod, avx2PairProdInt8, avx2FoldProdInt8, nil)
+	s.use(Int8, Min, avx2PairMinInt8, avx2FoldMinInt8, nil)
+	s.use(Int8, Max, avx2PairMaxInt8, avx2FoldMaxInt8, nil)
+	s.use(Uint8, Sum, avx2PairSumInt8, avx2FoldSumInt8, nil)
+	s.use(Uint8, Prod, avx2PairProdInt8, avx2FoldProdInt8, nil)
+	s.use(Uint8, Min, avx2PairMinUint8, avx2FoldMinUint8, nil)
+	s.use(Uint8, Max, avx2PairMaxUint8, avx2FoldMaxUint8, nil)
+	s.use(Int16, Sum, avx2PairSumInt16, avx2FoldSumInt16, nil)
+	s.use(Int16, Prod, avx2PairProdInt16, avx2FoldProdInt16, nil)
+	s.use(Int16, Min, avx2PairMinInt16, avx2FoldMinInt16, nil)
+	s.use(Int16, Max, avx2PairMaxInt16, avx2FoldMaxInt16, nil)
+	s.use(Uint16, Sum, avx2PairSumInt16, avx2FoldSumInt16, nil)
+	s.use(Uint16, Prod, avx2PairProdInt16, avx2FoldProdInt16, nil)
+	s.use(Uint16, Min, avx2PairMinUint16, avx2FoldMinUint16, nil)
+	s.use(Uint16, Max, avx2PairMaxUint16, avx2FoldMaxUint16, nil)
+	s.use(Int32, Sum, avx2PairSumInt32, avx2FoldSumInt32, nil)
+	s.use(Int32, Prod, avx2PairProdInt32, avx2FoldProdInt32, nil)
+	s.use(Int32, Min, avx2PairMinInt32, avx2FoldMinInt32, nil)
+	s.use(Int32, Max, avx2PairMaxInt32, avx2FoldMaxInt32, nil)
+	s.use(Uint32, Sum, avx2PairSumInt32, avx2FoldSumInt32, nil)
+	s.use(Uint32, Prod, avx2PairProdInt32, avx2FoldProdInt32, nil)
+	s.use(Uint32, Min, avx2PairMinUint32, avx2FoldMinUint32, nil)
+	s.use(Uint32, Max, avx2PairMaxUint32, avx2FoldMaxUint32, nil)
+	s.use(Int64, Sum, avx2PairSumInt64, avx2FoldSumInt64, nil)
+	s.use(Int64, Prod, avx2PairProdInt64, avx2FoldProdInt64, nil)
+	s.use(Int64, Min, avx2PairMinInt64, avx2FoldMinInt64, nil)
+	s.use(Int64, Max, avx2PairMaxInt64, avx2FoldMaxInt64, nil)
+	s.use(Uint64, Sum, avx2PairSumInt64, avx2FoldSumInt64, nil)
+	s.use(Uint64, Prod, avx2PairProdInt64, avx2FoldProdInt64, nil)
+	s.use(Uint64, Min, avx2PairMinUint64, avx2FoldMinUint64, nil)
+	s.use(Uint64, Max, avx2PairMaxUint64, avx2FoldMaxUint64, nil)
+	s.use(Float16, Sum, avx2PairSumFloat16, avx2FoldSumFloat16, avx2MeanFloat16)
+	s.use(Float16, Prod, avx2PairProdFloat16, avx2FoldProdFloat16, avx2MeanFloat16)
+	s.use(Float16, Min, avx2PairMinFloat16, avx2FoldMinFloat16, avx2MeanFloat16)
+	s.use(Float16, Max, avx2PairMaxFloat16, avx2FoldMaxFloat16, avx2MeanFloat16)
+	s.use(BFloat16, Sum, avx2PairSumBFloat16, avx2FoldSumBFloat16, avx2MeanBFloat16)
+	s.use(BFloat16, Prod, avx2PairProdBFloat16, avx2FoldProdBFloat16, avx2MeanBFloat16)
+	s.use(BFloat16, Min, avx2PairMinBFloat16, avx2FoldMinBFloat16, avx2MeanBFloat16)
+	s.use(BFloat16, Max, avx2PairMaxBFloat16, avx2FoldMaxBFloat16, avx2MeanBFloat16)
+	s.use(Float32, Sum, avx2PairSumFloat32, avx2FoldSumFloat32, avx2MeanFloat32)
+	s.use(Float32, Prod, avx2PairProdFloat32, avx2FoldProdFloat32, avx2MeanFloat32)
+	s.use(Float32, Min, avx2PairMinFloat32, avx2FoldMinFloat32, avx2MeanFloat32)
+	s.use(Float32, Max, avx2PairMaxFloat32, avx2FoldMaxFloat32, avx2MeanFloat32)
+	s.use(Float64, Sum, avx2PairSumFloat64, avx2FoldSumFloat64, avx2MeanFloat64)
+	s.use(Float64, Prod, avx2PairProdFloat64, avx2FoldProdFloat64, avx2MeanFloat64)
+	s.use(Float64, Min, avx2PairMinFloat64, avx2FoldMinFloat64, avx2MeanFloat64)
+	s.use(Float64, Max, avx2PairMaxFloat64, avx2FoldMaxFloat64, avx2MeanFloat64)
+	s.copy = avx2Copy
+	return s
 }
 
 //go:noescape

@@ -4,102 +4,59 @@ package reduce
 
 import "unsafe"
 
-func avx512() *assembly {
-	a := &assembly{name: "avx512"}
-	a.pair[Int8][Sum] = avx512PairSumInt8
-	a.fold[Int8][Sum] = avx512FoldSumInt8
-	a.pair[Int8][Prod] = avx512PairProdInt8
-	a.fold[Int8][Prod] = avx512FoldProdInt8
-	a.pair[Int8][Min] = avx512PairMinInt8
-	a.fold[Int8][Min] = avx512FoldMinInt8
-	a.pair[Int8][Max] = avx512PairMaxInt8
-	a.fold[Int8][Max] = avx512FoldMaxInt8
-	a.pair[Uint8][Sum], a.fold[Uint8][Sum] = a.pair[Int8][Sum], a.fold[Int8][Sum]
-	a.pair[Uint8][Prod], a.fold[Uint8][Prod] = a.pair[Int8][Prod], a.fold[Int8][Prod]
-	a.pair[Uint8][Min] = avx512PairMinUint8
-	a.fold[Uint8][Min] = avx512FoldMinUint8
-	a.pair[Uint8][Max] = avx512PairMaxUint8
-	a.fold[Uint8][Max] = avx512FoldMaxUint8
-	a.pair[Int16][Sum] = avx512PairSumInt16
-	a.fold[Int16][Sum] = avx512FoldSumInt16
-	a.pair[Int16][Prod] = avx512PairProdInt16
-	a.fold[Int16][Prod] = avx512FoldProdInt16
-	a.pair[Int16][Min] = avx512PairMinInt16
-	a.fold[Int16][Min] = avx512FoldMinInt16
-	a.pair[Int16][Max] = avx512PairMaxInt16
-	a.fold[Int16][Max] = avx512FoldMaxInt16
-	a.pair[Uint16][Sum], a.fold[Uint16][Sum] = a.pair[Int16][Sum], a.fold[Int16][Sum]
-	a.pair[Uint16][Prod], a.fold[Uint16][Prod] = a.pair[Int16][Prod], a.fold[Int16][Prod]
-	a.pair[Uint16][Min] = avx512PairMinUint16
-	a.fold[Uint16][Min] = avx512FoldMinUint16
-	a.pair[Uint16][Max] = avx512PairMaxUint16
-	a.fold[Uint16][Max] = avx512FoldMaxUint16
-	a.pair[Int32][Sum] = avx512PairSumInt32
-	a.fold[Int32][Sum] = avx512FoldSumInt32
-	a.pair[Int32][Prod] = avx512PairProdInt32
-	a.fold[Int32][Prod] = avx512FoldProdInt32
-	a.pair[Int32][Min] = avx512PairMinInt32
-	a.fold[Int32][Min] = avx512FoldMinInt32
-	a.pair[Int32][Max] = avx512PairMaxInt32
-	a.fold[Int32][Max] = avx512FoldMaxInt32
-	a.pair[Uint32][Sum], a.fold[Uint32][Sum] = a.pair[Int32][Sum], a.fold[Int32][Sum]
-	a.pair[Uint32][Prod], a.fold[Uint32][Prod] = a.pair[Int32][Prod], a.fold[Int32][Prod]
-	a.pair[Uint32][Min] = avx512PairMinUint32
-	a.fold[Uint32][Min] = avx512FoldMinUint32
-	a.pair[Uint32][Max] = avx512PairMaxUint32
-	a.fold[Uint32][Max] = avx512FoldMaxUint32
-	a.pair[Int64][Sum] = avx512PairSumInt64
-	a.fold[Int64][Sum] = avx512FoldSumInt64
-	a.pair[Int64][Prod] = avx512PairProdInt64
-	a.fold[Int64][Prod] = avx512FoldProdInt64
-	a.pair[Int64][Min] = avx512PairMinInt64
-	a.fold[Int64][Min] = avx512FoldMinInt64
-	a.pair[Int64][Max] = avx512PairMaxInt64
-	a.fold[Int64][Max] = avx512FoldMaxInt64
-	a.pair[Uint64][Sum], a.fold[Uint64][Sum] = a.pair[Int64][Sum], a.fold[Int64][Sum]
-	a.pair[Uint64][Prod], a.fold[Uint64][Prod] = a.pair[Int64][Prod], a.fold[Int64][Prod]
-	a.pair[Uint64][Min] = avx512PairMinUint64
-	a.fold[Uint64][Min] = avx512FoldMinUint64
-	a.pair[Uint64][Max] = avx512PairMaxUint64
-	a.fold[Uint64][Max] = avx512FoldMaxUint64
-	a.pair[Float16][Sum] = avx512PairSumFloat16
-	a.fold[Float16][Sum] = avx512FoldSumFloat16
-	a.pair[Float16][Prod] = avx512PairProdFloat16
-	a.fold[Float16][Prod] = avx512FoldProdFloat16
-	a.pair[Float16][Min] = avx512PairMinFloat16
-	a.fold[Float16][Min] = avx512FoldMinFloat16
-	a.pair[Float16][Max] = avx512PairMaxFloat16
-	a.fold[Float16][Max] = avx512FoldMaxFloat16
-	a.mean[Float16] = avx512MeanFloat16
-	a.pair[BFloat16][Sum] = avx512PairSumBFloat16
-	a.fold[BFloat16][Sum] = avx512FoldSumBFloat16
-	a.pair[BFloat16][Prod] = avx512PairProdBFloat16
-	a.fold[BFloat16][Prod] = avx512FoldProdBFloat16
-	a.pair[BFloat16][Min] = avx512PairMinBFloat16
-	a.fold[BFloat16][Min] = avx512FoldMinBFloat16
-	a.pair[BFloat16][Max] = avx512PairMaxBFloat16
-	a.fold[BFloat16][Max] = avx512FoldMaxBFloat16
-	a.mean[BFloat16] = avx512MeanBFloat16
-	a.pair[Float32][Sum] = avx512PairSumFloat32
-	a.fold[Float32][Sum] = avx512FoldSumFloat32
-	a.pair[Float32][Prod] = avx512PairProdFloat32
-	a.fold[Float32][Prod] = avx512FoldProdFloat32
-	a.pair[Float32][Min] = avx512PairMinFloat32
-	a.fold[Float32][Min] = avx512FoldMinFloat32
-	a.pair[Float32][Max] = avx512PairMaxFloat32
-	a.fold[Float32][Max] = avx512FoldMaxFloat32
-	a.mean[Float32] = avx512MeanFloat32
-	a.pair[Float64][Sum] = avx512PairSumFloat64
-	a.fold[Float64][Sum] = avx512FoldSumFloat64
-	a.pair[Float64][Prod] = avx512PairProdFloat64
-	a.fold[Float64][Prod] = avx512FoldProdFloat64
-	a.pair[Float64][Min] = avx512PairMinFloat64
-	a.fold[Float64][Min] = avx512FoldMinFloat64
-	a.pair[Float64][Max] = avx512PairMaxFloat64
-	a.fold[Float64][Max] = avx512FoldMaxFloat64
-	a.mean[Float64] = avx512MeanFloat64
-	a.copy = avx512Copy
-	return a
+func avx512() *isa {
+	s := portable()
+	s.name = "avx512"
+	s.use(Int8, Sum, avx512PairSumInt8, avx512FoldSumInt8, nil)
+	s.use(Int8, Prod, avx512PairProdInt8, avx512FoldProdInt8, nil)
+	s.use(Int8, Min, avx512PairMinInt8, avx512FoldMinInt8, nil)
+	s.use(Int8, Max, avx512PairMaxInt8, avx512FoldMaxInt8, nil)
+	s.use(Uint8, Sum, avx512PairSumInt8, avx512FoldSumInt8, nil)
+	s.use(Uint8, Prod, avx512PairProdInt8, avx512FoldProdInt8, nil)
+	s.use(Uint8, Min, avx512PairMinUint8, avx512FoldMinUint8, nil)
+	s.use(Uint8, Max, avx512PairMaxUint8, avx512FoldMaxUint8, nil)
+	s.use(Int16, Sum, avx512PairSumInt16, avx512FoldSumInt16, nil)
+	s.use(Int16, Prod, avx512PairProdInt16, avx512FoldProdInt16, nil)
+	s.use(Int16, Min, avx512PairMinInt16, avx512FoldMinInt16, nil)
+	s.use(Int16, Max, avx512PairMaxInt16, avx512FoldMaxInt16, nil)
+	s.use(Uint16, Sum, avx512PairSumInt16, avx512FoldSumInt16, nil)
+	s.use(Uint16, Prod, avx512PairProdInt16, avx512FoldProdInt16, nil)
+	s.use(Uint16, Min, avx512PairMinUint16, avx512FoldMinUint16, nil)
+	s.use(Uint16, Max, avx512PairMaxUint16, avx512FoldMaxUint16, nil)
+	s.use(Int32, Sum, avx512PairSumInt32, avx512FoldSumInt32, nil)
+	s.use(Int32, Prod, avx512PairProdInt32, avx512FoldProdInt32, nil)
+	s.use(Int32, Min, avx512PairMinInt32, avx512FoldMinInt32, nil)
+	s.use(Int32, Max, avx512PairMaxInt32, avx512FoldMaxInt32, nil)
+	s.use(Uint32, Sum, avx512PairSumInt32, avx512FoldSumInt32, nil)
+	s.use(Uint32, Prod, avx512PairProdInt32, avx512FoldProdInt32, nil)
+	s.use(Uint32, Min, avx512PairMinUint32, avx512FoldMinUint32, nil)
+	s.use(Uint32, Max, avx512PairMaxUint32, avx512FoldMaxUint32, nil)
+	s.use(Int64, Sum, avx512PairSumInt64, avx512FoldSumInt64, nil)
+	s.use(Int64, Prod, avx512PairProdInt64, avx512FoldProdInt64, nil)
+	s.use(Int64, Min, avx512PairMinInt64, avx512FoldMinInt64, nil)
+	s.use(Int64, Max, avx512PairMaxInt64, avx512FoldMaxInt64, nil)
+	s.use(Uint64, Sum, avx512PairSumInt64, avx512FoldSumInt64, nil)
+	s.use(Uint64, Prod, avx512PairProdInt64, avx512FoldProdInt64, nil)
+	s.use(Uint64, Min, avx512PairMinUint64, avx512FoldMinUint64, nil)
+	s.use(Uint64, Max, avx512PairMaxUint64, avx512FoldMaxUint64, nil)
+	s.use(Float16, Sum, avx512PairSumFloat16, avx512FoldSumFloat16, avx512MeanFloat16)
+	s.use(Float16, Prod, avx512PairProdFloat16, avx512FoldProdFloat16, avx512MeanFloat16)
+	s.use(Float16, Min, avx512PairMinFloat16, avx512FoldMinFloat16, avx512MeanFloat16)
+	s.use(Float16, Max, avx512PairMaxFloat16, avx512FoldMaxFloat16, avx512MeanFloat16)
+	s.use(BFloat16, Sum, avx512PairSumBFloat16, avx512FoldSumBFloat16, avx512MeanBFloat16)
+	s.use(BFloat16, Prod, avx512PairProdBFloat16, avx512FoldProdBFloat16, avx512MeanBFloat16)
+	s.use(BFloat16, Min, avx512PairMinBFloat16, avx512FoldMinBFloat16, avx512MeanBFloat16)
+	s.use(BFloat16, Max, avx512PairMaxBFloat16, avx512FoldMaxBFloat16, avx512MeanBFloat16)
+	s.use(Float32, Sum, avx512PairSumFloat32, avx512FoldSumFloat32, avx512MeanFloat32)
+	s.use(Float32, Prod, avx512PairProdFloat32, avx512FoldProdFloat32, avx512MeanFloat32)
+	s.use(Float32, Min, avx512PairMinFloat32, avx512FoldMinFloat32, avx512MeanFloat32)
+	s.use(Float32, Max, avx512PairMaxFloat32, avx512FoldMaxFloat32, avx512MeanFloat32)
+	s.use(Float64, Sum, avx512PairSumFloat64, avx512FoldSumFloat64, avx512MeanFloat64)
+	s.use(Float64, Prod, avx512PairProdFloat64, avx512FoldProdFloat64, avx512MeanFloat64)
+	s.use(Float64, Min, avx512PairMinFloat64, avx512FoldMinFloat64, avx512MeanFloat64)
+	s.use(Float64, Max, avx512PairMaxFloat64, avx512FoldMaxFloat64, avx512MeanFloat64)
+	s.copy = avx512Copy
+	return s
 }
 
 //go:noescape

@@ -4,102 +4,59 @@ package reduce
 
 import "unsafe"
 
-func neon() *assembly {
-	a := &assembly{name: "neon"}
-	a.pair[Int8][Sum] = neonPairSumInt8
-	a.fold[Int8][Sum] = neonFoldSumInt8
-	a.pair[Int8][Prod] = neonPairProdInt8
-	a.fold[Int8][Prod] = neonFoldProdInt8
-	a.pair[Int8][Min] = neonPairMinInt8
-	a.fold[Int8][Min] = neonFoldMinInt8
-	a.pair[Int8][Max] = neonPairMaxInt8
-	a.fold[Int8][Max] = neonFoldMaxInt8
-	a.pair[Uint8][Sum], a.fold[Uint8][Sum] = a.pair[Int8][Sum], a.fold[Int8][Sum]
-	a.pair[Uint8][Prod], a.fold[Uint8][Prod] = a.pair[Int8][Prod], a.fold[Int8][Prod]
-	a.pair[Uint8][Min] = neonPairMinUint8
-	a.fold[Uint8][Min] = neonFoldMinUint8
-	a.pair[Uint8][Max] = neonPairMaxUint8
-	a.fold[Uint8][Max] = neonFoldMaxUint8
-	a.pair[Int16][Sum] = neonPairSumInt16
-	a.fold[Int16][Sum] = neonFoldSumInt16
-	a.pair[Int16][Prod] = neonPairProdInt16
-	a.fold[Int16][Prod] = neonFoldProdInt16
-	a.pair[Int16][Min] = neonPairMinInt16
-	a.fold[Int16][Min] = neonFoldMinInt16
-	a.pair[Int16][Max] = neonPairMaxInt16
-	a.fold[Int16][Max] = neonFoldMaxInt16
-	a.pair[Uint16][Sum], a.fold[Uint16][Sum] = a.pair[Int16][Sum], a.fold[Int16][Sum]
-	a.pair[Uint16][Prod], a.fold[Uint16][Prod] = a.pair[Int16][Prod], a.fold[Int16][Prod]
-	a.pair[Uint16][Min] = neonPairMinUint16
-	a.fold[Uint16][Min] = neonFoldMinUint16
-	a.pair[Uint16][Max] = neonPairMaxUint16
-	a.fold[Uint16][Max] = neonFoldMaxUint16
-	a.pair[Int32][Sum] = neonPairSumInt32
-	a.fold[Int32][Sum] = neonFoldSumInt32
-	a.pair[Int32][Prod] = neonPairProdInt32
-	a.fold[Int32][Prod] = neonFoldProdInt32
-	a.pair[Int32][Min] = neonPairMinInt32
-	a.fold[Int32][Min] = neonFoldMinInt32
-	a.pair[Int32][Max] = neonPairMaxInt32
-	a.fold[Int32][Max] = neonFoldMaxInt32
-	a.pair[Uint32][Sum], a.fold[Uint32][Sum] = a.pair[Int32][Sum], a.fold[Int32][Sum]
-	a.pair[Uint32][Prod], a.fold[Uint32][Prod] = a.pair[Int32][Prod], a.fold[Int32][Prod]
-	a.pair[Uint32][Min] = neonPairMinUint32
-	a.fold[Uint32][Min] = neonFoldMinUint32
-	a.pair[Uint32][Max] = neonPairMaxUint32
-	a.fold[Uint32][Max] = neonFoldMaxUint32
-	a.pair[Int64][Sum] = neonPairSumInt64
-	a.fold[Int64][Sum] = neonFoldSumInt64
-	a.pair[Int64][Prod] = neonPairProdInt64
-	a.fold[Int64][Prod] = neonFoldProdInt64
-	a.pair[Int64][Min] = neonPairMinInt64
-	a.fold[Int64][Min] = neonFoldMinInt64
-	a.pair[Int64][Max] = neonPairMaxInt64
-	a.fold[Int64][Max] = neonFoldMaxInt64
-	a.pair[Uint64][Sum], a.fold[Uint64][Sum] = a.pair[Int64][Sum], a.fold[Int64][Sum]
-	a.pair[Uint64][Prod], a.fold[Uint64][Prod] = a.pair[Int64][Prod], a.fold[Int64][Prod]
-	a.pair[Uint64][Min] = neonPairMinUint64
-	a.fold[Uint64][Min] = neonFoldMinUint64
-	a.pair[Uint64][Max] = neonPairMaxUint64
-	a.fold[Uint64][Max] = neonFoldMaxUint64
-	a.pair[Float16][Sum] = neonPairSumFloat16
-	a.fold[Float16][Sum] = neonFoldSumFloat16
-	a.pair[Float16][Prod] = neonPairProdFloat16
-	a.fold[Float16][Prod] = neonFoldProdFloat16
-	a.pair[Float16][Min] = neonPairMinFloat16
-	a.fold[Float16][Min] = neonFoldMinFloat16
-	a.pair[Float16][Max] = neonPairMaxFloat16
-	a.fold[Float16][Max] = neonFoldMaxFloat16
-	a.mean[Float16] = neonMeanFloat16
-	a.pair[BFloat16][Sum] = neonPairSumBFloat16
-	a.fold[BFloat16][Sum] = neonFoldSumBFloat16
-	a.pair[BFloat16][Prod] = neonPairProdBFloat16
-	a.fold[BFloat16][Prod] = neonFoldProdBFloat16
-	a.pair[BFloat16][Min] = neonPairMinBFloat16
-	a.fold[BFloat16][Min] = neonFoldMinBFloat16
-	a.pair[BFloat16][Max] = neonPairMaxBFloat16
-	a.fold[BFloat16][Max] = neonFoldMaxBFloat16
-	a.mean[BFloat16] = neonMeanBFloat16
-	a.pair[Float32][Sum] = neonPairSumFloat32
-	a.fold[Float32][Sum] = neonFoldSumFloat32
-	a.pair[Float32][Prod] = neonPairProdFloat32
-	a.fold[Float32][Prod] = neonFoldProdFloat32
-	a.pair[Float32][Min] = neonPairMinFloat32
-	a.fold[Float32][Min] = neonFoldMinFloat32
-	a.pair[Float32][Max] = neonPairMaxFloat32
-	a.fold[Float32][Max] = neonFoldMaxFloat32
-	a.mean[Float32] = neonMeanFloat32
-	a.pair[Float64][Sum] = neonPairSumFloat64
-	a.fold[Float64][Sum] = neonFoldSumFloat64
-	a.pair[Float64][Prod] = neonPairProdFloat64
-	a.fold[Float64][Prod] = neonFoldProdFloat64
-	a.pair[Float64][Min] = neonPairMinFloat64
-	a.fold[Float64][Min] = neonFoldMinFloat64
-	a.pair[Float64][Max] = neonPairMaxFloat64
-	a.fold[Float64][Max] = neonFoldMaxFloat64
-	a.mean[Float64] = neonMeanFloat64
-	a.copy = neonCopy
-	return a
+func neon() *isa {
+	s := portable()
+	s.name = "neon"
+	s.use(Int8, Sum, neonPairSumInt8, neonFoldSumInt8, nil)
+	s.use(Int8, Prod, neonPairProdInt8, neonFoldProdInt8, nil)
+	s.use(Int8, Min, neonPairMinInt8, neonFoldMinInt8, nil)
+	s.use(Int8, Max, neonPairMaxInt8, neonFoldMaxInt8, nil)
+	s.use(Uint8, Sum, neonPairSumInt8, neonFoldSumInt8, nil)
+	s.use(Uint8, Prod, neonPairProdInt8, neonFoldProdInt8, nil)
+	s.use(Uint8, Min, neonPairMinUint8, neonFoldMinUint8, nil)
+	s.use(Uint8, Max, neonPairMaxUint8, neonFoldMaxUint8, nil)
+	s.use(Int16, Sum, neonPairSumInt16, neonFoldSumInt16, nil)
+	s.use(Int16, Prod, neonPairProdInt16, neonFoldProdInt16, nil)
+	s.use(Int16, Min, neonPairMinInt16, neonFoldMinInt16, nil)
+	s.use(Int16, Max, neonPairMaxInt16, neonFoldMaxInt16, nil)
+	s.use(Uint16, Sum, neonPairSumInt16, neonFoldSumInt16, nil)
+	s.use(Uint16, Prod, neonPairProdInt16, neonFoldProdInt16, nil)
+	s.use(Uint16, Min, neonPairMinUint16, neonFoldMinUint16, nil)
+	s.use(Uint16, Max, neonPairMaxUint16, neonFoldMaxUint16, nil)
+	s.use(Int32, Sum, neonPairSumInt32, neonFoldSumInt32, nil)
+	s.use(Int32, Prod, neonPairProdInt32, neonFoldProdInt32, nil)
+	s.use(Int32, Min, neonPairMinInt32, neonFoldMinInt32, nil)
+	s.use(Int32, Max, neonPairMaxInt32, neonFoldMaxInt32, nil)
+	s.use(Uint32, Sum, neonPairSumInt32, neonFoldSumInt32, nil)
+	s.use(Uint32, Prod, neonPairProdInt32, neonFoldProdInt32, nil)
+	s.use(Uint32, Min, neonPairMinUint32, neonFoldMinUint32, nil)
+	s.use(Uint32, Max, neonPairMaxUint32, neonFoldMaxUint32, nil)
+	s.use(Int64, Sum, neonPairSumInt64, neonFoldSumInt64, nil)
+	s.use(Int64, Prod, neonPairProdInt64, neonFoldProdInt64, nil)
+	s.use(Int64, Min, neonPairMinInt64, neonFoldMinInt64, nil)
+	s.use(Int64, Max, neonPairMaxInt64, neonFoldMaxInt64, nil)
+	s.use(Uint64, Sum, neonPairSumInt64, neonFoldSumInt64, nil)
+	s.use(Uint64, Prod, neonPairProdInt64, neonFoldProdInt64, nil)
+	s.use(Uint64, Min, neonPairMinUint64, neonFoldMinUint64, nil)
+	s.use(Uint64, Max, neonPairMaxUint64, neonFoldMaxUint64, nil)
+	s.use(Float16, Sum, neonPairSumFloat16, neonFoldSumFloat16, neonMeanFloat16)
+	s.use(Float16, Prod, neonPairProdFloat16, neonFoldProdFloat16, neonMeanFloat16)
+	s.use(Float16, Min, neonPairMinFloat16, neonFoldMinFloat16, neonMeanFloat16)
+	s.use(Float16, Max, neonPairMaxFloat16, neonFoldMaxFloat16, neonMeanFloat16)
+	s.use(BFloat16, Sum, neonPairSumBFloat16, neonFoldSumBFloat16, neonMeanBFloat16)
+	s.use(BFloat16, Prod, neonPairProdBFloat16, neonFoldProdBFloat16, neonMeanBFloat16)
+	s.use(BFloat16, Min, neonPairMinBFloat16, neonFoldMinBFloat16, neonMeanBFloat16)
+	s.use(BFloat16, Max, neonPairMaxBFloat16, neonFoldMaxBFloat16, neonMeanBFloat16)
+	s.use(Float32, Sum, neonPairSumFloat32, neonFoldSumFloat32, neonMeanFloat32)
+	s.use(Float32, Prod, neonPairProdFloat32, neonFoldProdFloat32, neonMeanFloat32)
+	s.use(Float32, Min, neonPairMinFloat32, neonFoldMinFloat32, neonMeanFloat32)
+	s.use(Float32, Max, neonPairMaxFloat32, neonFoldMaxFloat32, neonMeanFloat32)
+	s.use(Float64, Sum, neonPairSumFloat64, neonFoldSumFloat64, neonMeanFloat64)
+	s.use(Float64, Prod, neonPairProdFloat64, neonFoldProdFloat64, neonMeanFloat64)
+	s.use(Float64, Min, neonPairMinFloat64, neonFoldMinFloat64, neonMeanFloat64)
+	s.use(Float64, Max, neonPairMaxFloat64, neonFoldMaxFloat64, neonMeanFloat64)
+	s.copy = neonCopy
+	return s
 }
 
 //go:noescape

@@ -5,7 +5,7 @@ import (
 	"unsafe"
 )
 
-// The Go twins define the results. They also serve processors that have no
+// The portable kernels define the results. They also serve processors that have no
 // assembly, and finish the elements that the assembly for Mean leaves.
 
 type integer interface {
@@ -22,33 +22,19 @@ type format[T integer | float] struct {
 	largest T // of the floats only
 }
 
-func twin(t Type, op Op) *Kernel {
-	switch t {
-	case Int8:
-		return native[int8]().kernel(op)
-	case Uint8:
-		return native[uint8]().kernel(op)
-	case Int16:
-		return native[int16]().kernel(op)
-	case Uint16:
-		return native[uint16]().kernel(op)
-	case Int32:
-		return native[int32]().kernel(op)
-	case Uint32:
-		return native[uint32]().kernel(op)
-	case Int64:
-		return native[int64]().kernel(op)
-	case Uint64:
-		return native[uint64]().kernel(op)
-	case Float16:
-		return floatKernel(half(FromFloat16, ToFloat16), op, maxFloat16, storedNaN32)
-	case BFloat16:
-		return floatKernel(half(FromBFloat16, ToBFloat16), op, maxBFloat16, storedNaN32)
-	case Float32:
-		return floatKernel(native[float32](), op, math.MaxFloat32, storedNaN32)
-	default:
-		return floatKernel(native[float64](), op, math.MaxFloat64, storedNaN64)
-	}
+var portableKernels = [numTypes]func(Op) *Kernel{
+	Int8:     native[int8]().kernel,
+	Uint8:    native[uint8]().kernel,
+	Int16:    native[int16]().kernel,
+	Uint16:   native[uint16]().kernel,
+	Int32:    native[int32]().kernel,
+	Uint32:   native[uint32]().kernel,
+	Int64:    native[int64]().kernel,
+	Uint64:   native[uint64]().kernel,
+	Float16:  floatKernels(half(FromFloat16, ToFloat16), maxFloat16, storedNaN32),
+	BFloat16: floatKernels(half(FromBFloat16, ToBFloat16), maxBFloat16, storedNaN32),
+	Float32:  floatKernels(native[float32](), math.MaxFloat32, storedNaN32),
+	Float64:  floatKernels(native[float64](), math.MaxFloat64, storedNaN64),
 }
 
 var (
@@ -72,7 +58,7 @@ func half(widen func(uint16) float32, narrow func(float32) uint16) format[float3
 	}
 }
 
-func floatKernel[T float](f format[T], op Op, largest, nan T) *Kernel {
+func floatKernels[T float](f format[T], largest, nan T) func(Op) *Kernel {
 	store := f.store
 	f.largest = largest
 	f.store = func(p unsafe.Pointer, v T) {
@@ -81,13 +67,15 @@ func floatKernel[T float](f format[T], op Op, largest, nan T) *Kernel {
 		}
 		store(p, v)
 	}
-	k := f.kernel(op)
-	k.exact = func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, from, to int) {
-		for at := from; at < to; at += f.size {
-			f.put(dst, out, at, meanAt(&f, srcs, weights, divisor, at))
+	return func(op Op) *Kernel {
+		k := f.kernel(op)
+		k.exact = func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, from, to int) {
+			for at := from; at < to; at += f.size {
+				f.put(dst, out, at, meanAt(&f, srcs, weights, divisor, at))
+			}
 		}
+		return k
 	}
-	return k
 }
 
 func (f format[T]) kernel(op Op) *Kernel {
@@ -129,7 +117,8 @@ func apply[T integer | float](op Op, a, b T) T {
 
 func meanAt[T float](f *format[T], srcs []unsafe.Pointer, weights []float64, divisor float64, at int) T {
 	v, _ := weighted(f, srcs, weights, 1, at)
-	if v /= T(divisor); -f.largest <= v && v <= f.largest {
+	v /= T(divisor)
+	if -f.largest <= v && v <= f.largest {
 		return v
 	}
 	// The scaled weights add up to about a half at most, so only an infinite
@@ -147,9 +136,11 @@ func meanAt[T float](f *format[T], srcs []unsafe.Pointer, weights []float64, div
 // weighted returns the weighted sum of one element, and whether all of its
 // operands are finite.
 func weighted[T float](f *format[T], srcs []unsafe.Pointer, weights []float64, scale float64, at int) (sum T, finite bool) {
-	sum, finite = T(math.Copysign(0, -1)), true // +0 would turn a sum of -0 into +0
+	finite = true
+	sum = T(math.Copysign(0, -1)) // +0 would turn a sum of -0 into +0
 	for i, src := range srcs {
-		w, x := scale, f.load(unsafe.Add(src, at))
+		x := f.load(unsafe.Add(src, at))
+		w := scale
 		if weights != nil {
 			w *= weights[i]
 		}
@@ -159,7 +150,7 @@ func weighted[T float](f *format[T], srcs []unsafe.Pointer, weights []float64, s
 	return sum, finite
 }
 
-func copyTwin(dst, out, src unsafe.Pointer, from, to int, _ bool) {
+func copyPortable(dst, out, src unsafe.Pointer, from, to int, _ bool) {
 	data := unsafe.Slice((*byte)(src), to)[from:]
 	copy(unsafe.Slice((*byte)(out), to)[from:], data)
 	if dst != nil {

@@ -15,11 +15,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// eachISA runs f with every instruction set of this processor, and the twins.
+// eachISA runs f with every instruction set of this processor.
 func eachISA(t *testing.T, f func(t *testing.T, set *isa)) {
 	t.Helper()
-	for _, asm := range usable() {
-		set := newISA(asm)
+	for _, set := range usable() {
 		t.Run(set.name, func(t *testing.T) { f(t, set) })
 	}
 }
@@ -39,7 +38,8 @@ var fractionBits = map[Type]int{Float16: 10, BFloat16: 7, Float32: 23, Float64: 
 // element draws bits that are, one time in rarity, an edge of the type: zero,
 // subnormal, largest, infinite or NaN, of either sign.
 func element(r *rand.Rand, typ Type, rarity int) uint64 {
-	bits, edge := r.Uint64(), r.IntN(rarity) == 0
+	bits := r.Uint64()
+	edge := r.IntN(rarity) == 0
 	sign := uint64(1) << (8*typ.Size() - 1)
 	if !typ.IsFloat() {
 		if edge {
@@ -105,7 +105,8 @@ func newTrial(r *rand.Rand, typ Type, op Op, form string, size int) *trial {
 		c.divisor += w * 0.99
 	}
 	if r.IntN(2) == 0 {
-		c.weights, c.divisor = nil, float64(sources)
+		c.weights = nil
+		c.divisor = float64(sources)
 	}
 	return c
 }
@@ -157,14 +158,10 @@ func forms(op Op) []string {
 	return []string{"Pair", "Tee", "Spread", "Fold"}
 }
 
-func TestAssemblyMatchesTwins(t *testing.T) {
-	twins, sets := newISA(nil), []*isa{}
-	for _, asm := range usable() {
-		if asm != nil {
-			sets = append(sets, newISA(asm))
-			t.Log("checking", asm.name)
-		}
-	}
+func TestAssemblyMatchesPortableGo(t *testing.T) {
+	sets := usable()
+	reference := sets[len(sets)-1]
+	sets = sets[:len(sets)-1]
 	if len(sets) == 0 {
 		t.Skip("no assembly for this processor")
 	}
@@ -183,7 +180,7 @@ func TestAssemblyMatchesTwins(t *testing.T) {
 		for _, form := range forms(op) {
 			for _, size := range sizes {
 				c := newTrial(r, typ, op, form, size)
-				want := c.run(twins)
+				want := c.run(reference)
 				for _, set := range sets {
 					if at := firstDifference(c.run(set), want); at >= 0 {
 						t.Errorf("%s: %v: differs at %d", set.name, c, at)
@@ -207,7 +204,8 @@ func firstDifference(got, want []byte) int {
 // The digest is the same on every processor, as ranks on unlike hosts need.
 func TestSameBitsOnEveryHost(t *testing.T) {
 	eachISA(t, func(t *testing.T, set *isa) {
-		r, digest := rand.New(rand.NewPCG(3, 4)), fnv.New64a()
+		r := rand.New(rand.NewPCG(3, 4))
+		digest := fnv.New64a()
 		eachKernel(func(typ Type, op Op) {
 			for _, form := range slices.Repeat(forms(op), 4) {
 				_, _ = digest.Write(newTrial(r, typ, op, form, 1000).run(set))
@@ -220,7 +218,8 @@ func TestSameBitsOnEveryHost(t *testing.T) {
 }
 
 func TestEveryHalfValue(t *testing.T) {
-	all, got, want := make([]uint16, 1<<16), make([]uint16, 1<<16), make([]uint16, 1<<16)
+	all := make([]uint16, 1<<16)
+	got, want := slices.Clone(all), slices.Clone(all)
 	for i := range all {
 		all[i] = uint16(i)
 	}
@@ -232,9 +231,9 @@ func TestEveryHalfValue(t *testing.T) {
 			for op := range Avg {
 				// The operands are swapped, which must not matter.
 				set.kernels[typ][op].Pair(start(got), start(all), start(other), 2<<16)
-				twin(typ, op).Pair(start(want), start(other), start(all), 2<<16)
+				portableKernels[typ](op).Pair(start(want), start(other), start(all), 2<<16)
 				if !slices.Equal(got, want) {
-					t.Errorf("%v %v differs from its twin", typ, op)
+					t.Errorf("%v %v differs from portable Go", typ, op)
 				}
 			}
 		}

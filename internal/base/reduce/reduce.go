@@ -1,6 +1,6 @@
 // Package reduce holds the arithmetic of the collectives: element-wise kernels
-// in AVX2, AVX-512 and NEON assembly, picked at run time, each with a plain Go
-// twin that gives the same bits.
+// in AVX2, AVX-512 and NEON assembly, picked at run time, each with a portable
+// Go version that gives the same bits.
 //
 // Every function here follows the same rules.
 //
@@ -29,7 +29,7 @@ type Kernel struct {
 
 	fold  foldFunc
 	mean  meanFunc // nil without assembly
-	exact meanTwin
+	exact exactMeanFunc
 	size  int
 }
 
@@ -59,8 +59,8 @@ func streamIf(stream bool) streaming {
 // stride bytes apart. A streamed out must start a cache line at from.
 type meanFunc func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *float64, stride int, divisor float64, from, to int, stream bool) int
 
-// A meanTwin averages all of [from, to), overflow included.
-type meanTwin func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, from, to int)
+// A exactMeanFunc averages all of [from, to), overflow included.
+type exactMeanFunc func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, from, to int)
 
 const (
 	cacheLine = 64
@@ -108,7 +108,8 @@ func (k *Kernel) run(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, bytes
 	head := 0
 	if stream != streamNone {
 		var aligned bool
-		if head, aligned = streamFrom(out, bytes, k.size); !aligned {
+		head, aligned = streamFrom(out, bytes, k.size)
+		if !aligned {
 			stream = streamNone
 		} else if head > 0 {
 			k.fold(dst, out, a, b, more, 0, head, streamNone)
@@ -129,10 +130,12 @@ func (k *Kernel) Mean(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []
 		k.exact(dst, out, srcs, weights, divisor, 0, bytes)
 		return
 	}
-	first, stride := &unitWeight, 0
+	first := &unitWeight
+	stride := 0
 	if weights != nil {
-		_ = weights[len(srcs)-1]
-		first, stride = &weights[0], 8
+		_ = weights[len(srcs)-1] // the assembly checks no bounds
+		first = &weights[0]
+		stride = 8
 	}
 	at := 0
 	if stream {

@@ -9,25 +9,25 @@ import (
 
 func start[T any](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(s)) }
 
-// lanes is enough elements for every loop of every routine to run.
-const lanes = 256 + 64 + 32 + 8 + 1
+// length is enough elements for every loop of every routine to run.
+const length = 256 + 64 + 32 + 8 + 1
 
-// reduced reduces one value for each source, in every lane. With a divisor, it
+// reduced reduces one value for each source, in every element. With a divisor, it
 // takes the mean.
 func reduced[T comparable](t *testing.T, k *Kernel, weights []float64, divisor float64, values ...T) T {
 	t.Helper()
 	var srcs []unsafe.Pointer
 	for _, v := range values {
-		srcs = append(srcs, start(slices.Repeat([]T{v}, lanes)))
+		srcs = append(srcs, start(slices.Repeat([]T{v}, length)))
 	}
-	dst := make([]T, lanes)
+	dst := make([]T, length)
 	if divisor == 0 {
-		k.Fold(start(dst), nil, srcs, lanes*k.size, false)
+		k.Fold(start(dst), nil, srcs, length*k.size, false)
 	} else {
-		k.Mean(start(dst), nil, srcs, weights, divisor, lanes*k.size, false)
+		k.Mean(start(dst), nil, srcs, weights, divisor, length*k.size, false)
 	}
 	if distinct := slices.Compact(dst); len(distinct) != 1 {
-		t.Errorf("lanes disagree on %v: %v", values, distinct)
+		t.Errorf("elements disagree on %v: %v", values, distinct)
 	}
 	return dst[0]
 }
@@ -107,7 +107,8 @@ func TestHalfConversions(t *testing.T) {
 	}{{FromFloat16, ToFloat16, 0x7c00}, {FromBFloat16, ToBFloat16, 0x7f80}} {
 		for h := range f.inf {
 			// Test both sides of the tie between h and the next value.
-			low, step := f.widen(h), f.widen(h+1)-f.widen(h)
+			low := f.widen(h)
+			step := f.widen(h+1) - low
 			if h+1 == f.inf {
 				step = low - f.widen(h-1)
 			}
@@ -132,7 +133,8 @@ func TestUnknownKernels(t *testing.T) {
 
 func TestEmptyBuffersMayBeNil(t *testing.T) {
 	eachKernel(func(typ Type, op Op) {
-		k, srcs := For(typ, op), make([]unsafe.Pointer, 3)
+		k := For(typ, op)
+		srcs := make([]unsafe.Pointer, 3)
 		allocs := testing.AllocsPerRun(1, func() {
 			k.Pair(nil, nil, nil, 0)
 			k.Fold(nil, nil, srcs, 0, true)
@@ -146,14 +148,15 @@ func TestEmptyBuffersMayBeNil(t *testing.T) {
 }
 
 func TestNoAllocations(t *testing.T) {
-	a, b := start(make([]float32, lanes)), start(slices.Repeat([]float32{math.MaxFloat32}, lanes))
-	k, srcs := For(Float32, Sum), []unsafe.Pointer{a, b, b}
+	a, b := start(make([]float32, length)), start(slices.Repeat([]float32{math.MaxFloat32}, length))
+	k := For(Float32, Sum)
+	srcs := []unsafe.Pointer{a, b, b}
 	allocs := testing.AllocsPerRun(10, func() {
-		k.Pair(a, a, b, 4*lanes)
-		k.Tee(a, b, a, b, 4*lanes, true)
-		k.Fold(a, nil, srcs, 4*lanes, true)
-		k.Mean(a, nil, srcs, nil, 3, 4*lanes, false)
-		CopyStream(a, b, 4*lanes)
+		k.Pair(a, a, b, 4*length)
+		k.Tee(a, b, a, b, 4*length, true)
+		k.Fold(a, nil, srcs, 4*length, true)
+		k.Mean(a, nil, srcs, nil, 3, 4*length, false)
+		CopyStream(a, b, 4*length)
 	})
 	expect(t, "allocations", allocs, 0)
 }

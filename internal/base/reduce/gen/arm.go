@@ -204,7 +204,7 @@ func (m *arm) apply(e elem, op string, operand, acc int) {
 	}
 }
 
-func (m *arm) settleNaN(e elem, v int) {
+func (m *arm) canonicalNaN(e elem, v int) {
 	m.binary("fcmeq", e, vTemp, v, v)
 	m.bitwise("VBIF", v, m.constant(e.nan()), vTemp)
 }

@@ -142,7 +142,7 @@ type machine interface {
 
 	widen(e elem, p place, v int)              // loads a half type
 	apply(e elem, op string, operand, acc int) // also Div
-	settleNaN(e elem, v int)
+	canonicalNaN(e elem, v int)
 	narrow(e elem, v int, exact bool)
 	broadcast(e elem, float64At string, v int)
 	jumpIfHuge(e elem, vs []int, label string) // or NaN, in any

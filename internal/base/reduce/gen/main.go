@@ -30,7 +30,7 @@ func main() {
 // generate returns the text of each file by name.
 func generate() (map[string]string, error) {
 	files := map[string]string{}
-	for _, m := range []machine{newX86(32), newX86(64), newARM()} {
+	for _, m := range []machine{newAVX2(), newAVX512(), newARM()} {
 		s := m.spec()
 		decls, err := format.Source([]byte(writeAll(m)))
 		if err != nil {
@@ -47,27 +47,31 @@ func generate() (map[string]string, error) {
 func writeAll(m machine) string {
 	name := m.spec().name
 	var decls, table strings.Builder
-	declare := func(r routine, field string) {
+	declare := func(r routine) string {
 		r.write(m)
-		fmt.Fprintf(&decls, "\n//go:noescape\nfunc %s%s%s\n", name, r.name, r.signature)
-		fmt.Fprintf(&table, "a.%s = %s%s\n", field, name, r.name)
+		fmt.Fprintf(&decls, "//go:noescape\nfunc %s%s%s\n\n", name, r.name, r.signature)
+		return name + r.name
 	}
 	for _, e := range elems {
+		meanName := "nil"
+		if e.float {
+			meanName = name + mean(e).name
+		}
 		for _, op := range []string{"Sum", "Prod", "Min", "Max"} {
-			index := fmt.Sprintf("[%s][%s]", e.name, op)
+			same := e.name
 			if e.unsigned && (op == "Sum" || op == "Prod") {
-				signed := "I" + strings.TrimPrefix(e.name, "Ui") // the same bits
-				fmt.Fprintf(&table, "a.pair%[1]s, a.fold%[1]s = a.pair%[2]s, a.fold%[2]s\n", index, "["+signed+"]["+op+"]")
-				continue
+				same = "I" + strings.TrimPrefix(e.name, "Ui") // the signed type gives the same bits
+			} else {
+				declare(pair(e, op))
+				declare(fold(e, op))
 			}
-			declare(pair(e, op), "pair"+index)
-			declare(fold(e, op), "fold"+index)
+			fmt.Fprintf(&table, "s.use(%s, %s, %[3]sPair%[2]s%[4]s, %[3]sFold%[2]s%[4]s, %[5]s)\n", e.name, op, name, same, meanName)
 		}
 		if e.float {
-			declare(mean(e), "mean["+e.name+"]")
+			declare(mean(e))
 		}
 	}
-	declare(copyTee(), "copy")
-	return fmt.Sprintf("%spackage reduce\n\nimport \"unsafe\"\n\nfunc %s() *assembly {\na := &assembly{name: %[2]q}\n%sreturn a\n}\n%s",
+	fmt.Fprintf(&table, "s.copy = %s\n", declare(copyTee()))
+	return fmt.Sprintf("%spackage reduce\n\nimport \"unsafe\"\n\nfunc %s() *isa {\ns := portable()\ns.name = %[2]q\n%sreturn s\n}\n\n%s",
 		header, name, &table, &decls)
 }

@@ -1,8 +1,6 @@
 package main
 
-import (
-	"fmt"
-)
+import "fmt"
 
 const cacheLine = 64
 
@@ -13,12 +11,10 @@ type routine struct {
 	elem            elem
 	smallest        int  // the shortest step, in bytes; 0 is a whole vector
 	long            bool // its loop is long for every type, so it prefetches
-	urgent          bool // short calls matter, so they take as few jumps as can be
+	quickExit       bool // short calls matter, so they take as few jumps as can be
 
-	enter    func(w writer)
-	step     func(w writer)
-	handOver func(w writer) // rewrites the arguments to describe what is left
-	finish   func(w writer)
+	enter, step, finish func(w writer)
+	handOver            func(w writer) // rewrites the arguments to describe what is left
 }
 
 // A writer writes one routine, and knows which of its loops it is in.
@@ -47,7 +43,7 @@ func (r routine) write(m machine) {
 		if r.smallest != 0 {
 			steps = append(steps, r.smallest)
 		}
-		if r.urgent {
+		if r.quickExit {
 			m.jumpIfShort(s.vector, "step8")
 		}
 	}
@@ -57,7 +53,8 @@ func (r routine) write(m machine) {
 		s.emit("RET")
 	}
 	for i, bytes := range steps {
-		w.vectors, w.bytes = max(1, bytes/s.vector), min(bytes, s.vector)
+		w.vectors = max(1, bytes/s.vector)
+		w.bytes = min(bytes, s.vector)
 		next := "done"
 		if i+1 < len(steps) {
 			next = fmt.Sprint("step", steps[i+1])
@@ -69,7 +66,7 @@ func (r routine) write(m machine) {
 		m.jumpIf("NE", rAt, rTo, w.local("step"))
 		switch {
 		case next == "done":
-		case r.urgent:
+		case r.quickExit:
 			exit()
 		default:
 			s.emit("JMP done")
@@ -89,7 +86,7 @@ func pair(e elem, op string) routine {
 	args := map[reg]string{rOut: "dst+0", rA: "a+8", rB: "b+16"}
 	return routine{
 		name: "Pair" + op + e.name, signature: "(dst, a, b unsafe.Pointer, bytes int)",
-		frame: 32, elem: e, smallest: e.size, urgent: true,
+		frame: 32, elem: e, smallest: e.size, quickExit: true,
 		enter: func(w writer) {
 			w.arg("bytes+24", rTo)
 			w.move("$0", w.name(rAt))
@@ -288,7 +285,7 @@ func (w writer) combine(op string, base reg) {
 // pack leaves the result of op, as it is to be stored, in the first accumulators.
 func (w writer) pack(op string) {
 	if w.elem.float && op != "Div" { // Mean leaves NaN to Go
-		w.eachAccumulator(func(acc int) { w.settleNaN(w.elem, acc) })
+		w.eachAccumulator(func(acc int) { w.canonicalNaN(w.elem, acc) })
 	}
 	if w.elem.half() {
 		for v := range w.vectors {

@@ -13,36 +13,25 @@ const prefetchAhead = 1024
 // vector registers, whose upper halves VZEROUPPER clears.
 type x86 struct {
 	*listing
-	wide      bool
-	constants []uint64
+	wide        bool
+	whole, half string // the prefixes of a register, and of its lower half
+	halfSuffix  string // of the instructions that extract and insert a half
+	constants   []uint64
 }
 
-func newX86(vector int) *x86 {
-	m := &x86{wide: vector == 64, listing: &listing{
-		name: "avx2", arch: "amd64", vector: vector, move: "MOVQ",
-		regs: strings.Fields("R8 DI SI DX AX CX R9 R10 R11 R12 BX R13 R14"),
-	}}
-	if m.wide {
-		m.name, m.rest = "avx512", "avx2"
-	}
-	return m
+func newAVX2() *x86 {
+	return &x86{whole: "Y", half: "X", halfSuffix: "F128", listing: &listing{name: "avx2", arch: "amd64", vector: 32, move: "MOVQ", regs: x86Regs}}
 }
 
-// v names a whole register.
-func (m *x86) v(n int) string {
-	if m.wide {
-		return fmt.Sprint("Z", n)
-	}
-	return fmt.Sprint("Y", n)
+func newAVX512() *x86 {
+	return &x86{wide: true, whole: "Z", half: "Y", halfSuffix: "F64X4",
+		listing: &listing{name: "avx512", rest: "avx2", arch: "amd64", vector: 64, move: "MOVQ", regs: x86Regs}}
 }
 
-// low names the lower half of a register.
-func (m *x86) low(n int) string {
-	if m.wide {
-		return fmt.Sprint("Y", n)
-	}
-	return fmt.Sprint("X", n)
-}
+var x86Regs = strings.Fields("R8 DI SI DX AX CX R9 R10 R11 R12 BX R13 R14")
+
+func (m *x86) v(n int) string   { return fmt.Sprint(m.whole, n) }
+func (m *x86) low(n int) string { return fmt.Sprint(m.half, n) }
 
 func (m *x86) address(p place) string {
 	return fmt.Sprintf("%d(%s)(%s*1)", p.offset, m.regs[p.base], m.regs[rAt])
@@ -158,7 +147,7 @@ func (m *x86) widen(e elem, p place, v int) {
 		m.op("VPSLLD", v, "$16", v)
 		return
 	}
-	m.emit("VEXTRACT%s $1, %s, %s", m.halfSuffix(), m.v(v), m.low(second))
+	m.emit("VEXTRACT%s $1, %s, %s", m.halfSuffix, m.v(v), m.low(second))
 	m.emit("VCVTPH2PS %s, %s", m.low(v), m.v(v))
 	m.emit("VCVTPH2PS %s, %s", m.low(second), m.v(second))
 }
@@ -168,7 +157,7 @@ func (m *x86) narrow(e elem, v int, exact bool) {
 	if e.name == "Float16" {
 		m.emit("VCVTPS2PH $0, %s, %s", m.v(v), m.low(v))
 		m.emit("VCVTPS2PH $0, %s, %s", m.v(second), m.low(second))
-		m.op("VINSERT"+m.halfSuffix(), v, "$1, "+m.low(second), v)
+		m.op("VINSERT"+m.halfSuffix, v, "$1, "+m.low(second), v)
 		return
 	}
 	if !exact {
@@ -191,13 +180,6 @@ func (m *x86) roundBFloat16(e elem, v int) {
 		m.op("VPADDD", part, m.constant(underHalf), part)
 		m.op("VPADDD", part, m.v(vTemp), part)
 	}
-}
-
-func (m *x86) halfSuffix() string {
-	if m.wide {
-		return "F64X4"
-	}
-	return "F128"
 }
 
 func (m *x86) apply(e elem, op string, operand, acc int) {
@@ -286,8 +268,9 @@ const (
 	notLessOrEqual = "$22, "
 )
 
-func (m *x86) settleNaN(e elem, v int) {
-	suffix, nan := floatSuffix(e), m.constant(e.nan())
+func (m *x86) canonicalNaN(e elem, v int) {
+	suffix := floatSuffix(e)
+	nan := m.constant(e.nan())
 	if m.wide {
 		m.emit("VCMP%s %s%s, %[3]s, K1", suffix, unordered, m.v(v))
 		m.emit("VMOVU%s %s, K1, %s", suffix, nan, m.v(v))
@@ -305,7 +288,8 @@ func (m *x86) jumpIfHuge(e elem, vs []int, label string) {
 		m.op("VANDPS", v, m.constant(^e.sign()), vTemp2)
 		m.op("VPMAXUD", vTemp, m.v(vTemp2), vTemp)
 	}
-	compare, limit := "VCMP"+floatSuffix(e), notLessOrEqual+m.constant(e.largest)
+	compare := "VCMP" + floatSuffix(e)
+	limit := notLessOrEqual + m.constant(e.largest)
 	if m.wide {
 		m.emit("%s %s, %s, K1", compare, limit, m.v(vTemp))
 		m.emit("KORTESTW K1, K1")
