@@ -1,39 +1,37 @@
 package control
 
 import (
-	"slices"
 	"sync"
 
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/mesh"
-	"github.com/weftccl/weft/internal/host/secure"
+	"github.com/weftccl/weft/internal/control/rendezvous"
 )
 
 const (
 	// maxEarly bounds the bytes kept for groups that peers have made first.
 	maxEarly = 64 << 20
 
-	// maxFarewells is how many closed groups can still be asked about.
-	maxFarewells = 1024
+	// maxClosed is how many closed groups can still be asked about.
+	maxClosed = 1024
 )
 
-// job is what the groups from one Join share. It numbers ranks as Join did.
+// job routes the mesh's events to the groups from one Join. It numbers ranks as
+// Join did.
 type job struct {
-	cfg   Config
-	node  *mesh.Node // nil with one rank
-	table *mesh.Table
-	key   secure.Key
+	rendezvous.Job
+	cfg Config
 
-	// mu guards the rest, and the state of every group and stream.
+	// mu guards the rest, and the state of every group.
 	mu     sync.Mutex
 	groups map[uint64]*Group
 	losses map[int]loss
 
-	early      map[uint64][]letter
+	early      map[uint64][]pendingMessage
 	earlyBytes int
 
-	farewells map[uint64][]byte // the leave message of each closed group
-	closed    []uint64          // their ids, oldest first
+	leaveMessages map[uint64][]byte // of the closed groups
+	closed        []uint64          // their ids, oldest first
 }
 
 // loss is why a rank cannot be reached.
@@ -42,26 +40,57 @@ type loss struct {
 	cause error
 }
 
-type letter struct {
+type pendingMessage struct {
 	from int
 	msg  []byte
 }
 
-func newJob(cfg Config, node *mesh.Node, table *mesh.Table, key secure.Key) *job {
-	return &job{
-		cfg: cfg, node: node, table: table, key: key,
-		groups: map[uint64]*Group{}, losses: map[int]loss{}, early: map[uint64][]letter{}, farewells: map[uint64][]byte{},
+// startJob returns the first group.
+func startJob(cfg Config, met rendezvous.Job) *Group {
+	j := &job{
+		Job: met, cfg: cfg,
+		groups: map[uint64]*Group{}, losses: map[int]loss{}, early: map[uint64][]pendingMessage{}, leaveMessages: map[uint64][]byte{},
+	}
+	g := j.newGroup(0, cfg.Rank, cfg.Size, nil)
+	j.add(g)
+	if j.Node != nil {
+		j.Node.Start(j.Table, j)
+	}
+	return g
+}
+
+// add puts a group to work, and tells it what came before.
+func (j *job) add(g *Group) {
+	j.groups[g.id] = g
+	delete(j.leaveMessages, g.id)
+	g.watch(g.neighbours...)
+	// The next member on this host is watched too, so that each process there has a
+	// watcher that can see it exit.
+	for i := 1; i < g.size; i++ {
+		if peer := (g.rank + i) % g.size; j.Table.SameHost(g.jobRank(peer), j.cfg.Rank) {
+			g.watch(peer)
+			break
+		}
+	}
+	for _, m := range j.early[g.id] {
+		j.earlyBytes -= cap(m.msg)
+		j.route(m.from, m.msg)
+	}
+	delete(j.early, g.id)
+	for rank, l := range j.losses {
+		g.change(rank, l)
 	}
 }
 
-// world makes the first group.
-func (j *job) world() *Group {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if j.node != nil {
-		j.node.Start(j.table, j)
+// remove forgets a group but for its leave message.
+func (j *job) remove(id uint64, leave []byte) {
+	delete(j.groups, id)
+	j.leaveMessages[id] = leave
+	j.closed = append(j.closed, id)
+	if len(j.closed) > maxClosed {
+		delete(j.leaveMessages, j.closed[0])
+		j.closed = j.closed[1:]
 	}
-	return j.newGroup(0, j.cfg.Rank, j.cfg.Size, nil)
 }
 
 // Receive hands a message to its group.
@@ -78,12 +107,12 @@ func (j *job) route(from int, msg []byte) {
 		if peer := r.Below(g.size); r.Err() == nil && peer != g.rank && g.jobRank(peer) == from {
 			g.receive(peer, kind, r)
 		}
-	} else if farewell := j.farewells[id]; farewell != nil {
+	} else if leave := j.leaveMessages[id]; leave != nil {
 		if kind != kindLeave && kind != kindFailure {
-			_ = j.node.Send(from, farewell)
+			_ = j.Node.Send(from, leave)
 		}
 	} else if j.earlyBytes+cap(msg) <= maxEarly {
-		j.early[id] = append(j.early[id], letter{from, msg})
+		j.early[id] = append(j.early[id], pendingMessage{from, msg})
 		j.earlyBytes += cap(msg)
 	}
 }
@@ -96,18 +125,12 @@ func (j *job) Changed(rank int, state mesh.State, cause error) {
 }
 
 func (j *job) change(rank int, l loss) {
-	switch {
-	case j.losses[rank].state >= max(l.state, mesh.Closed):
-		return
-	case l.state == mesh.Up:
-		delete(j.losses, rank)
+	if j.losses[rank].state >= max(l.state, mesh.Closed) {
 		return
 	}
 	j.losses[rank] = l
 	for _, g := range j.groups {
-		if peer := g.rankOf(rank); peer >= 0 {
-			g.lose(peer, l)
-		}
+		g.change(rank, l)
 	}
 }
 
@@ -116,16 +139,6 @@ func (j *job) Starved(cause error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	for _, g := range j.groups {
-		g.fail(g.rankError(g.rank, cause), false)
-	}
-}
-
-// remove forgets a group but for its leave message.
-func (j *job) remove(id uint64, farewell []byte) {
-	delete(j.groups, id)
-	j.farewells[id] = farewell
-	if j.closed = append(j.closed, id); len(j.closed) > maxFarewells {
-		delete(j.farewells, j.closed[0])
-		j.closed = slices.Delete(j.closed, 0, 1)
+		g.blame(g.rank, cause)
 	}
 }

@@ -1,9 +1,12 @@
 package control
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"time"
 
+	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/mesh"
 )
@@ -17,92 +20,87 @@ const (
 	kindResult
 	kindQuery
 	kindReport
-	kindChase
+	kindWaitChain
 	kindAgree
 	kinds
 )
 
-func (g *Group) message(kind int) wire.Message {
-	return wire.Message{}.Uint(g.id).Int(kind).Int(g.rank)
-}
-
-func (g *Group) send(peer int, msg []byte) {
-	if _, left := g.gone[peer]; left {
-		return
-	}
-	if err := g.job.node.Send(g.jobRank(peer), msg); err != nil {
-		g.fail(g.rankError(g.rank, fmt.Errorf("sending to rank %d: %w", peer, err)), false)
-	}
-}
-
+// receive hands a message to the part that it is for.
 func (g *Group) receive(peer, kind int, r *wire.Reader) {
 	switch kind {
 	case kindFailure:
-		g.receiveFailure(r)
+		g.noteDeath(g.receiveFailure(r))
 	case kindLeave:
 		g.receiveLeave(peer, r)
 	case kindStream:
-		g.receiveStream(peer, r)
+		g.receiveChunk(peer, r)
 	case kindGather, kindResult:
-		g.receiveNotes(peer, kind, r)
+		g.receivePayloads(peer, kind, r)
 	case kindQuery:
 		g.receiveQuery(peer, r)
 	case kindReport:
 		g.receiveReport(peer, r)
-	case kindChase:
-		g.receiveChase(r)
+	case kindWaitChain:
+		g.receiveWaitChain(r)
 	case kindAgree:
 		g.receiveAgreement(peer, r.Rest(), r)
 	}
 	if r.Err() != nil {
-		g.fail(g.rankError(peer, fmt.Errorf("it sent a %w", r.Err())), false)
+		g.blame(peer, fmt.Errorf("it sent a %w", r.Err()))
 	}
-	g.wake()
+	g.changed.Broadcast()
+}
+
+// noteDeath tells the rest of the job of a death that another rank saw.
+func (g *Group) noteDeath(death *errs.RankError) {
+	if death != nil {
+		g.job.Node.Forget(g.jobRank(death.Rank))
+		g.job.change(g.jobRank(death.Rank), loss{mesh.Dead, death.Cause})
+	}
 }
 
 // leaveMessage holds all that a member can still be asked for: why the group
 // failed, how it shrank, and the member's last calls.
-func (g *Group) leaveMessage(last report) []byte {
-	var decision []byte
-	if g.agreement != nil {
-		decision = g.agreement.Decision()
-	}
-	return last.appendTo(g.message(kindLeave).Bytes(g.failure).Bytes(decision))
+func (g *Group) leaveMessage() []byte {
+	return g.describe(latest, briefHistory).appendTo(g.message(kindLeave).Bytes(g.failure).Bytes(g.agreement.Decision()))
 }
 
 func (g *Group) receiveLeave(peer int, r *wire.Reader) {
 	failure, decision := r.Bytes(), r.Bytes()
 	if len(failure) > 0 {
-		g.receiveFailure(wire.Read(failure))
+		g.noteDeath(g.receiveFailure(wire.Read(failure)))
 	}
 	if len(decision) > 0 {
 		g.receiveAgreement(peer, decision, r)
 	}
 	g.receiveReport(peer, r)
-	g.depart(peer, departure{time.Now(), errLeft, true})
+	g.depart(peer, departure{time.Now(), errors.New("it has closed the communicator"), true})
 }
 
 func (g *Group) depart(peer int, d departure) {
-	if g.gone[peer].orderly {
-		return
-	}
-	g.gone[peer] = d
-	g.unwatch(peer)
-	for key, s := range g.streams {
-		if key.peer == peer {
-			s.ready.Broadcast()
-		}
+	if !g.gone[peer].orderly {
+		g.gone[peer] = d
+		g.unwatch(peer)
+		g.wakeReaders(func(from int) bool { return from == peer })
 	}
 }
 
-// lose acts on what the mesh found out about a member.
-func (g *Group) lose(peer int, l loss) {
-	switch _, left := g.gone[peer]; {
-	case left:
+// change acts on what the mesh found out about a rank of the job, if it is a member.
+func (g *Group) change(jobRank int, l loss) {
+	peer := jobRank
+	if g.members != nil {
+		peer = slices.Index(g.members, jobRank)
+	}
+	if peer < 0 {
+		return
+	}
+	g.states[peer] = l.state
+	switch {
+	case g.left(peer) || l.state == mesh.Up:
 	case l.state == mesh.Closed:
 		g.depart(peer, departure{when: time.Now(), cause: l.cause})
 	default:
 		g.fail(g.rankError(peer, l.cause), l.state == mesh.Dead)
 	}
-	g.wake()
+	g.changed.Broadcast()
 }

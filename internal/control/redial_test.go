@@ -135,7 +135,7 @@ func TestARankThatIsHungUpOnDialsSlowly(t *testing.T) {
 		simulate(t, 2, func(c *cluster) {
 			s := c.joinSluggish()
 			before := s.dials.Load()
-			c.groups[1-shunned].job.node.Forget(shunned)
+			c.groups[1-shunned].job.Node.Forget(shunned)
 			time.Sleep(10 * time.Second)
 			if dials := s.dials.Load() - before; dials > 60 {
 				c.Errorf("rank %d dialled %d times in 10 s", shunned, dials)

@@ -1,11 +1,18 @@
 package control
 
 import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
 	"math"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/control/mesh"
 
 	"github.com/weftccl/weft/internal/base/wire"
 )
@@ -17,8 +24,22 @@ const (
 	briefHistory = 8
 	fullHistory  = 1024
 
-	newsPatience = 500 * time.Millisecond
+	// Ranks pass on this many late ranks, for this long after each was seen.
+	maxLate  = 256
+	lateLife = time.Minute
 )
+
+// reports compares this rank's calls with those of its peers.
+type reports struct {
+	*member
+	engine Engine // nil until Attach
+
+	queries uint64
+	theirs  map[int]report // the latest from each peer
+
+	stalledSeq uint64 // the latest collective to stall
+	late       map[int]lateRank
+}
 
 // report is a member's account of its calls.
 type report struct {
@@ -26,21 +47,29 @@ type report struct {
 	started uint64
 	last    uint64   // the number of the last of calls
 	calls   []string // oldest first
-	late    []sighting
+	late    []lateRank
+}
+
+// lateRank says how many calls a rank had started, and when.
+type lateRank struct {
+	rank    int
+	started uint64
+	when    time.Time
+}
+
+func newReports(m *member) *reports {
+	return &reports{member: m, theirs: map[int]report{}, late: map[int]lateRank{}}
 }
 
 // describe reports up to depth calls that end at seq, or at the last one started.
-// It takes job.mu, and releases it before it calls the engine.
-func (g *Group) describe(seq uint64, depth int) report {
-	e := g.attached()
-	if e == nil {
-		return report{}
+func (p *reports) describe(seq uint64, depth int) (r report) {
+	if p.engine == nil {
+		return r
 	}
-	var r report
-	r.started, _ = e.Progress()
+	r.started, _ = p.engine.Progress()
 	r.last = min(seq, r.started)
 	for n := r.last; n > 0 && len(r.calls) < depth; n-- {
-		text, ok := e.Call(n)
+		text, ok := p.engine.Call(n)
 		if !ok {
 			break
 		}
@@ -48,12 +77,6 @@ func (g *Group) describe(seq uint64, depth int) report {
 	}
 	slices.Reverse(r.calls)
 	return r
-}
-
-func (g *Group) attached() Engine {
-	g.job.mu.Lock()
-	defer g.job.mu.Unlock()
-	return g.engine
 }
 
 func (r report) appendTo(m wire.Message) wire.Message {
@@ -73,8 +96,8 @@ func readReport(r *wire.Reader, size int) report {
 	for range min(r.Count(), fullHistory) {
 		rep.calls = append(rep.calls, r.Text())
 	}
-	for range r.Below(maxSightings + 1) {
-		s := sighting{rank: r.Below(size), started: r.Uint()}
+	for range r.Below(maxLate + 1) {
+		s := lateRank{rank: r.Below(size), started: r.Uint()}
 		s.when = time.Now().Add(-time.Duration(r.Below(1<<40)) * time.Millisecond)
 		rep.late = append(rep.late, s)
 	}
@@ -85,101 +108,117 @@ func readReport(r *wire.Reader, size int) report {
 }
 
 // query asks peer for a report, and returns the number that the answer will have.
-func (g *Group) query(peer int, seq uint64, depth int) uint64 {
-	g.inquiry.queries++
-	g.send(peer, g.message(kindQuery).Uint(g.inquiry.queries).Uint(seq).Int(depth))
-	return g.inquiry.queries
+// One that has left cannot answer, but its last report may have come before this
+// rank's latest calls, so that is compared again.
+func (p *reports) query(peer int, seq uint64, depth int) uint64 {
+	if p.gone[peer].orderly {
+		p.compare(peer, p.theirs[peer])
+	}
+	p.queries++
+	p.send(peer, p.message(kindQuery).Uint(p.queries).Uint(seq).Int(depth))
+	return p.queries
 }
 
-func (g *Group) receiveQuery(peer int, r *wire.Reader) {
-	number, seq, depth := r.Uint(), r.Uint(), r.Below(fullHistory+1)
-	if g.failure != nil {
-		g.sendFailure(peer)
+func (p *reports) receiveQuery(peer int, r *wire.Reader) {
+	number, seq := r.Uint(), r.Uint()
+	depth := r.Below(fullHistory + 1)
+	if p.failure != nil {
+		p.sendFailure(peer)
 		return
 	}
-	g.callbacks.Go(func() {
-		answer := g.describe(seq, depth)
-		g.job.mu.Lock()
-		defer g.job.mu.Unlock()
-		answer.query, answer.late = number, g.inquiry.sightings()
-		g.send(peer, answer.appendTo(g.message(kindReport)))
-	})
+	answer := p.describe(seq, depth)
+	answer.query = number
+	answer.late = p.lateRanks()
+	p.send(peer, answer.appendTo(p.message(kindReport)))
 }
 
-func (g *Group) receiveReport(peer int, r *wire.Reader) {
-	theirs := readReport(r, g.size)
-	if r.Err() != nil || g.Err() != nil || g.gone[peer].orderly {
+func (p *reports) receiveReport(peer int, r *wire.Reader) {
+	theirs := readReport(r, p.size)
+	if r.Err() != nil || p.Err() != nil || p.gone[peer].orderly {
 		return
 	}
-	g.inquiry.note(peer, theirs)
-	// Even a parting report is compared: if both ranks only sent, nothing else
-	// would show that they differed.
-	if len(theirs.calls) > 0 && g.engine != nil {
-		g.tell(func(Engine) { g.compare(peer, theirs) })
+	for _, seen := range append(theirs.late, lateRank{peer, theirs.started, time.Now()}) {
+		// One that has caught up is kept too, to correct older reports elsewhere.
+		old, known := p.late[seen.rank]
+		if known && cmp.Or(cmp.Compare(seen.started, old.started), seen.when.Compare(old.when)) > 0 ||
+			!known && seen.started < p.stalledSeq && len(p.late) < maxLate {
+			p.late[seen.rank] = seen
+		}
 	}
+	theirs.late = nil
+	p.theirs[peer] = theirs
+	// Even a leaving rank's report is compared: if both ranks only sent, nothing
+	// else would show that they differed.
+	p.compare(peer, theirs)
 }
 
-// ask takes job.mu, queries peer and waits for the answer. From a peer that has
-// left, that is its parting report.
-func (g *Group) ask(peer int, seq uint64, depth int, patience time.Duration) (theirs report, ok bool) {
-	alarm := time.NewTimer(patience)
-	defer alarm.Stop()
-	g.job.mu.Lock()
-	defer g.job.mu.Unlock()
-	if g.Err() != nil || peer == g.rank {
-		return report{}, false
-	}
-	number := g.query(peer, seq, depth)
-	for g.Err() == nil {
-		theirs = g.inquiry.reports[peer]
-		if d, left := g.gone[peer]; left || theirs.query >= number {
-			return theirs, !left || d.orderly
-		}
-		if g.sleep(nil, alarm.C) {
-			break
-		}
-	}
-	return report{}, false
+func (p *reports) lateRanks() []lateRank {
+	maps.DeleteFunc(p.late, func(_ int, seen lateRank) bool { return time.Since(seen.when) > lateLife })
+	return slices.Collect(maps.Values(p.late))
 }
 
 // compare fails the group at the earliest call in which peer's report differs
-// from this rank's log. It takes job.mu.
-func (g *Group) compare(peer int, theirs report) {
-	e := g.attached()
-	if e == nil {
+// from this rank's log.
+func (p *reports) compare(peer int, theirs report) {
+	if p.engine == nil {
 		return
 	}
 	first := theirs.last + 1 - uint64(len(theirs.calls))
 	for i, call := range theirs.calls {
-		own, ok := e.Call(first + uint64(i))
-		if own = clip(own); !ok || own == call {
+		own, ok := p.engine.Call(first + uint64(i))
+		if !ok || clip(own) == call {
 			continue
 		}
-		err := &errs.MismatchError{Ranks: [2]int{g.rank, peer}, Calls: [2]string{own, call}}
-		if peer < g.rank {
+		err := &errs.MismatchError{Ranks: [2]int{p.rank, peer}, Calls: [2]string{clip(own), call}}
+		if peer < p.rank {
 			slices.Reverse(err.Ranks[:])
 			slices.Reverse(err.Calls[:])
 		}
-		g.Fail(err)
+		p.fail(err, false)
 		return
 	}
+}
+
+// ask queries peer, and reports whether its calls were compared within the limit.
+func (p *reports) ask(peer int, seq uint64, depth int, limit time.Duration) bool {
+	if p.Err() != nil || peer == p.rank {
+		return false
+	}
+	number := p.query(peer, seq, depth)
+	answered := func() bool { return p.theirs[peer].query >= number || p.gone[peer].orderly }
+	p.await(context.Background(), limit, func() bool { return answered() || p.left(peer) || p.Err() != nil })
+	return answered()
 }
 
 // Mismatch says that a message from peer had the wrong tag for call seq. It
 // fails the group with the earliest call that differs, and returns the group's
 // error. If it finds no difference in a bounded time, it returns nil.
-func (g *Group) Mismatch(seq uint64, peer int) error {
-	if seq == 0 {
-		seq = latest
+func (p *reports) Mismatch(seq uint64, peer int) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.ask(peer, cmp.Or(seq, latest), fullHistory, 2*time.Second) {
+		// The peer may have found the difference and closed, and others may pass it on.
+		p.await(context.Background(), 500*time.Millisecond, func() bool { return p.Err() != nil })
 	}
-	if theirs, ok := g.ask(peer, seq, fullHistory, 2*time.Second); ok {
-		g.compare(peer, theirs)
-		return g.Err()
+	return p.Err()
+}
+
+// Blame says that a data connection to peer has failed for good. That is often
+// only an effect, so it first asks peer, and waits briefly for the real cause.
+// It returns the group's error.
+func (p *reports) Blame(peer int, cause error) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if errors.Is(cause, syscall.EMFILE) {
+		p.blame(p.rank, mesh.ExplainLimit(cause))
 	}
-	// The peer may have found the difference and closed, and its news come by others.
-	select {
-	case <-g.done:
-	case <-time.After(newsPatience):
+	p.ask(peer, latest, briefHistory, 700*time.Millisecond)
+	// A peer that is closing drops its data connections first.
+	p.await(context.Background(), 100*time.Millisecond, func() bool { return p.Err() != nil || p.gone[peer].orderly })
+	if p.left(peer) {
+		p.blame(peer, fmt.Errorf("%w, while rank %d still needed it", p.gone[peer].cause, p.rank))
+	} else {
+		p.blame(peer, fmt.Errorf("rank %d lost its connection to it: %w", p.rank, cause))
 	}
-	return g.Err()
+	return p.Err()
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
@@ -15,90 +16,82 @@ import (
 	"github.com/weftccl/weft/internal/control/rendezvous"
 )
 
-func (g *Group) machine() *agree.Machine {
-	if g.agreement == nil {
-		g.agreement = agree.New(g.rank, g.size, func(to int, msg []byte) {
-			g.send(to, append(g.message(kindAgree), msg...))
-		})
-	}
-	return g.agreement
+// shrinker drives the agreement on who is left.
+type shrinker struct {
+	*member
+	agreement         *agree.Machine
+	watchPeers        func(peers ...int)
+	shrinking, shrunk bool
 }
 
-func (g *Group) receiveAgreement(peer int, msg []byte, r *wire.Reader) {
-	if g.machine().Receive(peer, msg) != nil {
+func newShrinker(m *member, watch func(peers ...int)) *shrinker {
+	send := func(to int, msg []byte) { m.send(to, append(m.message(kindAgree), msg...)) }
+	return &shrinker{member: m, agreement: agree.New(m.rank, m.size, send), watchPeers: watch}
+}
+
+func (s *shrinker) receiveAgreement(peer int, msg []byte, r *wire.Reader) {
+	if s.agreement.Receive(peer, msg) != nil {
 		r.Reject()
 	}
-	g.agreement.Relay()
+	s.agreement.Relay()
 }
 
-// Shrink returns a group of the members that are left, in their old order. It
-// leaves out those that have died or closed, those that any caller lists, and,
-// if the rest are a majority, those that do not answer. All others must call
-// it. It works on a failed group, and leaves g as it is, to be closed. After an
-// error it may be called again.
-func (g *Group) Shrink(ctx context.Context, exclude []int) (*Group, error) {
-	for _, rank := range exclude {
-		if rank < 0 || rank >= g.size {
-			return nil, fmt.Errorf("cannot exclude rank %d: the ranks are 0 to %d", rank, g.size-1)
-		}
-	}
-	g.job.mu.Lock()
-	defer g.job.mu.Unlock()
-	switch {
-	case g.shrunk:
+// agree returns the survivors.
+func (s *shrinker) agree(ctx context.Context, exclude []int) (survivors []int, err error) {
+	switch bad := slices.IndexFunc(exclude, func(rank int) bool { return rank < 0 || rank >= s.size }); {
+	case bad >= 0:
+		return nil, fmt.Errorf("cannot exclude rank %d: the ranks are 0 to %d", exclude[bad], s.size-1)
+	case s.shrunk:
 		return nil, errors.New("this communicator has been shrunk already; shrink the one that came of it")
-	case g.shrinking:
+	case s.shrinking:
 		return nil, errors.New("two calls to Shrink overlap")
 	}
-	g.shrinking = true
-	defer func() { g.shrinking = false }()
+	s.shrinking = true
+	defer func() { s.shrinking = false }()
 	for _, rank := range exclude {
-		g.machine().Drop(rank, agree.Gone)
+		s.agreement.Drop(rank, agree.Gone)
 	}
-	survivors, err := g.agree(ctx)
-	if err != nil {
-		return nil, err
-	}
-	g.shrunk = true
-	return g.child("shrink", 0, survivors), nil
-}
 
-func (g *Group) agree(ctx context.Context) ([]int, error) {
-	timeout, began := g.job.cfg.Timeout, time.Now()
-	ticker := time.NewTicker(stallPeriod)
-	defer ticker.Stop()
 	var reminder rendezvous.Reminder
-	for m := g.machine(); !g.closed; g.sleep(ctx.Done(), ticker.C) {
-		g.dropLost()
-		if survivors, err := m.Step(); survivors != nil || err != nil {
-			return survivors, err
-		}
-		g.watch(m.Neighbours()...)
-
-		waiting := "Shrink is waiting for " + human.Ranks(m.Awaited()) + ", or for ranks that are awaited there"
+	decided := func() bool {
+		survivors, err = s.step()
+		return survivors != nil || err != nil
+	}
+	for began := time.Now(); !s.await(ctx, stallPeriod, decided); {
+		waiting := "Shrink is waiting for " + human.Ranks(s.agreement.Awaited()) + ", or for ranks that are awaited there"
 		switch waited := time.Since(began); {
 		case ctx.Err() != nil:
 			return nil, fmt.Errorf("%s: %w", waiting, context.Cause(ctx))
-		case waited >= timeout:
-			return nil, fmt.Errorf("%s: %w after %v (WEFT_TIMEOUT)", waiting, context.DeadlineExceeded, timeout)
-		case reminder.Due(waited, timeout):
-			g.job.cfg.Log.Warn(waiting, "waited", waited.Round(time.Second))
+		case waited >= s.timeout:
+			return nil, fmt.Errorf("%s: %w after %v (WEFT_TIMEOUT)", waiting, context.DeadlineExceeded, s.timeout)
+		case reminder.Due(waited, s.timeout):
+			s.log.Warn(waiting, "waited", waited.Round(time.Second))
 		}
 	}
-	return nil, errs.ErrClosed
+	s.shrunk = err == nil
+	return survivors, err
 }
 
-// dropLost goes by how things stand now, so a rank that was silent and has come
-// back stays in.
-func (g *Group) dropLost() {
-	for peer := range g.gone {
-		g.agreement.Drop(peer, agree.Gone)
+// step goes by how things stand now, so a rank that was silent and has come back
+// stays in.
+func (s *shrinker) step() (survivors []int, err error) {
+	if s.closed {
+		return nil, errs.ErrClosed
 	}
-	for rank, l := range g.job.losses {
-		if peer := g.rankOf(rank); peer >= 0 && l.state == mesh.Silent {
-			g.agreement.Drop(peer, agree.Unreachable)
-		} else if peer >= 0 {
-			g.agreement.Drop(peer, agree.Gone)
+	for peer := range s.gone {
+		s.agreement.Drop(peer, agree.Gone)
+	}
+	for peer, state := range s.states {
+		switch state {
+		case mesh.Silent:
+			s.agreement.Drop(peer, agree.Unreachable)
+		case mesh.Closed, mesh.Dead:
+			s.agreement.Drop(peer, agree.Gone)
 		}
 	}
+	survivors, err = s.agreement.Step()
+	if survivors == nil && err == nil {
+		s.watchPeers(s.agreement.Neighbours()...)
+	}
+	return survivors, err
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"slices"
 	"sync"
 
 	"github.com/weftccl/weft/internal/base/wire"
@@ -16,76 +17,97 @@ const (
 	maxChunk = 64 << 10
 )
 
-type streamKey struct{ peer, lane int }
+// streams carries byte streams between this rank and its peers.
+type streams struct {
+	*member
+	byKey      map[streamKey]*stream
+	incoming   func(peer, id int) // nil until there is an engine
+	announcing sync.WaitGroup     // its calls
+}
+
+type streamKey struct{ peer, id int }
 
 type stream struct {
-	group *Group
+	group *member
 	streamKey
-	ready sync.Cond // on job.mu
+	ready *sync.Cond // its own, since a group may have a reader for every peer
 
 	unread            bytes.Buffer
 	announced, closed bool
 	ended             bool // the peer has closed its end
 }
 
-// Stream returns the one reliable byte stream between this rank and peer on a
-// lane, which is not negative. Writes never block. Reads fail once the group has
-// failed, or either end has closed the stream or left the group.
-func (g *Group) Stream(peer, lane int) io.ReadWriteCloser {
-	g.job.mu.Lock()
-	defer g.job.mu.Unlock()
-	s := g.stream(streamKey{peer, lane})
+func newStreams(m *member) *streams { return &streams{member: m, byKey: map[streamKey]*stream{}} }
+
+// Stream returns the one reliable byte stream between this rank and peer with
+// that id, which is not negative. Writes never block. Reads fail once the group
+// has failed, or either end has closed the stream or left the group.
+func (all *streams) Stream(peer, id int) io.ReadWriteCloser {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	s := all.stream(streamKey{peer, id})
 	s.announced = true
 	return s
 }
 
-func (g *Group) stream(key streamKey) *stream {
-	s := g.streams[key]
-	if s == nil {
-		s = &stream{group: g, streamKey: key, closed: key.peer == g.rank}
-		s.ready.L = &g.job.mu
-		if !g.closed {
-			g.streams[key] = s
-		}
+func (all *streams) stream(key streamKey) *stream {
+	if all.byKey[key] == nil {
+		all.byKey[key] = &stream{group: all.member, streamKey: key, ready: sync.NewCond(all.mu), closed: key.peer == all.rank}
 	}
-	return s
+	return all.byKey[key]
 }
 
-// receiveStream takes a chunk. An empty one ends the stream.
-func (g *Group) receiveStream(peer int, r *wire.Reader) {
-	lane := r.Below(1 << 62)
-	if r.Err() != nil || g.Err() != nil {
+// receiveChunk takes a stream's next bytes. An empty chunk ends the stream.
+func (all *streams) receiveChunk(peer int, r *wire.Reader) {
+	id := r.Below(1 << 62)
+	if r.Err() != nil || all.Err() != nil {
 		return
 	}
-	s, chunk := g.stream(streamKey{peer, lane}), r.Rest()
-	switch {
+	s := all.stream(streamKey{peer, id})
+	switch chunk := r.Rest(); {
 	case s.closed:
 	case len(chunk) == 0:
 		s.ended = true
 	case s.unread.Len()+len(chunk) > maxUnread:
-		g.fail(g.rankError(peer, fmt.Errorf("it wrote over %d bytes that rank %d has not read", maxUnread, g.rank)), false)
+		all.blame(peer, fmt.Errorf("it wrote over %d bytes that rank %d has not read", maxUnread, all.rank))
 	default:
 		s.unread.Write(chunk)
-		if !s.announced {
-			s.announced = true
-			g.tell(func(e Engine) { e.Incoming(peer, lane) })
-		}
+		all.announce(s)
 	}
 	s.ready.Broadcast()
 }
 
+func (all *streams) announceTo(incoming func(peer, id int)) {
+	all.incoming = incoming
+	for _, s := range all.byKey {
+		all.announce(s)
+	}
+}
+
+func (all *streams) announce(s *stream) {
+	if incoming := all.incoming; incoming != nil && !all.closed && !s.announced && s.unread.Len() > 0 {
+		s.announced = true
+		all.announcing.Go(func() { incoming(s.peer, s.id) })
+	}
+}
+
+func (all *streams) wakeReaders(from func(peer int) bool) {
+	for key, s := range all.byKey {
+		if from(key.peer) {
+			s.ready.Broadcast()
+		}
+	}
+}
+
 // broken returns why no more bytes will pass, if that is so.
 func (s *stream) broken() error {
-	if s.closed {
+	switch {
+	case s.closed:
 		return io.ErrClosedPipe
+	case s.group.Err() == nil && s.group.left(s.peer):
+		return s.group.rankError(s.peer, s.group.gone[s.peer].cause)
 	}
-	if err := s.group.Err(); err != nil {
-		return err
-	}
-	if d, left := s.group.gone[s.peer]; left {
-		return s.group.rankError(s.peer, d.cause)
-	}
-	return nil
+	return s.group.Err()
 }
 
 func (s *stream) Read(p []byte) (int, error) {
@@ -111,16 +133,14 @@ func (s *stream) Write(p []byte) (int, error) {
 	if s.closed || s.group.Err() != nil {
 		return 0, s.broken()
 	}
-	for rest := p; len(rest) > 0; {
-		n := min(len(rest), maxChunk)
-		s.send(rest[:n])
-		rest = rest[n:]
+	for chunk := range slices.Chunk(p, maxChunk) {
+		s.send(chunk)
 	}
 	return len(p), nil
 }
 
 func (s *stream) send(chunk []byte) {
-	s.group.send(s.peer, append(s.group.message(kindStream).Int(s.lane), chunk...))
+	s.group.send(s.peer, append(s.group.message(kindStream).Int(s.id), chunk...))
 }
 
 func (s *stream) Close() error {
@@ -129,7 +149,8 @@ func (s *stream) Close() error {
 	if !s.closed && s.group.Err() == nil {
 		s.send(nil)
 	}
-	s.closed, s.unread = true, bytes.Buffer{}
+	s.closed = true
+	s.unread = bytes.Buffer{}
 	s.ready.Broadcast()
 	return nil
 }

@@ -61,10 +61,12 @@ func encode(kind int, v view) []byte {
 
 func decode(b []byte, size int) (kind int, v view, err error) {
 	r := wire.Read(b)
-	kind, v = r.Below(kindDecided+1), view{}
+	kind = r.Below(kindDecided + 1)
+	v = view{}
 	for range r.Count() {
 		rank := r.Below(size)
-		if v[rank] = Unreachable; r.Bool() {
+		v[rank] = Unreachable
+		if r.Bool() {
 			v[rank] = Gone
 		}
 	}

@@ -1,6 +1,10 @@
 package mesh
 
-import "time"
+import (
+	"time"
+
+	"github.com/weftccl/weft/internal/host/secure"
+)
 
 const (
 	// calmTime is how long answers must be prompt before a back-off is forgotten.
@@ -25,7 +29,8 @@ func (b *backoff) tick(p pace, owed bool) {
 	if owed {
 		b.waited += p.tick
 	}
-	if b.calm += p.tick; b.waited >= p.redial {
+	b.calm += p.tick
+	if b.waited >= p.redial {
 		b.calm = 0
 	} else if b.calm >= calmTime {
 		b.extra = 0
@@ -56,7 +61,7 @@ func (b *backoff) connected(moved bool) {
 }
 
 // pause returns the delay before a lost connection is replaced. It doubles from
-// least for as long as the peer hangs up without a word.
+// least for as long as the peer hangs up before it is heard.
 func (b *backoff) pause(least time.Duration) time.Duration {
-	return min(least<<min(max(b.unheard-1, 0), 8), maxPause)
+	return secure.Backoff{Min: least, Max: maxPause}.Pause(max(b.unheard-1, 0))
 }

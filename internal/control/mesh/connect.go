@@ -4,26 +4,29 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
+	"net/netip"
 	"slices"
 	"syscall"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // Either end of a link may dial. Each connection has an epoch, odd if the lower
 // rank dialled and even otherwise, and both ends keep the highest that they have
 // seen, so crossed dials settle on one connection with no further talk.
 
-// courtesy is how long the higher rank waits when it expects the lower to dial.
-const courtesy = 50 * time.Millisecond
+// dialDelay is how long the higher rank waits when it expects the lower to dial.
+const dialDelay = 50 * time.Millisecond
 
 func (l *link) needed() bool { return !l.over() && (l.watchers > 0 || len(l.queue) > 0) }
 
-func (l *link) courtesy() time.Duration {
+func (l *link) dialDelay() time.Duration {
 	if l.node.cfg.Rank > l.rank {
-		return courtesy
+		return dialDelay
 	}
 	return time.Millisecond
 }
@@ -37,7 +40,7 @@ func (l *link) dial(delay time.Duration) {
 	ctx, cancel := context.WithCancel(l.node.ctx)
 	l.stopDial = cancel
 	l.node.spawn(func() {
-		for Sleep(ctx, delay) {
+		for secure.Sleep(ctx, delay) && l.node.awaitStart() {
 			l.connect(ctx)
 			delay = 10 * time.Millisecond
 		}
@@ -52,9 +55,10 @@ func (l *link) cancelDial() {
 }
 
 func (l *link) connect(ctx context.Context) {
-	conn, err := Reach(ctx, l.node.cfg.Network, l.target())
+	conn, err := l.reach(ctx)
 	l.mu.Lock()
-	met, epoch := l.received > 0, l.epoch+1
+	met := l.received > 0
+	epoch := l.epoch + 1
 	l.mu.Unlock()
 	if lower := l.node.cfg.Rank < l.rank; lower != (epoch%2 == 1) {
 		epoch++
@@ -66,41 +70,37 @@ func (l *link) connect(ctx context.Context) {
 			_ = conn.Close()
 		}
 	case ctx.Err() != nil:
-	case errors.Is(err, ErrRefused) && met:
+	case errors.Is(err, errRefused) && met:
 		l.declare(Dead, fmt.Errorf("its process ended without closing: %w", err))
-	case errors.Is(err, ErrRefused):
+	case errors.Is(err, errRefused):
 		l.declare(Closed, fmt.Errorf("it has closed or its process has ended: %w", err))
 	case errors.Is(err, syscall.EMFILE):
 		l.node.handler.Starved(err)
 	default:
 		l.noteTried(err)
-		Sleep(ctx, time.Second)
+		secure.Sleep(ctx, time.Second)
 	}
 }
 
-func (l *link) target() Target {
-	t := l.node.target(l.rank, l.node.table.Addrs(l.rank))
+// reach dials the peer, starting with the address that worked last.
+func (l *link) reach(ctx context.Context) (net.Conn, error) {
 	l.mu.Lock()
-	t.Known = l.known
+	known := l.known
 	peer := l.process
 	l.mu.Unlock()
-	for i, addr := range t.Addrs {
-		if addr.Addr() == t.Known {
-			t.Addrs = slices.Concat(t.Addrs[i:], t.Addrs[:i])
-			break
-		}
-	}
-	t.Failed = l.noteTried
-	t.Patience = func() time.Duration {
+	addrs := l.node.table.Addrs(l.rank)
+	first := max(0, slices.IndexFunc(addrs, func(a netip.AddrPort) bool { return a.Addr() == known.WithZone("") }))
+	return l.node.reach(ctx, l.rank, slices.Concat(addrs[first:], addrs[:first]), known, func(tried error) time.Duration {
+		l.noteTried(tried)
+		l.checkProcess()
 		switch {
-		case peer.running() && !l.node.closing.Load():
-			return 1<<63 - 1 // a firewall refuses, so this is silence and no death
 		case l.node.closing.Load():
-			return courtesy // peers that close together need no goodbye
+			return dialDelay // peers that close together need no goodbye
+		case peer.running():
+			return math.MaxInt64 // a firewall refuses, so this is silence and no death
 		}
 		return refusalWindow
-	}
-	return t
+	})
 }
 
 func (l *link) noteTried(err error) {
@@ -119,11 +119,14 @@ func (l *link) adopt(conn net.Conn, epoch uint64) bool {
 	}
 	old, from := l.conn, l.known
 	moved := l.unanswered >= l.node.pace.redial && from.IsValid() && from != addr
-	l.conn, l.epoch, l.known, l.written, l.answer = conn, epoch, addr, l.acked, true
+	l.conn, l.epoch = conn, epoch
+	l.known = addr
+	l.written = l.acked // the rest is sent again
+	l.answer = true
 	l.backoff.connected(moved)
 	l.cancelDial()
 	l.node.spawn(func() { l.read(conn) })
-	l.kick()
+	l.advance()
 	l.mu.Unlock()
 
 	if old != nil {
@@ -136,9 +139,10 @@ func (l *link) adopt(conn net.Conn, epoch uint64) bool {
 	return true
 }
 
-// lose is the reader's last act.
-func (l *link) lose(conn net.Conn, cause error) {
+// reconnect closes a connection whose reader has failed, and replaces it if need be.
+func (l *link) reconnect(conn net.Conn, cause error) {
 	_ = conn.Close()
+	l.checkProcess()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.conn != conn {
@@ -147,6 +151,6 @@ func (l *link) lose(conn net.Conn, cause error) {
 	l.conn = nil
 	if !l.over() {
 		l.node.cfg.Log.Debug("lost a control connection", "peer", l.rank, "err", cause)
-		l.dial(l.backoff.pause(l.courtesy()))
+		l.dial(l.backoff.pause(l.dialDelay()))
 	}
 }

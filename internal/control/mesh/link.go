@@ -23,7 +23,10 @@ const (
 	kindGoodbye // always the last
 )
 
-const maxQueued = 2 * MaxMessage
+const (
+	maxQueued  = 2 * MaxMessage
+	readBuffer = 512
+)
 
 type message struct {
 	kind int
@@ -35,8 +38,8 @@ type link struct {
 	node *Node
 	rank int
 
-	// telling is held, before mu, around whatever reaches the handler.
-	telling sync.Mutex
+	// handlerMu is held, before mu, around each call to the handler.
+	handlerMu sync.Mutex
 
 	mu    sync.Mutex
 	state State
@@ -50,31 +53,25 @@ type link struct {
 	backoff  backoff
 
 	// Sending.
-	queue    []message // sent or not, but not yet acknowledged
-	queued   int       // bytes in queue
-	acked    uint64    // messages that have left the queue
-	written  uint64    // number of the last one written to conn
-	writer   net.Conn  // the connection that a goroutine is writing to
-	wantAck  bool      // ask the peer to answer at once
-	answer   bool      // write a frame even if there is no message
-	farewell bool      // the goodbye is queued
+	queue   []message // sent or not, but not yet acknowledged
+	queued  int       // bytes in queue
+	acked   uint64    // messages that have left the queue
+	written uint64    // number of the last one written to conn
+	writer  net.Conn  // the connection that a goroutine is writing to
+	wantAck bool      // ask the peer to answer at once
+	answer  bool      // write a frame even if there is no message
+	leaving bool      // the goodbye is queued
 
 	// Receiving.
 	received uint64
 	ackDue   bool
 
 	// Liveness; see liveness.go.
-	watchers    int
-	quiet       time.Duration // since the peer was last heard
-	unanswered  time.Duration // the part of that in which it owed an answer
-	process     process
-	stopProcess context.CancelFunc
-}
-
-func newLink(n *Node, rank int) *link {
-	l := &link{node: n, rank: rank}
-	l.push(kindProcess, thisProcess().encode())
-	return l
+	watchers   int
+	quiet      time.Duration // since the peer was last heard
+	unanswered time.Duration // the part of that in which it owed an answer
+	process    process
+	starting   bool // it may not have the table yet
 }
 
 func (l *link) over() bool { return l.state >= Closed }
@@ -87,35 +84,29 @@ func (l *link) push(kind int, body []byte) {
 func (l *link) send(msg []byte) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.over() || l.farewell {
+	if l.over() || l.leaving {
 		return nil
 	}
 	if len(msg) > MaxMessage || l.queued+len(msg) > maxQueued {
 		return fmt.Errorf("a control message of %d bytes, with %d waiting, is over the limit of %d", len(msg), l.queued, MaxMessage)
 	}
 	l.push(kindData, msg)
-	l.kick()
+	l.advance()
 	return nil
 }
 
-func (l *link) sayGoodbye() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.kick()
-}
-
-// owes reports whether a peer that can be reached has yet to take something.
-func (l *link) owes() bool {
+// undelivered reports whether a peer that can be reached has yet to take something.
+func (l *link) undelivered() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.state == Up && len(l.queue) > 0
 }
 
-// kick starts the dial or the write that the link's state calls for.
-func (l *link) kick() {
-	if l.node.closing.Load() && !l.farewell && !l.over() {
+// advance starts the dial or the write that the link's state calls for.
+func (l *link) advance() {
+	if l.node.closing.Load() && !l.leaving && !l.over() {
 		l.push(kindGoodbye, nil)
-		l.farewell = true
+		l.leaving = true
 	}
 	switch conn := l.conn; {
 	case conn == nil:
@@ -138,11 +129,12 @@ func (l *link) writable() bool {
 func (l *link) write(conn net.Conn, frames []byte) {
 	for frames != nil {
 		if _, err := conn.Write(frames); err != nil {
-			_ = conn.SetReadDeadline(time.Now().Add(headStart))
+			_ = conn.SetReadDeadline(time.Now().Add(2 * exitGrace))
 			return
 		}
 		l.mu.Lock()
-		if frames = nil; l.conn == conn && l.writable() {
+		frames = nil
+		if l.conn == conn && l.writable() {
 			frames = l.takeFrames()
 		} else if l.writer == conn {
 			l.writer = nil
@@ -171,32 +163,32 @@ func (l *link) takeFrames() []byte {
 }
 
 func (l *link) read(conn net.Conn) {
-	in := bufio.NewReaderSize(listening{l, conn}, 512)
+	in := bufio.NewReaderSize(progressReader{l, conn}, readBuffer)
 	for {
 		frame, err := wire.ReadFrame(in, maxFrame)
 		if err == nil {
 			err = l.take(frame)
 		}
 		if err != nil {
-			l.lose(conn, err)
+			l.reconnect(conn, err)
 			return
 		}
 	}
 }
 
-// listening counts part of a long frame as a sign of life, and makes sure that
+// progressReader counts part of a long frame as a sign of life, and makes sure that
 // its sender, whose pings are stuck behind it, gets one back.
-type listening struct {
+type progressReader struct {
 	link *link
 	conn net.Conn
 }
 
-func (r listening) Read(p []byte) (int, error) {
+func (r progressReader) Read(p []byte) (int, error) {
 	n, err := r.conn.Read(p)
-	if n > 0 && len(p) > 512 {
+	if n > 0 && len(p) > readBuffer {
 		r.link.mu.Lock()
-		r.link.quiet, r.link.unanswered, r.link.ackDue = 0, 0, true
-		r.link.backoff.heard()
+		r.link.resetSilence()
+		r.link.ackDue = true
 		r.link.mu.Unlock()
 	}
 	return n, err
@@ -205,10 +197,11 @@ func (r listening) Read(p []byte) (int, error) {
 // take acts on one frame.
 func (l *link) take(frame []byte) error {
 	r := wire.Read(frame)
-	acked, wantAck, number, kind := r.Uint(), r.Bool(), r.Uint(), r.Below(kindGoodbye+1)
+	acked, wantAck := r.Uint(), r.Bool()
+	number, kind := r.Uint(), r.Below(kindGoodbye+1)
 
-	l.telling.Lock()
-	defer l.telling.Unlock()
+	l.handlerMu.Lock()
+	defer l.handlerMu.Unlock()
 	l.mu.Lock()
 	if r.Err() != nil || number > l.received+1 || !l.acknowledge(acked) {
 		l.mu.Unlock()
@@ -223,12 +216,11 @@ func (l *link) take(frame []byte) error {
 	revived := l.heard()
 	if fresh && kind == kindProcess {
 		l.process = decodeProcess(r.Rest())
-		l.watchProcess()
 	}
 	if fresh && kind == kindGoodbye {
 		l.end(Closed) // the peer hangs up once it has the answer
 	}
-	l.kick()
+	l.advance()
 	l.mu.Unlock()
 
 	if revived {
@@ -256,8 +248,9 @@ func (l *link) acknowledge(count uint64) bool {
 		l.queued -= len(m.body)
 	}
 	clear(l.queue[:done])
-	l.queue, l.acked = l.queue[done:], count
-	if l.farewell {
+	l.queue = l.queue[done:]
+	l.acked = count
+	if l.leaving {
 		l.node.signalDrained()
 	}
 	return true
@@ -268,14 +261,15 @@ func (l *link) end(state State) (changed bool) {
 	if l.over() {
 		return false
 	}
-	l.state, l.queue, l.queued, l.written = state, nil, 0, l.acked
+	l.state = state
+	l.queue, l.queued = nil, 0
+	l.written = l.acked
 	l.cancelDial()
-	l.watchProcess()
 	l.node.signalDrained()
 	return true
 }
 
-// finish ends the link and its connection, and tells nobody.
+// finish ends the link and its connection, without calling the handler.
 func (l *link) finish(state State) (changed bool) {
 	l.mu.Lock()
 	conn := l.conn
@@ -290,8 +284,8 @@ func (l *link) finish(state State) (changed bool) {
 
 // declare ends the link and tells the handler.
 func (l *link) declare(state State, cause error) {
-	l.telling.Lock()
-	defer l.telling.Unlock()
+	l.handlerMu.Lock()
+	defer l.handlerMu.Unlock()
 	if l.finish(state) {
 		l.node.handler.Changed(l.rank, state, cause)
 	}

@@ -1,21 +1,22 @@
 package mesh
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 const (
-	// startupTimeout is the least peer timeout before Settle.
+	// startupTimeout is the least peer timeout for a peer that may not have the table yet.
 	startupTimeout = 15 * time.Second
 
 	// slowestRedial leaves time to move to another rail within five seconds.
 	slowestRedial = 4 * time.Second
 
-	// lastWords lets a process's goodbye be read before its exit is acted on.
-	lastWords = 50 * time.Millisecond
+	// exitGrace lets a process's goodbye be read before its exit is acted on.
+	exitGrace = 50 * time.Millisecond
 )
 
 // pace says after how much silence a link does what. Silence is counted in
@@ -33,34 +34,25 @@ func paceFor(timeout time.Duration) pace {
 		ping:      max(2*tick, min(timeout/10, 3*time.Second)),
 		redial:    4 * tick,
 		maxRedial: max(4*tick, min(timeout/2, slowestRedial)),
-		timeout:   timeout + 2*tick, // a peer's last word comes up to one ping before it stops
+		timeout:   timeout + 2*tick, // a peer is last heard up to one ping before it stops
 	}
 }
 
-func (n *Node) keepTime() {
-	ticker := time.NewTicker(n.pace.tick)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-		case <-n.ctx.Done():
-			return
-		}
-		timeout := n.pace.timeout
-		if !n.settled.Load() {
-			timeout = max(timeout, startupTimeout)
-		}
+func (n *Node) tickLinks() {
+	for secure.Sleep(n.ctx, n.pace.tick) {
 		for _, l := range n.allLinks() {
-			l.tick(timeout)
+			l.checkProcess()
+			l.tick()
 		}
 	}
 }
 
-func (l *link) tick(timeout time.Duration) {
-	l.telling.Lock()
-	defer l.telling.Unlock()
+func (l *link) tick() {
+	l.handlerMu.Lock()
+	defer l.handlerMu.Unlock()
 	l.mu.Lock()
-	pace, before := l.node.pace, l.quiet
+	pace := l.node.pace
+	before := l.quiet
 	owed := l.needed() && (len(l.queue) > 0 || before >= pace.ping)
 	if l.needed() {
 		l.quiet += pace.tick
@@ -76,8 +68,8 @@ func (l *link) tick(timeout time.Duration) {
 	if owed && l.stopDial == nil && l.backoff.due(pace) {
 		l.dial(0)
 	}
-	l.kick()
-	silent := l.state == Up && l.quiet >= timeout
+	l.advance()
+	silent := l.state == Up && l.quiet >= pace.timeout && (!l.starting || l.quiet >= startupTimeout)
 	if silent {
 		l.state = Silent
 	}
@@ -104,16 +96,22 @@ func (n *Node) Unresponsive(peer int) error {
 }
 
 func silence(what string, tried error) error {
-	if what += ": it is frozen or unreachable"; tried != nil {
+	what += ": it is frozen or unreachable"
+	if tried != nil {
 		what += "; " + tried.Error()
 	}
 	return errors.New(what)
 }
 
+func (l *link) resetSilence() {
+	l.quiet, l.unanswered = 0, 0
+	l.starting = false
+	l.backoff.heard()
+}
+
 // heard notes a sign of life, and reports whether it ends a silence.
 func (l *link) heard() (revived bool) {
-	l.quiet, l.unanswered = 0, 0
-	l.backoff.heard()
+	l.resetSilence()
 	if l.conn != nil {
 		l.cancelDial()
 	}
@@ -128,28 +126,23 @@ func (l *link) watch(change int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.watchers += change
-	l.watchProcess()
 	if l.conn == nil {
-		l.dial(l.courtesy())
+		l.dial(l.dialDelay())
 	}
 }
 
-// watchProcess starts or stops watching the peer's process, as the link's state
-// calls for. A child that it forked keeps its sockets open, so on one host they
-// are not the first to tell.
-func (l *link) watchProcess() {
-	switch wanted := l.watchers > 0 && !l.over() && l.process.visible(); {
-	case wanted && l.stopProcess == nil:
-		ctx, cancel := context.WithCancel(l.node.ctx)
-		l.stopProcess = cancel
-		peer := l.process
+// checkProcess looks whether a watched peer on this host has exited. A child that
+// it forked keeps its sockets open, so they may never tell.
+func (l *link) checkProcess() {
+	l.mu.Lock()
+	watched := l.watchers > 0 && !l.over()
+	peer := l.process
+	l.mu.Unlock()
+	if watched && peer.ended() {
 		l.node.spawn(func() {
-			if peer.wait(ctx) && Sleep(ctx, lastWords) {
+			if secure.Sleep(l.node.ctx, exitGrace) {
 				l.declare(Dead, fmt.Errorf("its process (pid %d) ended without closing", peer.pid))
 			}
 		})
-	case !wanted && l.stopProcess != nil:
-		l.stopProcess()
-		l.stopProcess = nil
 	}
 }

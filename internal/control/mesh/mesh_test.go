@@ -16,7 +16,7 @@ import (
 	"github.com/weftccl/weft/internal/base/wire"
 )
 
-func peerOf(t *Table, rank int) Peer { return Peer{t.Host(rank), t.Addrs(rank), t.Facts(rank)} }
+func peerOf(t *Table, rank int) Peer { return Peer{t.Host(rank), t.Addrs(rank), t.Info(rank)} }
 
 func FuzzTable(f *testing.F) {
 	addrs := []netip.AddrPort{netip.MustParseAddrPort("10.0.0.1:1"), netip.MustParseAddrPort("[fd00::1]:65535")}
@@ -50,7 +50,8 @@ func (r *recorder) Starved(error)             {}
 
 // stoppedLink is a link that can take frames, and starts no goroutine.
 func stoppedLink() (*link, *recorder) {
-	n, r := New(Config{PeerTimeout: time.Second, Log: slog.Default()}), new(recorder)
+	n := Serve(Config{Network: TCP{}, PeerTimeout: time.Second, Log: slog.Default()})
+	r := new(recorder)
 	n.stop()
 	n.handler = r
 	return n.link(1), r
@@ -99,19 +100,21 @@ func TestProcessExitIsSeenBeforeItIsReaped(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer func() { _ = cmd.Wait() }()
-	child := process{world: thisProcess().world, pid: cmd.Process.Pid}
-	child.birth, _ = birthOf(child.pid)
+	child := process{namespace: thisProcess().namespace, pid: cmd.Process.Pid}
+	child.startTime, _ = startTimeOf(child.pid)
 	p := decodeProcess(child.encode())
 	if !p.running() || p.ended() {
 		t.Error("the child is not seen running")
 	}
-	child.world = "another machine"
-	if decodeProcess(child.encode()).visible() {
+	child.namespace = "another machine"
+	if decodeProcess(child.encode()) != (process{}) {
 		t.Error("a process id from another machine was believed")
 	}
-	time.AfterFunc(20*time.Millisecond, func() { _ = cmd.Process.Kill() })
-	if !p.wait(t.Context()) || !p.ended() {
-		t.Error("the child is not seen to have ended")
+	_ = cmd.Process.Kill()
+	for began := time.Now(); !p.ended(); time.Sleep(time.Millisecond) {
+		if time.Since(began) > 10*time.Second {
+			t.Fatal("the child is not seen to have ended")
+		}
 	}
 }
 

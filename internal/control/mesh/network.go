@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/weftccl/weft/internal/host/netif"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // Network is the part of a host's network that the control plane uses.
@@ -56,36 +57,22 @@ func (t TCP) Addrs(loopback bool, toward netip.Addr) ([]netip.Addr, error) {
 }
 
 // Listen keeps to the port range unless addr names its port.
-func (t TCP) Listen(ctx context.Context, addr netip.AddrPort) (net.Listener, error) {
+func (t TCP) Listen(ctx context.Context, addr netip.AddrPort) (_ net.Listener, err error) {
+	var l listener
 	if addr.Port() == 0 {
-		l, err := netif.Listen(ctx, addr.Addr(), t.Ports)
-		if err != nil {
-			return nil, ExplainLimit(err)
-		}
-		return listener{l}, nil
+		l.TCPListener, err = netif.Listen(ctx, addr.Addr(), t.Ports)
+	} else {
+		l.TCPListener, err = netif.ListenAt(ctx, addr)
 	}
-	var config net.ListenConfig
-	config.SetMultipathTCP(false)
-	l, err := config.Listen(ctx, "tcp", addr.String())
 	if err != nil {
 		return nil, ExplainLimit(err)
 	}
-	return listener{l.(*net.TCPListener)}, nil
+	return l, nil
 }
 
 // Dial connects from whichever address the routes pick.
 func (TCP) Dial(ctx context.Context, addr netip.AddrPort) (net.Conn, error) {
-	dialer := net.Dialer{
-		KeepAlive: -1,
-		// Without this, a source port that happens to be the rendezvous port keeps
-		// rank 0 from listening there for a minute.
-		Control: func(_, _ string, c syscall.RawConn) error {
-			return c.Control(func(fd uintptr) {
-				_ = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
-			})
-		},
-	}
-	conn, err := dialer.DialContext(ctx, "tcp", addr.String())
+	conn, err := secure.Connect(ctx, addr.String())
 	return conn, ExplainLimit(err)
 }
 
@@ -128,6 +115,14 @@ func AddrOf(addr net.Addr) netip.AddrPort {
 	tcp, _ := addr.(*net.TCPAddr)
 	ap := tcp.AddrPort()
 	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
+}
+
+// AddrsOf returns where the listeners listen.
+func AddrsOf(listeners []net.Listener) (addrs []netip.AddrPort) {
+	for _, l := range listeners {
+		addrs = append(addrs, AddrOf(l.Addr()))
+	}
+	return addrs
 }
 
 // ListenAll listens on each address that will have it. It fails only if the

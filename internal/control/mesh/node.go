@@ -7,7 +7,6 @@
 package mesh
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"log/slog"
@@ -29,6 +28,9 @@ const MaxMessage = 128 << 20
 
 // maxFrame leaves room for a message's headers.
 const maxFrame = MaxMessage + 64
+
+// RequestTimeout is the least time that a peer gets for one request.
+const RequestTimeout = 10 * time.Second
 
 // State is what is known of a peer.
 type State int
@@ -54,38 +56,38 @@ type Handler interface {
 // Config describes a node.
 type Config struct {
 	Rank        int
+	Key         secure.Key // the job's
 	Network     Network
 	Listeners   []net.Listener // the node owns them
 	PeerTimeout time.Duration
 	Log         *slog.Logger
+
+	// Answer replies to each Call, which may arrive more than once.
+	Answer func(n *Node, request []byte) []byte
 }
 
-// Node is one rank's end of the mesh. It can make and answer calls after Serve,
-// and has links after Start.
+// Node is one rank's end of the mesh. It makes and answers calls from the first,
+// which is how the table arrives. Its links connect once Start has the table.
 type Node struct {
-	cfg   Config
-	addrs []netip.AddrPort
-	pace  pace
-	ctx   context.Context
-	stop  context.CancelFunc
-
-	key    secure.Key
-	answer func(request []byte) []byte
-	guards []*secure.Guard
+	cfg        Config
+	addrs      []netip.AddrPort
+	pace       pace
+	ctx        context.Context
+	stop       context.CancelFunc
+	stopAccept func()
 
 	started chan struct{} // closed once table and handler are set
 	table   *Table
 	handler Handler
 
-	settled, closing atomic.Bool
-	drained          chan struct{} // signalled when a link may have nothing left to deliver
-	limitWarning     sync.Once
+	closing      atomic.Bool
+	tasks        atomic.Int32  // running from Go
+	drained      chan struct{} // signalled when there may be nothing left to deliver
+	limitWarning sync.Once
 
 	mu    sync.Mutex
 	links map[int]*link
-
-	spawning sync.RWMutex
-	wg       sync.WaitGroup
+	wg    sync.WaitGroup
 }
 
 // What a new connection is for.
@@ -94,43 +96,19 @@ const (
 	openLink
 )
 
-// New returns a node. Connections queue on its listeners until Serve.
-func New(cfg Config) *Node {
+// Serve returns a node that admits holders of the job's key.
+func Serve(cfg Config) *Node {
 	n := &Node{
 		cfg:     cfg,
+		addrs:   AddrsOf(cfg.Listeners),
 		pace:    paceFor(cfg.PeerTimeout),
 		started: make(chan struct{}),
 		drained: make(chan struct{}, 1),
 		links:   map[int]*link{},
 	}
 	n.ctx, n.stop = context.WithCancel(context.Background())
-	for _, l := range cfg.Listeners {
-		n.addrs = append(n.addrs, AddrOf(l.Addr()))
-	}
+	n.stopAccept = Accept(cfg.Listeners, n.target(cfg.Rank, nil), n.admit, n.dropped)
 	return n
-}
-
-// Addrs returns where the node listens.
-func (n *Node) Addrs() []netip.AddrPort { return n.addrs }
-
-// Serve admits holders of the job's key. Answer replies to each Call, which may
-// arrive more than once.
-func (n *Node) Serve(key secure.Key, answer func(request []byte) []byte) {
-	n.key, n.answer = key, answer
-	own := n.claim(n.cfg.Rank)
-	for _, l := range n.cfg.Listeners {
-		n.guards = append(n.guards, secure.Serve(l, secure.Gate{
-			Lookup:  func(claim []byte) (secure.Key, bool) { return key, bytes.Equal(claim, own) },
-			Admit:   func(conn net.Conn, _ []byte) { n.admit(conn) },
-			Dropped: n.dropped,
-		}))
-	}
-}
-
-// claim names one rank of this job, so that whoever has its port next says no.
-func (n *Node) claim(rank int) []byte {
-	job := secure.Derive(n.key, "job name")
-	return wire.Message(job[:8]).Int(rank)
 }
 
 func (n *Node) dropped(from net.Addr, cause error) {
@@ -141,27 +119,21 @@ func (n *Node) dropped(from net.Addr, cause error) {
 }
 
 func (n *Node) admit(conn net.Conn) {
-	release := context.AfterFunc(n.ctx, func() { _ = conn.Close() })
-	defer release()
-	_ = conn.SetDeadline(time.Now().Add(max(n.cfg.PeerTimeout, handshakeTimeout)))
+	defer context.AfterFunc(n.ctx, func() { _ = conn.Close() })()
+	_ = conn.SetDeadline(time.Now().Add(max(n.cfg.PeerTimeout, RequestTimeout)))
 	opening, err := wire.ReadFrame(conn, maxFrame)
 	r := wire.Read(opening)
 	switch purpose := r.Uint(); {
 	case err != nil || r.Err() != nil:
 	case purpose == openCall:
-		_ = wire.WriteFrame(conn, n.answer(r.Rest()))
-	case purpose == openLink && n.admitLink(conn, r):
+		_ = wire.WriteFrame(conn, n.cfg.Answer(n, r.Rest()))
+	case purpose == openLink && n.awaitStart() && n.admitLink(conn, r):
 		return
 	}
 	_ = conn.Close()
 }
 
 func (n *Node) admitLink(conn net.Conn, r *wire.Reader) bool {
-	select {
-	case <-n.started:
-	case <-n.ctx.Done():
-		return false
-	}
 	from, epoch := r.Below(n.table.Len()), r.Uint()
 	if r.Err() != nil || from == n.cfg.Rank || conn.SetDeadline(time.Time{}) != nil {
 		return false
@@ -169,53 +141,27 @@ func (n *Node) admitLink(conn net.Conn, r *wire.Reader) bool {
 	return n.link(from).adopt(conn, epoch)
 }
 
-func (n *Node) target(rank int, addrs []netip.AddrPort) Target {
-	return Target{Addrs: Dialable(addrs, n.addrs), Key: n.key, Claim: n.claim(rank)}
-}
-
-// Call sends one request to a rank and returns its answer, over a connection
-// that it does not keep. It tries until ctx ends or the rank is gone.
-func (n *Node) Call(ctx context.Context, rank int, addrs []netip.AddrPort, request []byte) ([]byte, error) {
-	request = append(wire.Message{}.Int(openCall), request...)
-	for {
-		conn, err := Reach(ctx, n.cfg.Network, n.target(rank, addrs))
-		if err != nil {
-			return nil, err
-		}
-		answer, err := RoundTrip(ctx, conn, request)
-		_ = conn.Close()
-		if err == nil || !Sleep(ctx, 10*time.Millisecond) {
-			return answer, err
-		}
-	}
-}
-
-// RoundTrip sends one message and waits for one. It closes conn if ctx ends.
-func RoundTrip(ctx context.Context, conn net.Conn, request []byte) ([]byte, error) {
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	_ = conn.SetDeadline(time.Now().Add(3 * handshakeTimeout))
-	if err := wire.WriteFrame(conn, request); err != nil {
-		return nil, err
-	}
-	return wire.ReadFrame(conn, maxFrame)
-}
-
-// Start makes links possible. The handler may be called at once.
+// Start lets links connect. The handler may be called at once. Peers that are
+// watched already may still be waiting for the table, so until each is first heard
+// it is given at least startupTimeout.
 func (n *Node) Start(table *Table, handler Handler) {
-	n.table, n.handler = table, handler
+	n.table = table
+	n.handler = handler
+	for _, l := range n.allLinks() {
+		l.starting = true
+	}
 	close(n.started)
-	n.spawn(n.keepTime)
+	n.spawn(n.tickLinks)
 }
 
-// Settle says that every rank has started. Before that, silence is judged
-// leniently, since a peer may still be waiting for the table.
-func (n *Node) Settle() {
-	for _, l := range n.allLinks() {
-		l.mu.Lock()
-		l.quiet = min(l.quiet, n.pace.ping-n.pace.tick)
-		l.mu.Unlock()
+// awaitStart reports false if the node is closed first.
+func (n *Node) awaitStart() bool {
+	select {
+	case <-n.started:
+		return true
+	case <-n.ctx.Done():
+		return false
 	}
-	n.settled.Store(true)
 }
 
 // Send queues msg, which must not change afterwards, and never blocks. It fails
@@ -244,7 +190,8 @@ func (n *Node) link(peer int) *link {
 	defer n.mu.Unlock()
 	l := n.links[peer]
 	if l == nil {
-		l = newLink(n, peer)
+		l = &link{node: n, rank: peer}
+		l.push(kindProcess, thisProcess().encode())
 		n.links[peer] = l
 	}
 	return l
@@ -258,11 +205,21 @@ func (n *Node) allLinks() []*link {
 
 // spawn runs f on a goroutine that Close waits for, unless it is too late.
 func (n *Node) spawn(f func()) {
-	n.spawning.RLock()
-	defer n.spawning.RUnlock()
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	if n.ctx.Err() == nil {
 		n.wg.Go(f)
 	}
+}
+
+// Go runs f in the background. Close lingers for it, and then ends its context.
+func (n *Node) Go(f func(context.Context)) {
+	n.tasks.Add(1)
+	n.spawn(func() {
+		f(n.ctx)
+		n.tasks.Add(-1)
+		n.signalDrained()
+	})
 }
 
 // Close says goodbye on every link, waits up to linger for the peers to take
@@ -270,19 +227,16 @@ func (n *Node) spawn(f func()) {
 func (n *Node) Close(linger time.Duration) {
 	n.closing.Store(true)
 	for _, l := range n.allLinks() {
-		l.sayGoodbye()
+		l.mu.Lock()
+		l.advance()
+		l.mu.Unlock()
 	}
 	n.drain(linger)
 
-	n.spawning.Lock()
+	n.mu.Lock()
 	n.stop()
-	n.spawning.Unlock()
-	for _, g := range n.guards {
-		_ = g.Close()
-	}
-	for _, l := range n.cfg.Listeners {
-		_ = l.Close()
-	}
+	n.mu.Unlock()
+	n.stopAccept()
 	for _, l := range n.allLinks() {
 		l.finish(Dead)
 	}
@@ -290,12 +244,11 @@ func (n *Node) Close(linger time.Duration) {
 }
 
 func (n *Node) drain(linger time.Duration) {
-	deadline := time.NewTimer(linger)
-	defer deadline.Stop()
-	for slices.ContainsFunc(n.allLinks(), (*link).owes) {
+	deadline := time.After(linger)
+	for n.tasks.Load() > 0 || slices.ContainsFunc(n.allLinks(), (*link).undelivered) {
 		select {
 		case <-n.drained:
-		case <-deadline.C:
+		case <-deadline:
 			return
 		}
 	}

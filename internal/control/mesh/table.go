@@ -2,6 +2,7 @@ package mesh
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/weftccl/weft/internal/base/wire"
 )
@@ -10,7 +11,7 @@ import (
 type Peer struct {
 	Host  string
 	Addrs []netip.AddrPort
-	Facts []byte
+	Info  []byte
 }
 
 // Table lists every rank of the job. It is the only thing that a rank stores
@@ -30,9 +31,9 @@ func EncodeTable(peers []Peer) []byte {
 			index[p.Host] = len(index)
 			hosts = hosts.Text(p.Host)
 		}
-		entries = AppendAddrs(entries.Int(index[p.Host]).Bytes(p.Facts), p.Addrs)
+		entries = AppendAddrs(entries.Int(index[p.Host]).Bytes(p.Info), p.Addrs)
 	}
-	return append(append(wire.Message{}.Int(len(index)), hosts...).Int(len(peers)), entries...)
+	return slices.Concat(wire.Message{}.Int(len(index)), hosts.Int(len(peers)), entries)
 }
 
 // ParseTable checks data, and keeps it.
@@ -62,10 +63,10 @@ func ParseTable(data []byte) (*Table, error) {
 // Len returns the number of ranks.
 func (t *Table) Len() int { return len(t.entries) }
 
-func (t *Table) entry(rank int) (host int, facts, addrs []byte) {
+func (t *Table) entry(rank int) (host int, info, addrs []byte) {
 	r := wire.Read(t.data[t.entries[rank]:])
-	host, facts = r.Below(len(t.hosts)), r.Bytes()
-	return host, facts, r.Rest()
+	host, info = r.Below(len(t.hosts)), r.Bytes()
+	return host, info, r.Rest()
 }
 
 // Host returns the name of a rank's host.
@@ -81,10 +82,10 @@ func (t *Table) SameHost(a, b int) bool {
 	return hostA == hostB
 }
 
-// Facts returns what a rank said about itself. The caller must not change it.
-func (t *Table) Facts(rank int) []byte {
-	_, facts, _ := t.entry(rank)
-	return facts
+// Info returns what a rank said about itself. The caller must not change it.
+func (t *Table) Info(rank int) []byte {
+	_, info, _ := t.entry(rank)
+	return info
 }
 
 // Addrs returns where a rank listens.

@@ -105,9 +105,10 @@ type ticket struct {
 	secret []byte
 }
 
-func (t ticket) target(token string) mesh.Target {
+func (t ticket) target(cfg Config) secure.Target {
 	name := secure.Derive(secure.Key{}, "ticket "+string(t.secret))
-	return mesh.Target{Addrs: t.addrs, Key: secure.Derive(secure.FromToken(token), "join "+string(t.secret)), Claim: name[:8]}
+	key := secure.Derive(secure.FromToken(cfg.Token), "join "+string(t.secret))
+	return secure.Target{Addrs: t.addrs, Key: key, Claim: name[:8], Connect: cfg.Network.Dial}
 }
 
 func (t ticket) encode() []byte {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/wire"
@@ -14,12 +13,18 @@ import (
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
-// perRank is the time that rank 0 is given for each connection. Ranks space out
-// their dials by it, so that its load does not grow with the job.
-const perRank = 100 * time.Microsecond
+const (
+	// perRank is the time that rank 0 is given for each connection. Ranks space out
+	// their dials by it, so that its load does not grow with the job.
+	perRank = 100 * time.Microsecond
 
-// follow is start-up on every rank but 0.
-func (m *Meeting) follow(ctx context.Context) error {
+	// finalPollTimeout is how long a rank that gives up may take to ask who is missing.
+	finalPollTimeout = 400 * time.Millisecond
+)
+
+// follow is start-up on every rank but 0. The outcome comes down the tree. Polls
+// make up for a broken branch, and notice if rank 0 is lost.
+func (m *meeting) follow(ctx context.Context) error {
 	w, err := m.checkIn(ctx)
 	if err != nil {
 		return err
@@ -27,103 +32,106 @@ func (m *Meeting) follow(ctx context.Context) error {
 	if w.failure != nil {
 		return w.failure
 	}
+	m.await("") // rank 0 lists the missing ranks
 	m.serve(w.salt)
 
-	polling, stop := context.WithCancel(context.WithoutCancel(ctx))
-	last := make(chan error, 1)
-	go func() { last <- m.poll(polling, ctx, w) }()
-	defer stop()
-	select {
-	case n := <-m.notices:
-		stop()
-		<-last
-		return m.accept(ctx, n)
-	case err = <-last:
-	}
-	select {
-	case n := <-m.notices:
-		if n.failure != nil || ctx.Err() == nil {
-			return m.accept(ctx, n)
+	missing := "other ranks"
+	poll := func(ctx context.Context) error {
+		answer, err := m.call(ctx, m.Node, 0, w.addrs, wire.Message{}.Int(askStatus).Int(m.cfg.Rank).Text(m.hello.nonce))
+		if err != nil {
+			return err
 		}
-	default:
+		n, err := parseNotice(answer, m.cfg.Size)
+		if err == nil && n.final() {
+			m.decide(n)
+		} else if err == nil {
+			missing = n.missing
+		}
+		return err
 	}
-	return err
+	waiting, cancel := context.WithCancel(m.decided)
+	defer cancel()
+	defer context.AfterFunc(ctx, cancel)()
+	period := 500*time.Millisecond + 100*time.Duration(m.cfg.Size)*perRank
+	for secure.Sleep(waiting, period) {
+		if err := poll(waiting); err != nil && waiting.Err() == nil {
+			return &failure{rank: 0, host: w.host, text: fmt.Sprintf("lost during start-up, while waiting for %s: %v", missing, err)}
+		}
+	}
+	if m.outcome.Load() == nil {
+		last, cancel := context.WithTimeout(m.decided, finalPollTimeout)
+		defer cancel()
+		if err := poll(last); err != nil {
+			missing += fmt.Sprintf(", and rank 0 does not answer (%v)", err)
+		}
+	}
+	if n := m.outcome.Load(); n != nil {
+		return m.conclude(ctx, *n)
+	}
+	return fmt.Errorf("start-up was still waiting for %s: %w", missing, context.Cause(ctx))
 }
 
-// checkIn keeps trying until rank 0 has answered.
-func (m *Meeting) checkIn(ctx context.Context) (welcome, error) {
-	began := time.Now()
-	var reminder Reminder
+// checkIn keeps trying until rank 0 has answered, or waiting cannot help.
+func (m *meeting) checkIn(ctx context.Context) (w welcome, err error) {
 	why := errors.New("no answer yet")
-	crowd := time.Duration(m.cfg.Size) * perRank
 	wait := time.Duration(m.cfg.Rank) * perRank
-	for tries := 1; mesh.Sleep(ctx, wait); tries++ {
-		w, err := m.tryCheckIn(ctx)
-		var fatal fatalError
+	for tries := 1; secure.Sleep(ctx, wait); tries++ {
+		t, err := m.findRoot(ctx)
+		if err == nil {
+			// A ticket may be stale, and a name may move, so no address is tried for long.
+			w, err = m.greet(ctx, t, 5*time.Second)
+		}
 		switch {
 		case err == nil:
 			return w, nil
-		case errors.As(err, &fatal) && ctx.Err() == nil:
-			return w, fatal.error
-		case ctx.Err() == nil || tries == 1:
+		case ctx.Err() != nil && tries > 1: // the error before this one says more
+		case errors.Is(err, errStore):
+			return w, err
+		case errors.Is(err, secure.ErrWrongKey):
+			return w, fmt.Errorf("rank 0 does not accept this rank's token; give every rank of the job the same WEFT_TOKEN, and each job its own port: %w", err)
+		case errors.Is(err, secure.ErrNotWeft) && m.cfg.Store == nil:
+			return w, fmt.Errorf("another program listens at the rendezvous address %s; choose a free port: %w", m.cfg.Addr, err)
+		default:
 			why = err
 		}
-		if reminder.Due(time.Since(began), m.cfg.Timeout) {
-			m.cfg.Log.Warn("start-up is waiting for rank 0", "waited", time.Since(began).Round(time.Second), "err", why)
-		}
-		wait = min(time.Duration(tries)*5*time.Millisecond, 250*time.Millisecond) + rand.N(crowd)
+		m.await(fmt.Sprintf("rank 0 (%v)", why))
+		wait = min(time.Duration(tries)*5*time.Millisecond, 250*time.Millisecond) + rand.N(time.Duration(m.cfg.Size)*perRank)
 	}
-	return welcome{}, fmt.Errorf("rank 0 is missing (%s): %w", why.Error(), context.Cause(ctx))
+	return w, fmt.Errorf("rank 0 is missing (%s): %w", why.Error(), context.Cause(ctx))
 }
 
-// fatalError is a failure to check in that waiting will not cure.
-type fatalError struct{ error }
+var errStore = errors.New("reading rank 0's address from the store")
 
-func (m *Meeting) tryCheckIn(ctx context.Context) (welcome, error) {
-	t, err := m.findRoot(ctx)
+func (m *meeting) findRoot(ctx context.Context) (ticket, error) {
+	if m.cfg.Store == nil {
+		err := m.address.resolve(ctx)
+		if err != nil && m.address.isThisHost() {
+			return ticket{addrs: m.address.at(m.ownAddrs())}, nil
+		}
+		return ticket{addrs: m.address.at(m.address.addrs)}, err
+	}
+	m.await("rank 0 to put its address in the store")
+	text, err := m.cfg.Store.Get(ctx, storeKey)
+	if ctx.Err() != nil {
+		return ticket{}, errors.New("it has not put its address in the store")
+	}
 	if err != nil {
-		return welcome{}, err
+		return ticket{}, fmt.Errorf("%w: %w", errStore, err)
 	}
-	// A ticket may be stale, and a name may move, so no address is tried for long.
-	w, err := m.greet(ctx, t, 5*time.Second)
-	switch {
-	case errors.Is(err, secure.ErrWrongKey):
-		err = fatalError{fmt.Errorf("rank 0 does not accept this rank's token; give every rank of the job the same WEFT_TOKEN, and each job its own port: %w", err)}
-	case errors.Is(err, secure.ErrNotWeft) && m.cfg.Store == nil:
-		err = fatalError{fmt.Errorf("another program listens at the rendezvous address %s; choose a free port: %w", m.cfg.Addr, err)}
-	}
-	return w, err
-}
-
-func (m *Meeting) findRoot(ctx context.Context) (ticket, error) {
-	if m.cfg.Store != nil {
-		stop := m.remind(ctx, "rank 0 to put its address in the store")
-		text, err := m.cfg.Store.Get(ctx, storeKey)
-		stop()
-		if ctx.Err() != nil {
-			return ticket{}, errors.New("it has not put its address in the store")
-		}
-		if err != nil {
-			return ticket{}, fatalError{fmt.Errorf("reading rank 0's address from the store: %w", err)}
-		}
-		t, err := parseTicket(bytes.TrimSpace(text))
-		t.addrs = mesh.Dialable(t.addrs, m.Node.Addrs())
-		return t, err
-	}
-	err := m.address.resolve(ctx)
-	if err != nil && m.address.isThisHost() {
-		return ticket{addrs: m.address.at(m.ownAddrs())}, nil
-	}
-	return ticket{addrs: m.address.at(m.address.addrs)}, err
+	t, err := parseTicket(bytes.TrimSpace(text))
+	t.addrs = mesh.Dialable(t.addrs, m.hello.Addrs)
+	return t, err
 }
 
 // greet sends the hello, if it can connect within the given time.
-func (m *Meeting) greet(ctx context.Context, t ticket, within time.Duration) (welcome, error) {
-	conn, err := m.reachRoot(ctx, t, within)
+func (m *meeting) greet(ctx context.Context, t ticket, within time.Duration) (welcome, error) {
+	dialing, cancel := context.WithTimeout(ctx, within)
+	defer cancel()
+	conn, _, err := secure.Dial(dialing, t.target(m.cfg))
 	if err != nil {
 		return welcome{}, err
 	}
-	defer func() { _ = conn.Close() }()
+	defer conn.Close()
 	answer, err := mesh.RoundTrip(ctx, conn, m.hello.encode())
 	if err != nil {
 		return welcome{}, err
@@ -133,48 +141,4 @@ func (m *Meeting) greet(ctx context.Context, t ticket, within time.Duration) (we
 		_ = wire.WriteFrame(conn, nil) // if this is lost, the first poll confirms instead
 	}
 	return w, err
-}
-
-func (m *Meeting) reachRoot(ctx context.Context, t ticket, within time.Duration) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, within)
-	defer cancel()
-	target := t.target(m.cfg.Token)
-	target.Patience = func() time.Duration { return 0 }
-	return mesh.Reach(ctx, m.cfg.Network, target)
-}
-
-// poll asks rank 0 how things stand, until ctx ends or it finds a reason to
-// stop waiting. When join ends, it asks one last time.
-func (m *Meeting) poll(ctx, join context.Context, w welcome) error {
-	request := wire.Message{}.Int(askStatus).Int(m.cfg.Rank).Text(m.hello.nonce)
-	missing := "other ranks"
-	ask := func(ctx context.Context, within time.Duration) error {
-		ctx, cancel := context.WithTimeout(ctx, within)
-		defer cancel()
-		answer, err := m.Node.Call(ctx, 0, w.addrs, request)
-		if err != nil {
-			return err
-		}
-		n, err := parseNotice(answer, m.cfg.Size)
-		if err == nil && n.final() {
-			m.post(n)
-		} else if err == nil {
-			missing = n.missing
-		}
-		return err
-	}
-
-	waiting, cancel := context.WithCancel(join)
-	defer cancel()
-	defer context.AfterFunc(ctx, cancel)()
-	period := 500*time.Millisecond + 100*time.Duration(m.cfg.Size)*perRank
-	for mesh.Sleep(waiting, period) {
-		if err := ask(waiting, max(m.cfg.PeerTimeout, 10*time.Second)); err != nil && waiting.Err() == nil {
-			return &Failure{Rank: 0, Host: w.host, Text: fmt.Sprintf("lost during start-up, while waiting for %s: %v", missing, err)}
-		}
-	}
-	if err := ask(ctx, lastLook); err != nil {
-		missing += fmt.Sprintf(", and rank 0 does not answer (%v)", err)
-	}
-	return fmt.Errorf("start-up was still waiting for %s: %w", missing, context.Cause(join))
 }

@@ -23,12 +23,12 @@ type hello struct {
 	mesh.Peer
 	nonce    string // tells a repeated hello from a second claim to the rank
 	settings map[string]string
-	trouble  string // why this rank cannot take part
+	localErr string // why this rank cannot take part
 }
 
 func (h *hello) encode() []byte {
 	m := wire.Message{}.Int(h.version).Int(h.size).Int(h.rank).Text(h.Host).Text(h.nonce)
-	m = mesh.AppendAddrs(m, h.Addrs).Bytes(h.Facts).Text(h.trouble[:min(len(h.trouble), maxHello/4)]).Int(len(h.settings))
+	m = mesh.AppendAddrs(m, h.Addrs).Bytes(h.Info).Text(h.localErr[:min(len(h.localErr), maxHello/4)]).Int(len(h.settings))
 	for name, value := range h.settings {
 		m = m.Text(name).Text(value)
 	}
@@ -38,11 +38,15 @@ func (h *hello) encode() []byte {
 func parseHello(b []byte) (hello, error) {
 	r := wire.Read(b)
 	h := hello{version: r.Below(1 << 31), size: r.Below(maxSize + 1)}
-	h.rank, h.Host, h.nonce = r.Below(h.size), r.Text(), r.Text()
+	h.rank = r.Below(h.size)
+	h.Host = r.Text()
+	h.nonce = r.Text()
 	if h.version != version {
 		return h, r.Err()
 	}
-	h.Addrs, h.Facts, h.trouble = mesh.ReadAddrs(r), slices.Clone(r.Bytes()), r.Text()
+	h.Addrs = mesh.ReadAddrs(r)
+	h.Info = slices.Clone(r.Bytes())
+	h.localErr = r.Text()
 	h.settings = map[string]string{}
 	for range r.Count() {
 		name := r.Text()
@@ -54,15 +58,15 @@ func parseHello(b []byte) (hello, error) {
 func (h *hello) who() string { return fmt.Sprintf("rank %d on %s", h.rank, h.Host) }
 
 // conflict says why the sender of h cannot be in one job with rank 0.
-func (h *hello) conflict(root *hello) *Failure {
-	differ := func(what string, theirs, ours any) *Failure {
+func (h *hello) conflict(root *hello) *failure {
+	differ := func(what string, theirs, ours any) *failure {
 		return failuref("ranks differ in %s: %s has %v, and %s has %v", what, h.who(), theirs, root.who(), ours)
 	}
 	switch {
 	case h.version != root.version:
 		return differ("protocol version (run one release of weft everywhere)", h.version, root.version)
-	case h.trouble != "":
-		return &Failure{Rank: h.rank, Host: h.Host, Text: h.trouble}
+	case h.localErr != "":
+		return &failure{rank: h.rank, host: h.Host, text: h.localErr}
 	case h.size != root.size:
 		return differ("world size", h.size, root.size)
 	}
@@ -76,47 +80,47 @@ func (h *hello) conflict(root *hello) *Failure {
 	return nil
 }
 
-// Failure is why start-up failed, as rank 0 tells every rank.
-type Failure struct {
-	Rank int // the one at fault, or -1
-	Host string
-	Text string
+// failure is why start-up failed, as rank 0 tells every rank.
+type failure struct {
+	rank int // the one at fault, or -1
+	host string
+	text string
 
 	timedOut bool
 }
 
-func failuref(format string, args ...any) *Failure {
-	return &Failure{Rank: -1, Text: fmt.Sprintf(format, args...)}
+func failuref(format string, args ...any) *failure {
+	return &failure{rank: -1, text: fmt.Sprintf(format, args...)}
 }
 
-func (f *Failure) Error() string {
-	if f.Rank < 0 {
-		return f.Text
+func (f *failure) Error() string {
+	if f.rank < 0 {
+		return f.text
 	}
-	return fmt.Sprintf("rank %d on %s: %s", f.Rank, f.Host, f.Text)
+	return fmt.Sprintf("rank %d on %s: %s", f.rank, f.host, f.text)
 }
 
 // Is makes rank 0's deadline every rank's.
-func (f *Failure) Is(target error) bool { return f.timedOut && target == context.DeadlineExceeded }
+func (f *failure) Is(target error) bool { return f.timedOut && target == context.DeadlineExceeded }
 
-func appendFailure(m wire.Message, f *Failure) wire.Message {
-	if m = m.Bool(f != nil); f == nil {
-		return m
+func appendFailure(m wire.Message, f *failure) wire.Message {
+	if f == nil {
+		return m.Bool(false)
 	}
-	return m.Int(f.Rank + 1).Text(f.Host).Text(f.Text).Bool(f.timedOut)
+	return m.Bool(true).Int(f.rank + 1).Text(f.host).Text(f.text).Bool(f.timedOut)
 }
 
-func readFailure(r *wire.Reader) *Failure {
+func readFailure(r *wire.Reader) *failure {
 	if !r.Bool() {
 		return nil
 	}
-	return &Failure{Rank: r.Below(maxSize+1) - 1, Host: r.Text(), Text: r.Text(), timedOut: r.Bool()}
+	return &failure{rank: r.Below(maxSize+1) - 1, host: r.Text(), text: r.Text(), timedOut: r.Bool()}
 }
 
 // welcome answers a hello. Unless it is a refusal, the rank confirms it with an
 // empty message.
 type welcome struct {
-	failure *Failure
+	failure *failure
 	salt    []byte
 	host    string
 	addrs   []netip.AddrPort // of rank 0's node
@@ -128,23 +132,22 @@ func (w welcome) encode() []byte {
 
 func parseWelcome(b []byte) (welcome, error) {
 	r := wire.Read(b)
-	w := welcome{failure: readFailure(r)}
-	if w.failure == nil {
-		w.salt, w.host, w.addrs = r.Bytes(), r.Text(), mesh.ReadAddrs(r)
+	if f := readFailure(r); f != nil {
+		return welcome{failure: f}, r.Err()
 	}
-	return w, r.Err()
+	return welcome{salt: r.Bytes(), host: r.Text(), addrs: mesh.ReadAddrs(r)}, r.Err()
 }
 
 // What one node asks another during start-up.
 const (
-	askNonce  = iota // who are you?
+	askAlive  = iota // any answer will do
 	askStatus        // of rank 0, with the asker's rank and nonce; the answer is a notice
 	askSpread        // with a notice to act on and pass on
 )
 
-// notice is news from rank 0: a failure, the table, or who is still missing.
+// notice is a message from rank 0: a failure, the table, or who is still missing.
 type notice struct {
-	failure *Failure
+	failure *failure
 	missing string
 
 	// After a failure, the table lists only the ranks that had checked in.
@@ -166,7 +169,8 @@ func parseNotice(b []byte, size int) (n notice, err error) {
 	if r.Err() != nil || len(n.tableBytes) == 0 {
 		return n, r.Err()
 	}
-	if n.table, err = mesh.ParseTable(n.tableBytes); err == nil && n.table.Len() != size {
+	n.table, err = mesh.ParseTable(n.tableBytes)
+	if err == nil && n.table.Len() != size {
 		err = wire.ErrMalformed
 	}
 	return n, err

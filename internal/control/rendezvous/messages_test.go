@@ -11,7 +11,7 @@ import (
 	"github.com/weftccl/weft/internal/control/mesh"
 )
 
-var samplePeer = mesh.Peer{Host: "node7", Facts: []byte{1}, Addrs: []netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:9")}}
+var samplePeer = mesh.Peer{Host: "node7", Info: []byte{1}, Addrs: []netip.AddrPort{netip.MustParseAddrPort("[fd00::1]:9")}}
 
 func TestAnotherVersionIsNamed(t *testing.T) {
 	future := wire.Message{}.Int(version + 1).Int(2).Int(1).Text("node7").Text("nonce")
@@ -19,7 +19,7 @@ func TestAnotherVersionIsNamed(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if f := h.conflict(&hello{version: version, size: 2}); f == nil || !strings.Contains(f.Text, "protocol version") || !strings.Contains(f.Text, "rank 1 on node7") {
+	if f := h.conflict(&hello{version: version, size: 2}); f == nil || !strings.Contains(f.text, "protocol version") || !strings.Contains(f.text, "rank 1 on node7") {
 		t.Errorf("got %v", f)
 	}
 }
@@ -48,7 +48,7 @@ func FuzzParsers(f *testing.F) {
 				t.Errorf("%+v became %+v: %v", a, b, err)
 			}
 		}
-		if h, err := parseHello(b); err == nil && len(h.trouble) < maxHello/4 {
+		if h, err := parseHello(b); err == nil && len(h.localErr) < maxHello/4 {
 			again, err := parseHello(h.encode())
 			same(h, again, err)
 		}

@@ -2,10 +2,9 @@ package rendezvous
 
 import (
 	"context"
-	"sync"
 	"time"
 
-	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // Reminder paces the warnings of a long wait.
@@ -21,20 +20,16 @@ func (r *Reminder) Due(waited, timeout time.Duration) bool {
 	return true
 }
 
-// remind warns now and then, until stop, of a wait that cannot do so itself.
-func (m *Meeting) remind(ctx context.Context, awaited string) (stop func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	var wg sync.WaitGroup
-	wg.Go(func() {
-		var reminder Reminder
-		for began := time.Now(); mesh.Sleep(ctx, 250*time.Millisecond); {
-			if waited := time.Since(began); reminder.Due(waited, m.cfg.Timeout) {
-				m.cfg.Log.Warn("start-up is waiting for "+awaited, "waited", waited.Round(time.Second))
-			}
+// await says what start-up waits for from now on. "" needs no warning.
+func (m *meeting) await(what string) { m.awaited.Store(func() string { return what }) }
+
+// remind warns of a long wait now and then, until ctx ends.
+func (m *meeting) remind(ctx context.Context) {
+	var reminder Reminder
+	for began := time.Now(); secure.Sleep(ctx, 250*time.Millisecond); {
+		awaited, ok := m.awaited.Load().(func() string)
+		if waited := time.Since(began); ok && reminder.Due(waited, m.cfg.Timeout) && awaited() != "" {
+			m.cfg.Log.Warn("start-up is waiting for "+awaited(), "waited", waited.Round(time.Second))
 		}
-	})
-	return func() {
-		cancel()
-		wg.Wait()
 	}
 }

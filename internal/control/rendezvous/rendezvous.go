@@ -7,13 +7,18 @@
 package rendezvous
 
 import (
+	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
-	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/mesh"
 	"github.com/weftccl/weft/internal/control/overlay"
 	"github.com/weftccl/weft/internal/host/secure"
@@ -24,78 +29,80 @@ const (
 	// tell the ranks that it has not heard from.
 	failureLinger = 2 * time.Second
 
-	// lastLook is how long a rank that gives up may take to exchange reasons.
-	lastLook = 400 * time.Millisecond
+	// fanOut is how many copies of the table a rank sends.
+	fanOut = 4
 )
 
-// Meeting is a finished rendezvous.
-type Meeting struct {
-	Node  *mesh.Node // serving, and not yet started
+// Job is what a rendezvous gives each rank.
+type Job struct {
+	Node  *mesh.Node // not yet started; nil in a job of one rank
 	Table *mesh.Table
 	Key   secure.Key
-
-	cfg     Config
-	address *address
-	hello   hello
-	root    *root // on rank 0
-
-	notices chan notice // holds the first that arrives
-
-	spreadCtx  context.Context
-	stopSpread context.CancelFunc
-	spreading  sync.WaitGroup
-	mu         sync.Mutex
-	finished   bool
 }
 
-// Meet returns once this rank has the table. The caller then owns the node, and
-// calls Finish before closing it.
-func Meet(ctx context.Context, cfg Config) (*Meeting, error) {
+// meeting is one rank's rendezvous in progress.
+type meeting struct {
+	Job
+	cfg       Config
+	address   *address
+	listeners []net.Listener // for the node
+	hello     hello
+	root      *root // on rank 0
+
+	awaited atomic.Value // a func() string that says what start-up waits for
+
+	outcome  atomic.Pointer[notice] // the first final notice to arrive
+	decided  context.Context        // ends once outcome is set
+	announce context.CancelFunc
+}
+
+// Meet returns once this rank has the table. cfg is complete.
+func Meet(ctx context.Context, cfg Config) (Job, error) {
+	if cfg.Size == 1 {
+		table, err := mesh.ParseTable(mesh.EncodeTable([]mesh.Peer{{Host: cfg.Host, Info: cfg.Info}}))
+		return Job{Table: table, Key: secure.NewKey()}, cmp.Or(cfg.LocalErr, err)
+	}
 	ctx, cancel := context.WithTimeoutCause(ctx, cfg.Timeout,
 		fmt.Errorf("%w after %v (WEFT_TIMEOUT)", context.DeadlineExceeded, cfg.Timeout))
 	defer cancel()
 	defer cfg.ReservePort()()
-	m := &Meeting{cfg: cfg, address: parseAddress(cfg.Addr), notices: make(chan notice, 1)}
+	m := &meeting{cfg: cfg, address: parseAddress(cfg.Addr)}
+	m.decided, m.announce = context.WithCancel(context.Background())
+	go m.remind(ctx)
 	_ = m.address.resolve(ctx) // a name may appear only once rank 0's host is up
-	m.spreadCtx, m.stopSpread = context.WithCancel(context.WithoutCancel(ctx))
 
 	// A rank that cannot take part still checks in, so that the others stop too.
-	own := m.prepare(ctx)
-	if own != nil {
-		m.hello.trouble = own.Error()
+	localErr := m.prepare(ctx)
+	if localErr != nil {
+		m.hello.localErr = localErr.Error()
 		ctx, cancel = context.WithTimeout(ctx, failureLinger)
 		defer cancel()
 	}
-	var err error
+	meet := m.follow
 	if cfg.Rank == 0 {
-		err = m.lead(ctx)
+		meet = m.lead
+	}
+	err := cmp.Or(localErr, meet(ctx))
+	if err == nil {
+		return m.Job, nil
+	}
+	if m.Node != nil {
+		m.Node.Close(time.Second) // it may still be passing the failure on
 	} else {
-		err = m.follow(ctx)
+		mesh.CloseAll(m.listeners)
 	}
-	if own != nil {
-		err = own
+	if f, ok := err.(*failure); ok && f.rank >= 0 { //nolint:errorlint // a wrapped one keeps its wrapper
+		err = &errs.RankError{Rank: f.rank, Host: f.host, Cause: errors.New(f.text)}
 	}
-	if err != nil {
-		m.Finish()
-		m.Node.Close(0)
-		return nil, err
-	}
-	return m, nil
+	return Job{}, err
 }
 
-// prepare makes the node and the hello, even if it fails.
-func (m *Meeting) prepare(ctx context.Context) error {
+// prepare opens the node's listeners. It leaves a hello to send, even if it fails.
+func (m *meeting) prepare(ctx context.Context) error {
 	cfg := m.cfg
-	nonce := secure.NewKey()
-	m.hello = hello{version: version, size: cfg.Size, rank: cfg.Rank, nonce: string(nonce[:8]), settings: cfg.Settings}
-	m.hello.Host = cfg.Host
-	node := mesh.Config{Rank: cfg.Rank, Network: cfg.Network, PeerTimeout: cfg.PeerTimeout, Log: cfg.Log}
-	defer func() {
-		m.Node = mesh.New(node)
-		m.hello.Addrs = m.Node.Addrs()
-	}()
+	m.hello = hello{version: version, size: cfg.Size, rank: cfg.Rank, Peer: mesh.Peer{Host: cfg.Host}, nonce: rand.Text()}
 
-	// A link and a process handle for each neighbour, and some to work with.
+	// Two for each neighbour, since both ends may dial, and some to work with.
 	need := uint64(24 + 2*len(overlay.Neighbours(cfg.Rank, cfg.Size)))
 	if limit := mesh.DescriptorLimit(); limit < need {
 		return fmt.Errorf("the limit on open files is %d, and %d ranks need at least %d each; %s", limit, cfg.Size, need, mesh.LimitRemedy)
@@ -104,35 +111,89 @@ func (m *Meeting) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if node.Listeners, err = mesh.ListenAll(ctx, cfg.Network, addrs, 0); err != nil {
+	if m.listeners, err = mesh.ListenAll(ctx, cfg.Network, addrs, 0); err != nil {
 		return err
 	}
-	if cfg.LocalErr != nil {
-		return mesh.ExplainLimit(cfg.LocalErr)
-	}
-	m.hello.Facts = cfg.Info
+	m.hello.Addrs = mesh.AddrsOf(m.listeners)
+	m.hello.Info, m.hello.settings = cfg.Info, cfg.Settings
 	if size := len(m.hello.encode()); size > maxHello/2 {
-		m.hello.Facts, m.hello.settings = nil, nil
-		return fmt.Errorf("this rank's settings and facts take %d bytes, over the limit of %d", size, maxHello/2)
+		m.hello.Info, m.hello.settings = nil, nil
+		return fmt.Errorf("this rank's settings and description take %d bytes, over the limit of %d", size, maxHello/2)
 	}
-	return nil
+	return mesh.ExplainLimit(cfg.LocalErr)
 }
 
-func (m *Meeting) ownAddrs() []netip.Addr {
-	var addrs []netip.Addr
-	for _, a := range m.Node.Addrs() {
+func (m *meeting) ownAddrs() (addrs []netip.Addr) {
+	for _, a := range m.hello.Addrs {
 		addrs = append(addrs, a.Addr())
 	}
 	return addrs
 }
 
-func (m *Meeting) serve(salt []byte) {
+// serve makes the job's key, and the node.
+func (m *meeting) serve(salt []byte) {
 	m.Key = secure.Derive(secure.FromToken(m.cfg.Token), "job "+string(salt))
-	m.Node.Serve(m.Key, m.answer)
+	m.Node = mesh.Serve(mesh.Config{
+		Rank: m.cfg.Rank, Key: m.Key, Network: m.cfg.Network, Listeners: m.listeners,
+		PeerTimeout: m.cfg.PeerTimeout, Log: m.cfg.Log, Answer: m.answer,
+	})
 }
 
-// accept ends the wait with what rank 0 decided.
-func (m *Meeting) accept(ctx context.Context, n notice) error {
+// answer serves the calls of other nodes.
+func (m *meeting) answer(node *mesh.Node, request []byte) []byte {
+	r := wire.Read(request)
+	switch r.Uint() {
+	case askStatus:
+		if rank, nonce := r.Below(m.cfg.Size), r.Text(); r.Err() == nil && m.root != nil {
+			return m.root.status(rank, nonce).appendTo(nil)
+		}
+	case askSpread:
+		if n, err := parseNotice(r.Rest(), m.cfg.Size); err == nil && n.table != nil {
+			m.spread(node, n)
+			m.decide(n)
+		}
+	}
+	return nil
+}
+
+// call gives a rank the peer timeout to answer.
+func (m *meeting) call(ctx context.Context, node *mesh.Node, rank int, addrs []netip.AddrPort, request []byte) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, max(m.cfg.PeerTimeout, mesh.RequestTimeout))
+	defer cancel()
+	return node.Call(ctx, rank, addrs, request)
+}
+
+// spread splits the notice's range of ranks, and hands each part to its first
+// member that answers.
+func (m *meeting) spread(node *mesh.Node, n notice) {
+	size := (n.end - n.first + fanOut - 1) / fanOut
+	for first := n.first; first < n.end; first += size {
+		part := n
+		part.end = min(first+size, n.end)
+		node.Go(func(ctx context.Context) {
+			for rank := first; rank < part.end && ctx.Err() == nil; rank++ {
+				addrs := n.table.Addrs(rank)
+				if len(addrs) == 0 {
+					continue
+				}
+				part.first = rank + 1
+				_, err := m.call(ctx, node, rank, addrs, part.appendTo(wire.Message{}.Int(askSpread)))
+				if err == nil {
+					return
+				}
+				m.cfg.Log.Debug("could not pass start-up's outcome on", "peer", rank, "err", err)
+			}
+		})
+	}
+}
+
+func (m *meeting) decide(n notice) {
+	m.outcome.CompareAndSwap(nil, &n)
+	m.announce()
+}
+
+// conclude ends the wait with what rank 0 decided.
+func (m *meeting) conclude(ctx context.Context, n notice) error {
 	switch {
 	case n.failure != nil && ctx.Err() != nil && !errors.Is(n.failure, ctx.Err()):
 		return fmt.Errorf("%w: %w", context.Cause(ctx), n.failure)
@@ -141,15 +202,4 @@ func (m *Meeting) accept(ctx context.Context, n notice) error {
 	}
 	m.Table = n.table
 	return nil
-}
-
-// Finish waits briefly for the news that this rank is still passing on.
-func (m *Meeting) Finish() {
-	m.mu.Lock()
-	m.finished = true
-	m.mu.Unlock()
-	timer := time.AfterFunc(time.Second, m.stopSpread)
-	m.spreading.Wait()
-	timer.Stop()
-	m.stopSpread()
 }

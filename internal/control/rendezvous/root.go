@@ -2,6 +2,7 @@ package rendezvous
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"net"
@@ -18,49 +19,49 @@ import (
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
-// maxVisitors bounds the check-ins in progress. Ranks past it try again.
-const maxVisitors = 512
+// maxCheckIns bounds the check-ins in progress. Ranks past it try again.
+const maxCheckIns = 512
 
-// root is rank 0's register of who has checked in.
+// root is rank 0's record of who has checked in.
 type root struct {
-	m        *Meeting
+	m        *meeting
 	salt     []byte
-	visitors chan struct{}
+	checkIns chan struct{}
 	changed  chan struct{}
 
 	mu       sync.Mutex
-	seats    []seat
-	present  int             // confirmed seats
-	failure  *Failure        // the first
+	ranks    []registration
+	present  int             // confirmed entries
+	failure  *failure        // the first
 	told     map[string]bool // nonces of those that were refused, or are in a failure's table
 	expected int             // the largest world size that any rank gave
 	outcome  *notice
-	note     string // may explain why ranks are missing
+	hintText string // may explain why ranks are missing
 }
 
-type seat struct {
+type registration struct {
 	mesh.Peer
 	nonce     string
 	confirmed bool // the rank has the job's key
 }
 
-func (s *seat) claimedBy(h *hello) *Failure {
+func (s *registration) claimedBy(h *hello) *failure {
 	return failuref("duplicate rank number: two processes claim to be rank %d, one on %s and one on %s", h.rank, s.Host, h.Host)
 }
 
-func newRoot(m *Meeting, salt []byte) *root {
+func newRoot(m *meeting) *root {
 	r := &root{
 		m:        m,
-		salt:     salt,
-		visitors: make(chan struct{}, maxVisitors),
+		salt:     []byte(rand.Text()),
+		checkIns: make(chan struct{}, maxCheckIns),
 		changed:  make(chan struct{}, 1),
-		seats:    make([]seat, m.cfg.Size),
+		ranks:    make([]registration, m.cfg.Size),
 		present:  1,
 		failure:  m.hello.conflict(&m.hello),
 		told:     map[string]bool{},
 		expected: m.cfg.Size,
 	}
-	r.seats[0] = seat{m.hello.Peer, m.hello.nonce, true}
+	r.ranks[0] = registration{m.hello.Peer, m.hello.nonce, true}
 	return r
 }
 
@@ -71,10 +72,10 @@ func (r *root) signal() {
 	}
 }
 
-func (r *root) hint(note string) {
+func (r *root) hint(text string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.note = note
+	r.hintText = text
 }
 
 func (r *root) dropped(from net.Addr, cause error) {
@@ -89,15 +90,15 @@ func (r *root) dropped(from net.Addr, cause error) {
 
 // admit takes one check-in.
 func (r *root) admit(ctx context.Context, conn net.Conn) {
-	defer func() { _ = conn.Close() }()
+	defer conn.Close()
 	select {
-	case r.visitors <- struct{}{}:
-		defer func() { <-r.visitors }()
+	case r.checkIns <- struct{}{}:
+		defer func() { <-r.checkIns }()
 	default:
 		return
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	_ = conn.SetDeadline(time.Now().Add(10 * time.Second))
+	_ = conn.SetDeadline(time.Now().Add(mesh.RequestTimeout))
 	request, err := wire.ReadFrame(conn, maxHello)
 	if err != nil {
 		return
@@ -106,9 +107,9 @@ func (r *root) admit(ctx context.Context, conn net.Conn) {
 	if err != nil || h.nonce == r.m.hello.nonce {
 		return
 	}
-	w := welcome{failure: r.check(ctx, &h, mesh.AddrOf(conn.RemoteAddr()).Addr())}
-	if w.failure == nil {
-		w.salt, w.host, w.addrs = r.salt, r.m.cfg.Host, r.m.hello.Addrs
+	w := welcome{salt: r.salt, host: r.m.cfg.Host, addrs: r.m.hello.Addrs}
+	if f := r.check(ctx, &h, mesh.AddrOf(conn.RemoteAddr()).Addr()); f != nil {
+		w = welcome{failure: f}
 	}
 	if wire.WriteFrame(conn, w.encode()) != nil {
 		return
@@ -126,16 +127,16 @@ func (r *root) admit(ctx context.Context, conn net.Conn) {
 	}
 }
 
-// check gives h its seat, or fails start-up.
-func (r *root) check(ctx context.Context, h *hello, from netip.Addr) *Failure {
+// check registers h, or fails start-up.
+func (r *root) check(ctx context.Context, h *hello, from netip.Addr) *failure {
 	f := h.conflict(&r.m.hello)
 	if f == nil && !from.IsLoopback() && h.Host != r.m.cfg.Host && !slices.Contains(r.m.address.addrs, from) {
 		f = onlyLoopback(h, &r.m.hello)
 	}
-	var held seat
+	var held registration
 	if f == nil {
 		r.mu.Lock()
-		held = r.seats[h.rank]
+		held = r.ranks[h.rank]
 		r.mu.Unlock()
 	}
 	if held.nonce != "" && held.nonce != h.nonce && (h.rank == 0 || r.stillThere(ctx, held, h)) {
@@ -145,46 +146,46 @@ func (r *root) check(ctx context.Context, h *hello, from netip.Addr) *Failure {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.expected = max(r.expected, h.size)
-	if f == nil && r.seats[h.rank].nonce != held.nonce && r.seats[h.rank].nonce != h.nonce {
-		f = r.seats[h.rank].claimedBy(h)
+	if f == nil && r.ranks[h.rank].nonce != held.nonce && r.ranks[h.rank].nonce != h.nonce {
+		f = r.ranks[h.rank].claimedBy(h)
 	}
 	if r.failure == nil && f != nil {
 		r.failure = f
 		r.signal()
 	}
-	if r.failure == nil && r.seats[h.rank].nonce != h.nonce {
-		if r.seats[h.rank].confirmed {
+	if r.failure == nil && r.ranks[h.rank].nonce != h.nonce {
+		if r.ranks[h.rank].confirmed {
 			r.present--
 		}
-		r.seats[h.rank] = seat{Peer: h.Peer, nonce: h.nonce}
+		r.ranks[h.rank] = registration{Peer: h.Peer, nonce: h.nonce}
 	}
 	return r.failure
 }
 
 // onlyLoopback refuses a rank, on one of two hosts, that the other cannot reach.
-func onlyLoopback(ranks ...*hello) *Failure {
+func onlyLoopback(ranks ...*hello) *failure {
 	for _, h := range ranks {
 		if len(h.Addrs) > 0 && h.Addrs[0].Addr().IsLoopback() {
-			return &Failure{Rank: h.rank, Host: h.Host,
-				Text: "it uses only the loopback interface, which other hosts cannot reach; check WEFT_SOCKET_IFNAME"}
+			return &failure{rank: h.rank, host: h.Host,
+				text: "it uses only the loopback interface, which other hosts cannot reach; check WEFT_SOCKET_IFNAME"}
 		}
 	}
 	return nil
 }
 
 // stillThere tells a rank number given twice from a rank that was restarted.
-func (r *root) stillThere(ctx context.Context, held seat, h *hello) bool {
+func (r *root) stillThere(ctx context.Context, held registration, h *hello) bool {
 	if slices.Equal(held.Addrs, h.Addrs) {
 		return false
 	}
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	nonce, err := r.m.Node.Call(ctx, h.rank, held.Addrs, wire.Message{}.Int(askNonce))
-	return err == nil && string(nonce) == held.nonce
+	_, err := r.m.Node.Call(ctx, h.rank, held.Addrs, wire.Message{}.Int(askAlive))
+	return err == nil
 }
 
 func (r *root) confirm(rank int, nonce string) {
-	if s := &r.seats[rank]; s.nonce == nonce && !s.confirmed {
+	if s := &r.ranks[rank]; s.nonce == nonce && !s.confirmed {
 		s.confirmed = true
 		r.present++
 		r.signal()
@@ -206,61 +207,49 @@ func (r *root) status(rank int, nonce string) notice {
 }
 
 func (r *root) missing() string {
-	var ranks []int
-	for rank := range r.seats {
-		if !r.seats[rank].confirmed {
-			ranks = append(ranks, rank)
+	var absent []int
+	for rank := range r.ranks {
+		if !r.ranks[rank].confirmed {
+			absent = append(absent, rank)
 		}
 	}
-	if len(ranks) == 0 {
+	if len(absent) == 0 {
 		return "the table of ranks"
 	}
-	text := fmt.Sprintf("missing %s (%d of %d arrived", human.Ranks(ranks), r.present, len(r.seats))
-	if r.note != "" {
-		text += "; " + r.note
+	text := fmt.Sprintf("missing %s (%d of %d arrived", human.Ranks(absent), r.present, len(r.ranks))
+	if r.hintText != "" {
+		text += "; " + r.hintText
 	}
 	return text + ")"
 }
 
-func (r *root) failed() bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.failure != nil
-}
-
-// wait returns when every rank is present or start-up has failed.
-func (r *root) wait(ctx context.Context) {
-	began := time.Now()
-	var reminder Reminder
-	ticker := time.NewTicker(250 * time.Millisecond)
-	defer ticker.Stop()
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for r.failure == nil && r.present < len(r.seats) {
-		if ctx.Err() != nil {
+// wait returns true once every rank is present, or false once start-up has failed.
+func (r *root) wait(ctx context.Context) bool {
+	for {
+		r.mu.Lock()
+		if r.failure == nil && r.present < len(r.ranks) && ctx.Err() != nil {
 			r.failure = failuref("rank 0 stopped waiting for %s: %v", r.missing(), context.Cause(ctx))
 			r.failure.timedOut = errors.Is(ctx.Err(), context.DeadlineExceeded)
-			return
 		}
-		if waited := time.Since(began); reminder.Due(waited, r.m.cfg.Timeout) {
-			r.m.cfg.Log.Warn("start-up is waiting for "+r.missing(), "waited", waited.Round(time.Second))
-		}
+		failed := r.failure != nil
+		complete := r.present == len(r.ranks)
 		r.mu.Unlock()
+		if failed || complete {
+			return !failed
+		}
 		select {
 		case <-r.changed:
-		case <-ticker.C:
 		case <-ctx.Done():
 		}
-		r.mu.Lock()
 	}
 }
 
-// conclude returns the notice for all that have a seat.
+// conclude returns the notice for all that have checked in.
 func (r *root) conclude() notice {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	peers := make([]mesh.Peer, len(r.seats))
-	for rank, s := range r.seats {
+	peers := make([]mesh.Peer, len(r.ranks))
+	for rank, s := range r.ranks {
 		peers[rank] = s.Peer
 		if r.failure != nil && s.nonce != "" {
 			r.told[s.nonce] = true

@@ -45,9 +45,10 @@ type Attempt struct {
 	Err       error // nil if no try has ended
 	Connected bool  // Err is from the handshake
 
-	// RefusedSince is since when every try has found nobody, or somebody else, at
-	// the port. It is zero if the latest did not.
-	RefusedSince time.Time
+	// Refused says that nobody, or somebody else, has the port. RefusedFor is for
+	// how long every try had found that, when this one ended.
+	Refused    bool
+	RefusedFor time.Duration
 }
 
 // DialError lists what was tried, in the order of Target.Addrs.
@@ -119,15 +120,17 @@ type result struct {
 
 // run tries one address, and reports each outcome.
 func (r *race) run(ctx context.Context, index int) {
+	var firstRefusal time.Time
 	res := result{Attempt: Attempt{Addr: r.Addrs[index]}, index: index}
 	pause := time.Duration(index) * headStart
 	for n := 0; Sleep(ctx, pause); n++ {
 		res.conn, res.Connected, res.Err = r.try(ctx, res.Addr)
-		if !Rejected(res.Err) && !errors.Is(res.Err, syscall.ECONNREFUSED) {
-			res.RefusedSince = time.Time{}
-		} else if res.RefusedSince.IsZero() {
-			res.RefusedSince = time.Now()
+		refused := Rejected(res.Err) || errors.Is(res.Err, syscall.ECONNREFUSED)
+		if !refused || !res.Refused {
+			firstRefusal = time.Now()
 		}
+		res.Refused = refused
+		res.RefusedFor = time.Since(firstRefusal)
 		if res.Err != nil && ctx.Err() != nil {
 			return // keep the error before this one, which says more
 		}

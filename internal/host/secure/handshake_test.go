@@ -11,20 +11,20 @@ import (
 )
 
 // echoServer admits holders of key who claim "member", and sends the claim back.
-func echoServer(t *testing.T, key Key) (g *Server, dial func() net.Conn) {
+func echoServer(t *testing.T, key Key) (dial func() net.Conn) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	g = Serve(l, ServerConfig{
+	s := Serve(l, ServerConfig{
 		Lookup: func(claim []byte) (Key, bool) { return key, string(claim) == "member" },
 		Admit: func(conn net.Conn, claim []byte) {
 			_, _ = conn.Write(claim)
 			_ = conn.Close()
 		},
 	})
-	t.Cleanup(func() { _ = g.Close() })
-	return g, func() net.Conn {
+	t.Cleanup(func() { _ = s.Close() })
+	return func() net.Conn {
 		conn, err := net.Dial("tcp", l.Addr().String())
 		if err != nil {
 			t.Fatal(err)
@@ -36,7 +36,7 @@ func echoServer(t *testing.T, key Key) (g *Server, dial func() net.Conn) {
 
 func TestOnlyHoldersOfTheKeyPass(t *testing.T) {
 	key := NewKey()
-	_, dial := echoServer(t, key)
+	dial := echoServer(t, key)
 	for _, c := range []struct {
 		key          Key
 		claim, reply string
@@ -73,7 +73,7 @@ func playback(b []byte) io.ReadWriter {
 
 func TestRecordingHoldsNoKeyAndCannotBeReplayed(t *testing.T) {
 	key := NewKey()
-	_, dial := echoServer(t, key)
+	dial := echoServer(t, key)
 	r := &recorder{Conn: dial()}
 	if err := Prove(t.Context(), r, key, []byte("member")); err != nil {
 		t.Fatal(err)
@@ -91,7 +91,8 @@ func TestRecordingHoldsNoKeyAndCannotBeReplayed(t *testing.T) {
 
 func TestStraysAreBoundedAndMembersStillPass(t *testing.T) {
 	key := NewKey()
-	g, dial := echoServer(t, key)
+	dial := echoServer(t, key)
+	first := dial()
 	for i := range 2 * maxPending {
 		_, _ = dial().Write([]byte("weft123")[:i%8])
 	}
@@ -101,10 +102,9 @@ func TestStraysAreBoundedAndMembersStillPass(t *testing.T) {
 	if err := Prove(ctx, dial(), key, []byte("member")); err != nil {
 		t.Fatal(err)
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if n := g.pending.Len(); n > maxPending {
-		t.Errorf("%d connections pending", n)
+	_ = first.SetDeadline(time.Now().Add(handshakeTimeout / 2))
+	if _, err := io.ReadAll(first); err != nil {
+		t.Errorf("the oldest stray was not pushed out: %v", err)
 	}
 }
 

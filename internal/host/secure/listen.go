@@ -1,7 +1,7 @@
 package secure
 
 import (
-	"container/list"
+	"context"
 	"errors"
 	"net"
 	"sync"
@@ -38,20 +38,12 @@ type ServerConfig struct {
 // Server accepts connections and passes on those that prove their claim. Each
 // handshake runs by itself, so a slow one delays no other.
 type Server struct {
-	listener net.Listener
-	cfg      ServerConfig
-	closed   chan struct{}
-	room     chan struct{} // signalled when a handshake ends
-	once     sync.Once
-	wg       sync.WaitGroup
+	cfg   ServerConfig
+	close func() error
+	wg    sync.WaitGroup
 
-	mu      sync.Mutex
-	pending list.List // of pendingConn, oldest first
-}
-
-type pendingConn struct {
-	conn  net.Conn
-	since time.Time
+	slots chan struct{} // one for each handshake under way
+	stale chan net.Conn // handshakes past their grace wait to send here, oldest first
 }
 
 // Serve accepts connections on l until Close.
@@ -59,101 +51,76 @@ func Serve(l net.Listener, cfg ServerConfig) *Server {
 	if cfg.Dropped == nil {
 		cfg.Dropped = func(net.Addr, error) {}
 	}
-	s := &Server{listener: l, cfg: cfg, closed: make(chan struct{}), room: make(chan struct{}, 1)}
+	ctx, cancel := context.WithCancel(context.Background())
+	s := &Server{cfg: cfg, slots: make(chan struct{}, maxPending), stale: make(chan net.Conn)}
+	s.close = sync.OnceValue(func() error {
+		cancel()
+		return l.Close()
+	})
 	forkfd.Mark(l)
-	s.wg.Go(s.accept)
+	s.wg.Go(func() { s.accept(ctx, l) })
 	return s
 }
 
 // Close closes the listener and every connection not yet admitted.
-func (s *Server) Close() (err error) {
-	s.once.Do(func() {
-		close(s.closed)
-		err = s.listener.Close()
-	})
-	s.wg.Wait()
-	return err
+func (s *Server) Close() error {
+	defer s.wg.Wait()
+	return s.close()
 }
 
-func (s *Server) accept() {
-	defer func() {
-		for s.evict(0, 0) {
-		}
-	}()
-	for s.makeRoom() {
-		conn, err := s.listener.Accept()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		}
-		if err != nil {
-			// Most likely descriptors have run out, and a stranger may hold one.
-			s.cfg.Dropped(nil, err)
-			if !s.evict(0, grace) && !s.pause() {
-				return
-			}
+func (s *Server) accept(ctx context.Context, l net.Listener) {
+	for {
+		s.takeSlot()
+		conn, err := l.Accept()
+		if err == nil {
+			forkfd.Mark(conn)
+			s.wg.Go(func() { s.check(ctx, conn) })
 			continue
 		}
-		forkfd.Mark(conn)
-		s.mu.Lock()
-		element := s.pending.PushBack(pendingConn{conn, time.Now()})
-		s.mu.Unlock()
-		s.wg.Go(func() { s.check(conn, element) })
-	}
-}
-
-// makeRoom waits until another handshake may start, or the server is closed.
-func (s *Server) makeRoom() bool {
-	for {
-		s.mu.Lock()
-		full := s.pending.Len() >= maxPending
-		s.mu.Unlock()
-		if !full || s.evict(maxPending-1, grace) {
-			return true
+		<-s.slots
+		if errors.Is(err, net.ErrClosed) || ctx.Err() != nil {
+			return
 		}
-		if !s.pause() {
-			return false
+		// Most likely descriptors have run out, and a stranger may hold one.
+		s.cfg.Dropped(nil, err)
+		select {
+		case oldest := <-s.stale:
+			_ = oldest.Close()
+		case <-time.After(grace / 4):
 		}
 	}
 }
 
-func (s *Server) pause() bool {
-	select {
-	case <-s.closed:
-		return false
-	case <-s.room:
-	case <-time.After(grace / 4):
+// takeSlot waits until another handshake may start, and ends the oldest if it must.
+func (s *Server) takeSlot() {
+	var stale chan net.Conn
+	if len(s.slots) == maxPending {
+		stale = s.stale
 	}
-	return true
+	select {
+	case s.slots <- struct{}{}:
+	case oldest := <-stale:
+		_ = oldest.Close()
+		s.slots <- struct{}{}
+	}
 }
 
-// evict closes the oldest pending connection, if there are more than keep and
-// it has reached the given age.
-func (s *Server) evict(keep int, age time.Duration) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	oldest := s.pending.Front()
-	if s.pending.Len() <= keep || time.Since(oldest.Value.(pendingConn).since) < age {
-		return false
-	}
-	_ = s.pending.Remove(oldest).(pendingConn).conn.Close()
-	return true
-}
-
-func (s *Server) check(conn net.Conn, element *list.Element) {
-	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout))
-	claim, err := verify(conn, s.cfg.Lookup)
-
-	s.mu.Lock()
-	s.pending.Remove(element)
-	s.mu.Unlock()
-	select {
-	case s.room <- struct{}{}:
-	default:
-	}
-
-	if err == nil {
-		err = conn.SetDeadline(time.Time{}) // fails if it was evicted meanwhile
-	}
+func (s *Server) check(ctx context.Context, conn net.Conn) {
+	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	aging := time.AfterFunc(grace, func() {
+		select {
+		case s.stale <- conn:
+		case <-ctx.Done():
+		}
+	})
+	var claim []byte
+	err := WithContext(ctx, conn, func() (err error) {
+		claim, err = verify(conn, s.cfg.Lookup)
+		return err
+	})
+	aging.Stop()
+	cancel()
+	<-s.slots
 	if err != nil {
 		s.cfg.Dropped(conn.RemoteAddr(), err)
 		_ = conn.Close()

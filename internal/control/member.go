@@ -1,0 +1,191 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
+)
+
+// maxText bounds the text of a cause or a call on the wire.
+const maxText = 4096
+
+// member is all that the parts of a group share: this rank's number, a way to
+// send and to wait, and what has failed or left. A failure is found by a few
+// ranks, and flooded to the rest along the overlay.
+type member struct {
+	id         uint64
+	rank, size int
+	neighbours []int
+	timeout    time.Duration
+	log        *slog.Logger
+
+	host     func(rank int) string
+	transmit func(peer int, msg []byte) error
+	onEnd    func() // called when err is set
+
+	err  atomic.Pointer[error]
+	done chan struct{}
+
+	mu      *sync.Mutex
+	changed *sync.Cond // on mu, after every event
+	closed  bool
+	failure []byte  // err as a message
+	parent  *member // from Sub until Opened
+	gone    map[int]departure
+	states  map[int]mesh.State // as the mesh last reported
+}
+
+// departure records that a member has closed.
+type departure struct {
+	when    time.Time
+	cause   error
+	orderly bool // it said so itself, and its last report is complete
+}
+
+// Rank returns this member's rank.
+func (m *member) Rank() int { return m.rank }
+
+// Size returns the number of members.
+func (m *member) Size() int { return m.size }
+
+// Err returns why the group has failed, ErrClosed if it has only been closed, or nil.
+func (m *member) Err() error {
+	if err := m.err.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// Done is closed once Err is not nil.
+func (m *member) Done() <-chan struct{} { return m.done }
+
+func (m *member) left(peer int) bool { return m.gone[peer].cause != nil }
+
+func (m *member) message(kind int) wire.Message {
+	return wire.Message{}.Uint(m.id).Int(kind).Int(m.rank)
+}
+
+func (m *member) send(peer int, msg []byte) {
+	if m.left(peer) {
+		return
+	}
+	if err := m.transmit(peer, msg); err != nil {
+		m.blame(m.rank, fmt.Errorf("sending to rank %d: %w", peer, err))
+	}
+}
+
+// await releases the lock until ready, which it asks after every event. It
+// reports false if ctx ends or the limit passes first.
+func (m *member) await(ctx context.Context, limit time.Duration, ready func() bool) bool {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.changed.Broadcast()
+	})()
+	for !ready() {
+		if ctx.Err() != nil {
+			return false
+		}
+		m.changed.Wait()
+	}
+	return true
+}
+
+func (m *member) rankError(rank int, cause error) *errs.RankError {
+	return &errs.RankError{Rank: rank, Host: m.host(rank), Cause: cause}
+}
+
+func (m *member) blame(rank int, cause error) { m.fail(m.rankError(rank, cause), false) }
+
+// Abort fails the group everywhere, naming this rank and the cause. It does not block.
+func (m *member) Abort(cause error) {
+	m.Fail(m.rankError(m.rank, cmp.Or(cause, errors.New("aborted"))))
+}
+
+// Fail fails the group everywhere with a *MismatchError or a *RankError. Any
+// other error is put down to this rank. The first failure stands.
+func (m *member) Fail(err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.fail(err, false)
+}
+
+// end sets the group's error, unless it has one.
+func (m *member) end(err error) (first bool) {
+	if !m.err.CompareAndSwap(nil, &err) {
+		return false
+	}
+	close(m.done)
+	m.changed.Broadcast()
+	m.onEnd()
+	return true
+}
+
+// fail ends the group and floods the reason. With dead, the rank at fault is
+// known to have died, which concerns the receivers' other groups too.
+func (m *member) fail(err error, dead bool) {
+	if m.Err() != nil || m.failure != nil {
+		return
+	}
+	// Only the outermost error counts: a cause may be another group's failure.
+	if e, ok := err.(*errs.MismatchError); ok { //nolint:errorlint // see above
+		m.failure = wire.Message{}.Bool(true).Int(e.Ranks[0]).Int(e.Ranks[1]).Text(clip(e.Calls[0])).Text(clip(e.Calls[1]))
+	} else {
+		e, ok := err.(*errs.RankError) //nolint:errorlint // see above
+		if !ok || e.Rank < 0 || e.Rank >= m.size {
+			e = m.rankError(m.rank, err)
+		}
+		err = e
+		m.failure = wire.Message{}.Bool(false).Int(e.Rank).Bool(dead).Text(clip(fmt.Sprint(e.Cause)))
+	}
+	// The neighbours hear first, since the caller may exit on seeing the error.
+	for _, peer := range m.neighbours {
+		m.sendFailure(peer)
+	}
+	m.end(cmp.Or(m.parentErr(), err))
+	m.log.Debug("the communicator has failed", "err", err)
+}
+
+func (m *member) sendFailure(peer int) { m.send(peer, append(m.message(kindFailure), m.failure...)) }
+
+// receiveFailure returns the failure if it is another rank's death.
+func (m *member) receiveFailure(r *wire.Reader) (death *errs.RankError) {
+	if r.Bool() {
+		e := &errs.MismatchError{Ranks: [2]int{r.Below(m.size), r.Below(m.size)}, Calls: [2]string{r.Text(), r.Text()}}
+		if r.Err() == nil {
+			m.fail(e, false)
+		}
+		return nil
+	}
+	rank, dead := r.Below(m.size), r.Bool()
+	e := m.rankError(rank, errors.New(r.Text()))
+	if r.Err() != nil {
+		return nil
+	}
+	m.fail(e, dead)
+	if !dead || rank == m.rank {
+		return nil
+	}
+	return e
+}
+
+// parentErr returns the failure of the parent of a group that has not opened.
+func (m *member) parentErr() error {
+	if m.parent == nil || m.parent.failure == nil {
+		return nil
+	}
+	return m.parent.Err()
+}
+
+func clip(text string) string { return text[:min(len(text), maxText)] }

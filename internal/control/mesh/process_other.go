@@ -1,7 +1,0 @@
-//go:build !linux
-
-package mesh
-
-import "context"
-
-func (process) waitOnDescriptor(context.Context) bool { return false }
