@@ -65,10 +65,6 @@ func Join(ctx context.Context, cfg Config) (_ *Group, err error) {
 	if err := cfg.Complete(); err != nil {
 		return nil, err
 	}
-	if cfg.Facts != nil {
-		defer cfg.ReservePort()()
-		cfg.Info, cfg.LocalErr = cfg.Facts(cfg.OnLoopback())
-	}
 	met, err := rendezvous.Meet(ctx, cfg)
 	if err != nil {
 		return nil, err

@@ -17,6 +17,7 @@ import (
 	"github.com/weftccl/weft/internal/base/errs"
 
 	"github.com/weftccl/weft/internal/testing/simnet"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 func TestKillIsNamedWithinASecond(t *testing.T) {
@@ -49,7 +50,7 @@ func TestSilenceIsNamedAtThePeerTimeout(t *testing.T) {
 func TestAbortCarriesItsCause(t *testing.T) {
 	simulate(t, 20, func(c *cluster) {
 		cause := errors.New("the loss is NaN")
-		each(20, func(rank int) {
+		testrank.Each(20, func(rank int) {
 			var err error
 			if c.groups[rank], err = c.joinFrom(c.Context(), rank, c.config(rank)); err != nil {
 				c.Errorf("an abort after Join failed it on rank %d: %v", rank, err)
@@ -74,7 +75,7 @@ func TestStreamsSurviveResetsAndALostRail(t *testing.T) {
 			sent := make([]byte, 300<<10)
 			_, _ = rand.NewChaCha8([32]byte{byte(seed)}).Read(sent)
 			var resets int
-			each(13, func(i int) {
+			testrank.Each(13, func(i int) {
 				switch rank := i % 6; i / 6 {
 				case 0:
 					for chunk := range slices.Chunk(sent, 3000) {
@@ -178,9 +179,10 @@ func TestStalledRanksFindAMismatch(t *testing.T) {
 		simulate(t, 9, func(c *cluster) {
 			c.join(nil)
 			began := time.Now()
-			each(9, func(rank int) {
+			testrank.Each(9, func(rank int) {
 				if rank == 4 {
-					if c.engines[rank].start("Barrier", "Broadcast"); closes {
+					c.engines[rank].start("Barrier", "Broadcast")
+					if closes {
 						_ = c.groups[rank].Close()
 					}
 					return
@@ -217,7 +219,7 @@ func TestLateRanksAreWarnedOfAndThenNamed(t *testing.T) {
 	simulate(t, 40, func(c *cluster) {
 		c.join(nil)
 		began := time.Now()
-		each(40, func(rank int) {
+		testrank.Each(40, func(rank int) {
 			if rank != 22 && rank != 23 {
 				c.engines[rank].start("AllReduce")
 				if rank == 21 {
@@ -240,7 +242,7 @@ func TestLateRanksAreWarnedOfAndThenNamed(t *testing.T) {
 func TestTimeoutFollowsAChainOfReceives(t *testing.T) {
 	simulate(t, 6, func(c *cluster) {
 		c.join(nil)
-		each(5, func(rank int) {
+		testrank.Each(5, func(rank int) {
 			time.Sleep(time.Duration(rank) * 5 * time.Second)
 			c.stall(c.Context(), rank, 0, rank+1)
 		})
@@ -252,7 +254,7 @@ func TestTimeoutNamesAFrozenRankBeforeThePeerTimeoutDoes(t *testing.T) {
 	simulate(t, 5, func(c *cluster) {
 		c.join(func(cfg *Config) { cfg.PeerTimeout = time.Hour })
 		c.isolate(4)
-		each(4, func(rank int) {
+		testrank.Each(4, func(rank int) {
 			time.Sleep(time.Duration(rank) * 5 * time.Second)
 			c.engines[rank].start("AllReduce")
 			c.stall(c.Context(), rank, 1, rank+1)
@@ -264,7 +266,7 @@ func TestTimeoutNamesAFrozenRankBeforeThePeerTimeoutDoes(t *testing.T) {
 func TestDeadlockEndsAtTheTimeout(t *testing.T) {
 	simulate(t, 3, func(c *cluster) {
 		c.join(nil)
-		each(3, func(rank int) { c.stall(c.Context(), rank, 0, (rank+1)%3) })
+		testrank.Each(3, func(rank int) { c.stall(c.Context(), rank, 0, (rank+1)%3) })
 		for _, g := range c.groups {
 			c.wantText(g.Err(), "deadlocked", "Recv")
 		}
@@ -296,7 +298,7 @@ func TestChildrenOutliveTheirParentAndFailApart(t *testing.T) {
 		halves := [2][]*Group{make([]*Group, 6), make([]*Group, 6)}
 		defer closeAll(halves[0])
 		defer closeAll(halves[1])
-		each(12, func(rank int) {
+		testrank.Each(12, func(rank int) {
 			time.Sleep(time.Duration(rank) * time.Second)
 			child := c.groups[rank].Sub(1, members[rank%2])
 			halves[rank%2][child.Rank()] = child
@@ -325,7 +327,7 @@ func TestCancelledExchangeReachesThePeers(t *testing.T) {
 	})
 }
 
-func TestMismatchWithAClosedRankWaitsForTheNews(t *testing.T) {
+func TestMismatchWithAClosedRankWaitsForTheFailure(t *testing.T) {
 	simulate(t, 16, func(c *cluster) {
 		c.join(nil)
 		const stranger = 11 // rank 0 has no link to it
@@ -347,7 +349,7 @@ func TestAChildFailsWithItsParentUntilItHasOpened(t *testing.T) {
 			c.join(nil)
 			time.AfterFunc(abortAt, func() { c.groups[3].Abort(errors.New("gave up")) })
 			time.Sleep(time.Second)
-			each(3, func(rank int) {
+			testrank.Each(3, func(rank int) {
 				opened := c.groups[rank].Sub(1, []int{0, 1, 2})
 				defer opened.Close()
 				opened.Opened()

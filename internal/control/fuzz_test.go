@@ -24,10 +24,10 @@ func FuzzMessages(f *testing.F) {
 			g.job.Receive(2, append(wire.Message{0, kindB % kinds, 2}, b...))
 			ctx, cancel := context.WithTimeout(c.Context(), time.Second)
 			defer cancel()
-			notes, _ := g.Exchange(ctx, nil)
-			for rank := range notes {
+			payloads, _ := g.Exchange(ctx, nil)
+			for rank := range payloads {
 				if rank >= g.Size() {
-					c.Errorf("a note from rank %d", rank)
+					c.Errorf("a payload from rank %d", rank)
 				}
 			}
 			if next, err := g.Shrink(ctx, nil); err == nil {

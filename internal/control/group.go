@@ -4,13 +4,10 @@ import (
 	"context"
 	"encoding/binary"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/base/wire"
-	"github.com/weftccl/weft/internal/control/mesh"
-	"github.com/weftccl/weft/internal/control/overlay"
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
@@ -34,13 +31,10 @@ type Group struct {
 
 func (j *job) newGroup(id uint64, rank, size int, members []int) *Group {
 	g := &Group{job: j, members: members, watched: map[int]bool{}}
-	g.member = &member{
-		id: id, rank: rank, size: size, neighbours: overlay.Neighbours(rank, size),
-		timeout: j.cfg.Timeout, log: j.cfg.Log, host: g.Host, onEnd: g.ended,
-		transmit: func(peer int, msg []byte) error { return j.Node.Send(g.jobRank(peer), msg) },
-		done:     make(chan struct{}), mu: &j.mu, changed: sync.NewCond(&j.mu),
-		gone: map[int]departure{}, states: map[int]mesh.State{},
-	}
+	g.member = newMember(id, rank, size, j.cfg, &j.mu)
+	g.host = g.Host
+	g.onEnd = g.ended
+	g.transmit = func(peer int, msg []byte) error { return j.Node.Send(g.jobRank(peer), msg) }
 	g.streams = newStreams(g.member)
 	g.reports = newReports(g.member)
 	g.stalls = newStalls(g.reports, func(peer int) error { return j.Node.Unresponsive(g.jobRank(peer)) })
@@ -74,9 +68,6 @@ func (g *Group) jobRank(rank int) int {
 
 // Host returns the name of a member's host.
 func (g *Group) Host(rank int) string { return g.job.Table.Host(g.jobRank(rank)) }
-
-// Facts is the old name of Info.
-func (g *Group) Facts(rank int) []byte { return g.Info(rank) }
 
 // Info returns a member's Config.Info. The caller must not change it.
 func (g *Group) Info(rank int) []byte { return g.job.Table.Info(g.jobRank(rank)) }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/weftccl/weft/internal/testing/simnet"
 	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 // cluster is a job on an in-memory network with two rails, one rank a host.
@@ -58,7 +59,7 @@ func (c *cluster) close() {
 }
 
 func closeAll(groups []*Group) {
-	each(len(groups), func(rank int) {
+	testrank.Each(len(groups), func(rank int) {
 		if groups[rank] != nil {
 			_ = groups[rank].Close()
 		}
@@ -71,14 +72,6 @@ func seeds(n uint64) uint64 {
 		return n / 10
 	}
 	return n
-}
-
-func each(n int, f func(rank int)) {
-	var wg sync.WaitGroup
-	for rank := range n {
-		wg.Go(func() { f(rank) })
-	}
-	wg.Wait()
 }
 
 func (c *cluster) config(rank int) Config {
@@ -96,7 +89,7 @@ func (c *cluster) joinFrom(ctx context.Context, host int, cfg Config) (*Group, e
 // tryJoin joins the ranks, but for those whose edit sets Size to 0.
 func (c *cluster) tryJoin(edit func(*Config)) []error {
 	errs := make([]error, len(c.hosts))
-	each(len(c.hosts), func(rank int) {
+	testrank.Each(len(c.hosts), func(rank int) {
 		cfg := c.config(rank)
 		if edit != nil {
 			edit(&cfg)
@@ -163,15 +156,15 @@ func (c *cluster) wantHealthy(groups ...*Group) {
 func (c *cluster) wantWorking(groups []*Group) {
 	c.Helper()
 	groups = slices.DeleteFunc(slices.Clone(groups), func(g *Group) bool { return g == nil })
-	each(len(groups), func(i int) {
+	testrank.Each(len(groups), func(i int) {
 		g := groups[i]
-		notes, err := g.Exchange(c.Context(), []byte(g.Host(g.Rank())))
-		if err != nil || len(notes) != len(groups) {
-			c.Errorf("rank %d: exchange gave %d notes of %d: %v", g.Rank(), len(notes), len(groups), err)
+		payloads, err := g.Exchange(c.Context(), []byte(g.Host(g.Rank())))
+		if err != nil || len(payloads) != len(groups) {
+			c.Errorf("rank %d: exchange gave %d payloads of %d: %v", g.Rank(), len(payloads), len(groups), err)
 		}
-		for rank, note := range notes {
-			if string(note) != g.Host(rank) {
-				c.Errorf("rank %d: the note of rank %d is %q", g.Rank(), rank, note)
+		for rank, payload := range payloads {
+			if string(payload) != g.Host(rank) {
+				c.Errorf("rank %d: the payload of rank %d is %q", g.Rank(), rank, payload)
 			}
 		}
 	})
@@ -215,7 +208,8 @@ func (e *fakeEngine) start(calls ...string) { e.set(func() { e.calls = append(e.
 
 func (e *fakeEngine) Call(seq uint64) (text string, ok bool) {
 	e.set(func() {
-		if ok = seq >= 1 && seq <= uint64(len(e.calls)); ok {
+		ok = seq >= 1 && seq <= uint64(len(e.calls))
+		if ok {
 			text = e.calls[seq-1]
 		}
 	})
@@ -227,30 +221,6 @@ func (e *fakeEngine) Progress() (started uint64, waitingOn []int) {
 	return started, waitingOn
 }
 
-func (e *fakeEngine) Incoming(peer, lane int) {
-	e.set(func() { e.incoming = append(e.incoming, streamKey{peer, lane}) })
-}
-
-type mapStore struct {
-	mu     sync.Mutex
-	values map[string][]byte
-}
-
-func (s *mapStore) Set(_ context.Context, key string, value []byte) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.values = map[string][]byte{key: value}
-	return nil
-}
-
-func (s *mapStore) Get(ctx context.Context, key string) ([]byte, error) {
-	for ; ctx.Err() == nil; time.Sleep(time.Millisecond) {
-		s.mu.Lock()
-		value, ok := s.values[key]
-		s.mu.Unlock()
-		if ok {
-			return value, nil
-		}
-	}
-	return nil, ctx.Err()
+func (e *fakeEngine) Incoming(peer, id int) {
+	e.set(func() { e.incoming = append(e.incoming, streamKey{peer, id}) })
 }

@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 func TestJoinGathersInfoAndKeys(t *testing.T) {
@@ -101,7 +101,7 @@ func TestMissingRanksAreNamedAtTheDeadline(t *testing.T) {
 }
 
 // barrierStore is like an MPI launcher's, whose Set waits for every rank too.
-type barrierStore struct{ mapStore }
+type barrierStore struct{ testrank.Store }
 
 func (*barrierStore) Set(ctx context.Context, _ string, _ []byte) error {
 	<-ctx.Done()
@@ -131,7 +131,7 @@ func TestJoinCanBeCancelledAtAnyMoment(t *testing.T) {
 			ctx, cancel := context.WithCancel(c.Context())
 			defer time.AfterFunc(delay, cancel).Stop()
 			began := time.Now()
-			each(6, func(rank int) {
+			testrank.Each(6, func(rank int) {
 				time.Sleep(time.Duration(5-rank) * 5 * time.Millisecond)
 				var err error
 				if c.groups[rank], err = c.joinFrom(ctx, rank, c.config(rank)); err != nil && !errors.Is(err, context.Canceled) {
@@ -163,7 +163,7 @@ func TestRanksThatDieDuringStartUp(t *testing.T) {
 	}
 }
 
-func TestRestartedRankTakesItsSeatBack(t *testing.T) {
+func TestRestartedRankRegistersAgain(t *testing.T) {
 	simulate(t, 3, func(c *cluster) {
 		c.join(func(cfg *Config) {
 			switch cfg.Rank {
@@ -183,7 +183,8 @@ func TestRestartedRankTakesItsSeatBack(t *testing.T) {
 func TestWrongTokenIsTurnedAway(t *testing.T) {
 	simulate(t, 2, func(c *cluster) {
 		c.join(func(cfg *Config) {
-			if cfg.Token = "the secret"; cfg.Rank == 1 {
+			cfg.Token = "the secret"
+			if cfg.Rank == 1 {
 				stranger := *cfg
 				stranger.Token = "a guess"
 				_, err := c.joinFrom(c.Context(), 1, stranger)
@@ -195,10 +196,11 @@ func TestWrongTokenIsTurnedAway(t *testing.T) {
 }
 
 func TestJoinAgainWhileTheOldJobLives(t *testing.T) {
-	for _, store := range []Store{nil, new(mapStore)} {
+	for _, store := range []Store{nil, new(testrank.Store)} {
 		simulate(t, 5, func(c *cluster) {
 			edit := func(cfg *Config) {
-				if cfg.Store = store; cfg.Rank == 0 {
+				cfg.Store = store
+				if cfg.Rank == 0 {
 					time.Sleep(time.Second) // the others find a stale key first
 				}
 			}
@@ -230,28 +232,19 @@ func TestBadConfig(t *testing.T) {
 	}
 }
 
-func freeAddr(t *testing.T) string {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer func() { _ = l.Close() }()
-	return l.Addr().String()
-}
-
 func TestRejoiningOverTCPLeaksNothing(t *testing.T) {
 	const size, rounds = 5, 30
-	addr := freeAddr(t)
+	addr := testrank.Addr(t)
 	before, _ := os.ReadDir("/dev/fd")
-	each(size, func(rank int) {
+	testrank.Each(size, func(rank int) {
 		for range rounds {
 			g, err := Join(t.Context(), Config{Rank: rank, Size: size, Addr: addr, Timeout: 20 * time.Second})
 			if err != nil {
 				t.Errorf("rank %d: %v", rank, err)
 				return
 			}
-			if notes, err := g.Exchange(t.Context(), []byte{1}); err != nil || len(notes) != size {
-				t.Errorf("rank %d: %d notes: %v", rank, len(notes), err)
+			if payloads, err := g.Exchange(t.Context(), []byte{1}); err != nil || len(payloads) != size {
+				t.Errorf("rank %d: %d payloads: %v", rank, len(payloads), err)
 			}
 			_ = g.Close()
 		}

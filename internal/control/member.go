@@ -13,6 +13,7 @@ import (
 	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/control/overlay"
 )
 
 // maxText bounds the text of a cause or a call on the wire.
@@ -28,6 +29,7 @@ type member struct {
 	timeout    time.Duration
 	log        *slog.Logger
 
+	// The owner sets these.
 	host     func(rank int) string
 	transmit func(peer int, msg []byte) error
 	onEnd    func() // called when err is set
@@ -49,6 +51,13 @@ type departure struct {
 	when    time.Time
 	cause   error
 	orderly bool // it said so itself, and its last report is complete
+}
+
+func newMember(id uint64, rank, size int, cfg Config, mu *sync.Mutex) *member {
+	return &member{
+		id: id, rank: rank, size: size, neighbours: overlay.Neighbours(rank, size), timeout: cfg.Timeout, log: cfg.Log,
+		done: make(chan struct{}), mu: mu, changed: sync.NewCond(mu), gone: map[int]departure{}, states: map[int]mesh.State{},
+	}
 }
 
 // Rank returns this member's rank.

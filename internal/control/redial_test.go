@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/testing/simnet"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 // sluggish counts a job's dials, and makes its round trips take as long as they
@@ -49,7 +50,7 @@ func (c sluggishConn) Read(p []byte) (int, error) {
 // joinSluggish joins the ranks with the default peer timeout.
 func (c *cluster) joinSluggish() *sluggish {
 	s := new(sluggish)
-	each(len(c.hosts), func(rank int) {
+	testrank.Each(len(c.hosts), func(rank int) {
 		cfg := c.config(rank)
 		cfg.PeerTimeout = DefaultPeerTimeout
 		var err error

@@ -9,13 +9,14 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/control/agree"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 // shrink calls Shrink on every rank but those in skip, and replaces the groups
 // that it succeeds on.
 func (c *cluster) shrink(skip []int, exclude func(rank int) []int) []error {
 	errs := make([]error, len(c.groups))
-	each(len(c.groups), func(rank int) {
+	testrank.Each(len(c.groups), func(rank int) {
 		if slices.Contains(skip, rank) {
 			return
 		}
@@ -24,7 +25,8 @@ func (c *cluster) shrink(skip []int, exclude func(rank int) []int) []error {
 			listed = exclude(rank)
 		}
 		next, err := c.groups[rank].Shrink(c.Context(), listed)
-		if errs[rank] = err; err == nil {
+		errs[rank] = err
+		if err == nil {
 			_ = c.groups[rank].Close()
 			c.groups[rank] = next
 		}
@@ -79,7 +81,8 @@ func TestShrinkSurvivesASecondDeath(t *testing.T) {
 			})
 			killer.Stop()
 			c.hosts[dead[1]].Kill()
-			if errs[dead[1]] = nil; errors.Join(errs...) != nil {
+			errs[dead[1]] = nil
+			if errors.Join(errs...) != nil {
 				c.Fatalf("seed %d: %v", seed, errors.Join(errs...))
 			}
 			// A rank that died after doing its part takes one more round.
@@ -156,7 +159,7 @@ func TestMinorityThatTriesAgainCannotFormItsOwnGroup(t *testing.T) {
 			c.shrink(nil, nil)
 			c.net.Cut(nil)
 			time.Sleep(time.Minute)
-			each(len(minority), func(i int) {
+			testrank.Each(len(minority), func(i int) {
 				if _, err := c.groups[minority[i]].Shrink(c.Context(), nil); !errors.Is(err, agree.ErrExcluded) {
 					c.Errorf("rank %d of %v: got %v", minority[i], minority, err)
 				}

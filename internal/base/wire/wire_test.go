@@ -20,7 +20,8 @@ func FuzzRoundTrip(f *testing.F) {
 			t.Fatalf("%x came back as %x: %v", sent, got, err)
 		}
 		r = Read(sent[:len(sent)-1])
-		if _, _, _, _ = r.Uint(), r.Bool(), r.Bytes(), r.Text(); r.Err() == nil {
+		_ = []any{r.Uint(), r.Bool(), r.Bytes(), r.Text()}
+		if r.Err() == nil {
 			t.Fatalf("%x parses without its last byte", sent)
 		}
 	})

@@ -57,10 +57,13 @@ func (n *Node) reach(ctx context.Context, rank int, addrs []netip.AddrPort, know
 // target names one rank of this job, so that whoever has its port next says no.
 func (n *Node) target(rank int, addrs []netip.AddrPort) secure.Target {
 	job := secure.Derive(n.cfg.Key, "job name")
-	return secure.Target{
-		Addrs: Dialable(addrs, n.addrs), Connect: n.cfg.Network.Dial,
-		Key: n.cfg.Key, Claim: wire.Message(job[:8]).Int(rank),
-	}
+	return Target(n.cfg.Network, Dialable(addrs, n.addrs), n.cfg.Key, wire.Message(job[:8]).Int(rank))
+}
+
+// Target returns a target to dial over network.
+func Target(network Network, addrs []netip.AddrPort, key secure.Key, claim []byte) secure.Target {
+	connect := func(ctx context.Context, index int) (net.Conn, error) { return network.Dial(ctx, addrs[index]) }
+	return secure.Target{Addrs: addrs, Key: key, Claim: claim, Connect: connect}
 }
 
 // Call sends one request to a rank and returns its answer, over a connection

@@ -20,7 +20,8 @@ func TestTreeSpansTheGraph(t *testing.T) {
 				}
 			}
 			for _, child := range Children(rank, size) {
-				if children++; Parent(child) != rank || !slices.Contains(near, child) {
+				children++
+				if Parent(child) != rank || !slices.Contains(near, child) {
 					t.Fatalf("of %d, %d has the child %d", size, rank, child)
 				}
 			}

@@ -108,7 +108,7 @@ type ticket struct {
 func (t ticket) target(cfg Config) secure.Target {
 	name := secure.Derive(secure.Key{}, "ticket "+string(t.secret))
 	key := secure.Derive(secure.FromToken(cfg.Token), "join "+string(t.secret))
-	return secure.Target{Addrs: t.addrs, Key: key, Claim: name[:8], Connect: cfg.Network.Dial}
+	return mesh.Target(cfg.Network, t.addrs, key, name[:8])
 }
 
 func (t ticket) encode() []byte {

@@ -53,9 +53,6 @@ type Config struct {
 	// in, so that start-up fails on every rank with that cause.
 	LocalErr error
 
-	// Facts is the old form of Info and LocalErr.
-	Facts func(loopback bool) ([]byte, error)
-
 	Network mesh.Network // TCP unless set
 	Log     *slog.Logger
 }

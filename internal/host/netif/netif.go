@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/weftccl/weft/internal/host/namefilter"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -81,9 +82,9 @@ const (
 )
 
 func choose(all []Interface, opts Options) ([]Interface, error) {
-	names, err := parseFilter(opts.Ifname)
-	if err != nil {
-		return nil, ifnameError(opts, err)
+	names := namefilter.Parse(opts.Ifname)
+	if strings.TrimSpace(opts.Ifname) != "" && !slices.ContainsFunc(names.Entries, func(e namefilter.Entry) bool { return e.Name != "" }) {
+		return nil, ifnameError(opts, errors.New("names no interface; write a list such as eth0,eth1 or =bond0 or ^docker"))
 	}
 	tiers := make(map[string]tier, len(all))
 	best := unusable
@@ -98,14 +99,15 @@ func choose(all []Interface, opts Options) ([]Interface, error) {
 	}
 	// A job on loopback honours a filter that was meant for other jobs, such as
 	// "eth0" or "^lo", by not using the network at all.
-	if best == unusable && (!opts.Loopback || names.selects()) {
+	if best == unusable && (!opts.Loopback || names.Selects()) {
 		return nil, nothingUsable(all, opts)
 	}
 	for i := range all {
 		f := &all[i]
 		switch t := tiers[f.Name]; {
 		case opts.Loopback && f.Loopback && f.up && len(f.Addrs) > 0:
-			f.Used, f.Reason = true, "the job is on loopback"
+			f.Used = true
+			f.Reason = "the job is on loopback"
 		case t == unusable:
 		case opts.Loopback:
 			f.Reason = "the job is on loopback"
@@ -130,9 +132,10 @@ func choose(all []Interface, opts Options) ([]Interface, error) {
 	return all, nil
 }
 
-func classify(f *Interface, names filter) (tier, string) {
+func classify(f *Interface, names namefilter.Filter) (tier, string) {
+	_, admitted := names.Admits(f.Name, namefilter.AnyPort)
 	switch {
-	case !names.admits(f.Name):
+	case !admitted:
 		return unusable, "not selected by the interface setting"
 	case !f.up:
 		return unusable, "down"
@@ -146,7 +149,7 @@ func classify(f *Interface, names filter) (tier, string) {
 		return routable, "routes to the rendezvous"
 	case f.Addrs[0].Addr().IsLinkLocalUnicast():
 		return linkLocal, "has only a link-local address"
-	case names.selects():
+	case names.Selects():
 		return routable, "selected by the interface setting"
 	case isHostBridge(f.Name):
 		return hostBridge, "serves this host's containers or guests"

@@ -22,8 +22,10 @@ func TestChoose(t *testing.T) {
 	lo, eth0 := up("lo", 0, "127.0.0.1/8", "::1/128"), up("eth0", 1000, "fe80::1/64", "10.0.0.1/24")
 	docker, veth := up("docker0", 10000, "172.17.0.1/16"), up("veth3f2a", 10000, "fe80::2/64")
 	fast := up("eth1", 100000, "10.1.0.1/24")
-	unplugged, toRoot, dockerToRoot := fast, eth0, docker
-	unplugged.carrier, toRoot.routes, dockerToRoot.routes = false, true, true
+	unplugged := fast
+	unplugged.carrier = false
+	toRoot, dockerToRoot := eth0, docker
+	toRoot.routes, dockerToRoot.routes = true, true
 	bonds := []Interface{lo, up("bond0.7.1", 0, "fe80::3/64"), up("bond0.7", 0, "10.7.0.1/24"), up("bond0", 0, "10.6.0.1/24")}
 
 	for _, tc := range []struct {
@@ -153,12 +155,24 @@ func FuzzSettings(f *testing.F) {
 				t.Errorf("%q became %v, then %v, %v", text, ports, again, err)
 			}
 		}
-		if names, err := parseFilter(text); err == nil {
-			for _, name := range names.names {
-				if names.admits(name) == names.exclude {
-					t.Errorf("%q is wrong about %q", text, name)
-				}
-			}
+		if all, err := choose([]Interface{up("eth0", 0, "10.0.0.1/24")}, Options{Ifname: text}); err == nil && !all[0].Used {
+			t.Errorf("%q gave neither an interface nor an error", text)
 		}
 	})
+}
+
+func TestListenSkipsReservedPorts(t *testing.T) {
+	home := netip.MustParseAddr("127.0.0.1")
+	for port := range uint16(1<<16 - 1) {
+		if port%3 != 0 {
+			defer Reserve(port)()
+		}
+	}
+	for _, ports := range slices.Repeat([]PortRange{{}, {20000, 30000}}, 10) {
+		l, err := Listen(t.Context(), home, ports)
+		if err != nil || netip.MustParseAddrPort(l.Addr().String()).Port()%3 != 0 {
+			t.Fatalf("in %q: got %v, %v", ports, l, err)
+		}
+		_ = l.Close()
+	}
 }

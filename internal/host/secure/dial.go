@@ -26,8 +26,8 @@ type Target struct {
 	Key   Key
 	Claim []byte
 
-	// Connect, if set, replaces [Connect].
-	Connect func(ctx context.Context, addr netip.AddrPort) (net.Conn, error)
+	// Connect, if set, replaces [Connect] to Addrs[index].
+	Connect func(ctx context.Context, index int) (net.Conn, error)
 
 	// The kernel answers quickly even on a busy host, and the peer may not, so each
 	// has its own limit. They default to 2 s and 10 s.
@@ -124,7 +124,7 @@ func (r *race) run(ctx context.Context, index int) {
 	res := result{Attempt: Attempt{Addr: r.Addrs[index]}, index: index}
 	pause := time.Duration(index) * headStart
 	for n := 0; Sleep(ctx, pause); n++ {
-		res.conn, res.Connected, res.Err = r.try(ctx, res.Addr)
+		res.conn, res.Connected, res.Err = r.try(ctx, index)
 		refused := Rejected(res.Err) || errors.Is(res.Err, syscall.ECONNREFUSED)
 		if !refused || !res.Refused {
 			firstRefusal = time.Now()
@@ -148,13 +148,13 @@ func (r *race) run(ctx context.Context, index int) {
 	}
 }
 
-func (r *race) try(ctx context.Context, addr netip.AddrPort) (conn net.Conn, connected bool, err error) {
+func (r *race) try(ctx context.Context, index int) (conn net.Conn, connected bool, err error) {
 	connecting, cancel := context.WithTimeout(ctx, cmp.Or(r.ConnectTimeout, 2*time.Second))
 	defer cancel()
 	if r.Connect != nil {
-		conn, err = r.Connect(connecting, addr)
+		conn, err = r.Connect(connecting, index)
 	} else {
-		conn, err = Connect(connecting, addr.String())
+		conn, err = Connect(connecting, r.Addrs[index].String())
 	}
 	if err != nil {
 		return nil, false, err

@@ -3,14 +3,15 @@ package simnet
 import (
 	"bytes"
 	"io"
+	"math"
 	"net"
 	"net/netip"
 	"os"
+	"sync"
 	"time"
 )
 
-// conn is one end of a connection, guarded by the network's lock. Writes never
-// block, and one goroutine reads at a time.
+// conn is one end of a connection, guarded by the network's lock. Writes never block.
 type conn struct {
 	host     *Host
 	addr     netip.AddrPort
@@ -20,11 +21,13 @@ type conn struct {
 	err      error
 	closed   bool
 	deadline time.Time
-	news     chan struct{}
+	alarm    *time.Timer // for the deadline
+	changed  *sync.Cond
 }
 
 func newConn(h *Host, addr netip.AddrPort) *conn {
-	c := &conn{host: h, addr: addr, news: make(chan struct{}, 1)}
+	c := &conn{host: h, addr: addr, changed: sync.NewCond(&h.net.mu)}
+	c.alarm = time.AfterFunc(math.MaxInt64, wake(c.changed))
 	h.net.conns[c] = true
 	h.counts.Conns++
 	h.counts.Open++
@@ -32,32 +35,32 @@ func newConn(h *Host, addr netip.AddrPort) *conn {
 }
 
 func (c *conn) fail(err error) {
-	c.err, c.inbox = err, bytes.Buffer{}
-	signal(c.news)
+	c.err = err
+	c.inbox = bytes.Buffer{}
+	c.changed.Broadcast()
 }
 
 func (c *conn) close() {
 	if !c.closed {
 		c.closed = true
+		c.alarm.Stop()
 		c.fail(net.ErrClosed)
 		c.host.counts.Open--
 		delete(c.host.net.conns, c)
-		signal(c.peer.news)
+		c.peer.changed.Broadcast()
 	}
 }
 
 func (c *conn) Read(p []byte) (int, error) {
-	n := c.host.net
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	for {
-		cut := n.blocked(c.addr.Addr(), c.peer.addr.Addr())
+	c.host.net.mu.Lock()
+	defer c.host.net.mu.Unlock()
+	for ; ; c.changed.Wait() {
 		switch {
 		case c.err != nil:
 			return 0, c.err
 		case !c.deadline.IsZero() && time.Until(c.deadline) <= 0:
 			return 0, os.ErrDeadlineExceeded
-		case cut != nil:
+		case c.host.net.blocked(c.addr.Addr(), c.peer.addr.Addr()):
 		case c.inbox.Len() > 0:
 			count, _ := c.inbox.Read(p)
 			if c.inbox.Len() == 0 {
@@ -67,17 +70,6 @@ func (c *conn) Read(p []byte) (int, error) {
 		case c.peer.closed:
 			return 0, io.EOF
 		}
-		var alarm <-chan time.Time
-		if !c.deadline.IsZero() {
-			alarm = time.After(time.Until(c.deadline))
-		}
-		n.mu.Unlock()
-		select {
-		case <-c.news:
-		case <-cut:
-		case <-alarm:
-		}
-		n.mu.Lock()
 	}
 }
 
@@ -93,7 +85,7 @@ func (c *conn) Write(p []byte) (int, error) {
 	}
 	if c.peer.err == nil {
 		c.peer.inbox.Write(p)
-		signal(c.peer.news)
+		c.peer.changed.Broadcast()
 	}
 	return len(p), nil
 }
@@ -112,7 +104,9 @@ func (c *conn) SetReadDeadline(t time.Time) error {
 		return net.ErrClosed
 	}
 	c.deadline = t
-	signal(c.news)
+	if !t.IsZero() {
+		c.alarm.Reset(time.Until(t))
+	}
 	return nil
 }
 

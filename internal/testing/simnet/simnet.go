@@ -1,6 +1,6 @@
 // Package simnet is an in-memory network for testing the control plane. It has
-// hosts with several rails, and can reset, cut, freeze and kill. It uses only
-// channels and timers, so it runs under testing/synctest.
+// hosts with several rails, and can reset, cut, freeze and kill. It runs under
+// testing/synctest.
 package simnet
 
 import (
@@ -19,12 +19,14 @@ type Net struct {
 	listeners map[netip.AddrPort]*listener
 	conns     map[*conn]bool
 	cut       func(a, b netip.Addr) bool
-	mended    chan struct{} // closed when cut changes
+	cutChange *sync.Cond
 }
 
 // New returns a network in which each host has one address on each rail.
 func New(rails int) *Net {
-	return &Net{rails: rails, listeners: map[netip.AddrPort]*listener{}, conns: map[*conn]bool{}, mended: make(chan struct{})}
+	n := &Net{rails: rails, listeners: map[netip.AddrPort]*listener{}, conns: map[*conn]bool{}}
+	n.cutChange = sync.NewCond(&n.mu)
+	return n
 }
 
 // Addr returns a host's address on a rail.
@@ -44,17 +46,13 @@ func (n *Net) Cut(cut func(a, b netip.Addr) bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.cut = cut
-	close(n.mended)
-	n.mended = make(chan struct{})
+	n.cutChange.Broadcast()
+	for c := range n.conns {
+		c.changed.Broadcast()
+	}
 }
 
-// blocked returns nil if a reaches b, or else a channel that says when to look again.
-func (n *Net) blocked(a, b netip.Addr) <-chan struct{} {
-	if n.cut != nil && (n.cut(a, b) || n.cut(b, a)) {
-		return n.mended
-	}
-	return nil
-}
+func (n *Net) blocked(a, b netip.Addr) bool { return n.cut != nil && (n.cut(a, b) || n.cut(b, a)) }
 
 // Reset breaks the connections that pick chooses, losing what is in flight, and
 // returns how many.
@@ -148,7 +146,7 @@ func (h *Host) Listen(_ context.Context, addr netip.AddrPort) (net.Listener, err
 	if h.net.listeners[addr] != nil {
 		return nil, syscall.EADDRINUSE
 	}
-	l := &listener{host: h, addr: addr, news: make(chan struct{}, 1)}
+	l := &listener{host: h, addr: addr, changed: sync.NewCond(&h.net.mu)}
 	h.net.listeners[addr] = l
 	return l, nil
 }
@@ -160,15 +158,12 @@ func (h *Host) Dial(ctx context.Context, addr netip.AddrPort) (net.Conn, error) 
 	n := h.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for wait := n.blocked(from, addr.Addr()); wait != nil; wait = n.blocked(from, addr.Addr()) {
-		n.mu.Unlock()
-		select {
-		case <-wait:
-		case <-ctx.Done():
-		}
-		if n.mu.Lock(); ctx.Err() != nil {
+	defer context.AfterFunc(ctx, wake(n.cutChange))()
+	for n.blocked(from, addr.Addr()) {
+		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
+		n.cutChange.Wait()
 	}
 	l := n.listeners[addr]
 	switch {
@@ -178,16 +173,19 @@ func (h *Host) Dial(ctx context.Context, addr netip.AddrPort) (net.Conn, error) 
 		return nil, syscall.ECONNREFUSED
 	}
 	near, far := newConn(h, h.nextPort(from)), newConn(l.host, addr)
-	near.peer, far.peer, near.dialled = far, near, true
+	near.peer, far.peer = far, near
+	near.dialled = true
 	l.backlog = append(l.backlog, far)
-	signal(l.news)
+	l.changed.Broadcast()
 	return near, nil
 }
 
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
+// wake returns a function for a timer or a context to call.
+func wake(c *sync.Cond) func() {
+	return func() {
+		c.L.Lock()
+		defer c.L.Unlock()
+		c.Broadcast()
 	}
 }
 
@@ -196,22 +194,19 @@ type listener struct {
 	addr    netip.AddrPort
 	backlog []*conn
 	closed  bool
-	news    chan struct{}
+	changed *sync.Cond
 }
 
 func (l *listener) Addr() net.Addr { return net.TCPAddrFromAddrPort(l.addr) }
 
 func (l *listener) Accept() (net.Conn, error) {
-	mu := &l.host.net.mu
-	mu.Lock()
-	defer mu.Unlock()
+	l.host.net.mu.Lock()
+	defer l.host.net.mu.Unlock()
 	for len(l.backlog) == 0 {
 		if l.closed {
 			return nil, net.ErrClosed
 		}
-		mu.Unlock()
-		<-l.news
-		mu.Lock()
+		l.changed.Wait()
 	}
 	c := l.backlog[0]
 	l.backlog = l.backlog[1:]
@@ -232,7 +227,8 @@ func (l *listener) close() {
 	for _, c := range l.backlog {
 		c.close()
 	}
-	l.closed, l.backlog = true, nil
+	l.closed = true
+	l.backlog = nil
 	delete(l.host.net.listeners, l.addr)
-	signal(l.news)
+	l.changed.Broadcast()
 }
