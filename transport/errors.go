@@ -1,15 +1,14 @@
 package transport
 
 import (
-	"errors"
-
 	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/transport/internal/negotiate"
 )
 
 // ErrNotApplicable is wrapped by an error of [Endpoint.Connect] to say that the
 // transport is not meant for this link, as shared memory is not between hosts.
 // The registry then tries the next one without warning of a downgrade.
-var ErrNotApplicable = errors.New("does not apply")
+var ErrNotApplicable = negotiate.ErrNotApplicable
 
 // NoDeviceError is an error of [Transport.Open] that also lists the devices it
 // found and passed over, so that the registry can report them.

@@ -24,7 +24,8 @@ func (q *Queue) Front() *Request { return q.head }
 func (q *Queue) Pop() *Request {
 	r := q.head
 	if r != nil {
-		q.head, r.next = r.next, nil
+		q.head = r.next
+		r.next = nil
 	}
 	return r
 }

@@ -14,12 +14,14 @@ import (
 
 const transportSetting = "WEFT_TRANSPORT"
 
+var errNotListed = errors.New("not listed in " + transportSetting)
+
 // Registry holds one rank's open transports and picks one for each link.
 // Its methods are safe for concurrent use.
 type Registry struct {
 	log     *slog.Logger
-	only    []string
-	entries []entry // best first
+	only    []string // as given; nil if any transport may be used
+	entries []entry  // best first
 
 	warned    sync.Map // the downgrades already warned of
 	closeOnce sync.Once
@@ -43,7 +45,8 @@ type Verdict struct {
 
 // Open opens the candidates, which are listed best first. Of two with one name,
 // the first stands. If only is not empty, it names those that may be used, as
-// WEFT_TRANSPORT does; its order does not matter.
+// WEFT_TRANSPORT does; its order and letter case do not matter, "tcp" stands
+// for "socket", and "all" for every candidate.
 //
 // A transport that cannot open is passed over. It is an error if none is left,
 // or if one reports a [SettingError].
@@ -57,28 +60,34 @@ func Open(ctx context.Context, env Env, candidates []Transport, only []string) (
 	if slices.Contains(candidates, nil) {
 		return nil, errors.New("a transport in the list of candidates is nil")
 	}
-	r := &Registry{log: env.Log, only: slices.Clone(only)}
-	allowed, err := r.allowedNames(candidates)
+	allowed, err := resolveNames(only, candidates)
 	if err != nil {
-		return nil, err
+		return nil, settingError(only, err)
+	}
+	r := &Registry{log: env.Log}
+	if len(allowed) > 0 {
+		r.only = slices.Clone(only)
 	}
 	for i, t := range candidates {
-		if slices.ContainsFunc(candidates[:i], named(t.Name())) {
+		name := t.Name()
+		if slices.ContainsFunc(candidates[:i], named(name)) {
 			continue
 		}
-		e := entry{name: t.Name()}
-		if len(allowed) > 0 && !slices.Contains(allowed, e.name) {
-			e.err = fmt.Errorf("not listed in %s", transportSetting)
-		} else if e.endpoint, e.err = t.Open(ctx, env); e.err != nil {
-			e.endpoint = nil
-			if errs.IsSetting(e.err) || ctx.Err() != nil {
-				return nil, errors.Join(fmt.Errorf("transport %s: %w", e.name, e.err), r.Close())
-			}
+		if len(allowed) > 0 && !slices.Contains(allowed, name) {
+			r.entries = append(r.entries, entry{name: name, err: errNotListed})
+			continue
 		}
-		r.entries = append(r.entries, e)
+		switch endpoint, err := t.Open(ctx, env); {
+		case err == nil:
+			r.entries = append(r.entries, entry{name: name, endpoint: endpoint})
+		case errs.IsSetting(err) || ctx.Err() != nil:
+			return nil, errors.Join(fmt.Errorf("transport %s: %w", name, err), r.Close())
+		default:
+			r.entries = append(r.entries, entry{name: name, err: err})
+		}
 	}
 	if len(r.Names()) == 0 {
-		return nil, r.noneOpened(allowed)
+		return nil, r.noneOpened()
 	}
 	r.logPassedOver(allowed)
 	return r, nil
@@ -86,42 +95,53 @@ func Open(ctx context.Context, env Env, candidates []Transport, only []string) (
 
 func placeAnywhere(devices []Device) {
 	for i := range devices {
-		devices[i].PathGBs, devices[i].Near = devices[i].GBs, true
+		devices[i].PathGBs = devices[i].GBs
+		devices[i].Near = true
 	}
 }
 
-// allowedNames checks the names in r.only and returns them in lower case.
-func (r *Registry) allowedNames(candidates []Transport) ([]string, error) {
-	var allowed []string
-	for _, given := range r.only {
-		name := strings.ToLower(strings.TrimSpace(given))
-		if name == "" {
-			continue
+// resolveNames returns the candidates' names that only selects, or nil for all.
+func resolveNames(only []string, candidates []Transport) ([]string, error) {
+	var known, allowed []string
+	for _, t := range candidates {
+		known = append(known, t.Name())
+	}
+	all := false
+	for _, given := range only {
+		switch name := strings.ToLower(strings.TrimSpace(given)); {
+		case name == "":
+		case slices.Contains(known, name): // first, since a program's own transport may be named tcp
+			allowed = append(allowed, name)
+		case name == "tcp" && slices.Contains(known, "socket"):
+			allowed = append(allowed, "socket")
+		case name == "all":
+			all = true
+		default:
+			return nil, fmt.Errorf("no transport is named %q; choose from %s", name, strings.Join(known, ", "))
 		}
-		if !slices.ContainsFunc(candidates, named(name)) {
-			var known []string
-			for _, t := range candidates {
-				known = append(known, t.Name())
-			}
-			return nil, r.blameSetting(fmt.Errorf("no transport is named %q; choose from %s", name, strings.Join(known, ", ")))
-		}
-		allowed = append(allowed, name)
+	}
+	if all {
+		return nil, nil
 	}
 	return allowed, nil
 }
 
-// blameSetting attributes err to WEFT_TRANSPORT, if that narrowed the choice.
-func (r *Registry) blameSetting(err error) error {
-	if len(r.only) == 0 {
-		return err
-	}
-	return &SettingError{Name: transportSetting, Value: strings.Join(r.only, ","), Err: err}
+func settingError(only []string, err error) error {
+	return &SettingError{Name: transportSetting, Value: strings.Join(only, ","), Err: err}
 }
 
-func (r *Registry) noneOpened(allowed []string) error {
+// blameSetting attributes err to WEFT_TRANSPORT, if that narrowed the choice.
+func (r *Registry) blameSetting(err error) error {
+	if r.only == nil {
+		return err
+	}
+	return settingError(r.only, err)
+}
+
+func (r *Registry) noneOpened() error {
 	err := errors.New("no transport can be used")
 	for _, e := range r.entries {
-		if len(allowed) == 0 || slices.Contains(allowed, e.name) {
+		if !errors.Is(e.err, errNotListed) {
 			err = fmt.Errorf("%w; %s: %w", err, e.name, e.err)
 		}
 	}

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/testing/faultconn"
+	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -48,19 +49,18 @@ func failing(err error) connectFunc {
 
 type rank struct {
 	*transport.Registry
-	warnings bytes.Buffer
-	conn     transport.Conn
-	choice   transport.Choice
-	err      error
+	log    testenv.Log
+	conn   transport.Conn
+	choice transport.Choice
+	err    error
 }
 
 func open(t *testing.T, candidates ...transport.Transport) *rank {
 	t.Helper()
 	r := &rank{}
-	log := slog.New(slog.NewTextHandler(&r.warnings, &slog.HandlerOptions{Level: slog.LevelWarn}))
-	var err error
-	if r.Registry, err = transport.Open(t.Context(), transport.Env{Log: log}, candidates, nil); err != nil {
-		t.Fatal(err)
+	r.Registry, r.err = transport.Open(t.Context(), transport.Env{Log: r.log.Logger()}, candidates, nil)
+	if r.err != nil {
+		t.Fatal(r.err)
 	}
 	return r
 }
@@ -70,7 +70,7 @@ func connect(t *testing.T, a, b *rank) {
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
 	defer cancel()
 	x, y := net.Pipe()
-	t.Cleanup(func() { _, _ = x.Close(), y.Close() })
+	t.Cleanup(func() { _ = x.Close() })
 	var wg sync.WaitGroup
 	wg.Go(func() { a.conn, a.choice, a.err = a.Connect(ctx, transport.Link{Side: x, First: true, Peer: "rank 1"}) })
 	wg.Go(func() { b.conn, b.choice, b.err = b.Connect(ctx, transport.Link{Side: y, Peer: "rank 0"}) })
@@ -116,6 +116,24 @@ func TestOpenReportsEveryCandidate(t *testing.T) {
 	wantText(t, report[1].Reason, "WEFT_TRANSPORT")
 }
 
+func TestOpenTakesTheUsualSpellings(t *testing.T) {
+	for _, c := range []struct{ have, only, want string }{
+		{"shm,socket", "TCP", "socket"},
+		{"shm,socket", " All", "shm,socket"},
+		{"shm,socket", "shm,all", "shm,socket"},
+		{"tcp,socket", "tcp", "tcp"},
+	} {
+		var candidates []transport.Transport
+		for name := range strings.SplitSeq(c.have, ",") {
+			candidates = append(candidates, mem(name))
+		}
+		r, err := transport.Open(t.Context(), transport.Env{}, candidates, strings.Split(c.only, ","))
+		if err != nil || strings.Join(r.Names(), ",") != c.want {
+			t.Errorf("%+v: got %v, error %v", c, r, err)
+		}
+	}
+}
+
 func TestOpenRefusesSettingsThatCannotBeMet(t *testing.T) {
 	badSetting := &transport.SettingError{Name: "WEFT_IB_HCA", Value: "x", Err: errors.New("bad")}
 	for _, c := range []struct {
@@ -123,7 +141,7 @@ func TestOpenRefusesSettingsThatCannotBeMet(t *testing.T) {
 		openErr error
 		want    []string
 	}{
-		{[]string{"tcp"}, nil, []string{`WEFT_TRANSPORT="tcp"`, "shm, ib"}},
+		{[]string{"all", "udp"}, nil, []string{`WEFT_TRANSPORT="all,udp"`, "shm, ib"}},
 		{[]string{"ib"}, errors.New("no libibverbs"), []string{`WEFT_TRANSPORT="ib"`, "no libibverbs"}},
 		{nil, badSetting, []string{`WEFT_IB_HCA="x"`}},
 	} {
@@ -153,8 +171,8 @@ func TestOneHostWithoutRDMAIsADowngradeWarnedOfOnce(t *testing.T) {
 	wantChoice(t, "socket", a, b)
 	wantText(t, a.choice.PassedOver["ib"], "rank 1", "no libibverbs")
 	for _, r := range []*rank{a, b} {
-		if n := strings.Count(r.warnings.String(), "no libibverbs"); n != 1 {
-			t.Errorf("%d warnings, want 1: %s", n, &r.warnings)
+		if n := strings.Count(r.log.String(), "WARN"); n != 1 || !strings.Contains(r.log.String(), "no libibverbs") {
+			t.Errorf("%d warnings, want 1: %s", n, &r.log)
 		}
 	}
 }
@@ -165,7 +183,7 @@ func TestNotApplicableIsNoDowngrade(t *testing.T) {
 	a, b := open(t, shm, absent, mem("socket")), open(t, shm, absent, mem("socket"))
 	connect(t, a, b)
 	wantChoice(t, "socket", a, b)
-	if got := a.warnings.String() + b.warnings.String(); got != "" {
+	if got := a.log.String() + b.log.String(); got != "" {
 		t.Errorf("warned: %s", got)
 	}
 }
@@ -195,8 +213,8 @@ func TestFailedAttemptLeavesTheEndsInStep(t *testing.T) {
 			b := open(t, &scripted{name: "ib", connect: other}, mem("socket"))
 			connect(t, a, b)
 			wantChoice(t, "socket", a, b)
-			wantText(t, &a.warnings, "queue pair refused")
-			wantText(t, &b.warnings, "at rank 0: queue pair refused")
+			wantText(t, &a.log, "queue pair refused")
+			wantText(t, &b.log, "at rank 0: queue pair refused")
 		})
 	}
 	if _, err := orphanPeer.Poll(); err == nil {
@@ -244,12 +262,14 @@ func TestFallbackWorksWhileSideIsInUse(t *testing.T) {
 		var wg sync.WaitGroup
 		wg.Go(func() { a.conn, a.err = links[0].Fallback(t.Context()) })
 		wg.Go(func() { b.conn, b.err = links[1].Fallback(t.Context()) })
-		if wg.Wait(); a.err != nil || b.err != nil {
+		wg.Wait()
+		if a.err != nil || b.err != nil {
 			t.Fatal(a.err, b.err)
 		}
 		recv := transport.Request{}
 		a.conn.Send(&transport.Request{Tag: 7})
-		if b.conn.Recv(&recv); !recv.Done || recv.Tag != 7 {
+		b.conn.Recv(&recv)
+		if !recv.Done || recv.Tag != 7 {
 			t.Fatalf("the fallback delivered %+v", recv)
 		}
 	}
@@ -268,8 +288,8 @@ func TestFallbackWorksWhileSideIsInUse(t *testing.T) {
 }
 
 func TestConnectHonoursItsContext(t *testing.T) {
-	x, y := net.Pipe()
-	defer func() { _, _ = x.Close(), y.Close() }()
+	x, _ := net.Pipe()
+	defer x.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
 	defer cancel()
 	if _, _, err := open(t, mem("x")).Connect(ctx, transport.Link{Side: x}); !errors.Is(err, context.DeadlineExceeded) {
@@ -299,7 +319,8 @@ func FuzzConnect(f *testing.F) {
 	var wg sync.WaitGroup
 	wg.Go(func() { _, _, _ = r.Connect(f.Context(), transport.Link{Side: x}) })
 	_, _, err = r.Connect(f.Context(), transport.Link{Side: side{io.TeeReader(y, &said), y}, First: true})
-	if wg.Wait(); err != nil {
+	wg.Wait()
+	if err != nil {
 		f.Fatal(err)
 	}
 	f.Add(said.Bytes())

@@ -32,7 +32,8 @@ func TestBackEndInAnotherModule(t *testing.T) {
 		t.Fatal(err)
 	}
 	cmd := exec.CommandContext(t.Context(), testenv.Program(t, "go"), "test", "-count=1", "-v", ".")
-	cmd.Dir, cmd.Env = dir, append(os.Environ(), "GOWORK=off", "GOPROXY=off")
+	cmd.Dir = dir
+	cmd.Env = append(os.Environ(), "GOWORK=off", "GOPROXY=off")
 	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS: TestCarriesAnAllReduce")) {
 		t.Errorf("%v:\n%s", err, out)
 	}
