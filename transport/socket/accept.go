@@ -10,8 +10,8 @@ import (
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
-// joinWait is how long a proved stream may take to say what it is for.
-const joinWait = time.Minute
+// helloTimeout is how long a proved stream may take to say what it is for.
+const helloTimeout = time.Minute
 
 func (e *endpoint) find(claim []byte) *conn {
 	if len(claim) != len(linkID{}) {
@@ -22,7 +22,7 @@ func (e *endpoint) find(claim []byte) *conn {
 	return e.conns[linkID(claim)]
 }
 
-// lookup disowns a connection that has failed, so that its peer stops trying.
+// lookup does not find a connection that has failed, so that its peer stops trying.
 func (e *endpoint) lookup(claim []byte) (secure.Key, bool) {
 	c := e.find(claim)
 	if c == nil {
@@ -44,12 +44,12 @@ func (e *endpoint) dropped(from net.Addr, cause error) {
 // admit takes a proved stream. One that closes without a word was a probe.
 func (e *endpoint) admit(nc net.Conn, claim []byte) {
 	if c := e.find(claim); c != nil && !c.dials {
-		ctx, cancel := context.WithTimeout(c.life, joinWait)
+		ctx, cancel := context.WithTimeout(c.life, helloTimeout)
 		defer cancel()
 		stop := interrupt(ctx, nc)
-		var j join
-		err := binary.Read(nc, order, &j)
-		if stop() && err == nil && c.gather(nc, j) {
+		var h hello
+		err := binary.Read(nc, order, &h)
+		if stop() && err == nil && c.gather(nc, h) {
 			return
 		}
 	}
@@ -57,22 +57,23 @@ func (e *endpoint) admit(nc net.Conn, claim []byte) {
 }
 
 // gather keeps a stream, if it is wanted, and starts the session that it completes.
-func (c *conn) gather(nc net.Conn, j join) (kept bool) {
+func (c *conn) gather(nc net.Conn, h hello) (kept bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.err != nil || j.Epoch < c.epoch || j.Count < 2 || j.Count > maxLanes+1 ||
-		int(j.Listener) >= len(c.e.nics) || int(j.Dialler) >= len(c.remote.NICs) {
+	if c.err != nil || h.Generation < c.generation || h.Count < 2 || h.Count > maxStreams+1 ||
+		int(h.Listener) >= len(c.e.nics) || int(h.Dialler) >= len(c.remote.NICs) {
 		return false
 	}
-	if j.Epoch > c.epoch {
+	if h.Generation > c.generation {
 		closeStreams(c.gathered)
-		c.epoch, c.gathered = j.Epoch, make([]stream, j.Count)
+		c.generation = h.Generation
+		c.gathered = make([]provedConn, h.Count)
 	}
-	if int(j.Index) >= len(c.gathered) || c.gathered[j.Index].Conn != nil {
+	if int(h.Index) >= len(c.gathered) || c.gathered[h.Index].Conn != nil {
 		return false
 	}
-	c.gathered[j.Index] = stream{nc, route{int(j.Listener), int(j.Dialler)}}
-	if slices.ContainsFunc(c.gathered, func(st stream) bool { return st.Conn == nil }) {
+	c.gathered[h.Index] = provedConn{nc, route{int(h.Listener), int(h.Dialler)}}
+	if slices.ContainsFunc(c.gathered, func(st provedConn) bool { return st.Conn == nil }) {
 		return true
 	}
 	s, err := c.newSession(c.gathered)
@@ -82,8 +83,8 @@ func (c *conn) gather(nc net.Conn, j join) (kept bool) {
 		return true
 	}
 	c.drop()
-	s.notes.ackDue = true
-	if c.install(s, j.Received) == nil {
+	s.control.ackDue = true
+	if c.install(s, h.Received) == nil {
 		c.flush()
 	}
 	return true

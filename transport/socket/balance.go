@@ -3,10 +3,10 @@ package socket
 import "time"
 
 const (
-	// A segment's pieces should end together. A spread under evenEnough says
-	// nothing about the rails, and lets the shares drift back to the labels.
-	evenEnough = 100 * time.Microsecond
-	drift      = 1.0 / 256
+	// A segment's pieces should end together. A spread under maxSpread says
+	// nothing about the rails, and lets the shares drift back to the nominal ones.
+	maxSpread = 100 * time.Microsecond
+	drift     = 1.0 / 256
 
 	// The gain starts high, to find the rails' speeds within a few segments, and
 	// falls, so that one delayed packet changes little.
@@ -28,16 +28,16 @@ type balancer struct {
 }
 
 type railTiming struct {
-	gbs          float64 // its label
-	label, share float64 // fractions of the whole
-	bytes        uint32
-	took         time.Duration
+	gbs            float64 // nominal
+	nominal, share float64 // fractions of the whole
+	bytes          uint32
+	took           time.Duration
 }
 
 func newBalancer(rails []*rail) balancer {
 	b := balancer{gain: firstGain}
 	for _, r := range rails {
-		b.rails = append(b.rails, railTiming{gbs: r.gbs, label: r.share, share: r.share})
+		b.rails = append(b.rails, railTiming{gbs: r.gbs, nominal: r.share, share: r.share})
 	}
 	return b
 }
@@ -77,18 +77,19 @@ func (b *balancer) adjust() {
 	}
 	longest := float64(latest.took)
 	// Bytes a nanosecond are GB/s.
-	slow := latest.took-earliest.took > evenEnough && float64(latest.bytes)/longest < latest.gbs
+	slow := latest.took-earliest.took > maxSpread && float64(latest.bytes)/longest < latest.gbs
 	var total float64
 	for i := range b.rails {
 		r := &b.rails[i]
 		if slow {
 			r.share *= 1 + b.gain*(mean-float64(r.took))/longest
 		} else {
-			r.share += drift * (r.label - r.share)
+			r.share += drift * (r.nominal - r.share)
 		}
 		r.share = max(r.share, minShare)
 		total += r.share
-		r.bytes, r.took = 0, 0
+		r.bytes = 0
+		r.took = 0
 	}
 	for i := range b.rails {
 		b.rails[i].share /= total
@@ -99,12 +100,12 @@ func (b *balancer) adjust() {
 	b.changed = true
 }
 
-func (b *balancer) appendShares(notes []byte) []byte {
+func (b *balancer) appendShares(frames []byte) []byte {
 	if b.changed {
 		b.changed = false
 		for i, r := range b.rails {
-			notes = appendNote(notes, noteShare, byte(i), uint64(r.share*shareScale))
+			frames = appendControl(frames, controlShare, byte(i), uint64(r.share*shareScale))
 		}
 	}
-	return notes
+	return frames
 }

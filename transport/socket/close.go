@@ -10,11 +10,11 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// Close gives up on a peer whose ports have refused it for refusedPatience, or
-// that it has not reached for closePatience.
+// Close gives up on a peer whose ports have refused it for closeRefusedTimeout, or
+// that it has not provedPath for closeUnreachableTimeout.
 const (
-	refusedPatience = 200 * time.Millisecond
-	closePatience   = 5 * time.Second
+	closeRefusedTimeout     = 200 * time.Millisecond
+	closeUnreachableTimeout = 5 * time.Second
 )
 
 // Close waits until the peer's kernel holds everything that is owed to it, not
@@ -28,7 +28,7 @@ func (c *conn) Close(ctx context.Context) error {
 	var saidBye *session
 	for pause := 20 * time.Microsecond; !c.drained(&saidBye); pause = min(2*pause, 5*time.Millisecond) {
 		if !sleep(ctx, pause, nil) {
-			return c.leave(context.Cause(ctx))
+			return c.stopWaiting(context.Cause(ctx))
 		}
 	}
 	return nil
@@ -43,73 +43,74 @@ func (c *conn) abandon() bool {
 	}
 	t := &c.tx
 	s := c.session
-	midway := s != nil && t.dealt > t.settled
+	midway := s != nil && t.striped > t.completed
 	c.closing = true
 	c.rx.posted, t.waiting = transport.Queue{}, transport.Queue{}
-	t.log.truncate(int(t.settled - t.first))
-	t.acked, t.dealt = min(t.acked, t.settled), min(t.dealt, t.settled)
+	t.log.truncate(int(t.completed - t.first))
+	t.acked, t.striped = min(t.acked, t.completed), min(t.striped, t.completed)
 	if s != nil {
-		s.notes.closingDue = true
-		s.buncher.stop()
+		s.control.closingDue = true
+		s.coalescer.stop()
 	}
 	if !midway {
 		return true
 	}
 	// Half a piece cannot be taken back, so what is Done needs a fresh session.
-	_ = c.readNotes(s)
-	_ = c.writeNotes(s)
+	_ = c.readControl(s)
+	_ = c.writeControl(s)
 	c.drop()
-	if t.acked == t.settled || c.peer.closing {
+	if t.acked == t.completed || c.peer.closing {
 		return false
 	}
 	c.startRepair()
 	return true
 }
 
-// drained takes the farewell a step further. saidBye is the session that it has
-// been said on.
+// drained reports whether Close may return. Once the peer's kernel has all the
+// data it sends controlBye, and sets saidBye to the session that carried it.
 func (c *conn) drained(saidBye **session) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.examine()
+	c.checkSession()
 	s := c.session
 	switch {
 	case c.err != nil:
 		return true
 	case c.peer.closing:
 		if s != nil {
-			_ = c.writeNotes(s) // so that its Close waits no longer either
+			_ = c.writeControl(s) // so that its Close waits no longer either
 		}
 		return true
 	case s == nil:
-		return !c.refusedSince.IsZero() && time.Since(c.refusedSince) > refusedPatience ||
-			time.Since(c.downSince) > closePatience
+		return !c.refusedSince.IsZero() && time.Since(c.refusedSince) > closeRefusedTimeout ||
+			time.Since(c.downSince) > closeUnreachableTimeout
 	case *saidBye != s:
-		inFlight := c.resending(s) || slices.ContainsFunc(s.lanes, func(l *lane) bool { return unconfirmed(l.fd) })
-		if c.tx.acked < c.tx.settled && inFlight {
+		inFlight := c.resending(s) || slices.ContainsFunc(s.streams, func(st *dataStream) bool { return unconfirmed(st.fd) })
+		if c.tx.acked < c.tx.completed && inFlight {
 			return false
 		}
-		s.notes.byeDue, *saidBye = true, s
+		s.control.byeDue = true
+		*saidBye = s
 		c.flush()
 	}
-	return c.session == s && !s.notes.pending() && !unconfirmed(s.notes.fd)
+	return c.session == s && !s.control.pending() && !unconfirmed(s.control.fd)
 }
 
-// leave stops waiting, and lets the kernel deliver what it can.
-func (c *conn) leave(cause error) error {
+// stopWaiting lets the kernel deliver what it can.
+func (c *conn) stopWaiting(cause error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if s := c.session; s != nil {
-		s.notes.byeDue = true
-		_ = c.writeNotes(s)
+		s.control.byeDue = true
+		_ = c.writeControl(s)
 	}
-	if c.tx.acked >= c.tx.settled {
+	if c.tx.acked >= c.tx.completed {
 		return nil
 	}
 	return fmt.Errorf("socket to %s: closed before the last messages were confirmed: %w", c.name, cause)
 }
 
-// release frees everything, without a word to the peer.
+// release frees everything, and tells the peer nothing.
 func (c *conn) release() {
 	c.mu.Lock()
 	if c.err == nil {
@@ -121,8 +122,10 @@ func (c *conn) release() {
 	}
 	c.closeStale()
 	closeStreams(c.gathered)
-	c.tx.replay.free()
-	c.gathered, c.rx, c.tx = nil, receiver{}, sender{replay: c.tx.replay}
+	c.tx.resend.free()
+	c.gathered = nil
+	c.rx = receiver{}
+	c.tx = sender{resend: c.tx.resend}
 	c.mu.Unlock()
 
 	c.stop()

@@ -29,7 +29,7 @@ type conn struct {
 	life       context.Context
 	stop       context.CancelFunc
 	background sync.WaitGroup
-	wake       chan struct{} // tells the repairer that the session has changed
+	wake       chan struct{} // tells repair that the session has changed
 
 	// mu guards the rest. The driver holds it for each call; background work
 	// takes it a few times a second.
@@ -38,9 +38,9 @@ type conn struct {
 	stale   *session // dropped, but the driver may be asleep on its descriptors
 	tx      sender
 	rx      receiver
-	peer    farewell
+	peer    peerClose
 	polls   uint
-	closing bool
+	closing bool  // Close has been called
 	err     error // final
 	health
 }
@@ -58,10 +58,10 @@ func (c *conn) Send(r *transport.Request) {
 	c.tx.waiting.Push(r)
 	if s := c.session; s != nil {
 		if _, err := c.transmit(s); err != nil {
-			c.lose(err)
+			c.handleError(err)
 		}
 	}
-	c.tx.settle()
+	c.tx.complete()
 }
 
 // Recv reads nothing: a Send usually follows, and the peer is waiting for that.
@@ -72,7 +72,7 @@ func (c *conn) Recv(r *transport.Request) {
 		c.rx.posted.Push(r)
 	}
 	if s := c.session; s != nil {
-		s.buncher.stop()
+		s.coalescer.stop()
 	}
 }
 
@@ -80,14 +80,15 @@ func (c *conn) Poll() (moved bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if s := c.session; s != nil {
-		if moved, err = c.exchange(s); err != nil {
-			c.lose(err)
+		moved, err = c.exchange(s)
+		if err != nil {
+			c.handleError(err)
 		}
 	}
-	if c.tx.settle() || moved {
+	if c.tx.complete() || moved {
 		return true, nil
 	}
-	if c.peer.closing && c.starved() {
+	if c.peer.closing && c.needsPeer() {
 		c.fail(errPeerClosed)
 	}
 	return false, c.err
@@ -102,14 +103,14 @@ func (c *conn) exchange(s *session) (bool, error) {
 	}
 	received, err := c.receive(s, sweep)
 	if err == nil && (sweep || c.tx.awaitsAck()) {
-		err = c.readNotes(s)
+		err = c.readControl(s)
 	}
 	if err == nil {
-		err = c.writeNotes(s)
+		err = c.writeControl(s)
 	}
 	// An acknowledgement may have made room for a send that was waiting.
 	if err == nil && c.tx.waiting.Front() != nil {
-		received = c.tx.settle() || received
+		received = c.tx.complete() || received
 		var more bool
 		more, err = c.transmit(s)
 		sent = sent || more
@@ -117,15 +118,15 @@ func (c *conn) exchange(s *session) (bool, error) {
 	return sent || received, err
 }
 
-// starved reports whether the open requests need more than a closing peer will do.
-func (c *conn) starved() bool {
+// needsPeer reports whether the open requests need more than a closing peer will do.
+func (c *conn) needsPeer() bool {
 	if c.rx.posted.Front() != nil {
 		return c.rx.seq >= c.peer.last
 	}
 	return c.tx.open()
 }
 
-func (c *conn) driven() bool { return c.rx.posted.Front() != nil || c.tx.open() }
+func (c *conn) hasRequests() bool { return c.rx.posted.Front() != nil || c.tx.open() }
 
 func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 	c.mu.Lock()
@@ -137,16 +138,16 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 		return watch, false
 	}
 	start := len(watch)
-	watch = append(watch, transport.Watch{FD: s.notes.fd, Write: len(s.notes.out) > 0})
-	for _, l := range s.lanes {
-		l.in.burst.emptied = time.Time{} // no descriptor would show the end of a rest
-		reads := c.rx.posted.Front() != nil && c.rx.expects(&l.in)
-		writes := l.out.queue.len > 0
-		if writes && !reads && readable(l.fd) {
+	watch = append(watch, transport.Watch{FD: s.control.fd, Write: len(s.control.out) > 0})
+	for _, st := range s.streams {
+		st.in.burst.emptied = time.Time{} // no descriptor would show the end of a pause
+		reads := c.rx.posted.Front() != nil && c.rx.expects(&st.in)
+		writes := st.out.queue.len > 0
+		if writes && !reads && readable(st.fd) {
 			return watch[:start], false // data that nobody wants yet would end every sleep
 		}
 		if reads || writes {
-			watch = append(watch, transport.Watch{FD: l.fd, Write: writes})
+			watch = append(watch, transport.Watch{FD: st.fd, Write: writes})
 		}
 	}
 	s.watched = true
@@ -167,17 +168,17 @@ func (c *conn) Traffic() []transport.Traffic {
 	return all
 }
 
-// lose handles an error on the current session.
-func (c *conn) lose(err error) {
+// handleError handles an error on the current session.
+func (c *conn) handleError(err error) {
 	switch {
 	case errors.Is(err, errProtocol), errors.Is(err, errPeerClosed):
 		c.fail(err)
 	case c.peer.bye:
 		c.fail(errPeerClosed)
 	default:
-		// After a farewell the lanes hold the peer's last messages, and nobody
+		// After controlBye the streams hold the peer's last messages, and nobody
 		// is left to send them again.
-		_ = c.readNotes(c.session)
+		_ = c.readControl(c.session)
 		if !c.peer.bye {
 			c.e.log.Debug("socket: reconnecting", "peer", c.name, "cause", err)
 			c.drop()
@@ -199,10 +200,11 @@ func (c *conn) drop() {
 	if s == nil {
 		return
 	}
-	c.session, c.downSince = nil, time.Now()
+	c.session = nil
+	c.downSince = time.Now()
 	s.abort()
-	c.tx.recall()
-	c.rx.current = arrival{}
+	c.tx.rewind()
+	c.rx.current = partialSegment{}
 	if s.watched {
 		// Closing a descriptor would not wake those who sleep on it.
 		c.closeStale()

@@ -16,7 +16,7 @@ type linkID [16]byte
 
 // Connect swaps offers. The First end then dials, and tells the other how it went.
 func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
-	mine := offer{NICs: e.nics, Streams: e.opts.Streams, Bunches: canBunch}
+	mine := offer{NICs: e.nics, Streams: e.opts.Streams, Coalesces: canCoalesce}
 	if !e.loopback && !link.SameHost && e.nics[0].Addrs[0].At.Addr().IsLoopback() {
 		mine.NICs = nil
 	}
@@ -57,7 +57,7 @@ func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 		remote: theirs, paths: findPaths(mine.NICs, theirs.NICs, kernelRoutes{}),
 		meters: make([]meter, len(e.nics)), wake: make(chan struct{}, 1),
 	}
-	c.tx.replay.budget = &e.replayBudget
+	c.tx.resend.budget = &e.memory
 	c.life, c.stop = context.WithCancel(e.life)
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -111,7 +111,7 @@ func (c *conn) firstSession(ctx context.Context) error {
 	)
 	start, unreachable := time.Now(), 0
 	for attempt := 0; ; attempt++ {
-		err := c.establish(ctx, patience{dial: time.Second << unreachable, handshake: 20 * time.Second})
+		err := c.establish(ctx, timeouts{dial: time.Second << unreachable, handshake: 20 * time.Second})
 		if err == nil {
 			return nil
 		}

@@ -23,17 +23,17 @@ const (
 	// that misses it is taken on later.
 	dialGrace = 300 * time.Millisecond
 
-	// hopDelay is the head start that an address has on the next one of its NIC.
-	hopDelay = 100 * time.Millisecond
+	// addrDelay is the head start that an address has on the next one of its NIC.
+	addrDelay = 100 * time.Millisecond
 
 	// One stream is rarely given more than this by a host, a bond or a cloud.
 	streamGBs      = 25.0 / 8
 	maxAutoStreams = 4
 )
 
-// patience keeps the kernel's answer, which is quick even from a busy host,
+// timeouts keeps the kernel's answer, which is quick even from a busy host,
 // apart from the peer's.
-type patience struct{ dial, handshake time.Duration }
+type timeouts struct{ dial, handshake time.Duration }
 
 // dialError lists what was tried.
 type dialError struct{ causes []error }
@@ -52,7 +52,7 @@ func (e *dialError) Error() string {
 // pathError is why one path failed.
 type pathError struct {
 	name   string
-	worked bool // it has reached the peer before
+	worked bool // it has provedPath the peer before
 	err    error
 }
 
@@ -70,25 +70,25 @@ func (e *dialError) answered() bool {
 	})
 }
 
-// reached is a path with one proved stream.
-type reached struct {
+// provedPath is a path with one proved stream.
+type provedPath struct {
 	*path
-	hop  hop
-	conn net.Conn
+	addrPair addrPair
+	conn     net.Conn
 }
 
 // establish makes and installs a session over the best paths that work.
-func (c *conn) establish(ctx context.Context, wait patience) error {
-	rails, err := c.reachBest(ctx, wait)
+func (c *conn) establish(ctx context.Context, wait timeouts) error {
+	rails, err := c.dialBest(ctx, wait)
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, wait.handshake)
 	defer cancel()
-	streams, err := c.widen(ctx, rails, wait)
+	streams, err := c.dialStreams(ctx, rails, wait)
 	var received uint64
 	if err == nil {
-		received, err = c.greet(ctx, streams)
+		received, err = c.startSession(ctx, streams)
 	}
 	if err != nil {
 		closeStreams(streams)
@@ -103,8 +103,8 @@ func (c *conn) establish(ctx context.Context, wait patience) error {
 	return c.install(s, received)
 }
 
-// reachBest tries one tier after another, leaving the paths that were down for last.
-func (c *conn) reachBest(ctx context.Context, wait patience) ([]reached, error) {
+// dialBest tries one tier after another, leaving the paths that were down for last.
+func (c *conn) dialBest(ctx context.Context, wait timeouts) ([]provedPath, error) {
 	const tiers = 3
 	var groups [2 * tiers][]*path
 	for _, p := range c.paths {
@@ -116,7 +116,7 @@ func (c *conn) reachBest(ctx context.Context, wait patience) ([]reached, error) 
 	}
 	failure := &dialError{}
 	for _, paths := range groups {
-		rails, errs := c.reachAll(ctx, paths, wait)
+		rails, errs := c.dialAll(ctx, paths, wait)
 		if len(rails) > 0 {
 			return rails, nil
 		}
@@ -125,14 +125,14 @@ func (c *conn) reachBest(ctx context.Context, wait patience) ([]reached, error) 
 	return nil, failure
 }
 
-// reachAll dials paths at once, and records which are down.
-func (c *conn) reachAll(ctx context.Context, paths []*path, wait patience) ([]reached, []error) {
+// dialAll dials paths at once, and records which are down.
+func (c *conn) dialAll(ctx context.Context, paths []*path, wait timeouts) ([]provedPath, []error) {
 	dialing, giveUp := context.WithTimeout(ctx, wait.dial)
 	defer giveUp()
 	proving, cancel := context.WithTimeout(ctx, wait.handshake)
 	defer cancel()
 	hurry := sync.OnceValue(func() *time.Timer { return time.AfterFunc(dialGrace, giveUp) })
-	rails, errs := make([]reached, len(paths)), make([]error, len(paths))
+	rails, errs := make([]provedPath, len(paths)), make([]error, len(paths))
 	var all sync.WaitGroup
 	for i, p := range paths {
 		all.Go(func() {
@@ -146,19 +146,19 @@ func (c *conn) reachAll(ctx context.Context, paths []*path, wait patience) ([]re
 	}
 	all.Wait()
 	hurry().Stop()
-	return slices.DeleteFunc(rails, func(r reached) bool { return r.conn == nil }),
+	return slices.DeleteFunc(rails, func(r provedPath) bool { return r.conn == nil }),
 		slices.DeleteFunc(errs, func(err error) bool { return err == nil })
 }
 
 // reach races the path's addresses, since one family may be filtered.
-func (c *conn) reach(dialing, proving context.Context, p *path) (reached, error) {
+func (c *conn) reach(dialing, proving context.Context, p *path) (provedPath, error) {
 	dialing, stop := context.WithCancel(dialing)
 	defer stop()
-	conns, errs := make([]net.Conn, len(p.hops)), make([]error, len(p.hops))
+	conns, errs := make([]net.Conn, len(p.addrs)), make([]error, len(p.addrs))
 	var all sync.WaitGroup
-	for i, h := range p.hops {
+	for i, h := range p.addrs {
 		all.Go(func() {
-			if i > 0 && !sleep(dialing, time.Duration(i)*hopDelay, nil) {
+			if i > 0 && !sleep(dialing, time.Duration(i)*addrDelay, nil) {
 				return
 			}
 			if conns[i], errs[i] = c.dial(dialing, proving, h); errs[i] == nil {
@@ -167,12 +167,12 @@ func (c *conn) reach(dialing, proving context.Context, p *path) (reached, error)
 		})
 	}
 	all.Wait()
-	r := reached{path: p}
+	r := provedPath{path: p}
 	var err error
 	for i, conn := range conns {
 		switch {
 		case conn != nil && r.conn == nil:
-			r.hop, r.conn = p.hops[i], conn
+			r.addrPair, r.conn = p.addrs[i], conn
 		case conn != nil:
 			_ = conn.Close()
 		case err == nil:
@@ -191,7 +191,7 @@ func (c *conn) routeName(r route) string {
 	return fmt.Sprintf("%s to %s", c.e.nics[r.local].Name, c.remote.NICs[r.remote].Name)
 }
 
-func (c *conn) dial(dialing, proving context.Context, h hop) (net.Conn, error) {
+func (c *conn) dial(dialing, proving context.Context, h addrPair) (net.Conn, error) {
 	dialer := net.Dialer{
 		LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(h.from, 0)),
 		KeepAlive: -1,
@@ -215,14 +215,14 @@ func (c *conn) dial(dialing, proving context.Context, h hop) (net.Conn, error) {
 	return conn, nil
 }
 
-// widen dials the rest of a session's streams. It returns what it has, even
+// dialStreams dials the rest of a session's streams. It returns what it has, even
 // with an error.
-func (c *conn) widen(ctx context.Context, rails []reached, wait patience) ([]stream, error) {
-	streams, hops := []stream{{route: rails[0].route}}, []hop{rails[0].hop}
+func (c *conn) dialStreams(ctx context.Context, rails []provedPath, wait timeouts) ([]provedConn, error) {
+	streams, addrs := []provedConn{{route: rails[0].route}}, []addrPair{rails[0].addrPair}
 	for _, r := range rails {
 		conn := r.conn
-		for range min(c.streamsOn(r), maxLanes/len(rails)) {
-			streams, hops, conn = append(streams, stream{conn, r.route}), append(hops, r.hop), nil
+		for range min(c.streamsOn(r), maxStreams/len(rails)) {
+			streams, addrs, conn = append(streams, provedConn{conn, r.route}), append(addrs, r.addrPair), nil
 		}
 	}
 	dialing, cancel := context.WithTimeout(ctx, 2*wait.dial)
@@ -231,7 +231,7 @@ func (c *conn) widen(ctx context.Context, rails []reached, wait patience) ([]str
 	var all sync.WaitGroup
 	for i := range streams {
 		if streams[i].Conn == nil {
-			all.Go(func() { streams[i].Conn, errs[i] = c.dial(dialing, ctx, hops[i]) })
+			all.Go(func() { streams[i].Conn, errs[i] = c.dial(dialing, ctx, addrs[i]) })
 		}
 	}
 	all.Wait()
@@ -240,35 +240,35 @@ func (c *conn) widen(ctx context.Context, rails []reached, wait patience) ([]str
 
 func (c *conn) askedStreams() int { return max(c.e.opts.Streams, c.remote.Streams) }
 
-func (c *conn) streamsOn(r reached) int {
+func (c *conn) streamsOn(r provedPath) int {
 	if asked := c.askedStreams(); asked > 0 {
 		return asked
 	}
-	if r.hop.from == r.hop.to.Addr() {
+	if r.addrPair.from == r.addrPair.to.Addr() {
 		return 2 // one for each direction
 	}
 	gbs := min(c.e.nics[r.local].GBs, c.remote.NICs[r.remote].GBs)
 	return int(min(maxAutoStreams, math.Ceil(gbs/streamGBs)))
 }
 
-// greet tells the listener what each stream is for, and swaps the points to resume from.
-func (c *conn) greet(ctx context.Context, streams []stream) (received uint64, err error) {
+// startSession tells the listener what each stream is for, and swaps the points to resume from.
+func (c *conn) startSession(ctx context.Context, streams []provedConn) (received uint64, err error) {
 	c.mu.Lock()
-	c.epoch++
-	j := join{Epoch: c.epoch, Received: c.rx.seq, Count: uint8(len(streams))}
+	c.generation++
+	h := hello{Generation: c.generation, Received: c.rx.seq, Count: uint8(len(streams))}
 	c.mu.Unlock()
 	for i, st := range streams {
-		j.Index, j.Dialler, j.Listener = uint8(i), uint8(st.local), uint8(st.remote)
-		if err := binary.Write(st, order, j); err != nil {
+		h.Index, h.Dialler, h.Listener = uint8(i), uint8(st.local), uint8(st.remote)
+		if err := binary.Write(st, order, h); err != nil {
 			return 0, err
 		}
 	}
 	defer interrupt(ctx, streams[0])()
-	var note [noteSize]byte
+	var note [controlSize]byte
 	if _, err := io.ReadFull(streams[0], note[:]); err != nil {
 		return 0, fmt.Errorf("waiting for the peer to take the session: %w", err)
 	}
-	if note[0] != noteAck {
+	if note[0] != controlAck {
 		return 0, protocolError("it began a session with note %d", note[0])
 	}
 	return order.Uint64(note[8:]), nil

@@ -205,14 +205,14 @@ func TestLeavesALostRailAndTakesItBack(t *testing.T) {
 			n := newNet(t, 2)
 			rail := n.Rail("eth0")
 			n.Rail("eth1")
-			lose, restore := rail.Cut, rail.Mend
+			handleError, restore := rail.Cut, rail.Mend
 			if tc.unplug {
-				lose, restore = rail.Unplug, rail.Plug
+				handleError, restore = rail.Unplug, rail.Plug
 			}
 			a, b := play(t, n.Hosts, tc.part)
 			awaitShare(a, n.Hosts[0], tc.low, tc.high)
 
-			lose(n.Hosts[1])
+			handleError(n.Hosts[1])
 			lost := time.Now()
 			a.await(railDown, 1)
 			b.await(railDown, 1)

@@ -87,7 +87,7 @@ func (p *pipe) release() {
 func (o *outgoing) lend(fd int, next []byte) (done, moved bool, err error) {
 	p := o.pipe
 	if len(o.head) > 0 {
-		n, err := outcome(sendFlags(fd, o.head, unix.MSG_MORE))
+		n, err := ioResult(sendFlags(fd, o.head, unix.MSG_MORE))
 		if o.head, moved = o.head[n:], n > 0; len(o.head) > 0 {
 			return false, moved, err
 		}
@@ -109,7 +109,7 @@ func (o *outgoing) lend(fd int, next []byte) (done, moved bool, err error) {
 	} else {
 		sent, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(p.read), 0, uintptr(fd), 0, uintptr(p.held),
 			unix.SPLICE_F_NONBLOCK)
-		n, err = outcome(int(sent), errno)
+		n, err = ioResult(int(sent), errno)
 		p.held -= n
 	}
 	return len(o.body)+p.held == 0, moved || n > 0, err

@@ -2,42 +2,45 @@ package socket
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
 	"syscall"
 
+	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
 
-// claim listens on the chosen interfaces and has them placed in the topology.
-func (e *endpoint) claim(ctx context.Context, found []netif.Interface, ports netif.PortRange, place func([]transport.Device)) error {
+// openNICs listens on the chosen interfaces and has them placed in the topology.
+func (e *endpoint) openNICs(ctx context.Context, found []netif.Interface, ports netif.PortRange, place func([]transport.Device)) error {
 	var used, unused []transport.Device
 	var failure error
 	for _, f := range found {
 		gbs := float64(f.Mbps) / 8000
 		d := transport.Device{Name: f.Name, PCIPath: f.PCIPath, GBs: gbs, Assumed: f.Assumed, Reason: f.Reason}
 		if f.Used && len(used) == maxNICs {
-			f.Used, d.Reason = false, fmt.Sprintf("%d better interfaces are in use", maxNICs)
+			f.Used = false
+			d.Reason = fmt.Sprintf("%d better interfaces are in use", maxNICs)
 		}
 		if !f.Used {
 			unused = append(unused, d)
 			continue
 		}
 		addrs, err := e.listen(ctx, &f, found, ports)
-		if _, ok := errors.AsType[*transport.SettingError](err); ok {
+		if errs.IsSetting(err) {
 			return err
 		}
 		if len(addrs) == 0 {
-			failure, d.Reason = err, err.Error()
+			failure = err
+			d.Reason = err.Error()
 			unused = append(unused, d)
 			continue
 		}
-		d.Used, d.Near, d.PathGBs = true, true, gbs
+		d.Used, d.Near = true, true
+		d.PathGBs = gbs
 		d.Details = map[string]any{"address": addrs[0].At.Addr().String()}
 		used = append(used, d)
 		e.nics = append(e.nics, nic{Name: f.Name, Addrs: addrs, index: f.Index})
@@ -49,7 +52,8 @@ func (e *endpoint) claim(ctx context.Context, found []netif.Interface, ports net
 		place(used)
 	}
 	for i, d := range used {
-		e.nics[i].GBs, e.nics[i].Near = d.PathGBs, d.Near
+		e.nics[i].Near = d.Near
+		e.nics[i].GBs = d.PathGBs
 		if d.PathGBs <= 0 {
 			e.nics[i].GBs = d.GBs
 		}
@@ -61,7 +65,7 @@ func (e *endpoint) claim(ctx context.Context, found []netif.Interface, ports net
 // listen returns the addresses that it could listen on, and the last failure.
 func (e *endpoint) listen(ctx context.Context, f *netif.Interface, all []netif.Interface, ports netif.PortRange) (addrs []address, failure error) {
 	for i, prefix := range f.Addrs {
-		if f.Loopback && len(addrs) > 0 || !worthListening(addrs, prefix) {
+		if f.Loopback && len(addrs) > 0 || !addsSubnet(addrs, prefix) {
 			continue
 		}
 		l, err := netif.Listen(ctx, f.Addr(i), ports)
@@ -110,8 +114,8 @@ func pinRaw(raw syscall.RawConn, device string) (err error) {
 	return err
 }
 
-// worthListening takes one address in each subnet, and leaves room for both families.
-func worthListening(have []address, p netip.Prefix) bool {
+// addsSubnet takes one address in each subnet, and leaves room for both families.
+func addsSubnet(have []address, p netip.Prefix) bool {
 	sameFamily := 0
 	for _, a := range have {
 		if p.Contains(a.At.Addr()) {

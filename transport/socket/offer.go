@@ -12,9 +12,9 @@ const maxSideMessage = 64 << 10
 
 // offer is what each end tells the other over the side stream.
 type offer struct {
-	NICs    []nic
-	Streams int
-	Bunches bool // its kernel can be prompted to acknowledge; see bunching.go
+	NICs      []nic
+	Streams   int
+	Coalesces bool // it has TCP_QUICKACK; see coalesce.go
 }
 
 // nic is an interface that a rank listens on.
@@ -40,7 +40,7 @@ type address struct {
 func (a address) subnet() netip.Prefix { return netip.PrefixFrom(a.At.Addr(), a.Bits) }
 
 func (o *offer) check() error {
-	if len(o.NICs) > maxNICs || o.Streams < 0 || o.Streams > maxStreams {
+	if len(o.NICs) > maxNICs || o.Streams < 0 || o.Streams > maxRailStreams {
 		return protocolError("it offered %d interfaces and %d streams", len(o.NICs), o.Streams)
 	}
 	const slowest, fastest = 1e-9, 1e9

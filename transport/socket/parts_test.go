@@ -75,7 +75,7 @@ func TestBalancerFindsTheRealSpeeds(t *testing.T) {
 	}{
 		{[2]float64{0.0375, 0.1125}, 12, 0.25},
 		{[2]float64{0.1125, 0.0125}, 200, 0.9},
-		{[2]float64{2, 4}, 2000, 0.5}, // both keep up with their labels
+		{[2]float64{2, 4}, 2000, 0.5}, // both reach their nominal speeds
 	} {
 		for range phase.segments {
 			for i := range b.rails {
@@ -91,24 +91,24 @@ func TestBalancerFindsTheRealSpeeds(t *testing.T) {
 	}
 }
 
-func TestDealCoversEachSegmentOnce(t *testing.T) {
+func TestStripeCoversEachSegmentOnce(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
 	for range 2000 {
 		s := &session{}
 		for r := range 1 + random.IntN(20) {
 			for range 1 + random.IntN(3) {
-				s.addLane(0, route{r, r}, nil, nil)
+				s.addStream(0, route{r, r}, nil, nil)
 			}
 			s.rails[r].share = math.Pow(random.Float64(), 4) + 1e-6
 		}
 		g := &segment{data: bigBuffer[:1+random.IntN(1<<random.IntN(23))]}
-		s.deal(0, g)
+		s.stripe(0, g)
 		var pieces []piece
-		for _, l := range s.lanes {
-			if l.out.queue.len > 1 {
-				t.Fatalf("a lane has %d pieces of one segment", l.out.queue.len)
-			} else if l.out.queue.len == 1 {
-				pieces = append(pieces, *l.out.queue.at(0))
+		for _, st := range s.streams {
+			if st.out.queue.len > 1 {
+				t.Fatalf("a stream has %d pieces of one segment", st.out.queue.len)
+			} else if st.out.queue.len == 1 {
+				pieces = append(pieces, *st.out.queue.at(0))
 			}
 		}
 		slices.SortFunc(pieces, func(a, b piece) int { return a.offset - b.offset })
@@ -127,22 +127,23 @@ func TestDealCoversEachSegmentOnce(t *testing.T) {
 
 var bigBuffer [1 << 22]byte
 
-// The peer acknowledges only what asks for it. No slot may be overwritten before
+// The peer acknowledges only what asks for it. No reservation may be overwritten before
 // then, and an eager message must find room afterwards.
-func TestReplayKeepsItsPromises(t *testing.T) {
-	for _, allowed := range []int{0, 100 << 10, replayBudget} {
+func TestResendBufferKeepsCopiesAndRoom(t *testing.T) {
+	for _, allowed := range []int{0, 100 << 10, memoryLimit} {
 		random := rand.New(rand.NewPCG(5, uint64(allowed)))
-		r := replay{budget: &budget{}}
+		r := resendBuffer{budget: &budget{}}
 		r.budget.add(allowed)
-		var held []slot
-		mark := func(s slot) []byte { return bytes.Repeat([]byte{byte(s.end / minSlot)}, len(s.buf)) }
+		var held []reservation
+		mark := func(s reservation) []byte { return bytes.Repeat([]byte{byte(s.end / reserveAlign)}, len(s.buf)) }
 		for range 5000 {
 			size := random.IntN(1 + copyLimit>>random.IntN(12))
 			s, ok := r.reserve(size)
-			for !ok && slices.ContainsFunc(held, func(s slot) bool { return s.ask }) {
+			for !ok && slices.ContainsFunc(held, func(s reservation) bool { return s.ask }) {
 				for asked := false; !asked; held = held[1:] {
-					if asked = held[0].ask; !bytes.Equal(held[0].buf, mark(held[0])) {
-						t.Fatal("a slot was overwritten")
+					asked = held[0].ask
+					if !bytes.Equal(held[0].buf, mark(held[0])) {
+						t.Fatal("a reservation was overwritten")
 					}
 					r.release(held[0].end)
 				}
@@ -155,10 +156,11 @@ func TestReplayKeepsItsPromises(t *testing.T) {
 				t.Fatalf("no room for %d bytes in %d, and no acknowledgement is coming", size, len(r.buf))
 			}
 		}
-		if len(r.buf) > freeReplay+allowed {
+		if len(r.buf) > freeResend+allowed {
 			t.Errorf("it holds %d bytes on a budget of %d", len(r.buf), allowed)
 		}
-		if r.free(); r.budget.left.Load() != int64(allowed) {
+		r.free()
+		if r.budget.left.Load() != int64(allowed) {
 			t.Errorf("%d of %d bytes came back", r.budget.left.Load(), allowed)
 		}
 	}

@@ -14,14 +14,15 @@ import (
 // path is a route that may reach the peer. Only dialling it tells.
 type path struct {
 	route
-	hops []hop // ways to dial it, best first
-	tier int   // how many of its ends stand by; the lowest tier that works is used
+	addrs []addrPair // best first
+	tier  int        // how many of its ends stand by; the lowest tier that works is used
 
 	down   atomic.Bool // the last dial failed
 	worked atomic.Bool // some dial succeeded
 }
 
-type hop struct {
+// addrPair is one way to dial a path.
+type addrPair struct {
 	from netip.Addr
 	to   netip.AddrPort
 	fit  fit
@@ -64,13 +65,13 @@ func findPaths(local, remote []nic, table routes) []*path {
 	var pairs []*path
 	for l := range local {
 		for r := range remote {
-			if hops := findHops(&local[l], &remote[r], table); len(hops) > 0 {
-				pairs = append(pairs, &path{route: route{l, r}, hops: hops, tier: tierOf(&local[l], &remote[r])})
+			if addrs := pairAddrs(&local[l], &remote[r], table); len(addrs) > 0 {
+				pairs = append(pairs, &path{route: route{l, r}, addrs: addrs, tier: tierOf(&local[l], &remote[r])})
 			}
 		}
 	}
 	slices.SortStableFunc(pairs, func(a, b *path) int {
-		return cmp.Or(cmp.Compare(a.hops[0].fit, b.hops[0].fit), cmp.Compare(a.tier, b.tier))
+		return cmp.Or(cmp.Compare(a.addrs[0].fit, b.addrs[0].fit), cmp.Compare(a.tier, b.tier))
 	})
 	var paths []*path
 	var localTaken, remoteTaken [maxNICs]bool
@@ -83,9 +84,9 @@ func findPaths(local, remote []nic, table routes) []*path {
 		}
 	}
 	for f := range noFit {
-		take(func(p *path) bool { return p.hops[0].fit == f && !localTaken[p.local] && !remoteTaken[p.remote] })
+		take(func(p *path) bool { return p.addrs[0].fit == f && !localTaken[p.local] && !remoteTaken[p.remote] })
 		take(func(p *path) bool {
-			return p.hops[0].fit == f && (!remoteTaken[p.remote] || f == sameSubnet && !localTaken[p.local])
+			return p.addrs[0].fit == f && (!remoteTaken[p.remote] || f == sameSubnet && !localTaken[p.local])
 		})
 	}
 	// Short messages take the first rail.
@@ -93,7 +94,7 @@ func findPaths(local, remote []nic, table routes) []*path {
 	slices.SortStableFunc(paths, func(a, b *path) int {
 		return cmp.Or(cmp.Compare(a.tier, b.tier), cmp.Compare(speed(b), speed(a)))
 	})
-	return paths[:min(len(paths), maxLanes)]
+	return paths[:min(len(paths), maxStreams)]
 }
 
 func tierOf(a, b *nic) int {
@@ -118,21 +119,23 @@ func ownPath(local, remote []nic, table routes) *path {
 	at := remote[0].Addrs[0].At
 	to := zoned(at.Addr(), remote[0].Name)
 	same := slices.IndexFunc(local, func(n nic) bool { return n.Name == remote[0].Name })
-	return &path{route: route{max(same, 0), 0}, hops: []hop{{from: to, to: netip.AddrPortFrom(to, at.Port())}}}
+	return &path{route: route{max(same, 0), 0}, addrs: []addrPair{{from: to, to: netip.AddrPortFrom(to, at.Port())}}}
 }
 
-func findHops(local, remote *nic, table routes) []hop {
-	var hops []hop
+func pairAddrs(local, remote *nic, table routes) []addrPair {
+	var addrs []addrPair
 	for _, there := range remote.Addrs {
 		to := zoned(there.At.Addr(), local.Name)
 		if table.isOwn(to) {
 			continue // both hosts have this address, as container bridges do
 		}
-		best := hop{to: netip.AddrPortFrom(to, there.At.Port()), fit: noFit}
+		best := addrPair{to: netip.AddrPortFrom(to, there.At.Port()), fit: noFit}
 		pinned := false
 		for _, here := range local.Addrs {
 			if f := fitOf(local, here, there.At.Addr(), table); f < best.fit {
-				best.from, best.fit, pinned = zoned(here.At.Addr(), local.Name), f, here.Pinned != 0
+				best.from = zoned(here.At.Addr(), local.Name)
+				best.fit = f
+				pinned = here.Pinned != 0
 			}
 		}
 		if best.fit == noFit {
@@ -144,12 +147,12 @@ func findHops(local, remote *nic, table routes) []hop {
 			if pinned {
 				h.pin = local.Name
 			}
-			hops = append(hops, h)
+			addrs = append(addrs, h)
 		}
-		hops = append(hops, best)
+		addrs = append(addrs, best)
 	}
-	slices.SortStableFunc(hops, func(a, b hop) int { return cmp.Compare(a.fit, b.fit) })
-	return hops
+	slices.SortStableFunc(addrs, func(a, b addrPair) int { return cmp.Compare(a.fit, b.fit) })
+	return addrs
 }
 
 func fitOf(local *nic, here address, to netip.Addr, table routes) fit {

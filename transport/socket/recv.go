@@ -4,19 +4,19 @@ import "github.com/weftccl/weft/transport"
 
 // receiver is the receiving half of a connection. It outlives sessions.
 //
-// It takes one segment at a time. A lane that is ahead waits, and the kernel's
+// It takes one segment at a time. A stream that is ahead waits, and the kernel's
 // buffers absorb the difference.
 type receiver struct {
 	posted  transport.Queue
 	seq     uint64 // segments received
 	filled  int    // bytes of the first posted request that they hold
 	size    uint64 // of that request's message, once filled is not 0
-	current arrival
+	current partialSegment
 	waited  bool // for the current segment
 }
 
-// arrival is the segment that is coming in.
-type arrival struct {
+// partialSegment is the segment that is coming in.
+type partialSegment struct {
 	begun         bool
 	first         header
 	claimed, have uint32 // bytes in the pieces that have begun, and ended
@@ -30,21 +30,23 @@ func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 		if r == nil {
 			break
 		}
-		seq, lanes, first := c.rx.seq, s.lanes, 0
+		seq := c.rx.seq
+		streams := s.streams
+		first := 0
 		switch {
 		case len(r.Buf) < stripeMin && !sweep && !c.rx.current.begun:
-			lanes = lanes[:1] // a message that fits is not striped
+			streams = streams[:1] // a message that fits is not striped
 		case s.own == nil:
-			first = int(seq % uint64(len(lanes)))
-		case s.own == lanes[0]:
-			first = len(lanes) - 1 // the peer's own
+			first = int(seq % uint64(len(streams)))
+		case s.own == streams[0]:
+			first = len(streams) - 1 // the peer's own
 		}
-		for i := 0; i < len(lanes) && seq == c.rx.seq; i++ {
-			l := lanes[wrap(i+first, len(lanes))]
-			if !c.rx.expects(&l.in) {
+		for i := 0; i < len(streams) && seq == c.rx.seq; i++ {
+			st := streams[wrap(i+first, len(streams))]
+			if !c.rx.expects(&st.in) {
 				continue
 			}
-			read, err := c.readLane(s, l, r)
+			read, err := c.readStream(s, st, r)
 			moved = moved || read
 			if err != nil {
 				return moved, err
@@ -62,7 +64,7 @@ func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 	return moved, nil
 }
 
-// expects reports whether a lane may hold more of the current segment.
+// expects reports whether a stream may hold more of the current segment.
 func (rx *receiver) expects(in *incoming) bool {
 	if in.parsed {
 		return in.seq <= rx.seq
@@ -70,11 +72,12 @@ func (rx *receiver) expects(in *incoming) bool {
 	return !rx.current.begun || rx.current.claimed < rx.current.first.span
 }
 
-// readLane advances the lane's piece of the current segment, which is r's.
-func (c *conn) readLane(s *session, l *lane, r *transport.Request) (moved bool, err error) {
-	in := &l.in
+// readStream advances the stream's piece of the current segment, which is r's.
+func (c *conn) readStream(s *session, st *dataStream, r *transport.Request) (moved bool, err error) {
+	in := &st.in
 	if !in.parsed {
-		if moved, err = in.readHeader(l.fd, len(r.Buf)); !in.parsed {
+		moved, err = in.readHeader(st.fd, len(r.Buf))
+		if !in.parsed {
 			return moved, err
 		}
 		if err := c.acknowledge(in.ack); err != nil {
@@ -97,14 +100,15 @@ func (c *conn) readLane(s *session, l *lane, r *transport.Request) (moved bool, 
 			in.begin(nil, int(in.length))
 		}
 	}
-	done, read, err := in.step(l.fd)
+	done, read, err := in.step(st.fd)
 	if !done {
 		return moved || read, err
 	}
 	in.parsed, in.begun = false, false
-	l.rail.meter.received.Add(uint64(in.length))
-	s.balance.arrived(l.rail.index, in.length)
-	if c.rx.current.have += in.length; c.rx.current.have == in.span {
+	st.rail.meter.received.Add(uint64(in.length))
+	s.balance.arrived(st.rail.index, in.length)
+	c.rx.current.have += in.length
+	if c.rx.current.have == in.span {
 		err = c.finishSegment(s, r)
 	}
 	return true, err
@@ -114,7 +118,8 @@ func (c *conn) readLane(s *session, l *lane, r *transport.Request) (moved bool, 
 func (rx *receiver) claim(h *header) error {
 	cur := &rx.current
 	if !cur.begun {
-		cur.begun, cur.first = true, *h
+		cur.begun = true
+		cur.first = *h
 	}
 	if h.seq != rx.seq || h.span != cur.first.span || h.size != cur.first.size ||
 		rx.filled > 0 && h.size != rx.size ||
@@ -132,7 +137,7 @@ func (c *conn) finishSegment(s *session, r *transport.Request) error {
 	if flags&flagLent != 0 {
 		// A sender that gave up may have reused the pages while they were being
 		// read. It says so, or ends the session, before it does.
-		if err := c.readNotes(s); err != nil {
+		if err := c.readControl(s); err != nil {
 			return err
 		}
 		if c.peer.closing && rx.seq >= c.peer.last {
@@ -140,13 +145,16 @@ func (c *conn) finishSegment(s *session, r *transport.Request) error {
 		}
 	}
 	rx.seq++
-	rx.filled, rx.size = rx.filled+int(h.span), h.size
+	rx.filled += int(h.span)
+	rx.size = h.size
 	if uint64(rx.filled) == h.size {
 		rx.posted.Pop()
-		r.N, r.Tag, r.Done, rx.filled = rx.filled, h.tag, true, 0
+		r.N, r.Tag = rx.filled, h.tag
+		r.Done = true
+		rx.filled = 0
 	}
-	rx.current = arrival{}
+	rx.current = partialSegment{}
 	s.balance.end()
-	s.notes.ackDue = s.notes.ackDue || flags&flagAck != 0
+	s.control.ackDue = s.control.ackDue || flags&flagAck != 0
 	return nil
 }

@@ -16,10 +16,10 @@ const unreachableWarning = 3 * time.Second
 
 // health is what a connection knows about its sessions, past and future.
 type health struct {
-	epoch    uint64
-	gathered []stream // the listener's next session
-	routes   []route  // the latest session's
-	missing  []route  // lost, and not yet back
+	generation uint64
+	gathered   []provedConn // the listener's next session
+	routes     []route      // the latest session's
+	missing    []route      // lost, and not yet back
 
 	repairing    bool
 	downSince    time.Time
@@ -30,7 +30,7 @@ type health struct {
 	probes    int
 	nextProbe time.Time
 
-	lastCount uint64 // segments moved, at the watcher's last visit
+	lastCount uint64 // segments moved, at the watcher's last check
 	idleTicks int
 }
 
@@ -45,8 +45,10 @@ func (c *conn) install(s *session, received uint64) error {
 		s.close()
 		return c.err
 	}
-	s.notes.closingDue = c.closing
-	c.session, c.refusedSince, c.warned = s, time.Time{}, false
+	s.control.closingDue = c.closing
+	c.session = s
+	c.refusedSince = time.Time{}
+	c.warned = false
 	if c.routes != nil {
 		s.rails[0].meter.reconnects.Add(1)
 		c.startRepair() // to resend
@@ -59,7 +61,8 @@ func (c *conn) reportRails(s *session) {
 	var routes []route
 	var names []string
 	for _, r := range s.rails {
-		routes, names = append(routes, r.route), append(names, c.routeName(r.route))
+		routes = append(routes, r.route)
+		names = append(names, c.routeName(r.route))
 		if i := slices.Index(c.missing, r.route); i >= 0 {
 			c.missing = slices.Delete(c.missing, i, i+1)
 			c.e.log.Info("socket: a rail is back", "peer", c.name, "rail", c.routeName(r.route))
@@ -74,7 +77,7 @@ func (c *conn) reportRails(s *session) {
 		}
 	}
 	if c.routes == nil {
-		c.e.log.Debug("socket: connected", "peer", c.name, "rails", names, "streams", len(s.lanes))
+		c.e.log.Debug("socket: connected", "peer", c.name, "rails", names, "streams", len(s.streams))
 	}
 	c.routes = routes
 }
@@ -87,12 +90,12 @@ func (c *conn) flush() {
 	if s == nil {
 		return
 	}
-	err := c.writeNotes(s)
+	err := c.writeControl(s)
 	if err == nil {
 		_, err = c.write(s)
 	}
 	if err != nil {
-		c.lose(err)
+		c.handleError(err)
 	}
 }
 
@@ -130,7 +133,7 @@ func (c *conn) repair() {
 			attempt, resends, pause = 0, resends+1, min(backoff(resends), tick)
 		} else if err := c.reconnect(attempt); err != nil {
 			attempt, resends, pause = attempt+1, 0, backoff(attempt)
-			c.judge(err)
+			c.classifyFailure(err)
 		}
 		if !sleep(c.life, pause, c.wake) {
 			return
@@ -143,8 +146,8 @@ func (c *conn) resending(s *session) bool {
 	if c.peer.closing {
 		return false
 	}
-	return t.dealt < t.settled || slices.ContainsFunc(s.lanes, func(l *lane) bool {
-		return l.out.queue.len > 0 && l.out.queue.at(0).seq < t.settled
+	return t.striped < t.completed || slices.ContainsFunc(s.streams, func(st *dataStream) bool {
+		return st.out.queue.len > 0 && st.out.queue.at(0).seq < t.completed
 	})
 }
 
@@ -154,7 +157,7 @@ var errAwaitingDial = errors.New("the peer has not dialled again")
 // then, whether the peer is still there.
 func (c *conn) reconnect(attempt int) error {
 	const quietAttempts = 5
-	wait := patience{dial: time.Second, handshake: 2 * time.Second << min(attempt/2, 4)}
+	wait := timeouts{dial: time.Second, handshake: 2 * time.Second << min(attempt/2, 4)}
 	if c.dials {
 		return c.establish(c.life, wait)
 	}
@@ -168,17 +171,17 @@ func (c *conn) reconnect(attempt int) error {
 }
 
 // probe returns how many of the paths reach the peer.
-func (c *conn) probe(paths []*path, wait patience) (int, []error) {
-	rails, errs := c.reachAll(c.life, paths, wait)
+func (c *conn) probe(paths []*path, wait timeouts) (int, []error) {
+	rails, errs := c.dialAll(c.life, paths, wait)
 	for _, r := range rails {
 		_ = r.conn.Close()
 	}
 	return len(rails), errs
 }
 
-// judge draws what conclusions it can from a failed attempt. Whether a silent
-// peer is dead is not among them: that is for whoever closes the connection.
-func (c *conn) judge(err error) {
+// classifyFailure fails the connection if an attempt's error is final. Without a
+// PeerTimeout, silence and refusals are not: the control plane says who is dead.
+func (c *conn) classifyFailure(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.session != nil {
@@ -191,11 +194,12 @@ func (c *conn) judge(err error) {
 	} else if c.refusedSince.IsZero() {
 		c.refusedSince = time.Now()
 	}
-	down, limit := time.Since(c.downSince), c.e.opts.PeerTimeout
+	down := time.Since(c.downSince)
+	limit := c.e.opts.PeerTimeout
 	switch {
 	case errors.Is(err, errProtocol):
 		c.fail(err)
-	case forgotten(failed), refused && c.peer.closing:
+	case closedByPeer(failed), refused && c.peer.closing:
 		c.fail(errPeerClosed)
 	case limit > 0 && refused && time.Since(c.refusedSince) > time.Second:
 		c.fail(fmt.Errorf("its process seems to have ended: %w", err))
@@ -207,9 +211,9 @@ func (c *conn) judge(err error) {
 	}
 }
 
-// forgotten reports whether a listener that once took this connection's
+// closedByPeer reports whether a listener that once took this connection's
 // streams no longer knows it.
-func forgotten(failed *dialError) bool {
+func closedByPeer(failed *dialError) bool {
 	return failed != nil && slices.ContainsFunc(failed.causes, func(err error) bool {
 		cause, ok := errors.AsType[*pathError](err)
 		return ok && cause.worked && errors.Is(err, secure.ErrUnknown)

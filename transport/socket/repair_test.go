@@ -63,8 +63,8 @@ func mustRecv(t *testing.T, c transport.Conn, want []byte) {
 	}
 }
 
-// sever resets one stream behind the connection's back.
-func (c *conn) sever(stream int) {
+// resetStream resets one stream behind the connection's back.
+func (c *conn) resetStream(stream int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.session != nil {
@@ -80,8 +80,8 @@ func reconnects(c *conn) (n uint64) {
 	return n
 }
 
-// converse exchanges batches of seeded messages until either end has had enough.
-func converse(c transport.Conn, me uint64, enough func() bool) error {
+// exchangeBatches exchanges batches of seeded messages until either end has had enough.
+func exchangeBatches(c transport.Conn, me uint64, enough func() bool) error {
 	sizes := []int{0, 1, 1000, transport.EagerLimit, 50_000, copyLimit, copyLimit + 1, 700_001, 5<<20 + 3}
 	source := pattern(7, 6<<20)
 	const batch, last = 4, 1
@@ -131,17 +131,18 @@ func TestResetsAreInvisible(t *testing.T) {
 			a, b := pair(t, opts)
 			results := make(chan error, 2)
 			for me, c := range []*conn{a, b} {
-				go func() { results <- converse(c, uint64(me), func() bool { return reconnects(c) >= resets }) }()
+				go func() { results <- exchangeBatches(c, uint64(me), func() bool { return reconnects(c) >= resets }) }()
 			}
 			random := rand.New(rand.NewPCG(1, 2))
 			for ended := 0; ended < 2; {
 				select {
 				case err := <-results:
-					if ended++; err != nil {
+					ended++
+					if err != nil {
 						t.Error(err)
 					}
 				case <-time.After(time.Duration(random.IntN(8000)) * time.Microsecond):
-					[]*conn{a, b}[random.IntN(2)].sever(random.IntN(16))
+					[]*conn{a, b}[random.IntN(2)].resetStream(random.IntN(16))
 				}
 			}
 		})
@@ -154,11 +155,11 @@ func eachWay(t *testing.T, test func(t *testing.T, a, b *conn)) {
 	t.Run("listener", func(t *testing.T) { a, b := pair(t, Options{}); test(t, b, a) })
 }
 
-// discard loses what is on its way to c.
-func (c *conn) discard() {
+// dropSession loses what is on its way to c.
+func (c *conn) dropSession() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.lose(errors.New("lost by the test"))
+	c.handleError(errors.New("lost by the test"))
 }
 
 func TestDoneSendsAreResentWithNoFurtherCall(t *testing.T) {
@@ -168,7 +169,7 @@ func TestDoneSendsAreResentWithNoFurtherCall(t *testing.T) {
 			copy(buf, pattern(i, len(buf)))
 			mustSend(t, a, buf)
 		}
-		b.discard()
+		b.dropSession()
 		for i := range uint64(8) {
 			mustRecv(t, b, pattern(i, len(buf)))
 		}
@@ -178,7 +179,7 @@ func TestDoneSendsAreResentWithNoFurtherCall(t *testing.T) {
 func TestCloseDeliversAcrossAReset(t *testing.T) {
 	eachWay(t, func(t *testing.T, a, b *conn) {
 		mustSend(t, a, pattern(1, 100))
-		b.discard()
+		b.dropSession()
 		if err := a.Close(t.Context()); err != nil {
 			t.Fatal(err)
 		}
@@ -197,8 +198,8 @@ func TestAbandonedSendIsNeverDeliveredChanged(t *testing.T) {
 		// Warm up, so that the kernel's buffers can hold a whole long message.
 		results := make(chan error, 1)
 		rounds := 0
-		go func() { results <- converse(a, 0, func() bool { rounds++; return rounds > 20 }) }()
-		if err := errors.Join(converse(b, 1, func() bool { return false }), <-results); err != nil {
+		go func() { results <- exchangeBatches(a, 0, func() bool { rounds++; return rounds > 20 }) }()
+		if err := errors.Join(exchangeBatches(b, 1, func() bool { return false }), <-results); err != nil {
 			t.Fatal(err)
 		}
 		mustSend(t, a, pattern(1, 10))
@@ -217,25 +218,25 @@ func TestAbandonedSendIsNeverDeliveredChanged(t *testing.T) {
 	})
 }
 
-// vanish ends c as the death of its process would.
-func (c *conn) vanish(t *testing.T) {
+// kill ends c as the death of its process would.
+func (c *conn) kill(t *testing.T) {
 	t.Helper()
 	if err := c.e.Close(); err != nil {
 		t.Fatal(err)
 	}
 }
 
-func TestADeadPeerIsNotJudgedAndNotWaitedFor(t *testing.T) {
+func TestADeadPeerFailsNeitherPollNorClose(t *testing.T) {
 	eachWay(t, func(t *testing.T, a, b *conn) {
 		mustSend(t, a, pattern(1, 10))
-		b.vanish(t)
+		b.kill(t)
 		a.Recv(&transport.Request{})
 		for start := time.Now(); time.Since(start) < 3*tick; time.Sleep(time.Millisecond) {
 			if _, err := a.Poll(); err != nil {
 				t.Fatal(err)
 			}
 		}
-		ctx, cancel := context.WithTimeout(t.Context(), closePatience-time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), closeUnreachableTimeout-time.Second)
 		defer cancel()
 		if err := a.Close(ctx); err != nil {
 			t.Error(err)
@@ -248,7 +249,7 @@ func TestPeerTimeoutFailsADeadPeer(t *testing.T) {
 	for _, survivor := range []int{0, 1} {
 		a, b := pair(t, Options{PeerTimeout: time.Hour})
 		ends := []*conn{a, b}
-		ends[1-survivor].vanish(t)
+		ends[1-survivor].kill(t)
 		r := &transport.Request{}
 		ends[survivor].Recv(r)
 		if _, ok := errors.AsType[*dialError](finish(ends[survivor], r)); !ok {
@@ -265,7 +266,7 @@ func TestAResetWakesASleepingDriver(t *testing.T) {
 		if !ok {
 			t.Fatal("Arm gave no descriptors")
 		}
-		b.discard()
+		b.dropSession()
 		mustSend(t, b, pattern(1, 10)) // on the next session, which a makes in the background
 		for _, w := range watch {
 			if !readable(w.FD) || !hungUp([]int{w.FD}) {

@@ -7,44 +7,44 @@ import (
 
 // session is the sockets that carry a connection until one of them fails.
 type session struct {
-	notes noteStream
-	lanes []*lane
-	rails []*rail
-	fds   []int // of the notes and the lanes
+	control controlStream
+	streams []*dataStream
+	rails   []*rail
+	fds     []int // the control stream's, then the data streams'
 
 	local bool // both ends are in one network stack
 
-	// own is set within a host: the lane that carries this end's long segments
+	// own is set within a host: the stream that carries this end's long segments
 	// whole. Two cores that write to one stream keep taking its locks from each other.
-	own *lane
+	own *dataStream
 
-	queued  int // pieces on all the lanes
-	turn    int
-	buncher buncher
-	balance balancer
-	watched bool // Arm has given out its descriptors
+	queued    int // pieces on all the streams
+	first     int // the stream that is written first; it rotates, so that none looks slow for being last
+	coalescer coalescer
+	balance   balancer
+	watched   bool // Arm has given out its descriptors
 }
 
 // route names a rail by its NIC at each end, as positions in the two offers.
 type route struct{ local, remote int }
 
-// rail is the lanes that share a route.
+// rail is the streams that share a route.
 type rail struct {
 	route
-	index int
-	lanes []*lane
-	gbs   float64
-	share float64 // of each striped segment that this end sends
-	meter *meter
+	index   int
+	streams []*dataStream
+	gbs     float64
+	share   float64 // of each striped segment that this end sends
+	meter   *meter
 }
 
-// stream is a proved connection that is not yet part of a session.
-type stream struct {
+// provedConn is a TCP stream that has proved the key, and is not yet part of a session.
+type provedConn struct {
 	net.Conn
 	route
 }
 
-func closeStreams(streams []stream) {
+func closeStreams(streams []provedConn) {
 	for _, st := range streams {
 		if st.Conn != nil {
 			_ = st.Close()
@@ -53,8 +53,8 @@ func closeStreams(streams []stream) {
 }
 
 // newSession takes the streams out of Go's poller, which would wake a thread
-// for every packet. The first stream is for notes. It always closes streams.
-func (c *conn) newSession(streams []stream) (*session, error) {
+// for every packet. The first stream is for control. It always closes streams.
+func (c *conn) newSession(streams []provedConn) (*session, error) {
 	defer closeStreams(streams)
 	here, there := addrOf(streams[0].LocalAddr()).Addr(), addrOf(streams[0].RemoteAddr()).Addr()
 	s := &session{local: here == there || here.IsLoopback()}
@@ -67,36 +67,37 @@ func (c *conn) newSession(streams []stream) (*session, error) {
 		s.fds = append(s.fds, fd)
 		tune(fd, s.local, len(c.paths) > 1)
 		if i == 0 {
-			s.notes.fd = fd
+			s.control.fd = fd
 		} else {
-			s.addLane(fd, st.route, &c.meters[st.local], &c.e.replayBudget)
+			s.addStream(fd, st.route, &c.meters[st.local], &c.e.memory)
 		}
 	}
-	s.buncher = buncher{fd: s.lanes[0].fd, allowed: canBunch && c.remote.Bunches}
+	s.coalescer = coalescer{fd: s.streams[0].fd, allowed: canCoalesce && c.remote.Coalesces}
 	if s.local && c.askedStreams() == 0 {
-		if s.own = s.lanes[0]; c.dials {
-			s.own = s.lanes[len(s.lanes)-1]
+		s.own = s.streams[0]
+		if c.dials {
+			s.own = s.streams[len(s.streams)-1]
 		}
 	}
-	c.label(s.rails)
+	c.rateRails(s.rails)
 	s.balance = newBalancer(s.rails)
 	return s, nil
 }
 
-func (s *session) addLane(fd int, via route, m *meter, memory *budget) {
+func (s *session) addStream(fd int, via route, m *meter, memory *budget) {
 	i := slices.IndexFunc(s.rails, func(r *rail) bool { return r.route == via })
 	if i < 0 {
 		i = len(s.rails)
 		s.rails = append(s.rails, &rail{route: via, index: i, meter: m})
 	}
-	l := &lane{fd: fd, rail: s.rails[i], in: incoming{buf: make([]byte, leastAhead), budget: memory}}
-	l.rail.lanes = append(l.rail.lanes, l)
-	s.lanes = append(s.lanes, l)
+	st := &dataStream{fd: fd, rail: s.rails[i], in: incoming{buf: make([]byte, minReadAhead), budget: memory}}
+	st.rail.streams = append(st.rail.streams, st)
+	s.streams = append(s.streams, st)
 }
 
-// label gives each rail the speed of its slower end. Rails that meet at a NIC
+// rateRails gives each rail the speed of its slower end. Rails that meet at a NIC
 // split it.
-func (c *conn) label(rails []*rail) {
+func (c *conn) rateRails(rails []*rail) {
 	var localUses, remoteUses [maxNICs]float64
 	for _, r := range rails {
 		localUses[r.local]++
@@ -121,16 +122,16 @@ func (s *session) abort() {
 }
 
 func (s *session) dropPieces() {
-	for _, l := range s.lanes {
-		l.out.end()
-		l.in.body = nil
+	for _, st := range s.streams {
+		st.out.end()
+		st.in.body = nil
 	}
 }
 
 func (s *session) close() {
 	s.dropPieces()
-	for _, l := range s.lanes {
-		l.in.free()
+	for _, st := range s.streams {
+		st.in.free()
 	}
 	for _, fd := range s.fds {
 		closeFD(fd)

@@ -1,11 +1,21 @@
 // Package socket is weft's TCP transport.
 //
-// A connection is a series of sessions. A session is one or more lanes, which
-// are TCP streams that carry data, and one more stream for notes such as
-// acknowledgements. Messages are cut into numbered segments, and a segment into
-// at most one piece for each lane. When any stream fails, both ends drop the
-// session, make another over the rails that still work, and resume from the
-// first segment that the receiver lacks.
+// A connection is a series of sessions. A session is one or more TCP streams
+// for data, and a control stream for acknowledgements, rail shares and closing.
+// A message takes this path:
+//
+//  1. send.go cuts it into numbered segments, and logs each until it is
+//     acknowledged. Short ones are copied (resend.go).
+//  2. A segment is striped into at most one piece for each data stream.
+//  3. stream.go writes and reads each piece as a header and a body (wire.go).
+//     No other code touches the bytes of a data stream.
+//  4. recv.go has the pieces read into the posted buffer. A segment counts as
+//     received, and a request as Done, only once all its pieces are whole.
+//
+// After any error on a stream but a breach of the protocol, both ends drop the
+// session, make another over the rails that work (repair.go), and resume from
+// the first segment that the receiver lacks. It is striped afresh, so a piece
+// means nothing outside its session.
 package socket
 
 import (
@@ -51,8 +61,8 @@ type tcp struct{ opts Options }
 func (tcp) Name() string { return "socket" }
 
 func (t tcp) Open(ctx context.Context, env transport.Env) (transport.Endpoint, error) {
-	if t.opts.Streams < 0 || t.opts.Streams > maxStreams {
-		return nil, fmt.Errorf("%d streams a rail: want 1 to %d, or 0 for the default", t.opts.Streams, maxStreams)
+	if t.opts.Streams < 0 || t.opts.Streams > maxRailStreams {
+		return nil, fmt.Errorf("%d streams a rail: want 1 to %d, or 0 for the default", t.opts.Streams, maxRailStreams)
 	}
 	ports, err := netif.ParsePortRange(t.opts.PortRange)
 	if err != nil {
@@ -67,8 +77,8 @@ func (t tcp) Open(ctx context.Context, env transport.Env) (transport.Endpoint, e
 		e.log = slog.Default()
 	}
 	e.life, e.stop = context.WithCancel(context.WithoutCancel(ctx))
-	e.replayBudget.add(replayBudget)
-	if err := e.claim(ctx, found, ports, env.Place); err != nil {
+	e.memory.add(memoryLimit)
+	if err := e.openNICs(ctx, found, ports, env.Place); err != nil {
 		return nil, errors.Join(err, e.Close())
 	}
 	e.watcher.Go(e.watch)
@@ -84,9 +94,9 @@ type endpoint struct {
 	nics    []nic // the devices in use
 	guards  []*secure.Guard
 
-	replayBudget budget
-	pipes        pipePool
-	waits        atomic.Uint64 // segments that had not come when first looked for
+	memory budget // for resend and read-ahead buffers
+	pipes  pipePool
+	waits  atomic.Uint64 // segments that had not come when first looked for
 
 	life    context.Context
 	stop    context.CancelFunc

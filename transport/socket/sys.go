@@ -46,7 +46,7 @@ func tune(fd int, local, hasSpare bool) {
 	setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, count)
 	setOption(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
 	if local {
-		unpace(fd)
+		disablePacing(fd)
 		openWindow(fd)
 	}
 }
@@ -57,8 +57,8 @@ func reset(fd int) {
 	disconnect(fd)
 }
 
-// outcome turns "try again" into no bytes and no error.
-func outcome(n int, errno syscall.Errno) (int, error) {
+// ioResult turns "try again" into no bytes and no error.
+func ioResult(n int, errno syscall.Errno) (int, error) {
 	switch errno {
 	case 0:
 		return n, nil
@@ -75,7 +75,7 @@ func recv(fd int, b []byte) (int, error) {
 	if n == 0 && errno == 0 {
 		return 0, io.EOF
 	}
-	return outcome(n, errno)
+	return ioResult(n, errno)
 }
 
 // send writes as much of head and then body as the kernel takes.
@@ -83,7 +83,7 @@ func send(fd int, head, body []byte) (int, error) {
 	if len(head) == 0 {
 		head, body = body, nil
 	}
-	return outcome(sysSend(fd, head, body))
+	return ioResult(sysSend(fd, head, body))
 }
 
 func readable(fd int) bool {
@@ -94,7 +94,7 @@ func readable(fd int) bool {
 
 // hungUp reports whether any of the streams has ended, even behind unread data.
 func hungUp(fds []int) bool {
-	var room [1 + maxLanes]unix.PollFd
+	var room [1 + maxStreams]unix.PollFd
 	polled := room[:len(fds)]
 	for i, fd := range fds {
 		polled[i] = unix.PollFd{Fd: int32(fd), Events: pollHangUp}

@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	keepIdle   = unix.TCP_KEEPALIVE
-	pollHangUp = unix.POLLHUP
-	canBunch   = false // it needs acknowledgeNow
+	keepIdle    = unix.TCP_KEEPALIVE
+	pollHangUp  = unix.POLLHUP
+	canCoalesce = false // it needs acknowledgeNow
 )
 
 func sysRecv(fd int, b []byte) (int, syscall.Errno) { return withErrno(unix.Read(fd, b)) }
@@ -34,7 +34,7 @@ func prepareDial(fd int) { setOption(fd, unix.IPPROTO_TCP, unix.TCP_RXT_CONNDROP
 
 func pin(int, string) error { return errors.ErrUnsupported }
 
-func unpace(int) {}
+func disablePacing(int) {}
 
 func openWindow(int) {}
 

@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	keepIdle   = unix.TCP_KEEPIDLE
-	pollHangUp = unix.POLLRDHUP
-	canBunch   = true
+	keepIdle    = unix.TCP_KEEPIDLE
+	pollHangUp  = unix.POLLRDHUP
+	canCoalesce = true
 )
 
 // The calls that move data never block, so they skip the scheduler.
@@ -43,9 +43,11 @@ func prepareDial(fd int) { setOption(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_N
 
 func pin(fd int, device string) error { return unix.BindToDevice(fd, device) }
 
-// unpace picks the congestion control that every Linux offers to every user.
+// disablePacing picks the congestion control that every Linux offers to every user.
 // Others may space packets out with timers, which only slows a path within a host.
-func unpace(fd int) { _ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") }
+func disablePacing(fd int) {
+	_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+}
 
 // openWindow widens the receive window at once, so that a long piece need not wait
 // for a reader that is off its core. SO_RCVBUF would be held to a small limit, and

@@ -9,7 +9,7 @@ import (
 const (
 	tick = 100 * time.Millisecond
 
-	// A connection that has moved nothing for idleAfter ticks is visited on one
+	// A connection that has moved nothing for idleAfter ticks is checked on one
 	// tick in idleStride.
 	idleAfter  = 20
 	idleStride = 4
@@ -38,29 +38,31 @@ func (e *endpoint) watch() {
 		}
 		conns = e.openConns(conns[:0])
 		for _, c := range conns {
-			c.visit()
+			c.check()
 		}
 		clear(conns)
 	}
 }
 
-func (c *conn) visit() {
+func (c *conn) check() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if count := c.tx.next() + c.rx.seq; count != c.lastCount {
-		c.lastCount, c.idleTicks = count, 0
+		c.lastCount = count
+		c.idleTicks = 0
 	}
-	if c.idleTicks++; c.idleTicks > idleAfter && c.idleTicks%idleStride != 0 {
+	c.idleTicks++
+	if c.idleTicks > idleAfter && c.idleTicks%idleStride != 0 {
 		return
 	}
-	c.examine()
+	c.checkSession()
 	if s := c.session; s != nil && c.dials && !c.peer.closing {
-		c.seekRails(s)
+		c.probeUnusedPaths(s)
 	}
 }
 
-// examine notices a failed session, and does the writing that a driver left undone.
-func (c *conn) examine() {
+// checkSession notices a failed session, and does the writing that a driver left undone.
+func (c *conn) checkSession() {
 	s := c.session
 	if s == nil || c.peer.bye {
 		return
@@ -71,19 +73,19 @@ func (c *conn) examine() {
 		err = errHungUp
 	case c.idleTicks > 1 && slices.ContainsFunc(s.fds, silent):
 		err = errSilent
-	case !c.driven():
-		// Otherwise the notes are left to wake the driver.
-		err = c.readNotes(s)
+	case !c.hasRequests():
+		// Otherwise the control frames are left to wake the driver.
+		err = c.readControl(s)
 	}
 	if err != nil {
-		c.lose(err)
-	} else if s.notes.pending() || !c.driven() {
+		c.handleError(err)
+	} else if s.control.pending() || !c.hasRequests() {
 		c.flush()
 	}
 }
 
-// seekRails starts a new session when a path that it would use answers again.
-func (c *conn) seekRails(s *session) {
+// probeUnusedPaths starts a new session when a path that it would use answers again.
+func (c *conn) probeUnusedPaths(s *session) {
 	if c.probing || len(c.paths) == len(s.rails) || time.Now().Before(c.nextProbe) {
 		return
 	}
@@ -98,12 +100,12 @@ func (c *conn) seekRails(s *session) {
 	}
 	c.probing = true
 	c.background.Go(func() {
-		found, _ := c.probe(wanted, patience{dial: time.Second, handshake: 5 * time.Second})
+		found, _ := c.probe(wanted, timeouts{dial: time.Second, handshake: 5 * time.Second})
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.probing = false
 		if found > 0 && c.session == s && !c.closing && !c.peer.closing {
-			c.lose(errors.New("another rail is up"))
+			c.handleError(errors.New("another rail is up"))
 		}
 	})
 }

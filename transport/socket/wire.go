@@ -9,11 +9,11 @@ import (
 
 // Limits on what a peer may ask for.
 const (
-	maxNICs    = 32
-	maxAddrs   = 4 // for each NIC
-	maxStreams = 16
-	maxLanes   = 64
-	maxSpan    = 64 << 20
+	maxNICs        = 32
+	maxAddrs       = 4 // for each NIC
+	maxRailStreams = 16
+	maxStreams     = 64 // for data, in one session
+	maxSpan        = 64 << 20
 )
 
 var (
@@ -27,8 +27,8 @@ func protocolError(format string, args ...any) error {
 
 var order = binary.LittleEndian
 
-// header comes before each piece on a lane. It describes the piece fully, so
-// the lanes need no order among themselves.
+// header comes before each piece on a stream. It describes the piece fully, so
+// the streams need no order among themselves.
 type header struct {
 	seq    uint64 // the segment's number
 	ack    uint64 // how many segments the sender has received
@@ -50,8 +50,8 @@ const (
 	// flagLent says that the kernel reads the piece from the sender's own pages.
 	flagLent
 
-	// flagBunched says that what follows may wait for the kernel's acknowledgement.
-	flagBunched
+	// flagCoalesced says that what follows may wait for the kernel's acknowledgement.
+	flagCoalesced
 
 	allFlags = 1<<iota - 1
 )
@@ -82,30 +82,30 @@ func (h *header) parse(b []byte) error {
 	return nil
 }
 
-// A note is a kind, a rail, six spare bytes and a value. Notes have a stream of
-// their own, so none can be stuck behind data that nobody has asked for.
-const noteSize = 16
+// A control frame is a kind, a rail, six spare bytes and a value. These frames have
+// a stream of their own, so that none is stuck behind data that nobody has asked for.
+const controlSize = 16
 
 const (
-	noteAck     = 1 + iota // this many segments have been received
-	noteShare              // the rail should carry this many parts in shareScale
-	noteClosing            // the sender receives no more, and sends this many segments in all
-	noteBye                // those segments have reached the receiver's kernel
+	controlAck     = 1 + iota // this many segments have been received
+	controlShare              // the rail should carry this many parts in shareScale
+	controlClosing            // the sender receives no more, and sends this many segments in all
+	controlBye                // those segments have provedPath the receiver's kernel
 )
 
 const shareScale = 1 << 20
 
-func appendNote(b []byte, kind, rail byte, value uint64) []byte {
+func appendControl(b []byte, kind, rail byte, value uint64) []byte {
 	return order.AppendUint64(append(b, kind, rail, 0, 0, 0, 0, 0, 0), value)
 }
 
-// join is what the dialler says on each stream of a new session, after proving
-// the key. The listener answers with a noteAck once it has them all.
-type join struct {
-	Epoch    uint64 // rises with each attempt
-	Received uint64 // where the listener resumes
-	Index    uint8  // 0 for the notes, then the lanes, rail by rail
-	Count    uint8
-	Dialler  uint8 // the rail's NICs, as positions in the two offers
-	Listener uint8
+// hello is what the dialler says on each stream of a new session, after proving
+// the key. The listener answers with a controlAck once it has them all.
+type hello struct {
+	Generation uint64 // of the session; rises with each attempt
+	Received   uint64 // where the listener resumes
+	Index      uint8  // 0 for control, then the data streams, rail by rail
+	Count      uint8
+	Dialler    uint8 // the rail's NICs, as positions in the two offers
+	Listener   uint8
 }

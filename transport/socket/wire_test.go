@@ -13,8 +13,8 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// fed returns a descriptor from which data can be read.
-func fed(t *testing.T, data []byte) int {
+// socketWith returns a descriptor from which data can be read.
+func socketWith(t *testing.T, data []byte) int {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
 	if err == nil {
 		err = errors.Join(unix.SetNonblock(fds[0], true), unix.SetNonblock(fds[1], true))
@@ -35,23 +35,23 @@ func frame(h header, body string) []byte {
 
 // FuzzSession plays a peer that holds the key and says anything at all.
 func FuzzSession(f *testing.F) {
-	f.Add(frame(header{size: 2, span: 2, length: 2, flags: flagAck}, "hi"), []byte{}, appendNote(nil, noteAck, 0, 1))
+	f.Add(frame(header{size: 2, span: 2, length: 2, flags: flagAck}, "hi"), []byte{}, appendControl(nil, controlAck, 0, 1))
 	f.Add(frame(header{size: 4, span: 4, length: 2}, "ab"), frame(header{size: 4, span: 4, offset: 2, length: 2}, "cd"),
-		appendNote(nil, noteShare, 1, 5))
+		appendControl(nil, controlShare, 1, 5))
 	f.Add(frame(header{size: 1 << 40, span: 1, length: 1, flags: flagLent}, "x"), frame(header{seq: 1, ack: 9}, ""),
-		appendNote(appendNote(nil, noteClosing, 0, 1), noteBye, 0, 0))
-	f.Add(frame(header{size: 1, span: 1, length: 1, flags: flagBunched}, "x"), []byte{}, []byte{})
-	f.Fuzz(func(t *testing.T, first, second, notes []byte) {
+		appendControl(appendControl(nil, controlClosing, 0, 1), controlBye, 0, 0))
+	f.Add(frame(header{size: 1, span: 1, length: 1, flags: flagCoalesced}, "x"), []byte{}, []byte{})
+	f.Fuzz(func(t *testing.T, first, second, control []byte) {
 		e := &endpoint{log: slog.New(slog.DiscardHandler), life: t.Context(), conns: map[linkID]*conn{}}
-		e.replayBudget.add(replayBudget)
+		e.memory.add(memoryLimit)
 		c := e.newConn(transport.Link{}, offer{}, offer{})
 		defer c.release()
-		s := &session{notes: noteStream{fd: fed(t, notes)}}
+		s := &session{control: controlStream{fd: socketWith(t, control)}}
 		for i, data := range [][]byte{first, second} {
-			s.addLane(fed(t, data), route{i, i}, &meter{}, &e.replayBudget)
+			s.addStream(socketWith(t, data), route{i, i}, &meter{}, &e.memory)
 			s.rails[i].share = 0.5
 		}
-		s.fds = []int{s.notes.fd, s.lanes[0].fd, s.lanes[1].fd}
+		s.fds = []int{s.control.fd, s.streams[0].fd, s.streams[1].fd}
 		s.balance = newBalancer(s.rails)
 		c.session = s
 
@@ -92,21 +92,21 @@ func FuzzOffer(f *testing.F) {
 			return
 		}
 		for _, p := range findPaths(local, o.NICs, defaultRoute(local)) {
-			if p.remote >= len(o.NICs) || len(p.hops) == 0 || !p.hops[0].to.IsValid() {
+			if p.remote >= len(o.NICs) || len(p.addrs) == 0 || !p.addrs[0].to.IsValid() {
 				t.Errorf("%+v gave the path %+v", o, p)
 			}
 		}
 	})
 }
 
-func TestImpossibleJoinsAreTurnedAway(t *testing.T) {
+func TestImpossibleHellosAreRefused(t *testing.T) {
 	a, b := pair(t, Options{})
-	for _, j := range []join{
-		{Epoch: 0, Count: 2}, {Epoch: 1, Count: 2}, {Epoch: 2, Count: 1}, {Epoch: 2, Count: maxLanes + 2},
-		{Epoch: 2, Count: 2, Dialler: 1}, {Epoch: 2, Count: 2, Listener: 1}, {Epoch: 2, Count: 2, Index: 2},
+	for _, h := range []hello{
+		{Generation: 0, Count: 2}, {Generation: 1, Count: 2}, {Generation: 2, Count: 1}, {Generation: 2, Count: maxStreams + 2},
+		{Generation: 2, Count: 2, Dialler: 1}, {Generation: 2, Count: 2, Listener: 1}, {Generation: 2, Count: 2, Index: 2},
 	} {
-		if b.gather(&net.TCPConn{}, j) {
-			t.Errorf("%+v was taken", j)
+		if b.gather(&net.TCPConn{}, h) {
+			t.Errorf("%+v was taken", h)
 		}
 	}
 	mustSend(t, a, pattern(1, 10))
@@ -123,7 +123,7 @@ func TestStrangersDelayNobody(t *testing.T) {
 		defer stranger.Close()
 		_, _ = stranger.Write([]byte(greeting))
 	}
-	b.discard()
+	b.dropSession()
 	mustSend(t, a, pattern(1, 10))
 	mustRecv(t, b, pattern(1, 10))
 }

@@ -3,48 +3,49 @@ package socket
 import "github.com/weftccl/weft/transport"
 
 const (
-	// joinLimit is the longest body that is copied in behind its header, which
+	// inlineLimit is the longest body that is copied in behind its header, which
 	// is cheaper than having the kernel gather the two.
-	joinLimit = 1024
+	inlineLimit = 1024
 
-	// What a lane reads when it looks for a header. Copying a message of up to
-	// longAhead a second time is cheaper than another system call.
-	leastAhead = headerSize + transport.EagerLimit
-	longAhead  = headerSize + 16<<10
-	burstAhead = 64 << 10
+	// What a stream reads when it looks for a header. Copying a message of up to
+	// longReadAhead a second time is cheaper than another system call.
+	minReadAhead   = headerSize + transport.EagerLimit
+	longReadAhead  = headerSize + 16<<10
+	burstReadAhead = 64 << 10
 
 	// callLimit bounds one system call, which the Go scheduler cannot interrupt.
 	callLimit = 1 << 20
 )
 
-// lane is one TCP stream that carries pieces both ways.
-type lane struct {
+// dataStream is one TCP stream that carries pieces both ways.
+type dataStream struct {
 	fd   int
 	rail *rail
 	out  outgoing
 	in   incoming
 }
 
-// piece is a lane's part of a segment.
+// piece is a stream's part of a segment.
 type piece struct {
 	seq            uint64
 	offset, length int
 }
 
 type outgoing struct {
-	queue ring[piece]
-	begun bool // the first piece is in head and body
-	warns bool // with flagBunched
+	queue     ring[piece]
+	begun     bool // the first piece is in head and body
+	announces bool // with flagCoalesced
 
 	head, body []byte // what is left to write
 	pipe       *pipe  // set while the body's pages are being lent
-	buf        [headerSize + joinLimit]byte
+	buf        [headerSize + inlineLimit]byte
 }
 
 func (o *outgoing) begin(h *header, body []byte) {
 	h.put(o.buf[:])
-	o.begun, o.head, o.body = true, o.buf[:headerSize], body
-	if len(body) <= joinLimit {
+	o.begun = true
+	o.head, o.body = o.buf[:headerSize], body
+	if len(body) <= inlineLimit {
 		o.head, o.body = append(o.head, body...), nil
 	}
 }
@@ -78,7 +79,7 @@ type incoming struct {
 
 	start, end int // the part of buf that was read ahead
 	buf        []byte
-	budget     *budget // pays for buf beyond leastAhead
+	budget     *budget // pays for buf beyond minReadAhead
 	burst      burstReader
 }
 
@@ -86,33 +87,35 @@ type incoming struct {
 // one call if it is short.
 func (in *incoming) readHeader(fd, expected int) (moved bool, err error) {
 	if in.end-in.start < headerSize {
-		if in.burst.resting() {
+		if in.burst.pausing() {
 			return false, nil
 		}
 		rest := in.buf[in.start:in.end]
 		room := in.grow(in.readAhead(expected))
 		in.start, in.end = 0, copy(in.buf, rest)
 		n, err := in.burst.read(fd, in.buf[in.end:room])
-		if in.end += n; in.end < headerSize {
+		in.end += n
+		if in.end < headerSize {
 			return n > 0, err
 		}
 	}
 	err = in.parse(in.buf[in.start:])
 	in.start += headerSize
-	in.parsed, in.burst.active = err == nil, in.flags&flagBunched != 0
+	in.parsed = err == nil
+	in.burst.active = in.flags&flagCoalesced != 0
 	return true, err
 }
 
 func (in *incoming) readAhead(expected int) int {
 	switch whole := headerSize + expected; {
-	case whole > longAhead:
-		return leastAhead
+	case whole > longReadAhead:
+		return minReadAhead
 	case in.burst.active:
-		return burstAhead
-	case whole > leastAhead:
-		return longAhead
+		return burstReadAhead
+	case whole > minReadAhead:
+		return longReadAhead
 	default:
-		return leastAhead
+		return minReadAhead
 	}
 }
 
@@ -125,7 +128,7 @@ func (in *incoming) grow(room int) int {
 }
 
 func (in *incoming) free() {
-	if spare := len(in.buf) - leastAhead; spare > 0 {
+	if spare := len(in.buf) - minReadAhead; spare > 0 {
 		in.budget.add(spare)
 	}
 	in.buf = nil
@@ -135,7 +138,9 @@ func (in *incoming) begin(body []byte, skip int) {
 	copied := copy(body, in.buf[in.start:in.end])
 	skipped := min(skip, in.end-in.start)
 	in.start += copied + skipped
-	in.begun, in.body, in.skip = true, body[copied:], skip-skipped
+	in.begun = true
+	in.body = body[copied:]
+	in.skip = skip - skipped
 }
 
 // step reads what it can of the piece without waiting.
@@ -149,7 +154,8 @@ func (in *incoming) step(fd int) (done, moved bool, err error) {
 		n, err = in.burst.read(fd, in.buf[:min(in.skip, len(in.buf))])
 		in.skip -= n
 	}
-	if done = len(in.body)+in.skip == 0; done {
+	done = len(in.body)+in.skip == 0
+	if done {
 		in.body = nil
 	}
 	return done, n > 0, err

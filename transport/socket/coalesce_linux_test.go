@@ -9,10 +9,10 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// bunches asks the kernel whether it may keep c's short messages back.
-func bunches(t *testing.T, c *conn) bool {
+// coalesces asks the kernel whether it may keep c's short messages back.
+func coalesces(t *testing.T, c *conn) bool {
 	t.Helper()
-	noDelay, err := unix.GetsockoptInt(c.session.lanes[0].fd, unix.IPPROTO_TCP, unix.TCP_NODELAY)
+	noDelay, err := unix.GetsockoptInt(c.session.streams[0].fd, unix.IPPROTO_TCP, unix.TCP_NODELAY)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -29,7 +29,7 @@ func sendBurst(t *testing.T, c *conn, messages, size int) {
 func TestABurstEnds(t *testing.T) {
 	for name, end := range map[string]func(t *testing.T, a *conn){
 		"at a receive":      func(_ *testing.T, a *conn) { a.Recv(&transport.Request{}) },
-		"at a long message": func(t *testing.T, a *conn) { mustSend(t, a, pattern(1, bunchLimit+1)) },
+		"at a long message": func(t *testing.T, a *conn) { mustSend(t, a, pattern(1, coalesceLimit+1)) },
 		"when the rank waits between sends": func(t *testing.T, a *conn) {
 			for range burstEnd {
 				a.e.waits.Add(1)
@@ -39,13 +39,16 @@ func TestABurstEnds(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, _ := pair(t, Options{})
-			if sendBurst(t, a, burstStart-1, 10); bunches(t, a) {
+			sendBurst(t, a, burstStart-1, 10)
+			if coalesces(t, a) {
 				t.Fatal("a few messages were taken for a burst")
 			}
-			if sendBurst(t, a, 1, 10); !bunches(t, a) {
+			sendBurst(t, a, 1, 10)
+			if !coalesces(t, a) {
 				t.Fatal("a burst does not share packets")
 			}
-			if end(t, a); bunches(t, a) {
+			end(t, a)
+			if coalesces(t, a) {
 				t.Error("messages may still be kept back")
 			}
 		})
@@ -63,8 +66,8 @@ func TestADialogueOnTwoConnectionsIsNoBurst(t *testing.T) {
 		}
 		a.e.waits.Store(b.e.waits.Load()) // as if a's rank had been the one to wait
 		mustSend(t, a, pattern(i, 10))
-		if err := finish(b, r); err != nil || bunches(t, a) {
-			t.Fatalf("message %d: bunching is %v, error %v", i, bunches(t, a), err)
+		if err := finish(b, r); err != nil || coalesces(t, a) {
+			t.Fatalf("message %d: coalescing is %v, error %v", i, coalesces(t, a), err)
 		}
 	}
 }
@@ -72,7 +75,7 @@ func TestADialogueOnTwoConnectionsIsNoBurst(t *testing.T) {
 // Loopback delivers within the call that sends, so a message that takes many polls
 // is waiting for the kernel's timer.
 func TestTheEndOfABurstWaitsForNoTimer(t *testing.T) {
-	for _, size := range []int{0, 10, 1000, 5000, bunchLimit} {
+	for _, size := range []int{0, 10, 1000, 5000, coalesceLimit} {
 		for messages := burstStart; messages < burstStart+12; messages++ {
 			a, b := pair(t, Options{})
 			for range 20 { // use up a new stream's prompt acknowledgements
@@ -81,13 +84,13 @@ func TestTheEndOfABurstWaitsForNoTimer(t *testing.T) {
 				sendBurst(t, a, 1, 10)
 				mustRecv(t, b, pattern(0, 10))
 			}
-			setOption(b.session.lanes[0].fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0)
+			setOption(b.session.streams[0].fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0)
 			sendBurst(t, a, messages, size)
 			for i := range messages {
 				r := &transport.Request{Buf: make([]byte, size)}
 				b.Recv(r)
 				for polls := 0; !r.Done; polls++ {
-					b.Arm(nil) // which ends a rest
+					b.Arm(nil) // which ends a pause
 					if _, err := b.Poll(); err != nil || polls == 1000 {
 						t.Fatalf("message %d of %d, of %d bytes, is held up: error %v", i, messages, size, err)
 					}
@@ -101,15 +104,16 @@ func TestTheEndOfABurstWaitsForNoTimer(t *testing.T) {
 }
 
 // Such a peer, as on macOS, would leave the end of each burst to its kernel's timer.
-func TestAPeerThatCannotPromptGetsNoBunches(t *testing.T) {
+func TestNoCoalescingForAPeerWithoutQuickAck(t *testing.T) {
 	a, b := pair(t, Options{})
 	a.mu.Lock()
-	a.remote.Bunches = false
+	a.remote.Coalesces = false
 	a.mu.Unlock()
-	a.discard() // the next session goes by that
+	a.dropSession() // the next session goes by that
 	mustSend(t, a, nil)
 	mustRecv(t, b, nil)
-	if sendBurst(t, a, 2*burstStart, 10); bunches(t, a) {
+	sendBurst(t, a, 2*burstStart, 10)
+	if coalesces(t, a) {
 		t.Error("messages may be kept back")
 	}
 }
@@ -119,7 +123,7 @@ func TestABurstOutlastsAResetAndClose(t *testing.T) {
 		const messages = 4 * burstStart
 		sendBurst(t, a, messages, 100)
 		mustRecv(t, b, pattern(0, 100)) // which reads ahead
-		b.discard()
+		b.dropSession()
 		if err := a.Close(t.Context()); err != nil {
 			t.Fatal(err)
 		}
@@ -136,10 +140,10 @@ func TestBurstsGiveTheirMemoryBack(t *testing.T) {
 		mustRecv(t, b, pattern(i, 100))
 	}
 	for _, c := range []*conn{a, b} {
-		held := replayBudget - c.e.replayBudget.left.Load()
+		held := memoryLimit - c.e.memory.left.Load()
 		c.release()
-		if left := c.e.replayBudget.left.Load(); held == 0 || left != replayBudget {
-			t.Errorf("it held %d bytes, and left %d of %d", held, left, replayBudget)
+		if left := c.e.memory.left.Load(); held == 0 || left != memoryLimit {
+			t.Errorf("it held %d bytes, and left %d of %d", held, left, memoryLimit)
 		}
 	}
 }
