@@ -16,13 +16,13 @@ import (
 )
 
 const (
-	// burst is the most cells that one call writes, and the most that it reads.
-	burst = 8
+	// cellsPerCall is the most cells that one call writes, and the most that it reads.
+	cellsPerCall = 8
 
-	// receiptEvery is how many inline messages share a receipt.
-	receiptEvery = cellCount / 4
+	// ackEvery is how many inline messages share an ack.
+	ackEvery = cellCount / 4
 
-	// livenessEvery is how many fruitless polls pass between two looks at the
+	// livenessEvery is how many idle polls pass between two looks at the
 	// socket, for a driver that never arms.
 	livenessEvery = 1 << 13
 
@@ -35,23 +35,23 @@ const (
 )
 
 type conn struct {
-	mine, theirs *lane
+	mine, theirs *direction
 	pool         []byte
-	slotShift    byte
-	slots        slotList
+	bufferShift    byte
+	buffers        bufferList
 	err          error
 
 	sends      transport.Queue
 	sendOffset int
 	written    uint32 // cells
-	peerRead   uint32 // of those, as of the last receipt
+	peerRead   uint32 // of those, as of the last ack
 	peerFlips  uint32
-	router     router
+	copier     copier
 
 	recvs      transport.Queue
 	recvOffset int
 	read       uint32 // cells
-	flips      uint32
+	flips      uint32 // the upper half of this end's ack
 
 	sent, received atomic.Uint64 // bytes
 
@@ -64,30 +64,31 @@ type conn struct {
 	endpoint *endpoint
 }
 
-func newConn(segment *shmem.Segment, socket *shmem.PeerSocket, slotShift byte, link transport.Link) *conn {
-	lanes, side := (*[2]lane)(unsafe.Pointer(&segment.Mem[0])), uint8(1)
+func newConn(segment *shmem.Segment, socket *shmem.PeerSocket, bufferShift byte, link transport.Link) *conn {
+	directions := (*[2]direction)(unsafe.Pointer(&segment.Mem[0]))
+	side := uint8(1)
 	if link.First {
 		side = 0
 	}
 	c := &conn{
-		mine: &lanes[side], theirs: &lanes[1-side], pool: segment.Mem[lanesSize:], slotShift: slotShift,
+		mine: &directions[side], theirs: &directions[1-side], pool: segment.Mem[directionsSize:], bufferShift: bufferShift,
 		peer: link.Peer, segment: segment, socket: socket,
 	}
-	for i := range uint8(slotCount / 2) {
-		c.slots.pushCold(side*slotCount/2 + i)
+	for i := range uint8(bufferCount / 2) {
+		c.buffers.pushCold(side*bufferCount/2 + i)
 	}
 	return c
 }
 
 func (c *conn) Send(r *transport.Request) {
 	c.sends.Push(r)
-	for i := 0; i < burst && c.sends.Front() != nil && c.writeCell(); i++ {
+	for i := 0; i < cellsPerCall && c.sends.Front() != nil && c.writeCell(); i++ {
 	}
 }
 
 func (c *conn) Recv(r *transport.Request) {
 	c.recvs.Push(r)
-	for i := 0; i < burst && c.recvs.Front() != nil && c.readCell(); i++ {
+	for i := 0; i < cellsPerCall && c.recvs.Front() != nil && c.readCell(); i++ {
 	}
 }
 
@@ -107,9 +108,9 @@ func (c *conn) Poll() (moved bool, err error) {
 	return false, c.err
 }
 
-// advance reads and writes by turns, so that a slot is refilled while warm.
+// advance alternates reads and writes, so that a buffer is refilled while warm.
 func (c *conn) advance() (moved bool) {
-	for range burst {
+	for range cellsPerCall {
 		got := c.recvs.Front() != nil && c.readCell()
 		put := c.sends.Front() != nil && c.writeCell()
 		if !got && !put {
@@ -136,7 +137,7 @@ func (c *conn) cellWaits() bool {
 func (c *conn) writeCell() bool {
 	r := c.sends.Front()
 	inline := len(r.Buf) <= inlineSize
-	if c.err != nil || !c.hasRoom(inline) && (!c.takeReceipt() || !c.hasRoom(inline)) {
+	if c.err != nil || !c.hasRoom(inline) && (!c.readAck() || !c.hasRoom(inline)) {
 		return false
 	}
 	var piece chunk
@@ -153,50 +154,51 @@ func (c *conn) writeCell() bool {
 	if inline || c.sendOffset == len(r.Buf) {
 		c.sends.Pop()
 		c.sent.Add(uint64(len(r.Buf)))
-		c.sendOffset, r.Done = 0, true
-		if !inline && len(r.Buf) < routedFrom {
-			c.warmNextSlot(len(r.Buf))
+		c.sendOffset = 0
+r.Done = true
+		if !inline && len(r.Buf) < timedFrom {
+			c.prefetchNextBuffer(len(r.Buf))
 		}
 	}
 	return true
 }
 
-// warmNextSlot bets that the next message is like the last, and fetches its
-// lines while nobody waits for them.
-func (c *conn) warmNextSlot(length int) {
-	if c.slots.count > 0 || c.takeReceipt() && c.slots.count > 0 {
-		cacheline.Claim(unsafe.Pointer(unsafe.SliceData(c.slot(c.slots.warmest()))), length)
+// prefetchNextBuffer takes the next buffer's cache lines for writing while nobody
+// waits for them, assuming that the next message is as long as the last.
+func (c *conn) prefetchNextBuffer(length int) {
+	if c.buffers.count > 0 || c.readAck() && c.buffers.count > 0 {
+		cacheline.Claim(unsafe.Pointer(unsafe.SliceData(c.buffer(c.buffers.warmest()))), length)
 	}
 }
 
 func (c *conn) writeChunk(message []byte) chunk {
-	size := min(max((len(message)/chunksWanted+63)&^63, minChunk), 1<<c.slotShift)
-	piece := chunk{slot: c.slots.popWarm(), length: min(size, len(message)-c.sendOffset)}
-	c.router.copy(c.slot(piece.slot), message[c.sendOffset:][:piece.length])
+	size := min(max((len(message)/chunksWanted+63)&^63, minChunk), 1<<c.bufferShift)
+	piece := chunk{buffer: c.buffers.popWarm(), length: min(size, len(message)-c.sendOffset)}
+	c.copier.copy(c.buffer(piece.buffer), message[c.sendOffset:][:piece.length])
 	c.sendOffset += piece.length
 	return piece
 }
 
 func (c *conn) hasRoom(inline bool) bool {
-	return c.written-c.peerRead < cellCount && (inline || c.slots.count > 0)
+	return c.written-c.peerRead < cellCount && (inline || c.buffers.count > 0)
 }
 
-func (c *conn) slot(i uint8) []byte {
-	return c.pool[int(i)<<c.slotShift:][:1<<c.slotShift]
+func (c *conn) buffer(i uint8) []byte {
+	return c.pool[int(i)<<c.bufferShift:][:1<<c.bufferShift]
 }
 
-// takeReceipt learns which cells and slots the peer has freed. It costs a cache
+// readAck learns which cells and buffers the peer has freed. It costs a cache
 // miss, so it waits until this end has run out.
-func (c *conn) takeReceipt() bool {
-	receipt := c.theirs.receipt.Load()
-	read, flips := uint32(receipt), uint32(receipt>>32)
+func (c *conn) readAck() bool {
+	ack := c.theirs.ack.Load()
+	read, flips := uint32(ack), uint32(ack>>32)
 	handed := flips ^ c.peerFlips
-	if c.written-read > cellCount || uint64(handed)>>slotCount != 0 || handed&c.slots.owned != 0 {
+	if c.written-read > cellCount || uint64(handed)>>bufferCount != 0 || handed&c.buffers.owned != 0 {
 		return c.garbled()
 	}
 	c.peerRead, c.peerFlips = read, flips
 	for ; handed != 0; handed &= handed - 1 {
-		c.slots.pushCold(uint8(bits.TrailingZeros32(handed)))
+		c.buffers.pushCold(uint8(bits.TrailingZeros32(handed)))
 	}
 	return true
 }
@@ -220,26 +222,28 @@ func (c *conn) readCell() bool {
 	case piece.length == 0 && r.N <= inlineSize:
 		copy(r.Buf, cell.inline[:r.N])
 		c.recvOffset = r.N
-	case piece.length == 0, piece.length > min(1<<c.slotShift, r.N-c.recvOffset),
-		piece.slot >= slotCount, c.slots.owned&(1<<piece.slot) != 0:
+	case piece.length == 0, piece.length > min(1<<c.bufferShift, r.N-c.recvOffset),
+		piece.buffer >= bufferCount, c.buffers.owned&(1<<piece.buffer) != 0:
 		return c.garbled()
 	default:
 		c.readChunk(r, piece)
 	}
-	if c.read++; piece.length > 0 || c.read%receiptEvery == 0 {
-		c.mine.receipt.Store(uint64(c.read) | uint64(c.flips)<<32)
+	c.read++
+	if piece.length > 0 || c.read%ackEvery == 0 {
+		c.mine.ack.Store(uint64(c.read) | uint64(c.flips)<<32)
 		c.wake(wantsRoom)
 	}
 	if c.recvOffset == r.N {
 		c.recvs.Pop()
 		c.received.Add(uint64(r.N))
-		c.recvOffset, r.Done = 0, true
+		c.recvOffset = 0
+r.Done = true
 	}
 	return true
 }
 
 func (c *conn) readChunk(r *transport.Request, piece chunk) {
-	switch src := c.slot(piece.slot)[:piece.length]; {
+	switch src := c.buffer(piece.buffer)[:piece.length]; {
 	case r.N > len(r.Buf): // The message is dropped.
 	case r.N >= streamFrom:
 		stream(r.Buf[c.recvOffset:], src)
@@ -247,8 +251,8 @@ func (c *conn) readChunk(r *transport.Request, piece chunk) {
 		copy(r.Buf[c.recvOffset:], src)
 	}
 	c.recvOffset += piece.length
-	c.slots.pushWarm(piece.slot)
-	c.flips ^= 1 << c.slots.popCold()
+	c.buffers.pushWarm(piece.buffer)
+	c.flips ^= 1 << c.buffers.popCold()
 }
 
 func (c *conn) garbled() bool {
@@ -256,7 +260,7 @@ func (c *conn) garbled() bool {
 	return false
 }
 
-// wake wake-ups if the peer sleeps for this news. The peer stores armed and then
+// wake wakes the peer if it sleeps for this news. The peer stores armed and then
 // looks for news; this end has stored the news and now looks at armed. Go's
 // atomics are sequentially consistent, so one of them sees the other.
 func (c *conn) wake(news uint32) {
@@ -293,7 +297,9 @@ func (c *conn) Close(context.Context) error {
 		return nil
 	}
 	c.mine.closed.Store(1)
-	c.mine, c.theirs, c.pool, c.err = nil, nil, nil, net.ErrClosed
+	c.mine, c.theirs = nil, nil
+c.pool = nil
+c.err = net.ErrClosed
 	c.endpoint.conns.Add(-1)
 	return errors.Join(c.socket.Close(), c.segment.Close())
 }

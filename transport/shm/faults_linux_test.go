@@ -21,32 +21,26 @@ import (
 	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/transport"
 )
 
-const (
-	peerRole   = "SHM_TEST_PEER"
-	echoLength = 3 << 20
-)
+const echoLength = 3 << 20
 
 func TestMain(m *testing.M) {
-	if role := os.Getenv(peerRole); role != "" {
-		fmt.Fprintln(os.Stderr, "peer:", echo(role))
-		os.Exit(1)
-	}
-	os.Exit(m.Run())
-}
-
-// echo is the other process. It returns each message until it is killed.
-func echo(role string) error {
-	if role == "full" {
+	testrank.Main(m, testrank.Roles{"echo": echo, "echo with /dev/shm full": func() error {
 		if err := unix.Mount("tmpfs", "/dev/shm", "tmpfs", 0, "size=4k"); err != nil {
 			return err
 		}
 		if os.WriteFile("/dev/shm/filler", make([]byte, 8192), 0o600) == nil {
 			return errors.New("/dev/shm is not full")
 		}
-	}
+		return echo()
+	}})
+}
+
+// echo is the other process. It returns each message until it is killed.
+func echo() error {
 	key := secure.FromToken(fmt.Sprint("test ", os.Getpid()))
 	c, err := new(endpoint).Connect(context.Background(), transport.Link{Side: os.NewFile(3, "side"), Key: key, First: true, SameHost: true})
 	for buf := make([]byte, echoLength); err == nil; {
@@ -88,8 +82,10 @@ func startEcho(t *testing.T, role string, unshare uintptr) (c transport.Conn, ki
 	}
 	mine, theirs := os.NewFile(uintptr(fds[0]), "side"), os.NewFile(uintptr(fds[1]), "side")
 	defer mine.Close()
-	cmd := exec.Command(os.Args[0])
-	cmd.Env, cmd.ExtraFiles, cmd.Stderr = append(os.Environ(), peerRole+"="+role), []*os.File{theirs}, os.Stderr
+	argv := testrank.Argv(t, role)
+	cmd := exec.Command(argv[0], argv[1:]...)
+	cmd.ExtraFiles = []*os.File{theirs}
+	cmd.Stderr = os.Stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unshare}
 	if err := errors.Join(cmd.Start(), theirs.Close()); err != nil {
 		t.Fatal(err)
@@ -110,7 +106,7 @@ func startEcho(t *testing.T, role string, unshare uintptr) (c transport.Conn, ki
 
 func TestWorksWhenDevShmIsFull(t *testing.T) {
 	testenv.Root(t)
-	c, kill := startEcho(t, "full", unix.CLONE_NEWNS)
+	c, kill := startEcho(t, "echo with /dev/shm full", unix.CLONE_NEWNS)
 	kill()
 	if err := c.Close(t.Context()); err != nil {
 		t.Error(err)
@@ -126,7 +122,7 @@ func TestCrashesAreNoticedAndLeaveNothing(t *testing.T) {
 		return string(maps)
 	}
 	for round := range 4 {
-		c, kill := startEcho(t, "plain", 0)
+		c, kill := startEcho(t, "echo", 0)
 		// A file with no name goes when the last process lets go of it.
 		if !strings.Contains(mappings(), "/memfd:weft (deleted)") {
 			t.Error("the segment is not an anonymous file")
@@ -142,10 +138,10 @@ func TestCrashesAreNoticedAndLeaveNothing(t *testing.T) {
 	}
 }
 
-// crowded is a rank that has many connections already.
-type crowded struct{ shmTransport }
+// manyConns is a rank that has many connections already.
+type manyConns struct{ shmTransport }
 
-func (crowded) Open(context.Context, transport.Env) (transport.Endpoint, error) {
+func (manyConns) Open(context.Context, transport.Env) (transport.Endpoint, error) {
 	e := new(endpoint)
 	e.conns.Store(1000)
 	return e, nil
@@ -176,12 +172,12 @@ func (c confined) Connect(ctx context.Context, link transport.Link) (conn transp
 func wantFallBack(t *testing.T, setUp func() error, reason string) {
 	t.Helper()
 	x, y := net.Pipe()
-	defer func() { _, _ = x.Close(), y.Close() }()
+	defer x.Close()
 	key := secure.NewKey()
 	var wg sync.WaitGroup
 	for side, shm := range map[net.Conn]transport.Transport{x: confined{endpoint: new(endpoint), setUp: setUp}, y: New()} {
-		var log bytes.Buffer
-		env := transport.Env{Log: slog.New(slog.NewTextHandler(&log, nil))}
+		var log testenv.Log
+		env := transport.Env{Log: log.Logger()}
 		r, err := transport.Open(t.Context(), env, []transport.Transport{shm, faultconn.New(faultconn.Options{Name: "network"})}, nil)
 		if err != nil {
 			t.Fatal(err)
@@ -208,6 +204,6 @@ func TestNoRoomForASegmentUsesTheNetwork(t *testing.T) {
 	}
 	defer func() { _ = unix.Setrlimit(unix.RLIMIT_FSIZE, &limit) }()
 	wantFallBack(t, func() error {
-		return unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: uint64(segmentSize(minSlotShift)), Max: limit.Max})
+		return unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: uint64(segmentSize(minBufferShift)), Max: limit.Max})
 	}, "ulimit -f")
 }

@@ -5,29 +5,29 @@ import (
 	"unsafe"
 )
 
-// A segment holds a lane for each direction, and then one pool of slots.
+// A segment holds the cells of each direction, and then one pool of buffers.
 //
 // A short message is one cell: a cache line with its sequence number, length,
-// tag and bytes. A longer one is cut into chunks, each copied into a slot and
+// tag and bytes. A longer one is cut into chunks, each copied into a buffer and
 // announced by a cell, so that the receiver copies one chunk out while the
 // sender copies the next in.
 //
-// Each end owns half the slots. A slot goes to the receiver with its chunk, and
+// Each end owns half the buffers. A buffer goes to the receiver with its chunk, and
 // the receiver hands back the one that it has held longest. So a reply is
 // written to lines that are in the writer's cache already.
 const (
 	cellCount  = 32
 	inlineSize = 40
-	slotCount  = 16
+	bufferCount  = 16
 
-	minSlotShift = 12 // a slot holds an eager message
-	maxSlotShift = 15
+	minBufferShift = 12 // a buffer holds an eager message
+	maxBufferShift = 15
 
 	// Words that different cores write stay this far apart: processors fetch
 	// cache lines in pairs.
 	separation = 128
 
-	lanesSize = 8192
+	directionsSize = 8192
 )
 
 type cell struct {
@@ -37,13 +37,13 @@ type cell struct {
 	inline [inlineSize]byte
 }
 
-// lane is the part of a segment that one end writes and the other reads.
-type lane struct {
+// direction is the part of a segment that one end writes and the other reads.
+type direction struct {
 	cells [cellCount]cell
 
-	// receipt holds the count of the peer's cells read, and above it a bit for
-	// each slot that flips whenever this end hands the slot over.
-	receipt atomic.Uint64
+	// ack holds the count of the peer's cells read, and above it a bit for
+	// each buffer that flips whenever this end hands the buffer over.
+	ack atomic.Uint64
 	_       [separation - 8]byte
 
 	// armed says what this end sleeps for. The peer clears it as it wake-ups.
@@ -60,60 +60,60 @@ const (
 // These fail to compile if the layout outgrows its space.
 const (
 	_ = 64 - unsafe.Sizeof(cell{})
-	_ = lanesSize - 2*unsafe.Sizeof(lane{})
+	_ = directionsSize - 2*unsafe.Sizeof(direction{})
 )
 
-func segmentSize(slotShift byte) int { return lanesSize + slotCount<<slotShift }
+func segmentSize(bufferShift byte) int { return directionsSize + bufferCount<<bufferShift }
 
-// chunk is a piece of a message in a slot. With no length, the message is inline.
+// chunk is a piece of a message in a buffer. With no length, the message is inline.
 type chunk struct {
-	slot   uint8
+	buffer   uint8
 	length int
 }
 
 // packHead puts a cell's number, from 1, and its chunk in one word.
 func packHead(number uint32, c chunk) uint64 {
-	return uint64(number) | uint64(c.slot)<<32 | uint64(c.length)<<40
+	return uint64(number) | uint64(c.buffer)<<32 | uint64(c.length)<<40
 }
 
 func unpackHead(head uint64) (number uint32, c chunk) {
-	return uint32(head), chunk{slot: uint8(head >> 32), length: int(head >> 40)}
+	return uint32(head), chunk{buffer: uint8(head >> 32), length: int(head >> 40)}
 }
 
-// slotList is the slots that an end owns, from the coldest to the warmest.
-type slotList struct {
-	ring  [slotCount]uint8
+// bufferList is the buffers that an end owns, from the coldest to the warmest.
+type bufferList struct {
+	ring  [bufferCount]uint8
 	first uint8
 	count uint8
 	owned uint32 // a bit for each
 }
 
-func (l *slotList) pushCold(slot uint8) {
+func (l *bufferList) pushCold(buffer uint8) {
 	l.first--
-	l.ring[l.first%slotCount] = slot
+	l.ring[l.first%bufferCount] = buffer
 	l.count++
-	l.owned |= 1 << slot
+	l.owned |= 1 << buffer
 }
 
-func (l *slotList) pushWarm(slot uint8) {
-	l.ring[(l.first+l.count)%slotCount] = slot
+func (l *bufferList) pushWarm(buffer uint8) {
+	l.ring[(l.first+l.count)%bufferCount] = buffer
 	l.count++
-	l.owned |= 1 << slot
+	l.owned |= 1 << buffer
 }
 
-func (l *slotList) popCold() uint8 {
-	slot := l.ring[l.first%slotCount]
+func (l *bufferList) popCold() uint8 {
+	buffer := l.ring[l.first%bufferCount]
 	l.first++
 	l.count--
-	l.owned &^= 1 << slot
-	return slot
+	l.owned &^= 1 << buffer
+	return buffer
 }
 
-func (l *slotList) popWarm() uint8 {
-	slot := l.warmest()
+func (l *bufferList) popWarm() uint8 {
+	buffer := l.warmest()
 	l.count--
-	l.owned &^= 1 << slot
-	return slot
+	l.owned &^= 1 << buffer
+	return buffer
 }
 
-func (l *slotList) warmest() uint8 { return l.ring[(l.first+l.count-1)%slotCount] }
+func (l *bufferList) warmest() uint8 { return l.ring[(l.first+l.count-1)%bufferCount] }

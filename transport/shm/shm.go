@@ -27,7 +27,7 @@ type shmTransport struct{}
 func (shmTransport) Name() string { return "shm" }
 
 func (shmTransport) Open(context.Context, transport.Env) (transport.Endpoint, error) {
-	probe, err := shmem.Create(segmentSize(minSlotShift))
+	probe, err := shmem.Create(segmentSize(minBufferShift))
 	if err != nil {
 		return nil, err
 	}
@@ -47,30 +47,30 @@ func (*endpoint) Devices() []transport.Device {
 
 func (*endpoint) Close() error { return nil }
 
-// slotShiftFor gives the nth connection of a rank smaller slots as n grows, so
+// bufferShiftFor gives the nth connection of a rank smaller buffers as n grows, so
 // that 256 connections come to about 30 MiB, shared with their peers.
-func slotShiftFor(n int64) byte {
+func bufferShiftFor(n int64) byte {
 	switch {
 	case n <= 24:
-		return maxSlotShift
+		return maxBufferShift
 	case n <= 64:
-		return maxSlotShift - 2
+		return maxBufferShift - 2
 	default:
-		return minSlotShift
+		return minBufferShift
 	}
 }
 
-// Connect has the second end say what slot size it can afford, and the first end
+// Connect has the second end say what buffer size it can afford, and the first end
 // answer with the size of the segment that it then offers.
 func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
 	if !link.SameHost {
 		return nil, fmt.Errorf("%w between hosts", transport.ErrNotApplicable)
 	}
-	connect := join
+	connect := fetchSegment
 	if link.First {
-		connect = host
+		connect = offerSegment
 	}
-	c, err := connect(ctx, link, slotShiftFor(e.conns.Add(1)))
+	c, err := connect(ctx, link, bufferShiftFor(e.conns.Add(1)))
 	if err != nil {
 		e.conns.Add(-1)
 		return nil, err
@@ -80,8 +80,8 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 	return c, nil
 }
 
-func host(ctx context.Context, link transport.Link, affordable byte) (*conn, error) {
-	shift, err := readSlotShift(link.Side)
+func offerSegment(ctx context.Context, link transport.Link, affordable byte) (*conn, error) {
+	shift, err := readBufferShift(link.Side)
 	if err != nil {
 		return nil, err
 	}
@@ -100,11 +100,11 @@ func host(ctx context.Context, link transport.Link, affordable byte) (*conn, err
 	return newConn(segment, socket, shift, link), nil
 }
 
-func join(ctx context.Context, link transport.Link, affordable byte) (*conn, error) {
+func fetchSegment(ctx context.Context, link transport.Link, affordable byte) (*conn, error) {
 	if _, err := link.Side.Write([]byte{affordable}); err != nil {
 		return nil, err
 	}
-	shift, err := readSlotShift(link.Side)
+	shift, err := readBufferShift(link.Side)
 	if err != nil {
 		return nil, err
 	}
@@ -115,13 +115,13 @@ func join(ctx context.Context, link transport.Link, affordable byte) (*conn, err
 	return newConn(segment, socket, shift, link), nil
 }
 
-func readSlotShift(side io.Reader) (byte, error) {
+func readBufferShift(side io.Reader) (byte, error) {
 	var b [1]byte
 	if _, err := io.ReadFull(side, b[:]); err != nil {
 		return 0, err
 	}
-	if b[0] < minSlotShift || b[0] > maxSlotShift {
-		return 0, fmt.Errorf("the peer asks for slots of 2^%d bytes", b[0])
+	if b[0] < minBufferShift || b[0] > maxBufferShift {
+		return 0, fmt.Errorf("the peer asks for buffers of 2^%d bytes", b[0])
 	}
 	return b[0], nil
 }

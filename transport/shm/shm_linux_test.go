@@ -18,8 +18,8 @@ func TestConformance(t *testing.T) {
 		opts = transporttest.Options{Large: 1 << 20, Messages: 200}
 	}
 	t.Run("first connections", func(t *testing.T) { transporttest.Run(t, New(), opts) })
-	t.Run("smallest slots", func(t *testing.T) {
-		transporttest.Run(t, New(), transporttest.Options{Peer: crowded{}, Large: 1 << 20, Messages: 200})
+	t.Run("smallest buffers", func(t *testing.T) {
+		transporttest.Run(t, New(), transporttest.Options{Peer: manyConns{}, Large: 1 << 20, Messages: 200})
 	})
 }
 
@@ -33,16 +33,16 @@ func TestRefusesAnotherHost(t *testing.T) {
 func TestMemoryOfManyConnectionsIsBounded(t *testing.T) {
 	total := 0
 	for n := range int64(256) {
-		total += segmentSize(slotShiftFor(n + 1))
+		total += segmentSize(bufferShiftFor(n + 1))
 	}
 	if total > 32<<20 {
 		t.Errorf("256 connections map %d bytes", total)
 	}
 }
 
-func TestRouteFollowsTheFasterAndIgnoresOneStall(t *testing.T) {
-	var costs routeCosts
-	feed := func(cache, memory time.Duration, times int) route {
+func TestCopyModeFollowsTheFasterAndIgnoresOneStall(t *testing.T) {
+	var costs copyCosts
+	feed := func(cache, memory time.Duration, times int) copyMode {
 		for range times {
 			costs.observe(throughCache, 32<<10, cache)
 			costs.observe(throughMemory, 32<<10, memory)
@@ -65,15 +65,17 @@ func TestCellNumbersWrap(t *testing.T) {
 	x, y := transporttest.Pair(t, New(), transporttest.Options{})
 	a, b := x.(*conn), y.(*conn)
 	const start = 1<<32 - cellCount
-	a.written, a.peerRead, b.read = start, start, start
-	b.mine.receipt.Store(start)
+	a.written, a.peerRead = start, start
+b.read = start
+	b.mine.ack.Store(start)
 	for i := range a.mine.cells {
 		a.mine.cells[i].head.Store(start - cellCount + 1 + uint64(i))
 	}
 	for i := range 4 * cellCount {
 		want := bytes.Repeat([]byte{byte(i)}, i)
 		r := transport.Request{Buf: make([]byte, i)}
-		if b.Recv(&r); r.Done {
+		b.Recv(&r)
+if r.Done {
 			t.Fatalf("message %d arrived before it was sent", i)
 		}
 		a.Send(&transport.Request{Buf: want})
@@ -86,8 +88,8 @@ func TestCellNumbersWrap(t *testing.T) {
 func TestGarbageIsAnError(t *testing.T) {
 	for name, piece := range map[string]chunk{
 		"inline but long":         {},
-		"no such slot":            {slot: slotCount, length: 100},
-		"the receiver's own slot": {slot: slotCount - 1, length: 100},
+		"no such buffer":            {buffer: bufferCount, length: 100},
+		"the receiver's own buffer": {buffer: bufferCount - 1, length: 100},
 		"past the message":        {length: 101},
 	} {
 		a, b := transporttest.Pair(t, New(), transporttest.Options{})
@@ -102,22 +104,22 @@ func TestGarbageIsAnError(t *testing.T) {
 	}
 }
 
-// FuzzLane overwrites what the peer controls. Nothing may panic, or write
+// FuzzDirection overwrites what the peer controls. Nothing may panic, or write
 // outside a posted buffer.
-func FuzzLane(f *testing.F) {
+func FuzzDirection(f *testing.F) {
 	x, y := transporttest.Pair(f, New(), transporttest.Options{})
-	theirs := unsafe.Slice((*byte)(unsafe.Pointer(x.(*conn).mine)), unsafe.Sizeof(lane{}))
+	theirs := unsafe.Slice((*byte)(unsafe.Pointer(x.(*conn).mine)), unsafe.Sizeof(direction{}))
 	for _, length := range []int{8, 100, 20_000} {
 		x.Send(&transport.Request{Buf: make([]byte, length)})
 	}
 	f.Add(bytes.Clone(theirs[:6*64]), uint64(0))
 	f.Add([]byte{}, ^uint64(0))
 	b := y.(*conn)
-	f.Fuzz(func(t *testing.T, cells []byte, receipt uint64) {
-		c := newConn(b.segment, b.socket, b.slotShift, transport.Link{})
+	f.Fuzz(func(t *testing.T, cells []byte, ack uint64) {
+		c := newConn(b.segment, b.socket, b.bufferShift, transport.Link{})
 		clear(theirs)
 		copy(theirs, cells)
-		c.theirs.receipt.Store(receipt)
+		c.theirs.ack.Store(ack)
 		memory := bytes.Repeat([]byte{0xEE}, 30_000)
 		for range 4 {
 			c.Recv(&transport.Request{Buf: memory[:25_000]})

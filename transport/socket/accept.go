@@ -46,10 +46,9 @@ func (e *endpoint) admit(nc net.Conn, claim []byte) {
 	if c := e.find(claim); c != nil && !c.dials {
 		ctx, cancel := context.WithTimeout(c.life, helloTimeout)
 		defer cancel()
-		stop := interrupt(ctx, nc)
 		var h hello
-		err := binary.Read(nc, order, &h)
-		if stop() && err == nil && c.gather(nc, h) {
+		err := secure.WithContext(ctx, nc, func() error { return binary.Read(nc, order, &h) })
+		if err == nil && c.gather(nc, h) {
 			return
 		}
 	}

@@ -7,11 +7,11 @@ import (
 	"slices"
 	"time"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
-// Close gives up on a peer whose ports have refused it for closeRefusedTimeout, or
-// that it has not provedPath for closeUnreachableTimeout.
+// How long Close waits for a peer whose ports refuse it, and for one that is out of reach.
 const (
 	closeRefusedTimeout     = 200 * time.Millisecond
 	closeUnreachableTimeout = 5 * time.Second
@@ -26,10 +26,8 @@ func (c *conn) Close(ctx context.Context) error {
 		return nil
 	}
 	var saidBye *session
-	for pause := 20 * time.Microsecond; !c.drained(&saidBye); pause = min(2*pause, 5*time.Millisecond) {
-		if !sleep(ctx, pause, nil) {
-			return c.stopWaiting(context.Cause(ctx))
-		}
+	if err := wait.Until(ctx, func() (bool, error) { return c.drained(&saidBye), nil }); err != nil {
+		return c.stopWaiting(err)
 	}
 	return nil
 }

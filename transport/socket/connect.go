@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
@@ -21,25 +22,23 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 		mine.NICs = nil
 	}
 	if link.First {
-		if err := writeSide(link.Side, mine); err != nil {
-			return nil, err
+		if err := wire.WriteJSON(link.Side, mine); err != nil {
+			return nil, fmt.Errorf("sending this end's addresses: %w", err)
 		}
 	}
 	var theirs offer
-	if err := readSide(link.Side, &theirs); err != nil {
-		return nil, err
+	if err := wire.ReadJSON(link.Side, maxSideMessage, &theirs); err != nil {
+		return nil, fmt.Errorf("waiting for the peer's addresses: %w", err)
 	}
 	if err := theirs.check(); err != nil {
 		return nil, err
 	}
 	c := e.newConn(link, mine, theirs)
-	var err error
+	connect := c.awaitDial
 	if link.First {
-		err = c.lead(ctx, link, mine)
-	} else {
-		err = follow(link, mine)
+		connect = c.dialAndReport
 	}
-	if err != nil {
+	if err := connect(ctx, link.Side, mine); err != nil {
 		c.release()
 		return nil, err
 	}
@@ -65,7 +64,7 @@ func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 	return c
 }
 
-func (c *conn) lead(ctx context.Context, link transport.Link, mine offer) error {
+func (c *conn) dialAndReport(ctx context.Context, side io.ReadWriter, mine offer) error {
 	var err error
 	switch {
 	case len(mine.NICs) == 0 || len(c.remote.NICs) == 0:
@@ -77,27 +76,23 @@ func (c *conn) lead(ctx context.Context, link transport.Link, mine offer) error 
 	default:
 		err = c.firstSession(ctx)
 	}
-	var verdict string
+	var failure string
 	if err != nil {
-		verdict = err.Error()
-		verdict = verdict[:min(len(verdict), maxSideMessage/8)]
+		failure = fmt.Sprintf("%.4000v", err) // well within maxSideMessage, however it is escaped
 	}
-	if told := writeSide(link.Side, verdict); err == nil {
-		return told
-	}
-	return err
+	return cmp.Or(err, wire.WriteJSON(side, failure))
 }
 
-func follow(link transport.Link, mine offer) error {
-	if err := writeSide(link.Side, mine); err != nil {
-		return err
+func (c *conn) awaitDial(_ context.Context, side io.ReadWriter, mine offer) error {
+	if err := wire.WriteJSON(side, mine); err != nil {
+		return fmt.Errorf("sending this end's addresses: %w", err)
 	}
-	var verdict string
-	if err := readSide(link.Side, &verdict); err != nil {
-		return err
+	var failure string
+	if err := wire.ReadJSON(side, maxSideMessage, &failure); err != nil {
+		return fmt.Errorf("waiting for the peer to dial: %w", err)
 	}
-	if verdict != "" {
-		return fmt.Errorf("%s reports: %s", link.Peer, verdict)
+	if failure != "" {
+		return fmt.Errorf("%s reports: %s", c.name, failure)
 	}
 	return nil
 }
@@ -109,22 +104,15 @@ func (c *conn) firstSession(ctx context.Context) error {
 		unreachableTries = 3
 		slowPeerLimit    = time.Minute
 	)
-	start, unreachable := time.Now(), 0
-	for attempt := 0; ; attempt++ {
-		err := c.establish(ctx, timeouts{dial: time.Second << unreachable, handshake: 20 * time.Second})
-		if err == nil {
-			return nil
-		}
-		if failed, ok := errors.AsType[*dialError](err); ok && !failed.answered() {
+	start := time.Now()
+	unreachable := 0
+	return withRemedy(secure.Retry(ctx, redial, func() (done bool, _ error) {
+		err := c.establish(ctx, timeouts{connect: time.Second << unreachable, handshake: 20 * time.Second})
+		if failed, ok := errors.AsType[dialError](err); ok && !failed.answered() && ctx.Err() == nil {
 			unreachable++
 		}
-		if unreachable == unreachableTries || time.Since(start) > slowPeerLimit || outOfDescriptors(err) {
-			return withRemedy(err)
-		}
-		if !sleep(ctx, backoff(attempt), nil) {
-			return fmt.Errorf("%w: %w", context.Cause(ctx), err)
-		}
-	}
+		return err == nil || unreachable == unreachableTries || time.Since(start) > slowPeerLimit || outOfDescriptors(err), err
+	}))
 }
 
 func outOfDescriptors(err error) bool {

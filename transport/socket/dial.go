@@ -23,69 +23,65 @@ const (
 	// that misses it is taken on later.
 	dialGrace = 300 * time.Millisecond
 
-	// addrDelay is the head start that an address has on the next one of its NIC.
-	addrDelay = 100 * time.Millisecond
-
 	// One stream is rarely given more than this by a host, a bond or a cloud.
 	streamGBs      = 25.0 / 8
 	maxAutoStreams = 4
 )
 
-// timeouts keeps the kernel's answer, which is quick even from a busy host,
-// apart from the peer's.
-type timeouts struct{ dial, handshake time.Duration }
+var redial = secure.Backoff{Min: time.Millisecond, Max: 500 * time.Millisecond}
 
-// dialError lists what was tried.
-type dialError struct{ causes []error }
+// timeouts are those of secure.Target.
+type timeouts struct{ connect, handshake time.Duration }
 
-func (e *dialError) Unwrap() []error { return e.causes }
+// dialError lists the paths that were tried.
+type dialError []pathFailure
 
-func (e *dialError) Error() string {
-	tried := make([]string, len(e.causes))
-	for i, err := range e.causes {
-		tried[i] = err.Error()
-	}
-	return "no interface reaches the peer; check routes and firewalls, or set WEFT_SOCKET_IFNAME and WEFT_PORT_RANGE; tried: " +
-		strings.Join(tried, "; ")
-}
-
-// pathError is why one path failed.
-type pathError struct {
+type pathFailure struct {
 	name   string
-	worked bool // it has provedPath the peer before
-	err    error
+	worked bool // it has reached the peer before
+	tried  secure.DialError
 }
 
-func (e *pathError) Error() string { return e.name + ": " + e.err.Error() }
+func (e dialError) Error() string {
+	text := "no interface reaches the peer; check routes and firewalls, or set WEFT_SOCKET_IFNAME and WEFT_PORT_RANGE"
+	for _, f := range e {
+		text += fmt.Sprintf("; %s: %v", f.name, f.tried)
+	}
+	return text
+}
 
-func (e *pathError) Unwrap() error { return e.err }
-
-var errHandshake = errors.New("handshake")
+func (e dialError) Is(target error) bool {
+	return slices.ContainsFunc(e, func(f pathFailure) bool { return f.tried.Is(target) })
+}
 
 // answered reports whether something that may be the peer took a connection.
-func (e *dialError) answered() bool {
-	return slices.ContainsFunc(e.causes, func(err error) bool {
-		stranger := errors.Is(err, secure.ErrNotWeft) || errors.Is(err, secure.ErrUnknown) || errors.Is(err, secure.ErrWrongKey)
-		return errors.Is(err, errHandshake) && !stranger || errors.Is(err, syscall.ECONNRESET)
+func (e dialError) answered() bool {
+	return e.Is(syscall.ECONNRESET) || slices.ContainsFunc(e, func(f pathFailure) bool {
+		return slices.ContainsFunc(f.tried, func(a secure.Attempt) bool { return a.Connected && !secure.Rejected(a.Err) })
 	})
+}
+
+// closedByPeer reports whether a listener that once took this connection's
+// streams no longer knows it.
+func (e dialError) closedByPeer() bool {
+	return slices.ContainsFunc(e, func(f pathFailure) bool { return f.worked && f.tried.Is(secure.ErrUnknown) })
 }
 
 // provedPath is a path with one proved stream.
 type provedPath struct {
-	*path
-	addrPair addrPair
-	conn     net.Conn
+	provedConn
+	via addrPair
 }
 
 // establish makes and installs a session over the best paths that work.
-func (c *conn) establish(ctx context.Context, wait timeouts) error {
-	rails, err := c.dialBest(ctx, wait)
+func (c *conn) establish(ctx context.Context, limits timeouts) error {
+	rails, err := c.dialBest(ctx, limits)
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, wait.handshake)
+	ctx, cancel := context.WithTimeout(ctx, limits.handshake)
 	defer cancel()
-	streams, err := c.dialStreams(ctx, rails, wait)
+	streams, err := c.dialStreams(ctx, rails, limits)
 	var received uint64
 	if err == nil {
 		received, err = c.startSession(ctx, streams)
@@ -104,7 +100,7 @@ func (c *conn) establish(ctx context.Context, wait timeouts) error {
 }
 
 // dialBest tries one tier after another, leaving the paths that were down for last.
-func (c *conn) dialBest(ctx context.Context, wait timeouts) ([]provedPath, error) {
+func (c *conn) dialBest(ctx context.Context, limits timeouts) ([]provedPath, error) {
 	const tiers = 3
 	var groups [2 * tiers][]*path
 	for _, p := range c.paths {
@@ -114,124 +110,104 @@ func (c *conn) dialBest(ctx context.Context, wait timeouts) ([]provedPath, error
 		}
 		groups[group] = append(groups[group], p)
 	}
-	failure := &dialError{}
+	var failure dialError
 	for _, paths := range groups {
-		rails, errs := c.dialAll(ctx, paths, wait)
+		rails, failed := c.dialAll(ctx, paths, limits)
 		if len(rails) > 0 {
 			return rails, nil
 		}
-		failure.causes = append(failure.causes, errs...)
+		failure = append(failure, failed...)
 	}
 	return nil, failure
 }
 
 // dialAll dials paths at once, and records which are down.
-func (c *conn) dialAll(ctx context.Context, paths []*path, wait timeouts) ([]provedPath, []error) {
-	dialing, giveUp := context.WithTimeout(ctx, wait.dial)
+func (c *conn) dialAll(ctx context.Context, paths []*path, limits timeouts) (rails []provedPath, failed dialError) {
+	connecting, giveUp := context.WithCancel(ctx)
 	defer giveUp()
-	proving, cancel := context.WithTimeout(ctx, wait.handshake)
-	defer cancel()
-	hurry := sync.OnceValue(func() *time.Timer { return time.AfterFunc(dialGrace, giveUp) })
-	rails, errs := make([]provedPath, len(paths)), make([]error, len(paths))
+	results := make([]provedPath, len(paths))
+	errs := make([]error, len(paths))
 	var all sync.WaitGroup
 	for i, p := range paths {
 		all.Go(func() {
-			rails[i], errs[i] = c.reach(dialing, proving, p)
-			p.down.Store(errs[i] != nil)
-			if errs[i] == nil {
+			conn, index, err := secure.Dial(ctx, c.target(connecting, p.addrs, limits))
+			results[i], errs[i] = provedPath{provedConn{conn, p.route}, p.addrs[index]}, err
+			p.down.Store(err != nil)
+			if err == nil {
 				p.worked.Store(true)
-				hurry()
+				time.AfterFunc(dialGrace, giveUp)
 			}
 		})
 	}
 	all.Wait()
-	hurry().Stop()
-	return slices.DeleteFunc(rails, func(r provedPath) bool { return r.conn == nil }),
-		slices.DeleteFunc(errs, func(err error) bool { return err == nil })
-}
-
-// reach races the path's addresses, since one family may be filtered.
-func (c *conn) reach(dialing, proving context.Context, p *path) (provedPath, error) {
-	dialing, stop := context.WithCancel(dialing)
-	defer stop()
-	conns, errs := make([]net.Conn, len(p.addrs)), make([]error, len(p.addrs))
-	var all sync.WaitGroup
-	for i, h := range p.addrs {
-		all.Go(func() {
-			if i > 0 && !sleep(dialing, time.Duration(i)*addrDelay, nil) {
-				return
-			}
-			if conns[i], errs[i] = c.dial(dialing, proving, h); errs[i] == nil {
-				stop()
-			}
-		})
-	}
-	all.Wait()
-	r := provedPath{path: p}
-	var err error
-	for i, conn := range conns {
-		switch {
-		case conn != nil && r.conn == nil:
-			r.addrPair, r.conn = p.addrs[i], conn
-		case conn != nil:
-			_ = conn.Close()
-		case err == nil:
-			err = errs[i]
-		case errs[i] != nil:
-			err = fmt.Errorf("%w, %w", err, errs[i])
+	for i, p := range paths {
+		if tried, ok := errors.AsType[secure.DialError](errs[i]); ok {
+			failed = append(failed, pathFailure{c.routeName(p.route), p.worked.Load(), tried})
+		} else if errs[i] == nil {
+			rails = append(rails, results[i])
 		}
 	}
-	if r.conn != nil {
-		return r, nil
-	}
-	return r, &pathError{c.routeName(p.route), p.worked.Load(), err}
+	return rails, failed
 }
 
 func (c *conn) routeName(r route) string {
 	return fmt.Sprintf("%s to %s", c.e.nics[r.local].Name, c.remote.NICs[r.remote].Name)
 }
 
-func (c *conn) dial(dialing, proving context.Context, h addrPair) (net.Conn, error) {
+// target describes the peer at some addresses. The end of connecting stops the
+// dials that have had no answer, but no handshake.
+func (c *conn) target(connecting context.Context, addrs []addrPair, limits timeouts) secure.Target {
+	t := secure.Target{Key: c.key, Claim: c.peerID[:], ConnectTimeout: limits.connect, HandshakeTimeout: limits.handshake}
+	for _, a := range addrs {
+		t.Addrs = append(t.Addrs, a.to)
+	}
+	t.Connect = func(ctx context.Context, index int) (net.Conn, error) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		defer context.AfterFunc(connecting, cancel)()
+		return addrs[index].connect(ctx)
+	}
+	return t
+}
+
+func (a addrPair) connect(ctx context.Context) (net.Conn, error) {
 	dialer := net.Dialer{
-		LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(h.from, 0)),
+		LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(a.from, 0)),
 		KeepAlive: -1,
 		Control: func(_, _ string, raw syscall.RawConn) error {
-			if h.pin != "" {
-				if err := pinRaw(raw, h.pin); err != nil {
+			if a.pin != "" {
+				if err := pinRaw(raw, a.pin); err != nil {
 					return err
 				}
 			}
-			return raw.Control(func(fd uintptr) { prepareDial(int(fd)) })
+			return raw.Control(func(fd uintptr) {
+				setOption(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) // as in secure.Connect
+				prepareDial(int(fd))
+			})
 		},
 	}
-	conn, err := dialer.DialContext(dialing, "tcp", h.to.String())
-	if err != nil {
-		return nil, err
-	}
-	if err := secure.Prove(proving, conn, c.key, c.peerID[:]); err != nil {
-		_ = conn.Close()
-		return nil, fmt.Errorf("%w with %s: %w", errHandshake, h.to, err)
-	}
-	return conn, nil
+	return dialer.DialContext(ctx, "tcp", a.to.String())
 }
 
-// dialStreams dials the rest of a session's streams. It returns what it has, even
-// with an error.
-func (c *conn) dialStreams(ctx context.Context, rails []provedPath, wait timeouts) ([]provedConn, error) {
-	streams, addrs := []provedConn{{route: rails[0].route}}, []addrPair{rails[0].addrPair}
+// dialStreams dials the rest of a session's streams. It returns what it has,
+// even with an error.
+func (c *conn) dialStreams(ctx context.Context, rails []provedPath, limits timeouts) ([]provedConn, error) {
+	undialled := func(r provedPath) provedPath { return provedPath{provedConn{route: r.route}, r.via} }
+	wanted := []provedPath{undialled(rails[0])} // the control stream
 	for _, r := range rails {
-		conn := r.conn
-		for range min(c.streamsOn(r), maxStreams/len(rails)) {
-			streams, addrs, conn = append(streams, provedConn{conn, r.route}), append(addrs, r.addrPair), nil
+		wanted = append(wanted, r)
+		for range min(c.streamsOn(r), maxStreams/len(rails)) - 1 {
+			wanted = append(wanted, undialled(r))
 		}
 	}
-	dialing, cancel := context.WithTimeout(ctx, 2*wait.dial)
-	defer cancel()
-	errs := make([]error, len(streams))
+	limits.connect *= 2 // these addresses have just answered
+	streams := make([]provedConn, len(wanted))
+	errs := make([]error, len(wanted))
 	var all sync.WaitGroup
-	for i := range streams {
-		if streams[i].Conn == nil {
-			all.Go(func() { streams[i].Conn, errs[i] = c.dial(dialing, ctx, addrs[i]) })
+	for i, w := range wanted {
+		streams[i] = w.provedConn
+		if w.Conn == nil {
+			all.Go(func() { streams[i].Conn, _, errs[i] = secure.Dial(ctx, c.target(ctx, []addrPair{w.via}, limits)) })
 		}
 	}
 	all.Wait()
@@ -244,7 +220,7 @@ func (c *conn) streamsOn(r provedPath) int {
 	if asked := c.askedStreams(); asked > 0 {
 		return asked
 	}
-	if r.addrPair.from == r.addrPair.to.Addr() {
+	if r.via.from == r.via.to.Addr() {
 		return 2 // one for each direction
 	}
 	gbs := min(c.e.nics[r.local].GBs, c.remote.NICs[r.remote].GBs)
@@ -258,23 +234,22 @@ func (c *conn) startSession(ctx context.Context, streams []provedConn) (received
 	h := hello{Generation: c.generation, Received: c.rx.seq, Count: uint8(len(streams))}
 	c.mu.Unlock()
 	for i, st := range streams {
-		h.Index, h.Dialler, h.Listener = uint8(i), uint8(st.local), uint8(st.remote)
+		h.Index = uint8(i)
+h.Dialler, h.Listener = uint8(st.local), uint8(st.remote)
 		if err := binary.Write(st, order, h); err != nil {
 			return 0, err
 		}
 	}
-	defer interrupt(ctx, streams[0])()
-	var note [controlSize]byte
-	if _, err := io.ReadFull(streams[0], note[:]); err != nil {
+	var frame [controlSize]byte
+	err = secure.WithContext(ctx, streams[0], func() error {
+		_, err := io.ReadFull(streams[0], frame[:])
+		return err
+	})
+	if err != nil {
 		return 0, fmt.Errorf("waiting for the peer to take the session: %w", err)
 	}
-	if note[0] != controlAck {
-		return 0, protocolError("it began a session with note %d", note[0])
+	if frame[0] != controlAck {
+		return 0, protocolError("it began a session with control frame %d", frame[0])
 	}
-	return order.Uint64(note[8:]), nil
-}
-
-// interrupt fails conn's reads when ctx ends, until the result is called.
-func interrupt(ctx context.Context, conn net.Conn) (stop func() bool) {
-	return context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
+	return order.Uint64(frame[8:]), nil
 }

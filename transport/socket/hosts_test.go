@@ -25,7 +25,7 @@ func newNet(t *testing.T, hosts int) *netns.Net {
 
 // shareOf returns the part of a host's bytes that leaves by eth0 and not eth1,
 // over the next rounds.
-func shareOf(p *player, h *netns.Host, rounds int) float64 {
+func shareOf(p *process, h *netns.Host, rounds int) float64 {
 	before0, _ := h.Bytes("eth0")
 	before1, _ := h.Bytes("eth1")
 	p.rounds(rounds)
@@ -35,7 +35,7 @@ func shareOf(p *player, h *netns.Host, rounds int) float64 {
 }
 
 // awaitShare waits until eth0's share is between low and high.
-func awaitShare(p *player, h *netns.Host, low, high float64) {
+func awaitShare(p *process, h *netns.Host, low, high float64) {
 	p.t.Helper()
 	for start := time.Now(); ; {
 		share := shareOf(p, h, 40)
@@ -105,9 +105,9 @@ func TestReachesThePeerWithNoSettings(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			n := newNet(t, 3)
 			build(n, n.Hosts[0], n.Hosts[1])
-			a, b := play(t, n.Hosts, part{})
+			a, b := startEnds(t, n.Hosts, endConfig{})
 			a.rounds(5)
-			end(a, b)
+			stopEnds(a, b)
 			if sent, _ := n.Hosts[0].Bytes("eth0"); sent < 5*256<<10 || a.count("WARN")+b.count("WARN") > 0 {
 				t.Errorf("eth0 sent %d bytes; want all the messages, and no warning", sent)
 			}
@@ -119,8 +119,8 @@ func TestAnUnreachablePeerListsWhatWasTried(t *testing.T) {
 	n := newNet(t, 2)
 	n.Rail("eth0").Cut()
 	n.Rail("eth1").Cut()
-	a, b := play(t, n.Hosts, part{})
-	for _, p := range []*player{a, b} {
+	a, b := startEnds(t, n.Hosts, endConfig{})
+	for _, p := range []*process{a, b} {
 		p.fails("eth0 to eth0", "10.0.0.2", "eth1 to eth1", "10.1.0.2", "WEFT_SOCKET_IFNAME")
 	}
 }
@@ -130,7 +130,7 @@ func TestLoopbackIsNeverOfferedToAnotherHost(t *testing.T) {
 	for _, h := range n.Hosts {
 		addBridge(n, h, "docker0", "172.17.0.1/16")
 	}
-	a, b := play(t, n.Hosts, part{Options: Options{Ifname: "^docker0"}})
+	a, b := startEnds(t, n.Hosts, endConfig{Options: Options{Ifname: "^docker0"}})
 	a.fails("only loopback")
 	b.fails("only loopback")
 	if sent, _ := n.Hosts[0].Bytes("lo"); sent > 0 {
@@ -142,7 +142,7 @@ func TestListensOnlyWhereItIsTold(t *testing.T) {
 	n := newNet(t, 2)
 	n.Rail("eth0")
 	n.Rail("eth1")
-	a, b := play(t, n.Hosts, part{Options: Options{Ifname: "eth1", PortRange: "40000-40009"}})
+	a, b := startEnds(t, n.Hosts, endConfig{Options: Options{Ifname: "eth1", PortRange: "40000-40009"}})
 	a.rounds(1)
 	for _, h := range n.Hosts {
 		listeners := strings.Fields(h.Run("ss", "--no-header", "--listening", "--tcp", "--numeric"))
@@ -150,18 +150,18 @@ func TestListensOnlyWhereItIsTold(t *testing.T) {
 			t.Errorf("%s listens on %q, want only %sx", h.Name, listeners, want)
 		}
 	}
-	end(a, b)
+	stopEnds(a, b)
 }
 
-func TestStripesByLabel(t *testing.T) {
+func TestStripesByNominalSpeed(t *testing.T) {
 	n := newNet(t, 2)
 	n.Rail("eth0")
 	n.Rail("eth1")
-	a, b := play(t, n.Hosts, part{Near: map[string]float64{"eth0": 0.001, "eth1": 0.004}})
+	a, b := startEnds(t, n.Hosts, endConfig{Near: map[string]float64{"eth0": 0.001, "eth1": 0.004}})
 	for _, h := range n.Hosts {
 		awaitShare(a, h, 0.17, 0.23)
 	}
-	end(a, b)
+	stopEnds(a, b)
 }
 
 func TestUsesEveryNICOnOneSubnet(t *testing.T) {
@@ -171,35 +171,35 @@ func TestUsesEveryNICOnOneSubnet(t *testing.T) {
 	for i, h := range n.Hosts {
 		h.AddAddr("eth1", fmt.Sprintf("10.0.0.%d/24", 101+i))
 	}
-	a, b := play(t, n.Hosts, part{})
+	a, b := startEnds(t, n.Hosts, endConfig{})
 	for _, h := range n.Hosts {
 		awaitShare(a, h, 0.3, 0.7)
 	}
-	end(a, b)
+	stopEnds(a, b)
 }
 
 func TestShiftsLoadOffASlowRail(t *testing.T) {
 	n := newNet(t, 2)
 	n.Rail("eth0").Shape(100)
 	n.Rail("eth1").Shape(400)
-	a, b := play(t, n.Hosts, part{Size: 1 << 20})
+	a, b := startEnds(t, n.Hosts, endConfig{Size: 1 << 20})
 	for _, h := range n.Hosts {
 		awaitShare(a, h, 0.1, 0.3)
 	}
-	end(a, b)
+	stopEnds(a, b)
 }
 
 func TestLeavesALostRailAndTakesItBack(t *testing.T) {
 	near := map[string]float64{"eth0": 1}
 	for name, tc := range map[string]struct {
-		part
+		cfg endConfig
 		unplug    bool
 		low, high float64 // eth0's share while all is well
 	}{
-		"silent":          {part{}, false, 0.3, 0.7},
-		"no carrier":      {part{Options: Options{Streams: 2}}, true, 0.3, 0.7},
-		"short messages":  {part{Size: 2000}, false, 0.9, 1},
-		"with a stand-by": {part{Near: near}, true, 0.99, 1},
+		"silent":          {endConfig{}, false, 0.3, 0.7},
+		"no carrier":      {endConfig{Options: Options{Streams: 2}}, true, 0.3, 0.7},
+		"short messages":  {endConfig{Size: 2000}, false, 0.9, 1},
+		"with a stand-by": {endConfig{Near: near}, true, 0.99, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newNet(t, 2)
@@ -209,7 +209,7 @@ func TestLeavesALostRailAndTakesItBack(t *testing.T) {
 			if tc.unplug {
 				handleError, restore = rail.Unplug, rail.Plug
 			}
-			a, b := play(t, n.Hosts, tc.part)
+			a, b := startEnds(t, n.Hosts, tc.cfg)
 			awaitShare(a, n.Hosts[0], tc.low, tc.high)
 
 			handleError(n.Hosts[1])
@@ -222,7 +222,7 @@ func TestLeavesALostRailAndTakesItBack(t *testing.T) {
 			restore(n.Hosts[1])
 			a.await(railBack, 1)
 			awaitShare(a, n.Hosts[1], tc.low, tc.high)
-			end(a, b)
+			stopEnds(a, b)
 			if got := a.count(railDown); got != 1 {
 				t.Errorf("%d warnings, want 1", got)
 			}
@@ -233,20 +233,20 @@ func TestLeavesALostRailAndTakesItBack(t *testing.T) {
 func TestOutlastsAnOutageOfTheOnlyRail(t *testing.T) {
 	n := newNet(t, 2)
 	rail := n.Rail("eth0")
-	a, b := play(t, n.Hosts, part{})
+	a, b := startEnds(t, n.Hosts, endConfig{})
 	a.rounds(1)
 	rail.Cut()
 	a.await("cannot reach a peer", 1)
 	rail.Mend()
 	a.rounds(5)
-	end(a, b)
+	stopEnds(a, b)
 }
 
 func TestOutlastsResetsFromOutside(t *testing.T) {
 	n := newNet(t, 2)
 	n.Rail("eth0")
 	n.Rail("eth1")
-	a, b := play(t, n.Hosts, part{})
+	a, b := startEnds(t, n.Hosts, endConfig{})
 	for i := range 20 {
 		a.rounds(2)
 		if n.Hosts[i%2].ResetTCP() == 0 {
@@ -254,5 +254,5 @@ func TestOutlastsResetsFromOutside(t *testing.T) {
 		}
 	}
 	a.rounds(2)
-	end(a, b)
+	stopEnds(a, b)
 }

@@ -83,7 +83,7 @@ func (e *endpoint) listen(ctx context.Context, f *netif.Interface, all []netif.I
 }
 
 func (e *endpoint) serve(l net.Listener) (port uint16) {
-	e.guards = append(e.guards, secure.Serve(l, secure.Gate{Lookup: e.lookup, Admit: e.admit, Dropped: e.dropped}))
+	e.servers = append(e.servers, secure.Serve(l, secure.ServerConfig{Lookup: e.lookup, Admit: e.admit, Dropped: e.dropped}))
 	return addrOf(l.Addr()).Port()
 }
 

@@ -1,11 +1,6 @@
 package socket
 
-import (
-	"encoding/json"
-	"fmt"
-	"io"
-	"net/netip"
-)
+import "net/netip"
 
 // maxSideMessage bounds what is read from the side stream.
 const maxSideMessage = 64 << 10
@@ -57,32 +52,3 @@ func (o *offer) check() error {
 	return nil
 }
 
-func writeSide(w io.Writer, message any) error {
-	body, err := json.Marshal(message)
-	if err == nil {
-		_, err = w.Write(append(order.AppendUint32(nil, uint32(len(body))), body...))
-	}
-	if err != nil {
-		return fmt.Errorf("writing to the peer: %w", err)
-	}
-	return nil
-}
-
-func readSide(r io.Reader, message any) error {
-	var length [4]byte
-	if _, err := io.ReadFull(r, length[:]); err != nil {
-		return fmt.Errorf("waiting for the peer: %w", err)
-	}
-	n := order.Uint32(length[:])
-	if n > maxSideMessage {
-		return protocolError("a greeting of %d bytes", n)
-	}
-	body := make([]byte, n)
-	if _, err := io.ReadFull(r, body); err != nil {
-		return fmt.Errorf("waiting for the peer: %w", err)
-	}
-	if err := json.Unmarshal(body, message); err != nil {
-		return protocolError("a garbled greeting: %v", err)
-	}
-	return nil
-}

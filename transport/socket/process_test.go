@@ -16,37 +16,25 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/testing/netns"
+	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/transport"
 )
 
-// part is what a player, one end of a connection in a process of its own, does:
-// it exchanges checked messages until its standard input ends.
-type part struct {
+// endConfig describes one end of a connection, in a process of its own. It
+// exchanges checked messages until its standard input ends.
+type endConfig struct {
 	Options Options
 	First   bool
 	Size    int
 	Near    map[string]float64 // GB/s of the near devices; nil leaves them as found
 }
 
-const partVariable = "SOCKET_TEST_PART"
-
 func TestMain(m *testing.M) {
-	text := os.Getenv(partVariable)
-	if text == "" {
-		os.Exit(m.Run())
-	}
-	var p part
-	err := json.Unmarshal([]byte(text), &p)
-	if err == nil {
-		err = p.play()
-	}
-	if err != nil {
-		fmt.Println("failed:", err)
-		os.Exit(1)
-	}
+testrank.Main(m, testrank.Roles{"end": testrank.WithParam(endConfig.run)})
 }
 
-func (p *part) place(devices []transport.Device) {
+func (p endConfig) place(devices []transport.Device) {
 	for i := range devices {
 		if d := &devices[i]; p.Near != nil {
 			d.PathGBs, d.Near = p.Near[d.Name]
@@ -54,7 +42,7 @@ func (p *part) place(devices []transport.Device) {
 	}
 }
 
-func (p *part) play() error {
+func (p endConfig) run() error {
 	ctx := context.Background()
 	log := slog.New(slog.NewTextHandler(os.Stdout, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	e, err := New(p.Options).Open(ctx, transport.Env{Log: log, Place: p.place})
@@ -96,18 +84,16 @@ func (p *part) play() error {
 
 const roundMark = "\x01"
 
-// player is the test's handle on such a process.
-type player struct {
+// process is the test's handle on such a process.
+type process struct {
 	t     *testing.T
 	stdin io.Closer
 	wait  func() error
-
-	mu  sync.Mutex
-	out bytes.Buffer
+	out testenv.Log
 }
 
-// play starts the two ends. The first dials.
-func play(t *testing.T, hosts []*netns.Host, parts ...part) (a, b *player) {
+// startEnds starts the two ends. The first dials.
+func startEnds(t *testing.T, hosts []*netns.Host, cfg endConfig) (a, b *process) {
 	t.Helper()
 	var reads, writes [2]*os.File
 	for i := range 2 {
@@ -118,20 +104,15 @@ func play(t *testing.T, hosts []*netns.Host, parts ...part) (a, b *player) {
 		defer reads[i].Close()
 		defer writes[i].Close()
 	}
-	var players [2]*player
-	for i := range players {
-		role := parts[i%len(parts)]
-		role.First = i == 0
-		if role.Size == 0 {
-			role.Size = 256 << 10
-		}
-		text, err := json.Marshal(role)
-		if err != nil {
-			t.Fatal(err)
-		}
-		cmd := hosts[i].Self(partVariable + "=" + string(text))
-		p := &player{t: t, wait: sync.OnceValue(cmd.Wait)}
-		cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = p, p, []*os.File{reads[i], writes[1-i]}
+	var processes [2]*process
+	for i := range processes {
+		cfg.First = i == 0
+		cfg.Size = cmp.Or(cfg.Size, 256<<10)
+		cmd := hosts[i].Exec(testrank.Argv(t, "end", testrank.Param(t, cfg))...)
+		p := &process{t: t, wait: sync.OnceValue(cmd.Wait)}
+		cmd.Stdout, cmd.Stderr = &p.out, &p.out
+		cmd.ExtraFiles = []*os.File{reads[i], writes[1-i]}
+		var err error
 		if p.stdin, err = cmd.StdinPipe(); err == nil {
 			err = cmd.Start()
 		}
@@ -139,29 +120,20 @@ func play(t *testing.T, hosts []*netns.Host, parts ...part) (a, b *player) {
 			t.Fatal(err)
 		}
 		t.Cleanup(func() {
-			if _ = p.wait(); t.Failed() {
+			_ = p.wait()
+if t.Failed() {
 				t.Logf("end %d said:\n%s", i, strings.ReplaceAll(p.out.String(), roundMark, ""))
 			}
 		})
-		players[i] = p
+		processes[i] = p
 	}
-	return players[0], players[1]
+	return processes[0], processes[1]
 }
 
-func (p *player) Write(b []byte) (int, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.out.Write(b)
-}
+func (p *process) count(text string) int { return strings.Count(p.out.String(), text) }
 
-func (p *player) count(text string) int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return bytes.Count(p.out.Bytes(), []byte(text))
-}
-
-// await waits until the player has said text so many times in all.
-func (p *player) await(text string, times int) {
+// await waits until the process has said text so many times in all.
+func (p *process) await(text string, times int) {
 	p.t.Helper()
 	for start := time.Now(); p.count(text) < times; time.Sleep(5 * time.Millisecond) {
 		if time.Since(start) > hung || p.count("failed:") > 0 {
@@ -171,13 +143,13 @@ func (p *player) await(text string, times int) {
 }
 
 // rounds waits for n more exchanges.
-func (p *player) rounds(n int) {
+func (p *process) rounds(n int) {
 	p.t.Helper()
 	p.await(roundMark, p.count(roundMark)+n)
 }
 
-// end stops the two players, and checks that both were content.
-func end(a, b *player) {
+// stopEnds stops the two processes, and checks that both succeeded.
+func stopEnds(a, b *process) {
 	a.t.Helper()
 	a.stdin.Close()
 	if err := errors.Join(a.wait(), b.wait()); err != nil {
@@ -185,8 +157,8 @@ func end(a, b *player) {
 	}
 }
 
-// fails checks that the player gives up, and says each of the things.
-func (p *player) fails(things ...string) {
+// fails checks that the process gives up, and says each of the things.
+func (p *process) fails(things ...string) {
 	p.t.Helper()
 	if p.wait() == nil {
 		p.t.Fatal("it connected")

@@ -117,7 +117,8 @@ func (c *conn) startRepair() {
 // repair runs until there is a session and the sends that are Done have been
 // written to it again.
 func (c *conn) repair() {
-	for attempt, resends := 0, 0; ; {
+	var attempts, resends int // in a row
+	for {
 		c.mu.Lock()
 		c.flush()
 		s := c.session
@@ -130,13 +131,20 @@ func (c *conn) repair() {
 
 		var pause time.Duration
 		if s != nil {
-			attempt, resends, pause = 0, resends+1, min(backoff(resends), tick)
-		} else if err := c.reconnect(attempt); err != nil {
-			attempt, resends, pause = attempt+1, 0, backoff(attempt)
+			pause = min(redial.Pause(resends), tick)
+			resends++
+			attempts = 0
+		} else if err := c.reconnect(attempts); err != nil {
 			c.classifyFailure(err)
+			pause = redial.Pause(attempts)
+			attempts++
+			resends = 0
 		}
-		if !sleep(c.life, pause, c.wake) {
+		select {
+		case <-c.life.Done():
 			return
+		case <-c.wake:
+		case <-time.After(pause):
 		}
 	}
 }
@@ -157,26 +165,28 @@ var errAwaitingDial = errors.New("the peer has not dialled again")
 // then, whether the peer is still there.
 func (c *conn) reconnect(attempt int) error {
 	const quietAttempts = 5
-	wait := timeouts{dial: time.Second, handshake: 2 * time.Second << min(attempt/2, 4)}
+	limits := timeouts{connect: time.Second, handshake: 2 * time.Second << min(attempt/2, 4)}
 	if c.dials {
-		return c.establish(c.life, wait)
+		return c.establish(c.life, limits)
 	}
 	if attempt >= quietAttempts {
-		rails, errs := c.probe(c.paths, wait)
-		if rails == 0 {
-			return &dialError{errs}
+		if err := c.probe(c.paths, limits); err != nil {
+			return err
 		}
 	}
 	return errAwaitingDial
 }
 
-// probe returns how many of the paths reach the peer.
-func (c *conn) probe(paths []*path, wait timeouts) (int, []error) {
-	rails, errs := c.dialAll(c.life, paths, wait)
-	for _, r := range rails {
-		_ = r.conn.Close()
+// probe fails if none of the paths reaches the peer.
+func (c *conn) probe(paths []*path, limits timeouts) error {
+	rails, failed := c.dialAll(c.life, paths, limits)
+	if len(rails) == 0 {
+		return failed
 	}
-	return len(rails), errs
+	for _, r := range rails {
+		_ = r.Close()
+	}
+	return nil
 }
 
 // classifyFailure fails the connection if an attempt's error is final. Without a
@@ -187,7 +197,7 @@ func (c *conn) classifyFailure(err error) {
 	if c.session != nil {
 		return
 	}
-	failed, ok := errors.AsType[*dialError](err)
+	failed, ok := errors.AsType[dialError](err)
 	refused := ok && !failed.answered() && errors.Is(err, syscall.ECONNREFUSED)
 	if !refused {
 		c.refusedSince = time.Time{}
@@ -199,7 +209,7 @@ func (c *conn) classifyFailure(err error) {
 	switch {
 	case errors.Is(err, errProtocol):
 		c.fail(err)
-	case closedByPeer(failed), refused && c.peer.closing:
+	case failed.closedByPeer(), refused && c.peer.closing:
 		c.fail(errPeerClosed)
 	case limit > 0 && refused && time.Since(c.refusedSince) > time.Second:
 		c.fail(fmt.Errorf("its process seems to have ended: %w", err))
@@ -211,27 +221,3 @@ func (c *conn) classifyFailure(err error) {
 	}
 }
 
-// closedByPeer reports whether a listener that once took this connection's
-// streams no longer knows it.
-func closedByPeer(failed *dialError) bool {
-	return failed != nil && slices.ContainsFunc(failed.causes, func(err error) bool {
-		cause, ok := errors.AsType[*pathError](err)
-		return ok && cause.worked && errors.Is(err, secure.ErrUnknown)
-	})
-}
-
-func backoff(attempt int) time.Duration {
-	return min(time.Millisecond<<min(attempt, 10), 500*time.Millisecond)
-}
-
-// sleep returns false if ctx ends. A signal on wake cuts it short.
-func sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-ctx.Done():
-	case <-wake:
-	case <-timer.C:
-	}
-	return ctx.Err() == nil
-}

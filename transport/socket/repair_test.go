@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/transporttest"
 )
@@ -24,22 +25,11 @@ func pair(tb testing.TB, opts Options) (a, b *conn) {
 
 // finish polls until the requests are Done.
 func finish(c transport.Conn, requests ...*transport.Request) error {
-	start := time.Now()
+	ctx, cancel := context.WithTimeout(context.Background(), hung)
+	defer cancel()
 	for _, r := range requests {
-		for idle := 0; !r.Done; idle++ {
-			moved, err := c.Poll()
-			switch {
-			case err != nil:
-				return err
-			case moved:
-				idle = 0
-			case time.Since(start) > hung:
-				return errors.New("hung")
-			case idle > 100:
-				time.Sleep(50 * time.Microsecond)
-			default:
-				runtime.Gosched()
-			}
+		if err := wait.Finish(ctx, c, r); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -183,7 +173,7 @@ func TestCloseDeliversAcrossAReset(t *testing.T) {
 		if err := a.Close(t.Context()); err != nil {
 			t.Fatal(err)
 		}
-		time.Sleep(2 * tick) // b's watcher sees the streams end
+		b.check() // as b's watcher would, which sees the streams end
 		mustRecv(t, b, pattern(1, 100))
 		r := &transport.Request{}
 		b.Recv(r)
@@ -231,13 +221,18 @@ func TestADeadPeerFailsNeitherPollNorClose(t *testing.T) {
 		mustSend(t, a, pattern(1, 10))
 		b.kill(t)
 		a.Recv(&transport.Request{})
-		for start := time.Now(); time.Since(start) < 3*tick; time.Sleep(time.Millisecond) {
-			if _, err := a.Poll(); err != nil {
-				t.Fatal(err)
-			}
-		}
 		ctx, cancel := context.WithTimeout(t.Context(), closeUnreachableTimeout-time.Second)
 		defer cancel()
+		err := wait.Until(ctx, func() (refused bool, _ error) {
+			a.mu.Lock()
+			refused = !a.refusedSince.IsZero()
+			a.mu.Unlock()
+			_, err := a.Poll()
+			return refused, err
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
 		if err := a.Close(ctx); err != nil {
 			t.Error(err)
 		}
@@ -252,7 +247,7 @@ func TestPeerTimeoutFailsADeadPeer(t *testing.T) {
 		ends[1-survivor].kill(t)
 		r := &transport.Request{}
 		ends[survivor].Recv(r)
-		if _, ok := errors.AsType[*dialError](finish(ends[survivor], r)); !ok {
+		if _, ok := errors.AsType[dialError](finish(ends[survivor], r)); !ok {
 			t.Errorf("end %d did not report the refused dials", survivor)
 		}
 	}

@@ -3,6 +3,8 @@ package socket
 import (
 	"net"
 	"slices"
+
+	"github.com/weftccl/weft/internal/host/forkfd"
 )
 
 // session is the sockets that carry a connection until one of them fails.
@@ -59,7 +61,7 @@ func (c *conn) newSession(streams []provedConn) (*session, error) {
 	here, there := addrOf(streams[0].LocalAddr()).Addr(), addrOf(streams[0].RemoteAddr()).Addr()
 	s := &session{local: here == there || here.IsLoopback()}
 	for i, st := range streams {
-		fd, err := detach(st.Conn)
+		fd, err := forkfd.Detach(st.Conn)
 		if err != nil {
 			s.close()
 			return nil, withRemedy(err)

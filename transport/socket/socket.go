@@ -92,7 +92,7 @@ type endpoint struct {
 
 	devices []transport.Device
 	nics    []nic // the devices in use
-	guards  []*secure.Guard
+	servers  []*secure.Server
 
 	memory budget // for resend and read-ahead buffers
 	pipes  pipePool
@@ -113,10 +113,10 @@ func (e *endpoint) Devices() []transport.Device { return slices.Clone(e.devices)
 func (e *endpoint) Close() error {
 	e.stop()
 	var err error
-	for _, g := range e.guards {
-		err = errors.Join(err, g.Close())
+	for _, server := range e.servers {
+		err = errors.Join(err, server.Close())
 	}
-	e.guards = nil
+	e.servers = nil
 	e.watcher.Wait()
 	for _, c := range e.openConns(nil) {
 		c.release()

@@ -2,9 +2,11 @@ package socket
 
 import (
 	"errors"
+	"math/rand/v2"
 	"net"
 	"testing"
 
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/transporttest"
 )
@@ -28,27 +30,20 @@ func TestOneEndpointCanHoldBothEnds(t *testing.T) {
 	}
 	defer e.Close()
 	here, there := net.Pipe()
-	var b transport.Conn
-	result := make(chan error)
-	go func() {
-		var err error
-		b, err = e.Connect(t.Context(), transport.Link{Side: there})
-		result <- err
-	}()
-	a, err := e.Connect(t.Context(), transport.Link{Side: here, First: true})
-	if err := errors.Join(err, <-result); err != nil {
+	links := [2]transport.Link{{Side: here, First: true}, {Side: there}}
+	var ends [2]transport.Conn
+	var errs [2]error
+	testrank.Each(2, func(i int) { ends[i], errs[i] = e.Connect(t.Context(), links[i]) })
+	if err := errors.Join(errs[:]...); err != nil {
 		t.Fatal(err)
 	}
-	mustSend(t, a, pattern(1, 10))
-	mustRecv(t, b, pattern(1, 10))
+	mustSend(t, ends[0], pattern(1, 10))
+	mustRecv(t, ends[1], pattern(1, 10))
 }
 
 // pattern returns bytes that depend on the seed and on their position.
 func pattern(seed uint64, size int) []byte {
-	b := make([]byte, size+8)
-	for i, x := 0, seed; i < size; i += 8 {
-		x = x*6364136223846793005 + 1442695040888963407
-		order.PutUint64(b[i:], x^x>>32)
-	}
-	return b[:size]
+	b := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(b) // it never fails
+	return b
 }

@@ -11,23 +11,6 @@ import (
 	"github.com/weftccl/weft/internal/host/forkfd"
 )
 
-// detach returns a non-blocking descriptor for conn that Go's poller does not know.
-func detach(conn net.Conn) (fd int, err error) {
-	socket, ok := conn.(syscall.Conn)
-	if !ok {
-		return -1, errors.ErrUnsupported
-	}
-	forkfd.Mark(conn)
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return -1, err
-	}
-	if failed := raw.Control(func(old uintptr) { fd, err = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) }); failed != nil {
-		return -1, failed
-	}
-	return fd, err
-}
-
 func closeFD(fd int) { _ = unix.Close(fd) }
 
 // setOption is for options that only help: a kernel may lack any of them.

@@ -100,11 +100,11 @@ func (c *conn) probeUnusedPaths(s *session) {
 	}
 	c.probing = true
 	c.background.Go(func() {
-		found, _ := c.probe(wanted, timeouts{dial: time.Second, handshake: 5 * time.Second})
+		err := c.probe(wanted, timeouts{connect: time.Second, handshake: 5 * time.Second})
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.probing = false
-		if found > 0 && c.session == s && !c.closing && !c.peer.closing {
+		if err == nil && c.session == s && !c.closing && !c.peer.closing {
 			c.handleError(errors.New("another rail is up"))
 		}
 	})

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -82,13 +83,13 @@ func FuzzSession(f *testing.F) {
 func FuzzOffer(f *testing.F) {
 	local := nics("a 10.0.0.1/24 fd00::1/64", "b? fe80::1/64")
 	var seed bytes.Buffer
-	if err := writeSide(&seed, offer{NICs: nics("x 10.0.0.2/24", "y? fe80::2/64"), Streams: 2}); err != nil {
+	if err := wire.WriteJSON(&seed, offer{NICs: nics("x 10.0.0.2/24", "y? fe80::2/64"), Streams: 2}); err != nil {
 		f.Fatal(err)
 	}
 	f.Add(seed.Bytes())
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var o offer
-		if readSide(bytes.NewReader(data), &o) != nil || o.check() != nil {
+		if wire.ReadJSON(bytes.NewReader(data), maxSideMessage, &o) != nil || o.check() != nil {
 			return
 		}
 		for _, p := range findPaths(local, o.NICs, defaultRoute(local)) {

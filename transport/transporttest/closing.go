@@ -9,10 +9,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
-func (e *end) closeGently() error {
+func (e *end) closeAndFlush() error {
 	ctx, cancel := e.f.deadline()
 	defer cancel()
 	return e.Close(ctx)
@@ -21,14 +22,12 @@ func (e *end) closeGently() error {
 // abandon closes the end without waiting for the peer.
 func (f *fixture) abandon(e *end) {
 	f.Helper()
-	ctx, cancel := context.WithCancel(context.Background())
-	cancel()
-	f.within(f.Timeout, "Close, whose context has ended,", func() { _ = e.Close(ctx) })
+	f.within(f.Timeout, "Close, whose context has ended,", func() { _ = e.Close(wait.Ended) })
 }
 
 // fails checks that the end's open requests come to an error, and that it stays.
-func (e *end) fails(wait func() error) error {
-	switch err := wait(); {
+func (e *end) fails(finish func(*end) error) error {
+	switch err := finish(e); {
 	case err == nil:
 		return errors.New("a request finished though the peer had closed")
 	case errors.Is(err, errHung):
@@ -56,18 +55,23 @@ func checkCloseDelivers(f *fixture) {
 			f.finish("a short send", a)
 		}
 	}
-	f.linger(a)
+	f.pollBriefly(a)
 	done := 0
 	for done < len(sends) && sends[done].Done {
 		done++
 	}
+	closed := make(chan struct{})
 	f.concurrently("sends that were Done before Close",
 		func() error {
-			_ = a.closeGently() // It may complain of the sends that it abandons.
+			defer close(closed)
+			_ = a.closeAndFlush() // It may complain of the sends that it abandons.
 			return nil
 		},
 		func() error {
-			time.Sleep(f.Settle)
+			select {
+case <-closed:
+case <-time.After(f.Settle): // Close may wait for the receives.
+}
 			for i := range done {
 				r := b.recv(transport.EagerLimit)
 				if err := errors.Join(b.spinUntilDone(), r.verify(i, transport.EagerLimit-i)); err != nil {
@@ -79,21 +83,18 @@ func checkCloseDelivers(f *fixture) {
 }
 
 func checkPeerClosed(f *fixture) {
-	for _, wait := range []func(*end) error{(*end).spinUntilDone, (*end).sleepUntilDone} {
+	for _, finish := range []func(*end) error{(*end).spinUntilDone, (*end).sleepUntilDone} {
 		a, b := f.pair()
 		f.transfer(a, b, 0, 8, 8)
 		b.recv(8)
 		f.concurrently("a receive from a peer that closes",
-			func() error { return b.fails(func() error { return wait(b) }) },
-			func() error {
-				time.Sleep(f.Settle)
-				return a.closeGently()
-			})
+			func() error { return b.fails(finish) },
+			func() error { return errors.Join(b.awaitIdle(b.posts), a.closeAndFlush()) })
 	}
 
 	a, b := f.pair()
 	s := a.send(0, f.Large)
-	f.linger(a)
+	f.pollBriefly(a)
 	if !s.Done { // A back end may buffer even this much.
 		f.abandon(b)
 		// The send may still finish, into a buffer; it must not hang.
@@ -107,7 +108,7 @@ func checkCloseAbandons(f *fixture) {
 	for _, length := range []int{8, f.Large} {
 		a, b := f.pair()
 		r := b.recv(length)
-		f.linger(b)
+		f.pollBriefly(b)
 		f.abandon(b)
 		before := bytes.Clone(r.padded)
 		a.send(0, length)
@@ -119,7 +120,7 @@ func checkCloseAbandons(f *fixture) {
 
 	a, b := f.pair()
 	s := a.send(1, f.Large)
-	f.linger(a)
+	f.pollBriefly(a)
 	f.abandon(a)
 	clear(s.Buf)
 	r := b.recv(f.Large)
@@ -131,14 +132,14 @@ func checkCloseAbandons(f *fixture) {
 	}
 }
 
-// holdings is what the process has that a transport could leak.
-type holdings struct{ Goroutines, Descriptors, SharedMappings int }
+// resources are what the process has that a transport could leak.
+type resources struct{ Goroutines, Descriptors, SharedMappings int }
 
-func currentHoldings() holdings {
+func countResources() resources {
 	// Where the system does not list them, they count as none.
 	fds, _ := os.ReadDir("/dev/fd")
 	maps, _ := os.ReadFile("/proc/self/maps")
-	return holdings{runtime.NumGoroutine(), len(fds), strings.Count(string(maps), " rw-s ")}
+	return resources{runtime.NumGoroutine(), len(fds), strings.Count(string(maps), " rw-s ")}
 }
 
 func checkLeaks(f *fixture) {
@@ -152,13 +153,13 @@ func checkLeaks(f *fixture) {
 	}
 	cycle() // A library may keep something from its first use.
 	time.Sleep(f.Settle)
-	before := currentHoldings()
+	before := countResources()
 	for range 3 {
 		f.open()
 		cycle()
 	}
 	for deadline := time.Now().Add(f.Timeout / 4); ; time.Sleep(time.Millisecond) {
-		after := currentHoldings()
+		after := countResources()
 		if after.Goroutines <= before.Goroutines && after.Descriptors <= before.Descriptors && after.SharedMappings <= before.SharedMappings {
 			return
 		}

@@ -12,13 +12,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
 const (
 	guardLength = 67 // odd, so that buffers are unaligned
 	guardByte   = 0xA5
-	nap         = 50 * time.Microsecond
 )
 
 var errHung = errors.New("no progress before the timeout")
@@ -29,6 +29,9 @@ type end struct {
 	f            *fixture
 	sends, recvs []*request
 	moved        bool // some Poll has said so
+
+posts int64
+idleAt atomic.Int64 // posts, when its driver last had nothing to do but wait
 }
 
 // request is a Request whose buffer lies between guard bytes.
@@ -66,8 +69,10 @@ func (e *end) send(number, length int) *request {
 }
 
 func (e *end) postSend(r *request) {
+	e.posts++
 	e.sends = append(e.sends, r)
-	if e.Send(&r.Request); r.Done {
+	e.Send(&r.Request)
+if r.Done {
 		clear(r.Buf)
 	}
 }
@@ -80,6 +85,7 @@ func (e *end) recv(length int) *request {
 
 func (e *end) postRecv(r *request) {
 	r.Tag, r.N = 12345, -1 // what a reused request might hold
+	e.posts++
 	e.recvs = append(e.recvs, r)
 	e.Recv(&r.Request)
 }
@@ -122,7 +128,8 @@ func (e *end) busy() (bool, error) {
 
 // step polls once, if a request is open.
 func (e *end) step() (open, moved bool, err error) {
-	if open, err = e.busy(); !open {
+	open, err = e.busy()
+	if !open {
 		return false, false, err
 	}
 	moved, err = e.Poll()
@@ -131,34 +138,35 @@ func (e *end) step() (open, moved bool, err error) {
 	return open, moved, errors.Join(err, orderErr)
 }
 
-// idle lets other goroutines and processes run, at first without sleeping.
-func idle(rounds int) {
-	if rounds < 100 {
-		runtime.Gosched()
-	} else {
-		time.Sleep(nap)
-	}
+// awaitIdle returns once the end's driver, on another goroutine, has posted so
+// many requests in all and waits for them.
+func (e *end) awaitIdle(posts int64) error {
+	ctx, cancel := e.f.deadline()
+	defer cancel()
+	return wait.Until(ctx, func() (bool, error) { return e.idleAt.Load() >= posts, nil })
 }
 
 // drive polls the ends from one goroutine until their requests finish. It polls
 // an end only when those before it are stuck.
 func drive(limit time.Duration, ends ...*end) error {
-	for stuck, deadline := 0, time.Now().Add(limit); time.Now().Before(deadline); stuck++ {
+	var backoff wait.Backoff
+	for deadline := time.Now().Add(limit); time.Now().Before(deadline); backoff.Idle() {
 		anyOpen := false
 		for _, e := range ends {
 			open, moved, err := e.step()
 			if err != nil {
 				return err
 			}
-			if anyOpen = anyOpen || open; moved && open {
-				stuck = 0
+			anyOpen = anyOpen || open
+			if moved && open {
+				backoff.Reset()
 				break
 			}
+			e.idleAt.Store(e.posts)
 		}
 		if !anyOpen {
 			return nil
 		}
-		idle(stuck)
 	}
 	return errHung
 }
@@ -205,8 +213,9 @@ func (e *end) sleep(limit time.Duration) (woken bool, err error) {
 	if open, moved, err := e.step(); !open || moved || err != nil {
 		return true, err
 	}
+	e.idleAt.Store(e.posts)
 	if !ok {
-		time.Sleep(nap)
+		time.Sleep(wait.ShortestNap)
 		return false, nil
 	}
 	var fds []unix.PollFd

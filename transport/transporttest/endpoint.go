@@ -154,7 +154,8 @@ func checkRegistrar(f *fixture) {
 		for round := range 3 {
 			number := 3*i + round
 			copy(send.Buf, payload(number, length))
-			send.Tag, send.Done, recv.Done = tagOf(number), false, false
+			send.Tag = tagOf(number)
+send.Done, recv.Done = false, false
 			b.postRecv(recv)
 			a.postSend(send)
 			f.finish("registered memory", a, b)

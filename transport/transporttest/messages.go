@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -78,13 +79,15 @@ func checkOrder(f *fixture) {
 				recvs[i] = b.recv(length + i%2*100)
 			}
 		}
-		early, postEarly, postLate := a, postSends, postRecvs
+		early := a
+		post := [2]func(){postSends, postRecvs}
 		if !sendsFirst {
-			early, postEarly, postLate = b, postRecvs, postSends
+			early = b
+			slices.Reverse(post[:])
 		}
-		f.within(f.Timeout, "posting with nobody at the other end", postEarly)
-		f.linger(early)
-		f.within(f.Timeout, "posting", postLate)
+		f.within(f.Timeout, "posting with nobody at the other end", post[0])
+		f.pollBriefly(early)
+		f.within(f.Timeout, "posting", post[1])
 		f.finish("a backlog of messages", a, b)
 		for i, r := range recvs {
 			f.must("a backlog of messages", r.verify(i, lengths[i]))
@@ -92,8 +95,8 @@ func checkOrder(f *fixture) {
 	}
 }
 
-// linger polls for a while; requests may stay open.
-func (f *fixture) linger(ends ...*end) {
+// pollBriefly polls for a while; requests may stay open.
+func (f *fixture) pollBriefly(ends ...*end) {
 	f.Helper()
 	var err error
 	f.within(f.Timeout+f.Settle, "Poll with nothing to do", func() { err = drive(f.Settle, ends...) })
@@ -157,7 +160,7 @@ func checkDoneOnlyInCalls(f *fixture) {
 func checkDuplex(f *fixture) {
 	a, b := f.pair()
 	a.send(1, f.Large)
-	f.linger(a)
+	f.pollBriefly(a)
 	// With one direction blocked, the other must flow.
 	back := a.recv(f.Large)
 	b.send(2, f.Large)
@@ -165,7 +168,7 @@ func checkDuplex(f *fixture) {
 		if time.Now().After(deadline) {
 			f.Fatal("a send that waits for its receive holds up the other direction")
 		}
-		f.linger(a, b)
+		f.pollBriefly(a, b)
 	}
 	f.must("against a blocked direction", back.verify(2, f.Large))
 
@@ -182,7 +185,7 @@ func checkMoved(f *fixture) {
 		f.Error("a message arrived, and no Poll reported that bytes moved")
 	}
 	b.recv(8)
-	f.linger(b)
+	f.pollBriefly(b)
 	moves := 0
 	for range 100 {
 		_, moved, err := b.step()
@@ -201,28 +204,31 @@ func checkMoved(f *fixture) {
 func checkWaking(f *fixture) {
 	a, b := f.pair()
 	lengths := append(f.mixedLengths(f.Messages/2), f.Large)
-	player := func(e *end, serves bool) func() error {
+	driver := func(e, other *end) func() error {
 		return func() error {
 			for i, length := range lengths {
-				if i%64 == 5 || i == len(lengths)-1 {
-					time.Sleep(f.Settle / 10) // The other end is surely asleep by now.
-				}
-				if (i%3 == 0) == serves {
-					e.send(i, length)
-					if err := e.sleepUntilDone(); err != nil {
-						return fmt.Errorf("send %d, of %d bytes: %w", i, length, err)
+				if (i%3 == 0) != (e == a) {
+					r := e.recv(length)
+					if err := errors.Join(e.sleepUntilDone(), r.verify(i, length)); err != nil {
+						return err
 					}
 					continue
 				}
-				r := e.recv(length)
-				if err := errors.Join(e.sleepUntilDone(), r.verify(i, length)); err != nil {
-					return err
+				// Most sends race with the receiver's going to sleep; these come after it.
+				if i%64 == 5 || i == len(lengths)-1 {
+					if err := other.awaitIdle(int64(i + 1)); err != nil {
+						return fmt.Errorf("the receiver of message %d never slept: %w", i, err)
+					}
+				}
+				e.send(i, length)
+				if err := e.sleepUntilDone(); err != nil {
+					return fmt.Errorf("send %d, of %d bytes: %w", i, length, err)
 				}
 			}
 			return nil
 		}
 	}
-	f.concurrently("two sleeping drivers", player(a, true), player(b, false))
+	f.concurrently("two sleeping drivers", driver(a, b), driver(b, a))
 }
 
 func checkSleeping(f *fixture) {
@@ -230,13 +236,13 @@ func checkSleeping(f *fixture) {
 	r := b.recv(8)
 	_, err := b.sleep(0)
 	f.must("Arm", err)
-	a.send(0, 8) // This rings whatever bell there is; it must not stay rung.
+	a.send(0, 8) // This makes a descriptor ready, which must not stay so.
 	f.finish("a message", a, b)
 	f.must("a message", r.verify(0, 8))
 
 	// Neither a send nor a receive can go on, and a has not asked for b's message.
 	a.send(1, f.Large)
-	f.linger(a)
+	f.pollBriefly(a)
 	b.send(2, 8)
 	f.finish("a short send", b)
 	f.staysAsleep("a send that waits for its receive", a)
@@ -272,14 +278,15 @@ func checkAllocations(f *fixture) {
 			b.Recv(&recv.Request)
 			b.Arm(watch)
 			a.Send(&send.Request)
-			for rounds, deadline := 0, time.Now().Add(f.Timeout); err == nil && (!send.Done || !recv.Done); rounds++ {
+			var backoff wait.Backoff
+			for deadline := time.Now().Add(f.Timeout); err == nil && (!send.Done || !recv.Done); backoff.Idle() {
 				if !send.Done {
 					_, err = a.Poll()
 				}
 				if !recv.Done && err == nil {
 					_, err = b.Poll()
 				}
-				if idle(rounds); time.Now().After(deadline) {
+				if time.Now().After(deadline) {
 					err = errHung
 				}
 			}

@@ -219,9 +219,11 @@ func (f *fixture) close() {
 			continue
 		}
 		var err error
-		if f.within(f.Timeout, "Endpoint.Close", func() { err = r.Close() }); err != nil {
+		f.within(f.Timeout, "Endpoint.Close", func() { err = r.Close() })
+if err != nil {
 			f.Error(err)
 		}
 	}
-	f.ends, f.sides, f.registries = nil, nil, [2]*transport.Registry{}
+	f.ends, f.sides = nil, nil
+clear(f.registries[:])
 }

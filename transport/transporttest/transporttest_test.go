@@ -70,7 +70,7 @@ func (c flawedConn) Close(ctx context.Context) error {
 	return c.Conn.Close(ctx)
 }
 
-// verdict notes a failure in place of failing the test.
+// verdict records a failure in place of failing the test.
 type verdict struct {
 	testing.TB
 	failed atomic.Bool
@@ -113,7 +113,8 @@ func TestSuiteCatchesFlaws(t *testing.T) {
 			wg.Go(func() {
 				c.check(newFixture(v, tr, Options{Large: 1 << 18, Messages: 20, Timeout: time.Second, Settle: 100 * time.Millisecond}))
 			})
-			if wg.Wait(); !v.failed.Load() {
+			wg.Wait()
+if !v.failed.Load() {
 				t.Error("the check passed")
 			}
 		})

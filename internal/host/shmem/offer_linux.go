@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// A crowd of fetchers can overflow the listener; those turned away try again.
+	// Many fetchers at once can overflow the listener; those turned away try again.
 	fetchTries = 200
 	fetchPause = 5 * time.Millisecond
 )
@@ -43,7 +43,7 @@ func OfferToPeer(ctx context.Context, key [32]byte, s *Segment, announce func() 
 	var socketErr error
 	var first sync.Once
 	served := make(chan struct{})
-	guard, err := offer(key, s, func(conn net.Conn) {
+	server, err := offer(key, s, func(conn net.Conn) {
 		first.Do(func() {
 			socket, socketErr = newPeerSocket(conn)
 			close(served)
@@ -59,7 +59,7 @@ func OfferToPeer(ctx context.Context, key [32]byte, s *Segment, announce func() 
 			err = ctx.Err()
 		}
 	}
-	_ = guard.Close() // It waits for the callback.
+	_ = server.Close() // It waits for the callback.
 	if err == nil {
 		return socket, socketErr
 	}
@@ -75,7 +75,7 @@ func offer(key [32]byte, s *Segment, served func(net.Conn)) (io.Closer, error) {
 		return nil, fmt.Errorf("offer shared memory: %w", withRemedy(err))
 	}
 	rights := unix.UnixRights(s.fd)
-	return secure.Serve(listener, secure.Gate{
+	return secure.Serve(listener, secure.ServerConfig{
 		Lookup: func([]byte) (secure.Key, bool) { return key, true },
 		Admit: func(conn net.Conn, _ []byte) {
 			defer func() { _ = conn.Close() }()
@@ -105,26 +105,24 @@ func FetchFromPeer(ctx context.Context, key [32]byte, size int) (*Segment, *Peer
 		return nil, nil, err
 	}
 	defer func() { _ = conn.Close() }()
-	t, err := newPeerSocket(conn)
+	socket, err := newPeerSocket(conn)
 	if err != nil {
 		return nil, nil, errors.Join(err, s.Close())
 	}
-	return s, t, nil
+	return s, socket, nil
 }
 
-func fetch(ctx context.Context, key [32]byte, size int) (*Segment, net.Conn, error) {
-	s, conn, err := fetchOnce(ctx, key, size)
-	for try := 1; try < fetchTries && errors.Is(err, errBusy) && ctx.Err() == nil; try++ {
-		time.Sleep(fetchPause)
+func fetch(ctx context.Context, key [32]byte, size int) (s *Segment, conn net.Conn, _ error) {
+	tries := 0
+	err := secure.Retry(ctx, secure.Backoff{Min: fetchPause, Max: fetchPause}, func() (done bool, err error) {
+		tries++
 		s, conn, err = fetchOnce(ctx, key, size)
+		return tries == fetchTries || !errors.Is(err, errBusy), err
+	})
+	if err != nil {
+		return nil, nil, fmt.Errorf("fetch %d bytes of shared memory: %w", size, withRemedy(err))
 	}
-	if err == nil {
-		return s, conn, nil
-	}
-	if ctx.Err() != nil {
-		err = ctx.Err()
-	}
-	return nil, nil, fmt.Errorf("fetch %d bytes of shared memory: %w", size, withRemedy(err))
+	return s, conn, nil
 }
 
 func fetchOnce(ctx context.Context, key [32]byte, size int) (*Segment, net.Conn, error) {
@@ -151,14 +149,15 @@ func fetchOnce(ctx context.Context, key [32]byte, size int) (*Segment, net.Conn,
 
 func receiveFile(ctx context.Context, conn *net.UnixConn, key [32]byte) (int, error) {
 	if err := secure.Prove(ctx, conn, key, nil); err != nil {
-		if errors.Is(err, secure.ErrWrongKey) || errors.Is(err, secure.ErrNotWeft) {
+		if secure.Rejected(err) {
 			return -1, err
 		}
 		return -1, fmt.Errorf("%w: %w", errBusy, err)
 	}
-	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
 	// With room for exactly one descriptor, the kernel closes any others.
 	control := make([]byte, unix.CmsgLen(4))
+	// Not secure.WithContext, which may report an error though a descriptor came.
+	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
 	_, n, _, _, err := conn.ReadMsgUnix(make([]byte, 1), control)
 	if err != nil {
 		return -1, fmt.Errorf("%w: %w", errBusy, err)

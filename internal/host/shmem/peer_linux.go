@@ -8,29 +8,20 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/internal/host/forkfd"
 )
 
 // PeerSocket joins two processes. Its descriptor becomes readable when the other
-// one wake-ups, closes it or dies. No method blocks or allocates.
+// one calls Wake, closes it or dies. No method blocks or allocates.
 type PeerSocket struct{ fd int }
 
-// newPeerSocket takes a copy of the socket, out of the reach of Go's poller.
 func newPeerSocket(conn net.Conn) (*PeerSocket, error) {
-	socket, ok := conn.(syscall.Conn)
-	if !ok {
-		return nil, errors.New("the connection is not a socket")
-	}
-	raw, err := socket.SyscallConn()
+	fd, err := forkfd.Detach(conn)
 	if err != nil {
-		return nil, err
-	}
-	p := &PeerSocket{}
-	var dupErr error
-	err = raw.Control(func(fd uintptr) { p.fd, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
-	if err = errors.Join(err, dupErr); err != nil {
 		return nil, fmt.Errorf("keep the socket to the peer: %w", withRemedy(err))
 	}
-	return p, nil
+	return &PeerSocket{fd}, nil
 }
 
 // FD returns the descriptor to sleep on.
@@ -39,7 +30,7 @@ func (p *PeerSocket) FD() int { return p.fd }
 // Wake wakes the other end. If its socket is full, it is awake already.
 func (p *PeerSocket) Wake() { _ = sendByte(p.fd, nil, 0) }
 
-// Drain takes back the wake-ups so far, and reports whether the other end is there.
+// Drain consumes the wake-ups so far, and reports whether the other end is there.
 func (p *PeerSocket) Drain() (alive bool) {
 	_, alive = receive(p.fd)
 	return alive
@@ -47,7 +38,8 @@ func (p *PeerSocket) Drain() (alive bool) {
 
 // Alive reports whether the other end is there, and leaves its wake-ups in place.
 func (p *PeerSocket) Alive() bool {
-	fd, now := unix.PollFd{Fd: int32(p.fd), Events: unix.POLLRDHUP}, unix.Timespec{}
+	fd := unix.PollFd{Fd: int32(p.fd), Events: unix.POLLRDHUP}
+	var now unix.Timespec
 	_, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&fd)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
 	return errno != 0 || fd.Revents == 0
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weftccl/weft/internal/host/secure"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 func offered(t *testing.T, size int) (*Segment, secure.Key) {
@@ -31,23 +32,19 @@ func offered(t *testing.T, size int) (*Segment, secure.Key) {
 	return s, key
 }
 
-func TestOfferServesACrowd(t *testing.T) {
+func TestOfferServesManyAtOnce(t *testing.T) {
 	s, key := offered(t, 8192)
-	var wg sync.WaitGroup
-	for i := range 255 {
-		wg.Go(func() {
-			view, err := Fetch(t.Context(), key, 4096)
-			if err != nil {
-				t.Error(err)
-				return
-			}
-			view.Mem[i] = byte(i + 1)
-			if len(view.Mem) != 4096 || view.Close() != nil {
-				t.Errorf("fetcher %d: wrong length, or Close failed", i)
-			}
-		})
-	}
-	wg.Wait()
+	testrank.Each(255, func(i int) {
+		view, err := Fetch(t.Context(), key, 4096)
+		if err != nil {
+			t.Error(err)
+			return
+		}
+		view.Mem[i] = byte(i + 1)
+		if len(view.Mem) != 4096 || view.Close() != nil {
+			t.Errorf("fetcher %d: wrong length, or Close failed", i)
+		}
+	})
 	for i, b := range s.Mem[:255] {
 		if b != byte(i+1) {
 			t.Fatalf("fetcher %d wrote to other memory", i)
@@ -126,13 +123,13 @@ func TestWakerReachesEveryRankThoughNoneDrains(t *testing.T) {
 	}
 	for id, waker := range wakers {
 		if readable(t, waker.FD()) {
-			t.Fatalf("waker %d rang early", id)
+			t.Fatalf("waker %d was woken early", id)
 		}
 		for range 20 {
 			wakers[0].Wake(id)
 		}
 		if !readable(t, waker.FD()) {
-			t.Fatalf("waker %d did not ring", id)
+			t.Fatalf("waker %d was not woken", id)
 		}
 	}
 	allocs := testing.AllocsPerRun(10, func() {
@@ -141,6 +138,6 @@ func TestWakerReachesEveryRankThoughNoneDrains(t *testing.T) {
 		wakers[1].Drain()
 	})
 	if allocs > 0 || readable(t, wakers[1].FD()) {
-		t.Errorf("%v allocations; still ringing: %v", allocs, readable(t, wakers[1].FD()))
+		t.Errorf("%v allocations; still readable: %v", allocs, readable(t, wakers[1].FD()))
 	}
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
-// maxDrain bounds Drain, so that a stranger who keeps ringing cannot hold it.
+// maxDrain bounds Drain, so that a stranger who keeps sending cannot hold it.
 const maxDrain = 1024
 
 // Waker lets the ranks of a host wake each other with one descriptor each.
@@ -23,7 +23,7 @@ type Waker struct {
 	seed [32]byte
 }
 
-// NewWaker makes the waker that the holders of key ring by id.
+// NewWaker makes the waker that the holders of key address by id.
 func NewWaker(key [32]byte, id int) (*Waker, error) {
 	fd, err := datagramSocket()
 	if err != nil {
@@ -53,7 +53,7 @@ func (w *Waker) name(id int) (name [38]byte) {
 // FD returns the descriptor that is readable from a Wake until the next Drain.
 func (w *Waker) FD() int { return w.fd }
 
-// Drain takes back the wake-ups so far.
+// Drain consumes the wake-ups so far.
 func (w *Waker) Drain() {
 	for range maxDrain {
 		if got, _ := receive(w.fd); !got {
@@ -62,7 +62,7 @@ func (w *Waker) Drain() {
 	}
 }
 
-// Wake wakes another waker, if it exists.
+// Wake makes another waker's descriptor readable, if that waker exists.
 func (w *Waker) Wake(otherID int) {
 	name := w.name(otherID)
 	to := unix.RawSockaddrUnix{Family: unix.AF_UNIX}
@@ -71,7 +71,7 @@ func (w *Waker) Wake(otherID int) {
 	if sendByte(w.fd, &to, length) != unix.EAGAIN {
 		return
 	}
-	// Either the other waker is full, which is as good as rung, or wake-ups that
+	// Either the other waker is full, which is as good as woken, or wake-ups that
 	// others have not drained have used up this socket's buffer.
 	if spare, err := datagramSocket(); err == nil {
 		_ = sendByte(spare, &to, length)

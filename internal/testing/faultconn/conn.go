@@ -32,7 +32,7 @@ type message struct {
 
 // Conn is one end of an in-process connection.
 type Conn struct {
-	chaos *rand.Rand // nil: prompt
+	random *rand.Rand // nil: prompt
 	recvs transport.Queue
 
 	mu          *sync.Mutex // shared by both ends; guards the rest
@@ -92,7 +92,7 @@ func (c *Conn) Send(r *transport.Request) {
 // buffers reports whether a short send is copied. One behind an open send is
 // not, since Close would have to deliver it and abandon the other.
 func (c *Conn) buffers() bool {
-	return !c.peer.closed && (c.first == nil || c.chaos == nil && c.inFlight < maxBuffered && c.last.sender == nil)
+	return !c.peer.closed && (c.first == nil || c.random == nil && c.inFlight < maxBuffered && c.last.sender == nil)
 }
 
 // Recv implements transport.Conn.
@@ -125,23 +125,25 @@ func (c *Conn) Poll() (moved bool, err error) {
 }
 
 // stalls reports whether a seeded connection does nothing this time.
-func (c *Conn) stalls() bool { return c.chaos != nil && c.chaos.IntN(3) == 0 }
+func (c *Conn) stalls() bool { return c.random != nil && c.random.IntN(3) == 0 }
 
 func (c *Conn) finishSends() (moved bool) {
 	c.finished = slices.DeleteFunc(c.finished, func(r *transport.Request) bool {
 		if c.stalls() {
 			return false
 		}
-		r.Done, moved = true, true
+		r.Done = true
+moved = true
 		return true
 	})
 	return moved
 }
 
 func (c *Conn) receive() (moved bool) {
-	from, budget := c.peer, maxPiece
-	if c.chaos != nil {
-		budget = 1 + c.chaos.IntN(maxPiece)
+	from := c.peer
+budget := maxPiece
+	if c.random != nil {
+		budget = 1 + c.random.IntN(maxPiece)
 	}
 	for budget > 0 && c.recvs.Front() != nil && from.first != nil && !c.stalls() {
 		r, m := c.recvs.Front(), from.first
@@ -155,14 +157,17 @@ func (c *Conn) receive() (moved bool) {
 			}
 		}
 		c.recvs.Pop()
-		r.Tag, r.N, r.Done = m.tag, len(m.data), true
+		r.Tag, r.N = m.tag, len(m.data)
+r.Done = true
 		c.counts.MessagesReceived++
 		c.counts.BytesReceived += uint64(r.N)
 		if m.sender != nil {
 			from.finished = append(from.finished, m.sender)
 		}
 		from.inFlight--
-		from.first, m.next, from.free = m.next, from.free, m
+		from.first = m.next
+m.next = from.free
+from.free = m
 		m.data, m.sender = nil, nil
 	}
 	return moved
@@ -175,7 +180,8 @@ func (c *Conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) { return w
 func (c *Conn) Close(context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.closed, c.err = true, errClosed
+	c.closed = true
+c.err = errClosed
 	// Only the copies ahead of the first abandoned send can still be delivered.
 	link := &c.first
 	for *link != nil && (*link).sender == nil {

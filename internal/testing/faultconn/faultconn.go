@@ -1,6 +1,5 @@
-// Package faultconn is a transport between goroutines of one process, for a rank's
-// messages to itself, tests and simulations. It uses no descriptor, so thousands
-// of ranks fit.
+// Package faultconn is a transport between goroutines of one process, for tests
+// and simulations. It uses no descriptor, so thousands of ranks fit.
 package faultconn
 
 import (
@@ -47,11 +46,11 @@ func Pipe() (a, b transport.Conn) { return SeededPipe(0) }
 // SeededPipe is Pipe with the behaviour that Options.Seed describes.
 func SeededPipe(seed uint64) (a, b *Conn) {
 	a, b = newPair()
-	a.chaos, b.chaos = newChaos(seed, 0), newChaos(seed, 1)
+	a.random, b.random = newRandom(seed, 0), newRandom(seed, 1)
 	return a, b
 }
 
-func newChaos(seed, stream uint64) *rand.Rand {
+func newRandom(seed, stream uint64) *rand.Rand {
 	if seed == 0 {
 		return nil
 	}
@@ -73,7 +72,7 @@ type endpoint struct {
 	connects map[string]uint64 // by peer
 }
 
-// waiting holds, by link key, the ends that their owners have yet to collect.
+// waiting holds, by link key, the ends that their owners have yet to take.
 var waiting sync.Map
 
 func (e *endpoint) Devices() []transport.Device {
@@ -87,15 +86,15 @@ func (e *endpoint) Connect(_ context.Context, link transport.Link) (transport.Co
 	if rand.New(rand.NewPCG(e.opts.Seed, ^stream)).Float64() < e.opts.Refuse {
 		return nil, errRefused
 	}
-	meet := collect
+	connect := takeEnd
 	if link.First {
-		meet = leave
+		connect = offerEnd
 	}
-	c, err := meet(link)
+	c, err := connect(link)
 	if err != nil {
 		return nil, err
 	}
-	c.chaos = newChaos(e.opts.Seed, stream)
+	c.random = newRandom(e.opts.Seed, stream)
 	if e.opts.OnConnect != nil {
 		e.opts.OnConnect(link.Peer, c)
 	}
@@ -113,7 +112,7 @@ func (e *endpoint) nextStream(peer string) uint64 {
 	return h.Sum64() + e.connects[peer]
 }
 
-func leave(link transport.Link) (*Conn, error) {
+func offerEnd(link transport.Link) (*Conn, error) {
 	mine, theirs := newPair()
 	waiting.Store(link.Key, theirs)
 	defer waiting.Delete(link.Key)
@@ -125,7 +124,7 @@ func leave(link transport.Link) (*Conn, error) {
 	return mine, err
 }
 
-func collect(link transport.Link) (*Conn, error) {
+func takeEnd(link transport.Link) (*Conn, error) {
 	signal := []byte{0}
 	if _, err := io.ReadFull(link.Side, signal); err != nil {
 		return nil, err

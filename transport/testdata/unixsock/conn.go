@@ -69,7 +69,8 @@ func (c *conn) read(r *transport.Request) bool {
 	if n == 0 && err == nil {
 		err = io.EOF
 	}
-	r.Tag, r.N = binary.BigEndian.Uint64(d.header[:]), int(min(binary.BigEndian.Uint64(d.header[8:]), math.MaxInt/2))
+	r.Tag = binary.BigEndian.Uint64(d.header[:])
+	r.N = int(min(binary.BigEndian.Uint64(d.header[8:]), math.MaxInt/2))
 	return c.advance(d, n, err, r.N)
 }
 
@@ -87,8 +88,10 @@ func (c *conn) advance(d *direction, n int, err error, length int) (moved bool) 
 		}
 		return false
 	}
-	if d.offset += n; d.offset == headerSize+length {
-		d.offset, d.Pop().Done = 0, true
+	d.offset += n
+	if d.offset == headerSize+length {
+		d.offset = 0
+		d.Pop().Done = true
 	}
 	return true
 }
