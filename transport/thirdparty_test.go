@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
 // TestBackEndInAnotherModule runs the example's tests where internal packages
@@ -33,7 +34,7 @@ func TestBackEndInAnotherModule(t *testing.T) {
 	}
 	cmd := exec.CommandContext(t.Context(), testenv.Program(t, "go"), "test", "-count=1", "-v", ".")
 	cmd.Dir = dir
-	cmd.Env = append(os.Environ(), "GOWORK=off", "GOPROXY=off")
+	cmd.Env = append(os.Environ(), "GOWORK=off", "GOPROXY=off", "UNIXSOCK_TEST_ADDR="+testrank.Addr(t))
 	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS: TestCarriesAnAllReduce")) {
 		t.Errorf("%v:\n%s", err, out)
 	}

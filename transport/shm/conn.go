@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/weftccl/weft/internal/base/tuning"
 	"github.com/weftccl/weft/internal/host/cacheline"
 	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/transport"
@@ -32,6 +33,13 @@ const (
 
 	// A message this long would only flush the receiver's cache.
 	streamFrom = 8 << 20
+)
+
+// The optimizations that a benchmark can turn off.
+var (
+	usePrefetch = tuning.ShmPrefetch.On()
+	useStreamStores = tuning.ShmStreamStores.On()
+	useCopyTiming = tuning.ShmRouteTiming.On()
 )
 
 type conn struct {
@@ -156,7 +164,7 @@ func (c *conn) writeCell() bool {
 		c.sent.Add(uint64(len(r.Buf)))
 		c.sendOffset = 0
 r.Done = true
-		if !inline && len(r.Buf) < timedFrom {
+		if !inline && len(r.Buf) < timedFrom && usePrefetch {
 			c.prefetchNextBuffer(len(r.Buf))
 		}
 	}
@@ -245,7 +253,7 @@ r.Done = true
 func (c *conn) readChunk(r *transport.Request, piece chunk) {
 	switch src := c.buffer(piece.buffer)[:piece.length]; {
 	case r.N > len(r.Buf): // The message is dropped.
-	case r.N >= streamFrom:
+	case r.N >= streamFrom && useStreamStores:
 		stream(r.Buf[c.recvOffset:], src)
 	default:
 		copy(r.Buf[c.recvOffset:], src)

@@ -7,7 +7,7 @@ import (
 	"github.com/weftccl/weft/internal/base/reduce"
 )
 
-// A chunk reaches the other core by one of two ways. Through the caches is
+// A chunk reaches the other core in one of two ways. Through the caches is
 // best when the cores share one. When they do not, as on different dies or
 // sockets, it is up to three times faster to stream the chunk to memory and read
 // it from there. Threads move, and a guest cannot see where, so the sender, who
@@ -43,7 +43,7 @@ type copier struct {
 }
 
 func (c *copier) copy(buffer, chunk []byte) {
-	if len(chunk) < timedFrom {
+	if len(chunk) < timedFrom || !useCopyTiming {
 		copy(buffer, chunk)
 		return
 	}

@@ -10,7 +10,8 @@ import (
 // A short message is one cell: a cache line with its sequence number, length,
 // tag and bytes. A longer one is cut into chunks, each copied into a buffer and
 // announced by a cell, so that the receiver copies one chunk out while the
-// sender copies the next in.
+// sender copies the next in. A single copy, by process_vm_readv, is no faster,
+// and is slower on an oversubscribed host.
 //
 // Each end owns half the buffers. A buffer goes to the receiver with its chunk, and
 // the receiver hands back the one that it has held longest. So a reply is
@@ -21,7 +22,7 @@ const (
 	bufferCount  = 16
 
 	minBufferShift = 12 // a buffer holds an eager message
-	maxBufferShift = 15
+	maxBufferShift = 15 // larger ones gain nothing
 
 	// Words that different cores write stay this far apart: processors fetch
 	// cache lines in pairs.
@@ -46,7 +47,7 @@ type direction struct {
 	ack atomic.Uint64
 	_       [separation - 8]byte
 
-	// armed says what this end sleeps for. The peer clears it as it wake-ups.
+	// armed says what this end sleeps for. The peer clears it as it wakes this end.
 	armed  atomic.Uint32
 	closed atomic.Uint32
 	_      [separation - 8]byte

@@ -119,6 +119,8 @@ func (c *conn) release() {
 		s.close()
 	}
 	c.closeStale()
+	c.flags.close()
+	c.flags = nil
 	closeStreams(c.gathered)
 	c.tx.resend.free()
 	c.gathered = nil

@@ -39,6 +39,7 @@ type conn struct {
 	tx      sender
 	rx      receiver
 	peer    peerClose
+	flags *closeFlags
 	polls   uint
 	closing bool  // Close has been called
 	err     error // final

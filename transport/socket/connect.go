@@ -42,6 +42,9 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 		c.release()
 		return nil, err
 	}
+	if c.flags != nil {
+		_ = c.flags.segment.CloseFile() // the mapping is enough
+	}
 	return c, nil
 }
 
@@ -76,6 +79,9 @@ func (c *conn) dialAndReport(ctx context.Context, side io.ReadWriter, mine offer
 	default:
 		err = c.firstSession(ctx)
 	}
+	if err == nil && c.remote.CloseFlags {
+		c.logNoSplice(c.fetchCloseFlags(ctx))
+	}
 	var failure string
 	if err != nil {
 		failure = fmt.Sprintf("%.4000v", err) // well within maxSideMessage, however it is escaped
@@ -84,6 +90,14 @@ func (c *conn) dialAndReport(ctx context.Context, side io.ReadWriter, mine offer
 }
 
 func (c *conn) awaitDial(_ context.Context, side io.ReadWriter, mine offer) error {
+	if useVmsplice && len(c.paths) == 1 && c.paths[0].addrs[0].local() {
+		offered, err := c.offerCloseFlags()
+		c.logNoSplice(err)
+		if err == nil {
+			defer offered.Close()
+			mine.CloseFlags = true
+		}
+	}
 	if err := wire.WriteJSON(side, mine); err != nil {
 		return fmt.Errorf("sending this end's addresses: %w", err)
 	}
@@ -95,6 +109,12 @@ func (c *conn) awaitDial(_ context.Context, side io.ReadWriter, mine offer) erro
 		return fmt.Errorf("%s reports: %s", c.name, failure)
 	}
 	return nil
+}
+
+func (c *conn) logNoSplice(cause error) {
+	if cause != nil {
+		c.e.log.Debug("socket: long messages will be copied, not spliced", "peer", c.name, "cause", cause)
+	}
 }
 
 // firstSession gives up soon on a peer that no path reaches, and much later on

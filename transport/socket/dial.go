@@ -220,7 +220,7 @@ func (c *conn) streamsOn(r provedPath) int {
 	if asked := c.askedStreams(); asked > 0 {
 		return asked
 	}
-	if r.via.from == r.via.to.Addr() {
+	if r.via.local() {
 		return 2 // one for each direction
 	}
 	gbs := min(c.e.nics[r.local].GBs, c.remote.NICs[r.remote].GBs)

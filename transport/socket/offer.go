@@ -10,6 +10,7 @@ type offer struct {
 	NICs      []nic
 	Streams   int
 	Coalesces bool // it has TCP_QUICKACK; see coalesce.go
+	CloseFlags bool // it offers them; see closeflag.go
 }
 
 // nic is an interface that a rank listens on.

@@ -29,6 +29,9 @@ type addrPair struct {
 	pin  string // the device to keep to, if routes would not
 }
 
+// local reports whether both ends are in one network stack.
+func (a addrPair) local() bool { return a.from == a.to.Addr() }
+
 // fit says how likely a pair of addresses is to use the two NICs that hold them.
 type fit int
 

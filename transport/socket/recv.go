@@ -38,7 +38,7 @@ func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 			streams = streams[:1] // a message that fits is not striped
 		case s.own == nil:
 			first = int(seq % uint64(len(streams)))
-		case s.own == streams[0]:
+		case s.own == streams[0] && useStreamEachWay:
 			first = len(streams) - 1 // the peer's own
 		}
 		for i := 0; i < len(streams) && seq == c.rx.seq; i++ {
@@ -134,15 +134,8 @@ func (rx *receiver) claim(h *header) error {
 func (c *conn) finishSegment(s *session, r *transport.Request) error {
 	rx := &c.rx
 	h, flags := &rx.current.first, rx.current.flags
-	if flags&flagLent != 0 {
-		// A sender that gave up may have reused the pages while they were being
-		// read. It says so, or ends the session, before it does.
-		if err := c.readControl(s); err != nil {
-			return err
-		}
-		if c.peer.closing && rx.seq >= c.peer.last {
-			return errPeerClosed
-		}
+	if flags&flagSpliced != 0 && !c.flags.peerOpen() {
+		return errPeerClosed // it gave up the send, and may have reused the pages
 	}
 	rx.seq++
 	rx.filled += int(h.span)

@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	// copyLimit is the longest message that is copied so that it can be resent. A longer one
+	// copyLimit is the longest message that is copied for resending. A longer one
 	// stays in the caller's buffer until it is acknowledged.
 	copyLimit = 64 << 10
 

@@ -14,7 +14,7 @@ const (
 
 	stripeMin  = 64 << 10  // a shorter segment stays on the first stream
 	streamMin  = 256 << 10 // the least that is worth another stream on a rail
-	lendMin    = 64 << 10  // the shortest piece whose pages are lent to the kernel
+	spliceMin    = 64 << 10  // a shorter piece is faster to copy than to vmsplice
 	pieceAlign = 4096
 	cutAlign   = 128 // a GPU may read whole lines of a buffer while it fills
 
@@ -130,7 +130,8 @@ func (c *conn) transmit(s *session) (moved bool, err error) {
 	return c.write(s)
 }
 
-// write gives the kernel as much of the log as it will take.
+// write gives the kernel as much of the log as it will take. A second thread for
+// this gains little, only with spare cores and huge messages, and else loses much.
 func (c *conn) write(s *session) (moved bool, err error) {
 	t := &c.tx
 	if c.peer.closing {
@@ -278,9 +279,10 @@ func (c *conn) writeStream(s *session, st *dataStream) (moved bool, err error) {
 		if out.announces {
 			h.flags |= flagCoalesced
 		}
-		if s.local && !g.copied() && p.length >= lendMin {
-			if out.pipe = c.e.pipes.get(); out.pipe != nil {
-				h.flags |= flagLent
+		if !g.copied() && p.length >= spliceMin && c.flags.maySplice() {
+			out.pipe = c.e.pipes.get()
+			if out.pipe != nil {
+				h.flags |= flagSpliced
 			}
 		}
 		out.begin(&h, g.data[p.offset:][:p.length])

@@ -14,8 +14,6 @@ type session struct {
 	rails   []*rail
 	fds     []int // the control stream's, then the data streams'
 
-	local bool // both ends are in one network stack
-
 	// own is set within a host: the stream that carries this end's long segments
 	// whole. Two cores that write to one stream keep taking its locks from each other.
 	own *dataStream
@@ -59,7 +57,8 @@ func closeStreams(streams []provedConn) {
 func (c *conn) newSession(streams []provedConn) (*session, error) {
 	defer closeStreams(streams)
 	here, there := addrOf(streams[0].LocalAddr()).Addr(), addrOf(streams[0].RemoteAddr()).Addr()
-	s := &session{local: here == there || here.IsLoopback()}
+	local := here == there || here.IsLoopback() // both ends are in one network stack
+	s := &session{}
 	for i, st := range streams {
 		fd, err := forkfd.Detach(st.Conn)
 		if err != nil {
@@ -67,17 +66,17 @@ func (c *conn) newSession(streams []provedConn) (*session, error) {
 			return nil, withRemedy(err)
 		}
 		s.fds = append(s.fds, fd)
-		tune(fd, s.local, len(c.paths) > 1)
+		tune(fd, local, len(c.paths) > 1)
 		if i == 0 {
 			s.control.fd = fd
 		} else {
 			s.addStream(fd, st.route, &c.meters[st.local], &c.e.memory)
 		}
 	}
-	s.coalescer = coalescer{fd: s.streams[0].fd, allowed: canCoalesce && c.remote.Coalesces}
-	if s.local && c.askedStreams() == 0 {
+	s.coalescer = coalescer{fd: s.streams[0].fd, allowed: useCoalescing && c.remote.Coalesces}
+	if local && c.askedStreams() == 0 {
 		s.own = s.streams[0]
-		if c.dials {
+		if c.dials && useStreamEachWay {
 			s.own = s.streams[len(s.streams)-1]
 		}
 	}

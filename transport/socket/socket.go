@@ -8,7 +8,7 @@
 //     acknowledged. Short ones are copied (resend.go).
 //  2. A segment is striped into at most one piece for each data stream.
 //  3. stream.go writes and reads each piece as a header and a body (wire.go).
-//     No other code touches the bytes of a data stream.
+//     Every byte passes there, but for bodies that vmsplice takes within a host.
 //  4. recv.go has the pieces read into the posted buffer. A segment counts as
 //     received, and a request as Done, only once all its pieces are whole.
 //

@@ -3,9 +3,9 @@ package socket
 import "github.com/weftccl/weft/transport"
 
 const (
-	// inlineLimit is the longest body that is copied in behind its header, which
+	// joinLimit is the longest body that is copied in behind its header, which
 	// is cheaper than having the kernel gather the two.
-	inlineLimit = 1024
+	joinLimit = 1024
 
 	// What a stream reads when it looks for a header. Copying a message of up to
 	// longReadAhead a second time is cheaper than another system call.
@@ -37,15 +37,15 @@ type outgoing struct {
 	announces bool // with flagCoalesced
 
 	head, body []byte // what is left to write
-	pipe       *pipe  // set while the body's pages are being lent
-	buf        [headerSize + inlineLimit]byte
+	pipe       *pipe  // set while the body's pages are being spliced
+	buf        [headerSize + joinLimit]byte
 }
 
 func (o *outgoing) begin(h *header, body []byte) {
 	h.put(o.buf[:])
 	o.begun = true
 	o.head, o.body = o.buf[:headerSize], body
-	if len(body) <= inlineLimit {
+	if len(body) <= joinLimit && useJoinedHeader {
 		o.head, o.body = append(o.head, body...), nil
 	}
 }
@@ -54,7 +54,7 @@ func (o *outgoing) begin(h *header, body []byte) {
 func (o *outgoing) step(fd int) (done, moved bool, err error) {
 	body := o.body[:min(len(o.body), callLimit)]
 	if o.pipe != nil {
-		return o.lend(fd, body)
+		return o.splice(fd, body)
 	}
 	n, err := send(fd, o.head, body)
 	fromHead := min(n, len(o.head))
@@ -66,7 +66,8 @@ func (o *outgoing) end() {
 	if o.pipe != nil {
 		o.pipe.release()
 	}
-	o.begun, o.body, o.pipe = false, nil, nil
+	o.begun = false
+o.body, o.pipe = nil, nil
 }
 
 type incoming struct {
@@ -112,7 +113,7 @@ func (in *incoming) readAhead(expected int) int {
 		return minReadAhead
 	case in.burst.active:
 		return burstReadAhead
-	case whole > minReadAhead:
+	case whole > minReadAhead && useReadAhead:
 		return longReadAhead
 	default:
 		return minReadAhead

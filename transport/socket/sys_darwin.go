@@ -51,7 +51,7 @@ func unconfirmed(fd int) bool {
 
 func silent(int) bool { return false }
 
-// Only Linux can lend pages to a socket, so this pool is always empty.
+// Only Linux can splice pages to a socket, so this pool is always empty.
 type (
 	pipePool struct{}
 	pipe     struct{}
@@ -63,6 +63,6 @@ func (*pipePool) close() {}
 
 func (*pipe) release() {}
 
-func (*outgoing) lend(int, []byte) (done, moved bool, err error) {
+func (*outgoing) splice(int, []byte) (done, moved bool, err error) {
 	return false, false, errors.ErrUnsupported
 }

@@ -47,8 +47,8 @@ const (
 	// acknowledgement rides on the next header that goes the other way.
 	flagAck = 1 << iota
 
-	// flagLent says that the kernel reads the piece from the sender's own pages.
-	flagLent
+	// flagSpliced says that the kernel reads the piece from the sender's own pages.
+	flagSpliced
 
 	// flagCoalesced says that what follows may wait for the kernel's acknowledgement.
 	flagCoalesced

@@ -39,7 +39,7 @@ func FuzzSession(f *testing.F) {
 	f.Add(frame(header{size: 2, span: 2, length: 2, flags: flagAck}, "hi"), []byte{}, appendControl(nil, controlAck, 0, 1))
 	f.Add(frame(header{size: 4, span: 4, length: 2}, "ab"), frame(header{size: 4, span: 4, offset: 2, length: 2}, "cd"),
 		appendControl(nil, controlShare, 1, 5))
-	f.Add(frame(header{size: 1 << 40, span: 1, length: 1, flags: flagLent}, "x"), frame(header{seq: 1, ack: 9}, ""),
+	f.Add(frame(header{size: 1 << 40, span: 1, length: 1, flags: flagSpliced}, "x"), frame(header{seq: 1, ack: 9}, ""),
 		appendControl(appendControl(nil, controlClosing, 0, 1), controlBye, 0, 0))
 	f.Add(frame(header{size: 1, span: 1, length: 1, flags: flagCoalesced}, "x"), []byte{}, []byte{})
 	f.Fuzz(func(t *testing.T, first, second, control []byte) {

@@ -14,7 +14,7 @@ const (
 )
 
 // pipe passes references to the caller's pages on to a socket, which saves the
-// sender's copy. The pages are in use until the peer has read them.
+// sender's copy. The pages are in use until the peer has read them: see closeFlags.
 type pipe struct {
 	pool        *pipePool
 	read, write int
@@ -22,7 +22,7 @@ type pipe struct {
 	refused     bool // the kernel would not take this piece's pages
 }
 
-// pipePool lends a pipe for one piece at a time. The zero value is ready.
+// pipePool gives out a pipe for one piece at a time. The zero value is ready.
 type pipePool struct {
 	mu       sync.Mutex
 	idle     []*pipe
@@ -83,12 +83,14 @@ func (p *pipe) release() {
 	pp.idle = append(pp.idle, p)
 }
 
-// lend is write for a piece that goes through a pipe. next is the start of o.body.
-func (o *outgoing) lend(fd int, next []byte) (done, moved bool, err error) {
+// splice is step for a piece that goes through a pipe. next is the start of o.body.
+func (o *outgoing) splice(fd int, next []byte) (done, moved bool, err error) {
 	p := o.pipe
 	if len(o.head) > 0 {
 		n, err := ioResult(sendFlags(fd, o.head, unix.MSG_MORE))
-		if o.head, moved = o.head[n:], n > 0; len(o.head) > 0 {
+		o.head = o.head[n:]
+moved = n > 0
+		if len(o.head) > 0 {
 			return false, moved, err
 		}
 	}
@@ -97,9 +99,11 @@ func (o *outgoing) lend(fd int, next []byte) (done, moved bool, err error) {
 		pages.SetLen(len(next))
 		n, _, errno := unix.RawSyscall6(unix.SYS_VMSPLICE, uintptr(p.write), uintptr(unsafe.Pointer(&pages)), 1,
 			unix.SPLICE_F_NONBLOCK, 0, 0)
-		// Sandboxes lack the call, and device memory has no pages to lend.
-		if p.refused = errno != 0; !p.refused {
-			p.held, o.body = int(n), o.body[n:]
+		// Sandboxes lack the call, and device memory has no pages to splice.
+		p.refused = errno != 0
+		if !p.refused {
+			p.held = int(n)
+			o.body = o.body[n:]
 		}
 	}
 	var n int
