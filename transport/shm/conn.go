@@ -37,16 +37,16 @@ const (
 
 // The optimizations that a benchmark can turn off.
 var (
-	usePrefetch = tuning.ShmPrefetch.On()
+	usePrefetch     = tuning.ShmPrefetch.On()
 	useStreamStores = tuning.ShmStreamStores.On()
-	useCopyTiming = tuning.ShmRouteTiming.On()
+	useCopyTiming   = tuning.ShmRouteTiming.On()
 )
 
 type conn struct {
 	mine, theirs *direction
 	pool         []byte
-	bufferShift    byte
-	buffers        bufferList
+	bufferShift  byte
+	buffers      bufferList
 	err          error
 
 	sends      transport.Queue
@@ -163,7 +163,7 @@ func (c *conn) writeCell() bool {
 		c.sends.Pop()
 		c.sent.Add(uint64(len(r.Buf)))
 		c.sendOffset = 0
-r.Done = true
+		r.Done = true
 		if !inline && len(r.Buf) < timedFrom && usePrefetch {
 			c.prefetchNextBuffer(len(r.Buf))
 		}
@@ -245,7 +245,7 @@ func (c *conn) readCell() bool {
 		c.recvs.Pop()
 		c.received.Add(uint64(r.N))
 		c.recvOffset = 0
-r.Done = true
+		r.Done = true
 	}
 	return true
 }
@@ -306,8 +306,8 @@ func (c *conn) Close(context.Context) error {
 	}
 	c.mine.closed.Store(1)
 	c.mine, c.theirs = nil, nil
-c.pool = nil
-c.err = net.ErrClosed
+	c.pool = nil
+	c.err = net.ErrClosed
 	c.endpoint.conns.Add(-1)
 	return errors.Join(c.socket.Close(), c.segment.Close())
 }

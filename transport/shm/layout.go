@@ -17,9 +17,9 @@ import (
 // the receiver hands back the one that it has held longest. So a reply is
 // written to lines that are in the writer's cache already.
 const (
-	cellCount  = 32
-	inlineSize = 40
-	bufferCount  = 16
+	cellCount   = 32
+	inlineSize  = 40
+	bufferCount = 16
 
 	minBufferShift = 12 // a buffer holds an eager message
 	maxBufferShift = 15 // larger ones gain nothing
@@ -45,7 +45,7 @@ type direction struct {
 	// ack holds the count of the peer's cells read, and above it a bit for
 	// each buffer that flips whenever this end hands the buffer over.
 	ack atomic.Uint64
-	_       [separation - 8]byte
+	_   [separation - 8]byte
 
 	// armed says what this end sleeps for. The peer clears it as it wakes this end.
 	armed  atomic.Uint32
@@ -68,7 +68,7 @@ func segmentSize(bufferShift byte) int { return directionsSize + bufferCount<<bu
 
 // chunk is a piece of a message in a buffer. With no length, the message is inline.
 type chunk struct {
-	buffer   uint8
+	buffer uint8
 	length int
 }
 

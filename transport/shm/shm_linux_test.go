@@ -66,7 +66,7 @@ func TestCellNumbersWrap(t *testing.T) {
 	a, b := x.(*conn), y.(*conn)
 	const start = 1<<32 - cellCount
 	a.written, a.peerRead = start, start
-b.read = start
+	b.read = start
 	b.mine.ack.Store(start)
 	for i := range a.mine.cells {
 		a.mine.cells[i].head.Store(start - cellCount + 1 + uint64(i))
@@ -75,7 +75,7 @@ b.read = start
 		want := bytes.Repeat([]byte{byte(i)}, i)
 		r := transport.Request{Buf: make([]byte, i)}
 		b.Recv(&r)
-if r.Done {
+		if r.Done {
 			t.Fatalf("message %d arrived before it was sent", i)
 		}
 		a.Send(&transport.Request{Buf: want})
@@ -87,10 +87,10 @@ if r.Done {
 
 func TestGarbageIsAnError(t *testing.T) {
 	for name, piece := range map[string]chunk{
-		"inline but long":         {},
+		"inline but long":           {},
 		"no such buffer":            {buffer: bufferCount, length: 100},
 		"the receiver's own buffer": {buffer: bufferCount - 1, length: 100},
-		"past the message":        {length: 101},
+		"past the message":          {length: 101},
 	} {
 		a, b := transporttest.Pair(t, New(), transporttest.Options{})
 		cell := &a.(*conn).mine.cells[0]

@@ -83,7 +83,7 @@ type burstReader struct {
 // pausing reports whether to let the next packet fill for a little longer. A
 // reader that kept up with the sender would get a packet for each message.
 func (b *burstReader) pausing() bool {
-return b.active && useDelayedReads && time.Since(b.emptied) < burstPause
+	return b.active && useDelayedReads && time.Since(b.emptied) < burstPause
 }
 
 func (b *burstReader) read(fd int, buf []byte) (int, error) {

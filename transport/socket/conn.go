@@ -39,7 +39,7 @@ type conn struct {
 	tx      sender
 	rx      receiver
 	peer    peerClose
-	flags *closeFlags
+	flags   *closeFlags
 	polls   uint
 	closing bool  // Close has been called
 	err     error // final
@@ -169,7 +169,7 @@ func (c *conn) Traffic() []transport.Traffic {
 	return all
 }
 
-// handleError handles an error on the current session.
+// handleError fails the connection if err is final, and otherwise replaces the session.
 func (c *conn) handleError(err error) {
 	switch {
 	case errors.Is(err, errProtocol), errors.Is(err, errPeerClosed):

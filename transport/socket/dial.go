@@ -10,7 +10,6 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -235,7 +234,7 @@ func (c *conn) startSession(ctx context.Context, streams []provedConn) (received
 	c.mu.Unlock()
 	for i, st := range streams {
 		h.Index = uint8(i)
-h.Dialler, h.Listener = uint8(st.local), uint8(st.remote)
+		h.Dialler, h.Listener = uint8(st.local), uint8(st.remote)
 		if err := binary.Write(st, order, h); err != nil {
 			return 0, err
 		}

@@ -192,7 +192,7 @@ func TestShiftsLoadOffASlowRail(t *testing.T) {
 func TestLeavesALostRailAndTakesItBack(t *testing.T) {
 	near := map[string]float64{"eth0": 1}
 	for name, tc := range map[string]struct {
-		cfg endConfig
+		cfg       endConfig
 		unplug    bool
 		low, high float64 // eth0's share while all is well
 	}{

@@ -114,7 +114,7 @@ func pinRaw(raw syscall.RawConn, device string) (err error) {
 	return err
 }
 
-// addsSubnet takes one address in each subnet, and leaves room for both families.
+// addsSubnet reports whether p is a new subnet, and leaves room for the other family.
 func addsSubnet(have []address, p netip.Prefix) bool {
 	sameFamily := 0
 	for _, a := range have {

@@ -7,9 +7,9 @@ const maxSideMessage = 64 << 10
 
 // offer is what each end tells the other over the side stream.
 type offer struct {
-	NICs      []nic
-	Streams   int
-	Coalesces bool // it has TCP_QUICKACK; see coalesce.go
+	NICs       []nic
+	Streams    int
+	Coalesces  bool // it has TCP_QUICKACK; see coalesce.go
 	CloseFlags bool // it offers them; see closeflag.go
 }
 
@@ -52,4 +52,3 @@ func (o *offer) check() error {
 	}
 	return nil
 }
-

@@ -2,8 +2,8 @@ package socket
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -31,7 +31,7 @@ type endConfig struct {
 }
 
 func TestMain(m *testing.M) {
-testrank.Main(m, testrank.Roles{"end": testrank.WithParam(endConfig.run)})
+	testrank.Main(m, testrank.Roles{"end": testrank.WithParam(endConfig.run)})
 }
 
 func (p endConfig) place(devices []transport.Device) {
@@ -89,7 +89,7 @@ type process struct {
 	t     *testing.T
 	stdin io.Closer
 	wait  func() error
-	out testenv.Log
+	out   testenv.Log
 }
 
 // startEnds starts the two ends. The first dials.
@@ -121,7 +121,7 @@ func startEnds(t *testing.T, hosts []*netns.Host, cfg endConfig) (a, b *process)
 		}
 		t.Cleanup(func() {
 			_ = p.wait()
-if t.Failed() {
+			if t.Failed() {
 				t.Logf("end %d said:\n%s", i, strings.ReplaceAll(p.out.String(), roundMark, ""))
 			}
 		})

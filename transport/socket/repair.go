@@ -1,14 +1,11 @@
 package socket
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"syscall"
 	"time"
-
-	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // unreachableWarning is how long a peer is out of reach before that is logged.
@@ -220,4 +217,3 @@ func (c *conn) classifyFailure(err error) {
 		c.e.log.Warn("socket: cannot reach a peer; still trying", "peer", c.name, "cause", withRemedy(err))
 	}
 }
-

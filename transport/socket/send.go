@@ -14,7 +14,7 @@ const (
 
 	stripeMin  = 64 << 10  // a shorter segment stays on the first stream
 	streamMin  = 256 << 10 // the least that is worth another stream on a rail
-	spliceMin    = 64 << 10  // a shorter piece is faster to copy than to vmsplice
+	spliceMin  = 64 << 10  // a shorter piece is faster to copy than to vmsplice
 	pieceAlign = 4096
 	cutAlign   = 128 // a GPU may read whole lines of a buffer while it fills
 

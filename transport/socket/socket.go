@@ -92,7 +92,7 @@ type endpoint struct {
 
 	devices []transport.Device
 	nics    []nic // the devices in use
-	servers  []*secure.Server
+	servers []*secure.Server
 
 	memory budget // for resend and read-ahead buffers
 	pipes  pipePool

@@ -67,7 +67,7 @@ func (o *outgoing) end() {
 		o.pipe.release()
 	}
 	o.begun = false
-o.body, o.pipe = nil, nil
+	o.body, o.pipe = nil, nil
 }
 
 type incoming struct {

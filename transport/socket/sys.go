@@ -1,14 +1,10 @@
 package socket
 
 import (
-	"errors"
 	"io"
-	"net"
 	"syscall"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/weftccl/weft/internal/host/forkfd"
 )
 
 func closeFD(fd int) { _ = unix.Close(fd) }

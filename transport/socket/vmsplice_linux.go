@@ -89,7 +89,7 @@ func (o *outgoing) splice(fd int, next []byte) (done, moved bool, err error) {
 	if len(o.head) > 0 {
 		n, err := ioResult(sendFlags(fd, o.head, unix.MSG_MORE))
 		o.head = o.head[n:]
-moved = n > 0
+		moved = n > 0
 		if len(o.head) > 0 {
 			return false, moved, err
 		}

@@ -90,7 +90,7 @@ const (
 	controlAck     = 1 + iota // this many segments have been received
 	controlShare              // the rail should carry this many parts in shareScale
 	controlClosing            // the sender receives no more, and sends this many segments in all
-	controlBye                // those segments have provedPath the receiver's kernel
+	controlBye                // those segments have reached the receiver's kernel
 )
 
 const shareScale = 1 << 20

@@ -2,7 +2,6 @@ package transporttest
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"os"
 	"runtime"
@@ -69,9 +68,9 @@ func checkCloseDelivers(f *fixture) {
 		},
 		func() error {
 			select {
-case <-closed:
-case <-time.After(f.Settle): // Close may wait for the receives.
-}
+			case <-closed:
+			case <-time.After(f.Settle): // Close may wait for the receives.
+			}
 			for i := range done {
 				r := b.recv(transport.EagerLimit)
 				if err := errors.Join(b.spinUntilDone(), r.verify(i, transport.EagerLimit-i)); err != nil {

@@ -6,8 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"runtime"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -30,8 +30,8 @@ type end struct {
 	sends, recvs []*request
 	moved        bool // some Poll has said so
 
-posts int64
-idleAt atomic.Int64 // posts, when its driver last had nothing to do but wait
+	posts  int64
+	idleAt atomic.Int64 // posts, when its driver last had nothing to do but wait
 }
 
 // request is a Request whose buffer lies between guard bytes.
@@ -72,7 +72,7 @@ func (e *end) postSend(r *request) {
 	e.posts++
 	e.sends = append(e.sends, r)
 	e.Send(&r.Request)
-if r.Done {
+	if r.Done {
 		clear(r.Buf)
 	}
 }

@@ -155,7 +155,7 @@ func checkRegistrar(f *fixture) {
 			number := 3*i + round
 			copy(send.Buf, payload(number, length))
 			send.Tag = tagOf(number)
-send.Done, recv.Done = false, false
+			send.Done, recv.Done = false, false
 			b.postRecv(recv)
 			a.postSend(send)
 			f.finish("registered memory", a, b)

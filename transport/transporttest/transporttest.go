@@ -220,10 +220,10 @@ func (f *fixture) close() {
 		}
 		var err error
 		f.within(f.Timeout, "Endpoint.Close", func() { err = r.Close() })
-if err != nil {
+		if err != nil {
 			f.Error(err)
 		}
 	}
 	f.ends, f.sides = nil, nil
-clear(f.registries[:])
+	clear(f.registries[:])
 }

@@ -114,7 +114,7 @@ func TestSuiteCatchesFlaws(t *testing.T) {
 				c.check(newFixture(v, tr, Options{Large: 1 << 18, Messages: 20, Timeout: time.Second, Settle: 100 * time.Millisecond}))
 			})
 			wg.Wait()
-if !v.failed.Load() {
+			if !v.failed.Load() {
 				t.Error("the check passed")
 			}
 		})

@@ -1,10 +1,8 @@
 package shmem
 
 import (
-	"errors"
 	"fmt"
 	"net"
-	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"

@@ -33,7 +33,7 @@ type message struct {
 // Conn is one end of an in-process connection.
 type Conn struct {
 	random *rand.Rand // nil: prompt
-	recvs transport.Queue
+	recvs  transport.Queue
 
 	mu          *sync.Mutex // shared by both ends; guards the rest
 	peer        *Conn
@@ -133,7 +133,7 @@ func (c *Conn) finishSends() (moved bool) {
 			return false
 		}
 		r.Done = true
-moved = true
+		moved = true
 		return true
 	})
 	return moved
@@ -141,7 +141,7 @@ moved = true
 
 func (c *Conn) receive() (moved bool) {
 	from := c.peer
-budget := maxPiece
+	budget := maxPiece
 	if c.random != nil {
 		budget = 1 + c.random.IntN(maxPiece)
 	}
@@ -158,7 +158,7 @@ budget := maxPiece
 		}
 		c.recvs.Pop()
 		r.Tag, r.N = m.tag, len(m.data)
-r.Done = true
+		r.Done = true
 		c.counts.MessagesReceived++
 		c.counts.BytesReceived += uint64(r.N)
 		if m.sender != nil {
@@ -166,8 +166,8 @@ r.Done = true
 		}
 		from.inFlight--
 		from.first = m.next
-m.next = from.free
-from.free = m
+		m.next = from.free
+		from.free = m
 		m.data, m.sender = nil, nil
 	}
 	return moved
@@ -181,7 +181,7 @@ func (c *Conn) Close(context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.closed = true
-c.err = errClosed
+	c.err = errClosed
 	// Only the copies ahead of the first abandoned send can still be delivered.
 	link := &c.first
 	for *link != nil && (*link).sender == nil {
