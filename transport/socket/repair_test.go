@@ -182,31 +182,6 @@ func TestCloseDeliversAcrossAReset(t *testing.T) {
 	})
 }
 
-func TestAbandonedSendIsNeverDeliveredChanged(t *testing.T) {
-	eachWay(t, func(t *testing.T, a, b *conn) {
-		// Warm up, so that the kernel's buffers can hold a whole long message.
-		results := make(chan error, 1)
-		rounds := 0
-		go func() { results <- exchangeBatches(a, 0, func() bool { rounds++; return rounds > 20 }) }()
-		if err := errors.Join(exchangeBatches(b, 1, func() bool { return false }), <-results); err != nil {
-			t.Fatal(err)
-		}
-		mustSend(t, a, pattern(1, 10))
-		long := pattern(2, copyLimit+1)
-		a.Send(&transport.Request{Buf: long})
-		mustRecv(t, b, pattern(1, 10))
-		if err := a.Close(t.Context()); err != nil {
-			t.Fatal(err)
-		}
-		clear(long)
-		r := &transport.Request{Buf: make([]byte, len(long))}
-		b.Recv(r)
-		if err := finish(b, r); !errors.Is(err, errPeerClosed) && !bytes.Equal(r.Buf, pattern(2, len(long))) {
-			t.Errorf("received bytes that were never sent, and the error %v", err)
-		}
-	})
-}
-
 // kill ends c as the death of its process would.
 func (c *conn) kill(t *testing.T) {
 	t.Helper()

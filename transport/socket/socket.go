@@ -23,6 +23,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -128,8 +129,5 @@ func (e *endpoint) Close() error {
 func (e *endpoint) openConns(conns []*conn) []*conn {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for _, c := range e.conns {
-		conns = append(conns, c)
-	}
-	return conns
+	return slices.AppendSeq(conns, maps.Values(e.conns))
 }

@@ -10,9 +10,15 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// The sender's last packets never arrive, as if the network had dropped them.
 func TestReusedPagesAreNeverDelivered(t *testing.T) {
+	t.Run("closed", func(t *testing.T) { testReusedPages(t, func(c *conn) { _ = c.Close(t.Context()) }) })
+	// No packet tells the receiver, as if the network had dropped them all.
+	t.Run("closed unheard", func(t *testing.T) { testReusedPages(t, (*conn).release) })
+}
+
+func testReusedPages(t *testing.T, giveUp func(*conn)) {
 	eachWay(t, func(t *testing.T, a, b *conn) {
+		mustSend(t, a, pattern(2, 10))
 		buf := pattern(1, copyLimit+1)
 		a.Send(&transport.Request{Buf: buf})
 		if a.e.pipes.made == 0 {
@@ -32,7 +38,8 @@ func TestReusedPagesAreNeverDelivered(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		a.release()
+		mustRecv(t, b, pattern(2, 10))
+		giveUp(a)
 		clear(buf)
 		r := &transport.Request{Buf: make([]byte, len(buf))}
 		b.Recv(r)

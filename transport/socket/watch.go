@@ -27,14 +27,13 @@ var (
 // watch looks after the connections whose drivers are away or asleep. It runs
 // on a timer, so that no packet wakes it, and allocates nothing while all is well.
 func (e *endpoint) watch() {
-	ticker := time.NewTicker(tick)
-	defer ticker.Stop()
+	ticks := time.Tick(tick)
 	var conns []*conn
 	for {
 		select {
 		case <-e.life.Done():
 			return
-		case <-ticker.C:
+		case <-ticks:
 		}
 		conns = e.openConns(conns[:0])
 		for _, c := range conns {

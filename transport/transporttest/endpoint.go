@@ -87,26 +87,23 @@ func checkConnectCancelled(f *fixture) {
 	f.transfer(a, b, 0, 8, 8)
 }
 
-// keyWatcher is a transport that notices a link's key on its side stream.
-type keyWatcher struct {
+// intercepted is a transport whose endpoints connect by way of a function.
+type intercepted struct {
 	transport.Transport
 	transport.Endpoint
-	leaked *atomic.Bool
+	connect func(context.Context, transport.Endpoint, transport.Link) (transport.Conn, error)
 }
 
-func (w keyWatcher) Open(ctx context.Context, env transport.Env) (transport.Endpoint, error) {
-	var err error
-	w.Endpoint, err = w.Transport.Open(ctx, env)
-	return w, err
+func (i intercepted) Open(ctx context.Context, env transport.Env) (_ transport.Endpoint, err error) {
+	i.Endpoint, err = i.Transport.Open(ctx, env)
+	return i, err
 }
 
-func (w keyWatcher) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
-	if side, ok := link.Side.(io.ReadWriteCloser); ok {
-		link.Side = watchedSide{side, link.Key, w.leaked}
-	}
-	return w.Endpoint.Connect(ctx, link)
+func (i intercepted) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
+	return i.connect(ctx, i.Endpoint, link)
 }
 
+// watchedSide notices a link's key on its side stream.
 type watchedSide struct {
 	io.ReadWriteCloser
 	key    [32]byte
@@ -128,9 +125,13 @@ func checkKey(f *fixture) {
 	}
 
 	var leaked atomic.Bool
+	watch := func(ctx context.Context, e transport.Endpoint, link transport.Link) (transport.Conn, error) {
+		link.Side = watchedSide{link.Side.(io.ReadWriteCloser), link.Key, &leaked}
+		return e.Connect(ctx, link)
+	}
 	opts := f.Options
-	opts.Peer = keyWatcher{Transport: f.Peer, leaked: &leaked}
-	newFixture(f.TB, keyWatcher{Transport: f.transport, leaked: &leaked}, opts).pair()
+	opts.Peer = intercepted{Transport: f.Peer, connect: watch}
+	newFixture(f.TB, intercepted{Transport: f.transport, connect: watch}, opts).pair()
 	if leaked.Load() {
 		f.Error("the key was sent over the side stream")
 	}

@@ -12,34 +12,21 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// flawed is a sound transport with one flaw in its connections.
-type flawed struct {
-	transport.Transport
-	transport.Endpoint
-	flaw flawedConn
-}
-
-func (f flawed) Open(ctx context.Context, env transport.Env) (transport.Endpoint, error) {
-	var err error
-	f.Endpoint, err = f.Transport.Open(ctx, env)
-	return f, err
-}
-
-func (f flawed) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
-	if f.flaw.link != nil {
-		f.flaw.link(&link)
-	}
-	var err error
-	f.flaw.Conn, err = f.Endpoint.Connect(ctx, link)
-	return f.flaw, err
-}
-
+// flawedConn is a sound connection with one flaw.
 type flawedConn struct {
 	transport.Conn
 	link       func(*transport.Link)
 	send, recv func(*transport.Request) *transport.Request
 	poll       func(bool, error) (bool, error)
 	closing    func(transport.Conn)
+}
+
+func (c flawedConn) connect(ctx context.Context, e transport.Endpoint, link transport.Link) (_ transport.Conn, err error) {
+	if c.link != nil {
+		c.link(&link)
+	}
+	c.Conn, err = e.Connect(ctx, link)
+	return c, err
 }
 
 func (c flawedConn) Send(r *transport.Request) {
@@ -108,7 +95,7 @@ func TestSuiteCatchesFlaws(t *testing.T) {
 				t.Skip("not checked under the race detector")
 			}
 			v := &verdict{TB: t}
-			tr := flawed{Transport: faultconn.New(faultconn.Options{}), flaw: c.flaw}
+			tr := intercepted{Transport: faultconn.New(faultconn.Options{}), connect: c.flaw.connect}
 			var wg sync.WaitGroup
 			wg.Go(func() {
 				c.check(newFixture(v, tr, Options{Large: 1 << 18, Messages: 20, Timeout: time.Second, Settle: 100 * time.Millisecond}))

@@ -30,29 +30,25 @@ type Mux struct {
 	writing sync.Mutex
 
 	mu      sync.Mutex // guards the rest, and the streams
-	changed *sync.Cond
 	streams map[string]*Stream
-	opened  int // streams; the others have only been written to by the peer
-	unread  int // bytes, in all streams
-	reading bool
+	opened  int           // streams; the others have only been written to by the peer
+	unread  int           // bytes, in all streams
+	reading chan struct{} // closed when the frame being read is in; nil if none is
 	err     error
 }
 
 // Stream is one end of a named stream. Its methods are safe for concurrent use.
 type Stream struct {
-	mux   *Mux
-	name  string
-	inbox bytes.Buffer
-	eof   bool
-	err   error
+	mux     *Mux
+	name    string
+	inbox   bytes.Buffer
+	eof     bool
+	err     error
+	aborted chan struct{} // closed once err is set
 }
 
 // New takes over the bytes of rw.
-func New(rw io.ReadWriter) *Mux {
-	m := &Mux{rw: rw, streams: map[string]*Stream{}}
-	m.changed = sync.NewCond(&m.mu)
-	return m
-}
+func New(rw io.ReadWriter) *Mux { return &Mux{rw: rw, streams: map[string]*Stream{}} }
 
 // Open returns the stream that both ends know by name. Each end opens it once.
 func (m *Mux) Open(name string) *Stream {
@@ -64,30 +60,23 @@ func (m *Mux) Open(name string) *Stream {
 
 func (m *Mux) stream(name string) *Stream {
 	if m.streams[name] == nil {
-		m.streams[name] = &Stream{mux: m, name: name}
+		m.streams[name] = &Stream{mux: m, name: name, aborted: make(chan struct{})}
 	}
 	return m.streams[name]
 }
 
-// update makes a change under the lock, and wakes those who may wait for it.
-func (m *Mux) update(change func()) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	change()
-	m.changed.Broadcast()
-}
-
 func (m *Mux) readFrame() {
 	frame, err := wire.ReadFrame(m.rw, maxFrame)
-	m.update(func() {
-		if err == nil {
-			err = m.deliver(wire.Read(frame))
-		}
-		if err != nil {
-			m.err = fmt.Errorf("side channel: %w", err)
-		}
-		m.reading = false
-	})
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err == nil {
+		err = m.deliver(wire.Read(frame))
+	}
+	if err != nil {
+		m.err = fmt.Errorf("side channel: %w", err)
+	}
+	close(m.reading)
+	m.reading = nil
 }
 
 func (m *Mux) deliver(frame *wire.Reader) error {
@@ -123,74 +112,69 @@ func (s *Stream) Read(p []byte) (int, error) {
 			return 0, io.EOF
 		case m.err != nil:
 			return 0, m.err
-		case !m.reading:
-			m.reading = true
+		case m.reading == nil:
+			m.reading = make(chan struct{})
 			go m.readFrame() // not on this goroutine, which Abort must be able to release
 		}
-		m.changed.Wait()
+		delivered := m.reading
+		m.mu.Unlock()
+		select {
+		case <-delivered:
+		case <-s.aborted:
+		}
+		m.mu.Lock()
 	}
 }
 
-func (s *Stream) Write(p []byte) (n int, err error) {
+func (s *Stream) Write(p []byte) (n int, _ error) {
 	for data := range slices.Chunk(p, maxData) {
-		if err := s.writeFrame(s.frame(data)); err != nil {
-			return n, err
+		select {
+		case <-s.aborted:
+			return n, s.err
+		default:
+		}
+		select {
+		case <-s.aborted:
+			return n, s.err
+		case err := <-s.send(data):
+			if err != nil {
+				return n, fmt.Errorf("side channel: %w", err)
+			}
 		}
 		n += len(data)
 	}
 	return n, nil
 }
 
-func (s *Stream) frame(data []byte) []byte {
-	return wire.AppendFrame(nil, wire.Message{}.Text(s.name), data)
-}
-
-func (s *Stream) writeFrame(frame []byte) error {
-	m := s.mux
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if s.err != nil {
-		return s.err
-	}
-	var written bool
-	var result error
-	go func() { // not on this goroutine, which Abort must be able to release
-		err := m.write(frame)
-		m.update(func() { written, result = true, err })
+// send writes a frame from a goroutine, since a plain Writer cannot be interrupted.
+func (s *Stream) send(data []byte) <-chan error {
+	frame := wire.AppendFrame(nil, wire.Message{}.Text(s.name), data)
+	result := make(chan error, 1)
+	go func() {
+		s.mux.writing.Lock()
+		defer s.mux.writing.Unlock()
+		_, err := s.mux.rw.Write(frame)
+		result <- err
 	}()
-	for !written {
-		if s.err != nil {
-			return s.err
-		}
-		m.changed.Wait()
-	}
 	return result
-}
-
-func (m *Mux) write(frame []byte) error {
-	m.writing.Lock()
-	defer m.writing.Unlock()
-	if _, err := m.rw.Write(frame); err != nil {
-		return fmt.Errorf("side channel: %w", err)
-	}
-	return nil
 }
 
 // Abort fails this end's reads and writes at once, without telling the peer.
 // The first cause stands. The other streams go on.
 func (s *Stream) Abort(cause error) {
-	s.mux.update(func() {
-		if s.err == nil {
-			s.err = cause
-			s.mux.unread -= s.inbox.Len()
-			s.inbox = bytes.Buffer{}
-		}
-	})
+	s.mux.mu.Lock()
+	defer s.mux.mu.Unlock()
+	if s.err == nil {
+		s.err = cause
+		close(s.aborted)
+		s.mux.unread -= s.inbox.Len()
+		s.inbox = bytes.Buffer{}
+	}
 }
 
 // Close is Abort that also gives the peer io.EOF, after what was written.
 func (s *Stream) Close() error {
 	s.Abort(io.ErrClosedPipe)
-	go func() { _ = s.mux.write(s.frame(nil)) }() // if the link is broken, the peer's reads fail anyway
+	s.send(nil) // if that fails, so do the peer's reads
 	return nil
 }
