@@ -23,14 +23,12 @@ import (
 )
 
 // The TestAdapter tests use the real library and this machine's adapters. They
-// run in rdma-vm, and elsewhere with WEFT_TEST_RDMA=1.
+// run when WEFT_TEST_RDMA is 1, or "vm" in .ci/rdma-vm. .ci/test.d/40-rdma.sh
+// sets that, and fails unless every one of them passes.
 
 // InGuest says that this is rdma-vm. Like the other exported helpers, it serves
 // the tests of whole jobs too.
-func InGuest() bool {
-	name, _ := os.Hostname()
-	return name == "rdma-vm"
-}
+func InGuest() bool { return os.Getenv("WEFT_TEST_RDMA") == "vm" }
 
 // LivePorts returns the options for each usable port of this machine, which are
 // those of the environment narrowed to that port.
@@ -46,7 +44,8 @@ func LivePorts(tb testing.TB) (each []Options, devices []transport.Device) {
 	for _, d := range e.Devices() {
 		if d.Used {
 			opts.HCA = fmt.Sprintf("=%s:%d", d.Name, d.Port)
-			each, devices = append(each, opts), append(devices, d)
+			each = append(each, opts)
+			devices = append(devices, d)
 		}
 	}
 	must(tb, e.Close())
@@ -55,23 +54,23 @@ func LivePorts(tb testing.TB) (each []Options, devices []transport.Device) {
 
 // livePair is one port for each rank. Real rails may not reach each other, so
 // outside the guest both ranks share a port.
-func livePair(tb testing.TB) (a, b transport.Transport, devices [2]transport.Device) {
+func livePair(tb testing.TB) (_ setup, devices [2]transport.Device) {
 	tb.Helper()
 	each, all := LivePorts(tb)
 	second := 0
 	if InGuest() {
 		second = len(each) - 1
 	}
-	return New(each[0]), New(each[second]), [2]transport.Device{all[0], all[second]}
+	return setup{a: New(each[0]), b: New(each[second])}, [2]transport.Device{all[0], all[second]}
 }
 
 func TestAdapterConformance(t *testing.T) {
-	a, b, _ := livePair(t)
-	opts := transporttest.Options{Peer: b}
+	s, _ := livePair(t)
+	opts := transporttest.Options{Peer: s.b}
 	if InGuest() {
-		opts = transporttest.Options{Peer: b, Large: 600_000, Messages: 80, Timeout: hung, Settle: 100 * time.Millisecond}
+		opts = transporttest.Options{Peer: s.b, Large: 600_000, Messages: 80, Timeout: hung, Settle: 100 * time.Millisecond}
 	}
-	transporttest.Run(t, a, opts)
+	transporttest.Run(t, s.a, opts)
 }
 
 func TestAdapterAgreesWithDevinfo(t *testing.T) {
@@ -124,9 +123,9 @@ func PacketsReceived(counters map[string]uint64) uint64 {
 }
 
 func TestAdapterCarriesTheDataAndIsLeftClean(t *testing.T) {
-	x, y, devices := livePair(t)
+	s, devices := livePair(t)
 	before := resources(t)
-	a, b := setup{a: has(x), b: has(y)}.connect(t)
+	a, b := s.connect(t)
 	packets := func() (n uint64) {
 		for _, counters := range b.registry.Endpoint("ib").(transport.DeviceMeter).DeviceCounters() {
 			n += PacketsReceived(counters)

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/testing/testenv"
-	"github.com/weftccl/weft/internal/tools/spawn"
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -25,12 +25,12 @@ type stream struct {
 	sends, recvs []transport.Request
 }
 
-func newStream(tb testing.TB, x, y transport.Transport, size, depth int, registered bool) *stream {
+func newStream(tb testing.TB, ends setup, size, depth int, registered bool) *stream {
 	s := &stream{
 		src: bytes.Clone(content(0, size)), dst: make([]byte, size),
 		sends: make([]transport.Request, depth), recvs: make([]transport.Request, depth),
 	}
-	s.a, s.b = setup{a: has(x), b: has(y)}.connect(tb)
+	s.a, s.b = ends.connect(tb)
 	if registered {
 		s.a.register(tb, s.src)
 		s.b.register(tb, s.dst)
@@ -81,8 +81,7 @@ func BenchmarkHostCost(b *testing.B) {
 	}{{8, false}, {4096, false}, {64 << 10, false}, {64 << 10, true}, {1 << 20, false}, {1 << 20, true}} {
 		b.Run(fmt.Sprintf("bytes=%d/registered=%v", c.size, c.registered), func(b *testing.B) {
 			f := newFabric(b, "NEW", 0)
-			x, y := f.rails(Options{AdaptiveRouting: new(false)}, 1)
-			s := newStream(b, x, y, c.size, 1, c.registered)
+			s := newStream(b, f.rails(Options{AdaptiveRouting: new(false)}, 1), c.size, 1, c.registered)
 			before := f.counts()
 			b.SetBytes(int64(c.size))
 			b.ReportAllocs()
@@ -108,8 +107,8 @@ func BenchmarkAdapterBandwidth(b *testing.B) {
 	if InGuest() {
 		messages = 24
 	}
-	x, y, devices := livePair(b)
-	streams := map[string]*stream{"registered": newStream(b, x, y, size, depth, true), "staged": newStream(b, x, y, size, depth, false)}
+	ends, devices := livePair(b)
+	streams := map[string]*stream{"registered": newStream(b, ends, size, depth, true), "staged": newStream(b, ends, size, depth, false)}
 	figures := map[string][]float64{}
 	for b.Loop() {
 		peer := max(perftest(b, devices, size, messages, 2), perftest(b, devices, size, messages, 128))
@@ -130,12 +129,10 @@ func BenchmarkAdapterBandwidth(b *testing.B) {
 
 // perftest returns the average bandwidth of ib_write_bw in MB/s.
 func perftest(b *testing.B, devices [2]transport.Device, size, messages, depth int) float64 {
-	port, err := spawn.ReservePort()
-	must(b, err)
-	defer port.Close()
+	port := testrank.Port(b)
 	command := func(d transport.Device, server ...string) *exec.Cmd {
 		args := []string{"-F", "-d", d.Name}
-		for flag, value := range map[string]any{"-i": d.Port, "-x": d.Details["gid_index"], "-s": size, "-n": messages, "-t": depth, "-p": port.Number} {
+		for flag, value := range map[string]any{"-i": d.Port, "-x": d.Details["gid_index"], "-s": size, "-n": messages, "-t": depth, "-p": port} {
 			args = append(args, flag, fmt.Sprint(value))
 		}
 		return exec.CommandContext(b.Context(), testenv.Program(b, "ib_write_bw"), append(args, server...)...)
@@ -143,6 +140,7 @@ func perftest(b *testing.B, devices [2]transport.Device, size, messages, depth i
 	server := command(devices[1])
 	must(b, server.Start())
 	var out []byte
+	var err error
 	for range 50 { // until the server listens
 		time.Sleep(200 * time.Millisecond)
 		if out, err = command(devices[0], "127.0.0.1").CombinedOutput(); err == nil {

@@ -9,38 +9,43 @@ import (
 	"net"
 	"time"
 
+	"github.com/weftccl/weft/internal/host/wait"
+
 	"golang.org/x/sys/unix"
 )
 
-const goodbyeTime = 250 * time.Millisecond
+const closeMessageTimeout = 250 * time.Millisecond
 
-// peerLeft waits for the peer's last messages, which the goodbye may overtake.
-func (c *conn) peerLeft(ctx context.Context, goodbye goodbyeError) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+// peerClosed waits for the peer's last messages, which its close message may overtake.
+func (c *conn) peerClosed(ctx context.Context, closed closedError) {
+	ctx, cancel := context.WithTimeout(ctx, repairTimeout)
 	defer cancel()
+	_ = wait.Until(ctx, func() (bool, error) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		due := closed.Flushed && c.path != nil && c.session.Position().Arrived < closed.Position.Sent
+		if due {
+			c.advance(true)
+		}
+		return !due, nil
+	})
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for goodbye.Flushed && c.path != nil && c.session.Position().Arrived < goodbye.Position.Sent && ctx.Err() == nil {
-		if !c.advance(true) {
-			c.mu.Unlock()
-			time.Sleep(time.Millisecond)
-			c.mu.Lock()
-		}
-	}
-	c.fail(goodbye)
-	_ = c.session.Acknowledge(goodbye.Position.Received) // a false count finishes nothing
+	c.fail(closed)
+	_ = c.session.Acknowledge(closed.Position.Received) // a false count finishes nothing
 }
 
-// sayGoodbye tries for a moment even if ctx has ended.
-func (c *conn) sayGoodbye(ctx context.Context, m *message) {
-	limit := patience
+// sendClose tries for a moment even if ctx has ended.
+func (c *conn) sendClose(ctx context.Context, m *message) {
+	limit := repairTimeout
 	if ctx.Err() != nil {
-		ctx, limit = context.WithoutCancel(ctx), goodbyeTime
+		ctx = context.WithoutCancel(ctx)
+		limit = closeMessageTimeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	c.mu.Lock()
-	m.Step, m.Position = stepGoodbye, c.session.Position()
+	m.Position = c.session.Position()
 	c.mu.Unlock()
 	_ = c.side.send(ctx, m)
 }
@@ -55,9 +60,9 @@ func (c *conn) Close(ctx context.Context) (err error) {
 func (c *conn) leave(ctx context.Context) (err error) {
 	c.mu.Lock()
 	c.closing = true
-	owes := c.session.Owes()
+	undelivered := c.session.Undelivered()
 	c.mu.Unlock()
-	if owes {
+	if undelivered {
 		c.wakeSupervisor()
 		select {
 		case <-c.supervised:
@@ -69,8 +74,10 @@ func (c *conn) leave(ctx context.Context) (err error) {
 	<-c.supervised
 
 	c.mu.Lock()
-	last, failed := c.path, c.err != nil
-	c.path, c.reported = nil, true
+	last := c.path
+	failed := c.err != nil
+	c.path = nil
+	c.reported = true
 	if !failed {
 		c.err = net.ErrClosed
 	}
@@ -82,7 +89,7 @@ func (c *conn) leave(ctx context.Context) (err error) {
 	c.forgetPath()
 	c.mu.Unlock()
 	if !failed {
-		c.sayGoodbye(ctx, &message{Flushed: owes && err == nil})
+		c.sendClose(ctx, &message{Step: stepClose, Flushed: undelivered && err == nil})
 	}
 	return err
 }
@@ -97,12 +104,13 @@ func (c *conn) release() (err error) {
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.session, c.rung = nil, true // nothing rings a closed bell
+	c.session = nil
+	c.signaled = true // so that nothing writes to the closed eventfd
 	for _, p := range c.pins {
 		err = errors.Join(err, p.Close())
 	}
 	if c.mem != nil {
 		err = errors.Join(err, unix.Munmap(c.mem))
 	}
-	return errors.Join(err, unix.Close(c.bell))
+	return errors.Join(err, c.wakeup.Close())
 }

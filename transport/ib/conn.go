@@ -4,17 +4,16 @@ package ib
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
+	"github.com/weftccl/weft/transport/ib/internal/verbs"
 )
 
 // conn runs a flow.Session over whichever path works. The driver advances it;
@@ -46,12 +45,11 @@ type conn struct {
 	fault    error         // why it needs a repair
 	err      error         // why it has failed for good
 	reported bool          // Poll has returned err
-	polled   bool          // since the last tend
+	polled   bool          // since the last progress
 	changed  bool          // a port has, since the supervisor last looked
 	closing  bool
-	bell     int // an eventfd that wakes the driver
-	rung     bool
-	count    [8]byte // for reading and writing the bell
+	wakeup   wait.Event // wakes the driver
+	signaled bool       // spares a system call on wakeup
 }
 
 var _ transport.Meter = (*conn)(nil)
@@ -62,12 +60,12 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 	if e.closed {
 		return nil, net.ErrClosed
 	}
-	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	wakeup, err := wait.NewEvent()
 	if err != nil {
-		return nil, fmt.Errorf("eventfd: %w", err)
+		return nil, err
 	}
 	c := &conn{
-		endpoint: e, link: link, log: e.log.With("peer", link.Peer), side: newSide(link.Side), bell: bell,
+		endpoint: e, link: link, log: e.log.With("peer", link.Peer), side: newSide(link.Side), wakeup: wakeup,
 		pins: map[*adapter]*pinned{}, wake: make(chan struct{}, 1), supervised: make(chan struct{}),
 	}
 	if !link.First {
@@ -143,19 +141,20 @@ func (c *conn) Arm(watch []transport.Watch) (_ []transport.Watch, ok bool) {
 	if c.reported {
 		return watch, false
 	}
-	if c.rung {
-		_, _ = unix.Read(c.bell, c.count[:])
-		c.rung = false
+	if c.signaled {
+		c.wakeup.Clear()
+		c.signaled = false
 	}
-	watch, ok = append(watch, transport.Watch{FD: c.bell}), true
+	watch = append(watch, transport.Watch{FD: int(c.wakeup)})
+	ok = true
 	if c.path != nil {
 		watch, ok = c.path.arm(watch)
 	}
 	return watch, ok && !c.session.Starved()
 }
 
-// tend polls in the driver's stead, if the driver has not since the last time.
-func (c *conn) tend() {
+// progress polls in the driver's stead, if the driver has not since the last time.
+func (c *conn) progress() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.polled && c.path != nil {
@@ -186,19 +185,19 @@ func (c *conn) advance(poll bool) bool {
 	return moved
 }
 
-// advanceForDriver may use up what a sleeping driver is waiting for, so it rings.
+// advanceForDriver may use up what a sleeping driver is waiting for, so it wakes it.
 // A poll may also undo the fallback's Arm, even if nothing moves.
 func (c *conn) advanceForDriver() {
 	_, fallback := c.path.(*fallbackPath)
 	if c.advance(true) || fallback {
-		c.ring()
+		c.wakeDriver()
 	}
 }
 
 // pathFailed asks for a repair, unless another path would fail the same way.
 func (c *conn) pathFailed(err error) {
-	status, failedCompletion := errors.AsType[*statusError](err)
-	if errors.Is(err, flow.ErrProtocol) || failedCompletion && !status.status.OfPath() {
+	completion, failed := errors.AsType[*verbs.CompletionError](err)
+	if errors.Is(err, flow.ErrProtocol) || failed && !completion.Status.OfPath() {
 		c.fail(err)
 		return
 	}
@@ -214,7 +213,7 @@ func (c *conn) fail(err error) {
 	if c.err == nil {
 		c.err = fmt.Errorf("verbs connection to %s: %w", c.link.Peer, err)
 	}
-	c.ring()
+	c.wakeDriver()
 	c.wakeSupervisor()
 }
 
@@ -224,7 +223,7 @@ func (c *conn) dropPath() {
 		return
 	}
 	_ = c.path.Poll(c.session)
-	_ = c.path.close(expired())
+	_ = c.path.close(wait.Ended)
 	c.forgetPath()
 }
 
@@ -232,14 +231,13 @@ func (c *conn) forgetPath() {
 	c.path = nil
 	c.meter.follow(nil)
 	c.session.Detach()
-	c.ring()
+	c.wakeDriver()
 }
 
-func (c *conn) ring() {
-	if !c.rung {
-		binary.NativeEndian.PutUint64(c.count[:], 1)
-		_, _ = unix.Write(c.bell, c.count[:])
-		c.rung = true
+func (c *conn) wakeDriver() {
+	if !c.signaled {
+		c.wakeup.Signal()
+		c.signaled = true
 	}
 }
 

@@ -15,14 +15,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 	"github.com/weftccl/weft/transport/ib/internal/ports"
 	"github.com/weftccl/weft/transport/ib/internal/verbs"
 )
 
-// tendEvery is how often connections that nobody polls are looked after.
-const tendEvery = 100 * time.Millisecond
+// progressEvery is how often connections that nobody polls are advanced.
+const progressEvery = 100 * time.Millisecond
 
 type endpoint struct {
 	opts     Options
@@ -32,11 +33,11 @@ type endpoint struct {
 	adapters []*adapter
 	ports    []*port // the usable ones, in the order of devices
 
-	frugal  bool // the memory-lock limit is low
-	locked  atomic.Int64
-	staging []byte
-	pool    *flow.Pool
-	regions flow.Regions
+	lowLimit bool // on locked memory
+	locked   atomic.Int64
+	staging  []byte
+	pool     *flow.Pool
+	regions  flow.Regions
 
 	mu            sync.Mutex
 	conns         map[*conn]struct{}
@@ -45,8 +46,8 @@ type endpoint struct {
 	closing sync.RWMutex // held for reading while the adapters must stay open
 	closed  bool
 
-	stop    chan struct{}
-	tending sync.WaitGroup
+	stop        chan struct{}
+	progressing sync.WaitGroup
 }
 
 var (
@@ -64,7 +65,7 @@ func open(m machine, library string, opts Options, env transport.Env) (*endpoint
 	if err != nil {
 		return nil, err
 	}
-	if err := verdict(found, &e.opts); err != nil {
+	if err := whyUnusable(found, &e.opts); err != nil {
 		return nil, &transport.NoDeviceError{Devices: describe(found, e.log), Err: m.explain(err)}
 	}
 	if err := e.start(found, library, env.Place); err != nil {
@@ -82,18 +83,22 @@ func (e *endpoint) start(found []ports.Port, library string, place func([]transp
 	if err != nil {
 		return fmt.Errorf("cannot load libibverbs (Debian's libibverbs1, or rdma-core): %w", err)
 	}
+	var unopened []*ports.Port
 	for i := range found {
-		if p := &found[i]; p.Problem == nil {
-			p.Problem = e.addPort(lib, p)
+		p := &found[i]
+		if p.Problem != nil {
+			continue
+		}
+		if err := e.addPort(lib, p); err != nil {
+			p.Problem = fmt.Errorf("cannot open it: %w", err)
+			unopened = append(unopened, p)
 		}
 	}
-	if err := verdict(found, &e.opts); err != nil {
+	if err := whyUnusable(found, &e.opts); err != nil {
 		return err
 	}
-	for i := range found {
-		if p := &found[i]; errors.Is(p.Problem, errOpening) {
-			e.log.Warn("passing over an active RDMA port", "port", p.String(), "cause", p.Problem)
-		}
+	for _, p := range unopened {
+		e.log.Warn("passing over an active RDMA port", "port", p.String(), "cause", p.Problem)
 	}
 	e.devices = describe(found, e.log)
 	e.place(place)
@@ -101,11 +106,11 @@ func (e *endpoint) start(found []ports.Port, library string, place func([]transp
 		return err
 	}
 	for _, a := range e.adapters {
-		if err := a.device.Watch(func(event verbs.EventType, number int) { e.handleEvent(a, event, number) }); err != nil {
+		if err := a.device.Watch(func(event verbs.Event) { e.handleEvent(a, event) }); err != nil {
 			return err
 		}
 	}
-	e.tending.Go(e.tend)
+	e.progressing.Go(e.progress)
 	return nil
 }
 
@@ -126,7 +131,8 @@ func (e *endpoint) place(place func([]transport.Device)) {
 		*d = usable[next]
 		next++
 		d.Near = d.Near || !anyNear
-		p.near, p.gbs = d.Near, cmp.Or(d.PathGBs, d.GBs, ports.Assumed.GBs())
+		p.near = d.Near
+		p.gbs = cmp.Or(d.PathGBs, d.GBs, ports.Assumed.GBs())
 		p.adapter.near = p.adapter.near || d.Near
 	}
 }
@@ -147,10 +153,10 @@ func (e *endpoint) DeviceCounters() map[string]map[string]uint64 {
 	return counters
 }
 
-// tend advances the connections whose driver is away or asleep. It notices a
+// progress advances the connections whose driver is away or asleep. It notices a
 // failed write after its Send has returned, and frees chunks that others need.
-func (e *endpoint) tend() {
-	ticker := time.NewTicker(tendEvery)
+func (e *endpoint) progress() {
+	ticker := time.NewTicker(progressEvery)
 	defer ticker.Stop()
 	var conns []*conn
 	for {
@@ -161,7 +167,7 @@ func (e *endpoint) tend() {
 		}
 		conns = e.appendConns(conns[:0])
 		for _, c := range conns {
-			c.tend()
+			c.progress()
 		}
 		clear(conns)
 	}
@@ -170,10 +176,7 @@ func (e *endpoint) tend() {
 func (e *endpoint) appendConns(conns []*conn) []*conn {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for c := range e.conns {
-		conns = append(conns, c)
-	}
-	return conns
+	return slices.AppendSeq(conns, maps.Keys(e.conns))
 }
 
 func (e *endpoint) Close() error {
@@ -187,11 +190,11 @@ func (e *endpoint) Close() error {
 	registrations := slices.Collect(maps.Keys(e.registrations))
 	e.mu.Unlock()
 	close(e.stop)
-	e.tending.Wait()
+	e.progressing.Wait()
 
 	var err error
 	for _, c := range e.appendConns(nil) {
-		_ = c.Close(expired()) // the caller should have; their memory is about to go
+		_ = c.Close(wait.Ended) // the caller should have; their memory is about to go
 	}
 	for _, r := range registrations {
 		err = errors.Join(err, r.Close())

@@ -9,8 +9,7 @@ import (
 	"maps"
 	"net/netip"
 	"os"
-	"os/exec"
-	"path/filepath"
+	"strings"
 	"testing"
 	"testing/fstest"
 
@@ -21,7 +20,6 @@ import (
 
 // fabric is the fake library of testdata/fakeverbs.c, for one test.
 type fabric struct {
-	tb   testing.TB
 	path string
 
 	reset func(seed uint32)
@@ -35,7 +33,7 @@ type fabric struct {
 
 // These three mirror the C file.
 type (
-	portSpec  struct{ ethernet, lid, mtu, width, speed, speedEx, portSpeed, maxMessage, flags, island int }
+	portSpec  struct{ ethernet, lid, mtu, width, speed, speedEx, portSpeed, maxMessage, flags, network int }
 	counts    struct{ objects, misuses, sends, polls, otherCalls, writes, signaled, inlined, plain, relaxed, longest int }
 	connected struct{ mtu, global, dlid, gidIndex, sl, tc, pkey, timeout, retries int }
 )
@@ -55,21 +53,16 @@ func newFabric(tb testing.TB, version string, seed uint32) *fabric {
 	tb.Helper()
 	f := fabrics[version]
 	if f == nil {
-		f = &fabric{path: filepath.Join(tb.TempDir(), "libfakeverbs-"+version+".so")}
 		if _, err := os.Stat("/usr/include/infiniband/verbs.h"); err != nil {
 			testenv.Missing(tb, "needs the libibverbs headers: %v", err)
 		}
-		cc := exec.Command(testenv.Program(tb, "cc"), "-shared", "-fPIC", "-O1", "-Wall", "-Wl,-Bsymbolic",
-			"-D"+version, "-o", f.path, "testdata/fakeverbs.c")
-		if out, err := cc.CombinedOutput(); err != nil {
-			tb.Fatalf("%v\n%s", err, out)
-		}
+		f = &fabric{path: testenv.CC(tb, "", "-shared", "-fPIC", "-O1", "-Wall", "-Wl,-Bsymbolic", "-D"+version, "testdata/fakeverbs.c")}
 		lib, err := dl.Open(f.path) // it stays loaded after the file has gone
 		must(tb, err)
 		must(tb, lib.Bind(map[string]any{"fake_reset": &f.reset, "fake_add": &f.add, "fake_link": &f.link, "fake_count": &f.count, "fake_last": &f.last}))
 		fabrics[version] = f
 	}
-	f.tb, f.ports = tb, map[string]int32{}
+	f.ports = map[string]int32{}
 	f.reset(seed)
 	tb.Cleanup(func() {
 		if c := f.counts(); c.objects != 0 || c.misuses != 0 {
@@ -116,29 +109,37 @@ func (f *fabric) host(opts Options, ports ...fakePort) fakeHost {
 	h := fakeHost{f.path, fstest.MapFS{}, opts}
 	for _, p := range ports {
 		serial := len(f.ports) + 1
-		p.lid, p.mtu, p.width = cmp.Or(p.lid, serial), cmp.Or(p.mtu, 5), cmp.Or(p.width, 2)
-		p.speed, p.maxMessage = cmp.Or(p.speed, 128), cmp.Or(p.maxMessage, 1<<30)
+		p.lid = cmp.Or(p.lid, serial)
+		p.mtu = cmp.Or(p.mtu, 5)
+		p.width, p.speed = cmp.Or(p.width, 2), cmp.Or(p.speed, 128)
+		p.maxMessage = cmp.Or(p.maxMessage, 1<<30)
 		if p.gids == nil {
 			p.gids = map[int]string{0: fmt.Sprintf("fe80::%d", serial)}
 		}
 		var table [16][16]byte
 		for index, entry := range p.gids {
-			addr, _ := splitGID(entry)
+			addr, _, _ := strings.Cut(entry, " ")
 			table[index] = netip.MustParseAddr(addr).As16()
 		}
 		f.ports[p.name] = f.add(p.name, &p.portSpec, &table)
 		layer := []string{"InfiniBand", "Ethernet"}[p.ethernet]
-		maps.Copy(h.tree, portTree(p.name, layer, cmp.Or(p.rate, "400 Gb/sec (4X NDR)"), p.gids))
+		maps.Copy(h.tree, portTree(p.name, layer, cmp.Or(p.rate, ndr), p.gids))
 	}
 	return h
 }
 
 // rails gives each of two hosts, a and b, that many InfiniBand ports.
-func (f *fabric) rails(opts Options, n int) (a, b fakeHost) {
+func (f *fabric) rails(opts Options, n int) setup {
 	var ports [2][]fakePort
 	for i := range n {
 		ports[0] = append(ports[0], fakePort{name: fmt.Sprint("a", i)})
 		ports[1] = append(ports[1], fakePort{name: fmt.Sprint("b", i)})
 	}
-	return f.host(opts, ports[0]...), f.host(opts, ports[1]...)
+	return setup{a: f.host(opts, ports[0]...), b: f.host(opts, ports[1]...)}
+}
+
+// pair gives each of two hosts one port, by default named a0 and b0.
+func (f *fabric) pair(opts Options, a, b fakePort) setup {
+	a.name, b.name = cmp.Or(a.name, "a0"), cmp.Or(b.name, "b0")
+	return setup{a: f.host(opts, a), b: f.host(opts, b)}
 }

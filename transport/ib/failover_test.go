@@ -18,13 +18,10 @@ import (
 // withFallback connects two hosts that have rails and one more transport.
 func withFallback(t *testing.T, f *fabric, rails int, place func([]transport.Device), seed uint64) (a, b *rank) {
 	t.Helper()
-	x, y := f.rails(Options{}, rails)
-	next := faultconn.New(faultconn.Options{Name: "next", Seed: seed})
-	return setup{has(x, next), has(y, next), place}.connect(t)
-}
-
-func (r *rank) logged(text string) func() bool {
-	return func() bool { return strings.Contains(r.log.String(), text) }
+	s := f.rails(Options{}, rails)
+	s.fallback = faultconn.New(faultconn.Options{Name: "next", Seed: seed})
+	s.place = place
+	return s.connect(t)
 }
 
 func TestTrafficMovesAndReturns(t *testing.T) {
@@ -43,15 +40,14 @@ func TestTrafficMovesAndReturns(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := newFabric(t, "NEW", 1)
 			a, b := withFallback(t, f, c.rails, c.place, 0)
-			talk := &talker{a: a, b: b}
-			must(t, talk.exchange(8, 1<<20))
+			must(t, exchange(a, b, 8, 1<<20))
 			f.set(c.port, c.link)
-			talk.until(t, "a warning", a.logged("lost an RDMA path"))
-			must(t, talk.exchange(0, 8, 3<<20, 40_000))
+			untilLogged(t, a, b, "lost an RDMA path")
+			must(t, exchange(a, b, 0, 8, 3<<20, 40_000))
 			mentions(t, a.log, "WARN", `peer="rank 1"`, c.using)
 			f.set(c.port, linkUp)
-			talk.until(t, "the return", a.logged("is back"))
-			talk.untilCarried(t, "a0")
+			untilLogged(t, a, b, "is back")
+			untilCarried(t, a, b, "a0")
 			var reconnects uint64
 			for _, traffic := range a.traffic() {
 				reconnects += traffic.Reconnects
@@ -67,25 +63,23 @@ func TestConnectionMadeDuringAnOutageMovesToRDMA(t *testing.T) {
 	f := newFabric(t, "NEW", 0)
 	a, b := withFallback(t, f, 1, nil, 0)
 	f.set("b0", linkDown)
-	(&talker{a: a, b: b}).until(t, "a warning", a.logged("lost an RDMA path"))
+	untilLogged(t, a, b, "lost an RDMA path")
 	must(t, join(t, a, b))
-	talk := &talker{a: a, b: b}
-	must(t, talk.exchange(8, 1<<20))
+	must(t, exchange(a, b, 8, 1<<20))
 	mentions(t, a.log, "not every near RDMA port")
 	f.set("b0", linkUp)
-	talk.untilCarried(t, "a0")
+	untilCarried(t, a, b, "a0")
 }
 
 func TestRailThatIsSilentAtFirstJoinsLater(t *testing.T) {
 	f := newFabric(t, "NEW", 0)
-	x, y := f.rails(Options{}, 2)
+	s := f.rails(Options{}, 2)
 	f.set("b0", linkCut)
-	a, b := setup{a: has(x), b: has(y)}.connect(t)
-	talk := &talker{a: a, b: b}
-	must(t, talk.exchange(8, 1<<20))
+	a, b := s.connect(t)
+	must(t, exchange(a, b, 8, 1<<20))
 	mentions(t, a.log, "not every near RDMA port", `using="a1 to b1"`)
 	f.set("b0", linkUp)
-	talk.untilCarried(t, "a0")
+	untilCarried(t, a, b, "a0")
 }
 
 // The sender never calls again, so the repair must happen without it.
@@ -98,7 +92,7 @@ func TestFinishedSendSurvivesItsRail(t *testing.T) {
 			for number := range 3 {
 				send := &transport.Request{Buf: bytes.Clone(content(number, 1000)), Tag: uint64(number)}
 				a.Send(send)
-				must(t, wait(a, send))
+				must(t, await(a, send))
 				clear(send.Buf)
 			}
 			if closes {
@@ -107,7 +101,7 @@ func TestFinishedSendSurvivesItsRail(t *testing.T) {
 			for number := range 3 {
 				recv := &transport.Request{Buf: make([]byte, 1000)}
 				b.Recv(recv)
-				must(t, wait(b, recv))
+				must(t, await(b, recv))
 				must(t, verify(recv, number, 1000))
 			}
 		})
@@ -133,13 +127,13 @@ func TestNothingIsLostOrDoubledWhileRailsFlap(t *testing.T) {
 				}
 				return nil
 			}, func() error {
-				random, talk := rand.New(rand.NewPCG(seed, 2)), &talker{a: a, b: b}
+				random := rand.New(rand.NewPCG(seed, 2))
 				for !stop.Load() {
 					lengths := make([]int, 1+random.IntN(60))
 					for i := range lengths {
 						lengths[i] = random.IntN(1 << random.IntN(21))
 					}
-					if err := talk.exchange(lengths...); err != nil {
+					if err := exchange(a, b, lengths...); err != nil {
 						return err
 					}
 				}
@@ -153,14 +147,13 @@ func TestNothingIsLostOrDoubledWhileRailsFlap(t *testing.T) {
 
 func TestLastPathLostIsAnErrorAtBothEnds(t *testing.T) {
 	if testing.Short() {
-		t.Skip("waits for the patience to run out")
+		t.Skip("waits for repairTimeout to pass")
 	}
 	f := newFabric(t, "NEW", 0)
-	x, y := f.rails(Options{}, 1)
-	a, b := setup{a: has(x), b: has(y)}.connect(t)
+	a, b := f.rails(Options{}, 1).connect(t)
 	f.set("b0", linkCut)
 	err := oneWay(a, b, content(0, 1<<20), make([]byte, 1<<20))
-	mentions(t, err, "connection to rank 1", "connection to rank 0", "a0 to b0", "retries exceeded", "status 12")
+	mentions(t, err, "connection to rank 1", "connection to rank 0", "a0 to b0", "retry counter exceeded", "status 12")
 }
 
 func TestFailedCompletionFailsTheCall(t *testing.T) {
@@ -179,22 +172,22 @@ func TestFailedCompletionFailsTheCall(t *testing.T) {
 		must(t, err)
 		must(t, release())
 	}()
-	mentions(t, wait(a, send), "rank 1", "a0 to b0", "remote access error", "status 10")
-	mentions(t, wait(b, recv), "rank 0", "remote access error")
+	mentions(t, await(a, send), "rank 1", "a0 to b0", "buffer is not, or no longer, registered", "status 10")
+	mentions(t, await(b, recv), "rank 0", "status 10")
 	if send.Done || recv.Done {
 		t.Error("a buffer was handed back as a result")
 	}
 }
 
-func TestWithoutTheSideChannel(t *testing.T) {
+func TestWithoutTheSideStream(t *testing.T) {
 	f := newFabric(t, "NEW", 0)
 	a, b := withFallback(t, f, 1, nil, 0)
 	a.side.Close()
-	must(t, (&talker{a: a, b: b}).exchange(8, 1<<20))
+	must(t, exchange(a, b, 8, 1<<20))
 
-	// A peer that dies says no goodbye, and a receive alone would never fail.
+	// A peer that dies sends no close message, and a receive alone would never fail.
 	recv := new(transport.Request)
 	b.Recv(recv)
 	must(t, a.Close(t.Context()))
-	mentions(t, wait(b, recv), "rank 0", "retries exceeded", "side channel")
+	mentions(t, await(b, recv), "rank 0", "retry counter exceeded", "side stream")
 }

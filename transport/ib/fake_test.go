@@ -4,7 +4,6 @@ package ib
 
 import (
 	"bytes"
-	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,6 +12,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
@@ -26,12 +26,12 @@ func TestConformance(t *testing.T) {
 		t.Skip("slow, and under the race detector purego's sync.Pool allocates")
 	}
 	t.Run("OneRail", func(t *testing.T) {
-		a, b := newFabric(t, "OLD", 0).rails(Options{NoInline: true}, 1)
-		transporttest.Run(t, a, transporttest.Options{Peer: b})
+		s := newFabric(t, "OLD", 0).rails(Options{NoInline: true}, 1)
+		transporttest.Run(t, s.a, transporttest.Options{Peer: s.b})
 	})
 	t.Run("LaggingRails", func(t *testing.T) {
-		a, b := newFabric(t, "NEW", 1).rails(Options{QueuePairs: 2}, 2)
-		transporttest.Run(t, a, transporttest.Options{Peer: b, Large: 3 << 20, Messages: 300})
+		s := newFabric(t, "NEW", 1).rails(Options{QueuePairs: 2}, 2)
+		transporttest.Run(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, Messages: 300})
 	})
 }
 
@@ -55,7 +55,7 @@ func TestPortSpeed(t *testing.T) {
 	} {
 		t.Run(c.library+" "+c.source, func(t *testing.T) {
 			c.port.name = "mlx5_0"
-			r := openRank(t, has(newFabric(t, c.library, 0).host(Options{}, c.port)), nil)
+			r := setup{}.open(t, newFabric(t, c.library, 0).host(Options{}, c.port))
 			d := r.registry.Endpoint("ib").Devices()[0]
 			if d.GBs != c.gbs || d.Details["speed_source"] != c.source || d.Assumed != (c.source == "default") {
 				t.Errorf("got %+v, want %v GB/s", d, c.gbs)
@@ -110,10 +110,10 @@ func TestAddressing(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFabric(t, "NEW", 0)
-			c.a.name, c.b.name = "a0", "b0"
-			a, b := setup{a: has(f.host(c.opts, c.a)), b: has(f.host(c.opts, c.b))}.connect(t)
-			must(t, (&talker{a: a, b: b}).exchange(8, 100_000))
-			c.want.timeout, c.want.retries = max(c.want.timeout, defaultTimeout), maxRetries
+			a, b := f.pair(c.opts, c.a, c.b).connect(t)
+			must(t, exchange(a, b, 8, 100_000))
+			c.want.timeout = max(c.want.timeout, defaultTimeout)
+			c.want.retries = maxRetries
 			if got := f.lastConnected("a0"); got != c.want {
 				t.Errorf("got %+v, want %+v", got, c.want)
 			}
@@ -123,12 +123,14 @@ func TestAddressing(t *testing.T) {
 
 func TestOpenGivesItsReason(t *testing.T) {
 	f := newFabric(t, "NEW", 0)
-	host := f.host(Options{}, fakePort{name: "a0"})
-	noLibrary, noDriver, badKey := host, host, host
-	noLibrary.library = "libibverbs-absent.so.1"
-	noDriver.tree = portTree("other0", "InfiniBand", ndr, nil)
-	badKey.opts.PKeyIndex = 0x8001
-	for want, host := range map[string]fakeHost{"cannot load libibverbs": noLibrary, "no driver for other0": noDriver, "WEFT_IB_PKEY": badKey} {
+	good := f.host(Options{}, fakePort{name: "a0"})
+	const absent = "libibverbs-absent.so.1"
+	for want, host := range map[string]fakeHost{
+		"cannot load libibverbs": {absent, good.tree, Options{}},
+		"has no function ibv_":   {"libc.so.6", good.tree, Options{}},
+		"no driver for other0":   {f.path, portTree("other0", "InfiniBand", ndr, nil), Options{}},
+		"WEFT_IB_PKEY":           {f.path, good.tree, Options{PKeyIndex: 0x8001}},
+	} {
 		log := new(testenv.Log)
 		_, err := host.Open(t.Context(), transport.Env{Log: log.Logger()})
 		mentions(t, err, want)
@@ -138,8 +140,7 @@ func TestOpenGivesItsReason(t *testing.T) {
 		}
 	}
 
-	noLibrary.tree = nil // sysfs is asked first
-	_, err := noLibrary.Open(t.Context(), transport.Env{})
+	_, err := fakeHost{library: absent}.Open(t.Context(), transport.Env{}) // sysfs is asked first
 	mentions(t, err, "no RDMA adapter")
 }
 
@@ -149,17 +150,18 @@ func TestUnprovedPathIsADowngrade(t *testing.T) {
 		b    fakePort
 		link int32
 	}{
-		{"retries exceeded", fakePort{portSpec: portSpec{island: 1}}, linkUp},
-		{"retries exceeded", fakePort{}, smallPacketsOnly},
+		{"retry counter exceeded", fakePort{portSpec: portSpec{network: 1}}, linkUp},
+		{"retry counter exceeded", fakePort{}, smallPacketsOnly},
 		{"link layer", fakePort{portSpec: portSpec{ethernet: 1}, gids: map[int]string{3: "10.0.0.2 v2"}}, linkUp},
 	} {
 		t.Run(c.want, func(t *testing.T) {
-			f, next := newFabric(t, "NEW", 0), faultconn.New(faultconn.Options{Name: "next"})
-			c.b.name = "b0"
-			s := setup{a: has(f.host(Options{}, fakePort{name: "a0"}), next), b: has(f.host(Options{}, c.b), next)}
+			f := newFabric(t, "NEW", 0)
+			s := f.pair(Options{}, fakePort{}, c.b)
+			s.fallback = faultconn.New(faultconn.Options{Name: "next"})
 			f.set("b0", c.link)
 			a, _ := s.connect(t)
-			if mentions(t, a.log, "WARN", c.want); a.choice.Transport != "next" {
+			mentions(t, a.log, "WARN", c.want)
+			if a.choice.Transport != "next" {
 				t.Errorf("chose %q", a.choice.Transport)
 			}
 		})
@@ -168,12 +170,12 @@ func TestUnprovedPathIsADowngrade(t *testing.T) {
 
 func TestCrossedRailsFindEachOther(t *testing.T) {
 	f := newFabric(t, "NEW", 0)
-	island := portSpec{island: 1}
+	other := portSpec{network: 1}
 	a, b := setup{
-		a: has(f.host(Options{}, fakePort{name: "a0"}, fakePort{name: "a1", portSpec: island})),
-		b: has(f.host(Options{}, fakePort{name: "b0", portSpec: island}, fakePort{name: "b1"})),
+		a: f.host(Options{}, fakePort{name: "a0"}, fakePort{name: "a1", portSpec: other}),
+		b: f.host(Options{}, fakePort{name: "b0", portSpec: other}, fakePort{name: "b1"}),
 	}.connect(t)
-	must(t, (&talker{a: a, b: b}).exchange(1<<20))
+	must(t, exchange(a, b, 1<<20))
 	mentions(t, a.log, "WARN", "a0 to b1, a1 to b0")
 }
 
@@ -199,13 +201,14 @@ func TestPairsFollowSubnetsAndUseEveryNearPort(t *testing.T) {
 }
 
 func TestStripingFollowsThePlacedSpeeds(t *testing.T) {
-	x, y := newFabric(t, "NEW", 0).rails(Options{}, 3)
-	a, b := setup{has(x), has(y), func(devices []transport.Device) {
+	s := newFabric(t, "NEW", 0).rails(Options{}, 3)
+	s.place = func(devices []transport.Device) {
 		for i, gbs := range []float64{10, 30, 50} {
 			devices[i].PathGBs, devices[i].Near = gbs, i < 2
 		}
-	}}.connect(t)
-	must(t, (&talker{a: a, b: b}).exchange(8<<20))
+	}
+	a, b := s.connect(t)
+	must(t, exchange(a, b, 8<<20))
 	got := a.traffic()
 	if ratio := float64(got["a1"].Sent) / float64(got["a0"].Sent); math.Abs(ratio-3) > 0.3 || got["a2"].Sent != 0 {
 		t.Errorf("traffic: %v", got)
@@ -213,9 +216,8 @@ func TestStripingFollowsThePlacedSpeeds(t *testing.T) {
 }
 
 func TestBondGetsTwoQueuePairs(t *testing.T) {
-	f := newFabric(t, "NEW", 0)
-	a, b := setup{a: has(f.host(Options{}, fakePort{name: "mlx5_bond_0"})), b: has(f.host(Options{}, fakePort{name: "b0"}))}.connect(t)
-	must(t, (&talker{a: a, b: b}).exchange(1<<20))
+	a, b := newFabric(t, "NEW", 0).pair(Options{}, fakePort{name: "mlx5_bond_0"}, fakePort{}).connect(t)
+	must(t, exchange(a, b, 1<<20))
 	queues := a.Conn.(*conn).path.(*railPath).queues
 	if len(queues) != 2 || queues[0].posted < 4 || queues[1].posted < 4 {
 		t.Errorf("%d queue pairs, or one is idle", len(queues))
@@ -234,10 +236,7 @@ func TestLongestWrite(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFabric(t, "NEW", 0)
-			a, b := setup{
-				a: has(f.host(Options{}, fakePort{name: "a0"})),
-				b: has(f.host(Options{}, fakePort{name: "b0", portSpec: portSpec{maxMessage: c.maxMessage}})),
-			}.connect(t)
+			a, b := f.pair(Options{}, fakePort{}, fakePort{portSpec: portSpec{maxMessage: c.maxMessage}}).connect(t)
 			src, dst := bytes.Clone(content(0, 3<<20)), make([]byte, 3<<20)
 			if c.registered {
 				a.register(t, src)
@@ -255,15 +254,13 @@ func TestVerbsAreUsedSparingly(t *testing.T) {
 	for _, tuned := range []bool{true, false} {
 		t.Run(fmt.Sprint(tuned), func(t *testing.T) {
 			f := newFabric(t, "NEW", 0)
-			x, y := f.rails(Options{NoInline: !tuned, NoRelaxedOrdering: !tuned, AdaptiveRouting: &tuned}, 1)
-			a, b := setup{a: has(x), b: has(y)}.connect(t)
-			talk := &talker{a: a, b: b}
-			must(t, talk.exchange(slices.Repeat([]int{64}, 500)...))
+			a, b := f.rails(Options{NoInline: !tuned, NoRelaxedOrdering: !tuned, AdaptiveRouting: &tuned}, 1).connect(t)
+			must(t, exchange(a, b, slices.Repeat([]int{64}, 500)...))
 			c := f.counts()
 			if c.writes > 1200 || c.signaled > c.writes/16 || c.sends > c.writes/2 || (c.inlined >= 1000) != tuned || (c.relaxed > 0) != tuned {
 				t.Errorf("1000 short messages took %+v", c)
 			}
-			must(t, talk.exchange(1<<20))
+			must(t, exchange(a, b, 1<<20))
 			if reorderable := f.counts().plain > c.plain; reorderable != tuned {
 				t.Errorf("adaptive routing: %v", reorderable)
 			}
@@ -273,16 +270,15 @@ func TestVerbsAreUsedSparingly(t *testing.T) {
 
 // More connections than chunks must share them, and stay within the budget.
 func TestManyConnectionsShareLittleMemory(t *testing.T) {
-	x, y := newFabric(t, "NEW", 0).rails(Options{}, 1)
-	a, b := setup{a: has(x), b: has(y)}.connect(t)
+	a, b := newFabric(t, "NEW", 0).rails(Options{}, 1).connect(t)
 	var tasks []func() error
 	for i := range 500 {
 		if i > 0 {
 			must(t, join(t, a, b))
 		}
 		if i%8 == 0 {
-			talk := &talker{a: &rank{Conn: a.Conn}, b: &rank{Conn: b.Conn}}
-			tasks = append(tasks, func() error { return talk.exchange(4096, 600_000, 5000) })
+			x, y := &rank{Conn: a.Conn}, &rank{Conn: b.Conn}
+			tasks = append(tasks, func() error { return exchange(x, y, 4096, 600_000, 5000) })
 		}
 	}
 	must(t, together(tasks...))
@@ -297,7 +293,7 @@ func FuzzOffer(f *testing.F) {
 	must(f, err)
 	f.Add(offer)
 	f.Fuzz(func(t *testing.T, data []byte) {
-		m, err := readMessage(bytes.NewReader(append(binary.BigEndian.AppendUint32(nil, uint32(len(data))), data...)))
+		m, err := readMessage(bytes.NewReader(wire.AppendFrame(nil, data)))
 		if err != nil || m.Step != stepOffer {
 			return
 		}

@@ -3,6 +3,7 @@
 package ib
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -11,7 +12,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/socket"
 )
@@ -25,17 +25,32 @@ func Guest(t *testing.T, devices int) {
 		t.Skip("runs in .ci/rdma-vm, as .ci/test.d/40-rdma.sh does")
 	}
 	if each, _ := LivePorts(t); len(each) < devices {
-		testenv.Missing(t, "needs RDMA_VM_DEVICES=%d", devices)
+		t.Fatalf("needs RDMA_VM_DEVICES=%d", devices)
 	}
+}
+
+// Script runs shell commands, and puts their output in any error.
+func Script(script string, args ...string) (string, error) {
+	out, err := exec.Command("sh", append([]string{"-ec", script, "-"}, args...)...).CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w\n%s", script, err, out)
+	}
+	return string(out), nil
 }
 
 func shell(t *testing.T, script string, args ...string) string {
 	t.Helper()
-	out, err := exec.Command("sh", append([]string{"-ec", script, "-"}, args...)...).CombinedOutput()
-	if err != nil {
-		t.Fatalf("%s: %v\n%s", script, err, out)
-	}
-	return string(out)
+	out, err := Script(script, args...)
+	must(t, err)
+	return out
+}
+
+// RestoreRail brings railN back when the test ends, and waits for its IPv4 GID.
+func RestoreRail(t *testing.T, n int) {
+	t.Cleanup(func() {
+		shell(t, `ip address replace 10.77.0.$(($1 + 1))/24 dev rail$1; ip link set rail$1 up
+			until grep -qs ffff:0a4d /sys/class/infiniband/rxe$1/ports/1/gids/*; do sleep 0.1; done`, fmt.Sprint(n))
+	})
 }
 
 // again runs this test in another process, under a prefix such as "env X=1".
@@ -48,17 +63,15 @@ func isAgain() bool { return os.Getenv("WEFT_TEST_AGAIN") != "" }
 
 func TestGuestRailsFailAndReturn(t *testing.T) {
 	Guest(t, 4)
-	const silence, voice = "tc qdisc add dev rail2 root netem loss 100%", "tc qdisc del dev rail2 root"
+	const drop, stopDropping = "tc qdisc add dev rail2 root netem loss 100%", "tc qdisc del dev rail2 root"
 	for _, c := range []struct{ name, a, b, cut, mend, using string }{
 		{"near port down", "rxe0,rxe1", "rxe2,rxe3", "ip link set rail0 down", "ip link set rail0 up", `using="rxe1 to rxe3"`},
-		{"silent loss", "rxe0,rxe1", "rxe2,rxe3", silence, voice, `using="rxe1 to rxe3"`},
-		{"silent loss of the only rail", "rxe0", "rxe2", silence, voice, "fallback"},
+		{"silent loss", "rxe0,rxe1", "rxe2,rxe3", drop, stopDropping, `using="rxe1 to rxe3"`},
+		{"silent loss of the only rail", "rxe0", "rxe2", drop, stopDropping, "fallback"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			tcp := socket.New(socket.Options{})
-			a, b := setup{a: has(New(Options{HCA: c.a}), tcp), b: has(New(Options{HCA: c.b}), tcp)}.connect(t)
-			talk := &talker{a: a, b: b}
-			must(t, talk.exchange(400_000))
+			a, b := setup{a: New(Options{HCA: c.a}), b: New(Options{HCA: c.b}), fallback: socket.New(socket.Options{})}.connect(t)
+			must(t, exchange(a, b, 400_000))
 			for device := range strings.SplitSeq(c.a, ",") {
 				if sent := a.traffic()[device].Sent; sent < 150_000 {
 					t.Errorf("%s carried %d bytes", device, sent)
@@ -67,21 +80,21 @@ func TestGuestRailsFailAndReturn(t *testing.T) {
 
 			t.Cleanup(func() { shell(t, c.mend+" || true") })
 			moved := make(chan time.Duration, 1)
-			go func() { // in the thick of the traffic
-				err := exec.Command("sh", "-c", c.cut).Run()
+			go func() { // while traffic flows
+				_, err := Script(c.cut)
 				cut := time.Now()
-				for err == nil && time.Since(cut) < hung && !a.logged("lost an RDMA path")() {
+				for err == nil && time.Since(cut) < hung && !strings.Contains(a.log.String(), "lost an RDMA path") {
 					time.Sleep(10 * time.Millisecond)
 				}
 				moved <- time.Since(cut)
 			}()
-			talk.until(t, "a warning", a.logged("lost an RDMA path"))
+			untilLogged(t, a, b, "lost an RDMA path")
 			t.Logf("moved after %v", (<-moved).Round(10*time.Millisecond))
-			talk.until(t, c.using, a.logged(c.using))
-			must(t, talk.exchange(8, 400_000))
+			untilLogged(t, a, b, c.using)
+			must(t, exchange(a, b, 8, 400_000))
 
 			shell(t, c.mend)
-			talk.untilCarried(t, "rxe0")
+			untilCarried(t, a, b, "rxe0")
 			t.Log(a.log)
 		})
 	}
@@ -89,11 +102,9 @@ func TestGuestRailsFailAndReturn(t *testing.T) {
 
 func TestGuestOnlyRailDownIsAnError(t *testing.T) {
 	Guest(t, 4)
-	a, b := setup{a: has(New(Options{HCA: "rxe0"})), b: has(New(Options{HCA: "rxe3"}))}.connect(t)
+	a, b := setup{a: New(Options{HCA: "rxe0"}), b: New(Options{HCA: "rxe3"})}.connect(t)
 	shell(t, "ip link set rail3 down")
-	t.Cleanup(func() {
-		shell(t, "ip link set rail3 up; until grep -qs ffff:0a4d /sys/class/infiniband/rxe3/ports/1/gids/*; do sleep 0.1; done")
-	})
+	RestoreRail(t, 3)
 	err := oneWay(a, b, content(0, 100_000), make([]byte, 100_000))
 	mentions(t, err, "connection to rank 1", "connection to rank 0", "rxe0 to rxe3", "down")
 	t.Log(err)
@@ -112,7 +123,7 @@ func lockLimited(t *testing.T, kib string, test func()) {
 
 func TestGuestLockLimitOf64KiB(t *testing.T) {
 	lockLimited(t, "64", func() {
-		r := openRank(t, has(New(Options{HCA: "rxe0"}), socket.New(socket.Options{})), nil)
+		r := setup{fallback: socket.New(socket.Options{})}.open(t, New(Options{HCA: "rxe0"}))
 		mentions(t, r.log, "WARN", "(ulimit -l) is 64 KiB", "needs at least 2 MiB", "ulimit -l unlimited")
 		if names := r.registry.Names(); len(names) != 1 || names[0] != "socket" {
 			t.Errorf("usable: %v", names)
@@ -122,10 +133,10 @@ func TestGuestLockLimitOf64KiB(t *testing.T) {
 
 func TestGuestLockLimitOf8MiB(t *testing.T) {
 	lockLimited(t, "8192", func() {
-		a, b := setup{a: has(New(Options{HCA: "rxe0"})), b: has(New(Options{HCA: "rxe1"}))}.connect(t)
+		a, b := setup{a: New(Options{HCA: "rxe0"}), b: New(Options{HCA: "rxe1"})}.connect(t)
 		_, err := a.registry.Endpoint("ib").(transport.Registrar).Register(make([]byte, 16<<20))
-		mentions(t, err, "registering 16 MiB", "rxe0", "(ulimit -l) is 8 MiB", "needs at least 18.1 MiB", "ulimit -l unlimited")
-		must(t, (&talker{a: a, b: b}).exchange(8, 300_000))
+		mentions(t, err, "registering 16 MiB", "rxe0", "(ulimit -l) is 8 MiB", "needs at least 18464 KiB", "ulimit -l unlimited")
+		must(t, exchange(a, b, 8, 300_000))
 	})
 }
 

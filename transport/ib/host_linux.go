@@ -33,7 +33,8 @@ func (host) adapters() []string                  { return rdmamap.GetRdmaDeviceL
 func (host) portNumbers(adapter string) []string { return rdmamap.GetPorts(adapter) }
 
 func (host) complete(p *ports.Port) (subnets []netip.Prefix) {
-	if p.Problem = checkDeviceNode(p.Adapter); p.Problem != nil || p.Netdev == "" {
+	p.Problem = checkDeviceNode(p.Adapter)
+	if p.Problem != nil || p.Netdev == "" {
 		return nil
 	}
 	link, err := netlink.LinkByName(p.Netdev)

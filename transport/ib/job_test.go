@@ -3,76 +3,54 @@
 package ib_test
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"log"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/tools/spawn"
+	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/testing/testjob"
+	"github.com/weftccl/weft/internal/testing/testrank"
+	"github.com/weftccl/weft/internal/tools/bench"
 	"github.com/weftccl/weft/transport/ib"
 )
 
 // These tests run whole jobs: each rank is a process that claims a host of its own.
 
-var jobs = map[string]func(context.Context, *weft.Comm) error{
-	"collectives": collectivesJob,
-	"death":       deathJob,
-	"rail":        railJob,
-	"frozen":      frozenJob,
-	"rendezvous":  rendezvousJob,
-}
-
 func TestMain(m *testing.M) {
-	if job := jobs[os.Getenv("WEFT_TEST_JOB")]; job == nil {
-		m.Run()
-	} else if err := runRank(job); err != nil {
-		log.Fatal(err)
-	}
+	testrank.Main(m, testrank.Roles{
+		"collectives": role(collectivesJob), "death": role(deathJob), "rail": role(railJob),
+		"frozen": role(frozenJob), "rendezvous": role(rendezvousJob),
+	})
 }
 
-func runRank(job func(context.Context, *weft.Comm) error) error {
-	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
-	defer cancel()
-	cfg, err := weft.ConfigFromEnv()
-	if err != nil {
+func role(job testjob.Body) func() error {
+	return testjob.Role(func(ctx context.Context, c *weft.Comm) error {
+		err := job(ctx, c)
+		fmt.Println("outcome:", err)
 		return err
-	}
-	ports := strings.Fields(os.Getenv("WEFT_TEST_PORTS"))
-	cfg.HostID, cfg.IB.HCA = fmt.Sprint("host", cfg.Rank), ports[cfg.Rank%len(ports)]
-	cfg.Addr = cmp.Or(os.Getenv("WEFT_TEST_ADDR"), cfg.Addr)
-	c, err := weft.Join(ctx, cfg)
-	if err != nil {
-		return err
-	}
-	defer c.Close()
-	if err := job(ctx, c); err != nil {
-		return err
-	}
-	fmt.Println("rank passed")
-	return nil
+	}, func(cfg *weft.Config) {
+		ports := strings.Fields(os.Getenv("WEFT_TEST_PORTS"))
+		cfg.HostID = fmt.Sprint("host", cfg.Rank)
+		cfg.IB.HCA = ports[cfg.Rank%len(ports)]
+		cfg.Addr = cmp.Or(os.Getenv("WEFT_TEST_ADDR"), cfg.Addr)
+	})
 }
 
 // run returns what the ranks wrote to standard error.
 func run(t *testing.T, job string, ranks, survivors int, ports string, env ...string) string {
-	var stdout, stderr bytes.Buffer
-	err := spawn.Job{
-		Command: []string{os.Args[0]}, Ranks: ranks, KeepGoing: true, Stdout: &stdout, Stderr: &stderr,
-		Env: append(env, "WEFT_TEST_JOB="+job, "WEFT_TEST_PORTS="+ports),
-	}.Run(t.Context())
-	if strings.Count(stdout.String(), "rank passed") != survivors {
-		t.Errorf("%v\n%s%s", err, &stdout, &stderr)
+	stdout, stderr, err := testrank.Spawn(t, ranks, job, append(env, "WEFT_TEST_PORTS="+ports)...)
+	if strings.Count(stdout, "outcome: <nil>") != survivors {
+		t.Errorf("%v\n%s%s", err, stdout, stderr)
 	}
-	return stderr.String()
+	return stderr
 }
 
 func TestAdapterRunsEveryCollective(t *testing.T) {
@@ -96,87 +74,28 @@ func TestGuestJobMovesToSocketsAndBack(t *testing.T) {
 	}
 }
 
-// values returns blocks of n, where element i of block b is f(b) + i.
-func values(blocks, n int, f func(block int) int) []int64 {
-	all := make([]int64, blocks*n)
-	for i := range all {
-		all[i] = int64(f(i/n) + i%n)
-	}
-	return all
-}
-
-// sum is what adding up element i of rank r's input, 1000*r + i, must give.
-func sum(size, from, n int) []int64 {
-	all := make([]int64, n)
-	for i := range all {
-		all[i] = int64(1000*size*(size-1)/2 + size*(from+i))
-	}
-	return all
-}
-
-func input(rank, n int) []int64 { return values(1, n, func(int) int { return 1000 * rank }) }
-
+// checkedAllReduce sums inputs in which element i of rank r is 1000*r + i.
 func checkedAllReduce(ctx context.Context, c *weft.Comm, dst, src []int64) error {
-	copy(src, input(c.Rank(), len(src)))
+	for i := range src {
+		src[i] = int64(1000*c.Rank() + i)
+	}
 	clear(dst)
 	if err := weft.AllReduce(ctx, c, dst, src, weft.Sum); err != nil {
 		return err
 	}
-	if !slices.Equal(dst, sum(c.Size(), 0, len(dst))) {
-		return errors.New("AllReduce: wrong sum")
-	}
-	return nil
-}
-
-func everyCollective(ctx context.Context, c *weft.Comm, n int) error {
-	rank, size := c.Rank(), c.Size()
-	const root = 1
-	mine, byRank := input(rank, n), values(size, n, func(b int) int { return 1000 * b })
-	outgoing := values(size, n, func(to int) int { return 100*rank + to })
-	incoming := values(size, n, func(from int) int { return 100*from + rank })
-	blocks := func(all []int64) [][]int64 { return slices.Collect(slices.Chunk(all, n)) }
-	for _, call := range []struct {
-		name   string
-		want   []int64
-		atRoot bool
-		run    func(dst []int64) error
-	}{
-		{"AllReduce", sum(size, 0, n), false, func(dst []int64) error { return weft.AllReduce(ctx, c, dst, mine, weft.Sum) }},
-		{"Reduce", sum(size, 0, n), true, func(dst []int64) error { return weft.Reduce(ctx, c, dst, mine, weft.Sum, root) }},
-		{"ReduceScatter", sum(size, rank*n, n), false, func(dst []int64) error {
-			return weft.ReduceScatter(ctx, c, dst, input(rank, size*n), weft.Sum)
-		}},
-		{"AllGather", byRank, false, func(dst []int64) error { return weft.AllGather(ctx, c, dst, mine) }},
-		{"Gather", byRank, true, func(dst []int64) error { return weft.Gather(ctx, c, dst, mine, root) }},
-		{"Scatter", mine, false, func(dst []int64) error { return weft.Scatter(ctx, c, dst, byRank, root) }},
-		{"AllToAll", incoming, false, func(dst []int64) error { return weft.AllToAll(ctx, c, dst, outgoing) }},
-		{"AllToAllV", incoming, false, func(dst []int64) error { return weft.AllToAllV(ctx, c, blocks(dst), blocks(outgoing)) }},
-		{"Broadcast", input(root, n), false, func(dst []int64) error {
-			copy(dst, mine)
-			return weft.Broadcast(ctx, c, dst, root)
-		}},
-		{"Send and Recv", input((rank+size-1)%size, n), false, func(dst []int64) error {
-			send := weft.StartSend(ctx, c, mine, (rank+1)%size)
-			return errors.Join(weft.Recv(ctx, c, dst, (rank+size-1)%size), send.Wait())
-		}},
-		{"Barrier", nil, false, func([]int64) error { return c.Barrier(ctx) }},
-	} {
-		dst := make([]int64, len(call.want))
-		if err := call.run(dst); err != nil {
-			return fmt.Errorf("%s of %d: %w", call.name, n, err)
-		}
-		if (!call.atRoot || rank == root) && !slices.Equal(dst, call.want) {
-			return fmt.Errorf("%s of %d: wrong result", call.name, n)
+	for i, sum := range dst {
+		if n := c.Size(); sum != int64(1000*n*(n-1)/2+n*i) {
+			return fmt.Errorf("AllReduce: element %d is %d", i, sum)
 		}
 	}
 	return nil
 }
 
 func collectivesJob(ctx context.Context, c *weft.Comm) error {
-	for _, n := range []int{3, 9000} {
-		if err := everyCollective(ctx, c, n); err != nil {
-			return err
-		}
+	every := &bench.Options{Collectives: []string{"all"}, Types: []string{"int64"}, Ops: []string{"sum"}, Sizes: []human.Size{72, 120_000}, Root: 1, Loops: 1}
+	report := &bench.Report{W: os.Stdout} // its End fails if any element was wrong
+	if err := errors.Join(bench.Run(ctx, c, every, report.Add), report.End()); err != nil {
+		return err
 	}
 	const n = 50_000
 	src, freeSrc, err := weft.Alloc[int64](c, n)

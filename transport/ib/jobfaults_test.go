@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
@@ -36,9 +35,9 @@ func frozenJob(ctx context.Context, c *weft.Comm) error {
 	if err := errors.Join(weft.Broadcast(ctx, c, pid, 1), checkedAllReduce(ctx, c, dst, src)); err != nil {
 		return err
 	}
-	sleeper := int(pid[0])
+	frozenPID := int(pid[0])
 	if c.Rank() == 1 {
-		time.AfterFunc(100*time.Millisecond, func() { _ = syscall.Kill(sleeper, syscall.SIGSTOP) })
+		time.AfterFunc(100*time.Millisecond, func() { _ = syscall.Kill(frozenPID, syscall.SIGSTOP) })
 	}
 	for err == nil {
 		err = checkedAllReduce(ctx, c, dst, src)
@@ -55,7 +54,7 @@ func frozenJob(ctx context.Context, c *weft.Comm) error {
 		return err
 	}
 	defer survivors.Close()
-	for syscall.Kill(sleeper, syscall.SIGCONT) == nil && ctx.Err() == nil { // until it has exited
+	for syscall.Kill(frozenPID, syscall.SIGCONT) == nil && ctx.Err() == nil { // until it has exited
 		time.Sleep(50 * time.Millisecond)
 	}
 	if slices.ContainsFunc(dst, func(v int64) bool { return v != 0 }) {
@@ -68,12 +67,7 @@ const rendezvousHost = "10.77.0.1" // rail0's address
 
 func TestGuestJobOutlivesItsRendezvousRail(t *testing.T) {
 	ib.Guest(t, 4)
-	t.Cleanup(func() {
-		if err := script("ip address replace " + rendezvousHost + "/24 dev rail0; ip link set rail0 up; " +
-			"until grep -qs ffff:0a4d /sys/class/infiniband/rxe0/ports/1/gids/*; do sleep 0.1; done"); err != nil {
-			t.Error(err)
-		}
-	})
+	ib.RestoreRail(t, 0)
 	warnings := run(t, "rendezvous", 2, 2, "rxe0,rxe1 rxe2,rxe3", "WEFT_TEST_ADDR="+rendezvousHost+":29500")
 	if !strings.Contains(warnings, `using="rxe1 to rxe3"`) {
 		t.Errorf("no move to the other rail in: %s", warnings)
@@ -81,7 +75,7 @@ func TestGuestJobOutlivesItsRendezvousRail(t *testing.T) {
 	t.Log(warnings)
 }
 
-// rendezvousJob takes away the rail that carries both data and the side channel
+// rendezvousJob takes away the rail that carries both data and the side stream
 // over which a new path is agreed. The guest delivers TCP to its own addresses
 // even on a link that is down, so the address goes too.
 func rendezvousJob(ctx context.Context, c *weft.Comm) error {
@@ -90,7 +84,7 @@ func rendezvousJob(ctx context.Context, c *weft.Comm) error {
 		return err
 	}
 	if c.Rank() == 0 {
-		if err := script("ss -Htn state established dst " + rendezvousHost + " | grep -q .; " +
+		if _, err := ib.Script("ss -Htn state established dst " + rendezvousHost + " | grep -q .; " +
 			"ip address flush dev rail0; ip link set rail0 down"); err != nil {
 			return err
 		}
@@ -103,13 +97,6 @@ func rendezvousJob(ctx context.Context, c *weft.Comm) error {
 	}
 	if sent := sentOverRDMA(c.Stats()) - before; sent < uint64(4*8*len(src)) {
 		return fmt.Errorf("only %d bytes went over RDMA after the loss", sent)
-	}
-	return nil
-}
-
-func script(text string) error {
-	if out, err := exec.Command("sh", "-ec", text).CombinedOutput(); err != nil {
-		return fmt.Errorf("%s: %w: %s", text, err, out)
 	}
 	return nil
 }

@@ -6,20 +6,20 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"net"
 	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 	"github.com/weftccl/weft/transport/ib/internal/verbs"
 )
 
 const (
-	stagingSize       = 8 << 20
-	frugalStagingSize = 2 << 20
+	stagingSize      = 8 << 20
+	smallStagingSize = 2 << 20
 
 	// ampleLimit, for each adapter in use, is a memory-lock limit that needs no care.
 	ampleLimit = 64 << 20
@@ -30,7 +30,7 @@ const (
 // stay under 32 MiB.
 func (e *endpoint) layout(conns int) flow.Layout {
 	switch {
-	case e.frugal || conns > 80:
+	case e.lowLimit || conns > 80:
 		return flow.Small
 	case conns > 16:
 		return flow.Medium
@@ -44,8 +44,9 @@ func (e *endpoint) makePool() (err error) {
 	near := e.nearAdapters()
 	limit, limited := lockLimit()
 	size := stagingSize
-	if e.frugal = limited && limit < ampleLimit*uint64(len(near)); e.frugal {
-		size = frugalStagingSize
+	e.lowLimit = limited && limit < ampleLimit*uint64(len(near))
+	if e.lowLimit {
+		size = smallStagingSize
 	}
 	if e.staging, err = mapMemory(size); err != nil {
 		return err
@@ -139,13 +140,8 @@ func lockLimit() (limit uint64, limited bool) {
 	return rlimit.Cur, err != nil || caps[0].Effective&(1<<unix.CAP_IPC_LOCK) == 0
 }
 
-// inUnits rounds up, so that a need is never understated.
-func inUnits(bytes uint64) string {
-	if bytes < 1<<20 {
-		return fmt.Sprintf("%d KiB", (bytes+1023)>>10)
-	}
-	return fmt.Sprintf("%v MiB", math.Ceil(float64(bytes)*10/(1<<20))/10)
-}
+// inUnits rounds up to the unit of ulimit -l, so that a need is never understated.
+func inUnits(bytes uint64) human.Size { return human.Size((bytes + 1023) &^ 1023) }
 
 // registration is a caller's buffer, pinned on every near adapter.
 type registration struct {

@@ -29,18 +29,20 @@ func (m *meter) counter(device string) *flow.Counter {
 	defer m.mu.Unlock()
 	i := slices.IndexFunc(m.ports, func(p *portMeter) bool { return p.device == device })
 	if i < 0 {
-		i, m.ports = len(m.ports), append(m.ports, &portMeter{device: device})
+		i = len(m.ports)
+		m.ports = append(m.ports, &portMeter{device: device})
 	}
 	return &m.ports[i].Counter
 }
 
-// follow notes a change of path, to none if next is nil. Each new path but the
+// follow records a change of path, to none if next is nil. Each new path but the
 // first is a reconnection, booked to its first port, or the connection's.
 func (m *meter) follow(next path) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.fallback != nil {
-		m.past, m.fallback = addTraffic(m.past, m.fallback.Traffic()...), nil
+		m.past = addTraffic(m.past, m.fallback.Traffic()...)
+		m.fallback = nil
 	}
 	var device string
 	switch next := next.(type) {
@@ -77,7 +79,8 @@ func addTraffic(all []transport.Traffic, more ...transport.Traffic) []transport.
 	for _, t := range more {
 		i := slices.IndexFunc(all, func(other transport.Traffic) bool { return other.Device == t.Device })
 		if i < 0 {
-			i, all = len(all), append(all, transport.Traffic{Device: t.Device})
+			all = append(all, t)
+			continue
 		}
 		all[i].Sent += t.Sent
 		all[i].Received += t.Received

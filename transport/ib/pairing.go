@@ -119,13 +119,17 @@ func (p *pair) route(end int, portNumber int, opts *Options) verbs.Route {
 	if !near.Ethernet {
 		a, b := from.Addr.As16(), to.Addr.As16()
 		routed := a[6] != b[6] || a[7] != b[7]
-		r.DLID, r.IsGlobal = far.LID, routed || near.NeedsGRH || far.NeedsGRH
+		r.DLID = far.LID
+		r.IsGlobal = routed || near.NeedsGRH || far.NeedsGRH
 		if routed {
 			r.DLID = cmp.Or(ports.RoutableLID(to.Addr), far.LID)
 		}
 	}
 	if r.IsGlobal {
-		r.DGID, r.SGIDIndex, r.HopLimit, r.TrafficClass = to.Addr.As16(), uint8(from.Index), 255, uint8(opts.TrafficClass)
+		r.DGID = to.Addr.As16()
+		r.SGIDIndex = uint8(from.Index)
+		r.TrafficClass = uint8(opts.TrafficClass)
+		r.HopLimit = 255
 	}
 	return r
 }

@@ -33,8 +33,8 @@ type path interface {
 // railPath is a path over RDMA.
 type railPath struct {
 	rails  []*rail
-	queues []*queue // by lane
-	lanes  []flow.Lane
+	queues []*queue
+	qps    []flow.QP // how the session sees each of queues
 	write  verbs.Write
 	err    error // of a Post
 }
@@ -46,10 +46,11 @@ func newRailPath(rails []*rail, counter func(device string) *flow.Counter) *rail
 		used.add(&r.pair)
 	}
 	for _, r := range rails {
-		r.lane.Weight = used.gbs(&r.pair) / float64(len(r.queues))
-		r.lane.Counter = counter(r.port.name())
+		r.qp.Weight = used.gbs(&r.pair) / float64(len(r.queues))
+		r.qp.Counter = counter(r.port.name())
 		for _, q := range r.queues {
-			p.queues, p.lanes = append(p.queues, q), append(p.lanes, r.lane)
+			p.queues = append(p.queues, q)
+			p.qps = append(p.qps, r.qp)
 		}
 	}
 	return p
@@ -63,36 +64,36 @@ func (p *railPath) String() string {
 	return strings.Join(names, ", ")
 }
 
-func (p *railPath) Lanes() []flow.Lane { return p.lanes }
+func (p *railPath) QPs() []flow.QP { return p.qps }
 
 // Room allows for a write that is posted as two, and for confirm.
-func (p *railPath) Room(lane int) bool {
-	q := p.queues[lane]
+func (p *railPath) Room(qp int) bool {
+	q := p.queues[qp]
 	return q.posted-q.completed+3 <= sendDepth
 }
 
 func (p *railPath) Post(w *flow.Write) {
-	q := p.queues[w.Lane]
+	q := p.queues[w.QP]
 	p.write = verbs.Write{Src: w.Src, LKey: w.LocalKey, Addr: w.Addr, RKey: w.RemoteKey}
-	if w.Notify && q.rail.adaptive && len(w.Src) > adaptiveThreshold {
-		// Switches reorder only plain writes, so the note follows by itself.
+	if w.WithImm && q.rail.adaptive && len(w.Src) > adaptiveThreshold {
+		// Switches reorder only plain writes, so the immediate follows by itself.
 		p.post(q, 0)
 		p.write = verbs.Write{Addr: w.Addr, RKey: w.RemoteKey}
 	}
-	p.write.Imm, p.write.WithImm = w.Note, w.Notify
+	p.write.Imm, p.write.WithImm = w.Imm, w.WithImm
 	p.post(q, w.Token)
 }
 
 func (p *railPath) post(q *queue, token uint32) {
 	if p.err == nil {
-		p.err = q.rail.blame(q.post(&p.write, token))
+		p.err = q.rail.wrap(q.post(&p.write, token))
 	}
 }
 
 func (p *railPath) Flush() error {
 	for _, q := range p.queues {
 		if p.err == nil {
-			p.err = q.rail.blame(q.Flush())
+			p.err = q.rail.wrap(q.Flush())
 		}
 	}
 	return p.err
@@ -106,8 +107,9 @@ func (p *railPath) Poll(s *flow.Session) (err error) {
 		// not empty. The peer's credits bound it.
 		for count := verbs.PollBatch; count == verbs.PollBatch; {
 			var failure error
-			if count, failure = r.poll(s); err == nil {
-				err = r.blame(failure)
+			count, failure = r.poll(s)
+			if err == nil {
+				err = r.wrap(failure)
 			}
 		}
 	}
@@ -136,7 +138,7 @@ func (p *railPath) outage() error {
 func (p *railPath) confirm(always bool) bool {
 	q := p.queues[0] // it carries every frame
 	if q.signaled != q.posted || always && q.completed == q.posted {
-		p.write = verbs.Write{Addr: p.lanes[0].PeerAddr, RKey: p.lanes[0].PeerKey, Signaled: true}
+		p.write = verbs.Write{Addr: p.qps[0].PeerAddr, RKey: p.qps[0].PeerKey, Signaled: true}
 		p.post(q, 0)
 	}
 	return q.completed == q.posted
@@ -169,10 +171,3 @@ func (p *fallbackPath) outage() error { return nil }
 func (p *fallbackPath) confirm(bool) bool { return !p.Busy() }
 
 func (p *fallbackPath) close(ctx context.Context) error { return p.conn.Close(ctx) }
-
-// expired is a context for closing something without waiting.
-func expired() context.Context {
-	ctx, cancel := context.WithCancel(context.Background())
-	cancel()
-	return ctx
-}

@@ -95,26 +95,24 @@ func (a *address) check() error {
 	return nil
 }
 
-var errOpening = errors.New("cannot open it")
-
 // addPort opens the port, and corrects found by what the library says.
 func (e *endpoint) addPort(lib *verbs.Library, found *ports.Port) error {
 	subnets := e.machine.complete(found)
 	if found.Problem != nil {
-		return fmt.Errorf("%w: %w", errOpening, found.Problem)
+		return found.Problem
 	}
 	i := slices.IndexFunc(e.adapters, func(a *adapter) bool { return a.name == found.Adapter })
 	if i < 0 {
 		device, err := lib.Open(found.Adapter)
 		if err != nil {
-			return fmt.Errorf("%w: %w", errOpening, err)
+			return err
 		}
 		i = len(e.adapters)
 		e.adapters = append(e.adapters, &adapter{name: found.Adapter, index: i, device: device})
 	}
 	p := &port{adapter: e.adapters[i], number: found.Number}
 	if err := e.query(p, found, subnets); err != nil {
-		return fmt.Errorf("%w: %w", errOpening, err)
+		return err
 	}
 	e.ports = append(e.ports, p)
 	return nil
@@ -158,7 +156,8 @@ func (e *endpoint) query(p *port, found *ports.Port, subnets []netip.Prefix) err
 	if err := a.check(); err != nil {
 		return err
 	}
-	p.address, p.read = a, time.Now()
+	p.address = a
+	p.read = time.Now()
 	return nil
 }
 
@@ -177,28 +176,29 @@ func (e *endpoint) addressOf(p *port, maxAge time.Duration) address {
 			found.Problem = e.query(p, &found, subnets)
 		}
 		if found.Problem != nil {
-			p.address.Down, p.read = found.Problem.Error(), time.Now()
+			p.address.Down = found.Problem.Error()
+			p.read = time.Now()
 		}
 	}
 	a := p.address
-	a.Near, a.GBs = p.near, p.gbs
+	a.Near = p.near
+	a.GBs = p.gbs
 	return a
 }
 
 // handleEvent leaves a failed queue pair to its own connection, which sees the
 // flushed receives. The events that it acts on may come with no completion.
-func (e *endpoint) handleEvent(a *adapter, event verbs.EventType, number int) {
-	e.log.Info("RDMA event", "adapter", a.name, "port", number, "event", event.String())
-	fatal := event == verbs.EventPortErr || event == verbs.EventDeviceFatal || event == verbs.EventCQErr
-	if !fatal && !event.OfPort() {
+func (e *endpoint) handleEvent(a *adapter, event verbs.Event) {
+	e.log.Info("RDMA event", "adapter", a.name, "port", event.Port, "event", event.Text)
+	if !event.Fatal && event.Port == 0 {
 		return
 	}
 	for _, p := range e.ports {
-		if p.adapter != a || number != 0 && number != p.number {
+		if p.adapter != a || event.Port != 0 && event.Port != p.number {
 			continue
 		}
-		if fatal {
-			p.outage.Store(new(fmt.Errorf("%s: %s", p.name(), event)))
+		if event.Fatal {
+			p.outage.Store(new(fmt.Errorf("%s: %s", p.name(), event.Text)))
 		}
 		e.addressOf(p, 0)
 	}

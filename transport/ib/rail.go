@@ -19,7 +19,7 @@ const (
 	sendDepth   = 128
 	signalEvery = 32
 	// With receives reposted in batches, this many never run out.
-	recvDepth = flow.MaxNotes + 2*verbs.PostBatch
+	recvDepth = flow.MaxUnanswered + 2*verbs.PostBatch
 
 	inlineSize = 188 // with its headers, a work request of four cache lines on mlx5
 
@@ -34,10 +34,10 @@ type rail struct {
 	outage   *error // the port's, when the rail was made
 	cq       *verbs.CQ
 	queues   []*queue
-	lane     flow.Lane
+	qp       flow.QP // what all of queues have in common
 	adaptive bool
 	psn      uint32
-	err      error // why it failed its trial
+	err      error // why it failed its probe
 }
 
 // queue is a queue pair and the count of what is on it.
@@ -69,10 +69,10 @@ type railEnd struct {
 // open makes the near end. After an error the rail must still be closed.
 func (r *rail) open(c *conn, queues int) (_ railEnd, err error) {
 	e, a := c.endpoint, r.port.adapter
-	if r.lane.Pool, err = e.stagingKeys(a); err != nil {
+	if r.qp.Pool, err = e.stagingKeys(a); err != nil {
 		return railEnd{}, err
 	}
-	if r.lane.Session, err = c.keysFor(a); err != nil {
+	if r.qp.Session, err = c.keysFor(a); err != nil {
 		return railEnd{}, err
 	}
 	const queueMemory = 64 << 10 // a guess at what the provider pins for each
@@ -85,7 +85,7 @@ func (r *rail) open(c *conn, queues int) (_ railEnd, err error) {
 	}
 	// Packets of an earlier rail must not pass for this one's.
 	r.psn = rand.Uint32()
-	end := railEnd{PSN: r.psn, Addr: flow.Address(c.mem), Key: r.lane.Session.Remote}
+	end := railEnd{PSN: r.psn, Addr: flow.Address(c.mem), Key: r.qp.Session.Remote}
 	for i := range queues {
 		qp, err := a.device.NewQP(cfg)
 		if err != nil {
@@ -108,7 +108,7 @@ func (r *rail) connect(c *conn, far railEnd, tries int) error {
 	if len(far.Queues) != len(r.queues) {
 		return fmt.Errorf("the peer made %d queue pairs, not %d", len(far.Queues), len(r.queues))
 	}
-	r.lane.PeerAddr, r.lane.PeerKey = far.Addr, far.Key
+	r.qp.PeerAddr, r.qp.PeerKey = far.Addr, far.Key
 	peer := verbs.Peer{
 		Route:   r.pair.route(c.end, r.port.number, opts),
 		MTU:     min(r.pair.address[0].MTU, r.pair.address[1].MTU),
@@ -136,7 +136,7 @@ func (r *rail) connect(c *conn, far railEnd, tries int) error {
 // a switch that drops the real traffic.
 func (r *rail) probe(mem []byte) error {
 	for _, q := range r.queues {
-		w := verbs.Write{Src: mem[:flow.ScratchSize], LKey: r.lane.Session.Local, Addr: r.lane.PeerAddr, RKey: r.lane.PeerKey, Signaled: true}
+		w := verbs.Write{Src: mem[:flow.ScratchSize], LKey: r.qp.Session.Local, Addr: r.qp.PeerAddr, RKey: r.qp.PeerKey, Signaled: true}
 		if err := errors.Join(q.post(&w, 0), q.Flush()); err != nil {
 			return err
 		}
@@ -167,7 +167,8 @@ func (r *rail) idle() bool {
 func (q *queue) post(w *verbs.Write, token uint32) error {
 	q.posted++
 	w.ID = q.index<<idQueueShift | uint64(token)<<idTokenShift | uint64(q.posted)
-	if w.Signaled = w.Signaled || token != 0 || q.posted-q.signaled >= signalEvery; w.Signaled {
+	if w.Signaled || token != 0 || q.posted-q.signaled >= signalEvery {
+		w.Signaled = true
 		q.signaled = q.posted
 	}
 	return q.Queue(w)
@@ -182,18 +183,8 @@ func (q *queue) replenish() error {
 	return nil
 }
 
-// statusError is a completion that failed.
-type statusError struct {
-	status verbs.Status
-	vendor uint32
-}
-
-func (e *statusError) Error() string {
-	return fmt.Sprintf("%s, vendor code %#x", e.status, e.vendor)
-}
-
 // poll handles one batch of completions, all of it even if one has failed. The
-// session is nil while the rail is on trial.
+// session is nil while the rail is probed.
 func (r *rail) poll(s *flow.Session) (count int, err error) {
 	completions, err := r.cq.Poll()
 	for i := range completions {
@@ -206,7 +197,7 @@ func (r *rail) poll(s *flow.Session) (count int, err error) {
 
 func (r *rail) complete(wc *verbs.Completion, s *flow.Session) error {
 	if wc.Status != verbs.Success {
-		return &statusError{wc.Status, wc.VendorErr}
+		return r.cq.Failure(wc)
 	}
 	q := r.queues[uint8(wc.WRID>>idQueueShift)]
 	if wc.WRID&idReceive == 0 {
@@ -237,7 +228,7 @@ func (r *rail) close() (err error) {
 	return err
 }
 
-func (r *rail) blame(err error) error {
+func (r *rail) wrap(err error) error {
 	if err == nil {
 		return nil
 	}

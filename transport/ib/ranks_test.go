@@ -10,13 +10,14 @@ import (
 	"math/rand/v2"
 	"net"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -29,39 +30,33 @@ type rank struct {
 	choice   transport.Choice
 	log      *testenv.Log
 	side     net.Conn
+	messages int // numbers used so far
 }
 
-// setup says what two ranks have. The first transport of each list is "ib".
+// setup says what two ranks have.
 type setup struct {
-	a, b  []transport.Transport
-	place func([]transport.Device)
+	a, b     transport.Transport // each one's "ib"
+	fallback transport.Transport // that both have, unless nil
+	place    func([]transport.Device)
 }
-
-func has(transports ...transport.Transport) []transport.Transport { return transports }
 
 func (s setup) connect(tb testing.TB) (a, b *rank) {
 	tb.Helper()
-	a, b, err := s.try(tb)
-	if err != nil {
-		tb.Fatal(err)
-	}
+	a, b = s.open(tb, s.a), s.open(tb, s.b)
+	must(tb, join(tb, a, b))
 	return a, b
 }
 
-func (s setup) try(tb testing.TB) (a, b *rank, err error) {
+func (s setup) open(tb testing.TB, ib transport.Transport) *rank {
 	tb.Helper()
-	a, b = openRank(tb, s.a, s.place), openRank(tb, s.b, s.place)
-	return a, b, join(tb, a, b)
-}
-
-func openRank(tb testing.TB, transports []transport.Transport, place func([]transport.Device)) *rank {
-	tb.Helper()
+	transports := []transport.Transport{ib}
+	if s.fallback != nil {
+		transports = append(transports, s.fallback)
+	}
 	r := &rank{log: new(testenv.Log)}
 	var err error
-	r.registry, err = transport.Open(tb.Context(), transport.Env{Log: r.log.Logger(), Place: place, Loopback: true}, transports, nil)
-	if err != nil {
-		tb.Fatal(err)
-	}
+	r.registry, err = transport.Open(tb.Context(), transport.Env{Log: r.log.Logger(), Place: s.place, Loopback: true}, transports, nil)
+	must(tb, err)
 	tb.Cleanup(func() {
 		if err := r.registry.Close(); err != nil {
 			tb.Error(err)
@@ -85,7 +80,7 @@ func join(tb testing.TB, a, b *rank) error {
 			side := r.side
 			tb.Cleanup(func() {
 				if err == nil {
-					_ = conn.Close(expired()) // its peer may be gone
+					_ = conn.Close(wait.Ended) // its peer may be gone
 				}
 				side.Close()
 			})
@@ -97,20 +92,14 @@ func join(tb testing.TB, a, b *rank) error {
 
 func together(tasks ...func() error) error {
 	errs := make([]error, len(tasks))
-	var wg sync.WaitGroup
-	for i, task := range tasks {
-		wg.Go(func() { errs[i] = task() })
-	}
-	wg.Wait()
+	testrank.Each(len(tasks), func(i int) { errs[i] = tasks[i]() })
 	return errors.Join(errs...)
 }
 
 func (r *rank) register(tb testing.TB, buf []byte) (release func() error) {
 	tb.Helper()
 	pin, err := r.registry.Endpoint("ib").(transport.Registrar).Register(buf)
-	if err != nil {
-		tb.Fatal(err)
-	}
+	must(tb, err)
 	return pin.Close
 }
 
@@ -122,48 +111,34 @@ func (r *rank) traffic() map[string]transport.Traffic {
 	return byDevice
 }
 
-// wait drives conn as the engine does, and sleeps at once, with no timer to
+// await drives conn as the engine does, and sleeps at once, with no timer to
 // cover for a lost wake-up.
-func wait(conn transport.Conn, requests ...*transport.Request) error {
-	deadline := time.Now().Add(hung)
+func await(conn transport.Conn, requests ...*transport.Request) error {
+	parker, err := wait.New()
+	if err != nil {
+		return err
+	}
+	defer parker.Close()
 	var watch []transport.Watch
-	armed, ok := false, false
-	for slices.ContainsFunc(requests, func(r *transport.Request) bool { return !r.Done }) {
+	var armed, wakes bool
+	for deadline := time.Now().Add(hung); slices.ContainsFunc(requests, func(r *transport.Request) bool { return !r.Done }); {
 		moved, err := conn.Poll()
 		switch {
 		case err != nil:
 			return err
 		case time.Now().After(deadline):
-			return errors.New("hung")
+			return errors.New("hung, or slept through a wake-up")
 		case moved:
-			armed = false
 		case !armed:
-			watch, ok = conn.Arm(watch[:0])
-			armed = true
+			watch, wakes = conn.Arm(watch[:0])
+		case wakes:
+			parker.Sleep(watch, hung)
 		default:
-			armed = false
-			sleep(watch, ok)
+			time.Sleep(wait.ShortestNap)
 		}
-	}
-	if time.Now().After(deadline) {
-		return errors.New("slept through the news")
+		armed = !moved && !armed
 	}
 	return nil
-}
-
-func sleep(watch []transport.Watch, ok bool) {
-	if !ok {
-		time.Sleep(50 * time.Microsecond)
-		return
-	}
-	fds := make([]unix.PollFd, len(watch))
-	for i, w := range watch {
-		fds[i] = unix.PollFd{Fd: int32(w.FD), Events: unix.POLLIN}
-		if w.Write {
-			fds[i].Events |= unix.POLLOUT
-		}
-	}
-	_, _ = unix.Poll(fds, int(hung.Milliseconds())) // an interruption is one more turn of the loop
 }
 
 var noise = sync.OnceValue(func() []byte {
@@ -175,15 +150,10 @@ var noise = sync.OnceValue(func() []byte {
 // content is different for each message, and is no caller's to change.
 func content(number, length int) []byte { return noise()[number*61%4096:][:length] }
 
-// talker sends numbered messages of given lengths in both directions at once.
-type talker struct {
-	a, b   *rank
-	number int
-}
-
-func (t *talker) exchange(lengths ...int) error {
-	first := t.number
-	t.number += 2 * len(lengths)
+// exchange sends numbered messages of given lengths in both directions at once.
+func exchange(a, b *rank, lengths ...int) error {
+	first := a.messages
+	a.messages += 2 * len(lengths)
 	talk := func(r *rank, mine int) func() error {
 		return func() error {
 			var requests []*transport.Request
@@ -195,7 +165,7 @@ func (t *talker) exchange(lengths ...int) error {
 				r.Recv(recv)
 				requests = append(requests, recv, send)
 			}
-			if err := wait(r, requests...); err != nil {
+			if err := await(r, requests...); err != nil {
 				return err
 			}
 			for i, length := range lengths {
@@ -206,7 +176,7 @@ func (t *talker) exchange(lengths ...int) error {
 			return nil
 		}
 	}
-	return together(talk(t.a, 0), talk(t.b, 1))
+	return together(talk(a, 0), talk(b, 1))
 }
 
 func verify(r *transport.Request, number, length int) error {
@@ -216,22 +186,28 @@ func verify(r *transport.Request, number, length int) error {
 	return nil
 }
 
-// until keeps up the traffic until done says so.
-func (t *talker) until(tb testing.TB, what string, done func() bool) {
+// exchangeUntil keeps up the traffic until done says so.
+func exchangeUntil(tb testing.TB, a, b *rank, what string, done func() bool) {
 	tb.Helper()
 	for deadline := time.Now().Add(hung); !done(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			tb.Fatalf("never saw %s", what)
 		}
-		must(tb, t.exchange(8, 200_000, 3000))
+		must(tb, exchange(a, b, 8, 200_000, 3000))
 	}
 }
 
-// untilCarried keeps up the traffic until a sends more over that device.
-func (t *talker) untilCarried(tb testing.TB, device string) {
+// untilLogged keeps up the traffic until a's log has the text.
+func untilLogged(tb testing.TB, a, b *rank, text string) {
 	tb.Helper()
-	before := t.a.traffic()[device].Sent
-	t.until(tb, "traffic on "+device, func() bool { return t.a.traffic()[device].Sent > before })
+	exchangeUntil(tb, a, b, text, func() bool { return strings.Contains(a.log.String(), text) })
+}
+
+// untilCarried keeps up the traffic until a sends more over that device.
+func untilCarried(tb testing.TB, a, b *rank, device string) {
+	tb.Helper()
+	before := a.traffic()[device].Sent
+	exchangeUntil(tb, a, b, "traffic on "+device, func() bool { return a.traffic()[device].Sent > before })
 }
 
 // oneWay moves a message between buffers that the caller has made.
@@ -239,7 +215,7 @@ func oneWay(a, b *rank, src, dst []byte) error {
 	send, recv := &transport.Request{Buf: src}, &transport.Request{Buf: dst}
 	a.Send(send)
 	b.Recv(recv)
-	if err := together(func() error { return wait(a, send) }, func() error { return wait(b, recv) }); err != nil {
+	if err := together(func() error { return await(a, send) }, func() error { return await(b, recv) }); err != nil {
 		return err
 	}
 	if !bytes.Equal(src, dst) {

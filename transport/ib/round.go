@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/host/secure"
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 )
 
@@ -54,7 +55,7 @@ type round struct {
 	problems []string // why pairs were passed over
 }
 
-// noPathError ends a round that went by the rules but found nothing that works.
+// noPathError ends a round that followed the protocol but found nothing that works.
 type noPathError struct{ problems []string }
 
 func (e *noPathError) Error() string {
@@ -97,7 +98,7 @@ func (c *conn) railName(p *pair) string {
 // firstRound tries the spare pairs only if no preferred one works.
 func (c *conn) firstRound(ctx context.Context) error {
 	mine := c.offer(math.MaxInt64)
-	theirs, err := c.side.swap(ctx, mine)
+	theirs, err := c.side.exchange(ctx, mine)
 	if err != nil {
 		return err
 	}
@@ -109,9 +110,9 @@ func (c *conn) firstRound(ctx context.Context) error {
 	if err := c.makeSession(min(mine.Layout, theirs.Layout)); err != nil {
 		return err
 	}
-	rails, err := r.trial(ctx, isPreferred)
+	rails, err := r.tryPairs(ctx, isPreferred)
 	if err == nil && len(rails) == 0 {
-		rails, err = r.trial(ctx, func(p pair) bool { return !p.preferred })
+		rails, err = r.tryPairs(ctx, func(p pair) bool { return !p.preferred })
 	}
 	if err != nil {
 		return err
@@ -133,12 +134,12 @@ func (c *conn) firstRound(ctx context.Context) error {
 // laterRound replaces a broken path, or a working one if there is a better. The
 // peer's offer is nil unless the peer began.
 func (c *conn) laterRound(ctx context.Context, theirs *message) (err error) {
-	mine := c.offer(tendEvery)
+	mine := c.offer(progressEvery)
 	if fault := c.currentFault(); fault != nil {
 		mine.Fault = fault.Error()
 	}
 	if theirs == nil {
-		theirs, err = c.side.swap(ctx, mine)
+		theirs, err = c.side.exchange(ctx, mine)
 	} else {
 		_ = c.side.send(ctx, mine) // the next step finds out
 	}
@@ -155,7 +156,7 @@ func (c *conn) laterRound(ctx context.Context, theirs *message) (err error) {
 	c.breakPath(fmt.Errorf("at the peer: %s", theirs.Fault))
 	cause := c.currentFault()
 	r.repair = true
-	rails, err := r.trial(ctx, func(pair) bool { return true })
+	rails, err := r.tryPairs(ctx, func(pair) bool { return true })
 	if err == nil {
 		err = r.resume(ctx, rails)
 	}
@@ -171,7 +172,7 @@ func (r *round) improve(ctx context.Context) error {
 	if gradeOf(filter(r.planned, helps)) <= r.grade {
 		return nil
 	}
-	rails, err := r.trial(ctx, helps)
+	rails, err := r.tryPairs(ctx, helps)
 	if err != nil {
 		return err
 	}
@@ -200,10 +201,10 @@ func (r *round) resume(ctx context.Context, rails []*rail) error {
 	if err != nil {
 		mine.Fault = err.Error()
 	}
-	theirs, swapErr := r.side.swap(ctx, mine)
+	theirs, exchangeErr := r.side.exchange(ctx, mine)
 	switch {
-	case swapErr != nil:
-		err = swapErr
+	case exchangeErr != nil:
+		err = exchangeErr
 	case err == nil && theirs.Fault != "":
 		err = &noPathError{append(r.problems, "at the peer: "+theirs.Fault)}
 	case err == nil:
@@ -211,11 +212,12 @@ func (r *round) resume(ctx context.Context, rails []*rail) error {
 	}
 	if err != nil {
 		if next != nil {
-			_ = next.close(expired())
+			_ = next.close(wait.Ended)
 		}
 		return err
 	}
-	r.grade, r.using = gradeOf(pairsOf(rails)), next.String()
+	r.grade = gradeOf(pairsOf(rails))
+	r.using = next.String()
 	return nil
 }
 

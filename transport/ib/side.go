@@ -4,18 +4,17 @@ package ib
 
 import (
 	"context"
-	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"sync"
 
+	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 )
 
 const (
-	protocolVersion = 1
+	protocolVersion = 2
 
 	// What a peer may say.
 	maxMessage = 1 << 20
@@ -23,14 +22,14 @@ const (
 	maxGIDs    = 4
 )
 
-// The steps of a round, in order. Goodbye may come in place of any of them.
+// The steps of a round, in order. Close may come in place of any of them.
 const (
-	stepOffer   = "offer"
-	stepQueues  = "queues"
-	stepReady   = "ready"
-	stepProved  = "proved"
-	stepResume  = "resume"
-	stepGoodbye = "goodbye"
+	stepOffer  = "offer"
+	stepQueues = "queues"
+	stepReady  = "ready"
+	stepProbed = "probed"
+	stepResume = "resume"
+	stepClose  = "close"
 )
 
 // message is what the two ends say to each other outside the data path.
@@ -45,28 +44,17 @@ type message struct {
 	QueuePairs int         `json:",omitempty"`
 	Ports      []address   `json:",omitempty"`
 
-	// In queues, ready and proved: one for each pair on trial.
+	// In queues, ready and probed: one for each pair that is probed.
 	Rails []railEnd `json:",omitempty"`
 
-	// In resume and goodbye.
+	// In resume and close.
 	Position flow.Position `json:",omitzero"`
 	Flushed  bool          `json:",omitempty"` // all that was sent will arrive
 }
 
 func readMessage(r io.Reader) (*message, error) {
-	var size uint32
-	if err := binary.Read(r, binary.BigEndian, &size); err != nil {
-		return nil, err
-	}
-	if size > maxMessage {
-		return nil, fmt.Errorf("a message of %d bytes", size)
-	}
-	data := make([]byte, size)
-	if _, err := io.ReadFull(r, data); err != nil {
-		return nil, err
-	}
 	m := new(message)
-	if err := json.Unmarshal(data, m); err != nil {
+	if err := wire.ReadJSON(r, maxMessage, m); err != nil {
 		return nil, err
 	}
 	if m.Step == stepOffer {
@@ -113,7 +101,7 @@ func (s *side) read() {
 	for {
 		m, err := readMessage(s.rw)
 		if err != nil {
-			s.err = fmt.Errorf("lost the side channel: %w", err)
+			s.err = fmt.Errorf("lost the side stream: %w", err)
 			return
 		}
 		select {
@@ -126,16 +114,11 @@ func (s *side) read() {
 
 // send writes from a goroutine, since a Writer knows no context.
 func (s *side) send(ctx context.Context, m *message) error {
-	data, err := json.Marshal(m)
-	if err != nil {
-		return err
-	}
 	written := make(chan error, 1)
 	go func() {
 		s.writing.Lock()
 		defer s.writing.Unlock()
-		_, err := s.rw.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(data))), data...))
-		written <- err
+		written <- wire.WriteJSON(s.rw, m)
 	}()
 	select {
 	case err := <-written:
@@ -145,19 +128,19 @@ func (s *side) send(ctx context.Context, m *message) error {
 	}
 }
 
-// goodbyeError is the peer's last message, come in place of the one awaited.
-type goodbyeError struct{ *message }
+// closedError is the peer's last message, come in place of the one awaited.
+type closedError struct{ *message }
 
-func (e goodbyeError) Error() string {
+func (e closedError) Error() string {
 	if e.Fault != "" {
 		return "the peer gave up: " + e.Fault
 	}
 	return "the peer closed the connection"
 }
 
-// swap sends m and returns the peer's message for the same step. If the write
-// fails, the read tells why, and brings any goodbye that came first.
-func (s *side) swap(ctx context.Context, m *message) (*message, error) {
+// exchange sends m and returns the peer's message for the same step. If the write
+// fails, the read tells why, and brings any close message that came first.
+func (s *side) exchange(ctx context.Context, m *message) (*message, error) {
 	_ = s.send(ctx, m)
 	select {
 	case reply := <-s.inbox:
@@ -172,8 +155,8 @@ func (s *side) expect(step string, m *message) (*message, error) {
 	switch {
 	case m == nil:
 		return nil, s.err
-	case m.Step == stepGoodbye:
-		return nil, goodbyeError{m}
+	case m.Step == stepClose:
+		return nil, closedError{m}
 	case m.Step != step:
 		return nil, fmt.Errorf("%w: got %.20q in place of %q", flow.ErrProtocol, m.Step, step)
 	}

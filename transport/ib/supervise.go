@@ -9,63 +9,64 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/transport/ib/internal/flow"
+	"github.com/weftccl/weft/transport/ib/internal/verbs"
 )
 
 const (
-	// With no path at all, rounds follow each other until patience runs out.
-	repairPause = 250 * time.Millisecond
-	patience    = 5 * time.Second
+	// With no path at all, rounds follow each other for repairTimeout.
+	repairPause   = 250 * time.Millisecond
+	repairTimeout = 5 * time.Second
 
-	// maxFutile is how many paths in a row may pass their trial and then fail a
+	// maxFutile is how many paths in a row may pass their probe and then fail a
 	// write with nothing delivered.
 	maxFutile = 5
 
-	// On a lesser path, the pause between looks for a better one doubles up to
-	// the first limit, or to the second if a better one has never worked.
-	firstLook   = time.Second
-	lookForLost = 4 * time.Second
-	lookForNew  = 2 * time.Minute
+	// On a lesser path, the pause between tries of a better one doubles: up to
+	// maxPauseLost if a better one has worked before, and else to maxPauseNew.
+	firstPause   = time.Second
+	maxPauseLost = 4 * time.Second
+	maxPauseNew  = 2 * time.Minute
 )
 
 // supervisor is the state of a connection's goroutine.
 type supervisor struct {
 	*conn
-	inbox    <-chan *message // nil once the side channel is lost
+	inbox    <-chan *message // nil once the side stream is lost
 	due      time.Time       // of the next round
 	pause    time.Duration
 	best     grade
 	brokenAt time.Time
-	progress uint64
+	progress uint64 // the session's, when a path last broke
 	futile   int
 }
 
 func (c *conn) supervise(ctx context.Context) {
 	defer close(c.supervised)
-	s := &supervisor{conn: c, inbox: c.side.inbox, pause: firstLook, best: c.grade, due: time.Now().Add(firstLook)}
+	s := &supervisor{conn: c, inbox: c.side.inbox, pause: firstPause, best: c.grade, due: time.Now().Add(firstPause)}
 	err := s.run(ctx)
 	if err == nil || ctx.Err() != nil {
 		return // Close takes over
 	}
-	if goodbye, ok := errors.AsType[goodbyeError](err); ok {
-		c.peerLeft(ctx, goodbye)
+	if closed, ok := errors.AsType[closedError](err); ok {
+		c.peerClosed(ctx, closed)
 		return
 	}
 	c.mu.Lock()
 	c.fail(err)
 	c.mu.Unlock()
-	c.sayGoodbye(ctx, &message{Fault: err.Error()})
+	c.sendClose(ctx, &message{Step: stepClose, Fault: err.Error()})
 }
 
 // run returns nil when the connection is closing and its sends are delivered.
 func (s *supervisor) run(ctx context.Context) error {
 	for {
-		wait, done, err := s.look()
+		sleep, done, err := s.check()
 		if done || err != nil {
 			return err
 		}
 		var alarm <-chan time.Time
-		if wait != never {
-			alarm = time.After(wait)
+		if sleep != never {
+			alarm = time.After(sleep)
 		}
 		select {
 		case <-ctx.Done():
@@ -90,19 +91,20 @@ func (s *supervisor) run(ctx context.Context) error {
 
 const never time.Duration = -1
 
-// look acts on the connection's state, and says how long to sleep.
-func (s *supervisor) look() (wait time.Duration, done bool, err error) {
+// check acts on the connection's state, and says how long to sleep.
+func (s *supervisor) check() (sleep time.Duration, done bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	wait = never
+	sleep = never
 	if s.path != nil && (s.closing || s.inbox == nil) {
-		// Without the side channel, only a write can tell if the peer is alive.
+		// Without the side stream, only a write can tell if the peer is alive.
 		if s.path.confirm(!s.closing) && s.closing && s.session.Posted() {
 			return 0, true, nil
 		}
 		s.advanceForDriver()
-		if wait = tendEvery; s.closing {
-			wait = 200 * time.Microsecond
+		sleep = progressEvery
+		if s.closing {
+			sleep = 200 * time.Microsecond
 		}
 	}
 	switch {
@@ -111,25 +113,29 @@ func (s *supervisor) look() (wait time.Duration, done bool, err error) {
 	case s.fault != nil && s.inbox == nil:
 		return 0, false, fmt.Errorf("%w; %w", s.fault, s.side.err)
 	case s.fault != nil && s.brokenAt.IsZero():
-		s.brokenAt, s.due = time.Now(), time.Now()
-		if s.inVain() {
+		s.brokenAt = time.Now()
+		s.due = s.brokenAt
+		if s.repairsInVain() {
 			return 0, false, fmt.Errorf("%d paths in a row failed at once, the last with %w", maxFutile, s.fault)
 		}
 	case s.changed:
-		s.pause, s.due = firstLook, time.Now()
+		s.pause = firstPause
+		s.due = time.Now()
 	}
 	s.changed = false
-	if wait == never && s.needsRound() {
-		wait = max(time.Until(s.due), 0)
+	if sleep == never && s.needsRound() {
+		sleep = max(time.Until(s.due), 0)
 	}
-	return wait, false, nil
+	return sleep, false, nil
 }
 
-func (s *supervisor) inVain() bool {
+// repairsInVain counts a broken path, and says that too many have delivered nothing.
+func (s *supervisor) repairsInVain() bool {
 	if progress := s.session.Progress(); progress != s.progress {
-		s.progress, s.futile = progress, 0
+		s.progress = progress
+		s.futile = 0
 	}
-	if _, failedWrite := errors.AsType[*statusError](s.fault); failedWrite {
+	if _, failedWrite := errors.AsType[*verbs.CompletionError](s.fault); failedWrite {
 		s.futile++
 	}
 	return s.futile >= maxFutile
@@ -152,7 +158,8 @@ func (s *supervisor) round(ctx context.Context, offer *message) error {
 		if s.brokenAt.IsZero() {
 			s.brokenAt = time.Now()
 		}
-		if s.due = time.Now().Add(repairPause); time.Since(s.brokenAt) < patience {
+		s.due = time.Now().Add(repairPause)
+		if time.Since(s.brokenAt) < repairTimeout {
 			return nil
 		}
 	}
@@ -162,12 +169,14 @@ func (s *supervisor) round(ctx context.Context, offer *message) error {
 		}
 		return err
 	}
-	limit := lookForNew
-	if s.best = max(s.best, s.grade); s.grade < s.best {
-		limit = lookForLost
+	limit := maxPauseNew
+	s.best = max(s.best, s.grade)
+	if s.grade < s.best {
+		limit = maxPauseLost
 	}
 	s.pause = min(s.pause, limit)
-	s.brokenAt, s.due = time.Time{}, time.Now().Add(s.pause)
+	s.brokenAt = time.Time{}
+	s.due = time.Now().Add(s.pause)
 	s.pause *= 2
 	return nil
 }
@@ -204,12 +213,13 @@ func (c *conn) install(next path, peer flow.Position) error {
 	if err := c.session.Attach(next, peer); err != nil {
 		return err
 	}
-	c.path, c.fault = next, nil
+	c.path = next
+	c.fault = nil
 	c.meter.follow(next)
 	if err := next.outage(); err != nil {
 		c.pathFailed(err)
 	}
 	c.advance(false)
-	c.ring()
+	c.wakeDriver()
 	return nil
 }

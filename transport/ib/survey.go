@@ -28,7 +28,7 @@ func (b backEnd) Survey(root fs.FS, log *slog.Logger) ([]transport.Device, error
 	if err != nil {
 		return nil, err
 	}
-	return describe(found, log), verdict(found, &b.opts)
+	return describe(found, log), whyUnusable(found, &b.opts)
 }
 
 // machine is where ports are looked for: this host, or a copy of its sysfs.
@@ -90,8 +90,8 @@ func scan(m machine, opts *Options, log *slog.Logger) ([]ports.Port, error) {
 	return found, nil
 }
 
-// verdict is nil if a port can be used.
-func verdict(found []ports.Port, opts *Options) error {
+// whyUnusable is nil if a port can be used.
+func whyUnusable(found []ports.Port, opts *Options) error {
 	var reasons []string
 	var setting *transport.SettingError
 	unmet := false

@@ -2,6 +2,7 @@ package ib
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"log/slog"
 	"maps"
@@ -10,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"testing/fstest"
 
@@ -147,7 +149,8 @@ func TestReasonsForPassingOver(t *testing.T) {
 		tree[adapter+c.file] = file(c.text)
 		devices, err := survey(tree, Options{})
 		mentions(t, err, "hca0:1", c.want)
-		if mentions(t, devices[0].Reason, c.want); devices[0].Used {
+		mentions(t, devices[0].Reason, c.want)
+		if devices[0].Used {
 			t.Errorf("%+v: the port is used", c)
 		}
 	}
@@ -157,31 +160,44 @@ func TestReasonsForPassingOver(t *testing.T) {
 	mentions(t, err, "WEFT_IB_DISABLE")
 }
 
-func TestPortsAreOrderedByPCIAddress(t *testing.T) {
+// A made-up host, laid out as the kernel does: each adapter is under its PCI
+// function, and its entry in sys/class is a link.
+func TestMadeUpHost(t *testing.T) {
 	tree := fstest.MapFS{}
-	functions := map[string]string{"mlx5_0": "sys/devices/pci0000:80/0000:81:00.0", "mlx5_1": "sys/devices/pci0000:00/0000:01:00.0"}
-	for name, function := range functions {
-		for path, f := range portTree(name, "InfiniBand", ndr, nil) {
-			tree[function+path[len("sys/class"):]] = f
+	var want []string
+	for i, p := range []struct{ adapter, layer, rate, state, want string }{ // in PCI order
+		{"mlx5_10", "InfiniBand", ndr, "4: ACTIVE", "true 50 InfiniBand 0"},
+		{"mlx5_2", "InfiniBand", ndr, "1: DOWN", "false 50 InfiniBand 0"},
+		{"mlx5_0", "Ethernet", "200 Gb/sec (4X HDR)", "4: ACTIVE", "true 25 RoCE 3"},
+		{"mlx4_0", "InfiniBand", "56 Gb/sec (4X FDR)", "4: ACTIVE", "true 7 InfiniBand 0"},
+	} {
+		function := fmt.Sprintf("/devices/pci0000:%d0/0000:%[1]d1:00.0", i)
+		for path, f := range portTree(p.adapter, p.layer, p.rate, map[int]string{0: "fe80::1 v1", 3: "10.0.0.1 v2"}) {
+			tree[strings.Replace(path, "/class", function, 1)] = f
 		}
-		tree["sys/class/infiniband/"+name] = &fstest.MapFile{
-			Mode: fs.ModeSymlink, Data: []byte("../.." + function[len("sys"):] + "/infiniband/" + name),
-		}
+		tree["sys"+function+"/infiniband/"+p.adapter+"/ports/1/state"] = file(p.state)
+		tree["sys/class/infiniband/"+p.adapter] = &fstest.MapFile{Mode: fs.ModeSymlink, Data: []byte("../.." + function + "/infiniband/" + p.adapter)}
+		want = append(want, p.adapter+" /sys"+function+" "+p.want+"\n")
 	}
 	devices, err := survey(tree, Options{})
-	must(t, err)
-	for i, name := range []string{"mlx5_1", "mlx5_0"} {
-		if d := devices[i]; d.Name != name || d.PCIPath != "/"+functions[name] {
-			t.Errorf("device %d is %+v", i, d)
-		}
+	var got []string
+	for _, d := range devices {
+		got = append(got, fmt.Sprintln(d.Name, d.PCIPath, d.Used, d.GBs, d.Details["link_layer"], d.Details["gid_index"]))
+	}
+	if err != nil || !slices.Equal(got, want) {
+		t.Errorf("got %q, %v; want %q", got, err, want)
 	}
 }
 
 func TestSnapshotsOfRealHosts(t *testing.T) {
+	const shared = "../../../shared"
+	if _, err := os.Stat(shared); err != nil {
+		t.Skip("other people's snapshots are no part of a clone; TestMadeUpHost stands in")
+	}
 	for name, want := range map[string][2]float64{"h100-ib-class": {9, 425}, "xeon-mlx4-phi": {1, 7}} {
-		archive := filepath.Join("../../../shared/topologies/sysfs", name+".tar.gz")
+		archive := filepath.Join(shared, "topologies/sysfs", name+".tar.gz")
 		if _, err := os.Stat(archive); err != nil {
-			t.Skip("the snapshots are not part of the project")
+			testenv.Missing(t, "needs the snapshot: %v", err)
 		}
 		dir := t.TempDir()
 		must(t, exec.Command("tar", "-xzf", archive, "-C", dir).Run())

@@ -23,7 +23,7 @@ enum link { UP, CUT, DOWN, SMALL_PACKETS_ONLY };
 
 // The test fills in the numbers, in this order.
 struct spec {
-	long ethernet, lid, mtu, width, speed, speed_ex, port_speed, max_message, flags, island;
+	long ethernet, lid, mtu, width, speed, speed_ex, port_speed, max_message, flags, network;
 };
 
 struct port {
@@ -135,7 +135,7 @@ static int reaches(struct qp *from, struct qp *to, size_t length) {
 	struct ibv_ah_attr *ah = &from->attr.ah_attr;
 	if (to->qp.state < IBV_QPS_RTR || to->qp.state == IBV_QPS_ERR || to->attr.dest_qp_num != from->qp.qp_num ||
 	    to->attr.rq_psn != from->attr.sq_psn || to->attr.path_mtu != from->attr.path_mtu ||
-	    a->spec.ethernet != b->spec.ethernet || a->spec.island != b->spec.island ||
+	    a->spec.ethernet != b->spec.ethernet || a->spec.network != b->spec.network ||
 	    (length > 1024 && (a->link == SMALL_PACKETS_ONLY || b->link == SMALL_PACKETS_ONLY)))
 		return 0;
 	union ibv_gid *source = &a->gids[ah->grh.sgid_index % 16], *target = &b->gids[to->attr.ah_attr.grh.sgid_index % 16];
@@ -326,6 +326,8 @@ int ibv_get_async_event(struct ibv_context *c, struct ibv_async_event *event) {
 }
 
 void ibv_ack_async_event(struct ibv_async_event *event) { (void)event; }
+const char *ibv_event_type_str(enum ibv_event_type type) { return type == IBV_EVENT_PORT_ERR ? "port error" : "event"; }
+const char *ibv_wc_status_str(enum ibv_wc_status status) { return status == IBV_WC_RETRY_EXC_ERR ? "retry counter exceeded" : "failed"; }
 
 // Memory. A domain's handle counts what has been made from it.
 

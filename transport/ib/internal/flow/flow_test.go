@@ -57,14 +57,14 @@ func TestResumesFromAnyPoint(t *testing.T) {
 	}
 }
 
-// FuzzPeer feeds a session with writes, each a note's kind, its value, a length
+// FuzzPeer feeds a session with writes, each an immediate's kind, its value, a length
 // and that many bytes. None may crash it or reach outside a buffer.
 func FuzzPeer(f *testing.F) {
 	frame, g := make([]byte, headerSize), make([]byte, grantSize)
 	order.PutUint64(frame[8:], 5000)
 	(&grant{size: 5000}).put(g)
-	f.Add(append(append([]byte{noteFrame, 0, headerSize}, frame...), notePiece, 0, 0, noteCount, 1, 0))
-	f.Add(append([]byte{noteGrant, 0, grantSize}, g...))
+	f.Add(append(append([]byte{immFrame, 0, headerSize}, frame...), immPiece, 0, 0, immCount, 1, 0))
+	f.Add(append([]byte{immGrant, 0, grantSize}, g...))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		s, padded := newSession(), make([]byte, 6000)
 		near, far := faultconn.Pipe()
@@ -76,7 +76,7 @@ func FuzzPeer(f *testing.F) {
 		_, err := s.Advance(true)
 		for err == nil && len(input) >= 3 {
 			data := input[3:][:min(int(input[2]), len(input)-3)]
-			far.Send(&transport.Request{Tag: uint64(makeNote(uint32(input[0]%4), uint64(input[1]))), Buf: data})
+			far.Send(&transport.Request{Tag: uint64(makeImm(uint32(input[0]%4), uint64(input[1]))), Buf: data})
 			input = input[3+len(data):]
 			_, err = s.Advance(true)
 		}

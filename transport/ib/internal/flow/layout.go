@@ -19,9 +19,9 @@ const (
 	grantSize  = 40
 	lineSize   = 64
 
-	// MaxNotes is the most notes that a lane can get before its owner has
-	// answered any: frames, counts, grants and pieces.
-	MaxNotes = 2*window + 2*maxGrants
+	// MaxUnanswered is the most immediates that a queue pair can get before its
+	// owner has answered any: frames, counts, grants and pieces.
+	MaxUnanswered = 2*window + 2*maxGrants
 
 	// ScratchSize is the length of the area, at the start of a session's memory,
 	// that the protocol leaves for proving a path: one packet of the largest MTU.
@@ -70,26 +70,26 @@ func (l Layout) inRing() int { return outRing + l.ringSpan() }
 
 func grantOffset(n uint64) int { return int(n%maxGrants) * grantSize }
 
-// A note is a write's immediate data: two bits of kind, then the low bits of the
+// A write's immediate data is two bits of kind, then the low bits of the
 // grant's number for a piece, and of the count of messages received otherwise.
 const (
-	noteFrame = iota
-	noteGrant
-	noteCount
-	notePiece
+	immFrame = iota
+	immGrant
+	immCount
+	immPiece
 
-	noteBits = 30
-	noteMask = 1<<noteBits - 1
+	immBits = 30
+	immMask = 1<<immBits - 1
 )
 
-func makeNote(kind uint32, value uint64) uint32 { return kind<<noteBits | uint32(value)&noteMask }
+func makeImm(kind uint32, value uint64) uint32 { return kind<<immBits | uint32(value)&immMask }
 
-func splitNote(note uint32) (kind, value uint32) { return note >> noteBits, note & noteMask }
+func splitImm(imm uint32) (kind, value uint32) { return imm >> immBits, imm & immMask }
 
 // grant asks for bytes [offset, offset+size) of a message.
 type grant struct {
 	message, offset, addr uint64
-	size, key, lane       uint32
+	size, key, qp         uint32
 }
 
 var order = binary.LittleEndian
@@ -100,12 +100,12 @@ func (g *grant) put(b []byte) {
 	order.PutUint64(b[16:], g.addr)
 	order.PutUint32(b[24:], g.size)
 	order.PutUint32(b[28:], g.key)
-	order.PutUint32(b[32:], g.lane)
+	order.PutUint32(b[32:], g.qp)
 }
 
 func readGrant(b []byte) grant {
 	return grant{
 		message: order.Uint64(b), offset: order.Uint64(b[8:]), addr: order.Uint64(b[16:]),
-		size: order.Uint32(b[24:]), key: order.Uint32(b[28:]), lane: order.Uint32(b[32:]),
+		size: order.Uint32(b[24:]), key: order.Uint32(b[28:]), qp: order.Uint32(b[32:]),
 	}
 }

@@ -17,7 +17,7 @@ type Pool struct {
 	out, in chunks
 }
 
-// NewPool cuts mem, which is registered with every lane's adapter, into chunks.
+// NewPool cuts mem, which is registered with every adapter in use, into chunks.
 func NewPool(mem []byte) *Pool {
 	p := new(Pool)
 	for i := range len(mem) / ChunkSize {
@@ -56,15 +56,15 @@ func (c *chunks) put(chunk []byte) {
 // so the addresses cannot come to mean other pages while it is listed.
 type Region struct {
 	Buf  []byte
-	Keys map[int]Keys // by Lane.Adapter; fixed once the region is listed
+	Keys map[int]Keys // by QP.Adapter; fixed once the region is listed
 }
 
-// keys says whether the lane can reach the region, which may be nil.
-func (r *Region) keys(lane *Lane) (_ Keys, ok bool) {
-	if r == nil || lane.AnyMemory {
-		return Keys{}, lane.AnyMemory
+// keys says whether the queue pair can reach the region, which may be nil.
+func (r *Region) keys(qp *QP) (_ Keys, ok bool) {
+	if r == nil || qp.AnyMemory {
+		return Keys{}, qp.AnyMemory
 	}
-	keys, ok := r.Keys[lane.Adapter]
+	keys, ok := r.Keys[qp.Adapter]
 	return keys, ok
 }
 

@@ -23,7 +23,7 @@ type receiver struct {
 
 	pieces           [maxGrants]piece
 	granted, retired uint64    // counts of grants
-	load             []float64 // bytes granted over weight, by lane
+	load             []float64 // bytes granted over weight, by queue pair
 	chunks           int
 }
 
@@ -41,7 +41,7 @@ type piece struct {
 	message *incoming
 	dst     []byte // its place in the caller's buffer
 	chunk   []byte // where it lands first, unless nil
-	lane    int
+	qp      int
 	landed  bool
 }
 
@@ -54,17 +54,17 @@ func (s *Session) frameArrived() error {
 	}
 	rx.messages[rx.arrived%window] = incoming{at: rx.head, tag: tag, length: int(length)}
 	if int(length) <= s.layout.eager() {
-		s.lanes[0].Counter.Received.Add(length)
+		s.qps[0].Counter.Received.Add(length)
 	}
 	rx.head += uint64(s.layout.frameSize(int(length)))
 	rx.arrived++
 	return nil
 }
 
-// awaited returns the piece that a note names, or nil if none is due.
+// awaited returns the piece that an immediate names, or nil if none is due.
 func (s *Session) awaited(value uint32) *piece {
 	rx := &s.rx
-	n := rx.retired + uint64((value-uint32(rx.retired))&noteMask)
+	n := rx.retired + uint64((value-uint32(rx.retired))&immMask)
 	if p := &rx.pieces[n%maxGrants]; n < rx.granted && !p.landed {
 		return p
 	}
@@ -77,7 +77,7 @@ func (s *Session) pieceArrived(value uint32) error {
 		return violation("piece %d was not granted", value)
 	}
 	p.landed = true
-	s.lanes[p.lane].Counter.Received.Add(uint64(len(p.dst)))
+	s.qps[p.qp].Counter.Received.Add(uint64(len(p.dst)))
 	return nil
 }
 
@@ -144,47 +144,48 @@ func (s *Session) postGrants() {
 		if !s.wire.Room(0) {
 			return
 		}
-		p := piece{message: m, lane: rx.leastLoaded()}
-		lane := &s.lanes[p.lane]
-		keys, direct := m.region.keys(lane)
+		p := piece{message: m, qp: rx.leastLoaded()}
+		qp := &s.qps[p.qp]
+		keys, direct := m.region.keys(qp)
 		p.dst = m.request.Buf[m.asked:m.length]
-		p.dst = p.dst[:min(len(p.dst), pieceSize(m.length, len(s.lanes), direct))]
+		p.dst = p.dst[:min(len(p.dst), pieceSize(m.length, len(s.qps), direct))]
 		addr := Address(p.dst)
 		if !direct {
-			if p.chunk = s.take(&s.pool.in, &rx.chunks); p.chunk == nil {
+			p.chunk = s.take(&s.pool.in, &rx.chunks)
+			if p.chunk == nil {
 				return
 			}
-			addr, keys = Address(p.chunk), lane.Pool
+			addr, keys = Address(p.chunk), qp.Pool
 		}
 		g := grant{
 			message: rx.asking, offset: uint64(m.asked), size: uint32(len(p.dst)),
-			addr: addr, key: keys.Remote, lane: uint32(p.lane),
+			addr: addr, key: keys.Remote, qp: uint32(p.qp),
 		}
 		offset := grantOffset(rx.granted)
 		g.put(s.mem[outGrants+offset:])
-		s.post(noteGrant, outGrants+offset, inGrants+offset, grantSize)
+		s.post(immGrant, outGrants+offset, inGrants+offset, grantSize)
 		rx.pieces[rx.granted%maxGrants] = p
 		rx.granted++
-		rx.load[p.lane] += float64(len(p.dst)) / lane.Weight
+		rx.load[p.qp] += float64(len(p.dst)) / qp.Weight
 		m.asked += len(p.dst)
 	}
 }
 
 func (rx *receiver) leastLoaded() (best int) {
-	for lane, load := range rx.load {
+	for qp, load := range rx.load {
 		if load < rx.load[best] {
-			best = lane
+			best = qp
 		}
 	}
 	return best
 }
 
-// pieceSize cuts a message so that every lane gets some, and so that staged
+// pieceSize cuts a message so that every queue pair gets some, and so that staged
 // copies overlap with the transfer.
-func pieceSize(length, lanes int, direct bool) int {
-	parts, limit := lanes, maxPiece
+func pieceSize(length, qps int, direct bool) int {
+	parts, limit := qps, maxPiece
 	if !direct {
-		parts, limit = max(lanes, 4), ChunkSize
+		parts, limit = max(qps, 4), ChunkSize
 	}
 	const page = 4096
 	return min(max((length/parts+page)&^(page-1), minPiece), limit)
@@ -194,7 +195,7 @@ func pieceSize(length, lanes int, direct bool) int {
 func (s *Session) postCount() {
 	rx := &s.rx
 	if (rx.urgent || rx.received-rx.told >= window/4 || rx.untoldBytes >= int(s.layout)/4) && s.wire.Room(0) {
-		s.post(noteCount, 0, 0, 0)
+		s.post(immCount, 0, 0, 0)
 	}
 }
 
@@ -207,5 +208,6 @@ func (s *Session) dropGrants() {
 		p.message.asked = p.message.have
 		s.release(p)
 	}
-	rx.granted, rx.retired, rx.asking = 0, 0, rx.received
+	rx.granted, rx.retired = 0, 0
+	rx.asking = rx.received
 }

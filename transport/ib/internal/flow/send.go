@@ -39,7 +39,7 @@ type pieceWrite struct {
 	chunk   []byte // nil if it reads the caller's buffer
 }
 
-// Acknowledge takes note that the peer has received that many messages.
+// Acknowledge records that the peer has received that many messages.
 func (s *Session) Acknowledge(count uint64) error {
 	if count < s.tx.acked || count > s.tx.admitted {
 		return violation("a count of %d, outside %d to %d", count, s.tx.acked, s.tx.admitted)
@@ -82,10 +82,10 @@ func (s *Session) postFrames() {
 		size := headerSize
 		if m.length <= s.layout.eager() {
 			size += m.length
-			s.lanes[0].Counter.Sent.Add(uint64(m.length))
+			s.qps[0].Counter.Sent.Add(uint64(m.length))
 		}
 		offset := s.layout.offset(m.at)
-		s.post(noteFrame, outRing+offset, s.layout.inRing()+offset, size)
+		s.post(immFrame, outRing+offset, s.layout.inRing()+offset, size)
 		tx.posted++
 	}
 }
@@ -98,38 +98,42 @@ func (s *Session) serveGrants() error {
 		g := readGrant(s.mem[inGrants+grantOffset(tx.served):])
 		m := &tx.messages[g.message%window]
 		if g.message < max(tx.acked, tx.finished) || g.message >= tx.posted || m.length <= s.layout.eager() ||
-			int(g.lane) >= len(s.lanes) || g.size == 0 || g.size > maxPiece || int(g.size) <= tx.partial ||
+			int(g.qp) >= len(s.qps) || g.size == 0 || g.size > maxPiece || int(g.size) <= tx.partial ||
 			g.offset > uint64(m.length) || uint64(g.size) > uint64(m.length)-g.offset {
 			return violation("a grant for %d bytes at %d of message %d", g.size, g.offset, g.message)
 		}
-		lane := &s.lanes[g.lane]
-		if !s.wire.Room(int(g.lane)) {
+		qp := &s.qps[g.qp]
+		if !s.wire.Room(int(g.qp)) {
 			break
 		}
 		src := m.request.Buf[g.offset:][tx.partial:g.size]
-		src = src[:min(len(src), lane.MaxWrite)]
-		keys, direct := m.region.keys(lane)
+		src = src[:min(len(src), qp.MaxWrite)]
+		keys, direct := m.region.keys(qp)
 		var chunk []byte
 		if !direct {
-			if chunk = s.take(&s.pool.out, &tx.chunks); chunk == nil {
+			chunk = s.take(&s.pool.out, &tx.chunks)
+			if chunk == nil {
 				break
 			}
-			src, keys = chunk[:copy(chunk, src)], lane.Pool
+			src = chunk[:copy(chunk, src)]
+			keys = qp.Pool
 		}
 		slot := bits.TrailingZeros32(^tx.busy)
 		tx.busy |= 1 << slot
 		tx.writes[slot] = pieceWrite{m, chunk}
 		m.writes++
 		s.write = Write{
-			Lane: int(g.lane), Src: src, LocalKey: keys.Local, Addr: g.addr + uint64(tx.partial), RemoteKey: g.key,
-			Note: makeNote(notePiece, tx.served), Token: uint32(slot) + 1,
+			QP: int(g.qp), Src: src, LocalKey: keys.Local, Addr: g.addr + uint64(tx.partial), RemoteKey: g.key,
+			Imm: makeImm(immPiece, tx.served), Token: uint32(slot) + 1,
 		}
-		if tx.partial += len(src); tx.partial == int(g.size) {
-			s.write.Notify, tx.partial = true, 0
+		tx.partial += len(src)
+		if tx.partial == int(g.size) {
+			s.write.WithImm = true
+			tx.partial = 0
 			tx.served++
 		}
 		s.wire.Post(&s.write)
-		lane.Counter.Sent.Add(uint64(len(src)))
+		qp.Counter.Sent.Add(uint64(len(src)))
 		s.moved = true
 		if !direct {
 			// Let the adapter work on this chunk during the copy of the next.
@@ -191,5 +195,6 @@ func (s *Session) dropWrites() {
 	for s.tx.busy != 0 {
 		s.endWrite(uint32(bits.TrailingZeros32(s.tx.busy)) + 1)
 	}
-	s.tx.granted, s.tx.served, s.tx.partial = 0, 0, 0
+	s.tx.granted, s.tx.served = 0, 0
+	s.tx.partial = 0
 }

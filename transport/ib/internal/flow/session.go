@@ -3,10 +3,10 @@
 //
 // Each message puts a frame in the receiver's ring. A short message is inside
 // its frame. For a long one the frame gives only the length; once the receiver
-// has a buffer, it grants the message piece by piece, each grant naming a lane
-// and a place to write to: the buffer itself if that is registered, otherwise a
-// staging chunk. The count of messages received goes back with other traffic,
-// or alone when it must. It frees the ring and finishes long sends.
+// has a buffer, it grants the message piece by piece, each grant naming a queue
+// pair and a place to write to: the buffer itself if that is registered,
+// otherwise a staging chunk. The count of messages received goes back with other
+// traffic, or alone when it must. It frees the ring and finishes long sends.
 //
 // The sender keeps each frame until it is counted, and the receiver knows which
 // pieces it lacks. So the two ends resume on a new wire from one Position each.
@@ -27,7 +27,7 @@ type Session struct {
 	regions *Regions
 
 	wire  Wire // nil between wires
-	lanes []Lane
+	qps   []QP
 	write Write // kept here so that passing it to the wire allocates nothing
 
 	tx sender
@@ -40,7 +40,7 @@ type Session struct {
 }
 
 // NewSession makes a session in mem, which has layout.Size() bytes that every
-// wire's lanes can write from and the peer can write to.
+// wire's queue pairs can write from and the peer can write to.
 func NewSession(layout Layout, mem []byte, pool *Pool, regions *Regions) *Session {
 	return &Session{layout: layout, mem: mem, pool: pool, regions: regions}
 }
@@ -75,15 +75,15 @@ func (s *Session) Attach(w Wire, peer Position) error {
 	if err := s.Acknowledge(peer.Received); err != nil {
 		return err
 	}
-	s.wire, s.lanes = w, w.Lanes()
+	s.wire, s.qps = w, w.QPs()
 	s.tx.posted = peer.Arrived
-	s.rx.load = make([]float64, len(s.lanes))
+	s.rx.load = make([]float64, len(s.qps))
 	return nil
 }
 
 // Detach forgets the wire, which must no longer touch any memory.
 func (s *Session) Detach() {
-	s.wire, s.lanes = nil, nil
+	s.wire, s.qps = nil, nil
 	s.dropWrites()
 	s.dropGrants()
 }
@@ -97,14 +97,15 @@ func (s *Session) Recv(r *transport.Request) { s.rx.waiting.Push(r) }
 // Advance does a bounded amount of work, first polling the wire if asked to.
 // It sets no request's Done. After an error the wire is spent.
 func (s *Session) Advance(poll bool) (moved bool, err error) {
-	s.moved, s.starved = false, false
+	s.moved = false
+	s.starved = false
 	if s.wire != nil && poll {
 		err = s.wire.Poll(s)
 	}
 	s.match()
 	s.retire()
 	if s.wire != nil && err == nil {
-		// Frames and grants go first, as they carry the count for nothing.
+		// Frames and grants go first, as they carry the count at no extra cost.
 		s.postFrames()
 		s.postGrants()
 		s.postCount()
@@ -131,8 +132,8 @@ func (s *Session) Reap() bool {
 // Starved says that progress depends on other sessions, so no event will come.
 func (s *Session) Starved() bool { return s.starved }
 
-// Owes says that a finished send may not have reached the peer.
-func (s *Session) Owes() bool { return s.tx.acked < s.tx.finished }
+// Undelivered says that a finished send may not have reached the peer.
+func (s *Session) Undelivered() bool { return s.tx.acked < s.tx.finished }
 
 // Posted says that every finished send is on the present wire or past it.
 func (s *Session) Posted() bool { return s.tx.posted >= s.tx.finished }
@@ -143,37 +144,40 @@ func (s *Session) OnlyUnread() bool {
 		s.rx.received == s.rx.matched && s.rx.matched < s.rx.arrived
 }
 
-// Arrived handles the note of a write that has landed here.
-func (s *Session) Arrived(note uint32) error {
+// Arrived handles the immediate data of a write that has landed here.
+func (s *Session) Arrived(imm uint32) error {
 	s.moved = true
-	kind, value := splitNote(note)
-	if kind == notePiece {
+	kind, value := splitImm(imm)
+	if kind == immPiece {
 		return s.pieceArrived(value)
 	}
-	if err := s.Acknowledge(s.tx.acked + uint64((value-uint32(s.tx.acked))&noteMask)); err != nil {
+	if err := s.Acknowledge(s.tx.acked + uint64((value-uint32(s.tx.acked))&immMask)); err != nil {
 		return err
 	}
 	switch kind {
-	case noteFrame:
+	case immFrame:
 		return s.frameArrived()
-	case noteGrant:
-		if s.tx.granted++; s.tx.granted-s.tx.served > maxGrants {
+	case immGrant:
+		s.tx.granted++
+		if s.tx.granted-s.tx.served > maxGrants {
 			return violation("more than %d grants", maxGrants)
 		}
 	}
 	return nil
 }
 
-// post sends part of the session's memory, with the count, down the first lane.
-// That one lane keeps frames, grants and counts in order.
+// post sends part of the session's memory, with the count, down the first queue
+// pair. Using only that one keeps frames, grants and counts in order.
 func (s *Session) post(kind uint32, from, to, size int) {
-	lane := &s.lanes[0]
+	qp := &s.qps[0]
 	s.write = Write{
-		Src: s.mem[from : from+size], LocalKey: lane.Session.Local,
-		Addr: lane.PeerAddr + uint64(to), RemoteKey: lane.PeerKey,
-		Note: makeNote(kind, s.rx.received), Notify: true,
+		Src: s.mem[from : from+size], LocalKey: qp.Session.Local,
+		Addr: qp.PeerAddr + uint64(to), RemoteKey: qp.PeerKey,
+		Imm: makeImm(kind, s.rx.received), WithImm: true,
 	}
 	s.wire.Post(&s.write)
-	s.rx.told, s.rx.untoldBytes, s.rx.urgent = s.rx.received, 0, false
+	s.rx.told = s.rx.received
+	s.rx.untoldBytes = 0
+	s.rx.urgent = false
 	s.moved = true
 }

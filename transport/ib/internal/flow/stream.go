@@ -5,18 +5,18 @@ import "github.com/weftccl/weft/transport"
 const streamDepth = 64
 
 // Stream is a Wire over another transport's connection, for when no RDMA path
-// works. A write is one message tagged with its note. A piece is two, so that
+// works. A write is one message tagged with its immediate. A piece is two, so that
 // the receiver learns where the data belongs before it reads it.
 type Stream struct {
-	conn  transport.Conn
-	lanes []Lane
+	conn transport.Conn
+	qps  []QP
 
 	sends      [streamDepth]streamSend
 	head, tail uint64
 
 	recv    transport.Request
 	reading bool
-	piece   uint32 // the note of the piece that recv is for, or 0
+	piece   uint32 // the immediate of the piece that recv is for, or 0
 	bounce  []byte
 }
 
@@ -29,21 +29,22 @@ type streamSend struct {
 func NewStream(conn transport.Conn, layout Layout) *Stream {
 	return &Stream{
 		conn:   conn,
-		lanes:  []Lane{{Weight: 1, MaxWrite: maxPiece, Counter: new(Counter), AnyMemory: true}},
+		qps:    []QP{{Weight: 1, MaxWrite: maxPiece, Counter: new(Counter), AnyMemory: true}},
 		bounce: make([]byte, headerSize+layout.eager()),
 	}
 }
 
-func (w *Stream) Lanes() []Lane { return w.lanes }
+func (w *Stream) QPs() []QP { return w.qps }
 
 func (w *Stream) Room(int) bool { return w.head-w.tail < streamDepth }
 
 func (w *Stream) Post(write *Write) {
 	send := &w.sends[w.head%streamDepth]
 	w.head++
-	*send = streamSend{first: transport.Request{Tag: uint64(write.Note)}, token: write.Token}
+	*send = streamSend{first: transport.Request{Tag: uint64(write.Imm)}, token: write.Token}
 	if write.Token == 0 {
-		send.first.Buf, send.data.Done = write.Src, true
+		send.first.Buf = write.Src
+		send.data.Done = true // there is no second message
 		w.conn.Send(&send.first)
 		return
 	}
@@ -79,7 +80,7 @@ func (w *Stream) Poll(s *Session) error {
 		}
 		s.moved = true
 	}
-	for n := 0; w.recv.Done && n < MaxNotes; n++ {
+	for n := 0; w.recv.Done && n < MaxUnanswered; n++ {
 		if err := w.deliver(s); err != nil {
 			return err
 		}
@@ -88,33 +89,36 @@ func (w *Stream) Poll(s *Session) error {
 }
 
 func (w *Stream) read(buf []byte) {
-	w.recv, w.reading = transport.Request{Buf: buf}, true
+	w.recv = transport.Request{Buf: buf}
+	w.reading = true
 	w.conn.Recv(&w.recv)
 }
 
 // deliver does what an adapter would with the message just read, and reads on.
 func (w *Stream) deliver(s *Session) error {
-	note, size := uint32(w.recv.Tag), w.recv.N
+	imm, size := uint32(w.recv.Tag), w.recv.N
 	if size > len(w.recv.Buf) || w.piece != 0 && size != len(w.recv.Buf) {
 		return violation("a write of %d bytes", size)
 	}
-	switch kind, value := splitNote(note); {
+	switch kind, value := splitImm(imm); {
 	case w.piece != 0:
-		note, w.piece = w.piece, 0
-	case kind == notePiece:
+		imm = w.piece
+		w.piece = 0
+	case kind == immPiece:
 		p := s.awaited(value)
 		if p == nil {
 			return violation("piece %d was not granted", value)
 		}
-		w.piece, s.moved = note, true
+		w.piece = imm
+		s.moved = true
 		w.read(p.dst)
 		return nil
-	case kind == noteFrame:
+	case kind == immFrame:
 		copy(s.mem[s.layout.inRing()+s.layout.offset(s.rx.head):], w.bounce[:size])
-	case kind == noteGrant:
+	case kind == immGrant:
 		copy(s.mem[inGrants+grantOffset(s.tx.granted):][:grantSize], w.bounce[:size])
 	}
-	if err := s.Arrived(note); err != nil {
+	if err := s.Arrived(imm); err != nil {
 		return err
 	}
 	w.read(w.bounce)

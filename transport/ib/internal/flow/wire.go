@@ -2,13 +2,13 @@ package flow
 
 import "sync/atomic"
 
-// Wire carries a session's writes. Writes on one lane arrive in order.
+// Wire carries a session's writes. Writes on one queue pair arrive in order.
 type Wire interface {
-	// Lanes never changes, and matches the peer's list by position.
-	Lanes() []Lane
+	// QPs never changes, and matches the peer's list by position.
+	QPs() []QP
 
-	// Room says that the lane takes one more Post.
-	Room(lane int) bool
+	// Room says that the queue pair takes one more Post.
+	Room(qp int) bool
 
 	// Post queues a write. Flush starts those queued, and reports any failure.
 	Post(w *Write)
@@ -23,24 +23,24 @@ type Wire interface {
 
 // Write copies Src to Addr at the peer.
 type Write struct {
-	Lane      int
+	QP        int
 	Src       []byte
 	LocalKey  uint32
 	Addr      uint64
 	RemoteKey uint32
 
-	Note   uint32
-	Notify bool   // pass Note to the peer's Arrived once the bytes are there
-	Token  uint32 // unless 0, pass it to Written once Src is free again
+	Imm     uint32
+	WithImm bool   // pass Imm to the peer's Arrived once the bytes are there
+	Token   uint32 // unless 0, pass it to Written once Src is free again
 }
 
-// Lane is one queue pair, or a stream that stands in for one.
-type Lane struct {
+// QP describes one queue pair, or a stream that stands in for one.
+type QP struct {
 	Weight   float64 // its share of the bulk data
 	MaxWrite int
 	Counter  *Counter
 
-	// AnyMemory says that the lane needs no registered memory, and no more fields.
+	// AnyMemory says that it needs no registered memory, and no more fields.
 	AnyMemory bool
 
 	Adapter       int  // selects a Region's keys

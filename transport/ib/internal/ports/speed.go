@@ -29,11 +29,12 @@ const (
 	sourceBond = "bond"
 )
 
+// A port's speed is that of one physical link times its width, each by its code.
 var (
-	laneMbps = map[uint32]uint64{
+	linkMbps = map[uint32]uint64{
 		1: 2500, 2: 5000, 4: 10_000, 8: 10_000, 16: 14_000, 32: 25_000, 64: 50_000, codeNDR: 100_000, 256: 200_000,
 	}
-	lanes = map[uint8]uint64{1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
+	widths = map[uint8]uint64{1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
 )
 
 // Reading is what libibverbs says about a port's speed. Zero means no answer.
@@ -52,7 +53,7 @@ func (s Speed) Refine(r Reading) Speed {
 	if code == 0 {
 		code, source = uint32(r.Speed), "active_speed"
 	}
-	mbps := laneMbps[code] * lanes[r.Width]
+	mbps := linkMbps[code] * widths[r.Width]
 	// The 8-bit field stops at NDR, and neither field counts a bond's members.
 	capped := r.SpeedEx == 0 && code == codeNDR
 	if mbps == 0 || (capped || s.Source == sourceBond) && s.Mbps > mbps {
@@ -85,7 +86,8 @@ func (p *Port) sizeBond(root fs.FS) {
 		bond = master
 	}
 	members := strings.Fields(text(root, bond, "bonding/slaves"))
-	if p.Bonded = p.Bonded || len(members) > 1; !p.Bonded {
+	p.Bonded = p.Bonded || len(members) > 1
+	if !p.Bonded {
 		return
 	}
 	total := netdevMbps(root, bond)

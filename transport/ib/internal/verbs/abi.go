@@ -134,7 +134,7 @@ type recvWR struct {
 type asyncEvent struct {
 	_         structs.HostLayout
 	element   uint64
-	eventType EventType
+	eventType uint32
 }
 
 // Offsets into structs that the library owns.

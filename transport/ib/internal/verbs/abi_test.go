@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"reflect"
 	"strings"
@@ -66,12 +65,13 @@ var constants = map[string]int{
 	"IBV_WC_SUCCESS": int(Success), "IBV_WC_LOC_QP_OP_ERR": int(localQPError), "IBV_WC_WR_FLUSH_ERR": int(flushed),
 	"IBV_WC_RETRY_EXC_ERR": int(retryExceeded), "IBV_WC_FATAL_ERR": int(fatalError),
 	"IBV_WC_RESP_TIMEOUT_ERR": int(responseTimeout), "IBV_WC_GENERAL_ERR": int(generalError),
+	"IBV_WC_LOC_PROT_ERR": int(localProtectionError), "IBV_WC_REM_ACCESS_ERR": int(remoteAccessError),
 
-	"IBV_EVENT_CQ_ERR": int(EventCQErr), "IBV_EVENT_DEVICE_FATAL": int(EventDeviceFatal),
-	"IBV_EVENT_PORT_ACTIVE": int(eventPortActive), "IBV_EVENT_PORT_ERR": int(EventPortErr),
-	"IBV_EVENT_LID_CHANGE": int(eventLIDChange), "IBV_EVENT_PKEY_CHANGE": int(eventPkeyChange),
-	"IBV_EVENT_SM_CHANGE": int(eventSMChange), "IBV_EVENT_CLIENT_REREGISTER": int(eventClientReregister),
-	"IBV_EVENT_GID_CHANGE": int(eventGIDChange),
+	"IBV_EVENT_CQ_ERR": eventCQErr, "IBV_EVENT_DEVICE_FATAL": eventDeviceFatal,
+	"IBV_EVENT_PORT_ACTIVE": eventPortActive, "IBV_EVENT_PORT_ERR": eventPortErr,
+	"IBV_EVENT_LID_CHANGE": eventLIDChange, "IBV_EVENT_PKEY_CHANGE": eventPkeyChange,
+	"IBV_EVENT_SM_CHANGE": eventSMChange, "IBV_EVENT_CLIENT_REREGISTER": eventClientReregister,
+	"IBV_EVENT_GID_CHANGE": eventGIDChange,
 }
 
 // assertions is a C file that compiles only if the headers agree with Go.
@@ -114,11 +114,7 @@ func TestLayoutsMatchTheHeaders(t *testing.T) {
 			if err != nil {
 				testenv.Missing(t, "needs rdma-core's headers: %v", err)
 			}
-			cc := exec.Command(testenv.Program(t, "cc"), "-fsyntax-only", "-I", include, "-x", "c", "-")
-			cc.Stdin = strings.NewReader(assertions(strings.Contains(string(header), "active_speed_ex")))
-			if out, err := cc.CombinedOutput(); err != nil {
-				t.Errorf("%v\n%s", err, out)
-			}
+			testenv.CC(t, assertions(strings.Contains(string(header), "active_speed_ex")), "-fsyntax-only", "-I", include)
 		})
 	}
 }

@@ -13,13 +13,14 @@ import (
 // PollBatch is the most completions that one Poll returns.
 const PollBatch = 32
 
-// CQ is a completion queue with a channel of its own. One goroutine uses it at
+// CQ is a completion queue with a completion channel of its own. One goroutine uses it at
 // a time.
 type CQ struct {
-	lib          *Library
-	cq, channel  uintptr
-	poll, notify uintptr
-	armed        bool // an event may be waiting on the channel
+	lib         *Library
+	cq, channel uintptr
+	armed       bool // an event may be waiting on the channel
+
+	poll, notify, getEvent, ackEvents uintptr // C functions
 
 	// C is given addresses inside this pinned struct, so calls allocate nothing.
 	pin         runtime.Pinner
@@ -31,16 +32,19 @@ type CQ struct {
 // NewCQ makes a queue with room for depth completions.
 func (d *Device) NewCQ(depth int) (*CQ, error) {
 	l := d.lib
-	q := &CQ{lib: l, poll: *dl.At[uintptr](d.context, contextPollCQ), notify: *dl.At[uintptr](d.context, contextReqNotifyCQ)}
+	q := &CQ{
+		lib: l, poll: *dl.At[uintptr](d.context, contextPollCQ), notify: *dl.At[uintptr](d.context, contextReqNotifyCQ),
+		getEvent: l.funcs["ibv_get_cq_event"], ackEvents: l.funcs["ibv_ack_cq_events"],
+	}
 	var err error
-	if q.channel, err = l.create("ibv_create_comp_channel", l.createChannel, d.context); err != nil {
+	if q.channel, err = l.create("ibv_create_comp_channel", d.context); err != nil {
 		return nil, err
 	}
 	if err = unix.SetNonblock(q.FD(), true); err == nil {
-		q.cq, err = l.create("ibv_create_cq", l.createCQ, d.context, uintptr(depth), 0, q.channel, 0)
+		q.cq, err = l.create("ibv_create_cq", d.context, uintptr(depth), 0, q.channel, 0)
 	}
 	if err != nil {
-		dl.Call(l.destroyChannel, q.channel)
+		l.call("ibv_destroy_comp_channel", q.channel)
 		return nil, err
 	}
 	q.pin.Pin(q)
@@ -65,11 +69,11 @@ func (q *CQ) Poll() ([]Completion, error) {
 func (q *CQ) Arm() error {
 	for q.armed {
 		q.args = [3]uintptr{q.channel, uintptr(unsafe.Pointer(&q.event[0])), uintptr(unsafe.Pointer(&q.event[1]))}
-		if int32(dl.Call(q.lib.getCQEvent, q.args[:]...)) != 0 {
+		if int32(dl.Call(q.getEvent, q.args[:]...)) != 0 {
 			break
 		}
 		q.args = [3]uintptr{q.cq, 1}
-		dl.Call(q.lib.ackCQEvents, q.args[:]...)
+		dl.Call(q.ackEvents, q.args[:]...)
 	}
 	q.armed = true
 	q.args = [3]uintptr{q.cq}
@@ -79,7 +83,5 @@ func (q *CQ) Arm() error {
 // Close must follow the closing of the queue pairs that use q.
 func (q *CQ) Close() error {
 	defer q.pin.Unpin()
-	return errors.Join(
-		check("ibv_destroy_cq", dl.Call(q.lib.destroyCQ, q.cq)),
-		check("ibv_destroy_comp_channel", dl.Call(q.lib.destroyChannel, q.channel)))
+	return errors.Join(q.lib.do("ibv_destroy_cq", q.cq), q.lib.do("ibv_destroy_comp_channel", q.channel))
 }

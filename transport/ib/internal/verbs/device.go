@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -27,21 +28,21 @@ type Device struct {
 // Open opens the adapter of that name.
 func (l *Library) Open(name string) (*Device, error) {
 	count := new(int32)
-	list, err := l.create("ibv_get_device_list", l.getDeviceList, uintptr(unsafe.Pointer(count)))
+	list, err := l.create("ibv_get_device_list", uintptr(unsafe.Pointer(count)))
 	if err != nil {
 		return nil, err
 	}
-	defer dl.Call(l.freeDeviceList, list)
+	defer l.call("ibv_free_device_list", list)
 	for _, device := range unsafe.Slice(dl.At[uintptr](list, 0), *count) {
-		if dl.String(dl.Call(l.getDeviceName, device)) != name {
+		if dl.String(l.call("ibv_get_device_name", device)) != name {
 			continue
 		}
 		d := &Device{lib: l}
-		if d.context, err = l.create("ibv_open_device", l.openDevice, device); err != nil {
+		if d.context, err = l.create("ibv_open_device", device); err != nil {
 			return nil, err
 		}
-		if d.pd, err = l.create("ibv_alloc_pd", l.allocPD, d.context); err != nil {
-			dl.Call(l.closeDevice, d.context)
+		if d.pd, err = l.create("ibv_alloc_pd", d.context); err != nil {
+			l.call("ibv_close_device", d.context)
 			return nil, err
 		}
 		return d, nil
@@ -55,19 +56,14 @@ func (d *Device) Close() error {
 		d.events.Close()
 		d.watching.Wait()
 	}
-	return errors.Join(
-		check("ibv_dealloc_pd", dl.Call(d.lib.deallocPD, d.pd)),
-		check("ibv_close_device", dl.Call(d.lib.closeDevice, d.context)))
+	return errors.Join(d.lib.do("ibv_dealloc_pd", d.pd), d.lib.do("ibv_close_device", d.context))
 }
 
 // QueryPort reads a port's attributes, ActiveSpeedEx included where it exists.
 func (d *Device) QueryPort(port int) (PortAttr, error) {
 	// The exported symbol stops at byte 48 in every release, so go the way of
 	// the C macro where that is open. The symbol ignores the extra argument.
-	fn := d.extendedQueryPort()
-	if fn == 0 {
-		fn = d.lib.queryPort
-	}
+	fn := cmp.Or(d.extendedQueryPort(), d.lib.funcs["ibv_query_port"])
 	attr := new(PortAttr)
 	result := dl.Call(fn, d.context, uintptr(port), uintptr(unsafe.Pointer(attr)), unsafe.Sizeof(*attr))
 	return *attr, check("ibv_query_port", result)
@@ -95,11 +91,9 @@ func contextABICompat() int {
 // QuerySpeed returns the whole port's speed in Mb/s, or 0 if the library or the
 // driver cannot tell.
 func (d *Device) QuerySpeed(port int) uint64 {
-	if d.lib.queryPortSpeed == 0 {
-		return 0
-	}
+	fn := d.lib.funcs["ibv_query_port_speed"]
 	speed := new(uint64)
-	if int32(dl.Call(d.lib.queryPortSpeed, d.context, uintptr(port), uintptr(unsafe.Pointer(speed)))) != 0 {
+	if fn == 0 || int32(dl.Call(fn, d.context, uintptr(port), uintptr(unsafe.Pointer(speed)))) != 0 {
 		return 0
 	}
 	return *speed * 100
@@ -108,15 +102,15 @@ func (d *Device) QuerySpeed(port int) uint64 {
 // QueryGID reads one entry of a port's GID table.
 func (d *Device) QueryGID(port, index int) ([16]byte, error) {
 	gid := new([16]byte)
-	if int32(dl.Call(d.lib.queryGID, d.context, uintptr(port), uintptr(index), uintptr(unsafe.Pointer(gid)))) != 0 {
+	if int32(d.lib.call("ibv_query_gid", d.context, uintptr(port), uintptr(index), uintptr(unsafe.Pointer(gid)))) != 0 {
 		return *gid, fmt.Errorf("ibv_query_gid: cannot read GID %d", index)
 	}
 	return *gid, nil
 }
 
 // Watch calls handle with each asynchronous event, from a goroutine of its
-// own, until the device is closed. The port is 0 for events of no one port.
-func (d *Device) Watch(handle func(event EventType, port int)) error {
+// own, until the device is closed.
+func (d *Device) Watch(handle func(Event)) error {
 	fd, err := unix.FcntlInt(uintptr(*dl.At[int32](d.context, contextAsyncFD)), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return fmt.Errorf("duplicating the event descriptor: %w", err)
@@ -134,14 +128,10 @@ func (d *Device) Watch(handle func(event EventType, port int)) error {
 	d.watching.Go(func() {
 		// The only error is the closing of the file.
 		_ = raw.Read(func(uintptr) bool {
-			for int32(dl.Call(d.lib.getAsyncEvent, d.context, uintptr(unsafe.Pointer(event)))) == 0 {
+			for int32(d.lib.call("ibv_get_async_event", d.context, uintptr(unsafe.Pointer(event)))) == 0 {
 				// Until this, destroying the queue that the event names would block.
-				dl.Call(d.lib.ackAsyncEvent, uintptr(unsafe.Pointer(event)))
-				port := 0
-				if event.eventType.OfPort() {
-					port = int(uint32(event.element))
-				}
-				handle(event.eventType, port)
+				d.lib.call("ibv_ack_async_event", uintptr(unsafe.Pointer(event)))
+				handle(d.lib.describe(event))
 			}
 			return false
 		})
@@ -166,10 +156,10 @@ func (d *Device) Register(buf []byte, relaxed bool) (*Region, error) {
 	addr, length := uintptr(unsafe.Pointer(unsafe.SliceData(buf))), uintptr(len(buf))
 	const access = accessLocalWrite | accessRemoteWrite
 	var err error
-	if relaxed && d.lib.regMRIOVA2 != 0 {
-		r.mr, err = d.lib.create("ibv_reg_mr", d.lib.regMRIOVA2, d.pd, addr, length, addr, access|accessRelaxedOrdering)
+	if relaxed && d.lib.funcs["ibv_reg_mr_iova2"] != 0 {
+		r.mr, err = d.lib.create("ibv_reg_mr_iova2", d.pd, addr, length, addr, access|accessRelaxedOrdering)
 	} else {
-		r.mr, err = d.lib.create("ibv_reg_mr", d.lib.regMR, d.pd, addr, length, access)
+		r.mr, err = d.lib.create("ibv_reg_mr", d.pd, addr, length, access)
 	}
 	if err != nil {
 		r.pin.Unpin()
@@ -182,5 +172,5 @@ func (d *Device) Register(buf []byte, relaxed bool) (*Region, error) {
 // Close ends the adapter's access to the memory.
 func (r *Region) Close() error {
 	defer r.pin.Unpin()
-	return check("ibv_dereg_mr", dl.Call(r.lib.deregMR, r.mr))
+	return r.lib.do("ibv_dereg_mr", r.mr)
 }

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/weftccl/weft/internal/host/dl"
@@ -14,20 +16,19 @@ import (
 // SOName is the library that every rdma-core release installs.
 const SOName = "libibverbs.so.1"
 
-// Library is a loaded libibverbs.
-type Library struct {
-	errnoLocation                                uintptr
-	getDeviceList, freeDeviceList, getDeviceName uintptr
-	openDevice, closeDevice                      uintptr
-	queryPort, queryGID                          uintptr
-	allocPD, deallocPD, regMR, deregMR           uintptr
-	createChannel, destroyChannel                uintptr
-	createCQ, destroyCQ, getCQEvent, ackCQEvents uintptr
-	createQP, modifyQP, destroyQP                uintptr
-	getAsyncEvent, ackAsyncEvent                 uintptr
+// The functions that every release has, and those that old ones lack.
+const (
+	required = `__errno_location ibv_wc_status_str ibv_event_type_str
+		ibv_get_device_list ibv_free_device_list ibv_get_device_name ibv_open_device ibv_close_device
+		ibv_query_port ibv_query_gid ibv_get_async_event ibv_ack_async_event
+		ibv_alloc_pd ibv_dealloc_pd ibv_reg_mr ibv_dereg_mr ibv_create_qp ibv_modify_qp ibv_destroy_qp
+		ibv_create_comp_channel ibv_destroy_comp_channel ibv_create_cq ibv_destroy_cq ibv_get_cq_event ibv_ack_cq_events`
+	optional = "ibv_reg_mr_iova2 ibv_query_port_speed"
+)
 
-	regMRIOVA2, queryPortSpeed uintptr // 0 in old libraries
-}
+// Library is a loaded libibverbs. Set-up calls find their function by name; the
+// data path keeps the addresses that it needs.
+type Library struct{ funcs map[string]uintptr }
 
 // Load opens the library of that name or path.
 func Load(name string) (*Library, error) {
@@ -35,49 +36,33 @@ func Load(name string) (*Library, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := new(Library)
-	err = handle.Bind(map[string]any{
-		"__errno_location":         &l.errnoLocation,
-		"ibv_get_device_list":      &l.getDeviceList,
-		"ibv_free_device_list":     &l.freeDeviceList,
-		"ibv_get_device_name":      &l.getDeviceName,
-		"ibv_open_device":          &l.openDevice,
-		"ibv_close_device":         &l.closeDevice,
-		"ibv_query_port":           &l.queryPort,
-		"ibv_query_gid":            &l.queryGID,
-		"ibv_alloc_pd":             &l.allocPD,
-		"ibv_dealloc_pd":           &l.deallocPD,
-		"ibv_reg_mr":               &l.regMR,
-		"ibv_dereg_mr":             &l.deregMR,
-		"ibv_create_comp_channel":  &l.createChannel,
-		"ibv_destroy_comp_channel": &l.destroyChannel,
-		"ibv_create_cq":            &l.createCQ,
-		"ibv_destroy_cq":           &l.destroyCQ,
-		"ibv_get_cq_event":         &l.getCQEvent,
-		"ibv_ack_cq_events":        &l.ackCQEvents,
-		"ibv_create_qp":            &l.createQP,
-		"ibv_modify_qp":            &l.modifyQP,
-		"ibv_destroy_qp":           &l.destroyQP,
-		"ibv_get_async_event":      &l.getAsyncEvent,
-		"ibv_ack_async_event":      &l.ackAsyncEvent,
-	})
-	if err != nil {
-		return nil, err
+	l := &Library{map[string]uintptr{}}
+	for symbol := range strings.FieldsSeq(required + " " + optional) {
+		l.funcs[symbol] = handle.Symbol(symbol)
+		if l.funcs[symbol] == 0 && !slices.Contains(strings.Fields(optional), symbol) {
+			return nil, fmt.Errorf("%s has no function %s", name, symbol)
+		}
 	}
-	l.regMRIOVA2 = handle.Symbol("ibv_reg_mr_iova2")
-	l.queryPortSpeed = handle.Symbol("ibv_query_port_speed")
 	return l, nil
 }
+
+//go:uintptrescapes
+func (l *Library) call(name string, args ...uintptr) uintptr { return dl.Call(l.funcs[name], args...) }
+
+// do calls a function that returns 0 or an errno.
+//
+//go:uintptrescapes
+func (l *Library) do(name string, args ...uintptr) error { return check(name, l.call(name, args...)) }
 
 // create calls a function that returns a pointer, or NULL and sets errno.
 //
 //go:uintptrescapes
-func (l *Library) create(name string, fn uintptr, args ...uintptr) (uintptr, error) {
+func (l *Library) create(name string, args ...uintptr) (uintptr, error) {
 	runtime.LockOSThread() // errno belongs to the thread
 	defer runtime.UnlockOSThread()
-	errno := dl.At[int32](dl.Call(l.errnoLocation), 0)
+	errno := dl.At[int32](l.call("__errno_location"), 0)
 	*errno = 0
-	if p := dl.Call(fn, args...); p != 0 {
+	if p := l.call(name, args...); p != 0 {
 		return p, nil
 	}
 	if *errno == 0 {

@@ -45,7 +45,7 @@ func (d *Device) NewQP(cfg QPConfig) (*QP, error) {
 		maxSendWR: uint32(cfg.SendDepth), maxRecvWR: uint32(cfg.RecvDepth),
 		maxSendSGE: 1, maxRecvSGE: 1, maxInlineData: uint32(cfg.Inline),
 	}}
-	qp, err := l.create("ibv_create_qp", l.createQP, d.pd, uintptr(unsafe.Pointer(attr)))
+	qp, err := l.create("ibv_create_qp", d.pd, uintptr(unsafe.Pointer(attr)))
 	if err != nil && cfg.Inline > 0 {
 		cfg.Inline /= 4
 		return d.NewQP(cfg)
@@ -100,7 +100,7 @@ func (q *QP) Connect(p Peer) error {
 }
 
 func (q *QP) modify(state string, mask uintptr, attr *qpAttr) error {
-	return check("ibv_modify_qp to "+state, dl.Call(q.lib.modifyQP, q.qp, uintptr(unsafe.Pointer(attr)), mask|qpState))
+	return check("ibv_modify_qp to "+state, q.lib.call("ibv_modify_qp", q.qp, uintptr(unsafe.Pointer(attr)), mask|qpState))
 }
 
 // Write is one RDMA write.
@@ -118,8 +118,13 @@ type Write struct {
 // Queue adds w to the batch that Flush posts. A full batch is posted at once.
 func (q *QP) Queue(w *Write) error {
 	wr, s := &q.sends[q.queued], &q.sges[q.queued]
-	wr.wrID, wr.next, wr.remoteAddr, wr.rkey = w.ID, 0, w.Addr, w.RKey
-	wr.opcode, wr.sendFlags, wr.numSGE = wrRDMAWrite, 0, 0
+	// Field by field, since clearing the whole would touch a second cache line.
+	wr.wrID = w.ID
+	wr.remoteAddr, wr.rkey = w.Addr, w.RKey
+	wr.opcode = wrRDMAWrite
+	wr.next = 0
+	wr.sendFlags = 0
+	wr.numSGE = 0
 	// An element of length 0 means 2 GiB to some adapters, so send none.
 	if len(w.Src) > 0 {
 		*s = sge{addr: uintptr(unsafe.Pointer(&w.Src[0])), length: uint32(len(w.Src)), lkey: w.LKey}
@@ -138,7 +143,8 @@ func (q *QP) Queue(w *Write) error {
 	if q.queued > 0 {
 		q.sends[q.queued-1].next = uintptr(unsafe.Pointer(wr))
 	}
-	if q.queued++; q.queued == PostBatch {
+	q.queued++
+	if q.queued == PostBatch {
 		return q.Flush()
 	}
 	return nil
@@ -170,5 +176,5 @@ func (q *QP) PostReceives(id uint64) error {
 // Close destroys the queue pair. The adapter touches no memory for it afterwards.
 func (q *QP) Close() error {
 	defer q.pin.Unpin()
-	return check("ibv_destroy_qp", dl.Call(q.lib.destroyQP, q.qp))
+	return q.lib.do("ibv_destroy_qp", q.qp)
 }

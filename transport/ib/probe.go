@@ -10,20 +10,21 @@ import (
 	"sync"
 	"time"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 )
 
-// How long a first message may take. A repair is in a hurry, more so once a rail
-// has answered; one that it wrongly passes over comes back with the next round.
+// How long a probe may take. A repair holds up traffic, so it waits less, and less
+// still once a rail has answered. A rail wrongly passed over returns next round.
 const (
 	firstProbeTime = 5 * time.Second
 	laterProbeTime = time.Second
 	stragglerTime  = 250 * time.Millisecond
 )
 
-// trial connects and proves the wanted pairs, all at once, and returns the rails
+// tryPairs connects and probes the wanted pairs, all at once, and returns the rails
 // that the connection should use.
-func (r *round) trial(ctx context.Context, want func(pair) bool) (chosen []*rail, err error) {
+func (r *round) tryPairs(ctx context.Context, want func(pair) bool) (chosen []*rail, err error) {
 	pairs := filter(r.planned, func(p pair) bool { return p.up() && want(p) })
 	if len(pairs) == 0 {
 		return nil, nil
@@ -40,7 +41,7 @@ func (r *round) trial(ctx context.Context, want func(pair) bool) (chosen []*rail
 		}
 		ends[i], rails[i].err = rails[i].open(r.conn, queues)
 	}
-	far, err := r.compare(ctx, stepQueues, rails, ends)
+	far, err := r.exchangeEnds(ctx, stepQueues, rails, ends)
 	if err != nil {
 		return nil, err
 	}
@@ -55,11 +56,11 @@ func (r *round) trial(ctx context.Context, want func(pair) bool) (chosen []*rail
 		}
 	}
 	connecting.Wait()
-	if _, err := r.compare(ctx, stepReady, rails, make([]railEnd, len(rails))); err != nil {
+	if _, err := r.exchangeEnds(ctx, stepReady, rails, make([]railEnd, len(rails))); err != nil {
 		return nil, err
 	}
-	r.prove(ctx, rails)
-	if _, err := r.compare(ctx, stepProved, rails, make([]railEnd, len(rails))); err != nil {
+	r.probe(ctx, rails)
+	if _, err := r.exchangeEnds(ctx, stepProbed, rails, make([]railEnd, len(rails))); err != nil {
 		return nil, err
 	}
 	return r.choose(rails), nil
@@ -70,18 +71,18 @@ func (r *round) newRail(p pair) *rail {
 	return &rail{
 		pair: p, name: r.railName(&p), port: port, outage: port.outage.Load(),
 		adaptive: *cmp.Or(r.endpoint.opts.AdaptiveRouting, new(!p.address[0].Ethernet)),
-		lane:     flow.Lane{Adapter: port.adapter.index, MaxWrite: min(p.address[0].MaxWrite, p.address[1].MaxWrite)},
+		qp:       flow.QP{Adapter: port.adapter.index, MaxWrite: min(p.address[0].MaxWrite, p.address[1].MaxWrite)},
 	}
 }
 
-// compare swaps ends with the peer, and fails each rail that failed at either.
-func (r *round) compare(ctx context.Context, step string, rails []*rail, ends []railEnd) ([]railEnd, error) {
+// exchangeEnds exchanges ends with the peer, and fails each rail that failed at either.
+func (r *round) exchangeEnds(ctx context.Context, step string, rails []*rail, ends []railEnd) ([]railEnd, error) {
 	for i, rail := range rails {
 		if rail.err != nil {
 			ends[i].Err = rail.err.Error()
 		}
 	}
-	reply, err := r.side.swap(ctx, &message{Step: step, Rails: ends})
+	reply, err := r.side.exchange(ctx, &message{Step: step, Rails: ends})
 	if err != nil {
 		return nil, err
 	}
@@ -96,8 +97,8 @@ func (r *round) compare(ctx context.Context, step string, rails []*rail, ends []
 	return reply.Rails, nil
 }
 
-// prove fails the rails whose first message is not acknowledged in time.
-func (r *round) prove(ctx context.Context, rails []*rail) {
+// probe fails the rails whose first message is not acknowledged in time.
+func (r *round) probe(ctx context.Context, rails []*rail) {
 	limit := laterProbeTime
 	if r.first {
 		limit = firstProbeTime
@@ -108,7 +109,7 @@ func (r *round) prove(ctx context.Context, rails []*rail) {
 		}
 	}
 	start := time.Now()
-	for nap := 20 * time.Microsecond; ; nap = min(2*nap, 5*time.Millisecond) {
+	_ = wait.Until(context.Background(), func() (bool, error) { // a late rail fails, so this ends
 		late := time.Since(start) > limit || ctx.Err() != nil
 		waiting := false
 		for _, rail := range rails {
@@ -116,7 +117,8 @@ func (r *round) prove(ctx context.Context, rails []*rail) {
 				continue
 			}
 			_, err := rail.poll(nil)
-			switch rail.err = cmp.Or(err, rail.portFailure()); {
+			rail.err = cmp.Or(err, rail.portFailure())
+			switch {
 			case rail.err != nil:
 			case rail.idle():
 				if r.repair {
@@ -128,11 +130,8 @@ func (r *round) prove(ctx context.Context, rails []*rail) {
 				waiting = true
 			}
 		}
-		if !waiting {
-			return
-		}
-		time.Sleep(nap)
-	}
+		return !waiting, nil
+	})
 }
 
 // choose takes the preferred rails that work. Failing any, it takes as many
@@ -143,7 +142,7 @@ func (r *round) choose(rails []*rail) []*rail {
 	for _, rail := range rails {
 		switch {
 		case rail.err != nil:
-			r.problems = append(r.problems, rail.blame(rail.err).Error())
+			r.problems = append(r.problems, rail.wrap(rail.err).Error())
 		case rail.pair.preferred:
 			preferred = append(preferred, rail)
 		case used.shared(&rail.pair) == 0 && len(spare) < max(int(r.ideal-gradeSpare), 1):
