@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -24,16 +25,16 @@ const (
 	slotSize    = 128 << 10
 	minSlotSize = transport.EagerLimit + headerSize
 
-	// goodbye stands for the length in the fragments that end a direction. Their
+	// endMark stands for the length in the fragments that end a direction. Their
 	// tag counts the fragments that have reached the closing end. A whole ring of
 	// them is sent, so that every posted receive completes: plugins cannot
 	// cancel one, and some take a close with open requests for a fault.
-	goodbye = math.MaxUint64
+	endMark = math.MaxUint64
 
 	never = math.MaxUint64 >> 1 // a fragment number that is not reached
 )
 
-// closeGrace bounds the wait for the goodbyes of a peer that may be dead.
+// closeGrace bounds the wait for the end marks of a peer that may be dead.
 var closeGrace = 250 * time.Millisecond
 
 // A conn copies messages through two rings of registered memory. Receives are
@@ -43,12 +44,12 @@ type conn struct {
 	endpoint    *endpoint
 	plugin      *plugin
 	peer        string
-	devices     []int // one for each lane
+	devices     []int // one for each rail
 	memory      []byte
 	peerHandles []byte
 	traffic     []struct{ sent, received atomic.Uint64 }
 
-	mu     sync.Mutex // between the driver and the endpoint's tender
+	mu     sync.Mutex // between the driver and the endpoint's progress goroutine
 	closed bool
 	err    error // what Poll has reported
 
@@ -57,14 +58,14 @@ type conn struct {
 	sendOffset      int
 	staged, retired uint64               // fragments filled, and reported to the driver
 	ends            []*transport.Request // by slot: the send that ends there
-	goodbyeFrom     uint64
+	endFrom         uint64
 
-	in              ring
-	recvs           transport.Queue
-	recvOffset      uint64
-	checked, taken  uint64 // fragments found sound, and copied out
-	peerGoodbyeFrom uint64
-	peerGot         uint64
+	in             ring
+	recvs          transport.Queue
+	recvOffset     uint64
+	checked, taken uint64 // fragments found sound, and copied out
+	peerEndFrom    uint64
+	peerGot        uint64 // fragments that the peer had when it closed
 }
 
 func newConn(e *endpoint, peer string, devices []int, slotSize int) (*conn, error) {
@@ -83,7 +84,7 @@ func newConn(e *endpoint, peer string, devices []int, slotSize int) (*conn, erro
 		peerHandles: memory[2*ringSpace:][:len(devices)*handleSize],
 		ends:        make([]*transport.Request, slots),
 		traffic:     make([]struct{ sent, received atomic.Uint64 }, len(devices)),
-		goodbyeFrom: never, peerGoodbyeFrom: never,
+		endFrom:     never, peerEndFrom: never,
 	}, nil
 }
 
@@ -123,11 +124,11 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) { return w
 
 // advance works the plugin, and touches no request of the driver's.
 func (c *conn) advance() (moved bool) {
-	c.in.post(min(c.taken, c.peerGoodbyeFrom) + c.in.size())
+	c.in.post(min(c.taken, c.peerEndFrom) + c.in.size())
 	moved = c.in.collect()
 	c.check()
-	if c.peerGoodbyeFrom != never {
-		c.sayGoodbye()
+	if c.peerEndFrom != never {
+		c.sendEndMarks()
 	}
 	c.out.post(c.staged)
 	return c.out.collect() || moved
@@ -135,13 +136,15 @@ func (c *conn) advance() (moved bool) {
 
 // stage copies queued sends into free slots.
 func (c *conn) stage() (moved bool) {
-	for r := c.sends.Front(); r != nil && c.staged < c.retired+c.out.size() && c.goodbyeFrom == never; r = c.sends.Front() {
+	for r := c.sends.Front(); r != nil && c.staged < c.retired+c.out.size() && c.endFrom == never; r = c.sends.Front() {
 		s := c.out.slot(c.staged)
 		n := copy(s.buf[headerSize:], r.Buf[c.sendOffset:])
-		s.seal(r.Tag, uint64(len(r.Buf)), n)
+		s.setHeader(r.Tag, uint64(len(r.Buf)), n)
 		c.traffic[c.staged%uint64(len(c.traffic))].sent.Add(uint64(n))
-		if c.sendOffset += n; c.sendOffset == len(r.Buf) {
-			c.ends[c.staged%c.out.size()], c.sendOffset = c.sends.Pop(), 0
+		c.sendOffset += n
+		if c.sendOffset == len(r.Buf) {
+			c.ends[c.staged%c.out.size()] = c.sends.Pop()
+			c.sendOffset = 0
 		}
 		c.staged++
 		c.out.post(c.staged)
@@ -152,26 +155,28 @@ func (c *conn) stage() (moved bool) {
 
 // retire finishes the sends that the plugin, or a closing peer, has confirmed.
 func (c *conn) retire() (moved bool) {
-	for ; c.retired < min(max(c.out.finished, c.peerGot), c.goodbyeFrom); c.retired++ {
+	for ; c.retired < min(max(c.out.finished, c.peerGot), c.endFrom); c.retired++ {
 		if end := &c.ends[c.retired%c.out.size()]; *end != nil {
-			(*end).Done, *end = true, nil
+			(*end).Done = true
+			*end = nil
 		}
 		moved = true
 	}
 	return moved
 }
 
-// check looks over the fragments that have arrived, up to the first goodbye.
+// check looks over the fragments that have arrived, up to the first end mark.
 func (c *conn) check() {
-	for ; c.checked < c.in.finished && c.peerGoodbyeFrom == never; c.checked++ {
+	for ; c.checked < c.in.finished && c.peerEndFrom == never; c.checked++ {
 		s := c.in.slot(c.checked)
 		if s.size < headerSize || s.size > len(s.buf) {
 			c.in.err = fmt.Errorf("the plugin %s delivered a fragment of %d bytes", c.plugin.file, s.size)
 			return
 		}
-		if tag, length := s.header(); length == goodbye {
-			c.peerGoodbyeFrom, c.peerGot = c.checked, min(tag, c.out.posted)
-			c.sayGoodbye()
+		if tag, length := s.header(); length == endMark {
+			c.peerEndFrom = c.checked
+			c.peerGot = min(tag, c.out.posted)
+			c.sendEndMarks()
 			return
 		}
 	}
@@ -192,15 +197,18 @@ func (c *conn) deliver() (moved bool) {
 			copy(r.Buf[c.recvOffset:], payload)
 		}
 		c.traffic[c.taken%uint64(len(c.traffic))].received.Add(uint64(len(payload)))
-		if c.recvOffset = end; end == length {
+		c.recvOffset = end
+		if end == length {
 			c.recvs.Pop()
-			r.Tag, r.N, r.Done, c.recvOffset = tag, int(length), true, 0
+			r.Tag, r.N = tag, int(length)
+			r.Done = true
+			c.recvOffset = 0
 		}
 		c.taken++
 		moved = true
 	}
 	if moved {
-		c.in.post(min(c.taken, c.peerGoodbyeFrom) + c.in.size())
+		c.in.post(min(c.taken, c.peerEndFrom) + c.in.size())
 	}
 	return moved
 }
@@ -208,10 +216,10 @@ func (c *conn) deliver() (moved bool) {
 // failure says why an open request will never finish, if that is so.
 func (c *conn) failure() error {
 	var err error
-	sending := c.sends.Front() != nil || c.retired < min(c.staged, c.goodbyeFrom)
+	sending := c.sends.Front() != nil || c.retired < min(c.staged, c.endFrom)
 	switch {
 	case !sending && c.recvs.Front() == nil:
-	case c.peerGoodbyeFrom != never:
+	case c.peerEndFrom != never:
 		return fmt.Errorf("%s closed the connection", c.peer)
 	case sending:
 		err = cmp.Or(c.out.err, c.in.err)
@@ -224,16 +232,16 @@ func (c *conn) failure() error {
 	return nil
 }
 
-// sayGoodbye ends the outward direction, as far as there are free slots.
-func (c *conn) sayGoodbye() {
-	c.goodbyeFrom = min(c.goodbyeFrom, c.staged)
-	for ; c.staged < min(c.goodbyeFrom, c.out.finished)+c.out.size(); c.staged++ {
-		c.out.slot(c.staged).seal(c.checked, goodbye, 0)
+// sendEndMarks ends the outward direction, as far as there are free slots.
+func (c *conn) sendEndMarks() {
+	c.endFrom = min(c.endFrom, c.staged)
+	for ; c.staged < min(c.endFrom, c.out.finished)+c.out.size(); c.staged++ {
+		c.out.slot(c.staged).setHeader(c.checked, endMark, 0)
 	}
 }
 
-// tend keeps receives posted and answers a goodbye while the driver is away.
-func (c *conn) tend() {
+// progress keeps receives posted and answers an end mark while the driver is away.
+func (c *conn) progress() {
 	if c.mu.TryLock() {
 		defer c.mu.Unlock()
 		for !c.closed && c.advance() {
@@ -252,11 +260,11 @@ func (c *conn) Close(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, closeGrace)
 	defer cancel()
 	// Sends that are Done are the plugin's to deliver, so giving up loses nothing.
-	_ = retry(ctx, func() (bool, error) {
-		c.sayGoodbye()
+	_ = wait.Until(ctx, func() (bool, error) {
+		c.sendEndMarks()
 		c.advance()
 		c.taken = c.checked
-		return c.out.finished == c.goodbyeFrom+c.out.size() && c.in.finished == c.peerGoodbyeFrom+c.in.size(), cmp.Or(c.out.err, c.in.err)
+		return c.out.finished == c.endFrom+c.out.size() && c.in.finished == c.peerEndFrom+c.in.size(), cmp.Or(c.out.err, c.in.err)
 	})
 	return c.release()
 }
@@ -276,7 +284,7 @@ func (c *conn) Traffic() []transport.Traffic {
 	return all
 }
 
-func (s *slot) seal(tag, length uint64, payload int) {
+func (s *slot) setHeader(tag, length uint64, payload int) {
 	binary.LittleEndian.PutUint64(s.buf, tag)
 	binary.LittleEndian.PutUint64(s.buf[8:], length)
 	s.size = headerSize + payload

@@ -4,32 +4,28 @@ import (
 	"cmp"
 	"context"
 	"crypto/subtle"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
-	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/host/secure"
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
 const (
-	maxLanes = 4
+	maxRails = 4
+
+	maxMessage = 4096 // on the side stream
 
 	// setupLimit ends the wait for a plugin that says "not yet" for ever.
 	setupLimit = 30 * time.Second
-
-	// nap is the pause between calls while connecting or closing.
-	nap = 100 * time.Microsecond
 )
 
 // An offer is what each end says first.
 type offer struct {
-	Plugin  [64]byte
+	Plugin  string
 	Devices uint32
 	MaxSlot uint32
 }
@@ -51,22 +47,22 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 
 // negotiate returns a connection of a shape that suits both ends.
 func (e *endpoint) negotiate(link transport.Link) (*conn, error) {
-	ours, theirs := offer{Devices: uint32(len(e.near)), MaxSlot: e.maxSlot}, offer{}
-	copy(ours.Plugin[:], e.plugin.name)
-	if err := swap(link, &ours, &theirs); err != nil {
+	ours := offer{Plugin: e.plugin.name, Devices: uint32(len(e.near)), MaxSlot: e.maxSlot}
+	var theirs offer
+	if err := exchange(link, ours, &theirs); err != nil {
 		return nil, err
 	}
 	if ours.Plugin != theirs.Plugin {
-		return nil, fmt.Errorf("this rank has the plugin %q and %s has %q", e.plugin.name, link.Peer, unix.ByteSliceToString(theirs.Plugin[:]))
+		return nil, fmt.Errorf("this rank has the plugin %q and %s has %q", e.plugin.name, link.Peer, theirs.Plugin)
 	}
 	if theirs.Devices == 0 || theirs.MaxSlot < minSlotSize {
 		return nil, fmt.Errorf("%s offers %d devices and messages of %d bytes", link.Peer, theirs.Devices, theirs.MaxSlot)
 	}
-	lanes := min(ours.Devices, theirs.Devices, maxLanes)
-	return newConn(e, link.Peer, e.near[:lanes], int(min(ours.MaxSlot, theirs.MaxSlot)))
+	rails := min(ours.Devices, theirs.Devices, maxRails)
+	return newConn(e, link.Peer, e.near[:rails], int(min(ours.MaxSlot, theirs.MaxSlot)))
 }
 
-// join makes the plugin's one-way connections, two for each lane.
+// join makes the plugin's one-way connections, two for each rail.
 func (e *endpoint) join(ctx context.Context, link transport.Link, c *conn) (err error) {
 	var listeners []uintptr
 	defer func() {
@@ -74,40 +70,45 @@ func (e *endpoint) join(ctx context.Context, link transport.Link, c *conn) (err 
 			err = errors.Join(err, e.plugin.do(entryCloseListen, listener))
 		}
 	}()
-	var handles []byte
+	var handles, peerHandles []byte
 	for _, device := range c.devices {
 		listener, handle, err := e.plugin.listen(device)
 		if err != nil {
 			return err
 		}
-		listeners, handles = append(listeners, listener), append(handles, handle[:]...)
+		listeners = append(listeners, listener)
+		handles = append(handles, handle[:]...)
 	}
-	if err := swap(link, handles, c.peerHandles); err != nil {
+	if err := exchange(link, handles, &peerHandles); err != nil {
 		return err
 	}
-	return together(ctx, link, func(ctx context.Context) error {
-		if err := retry(ctx, func() (bool, error) { return c.connectLanes(listeners) }); err != nil {
+	if len(peerHandles) != len(handles) {
+		return fmt.Errorf("%s sent %d bytes of handles, not %d", link.Peer, len(peerHandles), len(handles))
+	}
+	copy(c.peerHandles, peerHandles)
+	return withPeer(ctx, link, func(ctx context.Context) error {
+		if err := wait.Until(ctx, func() (bool, error) { return c.connectRails(listeners) }); err != nil {
 			return err
 		}
 		return c.prove(ctx, link)
 	})
 }
 
-// connectLanes takes one turn at each connect and accept that is still open.
-func (c *conn) connectLanes(listeners []uintptr) (done bool, err error) {
+// connectRails calls once each connect and accept that is still open.
+func (c *conn) connectRails(listeners []uintptr) (done bool, err error) {
 	done = true
 	for i, device := range c.devices {
-		if out := &c.out.lanes[i]; out.comm == 0 {
+		if out := &c.out.rails[i]; out.comm == 0 {
 			if out.comm, err = c.plugin.connect(device, c.peerHandles[i*handleSize:]); err != nil {
 				return false, err
 			}
 		}
-		if in := &c.in.lanes[i]; in.comm == 0 {
+		if in := &c.in.rails[i]; in.comm == 0 {
 			if in.comm, err = c.plugin.accept(listeners[i]); err != nil {
 				return false, err
 			}
 		}
-		done = done && c.out.lanes[i].comm != 0 && c.in.lanes[i].comm != 0
+		done = done && c.out.rails[i].comm != 0 && c.in.rails[i].comm != 0
 	}
 	if !done {
 		return false, nil
@@ -115,22 +116,18 @@ func (c *conn) connectLanes(listeners []uintptr) (done bool, err error) {
 	return true, errors.Join(c.out.register(), c.in.register())
 }
 
-// prove sends a message each way on every lane. Only the other end of this
-// link can know it, which shows that the plugin accepted no stranger.
+// prove sends a message each way on every rail. Only the other end of this
+// link can know it, which shows that the plugin accepted nobody else.
 func (c *conn) prove(ctx context.Context, link transport.Link) error {
-	for lane := range c.devices {
-		ours, theirs := secure.Derive(link.Key, "ncclnet first", uint64(lane)), secure.Derive(link.Key, "ncclnet second", uint64(lane))
+	for rail := range c.devices {
+		ours, theirs := secure.Derive(link.Key, "ncclnet first", uint64(rail)), secure.Derive(link.Key, "ncclnet second", uint64(rail))
 		if !link.First {
 			ours, theirs = theirs, ours
 		}
 		send, recv := &transport.Request{Buf: ours[:]}, &transport.Request{Buf: make([]byte, len(theirs))}
 		c.Recv(recv)
 		c.Send(send)
-		err := retry(ctx, func() (bool, error) {
-			_, err := c.Poll()
-			return send.Done && recv.Done, err
-		})
-		if err != nil {
+		if err := cmp.Or(wait.Finish(ctx, c, recv), wait.Finish(ctx, c, send)); err != nil {
 			return err
 		}
 		if subtle.ConstantTimeCompare(recv.Buf, theirs[:]) != 1 {
@@ -140,9 +137,9 @@ func (c *conn) prove(ctx context.Context, link transport.Link) error {
 	return nil
 }
 
-// together runs step while the peer does the same, and stops it if the peer's
-// step fails. Each end always sends its verdict, so no read is left behind.
-func together(ctx context.Context, link transport.Link, step func(context.Context) error) error {
+// withPeer runs step while the peer does the same, and stops it if the peer's
+// step fails. Each end always sends its result, so no read is left behind.
+func withPeer(ctx context.Context, link transport.Link, step func(context.Context) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	limit := time.AfterFunc(setupLimit, func() {
@@ -153,7 +150,7 @@ func together(ctx context.Context, link transport.Link, step func(context.Contex
 	peer := make(chan error, 1)
 	go func() {
 		var ok bool
-		err := binary.Read(link.Side, binary.LittleEndian, &ok)
+		err := wire.ReadJSON(link.Side, maxMessage, &ok)
 		if err == nil && !ok {
 			err = fmt.Errorf("%s could not connect through the plugin", link.Peer)
 		}
@@ -163,36 +160,23 @@ func together(ctx context.Context, link transport.Link, step func(context.Contex
 		peer <- err
 	}()
 	err := step(ctx)
-	writeErr := binary.Write(link.Side, binary.LittleEndian, err == nil)
+	writeErr := wire.WriteJSON(link.Side, err == nil)
 	return cmp.Or(err, writeErr, <-peer)
 }
 
-// swap trades two values of fixed size.
-func swap(link transport.Link, ours, theirs any) error {
-	steps := []func(io.ReadWriter) error{
-		func(side io.ReadWriter) error { return binary.Write(side, binary.LittleEndian, ours) },
-		func(side io.ReadWriter) error { return binary.Read(side, binary.LittleEndian, theirs) },
+// exchange trades two values. The ends take turns, since the stream may have no buffer.
+func exchange(link transport.Link, ours, theirs any) (err error) {
+	if link.First {
+		err = wire.WriteJSON(link.Side, ours)
 	}
-	if !link.First {
-		slices.Reverse(steps)
+	if err == nil {
+		err = wire.ReadJSON(link.Side, maxMessage, theirs)
 	}
-	for _, step := range steps {
-		if err := step(link.Side); err != nil {
-			return fmt.Errorf("agreeing on the plugin with %s: %w", link.Peer, err)
-		}
+	if err == nil && !link.First {
+		err = wire.WriteJSON(link.Side, ours)
+	}
+	if err != nil {
+		return fmt.Errorf("agreeing on the plugin with %s: %w", link.Peer, err)
 	}
 	return nil
-}
-
-// retry calls try until it is done or fails, or ctx ends.
-func retry(ctx context.Context, try func() (done bool, err error)) error {
-	for {
-		if done, err := try(); done || err != nil {
-			return err
-		}
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		time.Sleep(nap)
-	}
 }

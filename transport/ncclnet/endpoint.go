@@ -15,8 +15,8 @@ const (
 	assumedGBs = 1.25 // 10 Gbit/s, for a device that gives no speed
 
 	// A plugin moves only when it is called, and offers nothing to sleep on. So
-	// connections that nobody polls are tended at this interval.
-	tendInterval = 10 * time.Millisecond
+	// connections that nobody polls are advanced at this interval.
+	progressEvery = 10 * time.Millisecond
 )
 
 type endpoint struct {
@@ -26,11 +26,11 @@ type endpoint struct {
 	near    []int  // the plugin's numbers for the devices that carry traffic
 	maxSlot uint32 // the longest message that all of those take
 
-	mu      sync.Mutex
-	conns   map[*conn]bool
-	tending bool
-	tender  sync.WaitGroup
-	stop    func() error
+	mu          sync.Mutex
+	conns       map[*conn]bool
+	running     bool // the progress goroutine is
+	progressing sync.WaitGroup
+	stop        func() error
 }
 
 func (h host) Open(_ context.Context, env transport.Env) (transport.Endpoint, error) {
@@ -70,7 +70,8 @@ func (e *endpoint) findDevices(env transport.Env) error {
 		d := e.describe(i, props)
 		e.devices = append(e.devices, d)
 		if d.Used {
-			usable, numbers = append(usable, d), append(numbers, i)
+			usable = append(usable, d)
+			numbers = append(numbers, i)
 		}
 	}
 	if usable == nil {
@@ -124,7 +125,7 @@ func (e *endpoint) Close() error {
 	e.mu.Lock()
 	clear(e.conns)
 	e.mu.Unlock()
-	e.tender.Wait()
+	e.progressing.Wait()
 	return e.stop()
 }
 
@@ -132,9 +133,9 @@ func (e *endpoint) adopt(c *conn) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.conns[c] = true
-	if !e.tending {
-		e.tending = true
-		e.tender.Go(e.tend)
+	if !e.running {
+		e.running = true
+		e.progressing.Go(e.progress)
 	}
 }
 
@@ -144,19 +145,16 @@ func (e *endpoint) forget(c *conn) {
 	delete(e.conns, c)
 }
 
-// tend runs while there are connections.
-func (e *endpoint) tend() {
-	for {
-		time.Sleep(tendInterval)
+// progress runs while there are connections.
+func (e *endpoint) progress() {
+	for running := true; running; {
+		time.Sleep(progressEvery)
 		e.mu.Lock()
 		for c := range e.conns {
-			c.tend()
+			c.progress()
 		}
-		e.tending = len(e.conns) > 0
-		done := !e.tending
+		running = len(e.conns) > 0
+		e.running = running
 		e.mu.Unlock()
-		if done {
-			return
-		}
 	}
 }

@@ -3,7 +3,6 @@
 package ncclnet_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -12,21 +11,20 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/weftccl/weft"
-	"github.com/weftccl/weft/internal/tools/spawn"
+	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/testing/testjob"
+	"github.com/weftccl/weft/internal/testing/testrank"
+	"github.com/weftccl/weft/internal/tools/bench"
 	"github.com/weftccl/weft/transport/ncclnet"
 )
 
-const faultVariable = "NCCLNET_TEST_FAULT"
-
 func TestMain(m *testing.M) {
-	if fault := os.Getenv(faultVariable); fault != "" {
-		fmt.Println(describe(playRank(fault)))
-		return
-	}
-	m.Run()
+	testrank.Main(m, testrank.Roles{"rank": testjob.Role(func(ctx context.Context, c *weft.Comm) error {
+		fmt.Println(describe(playRank(ctx, c, os.Getenv("FAULT"))))
+		return nil
+	}, func(cfg *weft.Config) { cfg.HostID = fmt.Sprint("host", cfg.Rank) })})
 }
 
 func describe(err error) string {
@@ -40,31 +38,11 @@ func describe(err error) string {
 }
 
 // playRank checks sums through the plugin. Then rank 1 commits the fault.
-func playRank(fault string) error {
-	ctx := context.Background()
-	cfg, err := weft.ConfigFromEnv()
-	if err != nil {
+func playRank(ctx context.Context, c *weft.Comm, fault string) error {
+	sums := &bench.Options{Collectives: []string{"allreduce"}, Types: []string{"int32"}, Ops: []string{"sum"}, Sizes: []human.Size{4, 4000, 2_800_004}, Loops: 1, InPlace: true}
+	report := &bench.Report{W: os.Stdout} // its End fails if any element was wrong
+	if err := errors.Join(bench.Run(ctx, c, sums, report.Add), report.End()); err != nil {
 		return err
-	}
-	cfg.HostID = fmt.Sprint("host", cfg.Rank)
-	c, err := weft.Join(ctx, cfg)
-	if err != nil {
-		return err
-	}
-	defer c.Close()
-	for _, count := range []int{1, 1000, 700_001} {
-		x := make([]int32, count)
-		for i := range x {
-			x[i] = int32(i + c.Rank())
-		}
-		if err := weft.AllReduce(ctx, c, x, x, weft.Sum); err != nil {
-			return err
-		}
-		for i, sum := range x {
-			if want := int32(3*i + 3); sum != want {
-				return fmt.Errorf("element %d of %d is %d, want %d", i, count, sum, want)
-			}
-		}
 	}
 	if used := c.Transport((c.Rank() + 1) % c.Size()); used != "ncclnet" {
 		return fmt.Errorf("the transport is %q", used)
@@ -92,21 +70,15 @@ func TestJobOverThePlugin(t *testing.T) {
 		"kill":  slices.Repeat([]string{"blames 1"}, 2),
 	} {
 		t.Run(fault, func(t *testing.T) {
-			ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
-			defer cancel()
-			var out bytes.Buffer
-			err := spawn.Job{
-				Command: []string{os.Args[0]}, Ranks: 3, KeepGoing: true, Stdout: &out, Stderr: t.Output(),
-				Env: append(os.Environ(), faultVariable+"="+fault, "NCCL_NET_PLUGIN="+plugin),
-			}.Run(ctx)
+			stdout, stderr, err := testrank.Spawn(t, 3, "rank", "FAULT="+fault, "NCCL_NET_PLUGIN="+plugin)
 			var got []string
-			for line := range strings.Lines(out.String()) {
+			for line := range strings.Lines(stdout) {
 				if _, outcome, ok := strings.Cut(line, "outcome: "); ok {
 					got = append(got, strings.TrimSpace(outcome))
 				}
 			}
 			if !slices.Equal(got, want) {
-				t.Errorf("got %q (%v), want %q", got, err, want)
+				t.Errorf("got %q (%v), want %q\n%s", got, err, want, stderr)
 			}
 		})
 	}

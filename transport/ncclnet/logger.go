@@ -57,7 +57,8 @@ var vsnprintf = sync.OnceValue(func() uintptr { return dl.Process.Symbol("vsnpri
 
 func logFromPlugin(args []reflect.Value) {
 	const warn, info, abort = 2, 3, 4
-	level, log := slog.LevelDebug, pluginLog.to.Load()
+	log := pluginLog.to.Load()
+	level := slog.LevelDebug
 	switch int32(args[0].Uint()) {
 	case warn, abort:
 		level = slog.LevelWarn

@@ -40,7 +40,8 @@ func (l *library) start() (*plugin, error) {
 		l.startErr = l.call(entryInit, address(&l.out[0]), uintptr(rand.Uint64()), address(&p.trafficClass), logger, profiler)
 		p.context = l.out[0]
 	case !l.started:
-		l.started, l.startErr = true, l.call(entryInit, logger, profiler)
+		l.started = true
+		l.startErr = l.call(entryInit, logger, profiler)
 	}
 	p.name = dl.String(l.word(entryName))
 	return p, l.startErr
@@ -163,7 +164,8 @@ func (p *plugin) isend(comm, region uintptr, buf []byte) (request uintptr, err e
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	const tag, profile = 0, 0
-	data, size, out := address(&buf[0]), uintptr(len(buf)), address(&p.out[0])
+	data, size := address(&buf[0]), uintptr(len(buf))
+	out := address(&p.out[0])
 	if p.version >= 10 {
 		return p.result(p.call(entryIsend, comm, data, size, tag, region, profile, out))
 	}
@@ -176,8 +178,9 @@ func (p *plugin) irecv(comm, region uintptr, buf []byte) (request uintptr, err e
 	defer p.mu.Unlock()
 	// Lists of one. Version 8 reads the size as an int: the word's low half.
 	p.in = [4]uintptr{address(&buf[0]), uintptr(len(buf)), region, 0}
-	data, sizes, regions := address(&p.in[0]), address(&p.in[1]), address(&p.in[2])
-	tags, profiles, out := address(&p.in[3]), address(&p.out[1]), address(&p.out[0])
+	data, sizes := address(&p.in[0]), address(&p.in[1])
+	regions, tags := address(&p.in[2]), address(&p.in[3])
+	out, profiles := address(&p.out[0]), address(&p.out[1])
 	if p.version >= 10 {
 		return p.result(p.call(entryIrecv, comm, 1, data, sizes, tags, regions, profiles, out))
 	}

@@ -10,17 +10,16 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"os/exec"
 	"path/filepath"
 	"reflect"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/weftccl/weft/internal/host/dl"
 	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/transporttest"
 )
@@ -38,13 +37,7 @@ func BuildStrict(tb testing.TB, macros ...string) string {
 
 func buildLibrary(tb testing.TB, source string, args ...string) string {
 	tb.Helper()
-	file := filepath.Join(tb.TempDir(), "plugin.so")
-	cc := exec.Command(testenv.Program(tb, "cc"), append(args, "-shared", "-fPIC", "-o", file, "-xc", "-")...)
-	cc.Stdin = strings.NewReader(source)
-	if out, err := cc.CombinedOutput(); err != nil {
-		tb.Fatalf("%v\n%s", err, out)
-	}
-	return file
+	return testenv.CC(tb, source, append(args, "-shared", "-fPIC")...)
 }
 
 // counter reads one of the strict plugin's counters.
@@ -66,6 +59,15 @@ func open(t *testing.T, o Options) (*transport.Registry, *bytes.Buffer, error) {
 		t.Cleanup(func() { _ = r.Close() })
 	}
 	return r, log, err
+}
+
+func mustOpen(t *testing.T, file string) (*transport.Registry, *bytes.Buffer) {
+	t.Helper()
+	r, log, err := open(t, Options{Plugin: file})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return r, log
 }
 
 func wantSettingError(t *testing.T, err error, parts ...string) {
@@ -102,10 +104,7 @@ func TestConformance(t *testing.T) {
 func TestDevices(t *testing.T) {
 	for version := oldestVersion; version <= newestVersion; version++ {
 		file := BuildStrict(t, fmt.Sprint("VERSION=", version), "DEVICES=2")
-		r, _, err := open(t, Options{Plugin: file})
-		if err != nil {
-			t.Fatal(err)
-		}
+		r, _ := mustOpen(t, file)
 		reason := "offered by the plugin strict (" + file + ")"
 		details := map[string]any{"plugin": "strict", "plugin_file": file, "plugin_version": version}
 		want := []transport.Device{
@@ -129,10 +128,7 @@ func TestInitAndFinalizeFollowTheVersion(t *testing.T) {
 		file := BuildStrict(t, fmt.Sprint("VERSION=", version))
 		var logged int64
 		for range rounds {
-			r, log, err := open(t, Options{Plugin: file})
-			if err != nil {
-				t.Fatal(err)
-			}
+			r, log := mustOpen(t, file)
 			if err := r.Close(); err != nil {
 				t.Fatal(err)
 			}
@@ -182,17 +178,13 @@ func TestFailedConnectNamesTheCause(t *testing.T) {
 		var sides [2]net.Conn
 		sides[0], sides[1] = net.Pipe()
 		errs := make([]error, 2)
-		var wg sync.WaitGroup
+		var registries [2]*transport.Registry
 		for i, file := range files {
-			r, _, err := open(t, Options{Plugin: file})
-			if err != nil {
-				t.Fatal(err)
-			}
-			wg.Go(func() {
-				_, _, errs[i] = r.Connect(t.Context(), transport.Link{Side: sides[i], First: i == 0, Peer: "the peer"})
-			})
+			registries[i], _ = mustOpen(t, file)
 		}
-		wg.Wait()
+		testrank.Each(2, func(i int) {
+			_, _, errs[i] = registries[i].Connect(t.Context(), transport.Link{Side: sides[i], First: i == 0, Peer: "the peer"})
+		})
 		wantSettingError(t, errors.Join(errs...), cause)
 		for i, file := range files {
 			sides[i].Close()
@@ -224,8 +216,6 @@ func TestGivenPlugin(t *testing.T) {
 		t.Skip("no -plugin was given")
 	}
 	// Held open, since some plugins cannot start again after their last finalize.
-	if _, _, err := open(t, Options{Plugin: *ownPlugin}); err != nil {
-		t.Fatal(err)
-	}
+	mustOpen(t, *ownPlugin)
 	transporttest.Run(t, New(Options{Plugin: *ownPlugin}), transporttest.Options{})
 }

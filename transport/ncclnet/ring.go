@@ -6,13 +6,13 @@ import (
 )
 
 // A ring is one direction of a connection: registered slots that the plugin
-// sends or fills in order. Fragment n uses slot n and lane n, both modulo.
+// sends or fills in order. Fragment n uses slot n and rail n, both modulo.
 type ring struct {
 	plugin  *plugin
 	sending bool
 	memory  []byte
 	slots   []slot
-	lanes   []lane
+	rails   []pluginComm // one for each rail
 
 	// Fragments given to the plugin, and those of them that it has finished.
 	posted, finished uint64
@@ -28,14 +28,14 @@ type slot struct {
 	err     error   // becomes the ring's once the fragments before it are through
 }
 
-// A lane is one of the plugin's one-way connections.
-type lane struct {
+// A pluginComm is one of the plugin's one-way connections.
+type pluginComm struct {
 	comm, region uintptr
 	registered   bool // region may be 0 all the same
 }
 
-func newRing(p *plugin, sending bool, memory []byte, slotSize, lanes int) ring {
-	r := ring{plugin: p, sending: sending, memory: memory, lanes: make([]lane, lanes)}
+func newRing(p *plugin, sending bool, memory []byte, slotSize, rails int) ring {
+	r := ring{plugin: p, sending: sending, memory: memory, rails: make([]pluginComm, rails)}
 	for buf := range slices.Chunk(memory, slotSize) {
 		r.slots = append(r.slots, slot{buf: buf})
 	}
@@ -47,12 +47,12 @@ func (r *ring) size() uint64 { return uint64(len(r.slots)) }
 func (r *ring) slot(n uint64) *slot { return &r.slots[n%r.size()] }
 
 func (r *ring) register() error {
-	for i := range r.lanes {
-		region, err := r.plugin.register(r.lanes[i].comm, r.memory)
+	for i := range r.rails {
+		region, err := r.plugin.register(r.rails[i].comm, r.memory)
 		if err != nil {
 			return err
 		}
-		r.lanes[i].region, r.lanes[i].registered = region, true
+		r.rails[i].region, r.rails[i].registered = region, true
 	}
 	return nil
 }
@@ -60,31 +60,34 @@ func (r *ring) register() error {
 // post offers the plugin the fragments before limit, until it says "try again".
 func (r *ring) post(limit uint64) {
 	for ; r.posted < limit && !r.refused && r.err == nil; r.posted++ {
-		s, l := r.slot(r.posted), r.lanes[r.posted%uint64(len(r.lanes))]
+		s, l := r.slot(r.posted), r.rails[r.posted%uint64(len(r.rails))]
 		if r.sending {
 			s.request, s.err = r.plugin.isend(l.comm, l.region, s.buf[:s.size])
 		} else {
 			s.request, s.err = r.plugin.irecv(l.comm, l.region, s.buf)
 		}
-		if r.refused = s.err != nil; !r.refused && s.request == 0 {
+		r.refused = s.err != nil
+		if !r.refused && s.request == 0 {
 			return
 		}
 	}
 }
 
-// collect tests the oldest request of each lane, as long as some finish.
+// collect tests the oldest request of each rail, as long as some finish.
 func (r *ring) collect() (moved bool) {
-	for n := r.finished; n < min(r.posted, r.finished+uint64(len(r.lanes))) && r.err == nil; n++ {
+	for n := r.finished; n < min(r.posted, r.finished+uint64(len(r.rails))) && r.err == nil; n++ {
 		s := r.slot(n)
 		if s.request != 0 {
 			done, size, err := r.plugin.test(s.request)
 			if !done && err == nil {
 				continue
 			}
-			s.request, s.size, s.err, moved = 0, size, err, true
+			*s = slot{buf: s.buf, size: size, err: err}
+			moved = true
 		}
 		if n == r.finished {
-			if r.err = s.err; r.err == nil {
+			r.err = s.err
+			if r.err == nil {
 				r.finished++
 			}
 		}
@@ -98,7 +101,7 @@ func (r *ring) close() error {
 		closeComm = entryCloseSend
 	}
 	var errs []error
-	for _, l := range r.lanes {
+	for _, l := range r.rails {
 		if l.registered {
 			errs = append(errs, r.plugin.do(entryDeregMr, l.comm, l.region))
 		}
