@@ -5,6 +5,6 @@
 
 bool weft_forked;
 
-static void note_fork(void) { weft_forked = true; }
+static void mark_forked(void) { weft_forked = true; }
 
-__attribute__((constructor)) static void watch_for_fork(void) { pthread_atfork(NULL, NULL, note_fork); }
+__attribute__((constructor)) static void watch_for_fork(void) { pthread_atfork(NULL, NULL, mark_forked); }

@@ -42,11 +42,14 @@ static net_result post(struct weft_queue *q, bool sending, void *data, size_t si
     uint8_t index = (posted + i) % NET_MAX_REQUESTS;
     struct weft_request *r = &q->requests[index];
     if (r->open) continue;
-    r->data = data, r->size = size < INT_MAX ? size : INT_MAX;
-    r->result = WEFT_IN_PROGRESS, r->open = true, r->queue = q;
+    r->data = data;
+    r->size = size < INT_MAX ? size : INT_MAX;
+    r->result = WEFT_IN_PROGRESS;
+    r->open = true;
+    r->queue = q;
     q->order[posted % NET_MAX_REQUESTS] = index;
     __atomic_store_n(&q->posted, posted + 1, __ATOMIC_SEQ_CST);
-    if (LOAD(q->asleep) && __atomic_exchange_n(&q->asleep, 0, __ATOMIC_SEQ_CST)) eventfd_write(q->bell, 1);
+    if (LOAD(q->asleep) && __atomic_exchange_n(&q->asleep, 0, __ATOMIC_SEQ_CST)) eventfd_write(q->wakeup, 1);
     *request = r;
     break;
   }
@@ -65,7 +68,8 @@ static net_result test(void *request, int *done, int *size) {
     return NET_OK;
   }
   if (result == NET_OK) {
-    *done = 1, r->open = false;
+    *done = 1;
+    r->open = false;
     if (size != NULL) *size = r->size;
   }
   return result;  // Go has logged the cause of any other

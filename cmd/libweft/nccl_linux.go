@@ -74,8 +74,8 @@ func weftNetFinalize(context C.uintptr_t) C.int {
 //export weftNetDevices
 func weftNetDevices(count *C.int) C.int {
 	return answerNCCL("devices", func() error {
-		devices, err := netPlugin.Devices()
-		*count = C.int(len(devices))
+		_, n, err := netPlugin.Device(0)
+		*count = C.int(n)
 		return err
 	})
 }
@@ -83,7 +83,7 @@ func weftNetDevices(count *C.int) C.int {
 //export weftNetDevice
 func weftNetDevice(number C.int, out *C.struct_weft_device) C.int {
 	return answerNCCL("getProperties", func() error {
-		d, err := netPlugin.Device(int(number))
+		d, _, err := netPlugin.Device(int(number))
 		*out = C.struct_weft_device{
 			name: lastingString(d.Name), pci_path: lastingString(d.PCIPath),
 			mbps: C.int(math.Round(d.GBs * 8000)), port: C.int(d.Port),
@@ -96,7 +96,8 @@ func weftNetDevice(number C.int, out *C.struct_weft_device) C.int {
 func weftNetListen(device C.int, handle unsafe.Pointer, listener *C.uintptr_t) C.int {
 	return answerNCCL("listen", func() error {
 		id, encoded, err := netPlugin.Listen(int(device))
-		*listener, *(*[ncclexport.HandleSize]byte)(handle) = C.uintptr_t(id), encoded
+		*listener = C.uintptr_t(id)
+		*(*[ncclexport.HandleSize]byte)(handle) = encoded
 		return err
 	})
 }

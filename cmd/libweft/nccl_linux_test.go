@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -19,29 +20,22 @@ import (
 	"github.com/weftccl/weft/internal/ncclexport"
 	"github.com/weftccl/weft/internal/testing/netns"
 	"github.com/weftccl/weft/internal/testing/testenv"
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/transport/ncclnet"
 )
-
-// hungAfter ends a C program that hangs, on however busy a machine.
-const hungAfter = 2 * time.Minute
 
 // ncclHost is testdata/nccl_host.c, built for one version of the table.
 type ncclHost struct{ program, library string }
 
 func buildHost(tb testing.TB, version int) ncclHost {
 	tb.Helper()
-	h := ncclHost{filepath.Join(tb.TempDir(), "nccl_host"), library(tb)}
-	cc := exec.Command(testenv.Program(tb, "cc"), "-O2", "-Wall", "-Werror", "-I.", fmt.Sprint("-DVERSION=", version),
-		"-o", h.program, "testdata/nccl_host.c", "-pthread", "-ldl")
-	if out, err := cc.CombinedOutput(); err != nil {
-		tb.Fatalf("%v\n%s", err, out)
-	}
-	return h
+	program := testenv.CC(tb, "", "-O2", "-Wall", "-Werror", "-I.", fmt.Sprint("-DVERSION=", version), "testdata/nccl_host.c", "-pthread", "-ldl")
+	return ncclHost{program, library(tb)}
 }
 
 // A hostProcess plays one scenario.
 type hostProcess struct {
-	*exec.Cmd
+	*netns.Cmd
 	tb    testing.TB
 	input io.Closer
 	lines chan string
@@ -52,21 +46,22 @@ type hostProcess struct {
 func (h ncclHost) start(tb testing.TB, on *netns.Host, env []string, scenario ...string) *hostProcess {
 	tb.Helper()
 	p := &hostProcess{tb: tb, lines: make(chan string, 1<<16)}
-	args := append([]string{h.library}, scenario...)
+	argv := append([]string{h.program, h.library}, scenario...)
 	if on != nil {
-		p.Cmd = on.Command(h.program, args...)
+		p.Cmd = on.Exec(argv...)
 	} else {
-		p.Cmd = exec.CommandContext(tb.Context(), h.program, args...)
+		p.Cmd = &netns.Cmd{Cmd: exec.CommandContext(tb.Context(), argv[0], argv[1:]...)}
 		p.Env = append(os.Environ(), "NCCL_SOCKET_IFNAME=lo")
 	}
-	p.Env, p.Stderr = slices.Concat(p.Env, []string{"WEFT_NET_STREAMS=3", "NCCL_IB_DISABLE=1"}, env), &p.log
+	p.Env = slices.Concat(p.Env, []string{"WEFT_NET_STREAMS=3", "NCCL_IB_DISABLE=1"}, env)
+	p.Stderr = &p.log
 	input, inErr := p.StdinPipe()
 	output, outErr := p.StdoutPipe()
 	if err := errors.Join(inErr, outErr, p.Start()); err != nil {
 		tb.Fatal(err)
 	}
 	p.input = input
-	watchdog := time.AfterFunc(hungAfter, func() { _ = p.Process.Kill() })
+	watchdog := time.AfterFunc(testrank.Timeout, func() { _ = p.Process.Kill() })
 	go func() {
 		defer watchdog.Stop()
 		defer close(p.lines)
@@ -129,7 +124,7 @@ func TestEveryTableKeepsTheRules(t *testing.T) {
 			scenarios["contexts"] = nil
 		}
 		if version == 12 || version == 8 { // with contexts, and without
-			scenarios["aborts"], scenarios["unload"], scenarios["threads"] = nil, nil, nil
+			maps.Copy(scenarios, map[string][]string{"aborts": nil, "unload": nil, "threads": nil})
 		}
 		for scenario, logged := range scenarios {
 			t.Run(fmt.Sprintf("v%d/%s", version, scenario), func(t *testing.T) {
@@ -232,8 +227,8 @@ func TestWeftDoesNotHostItself(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer registry.Close()
-	maps, err := os.ReadFile("/proc/self/maps")
-	if names := registry.Names(); err != nil || slices.Contains(names, "ncclnet") || bytes.Contains(maps, []byte(library(t))) {
+	mapped, err := os.ReadFile("/proc/self/maps")
+	if names := registry.Names(); err != nil || slices.Contains(names, "ncclnet") || bytes.Contains(mapped, []byte(library(t))) {
 		t.Errorf("the library was loaded (%v), with the transports %v", err, names)
 	}
 }

@@ -23,7 +23,7 @@ struct weft_queue {
   uint64_t posted;   // atomic
   uint32_t asleep;   // atomic
   uint32_t stopped;  // atomic
-  int32_t bell;
+  int32_t wakeup;  // an eventfd
   uint32_t sending;
   uint8_t order[NET_MAX_REQUESTS];
   char padding[8];

@@ -14,13 +14,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weftccl/weft/internal/host/secure"
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
-// closePatience is how long NCCL is kept waiting while the last messages are
+// closeWait is how long NCCL is kept waiting while the last messages are
 // confirmed. After it they drain in the background, until the network closes
 // and waits for them.
-const closePatience = time.Second
+const closeWait = time.Second
 
 // A comm is one of NCCL's one-way connections.
 type comm struct {
@@ -30,22 +31,22 @@ type comm struct {
 	queue   *Queue
 	mapping []byte
 
-	lead     *lane
-	bulk     [MaxStreams]atomic.Pointer[lane]
-	width    atomic.Int32 // on the sending end: the bulk lanes that both ends have
+	lead     *worker
+	bulk     [MaxStreams]atomic.Pointer[worker]
+	width    atomic.Int32 // on the sending end: the bulk workers that both ends have
 	messages [MaxRequests]message
 	reported atomic.Bool
 
-	// The lead lane's own.
-	taken    uint64
-	nextBulk int
-	widening bool
+	// The lead worker's own.
+	taken     uint64
+	nextBulk  int
+	bulkAsked bool
 
-	ctx     context.Context // ends when the comm stops
-	cancel  context.CancelFunc
-	widener sync.WaitGroup
-	mu      sync.Mutex
-	lanes   []*lane // all that were started
+	ctx        context.Context // ends when the comm stops
+	cancel     context.CancelFunc
+	bulkDialer sync.WaitGroup
+	mu         sync.Mutex
+	workers    []*worker // all that were started
 }
 
 // A message is the progress of one request.
@@ -61,19 +62,21 @@ type message struct {
 func (n *network) newComm(l *link, device int, peer *handle) (*comm, error) {
 	mapping, err := unix.Mmap(-1, 0, int(unsafe.Sizeof(Queue{})), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
-		l.close(abandon())
+		l.close(wait.Ended)
 		return nil, fmt.Errorf("mmap: %w", err)
 	}
 	c := &comm{network: n, device: device, mapping: mapping, queue: (*Queue)(unsafe.Pointer(&mapping[0]))}
 	if peer != nil {
-		c.peer, c.queue.Sending = *peer, 1
+		c.peer = *peer
+		c.queue.Sending = 1
 	}
-	if c.lead, err = c.newLane(l, &c.queue.Asleep); err != nil {
+	if c.lead, err = c.newWorker(l, &c.queue.Asleep); err != nil {
 		return nil, errors.Join(err, unix.Munmap(mapping))
 	}
 	c.ctx, c.cancel = context.WithCancel(n.ctx)
-	c.queue.Bell = int32(c.lead.sleeper.bell)
-	c.lead.next, c.lanes = c.take, []*lane{c.lead}
+	c.queue.Wakeup = int32(c.lead.wakeup)
+	c.lead.next = c.take
+	c.workers = []*worker{c.lead}
 	if peer == nil {
 		c.lead.finished = c.arrived
 	}
@@ -81,51 +84,39 @@ func (n *network) newComm(l *link, device int, peer *handle) (*comm, error) {
 	return c, nil
 }
 
-func (c *comm) newLane(l *link, asleep *atomic.Uint32) (*lane, error) {
-	s, err := newSleeper(asleep)
-	if err != nil {
-		l.close(abandon())
-		return nil, err
-	}
-	return &lane{
-		link: l, sending: c.queue.Sending != 0, sleeper: s, stopped: make(chan struct{}),
-		finished: c.finished, broke: func(err error) { c.report(fmt.Errorf("lost the connection: %w", err)) },
-	}, nil
-}
-
-// addBulk takes over l. The receiving end answers the sender's signal here,
-// and may replace a lane whose set-up the sender gave up.
+// addBulk takes over l. The receiving end answers the sender's confirmation here,
+// and may replace a worker whose set-up the sender gave up.
 func (c *comm) addBulk(ctx context.Context, index int, l *link) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ctx.Err() != nil || index >= MaxStreams {
-		l.close(abandon())
+		l.close(wait.Ended)
 		return errors.New("no further stream is wanted")
 	}
-	added, err := c.newLane(l, new(atomic.Uint32))
+	added, err := c.newWorker(l, new(atomic.Uint32))
 	if err != nil {
 		return err
 	}
-	added.inbox, added.next = make(chan piece, MaxRequests), added.fromInbox
-	c.lanes = append(c.lanes, added)
+	added.inbox = make(chan piece, MaxRequests)
+	added.next = added.fromInbox
+	c.workers = append(c.workers, added)
 	c.bulk[index].Store(added)
 	defer func() { go added.run() }() // until then the connection is ours to drive
 	if added.sending {
 		return nil
 	}
-	return l.signal(ctx, l.conn.Send)
+	return l.confirm(ctx, l.conn.Send)
 }
 
-// bulkSecret opens the door for a comm's bulk lanes, after its listener is gone.
-func bulkSecret(lead *link) secure.Key { return secure.Derive(lead.key, "bulk lanes") }
+// bulkSecret admits a comm's bulk workers, after its listener is gone.
+func bulkSecret(lead *link) secure.Key { return secure.Derive(lead.key, "bulk workers") }
 
-// widen adds the bulk lanes. It waits for the first long message, since most
+// dialBulk adds the bulk workers. It waits for the first long message, since most
 // connections of a large job never carry one.
-func (c *comm) widen() {
-	door := c.peer
-	door.secret = bulkSecret(c.lead.link)
+func (c *comm) dialBulk() {
+	peer := handle{bulkSecret(c.lead.link), c.peer.addresses}
 	for index := range c.network.Streams {
-		l, err := c.network.dial(c.ctx, c.device, door, index)
+		l, err := c.network.dial(c.ctx, c.device, peer, index)
 		if err == nil {
 			err = c.addBulk(c.ctx, index, l)
 		}
@@ -139,7 +130,7 @@ func (c *comm) widen() {
 	}
 }
 
-// take turns NCCL's next request into the lead lane's piece of it.
+// take turns NCCL's next request into the lead worker's piece of it.
 func (c *comm) take() (piece, bool) {
 	if c.taken == c.queue.Posted.Load() {
 		return piece{}, false
@@ -147,7 +138,9 @@ func (c *comm) take() (piece, bool) {
 	index := c.queue.Order[c.taken%MaxRequests]
 	c.taken++
 	r, m := &c.queue.Requests[index], &c.messages[index]
-	m.request, m.buf, m.size = r, unsafe.Slice((*byte)(r.Data), r.Size), int(r.Size)
+	m.request = r
+	m.buf = unsafe.Slice((*byte)(r.Data), r.Size)
+	m.size = len(m.buf)
 	m.pending.Store(1)
 	m.result.Store(int32(OK))
 	if c.lead.sending && m.size >= 2*minPiece {
@@ -158,9 +151,9 @@ func (c *comm) take() (piece, bool) {
 			return piece{transport.Request{Tag: s.tag()}, m}, true
 		}
 		// Only TCP spends a core on each connection.
-		if !c.widening && c.network.Streams > 1 && c.lead.link.transport == c.network.TCP.Name() {
-			c.widening = true
-			c.widener.Go(c.widen)
+		if !c.bulkAsked && c.network.Streams > 1 && c.lead.link.transport == c.network.TCP.Name() {
+			c.bulkAsked = true
+			c.bulkDialer.Go(c.dialBulk)
 		}
 	}
 	return piece{transport.Request{Buf: m.buf}, m}, true
@@ -170,19 +163,20 @@ func (c *comm) take() (piece, bool) {
 func (c *comm) spread(m *message, s stripe) {
 	m.pending.Add(int32(s.pieces))
 	for i := range s.pieces {
-		index, from, to := s.piece(i)
+		from, to := s.bounds(i)
 		p := piece{of: m}
 		if s.size <= len(m.buf) {
 			p.Buf = m.buf[from:to]
 		}
-		c.bulk[index].Load().give(p)
+		c.bulk[s.worker(i)].Load().give(p)
 	}
 }
 
-// arrived looks at what the lead lane received: a message, or notice of one.
+// arrived looks at what the lead worker received: a message, or notice of one.
 func (c *comm) arrived(p *piece) {
 	m := p.of
-	if m.size = p.N; p.Done && p.Tag != 0 {
+	m.size = p.N
+	if p.Done && p.Tag != 0 {
 		s, ok := parseStripe(p.Tag)
 		for i := 0; ok && i < s.width; i++ {
 			ok = c.bulk[i].Load() != nil
@@ -237,27 +231,27 @@ func (c *comm) busyIn(from, to uintptr) bool {
 func (c *comm) stop() {
 	c.cancel()
 	c.mu.Lock()
-	lanes := c.lanes
-	c.lanes = nil
+	workers := c.workers
+	c.workers = nil
 	c.mu.Unlock()
-	c.network.closeDoor(bulkSecret(c.lead.link))
-	for _, l := range lanes { // the lead first, since it rings the others
-		l.stop()
+	c.network.removeService(bulkSecret(c.lead.link))
+	for _, w := range workers { // the lead first, since it wakes the others
+		w.stop()
 	}
-	c.widener.Wait()
+	c.bulkDialer.Wait()
 
 	aborted := c.busyIn(0, ^uintptr(0))
 	var closing sync.WaitGroup
-	for _, l := range lanes {
-		l.sleeper.close()
+	for _, w := range workers {
+		_ = errors.Join(w.parker.Close(), w.wakeup.Close()) // neither holds data
 		if aborted {
-			l.link.close(abandon())
+			w.link.close(wait.Ended)
 			continue
 		}
 		closing.Go(func() {
 			ctx, cancel := context.WithTimeout(context.Background(), c.network.Timeout)
 			defer cancel()
-			l.link.close(ctx)
+			w.link.close(ctx)
 		})
 	}
 	c.queue.Stopped.Store(1)
@@ -268,7 +262,7 @@ func (c *comm) stop() {
 	})
 	select {
 	case <-closed:
-	case <-time.After(closePatience):
+	case <-time.After(closeWait):
 	}
 }
 

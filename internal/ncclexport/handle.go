@@ -17,7 +17,7 @@ const HandleSize = 128
 // A handle is the magic, a version, a count, the secret and the addresses.
 const (
 	handleMagic   = "weft"
-	handleVersion = 1
+	handleVersion = 2
 	handleHeader  = len(handleMagic) + 2 + len(secure.Key{})
 	addressSize   = 16 + 2
 	maxAddresses  = (HandleSize - handleHeader) / addressSize

@@ -28,7 +28,7 @@ func (n *network) listen(device int) (*listener, error) {
 	}
 	ctx, cancel := context.WithCancel(n.ctx)
 	l := &listener{network: n, device: device, cancel: cancel, handle: handle{secure.NewKey(), addresses}}
-	n.openDoor(l.handle.secret, door{device: device, ctx: ctx, enter: l.enter, refuse: l.refuse})
+	n.addService(l.handle.secret, service{device: device, ctx: ctx, enter: l.enter, refuse: l.refuse})
 	return l, nil
 }
 
@@ -37,8 +37,8 @@ func (l *listener) enter(ctx context.Context, _ int, lead *link) error {
 	if err != nil {
 		return err
 	}
-	l.network.openDoor(bulkSecret(lead), door{device: l.device, ctx: c.ctx, enter: c.addBulk})
-	err = lead.signal(ctx, lead.conn.Send)
+	l.network.addService(bulkSecret(lead), service{device: l.device, ctx: c.ctx, enter: c.addBulk})
+	err = lead.confirm(ctx, lead.conn.Send)
 	if err == nil {
 		err = l.offer(ctx, c)
 	}
@@ -77,7 +77,7 @@ func (l *listener) accept() (*comm, error) {
 }
 
 func (l *listener) close() {
-	l.network.closeDoor(l.handle.secret)
+	l.network.removeService(l.handle.secret)
 	l.cancel()
 	for c, _ := l.accept(); c != nil; c, _ = l.accept() {
 		c.close()

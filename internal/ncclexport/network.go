@@ -55,17 +55,17 @@ type network struct {
 	// opened on first use, in which it carries the traffic and the rest stand by.
 	registries map[int]func() (*transport.Registry, error)
 
-	mu      sync.Mutex
-	doors   map[doorID]door
-	entries map[netip.Addr]netip.AddrPort // where this process listens
-	closers []func() error
+	mu       sync.Mutex
+	services map[serviceID]service
+	bound    map[netip.Addr]netip.AddrPort // where this process listens
+	closers  []func() error
 }
 
 // tunnels stands for the device of the registry that holds TCP alone.
 const tunnels = -1
 
 func openNetwork(o Options) (*network, error) {
-	n := &network{Options: o, doors: map[doorID]door{}, entries: map[netip.Addr]netip.AddrPort{}}
+	n := &network{Options: o, services: map[serviceID]service{}, bound: map[netip.Addr]netip.AddrPort{}}
 	var err error
 	if n.ports, err = netif.ParsePortRange(o.PortRange); err != nil {
 		return nil, err
@@ -88,13 +88,13 @@ func (n *network) env(place func([]transport.Device)) transport.Env {
 
 // findDevices takes the devices of the best transport that opens.
 func (n *network) findDevices() error {
-	survey, err := transport.Open(n.ctx, n.env(nil), n.Transports, n.Only)
+	registry, err := transport.Open(n.ctx, n.env(nil), n.Transports, n.Only)
 	if err != nil {
 		return err
 	}
-	n.best = survey.Names()[0]
-	n.devices = slices.DeleteFunc(survey.Endpoint(n.best).Devices(), func(d transport.Device) bool { return !d.Used })
-	if err := survey.Close(); err != nil {
+	n.best = registry.Names()[0]
+	n.devices = slices.DeleteFunc(registry.Endpoint(n.best).Devices(), func(d transport.Device) bool { return !d.Used })
+	if err := registry.Close(); err != nil {
 		return err
 	}
 	if len(n.devices) == 0 {
@@ -130,7 +130,8 @@ func preferring(chosen transport.Device) func([]transport.Device) {
 			near = slices.IndexFunc(devices, func(d transport.Device) bool { return d.PCIPath == chosen.PCIPath })
 		}
 		for i := range devices {
-			devices[i].PathGBs, devices[i].Near = devices[i].GBs, near < 0 || i == near
+			devices[i].PathGBs = devices[i].GBs
+			devices[i].Near = near < 0 || i == near
 		}
 	}
 }
@@ -139,20 +140,19 @@ func preferring(chosen transport.Device) func([]transport.Device) {
 // interface first, and then on as many others as a handle holds.
 func (n *network) addresses(device int) ([]netip.AddrPort, error) {
 	interfaces := slices.Clone(n.interfaces)
-	if i := slices.IndexFunc(interfaces, func(f netif.Interface) bool { return f.Name == n.devices[device].Name }); i > 0 {
-		interfaces[0], interfaces[i] = interfaces[i], interfaces[0]
-	}
+	own := n.interfaceOf(device)
+	interfaces[0], interfaces[own] = interfaces[own], interfaces[0]
 	var all []netip.AddrPort
 	var failure error
-	for rank := range maxAddresses { // every interface's first address before any second
+	for nth := range maxAddresses { // every interface's first address before any second
 		for _, f := range interfaces {
-			if rank >= len(f.Addrs) || len(all) == maxAddresses {
+			if nth >= len(f.Addrs) || len(all) == maxAddresses {
 				continue
 			}
-			if entry, err := n.entry(f.Addr(rank)); err != nil {
+			if at, err := n.listenOn(f.Addr(nth)); err != nil {
 				failure = err
 			} else {
-				all = append(all, entry)
+				all = append(all, at)
 			}
 		}
 	}
@@ -162,33 +162,40 @@ func (n *network) addresses(device int) ([]netip.AddrPort, error) {
 	return all, nil
 }
 
-// entry returns the one listener that all doors share on an address.
-func (n *network) entry(addr netip.Addr) (netip.AddrPort, error) {
+// listenOn returns the one TCP listener that all services share on an address.
+func (n *network) listenOn(addr netip.Addr) (netip.AddrPort, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if entry, ok := n.entries[addr]; ok {
-		return entry, nil
+	if at, ok := n.bound[addr]; ok {
+		return at, nil
 	}
 	l, err := netif.Listen(n.ctx, addr, n.ports)
 	if err != nil {
 		return netip.AddrPort{}, err
 	}
-	guard := secure.Serve(l, secure.Gate{Admit: n.admit, Lookup: func(claim []byte) (secure.Key, bool) {
-		d, ok := n.findDoor(claim)
-		return d.key, ok
+	server := secure.Serve(l, secure.ServerConfig{Admit: n.admit, Lookup: func(claim []byte) (secure.Key, bool) {
+		s, ok := n.findService(claim)
+		return s.key, ok
 	}})
-	n.closers = append(n.closers, guard.Close)
-	n.entries[addr] = netip.AddrPortFrom(addr, l.Addr().(*net.TCPAddr).AddrPort().Port())
-	return n.entries[addr], nil
+	n.closers = append(n.closers, server.Close)
+	n.bound[addr] = netip.AddrPortFrom(addr, l.Addr().(*net.TCPAddr).AddrPort().Port())
+	return n.bound[addr], nil
 }
 
-// withZone makes a peer's link-local address one that this host can dial.
-func (n *network) withZone(device int, address netip.AddrPort) netip.AddrPort {
-	if !address.Addr().IsLinkLocalUnicast() {
-		return address
+// withZones makes a peer's link-local addresses ones that this host can dial.
+func (n *network) withZones(device int, addresses []netip.AddrPort) []netip.AddrPort {
+	addresses = slices.Clone(addresses)
+	for i, a := range addresses {
+		if a.Addr().IsLinkLocalUnicast() {
+			addresses[i] = netip.AddrPortFrom(a.Addr().WithZone(n.interfaces[n.interfaceOf(device)].Name), a.Port())
+		}
 	}
-	i := slices.IndexFunc(n.interfaces, func(f netif.Interface) bool { return f.Name == n.devices[device].Name })
-	return netip.AddrPortFrom(address.Addr().WithZone(n.interfaces[max(i, 0)].Name), address.Port())
+	return addresses
+}
+
+// interfaceOf returns the index of the device's own interface, or else of the best.
+func (n *network) interfaceOf(device int) int {
+	return max(slices.IndexFunc(n.interfaces, func(f netif.Interface) bool { return f.Name == n.devices[device].Name }), 0)
 }
 
 // begin counts a task that close must wait for, unless it is too late.

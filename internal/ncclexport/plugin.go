@@ -12,7 +12,6 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/errs"
-
 	"github.com/weftccl/weft/transport"
 )
 
@@ -92,8 +91,11 @@ func (p *Plugin) Init() (context uintptr, err error) {
 		if p.network, err = openNetwork(options); err != nil {
 			return 0, err
 		}
-		p.contexts, p.listeners, p.regions = map[uintptr]bool{}, map[uintptr]*listener{}, map[uintptr]region{}
-		p.dials, p.comms = map[[HandleSize]byte]*dial{}, map[*Queue]*comm{}
+		p.contexts = map[uintptr]bool{}
+		p.listeners = map[uintptr]*listener{}
+		p.regions = map[uintptr]region{}
+		p.dials = map[[HandleSize]byte]*dial{}
+		p.comms = map[*Queue]*comm{}
 	}
 	context = p.newID()
 	p.contexts[context] = true
@@ -133,24 +135,14 @@ func remove[K comparable, V any](m map[K]V, key K) (found bool) {
 	return found
 }
 
-// Devices lists what NCCL may choose from, by number.
-func (p *Plugin) Devices() ([]transport.Device, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err := p.checkDevice(0); err != nil {
-		return nil, err
-	}
-	return p.network.devices, nil
-}
-
-// Device describes one of them.
-func (p *Plugin) Device(number int) (transport.Device, error) {
+// Device describes a device that NCCL may choose, and says how many there are.
+func (p *Plugin) Device(number int) (_ transport.Device, count int, _ error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err := p.checkDevice(number); err != nil {
-		return transport.Device{}, err
+		return transport.Device{}, 0, err
 	}
-	return p.network.devices[number], nil
+	return p.network.devices[number], len(p.network.devices), nil
 }
 
 func (p *Plugin) checkDevice(number int) error {
@@ -187,7 +179,7 @@ func (p *Plugin) Accept(id uintptr) (*Queue, error) {
 	if l == nil {
 		return nil, misuse("no such listener")
 	}
-	return p.hand(l.accept())
+	return p.handOver(l.accept())
 }
 
 // Connect starts to connect, and returns nil until a later call finds it done.
@@ -201,13 +193,14 @@ func (p *Plugin) Connect(device int, encoded [HandleSize]byte) (*Queue, error) {
 		if d.done {
 			delete(p.dials, encoded)
 		}
-		return p.hand(d.comm, d.err)
+		return p.handOver(d.comm, d.err)
 	}
 	h, err := parseHandle(encoded)
 	if err != nil {
 		return nil, err
 	}
-	n, d := p.network, new(dial)
+	n := p.network
+	d := new(dial)
 	p.dials[encoded] = d
 	n.tasks.Go(func() {
 		var c *comm
@@ -228,8 +221,8 @@ func (p *Plugin) Connect(device int, encoded [HandleSize]byte) (*Queue, error) {
 	return nil, nil
 }
 
-// hand gives NCCL a connection, if there is one.
-func (p *Plugin) hand(c *comm, err error) (*Queue, error) {
+// handOver gives NCCL a connection, if there is one.
+func (p *Plugin) handOver(c *comm, err error) (*Queue, error) {
 	if c == nil {
 		return nil, err
 	}

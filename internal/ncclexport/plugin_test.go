@@ -5,6 +5,7 @@ package ncclexport
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"log/slog"
 	"math/rand/v2"
@@ -17,6 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/socket"
@@ -27,7 +29,9 @@ import (
 
 func start(t *testing.T, o Options) *Plugin {
 	t.Helper()
-	o.Log, o.Ifname, o.Timeout = slog.New(slog.NewTextHandler(t.Output(), nil)), "lo", 20*time.Second
+	o.Log = slog.New(slog.NewTextHandler(t.Output(), nil))
+	o.Ifname = "lo"
+	o.Timeout = 20 * time.Second
 	o.TCP = socket.New(socket.Options{})
 	o.Transports = append(o.Transports, o.TCP)
 	p := &Plugin{Configure: func() (Options, error) { return o, nil }}
@@ -47,34 +51,32 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func connect(t *testing.T, from, to *Plugin) (out, in *Queue, err error) {
+func connect(t *testing.T, from, to *Plugin) (out, in *Queue) {
 	t.Helper()
 	id, handle, err := to.Listen(0)
-	if err != nil {
-		t.Fatal(err)
-	}
-	for ; out == nil && err == nil; time.Sleep(nap) {
+	for ; out == nil && err == nil; time.Sleep(wait.ShortestNap) {
 		out, err = from.Connect(0, handle)
 	}
-	for ; in == nil && err == nil; time.Sleep(nap) {
+	for ; in == nil && err == nil; time.Sleep(wait.ShortestNap) {
 		in, err = to.Accept(id)
 	}
-	if err := to.CloseListen(id); err != nil {
+	if err := errors.Join(err, to.CloseListen(id)); err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { _, _ = from.Close(out), to.Close(in) }) // nil after an error
-	return out, in, err
+	t.Cleanup(func() { _, _ = from.Close(out), to.Close(in) })
+	return out, in
 }
 
 // post does what C does.
 func post(q *Queue, buf []byte) *Request {
 	index := q.Posted.Load() % MaxRequests
 	r := &q.Requests[index]
-	r.Data, r.Size, q.Order[index] = unsafe.Pointer(unsafe.SliceData(buf)), uint64(len(buf)), uint8(index)
+	r.Data, r.Size = unsafe.Pointer(unsafe.SliceData(buf)), uint64(len(buf))
+	q.Order[index] = uint8(index)
 	r.Result.Store(int32(InProgress))
 	q.Posted.Add(1)
 	if q.Asleep.Swap(0) != 0 {
-		must(unix.Write(int(q.Bell), []byte{1, 0, 0, 0, 0, 0, 0, 0}))
+		wait.Event(q.Wakeup).Signal()
 	}
 	return r
 }
@@ -85,14 +87,16 @@ func mapped(t *testing.T, size int) []byte {
 	return buf
 }
 
+var random = rand.NewChaCha8([32]byte{})
+
 // transfer sends a message of a random length, and checks it.
-func transfer(t *testing.T, random *rand.ChaCha8, out, in *Queue, src, dst []byte) {
+func transfer(t *testing.T, out, in *Queue, src, dst []byte) {
 	t.Helper()
 	src = src[:random.Uint64()%uint64(len(src))]
 	must(random.Read(src))
 	for _, r := range []*Request{post(out, src), post(in, dst)} {
 		for Result(r.Result.Load()) == InProgress {
-			time.Sleep(nap)
+			time.Sleep(wait.ShortestNap)
 		}
 		if result := Result(r.Result.Load()); result != OK || int(r.Size) != len(src) {
 			t.Fatalf("a message of %d bytes ended with the result %d and %d bytes", len(src), result, r.Size)
@@ -105,22 +109,19 @@ func transfer(t *testing.T, random *rand.ChaCha8, out, in *Queue, src, dst []byt
 
 func TestLongMessagesUseEveryStream(t *testing.T) {
 	const streams = 3
-	src, dst, random := mapped(t, 2<<20), mapped(t, 2<<20), rand.NewChaCha8([32]byte{})
+	src, dst := mapped(t, 2<<20), mapped(t, 2<<20)
 	p := start(t, Options{Streams: streams})
-	out, in, err := connect(t, p, p)
-	if err != nil {
-		t.Fatal(err)
-	}
+	out, in := connect(t, p, p)
 	c := must(p.comm(out))
-	transfer(t, random, out, in, src[:minPiece], dst)
+	transfer(t, out, in, src[:minPiece], dst)
 	if width := c.width.Load(); width != 0 {
 		t.Errorf("%d streams were opened for a short message", width)
 	}
 	for deadline := time.Now().Add(time.Minute); c.width.Load() < streams && time.Now().Before(deadline); {
-		transfer(t, random, out, in, src, dst)
+		transfer(t, out, in, src, dst)
 	}
 	for range 20 {
-		transfer(t, random, out, in, src, dst)
+		transfer(t, out, in, src, dst)
 	}
 	for i := range streams {
 		if traffic := c.bulk[i].Load().link.conn.(transport.Meter).Traffic(); traffic[0].Sent < 1<<20 {
@@ -129,19 +130,19 @@ func TestLongMessagesUseEveryStream(t *testing.T) {
 	}
 }
 
-// talkative stands for verbs: a transport that goes on using its side stream.
-type talkative struct {
+// sideUser stands for verbs: a transport that goes on using its side stream.
+type sideUser struct {
 	transport.Transport
 	transport.Endpoint
 	sides chan io.ReadWriter
 }
 
-func (k talkative) Open(ctx context.Context, env transport.Env) (_ transport.Endpoint, err error) {
+func (k sideUser) Open(ctx context.Context, env transport.Env) (_ transport.Endpoint, err error) {
 	k.Endpoint, err = k.Transport.Open(ctx, env)
 	return k, err
 }
 
-func (k talkative) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
+func (k sideUser) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
 	k.sides <- link.Side
 	return k.Endpoint.Connect(ctx, link)
 }
@@ -161,11 +162,9 @@ func resetAll() (resets int) {
 }
 
 func TestSideStreamOfAnotherTransportOutlivesResets(t *testing.T) {
-	k := talkative{Transport: faultconn.New(faultconn.Options{}), sides: make(chan io.ReadWriter, 2)}
+	k := sideUser{Transport: faultconn.New(faultconn.Options{}), sides: make(chan io.ReadWriter, 2)}
 	p := start(t, Options{Transports: []transport.Transport{k}})
-	if _, _, err := connect(t, p, p); err != nil {
-		t.Fatal(err)
-	}
+	connect(t, p, p)
 	a, b := <-k.sides, <-k.sides
 	for _, ends := range [][2]io.ReadWriter{{a, b}, {b, a}} {
 		if resetAll() == 0 {
@@ -180,13 +179,10 @@ func TestSideStreamOfAnotherTransportOutlivesResets(t *testing.T) {
 }
 
 func TestEndsWithDifferentTransportsMeetOnTCP(t *testing.T) {
-	src, dst, random := mapped(t, 1<<20), mapped(t, 1<<20), rand.NewChaCha8([32]byte{})
+	src, dst := mapped(t, 1<<20), mapped(t, 1<<20)
 	rich, plain := start(t, Options{Transports: []transport.Transport{faultconn.New(faultconn.Options{})}}), start(t, Options{})
 	for _, ends := range [][2]*Plugin{{rich, plain}, {plain, rich}} {
-		out, in, err := connect(t, ends[0], ends[1])
-		if err != nil {
-			t.Fatal(err)
-		}
-		transfer(t, random, out, in, src, dst)
+		out, in := connect(t, ends[0], ends[1])
+		transfer(t, out, in, src, dst)
 	}
 }

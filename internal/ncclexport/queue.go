@@ -25,12 +25,12 @@ const (
 
 // Queue is the memory that a connection shares with C, which knows it as
 // struct weft_queue. C fills a free request, appends its index to Order,
-// raises Posted, and rings the Bell if it takes Asleep from 1 to 0.
+// raises Posted, and signals Wakeup if it takes Asleep from 1 to 0.
 type Queue struct {
 	Posted  atomic.Uint64
 	Asleep  atomic.Uint32
 	Stopped atomic.Uint32 // unfinished requests will stay so
-	Bell    int32         // an eventfd
+	Wakeup  int32         // an eventfd
 	Sending uint32
 	Order   [MaxRequests]uint8
 	_       [8]byte

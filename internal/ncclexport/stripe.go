@@ -12,12 +12,12 @@ const minPiece = 256 << 10
 // reads a buffer while it fills.
 const pieceAlign = 4096
 
-// A stripe says how a message is spread over the bulk lanes. It travels as the
+// A stripe says how a message is spread over the bulk workers. It travels as the
 // tag of an empty notice; the tag 0 marks a message that came whole.
 type stripe struct {
 	size   int
 	pieces int
-	first  int // the lane of piece 0; the others follow, round the width
+	first  int // the worker of piece 0; the others follow, round the width
 	width  int
 }
 
@@ -30,12 +30,14 @@ func parseStripe(tag uint64) (s stripe, ok bool) {
 	return s, s.width <= MaxStreams && s.first < s.width && 0 < s.pieces && s.pieces <= s.width
 }
 
-// piece returns the lane and the bounds of piece i.
-func (s stripe) piece(i int) (lane, from, to int) {
+func (s stripe) worker(piece int) int { return (s.first + piece) % s.width }
+
+// bounds returns where piece i lies in the message.
+func (s stripe) bounds(i int) (from, to int) {
 	each := (s.size/s.pieces + pieceAlign - 1) / pieceAlign * pieceAlign
 	from, to = min(i*each, s.size), min((i+1)*each, s.size)
 	if i == s.pieces-1 {
 		to = s.size
 	}
-	return (s.first + i) % s.width, from, to
+	return from, to
 }

@@ -7,13 +7,10 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"time"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
-
-// maxTunnelNap bounds how late a quiet tunnel sees news.
-const maxTunnelNap = 25 * time.Millisecond
 
 // A tunnel is a byte stream over a link, and so outlives resets and lost rails.
 // Transports that repair themselves through their side stream need that.
@@ -59,7 +56,7 @@ func (t *tunnel) complete(post func(*transport.Request), r *transport.Request) e
 	if !t.closed {
 		post(r)
 	}
-	for start := time.Now(); !r.Done; {
+	for backoff := (wait.Backoff{}); !r.Done; {
 		if t.closed {
 			return net.ErrClosed
 		}
@@ -69,7 +66,7 @@ func (t *tunnel) complete(post func(*transport.Request), r *transport.Request) e
 		}
 		if !moved && !r.Done {
 			t.mu.Unlock()
-			time.Sleep(min(nap+time.Since(start)/8, maxTunnelNap))
+			backoff.Idle()
 			t.mu.Lock()
 		}
 	}
@@ -80,6 +77,6 @@ func (t *tunnel) Close() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.closed = true
-	t.link.close(abandon())
+	t.link.close(wait.Ended)
 	return nil
 }

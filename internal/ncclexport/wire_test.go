@@ -23,7 +23,7 @@ func TestFullHandleSurvivesTheTrip(t *testing.T) {
 func FuzzHandle(f *testing.F) {
 	seed := handle{addresses: []netip.AddrPort{netip.MustParseAddrPort("127.0.0.1:9")}}.encode()
 	f.Add(seed[:])
-	f.Add([]byte("weft\x01\xff"))
+	f.Add([]byte("weft\x02\xff"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var in [HandleSize]byte
 		copy(in[:], data)
@@ -36,7 +36,7 @@ func FuzzHandle(f *testing.F) {
 	})
 }
 
-// Whatever notice is accepted, its pieces tile the message, each on a lane of its own.
+// Whatever notice is accepted, its pieces tile the message, each on a worker of its own.
 func FuzzStripe(f *testing.F) {
 	for _, s := range []stripe{{2 * minPiece, 2, 1, 2}, {math.MaxInt32, 16, 15, 16}, {4097*3 - 1, 3, 0, 5}, {5, 3, 0, 3}, {1, 0, 0, 0}} {
 		f.Add(s.tag())
@@ -49,11 +49,13 @@ func FuzzStripe(f *testing.F) {
 		var used [MaxStreams]bool
 		end := 0
 		for i := range s.pieces {
-			lane, from, to := s.piece(i)
-			if used[lane] || from != end || to < from || from%pieceAlign != 0 && from != s.size {
-				t.Fatalf("piece %d of %+v is %d to %d on lane %d", i, s, from, to, lane)
+			worker := s.worker(i)
+			from, to := s.bounds(i)
+			if used[worker] || from != end || to < from || from%pieceAlign != 0 && from != s.size {
+				t.Fatalf("piece %d of %+v is %d to %d on worker %d", i, s, from, to, worker)
 			}
-			used[lane], end = true, to
+			used[worker] = true
+			end = to
 		}
 		if end != s.size || s.tag() != tag {
 			t.Errorf("%+v ends at %d, with the tag %#x", s, end, s.tag())
