@@ -78,7 +78,7 @@ func (o *Options) settingError(name string, value any, err error) error {
 // dropUnmet forgets a choice of GID that was made for NCCL and that no port meets,
 // as when a container inherits the host's nccl.conf. It reports whether it did.
 func (o *Options) dropUnmet(found []ports.Port, log *slog.Logger) bool {
-	err := verdict(found, o)
+	err := whyUnusable(found, o)
 	if !settings.ForNCCL(err) {
 		return false
 	}
