@@ -4,6 +4,9 @@
 // Each process is a rank. It calls [ConfigFromEnv] and [Join] to get a [Comm],
 // and then all the ranks make the same collective calls in the same order.
 //
+// The typed functions, such as [AllReduce], are wrappers over [Comm.Do] and
+// [Comm.Start], which take any [Call].
+//
 // # Buffers
 //
 // Buffers are ordinary slices, of any length and alignment. A call's two buffers
@@ -14,8 +17,8 @@
 //
 // # Errors
 //
-// A call with wrong arguments, or a blocking collective that overlaps another,
-// fails before it starts, and changes nothing. Any other failure, the end of a
+// A call with wrong arguments (an [*ArgumentError]), or a blocking collective that
+// overlaps another, fails before it starts, and changes nothing. Any other failure, the end of a
 // call's context included, breaks the communicator on every rank: its open and
 // later calls fail, with a [*RankError] or a [*MismatchError] that says why.
 // Output buffers then hold anything, and no transport touches them again.

@@ -12,6 +12,7 @@ import (
 	"github.com/weftccl/weft/internal/base/trace"
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/engine"
+	"github.com/weftccl/weft/internal/launch"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/plan/place"
 	"github.com/weftccl/weft/transport"
@@ -73,6 +74,7 @@ func (c Config) join(ctx context.Context) (*engine.Comm, error) {
 	if job.LocalErr == nil {
 		job.Info = placement.Describe(c.HostID, node.Registry).Encode()
 	}
+	job.LocalErr = c.given.Explain(job.LocalErr)
 
 	// 3. Rendezvous.
 	group, err := control.Join(ctx, job)
@@ -97,8 +99,9 @@ func (c *Config) control() control.Config {
 		host += " (" + c.HostID + ")"
 	}
 	return control.Config{
-		Rank: c.Rank, Size: c.Size, Addr: c.Addr, Store: c.Store, Token: c.Token,
-		Host: host, Ifname: c.SocketIfname, PortRange: c.PortRange, Log: c.Log,
+		Rank: c.Rank, Size: c.Size, Addr: c.Addr, Token: c.Token,
+		Store: launch.Network{Ifname: c.SocketIfname, PortRange: c.PortRange}.Confine(c.Store),
+		Host:  host, Ifname: c.SocketIfname, PortRange: c.PortRange, Log: c.Log,
 		Timeout: c.Timeout, PeerTimeout: c.PeerTimeout,
 		Settings: map[string]string{
 			"WEFT_ALGO":         c.Algo,
