@@ -9,90 +9,74 @@ import (
 // maxFabricLinks bounds the count of an nvlink, xgmi or c2c element.
 const maxFabricLinks = 1024
 
-// fabricLink is what one GPU says of all its links of one kind to one node.
-type fabricLink struct {
-	to      int
-	kind    LinkKind
-	mbs     int
-	assumed bool
-}
-
-// linkGPUs enters NVLink, xGMI and C2C. Both GPUs describe a link between them;
-// it is entered once, at the lower figure.
+// linkGPUs adds NVLink, xGMI and C2C. Both GPUs describe a link between them;
+// it is added once, at the lower figure.
 func (b *builder) linkGPUs() {
-	type key struct {
-		low, high int
-		kind      LinkKind
-	}
-	entered := map[key]int{}
+	added := map[Link]int{} // by kind and ends
 	hasSwitchChips := b.nvswitch >= 0
 	for _, gpu := range b.Of(GPU) {
-		links := b.fabricLinks(gpu)
-		if sm, count := switchedGPU(b.Nodes[gpu].source); hasSwitchChips && count > 0 && b.Nodes[gpu].source.child("gpu") == nil {
-			links = append(links, fabricLink{b.nvswitch, LinkNVLink, count * nvlinkMBs(sm), true})
+		var links []Link
+		if description := b.Nodes[gpu].source.child("gpu"); description != nil {
+			links = b.fabricLinks(gpu, description)
+		} else if sm, count := switchedGPU(b.Nodes[gpu].source); hasSwitchChips && count > 0 {
+			links = []Link{{From: gpu, To: b.nvswitch, Kind: LinkNVLink, GBs: float64(count*nvlinkMBs(sm)) / 1000, Assumed: true}}
 			b.infof(gpu, "the machine has NVSwitches, assumed %d NVLinks to them", count)
 		}
-		for _, f := range links {
-			link := Link{From: gpu, To: f.to, Kind: f.kind, GBs: float64(f.mbs) / 1000, Assumed: f.assumed}
-			k := key{min(gpu, f.to), max(gpu, f.to), f.kind}
-			if l, ok := entered[k]; !ok {
-				entered[k] = b.addLink(link, "")
+		for _, link := range links {
+			key := Link{From: min(gpu, link.To), To: max(gpu, link.To), Kind: link.Kind}
+			if l, ok := added[key]; !ok {
+				added[key] = b.addLink(link, "")
 			} else if first := &b.Links[l]; first.GBs != link.GBs {
-				b.infof(gpu, "it and %s disagree on their link (%g and %g GB/s); taking the lower", b.Nodes[f.to].ID, link.GBs, first.GBs)
+				b.infof(gpu, "it and %s disagree on their link (%g and %g GB/s); taking the lower", b.Nodes[link.To].ID, link.GBs, first.GBs)
 				first.GBs = min(first.GBs, link.GBs)
 			}
 		}
 	}
 }
 
-func (b *builder) fabricLinks(gpu int) []fabricLink {
-	description := b.Nodes[gpu].source.child("gpu")
-	if description == nil {
-		return nil
-	}
-	var links []fabricLink
+// fabricLinks adds up what one GPU says of its links, by kind and far end.
+func (b *builder) fabricLinks(gpu int, description *element) (links []Link) {
 	for _, e := range description.children {
-		f := b.sizeFabric(gpu, description, e)
-		if f.mbs <= 0 {
+		mbs, known := fabricMBs(b.Nodes[gpu].source, e)
+		if mbs <= 0 {
 			continue
 		}
-		f.to = b.farEnd(gpu, e)
-		if f.to < 0 {
+		to := b.farEnd(gpu, e)
+		if to < 0 {
 			b.infof(gpu, "its %s to %q leads to no other GPU of this machine; left out", e.name, e.get("target"))
 			continue
 		}
-		if f.assumed {
-			b.infof(gpu, "its architecture or %s count is unknown, assumed %g GB/s", e.name, float64(f.mbs)/1000)
+		if !known {
+			b.infof(gpu, "its architecture or %s count is unknown, assumed %g GB/s", e.name, float64(mbs)/1000)
 		}
-		if i := slices.IndexFunc(links, func(o fabricLink) bool { return o.to == f.to && o.kind == f.kind }); i >= 0 {
-			links[i].mbs += f.mbs
-			links[i].assumed = links[i].assumed || f.assumed
-		} else {
-			links = append(links, f)
+		i := slices.IndexFunc(links, func(l Link) bool { return l.To == to && l.Kind == LinkKind(e.name) })
+		if i < 0 {
+			i = len(links)
+			links = append(links, Link{From: gpu, To: to, Kind: LinkKind(e.name)})
 		}
+		links[i].GBs = toGBs(toUnits(links[i].GBs) + int64(mbs)*1000) // in whole units, so that the sum is exact
+		links[i].Assumed = links[i].Assumed || !known
 	}
 	return links
 }
 
-func (b *builder) sizeFabric(gpu int, description, e *element) fabricLink {
-	var each int // MB/s
-	known := true
-	switch e.name {
+// fabricMBs gives the bandwidth of an nvlink, xgmi or c2c element of a GPU.
+func fabricMBs(pci, e *element) (mbs int, known bool) {
+	switch gpu := pci.child("gpu"); e.name {
 	case "nvlink":
-		likely, _ := switchedGPU(b.Nodes[gpu].source)
-		sm := description.number("sm", 0)
-		each = nvlinkMBs(cmp.Or(sm, likely))
-		known = sm >= 60
+		likely, _ := switchedGPU(pci)
+		mbs = nvlinkMBs(cmp.Or(gpu.number("sm", 0), likely))
+		known = gpu.number("sm", 0) >= 60
 	case "xgmi":
-		each, known = xgmiMBs(description.get("gcn"))
+		mbs, known = xgmiMBs(gpu.get("gcn"))
 	case "c2c":
-		each = min(e.number("bw", 0), 1e6)
+		mbs = min(e.number("bw", 0), 1e6)
+		known = true
 	}
-	count := e.number("count", -1)
-	if count < 0 || count > maxFabricLinks {
-		return fabricLink{kind: LinkKind(e.name), mbs: each, assumed: true}
+	if count := e.number("count", -1); count >= 0 && count <= maxFabricLinks {
+		return count * mbs, known
 	}
-	return fabricLink{kind: LinkKind(e.name), mbs: count * each, assumed: !known}
+	return mbs, false
 }
 
 // farEnd returns the node that a GPU's link leads to, or -1. A switch is known

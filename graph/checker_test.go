@@ -17,33 +17,29 @@ func alike(g *graph.Graph, hosts int) []graph.Host {
 	return slices.Repeat([]graph.Host{{Graph: g, Seats: g.Seats(0)}}, hosts)
 }
 
-// planWith returns checked rings.
-func planWith(tb testing.TB, hosts []graph.Host, o graph.PlanOptions) *graph.Plan {
+// checkedPlan plans rings or trees, and checks them.
+func checkedPlan(tb testing.TB, hosts []graph.Host, isRing bool, o graph.PlanOptions) *graph.Plan {
 	tb.Helper()
-	plan, err := graph.PlanRings(hosts, o)
+	planner := graph.PlanTrees
+	if isRing {
+		planner = graph.PlanRings
+	}
+	plan, err := planner(hosts, o)
 	if err == nil {
-		err = check(hosts, plan, true)
+		err = check(hosts, plan, isRing)
 	}
 	if err != nil {
-		tb.Fatalf("rings: %v, on %d hosts, the first with\n%s", err, len(hosts), dump(hosts[0].Graph))
+		tb.Fatalf("%v, on %d hosts, the first with\n%s", err, len(hosts), dump(hosts[0].Graph))
 	}
 	return plan
 }
 
-func ringsAndTrees(tb testing.TB, hosts []graph.Host) []*graph.Plan {
-	tb.Helper()
-	trees, err := graph.PlanTrees(hosts, graph.PlanOptions{})
-	if err == nil {
-		err = check(hosts, trees, false)
-	}
-	if err != nil {
-		tb.Fatalf("trees: %v, on %d hosts, the first with\n%s", err, len(hosts), dump(hosts[0].Graph))
-	}
-	return []*graph.Plan{planWith(tb, hosts, graph.PlanOptions{}), trees}
-}
-
 // planAndCheck checks the rings and the trees, and returns the rings.
-func planAndCheck(tb testing.TB, hosts []graph.Host) *graph.Plan { return ringsAndTrees(tb, hosts)[0] }
+func planAndCheck(tb testing.TB, hosts []graph.Host) *graph.Plan {
+	tb.Helper()
+	checkedPlan(tb, hosts, false, graph.PlanOptions{})
+	return checkedPlan(tb, hosts, true, graph.PlanOptions{})
+}
 
 // transfers lists the pairs of nodes that a leg must send between.
 func transfers(host graph.Host, leg *graph.Leg, hosts int, isRing bool) (pairs []string) {

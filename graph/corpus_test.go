@@ -28,16 +28,13 @@ var update = flag.Bool("update", false, "rewrite testdata/plans.golden")
 // A row holds the right answers for one file, by column name.
 type row map[string]string
 
-// madeUp gives what follows from the links of each file. rings is for one host, then two.
-var madeUp = []struct {
-	file                string
-	cpus, gpus, nics    int
-	narrowestGPULinkGBs float64
-	rings               [2]float64
-}{
-	{"testdata/dgx.xml", 2, 8, 4, 12, [2]float64{6 * 20, 4 * 12}}, // a GPU's NVLinks; the NICs' PCI links
-	{"testdata/pcie.xml", 2, 4, 1, 24, [2]float64{16, 50.0 / 8}},  // the link between NUMA nodes; the port
-	{"testdata/amd.xml", 2, 4, 2, 24, [2]float64{2 * 36, 2 * 24}}, // the single xGMI links; the NICs' PCI links
+// madeUp gives what follows from each file's links. The rings of one host are held
+// by a GPU's NVLinks, the link between NUMA nodes, and the single xGMI links; those
+// of two hosts by the NICs.
+var madeUp = []row{
+	{"file": "testdata/dgx.xml", "cpus": "2", "gpus": "8", "distinct_nics": "4", "min_gpu_link_gbs": "12", "rings1": "120", "rings2": "48"},
+	{"file": "testdata/pcie.xml", "cpus": "2", "gpus": "4", "distinct_nics": "1", "min_gpu_link_gbs": "24", "rings1": "16", "rings2": "6.25"},
+	{"file": "testdata/amd.xml", "cpus": "2", "gpus": "4", "distinct_nics": "2", "min_gpu_link_gbs": "24", "rings1": "72", "rings2": "48"},
 }
 
 // realRows reads a table of the real machines, whose files are in dir.
@@ -62,16 +59,7 @@ func realRows(tb testing.TB, table, dir string) (rows []row) {
 	return rows
 }
 
-func xmlRows(tb testing.TB) []row {
-	rows := realRows(tb, "expected.tsv", "xml")
-	for _, m := range madeUp {
-		rows = append(rows, row{
-			"file": m.file, "cpus": fmt.Sprint(m.cpus), "gpus": fmt.Sprint(m.gpus),
-			"distinct_nics": fmt.Sprint(m.nics), "min_gpu_link_gbs": fmt.Sprint(m.narrowestGPULinkGBs),
-		})
-	}
-	return rows
-}
+func xmlRows(tb testing.TB) []row { return append(realRows(tb, "expected.tsv", "xml"), madeUp...) }
 
 func (r row) check(t *testing.T, got map[string]any) {
 	t.Helper()
@@ -143,18 +131,13 @@ func TestCorpusSnapshots(t *testing.T) {
 	}
 }
 
-// Rings reach the bound on the made-up machines, and NCCL's total on the real ones.
-func TestCorpusRings(t *testing.T) {
-	wantAtLeast := func(file string, count int, want float64) {
-		hosts := alike(parse(t, readFile(t, file)), count)
-		equal := planWith(t, hosts, graph.PlanOptions{Equal: true})
-		if plan := planAndCheck(t, hosts); want == 0 || min(plan.GBs(), equal.GBs()) < want-1e-9 {
-			t.Errorf("%s on %d hosts: %g GB/s, and %g in equal rings; want %g", file, count, plan.GBs(), equal.GBs(), want)
-		}
+func TestRingsReachTheBoundOrNCCLsTotal(t *testing.T) {
+	totals := func(r row, count int) (free, equal float64) {
+		hosts := alike(parse(t, readFile(t, r["file"])), count)
+		return planAndCheck(t, hosts).GBs(), checkedPlan(t, hosts, true, graph.PlanOptions{Equal: true}).GBs()
 	}
-	for _, m := range madeUp {
-		wantAtLeast(m.file, 1, m.rings[0])
-		wantAtLeast(m.file, 2, m.rings[1])
+	for _, r := range madeUp {
+		r.check(t, map[string]any{"rings1": min(totals(r, 1)), "rings2": min(totals(r, 2))})
 	}
 	for _, r := range realRows(t, "nccl-search.tsv", "xml") {
 		rings, _ := strconv.ParseFloat(r["rings"], 64)
@@ -164,7 +147,9 @@ func TestCorpusRings(t *testing.T) {
 			want = map[string]float64{"single": 24, "multi": 0.125}[r["scope"]]
 		}
 		for _, count := range map[string][]int{"single": {1}, "multi": {2, 3}}[r["scope"]] {
-			wantAtLeast(r["file"], count, want)
+			if free, equal := totals(r, count); want == 0 || min(free, equal) < want-1e-9 {
+				t.Errorf("%s on %d hosts: %g GB/s, and %g in equal rings; want %g", r["file"], count, free, equal, want)
+			}
 		}
 	}
 }
@@ -173,7 +158,7 @@ func TestCorpusRings(t *testing.T) {
 func TestGoldenPlansAreTheSameEverywhere(t *testing.T) {
 	var got strings.Builder
 	for _, m := range madeUp {
-		g := parse(t, readFile(t, m.file))
+		g := parse(t, readFile(t, m["file"]))
 		name := func(node int) string {
 			if n := g.Nodes[node]; n.Kind == graph.GPU {
 				return fmt.Sprint("gpu", n.Index)
@@ -181,13 +166,14 @@ func TestGoldenPlansAreTheSameEverywhere(t *testing.T) {
 			return g.Nodes[node].Name
 		}
 		paths := g.Paths(g.Of(graph.GPU)[0])
-		fmt.Fprintf(&got, "# %s\npaths from gpu0:", m.file)
+		fmt.Fprintf(&got, "# %s\npaths from gpu0:", m["file"])
 		for _, to := range slices.Concat(g.Of(graph.GPU)[1:], g.Of(graph.Net)) {
 			fmt.Fprintf(&got, " %s=%v/%g", name(to), paths[to].Class, paths[to].GBs)
 		}
 		for hosts := 1; hosts <= 2; hosts++ {
-			for i, plan := range ringsAndTrees(t, alike(g, hosts)) {
-				fmt.Fprintf(&got, "\n%s, hosts=%d: %g GB/s of at most %g", []string{"rings", "trees"}[i], hosts, plan.GBs(), plan.BoundGBs)
+			for _, kind := range []string{"rings", "trees"} {
+				plan := checkedPlan(t, alike(g, hosts), kind == "rings", graph.PlanOptions{})
+				fmt.Fprintf(&got, "\n%s, hosts=%d: %g GB/s of at most %g", kind, hosts, plan.GBs(), plan.BoundGBs)
 				for _, c := range plan.Channels {
 					fmt.Fprintf(&got, "\n  %g %v", c.GBs, c.Ranks())
 					if leg := c.Legs[0]; leg.In >= 0 {

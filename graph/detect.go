@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io/fs"
+	"math"
 	"path"
 	"slices"
 	"strconv"
@@ -217,12 +218,10 @@ func (d *detector) numaNodeOf(pci *element, chain []string) *element {
 }
 
 // nearest returns the NUMA node with CPUs that is closest to one without, or nil.
-func (d *detector) nearest(id int) *element {
-	var best *element
-	shortest := 0
+func (d *detector) nearest(id int) (best *element) {
+	shortest := math.MaxInt
 	for i, field := range strings.Fields(d.read(nodeDir, fmt.Sprintf("node%d/distance", id))) {
-		distance, err := strconv.Atoi(field)
-		if err == nil && i < len(d.numa) && d.byNUMA[d.numa[i]] != nil && (best == nil || distance < shortest) {
+		if distance, err := strconv.Atoi(field); err == nil && distance < shortest && i < len(d.numa) && d.byNUMA[d.numa[i]] != nil {
 			best = d.byNUMA[d.numa[i]]
 			shortest = distance
 		}

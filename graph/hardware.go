@@ -140,33 +140,25 @@ func isOneSwitch(upper, lower *element) bool {
 
 // sysGBs gives the bandwidth between NUMA nodes for a kind of processor, or 0.
 func sysGBs(cpu *element) float64 {
-	arch := strings.ToLower(cpu.get("arch"))
+	arch := cpu.get("arch")
 	family, model := cpu.number("familyid", 0), cpu.number("modelid", 0)
+	vendor := cpu.get("vendor")
+	intel := vendor == "GenuineIntel"
+	zhaoxin := vendor == "CentaurHauls" || vendor == "  Shanghai  "
 	switch {
 	case strings.HasPrefix(arch, "ppc"):
 		return 32
-	case strings.HasPrefix(arch, "arm"), arch == "aarch64":
-		return 6
-	}
-	switch strings.ToLower(strings.TrimSpace(cpu.get("vendor"))) {
-	case "genuineintel":
-		switch {
-		case family == 6 && model >= 0xcf:
-			return 40
-		case family == 6 && model >= 0x8f:
-			return 22
-		case family == 6 && model >= 0x55:
-			return 10
-		case family > 15: // the families that follow 6
-			return 40
-		}
-		return 6
-	case "authenticamd", "hygongenuine":
+	case intel && (family == 6 && model >= 0xcf || family > 15): // Emerald Rapids, and the families that follow 6
+		return 40
+	case intel && family == 6 && model >= 0x8f: // Sapphire Rapids
+		return 22
+	case intel && family == 6 && model >= 0x55: // Skylake
+		return 10
+	case vendor == "AuthenticAMD", strings.EqualFold(vendor, "HygonGenuine"):
 		return 16
-	case "centaurhauls", "shanghai":
-		if family == 7 && model == 0x5b {
-			return 9
-		}
+	case zhaoxin && family == 7 && model == 0x5b:
+		return 9
+	case intel, zhaoxin, strings.HasPrefix(arch, "arm"), arch == "aarch64":
 		return 6
 	}
 	return 0

@@ -111,7 +111,9 @@ func (h *hostClass) findPaths() {
 				fromCPU[cpu] = h.g.Paths(cpu)
 			}
 			h.in[p][i] = fromPort[cpu].then(fromCPU[cpu][node])
-			h.out[p][i] = h.in[p][i].reversed(node)
+			h.out[p][i] = fromPort[cpu].then(fromCPU[cpu][node])
+			h.out[p][i].From = node
+			slices.Reverse(h.out[p][i].Links)
 		}
 		h.relayThroughPeer(p)
 	}

@@ -13,7 +13,7 @@ import (
 func (g *Graph) Merge(detected *Graph) *Graph {
 	root := g.source.clone()
 	root.notes = append(root.notes, detected.source.notes...)
-	m := merger{root: root, byBusID: root.pciByBusID(), byName: map[string][]*element{}}
+	m := merger{root: root, byBusID: root.pciByBusID(), byName: map[string][]*element{}, byNUMA: map[int]*element{}}
 	for _, net := range root.all("net") {
 		m.byName[net.get("name")] = append(m.byName[net.get("name")], net)
 	}
@@ -60,34 +60,28 @@ type merger struct {
 	root    *element
 	byBusID map[string]*element
 	byName  map[string][]*element
+	byNUMA  map[int]*element
 }
 
 // numberCPUs gives each of the file's NUMA nodes the number to match it by.
 // NCCL writes -1 where sysfs names no node. As in Detect, that is taken for the
 // first one, unless the file describes the first too.
 func (m *merger) numberCPUs(first int) {
-	for i, cpu := range m.root.children {
-		cpu.set("numaid", strconv.Itoa(cpu.number("numaid", i)))
+	for i, cpu := range slices.Backward(m.root.children) { // of two with one number, the first counts
+		id := cpu.number("numaid", i)
+		cpu.set("numaid", strconv.Itoa(id))
+		m.byNUMA[id] = cpu
 	}
-	if unknown := m.cpu(-1); unknown != nil && m.cpu(first) == nil {
+	if unknown := m.byNUMA[-1]; unknown != nil && m.byNUMA[first] == nil {
+		m.byNUMA[first] = unknown
 		unknown.set("numaid", strconv.Itoa(first))
 		unknown.infof("the file's NUMA node -1 is assumed to be this one")
 	}
 }
 
-// cpu returns the NUMA node of a number, or nil.
-func (m *merger) cpu(id int) *element {
-	for _, cpu := range m.root.children {
-		if cpu.number("numaid", 0) == id {
-			return cpu
-		}
-	}
-	return nil
-}
-
 // mergeCPU leaves the CPUs that the file has claimed with the file's nodes.
 func (m *merger) mergeCPU(found *element, claimed map[int]bool) *element {
-	cpu := m.cpu(found.number("numaid", 0))
+	cpu := m.byNUMA[found.number("numaid", 0)]
 	if cpu == nil {
 		cpu = m.root.add(newElement("cpu", "numaid", found.get("numaid")))
 	}

@@ -60,7 +60,10 @@ func (g *Graph) Paths(from int) []Path {
 			if !link.Internal {
 				next.GBs = min(next.GBs, link.GBs)
 			}
-			if next.Class == DIS || !improves(next, paths[to]) || g.visits(next, to) {
+			best := paths[to]
+			order := cmp.Or(cmp.Compare(next.Class, best.Class), cmp.Compare(best.GBs, next.GBs), len(next.Links)+1-len(best.Links))
+			touchesTo := func(l int) bool { return g.Links[l].From == to || g.Links[l].To == to }
+			if next.Class == DIS || order >= 0 || slices.ContainsFunc(next.Links, touchesTo) {
 				continue
 			}
 			next.Links = append(slices.Clip(next.Links), l)
@@ -72,15 +75,6 @@ func (g *Graph) Paths(from int) []Path {
 		}
 	}
 	return paths
-}
-
-// improves compares a path that still lacks its last link with the best so far.
-func improves(next, best Path) bool {
-	return cmp.Or(cmp.Compare(next.Class, best.Class), cmp.Compare(best.GBs, next.GBs), len(next.Links)+1-len(best.Links)) < 0
-}
-
-func (g *Graph) visits(path Path, node int) bool {
-	return slices.ContainsFunc(path.Links, func(l int) bool { return g.Links[l].From == node || g.Links[l].To == node })
 }
 
 func (l Link) isFabric() bool { return l.Kind == LinkNVLink || l.Kind == LinkXGMI }
@@ -121,12 +115,4 @@ func (g *Graph) classVia(path Path, at int, link *Link) Class {
 // then joins two paths.
 func (p Path) then(next Path) Path {
 	return Path{From: p.From, Links: slices.Concat(p.Links, next.Links), Class: max(p.Class, next.Class), GBs: min(p.GBs, next.GBs)}
-}
-
-// reversed is the way back from the path's end.
-func (p Path) reversed(end int) Path {
-	p.From = end
-	p.Links = slices.Clone(p.Links)
-	slices.Reverse(p.Links)
-	return p
 }

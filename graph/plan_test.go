@@ -103,7 +103,7 @@ func TestHostsThatDiffer(t *testing.T) {
 func TestEqualChannels(t *testing.T) {
 	hosts := alike(parse(t, sample(t)), 2)
 	for _, o := range []graph.PlanOptions{{Equal: true}, {Channels: 14}} {
-		plan := planWith(t, hosts, o)
+		plan := checkedPlan(t, hosts, true, o)
 		if count := max(7, o.Channels); len(plan.Channels) != count || plan.Channels[0].GBs*float64(count) != 168 || plan.GBs() != 168 {
 			t.Errorf("%+v: got %+v", o, plan)
 		}

@@ -6,6 +6,8 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	"github.com/weftccl/weft/internal/base/human"
 )
 
 // sysfs reads a tree that holds sys/ and proc/. What is missing or unreadable
@@ -62,8 +64,8 @@ func (s *sysfs) read(dir, name string) string {
 		return ""
 	}
 	defer func() { _ = file.Close() }()
-	data, _ := io.ReadAll(io.LimitReader(file, maxValueSize)) // a driver with no answer fails the read
-	return strings.Trim(string(data), " \t\r\n\x00\ufeff")
+	data, _ := io.ReadAll(human.Decode(io.LimitReader(file, maxValueSize))) // a driver with no answer fails the read
+	return strings.Trim(string(data), " \t\r\n\x00")
 }
 
 // list returns the names of the folders and links in a folder.
