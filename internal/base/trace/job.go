@@ -30,7 +30,7 @@ type Job struct {
 	// ClockShifts is what Merge adds to the times of hosts whose clocks are off.
 	ClockShifts map[string]time.Duration `json:"clock_shifts_ns"`
 
-	files []file
+	files []header
 }
 
 // Rank sums up one rank's calls.
@@ -47,11 +47,6 @@ type Rank struct {
 
 	// Unfinished says that its trace breaks off: it died, or is still running.
 	Unfinished bool `json:"unfinished"`
-}
-
-type file struct {
-	header
-	path string
 }
 
 type callID struct{ comm, seq uint64 }
@@ -89,36 +84,23 @@ func Load(dir string) (*Job, error) {
 		if !fileName.MatchString(entry.Name()) {
 			continue
 		}
-		f := file{path: filepath.Join(dir, entry.Name())}
-		if f.header, err = readFile(f.path, t.add); err != nil {
+		h, err := readFile(filepath.Join(dir, entry.Name()), t.add)
+		if err != nil {
 			return nil, err
 		}
-		if !f.origin.IsZero() {
-			r := t.rank(&f.header)
-			r.Unfinished = r.Unfinished || !f.closed
-			job.files = append(job.files, f)
+		if !h.origin.IsZero() {
+			r := t.rank(&h)
+			r.Unfinished = r.Unfinished || !h.closed
+			job.files = append(job.files, h)
 		}
 	}
 	if len(job.files) == 0 {
 		return nil, fmt.Errorf("%s holds no trace (rank-N.json); run the job with WEFT_TRACE set to that folder", dir)
 	}
-	slices.SortStableFunc(job.files, func(a, b file) int { return cmp.Compare(a.rank, b.rank) })
+	slices.SortStableFunc(job.files, func(a, b header) int { return cmp.Compare(a.rank, b.rank) })
 	job.ClockShifts = t.clocks.shifts(job.files[0].host)
 	t.conclude(job)
 	return job, nil
-}
-
-func readFile(path string, visit func(*header, call)) (header, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return header{}, err
-	}
-	defer f.Close()
-	h, err := read(f, visit)
-	if err != nil {
-		return h, fmt.Errorf("%s: %w", path, err)
-	}
-	return h, nil
 }
 
 type tally struct {

@@ -12,7 +12,7 @@ import (
 // Reads reports whether path is one of the job's own files, under any name.
 func (j *Job) Reads(path string) bool {
 	target, err := os.Stat(path)
-	return err == nil && slices.ContainsFunc(j.files, func(f file) bool {
+	return err == nil && slices.ContainsFunc(j.files, func(f header) bool {
 		source, err := os.Stat(f.path)
 		return err == nil && os.SameFile(source, target)
 	})
@@ -20,8 +20,8 @@ func (j *Job) Reads(path string) bool {
 
 // Merge writes all the ranks' calls as one trace.
 func (j *Job) Merge(w io.Writer) error {
-	shifted := func(f file, t time.Time) time.Time { return t.Add(j.ClockShifts[f.host]) }
-	first := slices.MinFunc(j.files, func(a, b file) int { return shifted(a, a.origin).Compare(shifted(b, b.origin)) })
+	shifted := func(f header, t time.Time) time.Time { return t.Add(j.ClockShifts[f.host]) }
+	first := slices.MinFunc(j.files, func(a, b header) int { return shifted(a, a.origin).Compare(shifted(b, b.origin)) })
 	origin := shifted(first, first.origin)
 
 	out := bufio.NewWriter(w) // It keeps its first error for Flush.

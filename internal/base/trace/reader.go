@@ -1,11 +1,13 @@
 package trace
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"math"
+	"os"
 	"slices"
 	"strconv"
 	"time"
@@ -20,6 +22,7 @@ const (
 
 // header is what a file says about its rank.
 type header struct {
+	path   string
 	rank   int
 	host   string
 	origin time.Time
@@ -47,6 +50,20 @@ type record struct {
 	}
 }
 
+func readFile(path string, visit func(*header, call)) (header, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return header{}, err
+	}
+	defer f.Close()
+	h, err := read(f, visit)
+	if err != nil {
+		return h, fmt.Errorf("%s: %w", path, err)
+	}
+	h.path = path
+	return h, nil
+}
+
 // read passes each call in a rank's file to visit. A file may break off anywhere:
 // the rank was killed as it wrote, or its host crashed, after which the part that
 // never reached the disk reads as zeros.
@@ -71,6 +88,9 @@ func read(r io.Reader, visit func(*header, call)) (h header, err error) {
 	}
 	rest, _ := io.ReadAll(decoder.Buffered()) // it is in memory
 	switch {
+	case err != nil && string(bytes.TrimSpace(rest)) == "]": // the format allows a comma before the bracket
+		h.closed = true
+		return h, nil
 	case h.closed && decoder.More():
 		return h, errors.New("more follows the closing bracket; a file holds one rank's trace")
 	case limited.N == 0:

@@ -113,7 +113,7 @@ func TestResavedTraceIsReadWhole(t *testing.T) {
 	var indented bytes.Buffer
 	must(0, json.Indent(&indented, must(os.ReadFile(path))(t), "\r", "\t"))(t)
 	utf16 := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder()
-	must(0, os.WriteFile(path, must(utf16.Bytes(indented.Bytes()))(t), 0o600))(t)
+	must(0, os.WriteFile(path, must(utf16.Bytes(bytes.Replace(indented.Bytes(), []byte("]"), []byte(",]"), 1)))(t), 0o600))(t)
 	if r := must(Load(dir))(t).Ranks[2]; r.Calls != 20 || r.Unfinished {
 		t.Errorf("%+v", r)
 	}

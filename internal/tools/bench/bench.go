@@ -53,8 +53,7 @@ type Row struct {
 // A series is one collective, type and op over all the sizes.
 type series struct {
 	collective
-	typ weft.Type
-	op  weft.Op // Sum for a collective that only moves data
+	numbers
 }
 
 var (
@@ -89,16 +88,22 @@ func (o *Options) plan(ranks int) ([]series, error) {
 	var all []series
 	var skipped error // counts only if nothing is left
 	for _, c := range collectives {
-		for _, s := range combine(c, types, ops) {
-			switch {
-			case s.op == weft.Avg && precision[s.typ] == 0:
-				skipped = fmt.Errorf("--op avg is for floating-point types, not %v", s.typ)
-			case s.kind == weft.KindSend && ranks < 2:
-				skipped = errors.New("pingpong needs at least 2 ranks: add -n 2")
-			case s.kind == weft.KindAllToAllV && o.InPlace:
-				skipped = errors.New("alltoallv is measured with uneven blocks, which cannot be exchanged --in-place")
-			default:
-				all = append(all, s)
+		for i, typ := range types {
+			for j, op := range ops {
+				if !c.reduces {
+					op = weft.Sum
+				}
+				switch {
+				case j > 0 && !c.reduces, i > 0 && c.kind == weft.KindBarrier: // it has no op, or no type, to vary
+				case op == weft.Avg && precision[typ] == 0:
+					skipped = fmt.Errorf("--op avg is for floating-point types, not %v", typ)
+				case c.kind == weft.KindSend && ranks < 2:
+					skipped = errors.New("pingpong needs at least 2 ranks: add -n 2")
+				case c.kind == weft.KindAllToAllV && o.InPlace:
+					skipped = errors.New("alltoallv is measured with uneven blocks, which cannot be exchanged --in-place")
+				default:
+					all = append(all, series{c, numbers{ranks: ranks, typ: typ, op: op}})
+				}
 			}
 		}
 	}
@@ -106,21 +111,6 @@ func (o *Options) plan(ranks int) ([]series, error) {
 		return nil, skipped
 	}
 	return all, nil
-}
-
-func combine(c collective, types []weft.Type, ops []weft.Op) (all []series) {
-	if !c.reduces {
-		ops = []weft.Op{weft.Sum}
-	}
-	if c.kind == weft.KindBarrier {
-		types = types[:1]
-	}
-	for _, typ := range types {
-		for _, op := range ops {
-			all = append(all, series{c, typ, op})
-		}
-	}
-	return all
 }
 
 // aliases are the names that people know from nccl-tests, PyTorch and NumPy.
@@ -132,23 +122,19 @@ var aliases = map[string]string{
 
 var ignoredInNames = strings.NewReplacer("_", "", "-", "", " ", "", `"`, "", "'", "", "torch.", "")
 
-func pick[T fmt.Stringer](flag string, names []string, known []T) ([]T, error) {
-	knownNames := make([]string, len(known))
-	for i, k := range known {
-		knownNames[i] = k.String()
+func pick[T fmt.Stringer](flag string, names []string, known []T) (picked []T, err error) {
+	var valid []string
+	for _, k := range known {
+		valid = append(valid, k.String())
 	}
-	if len(names) == 0 {
-		names = []string{""}
-	}
-	var picked []T
-	for _, given := range names {
+	for given := range strings.SplitSeq(strings.Join(names, ","), ",") { // an empty list is one empty name
 		name := ignoredInNames.Replace(strings.ToLower(given))
 		if name == "all" {
 			return known, nil
 		}
-		i := slices.Index(knownNames, cmp.Or(aliases[name], name))
+		i := slices.Index(valid, cmp.Or(aliases[name], name))
 		if i < 0 {
-			return nil, fmt.Errorf("%s %q: want %s or all", flag, given, strings.Join(knownNames, ", "))
+			return nil, fmt.Errorf("%s %q: want %s or all", flag, given, strings.Join(valid, ", "))
 		}
 		picked = append(picked, known[i])
 	}
@@ -162,7 +148,7 @@ func Run(ctx context.Context, c *weft.Comm, o *Options, emit func(Row) error) er
 		return err
 	}
 	for _, s := range all {
-		m := meter{series: s, Options: o, comm: c, numbers: numbers{ranks: c.Size(), typ: s.typ, op: s.op}}
+		m := meter{series: s, Options: o, comm: c}
 		if err := m.run(ctx, emit); err != nil {
 			return fmt.Errorf("%s of %v: %w", s.name, s.typ, err)
 		}
@@ -172,15 +158,15 @@ func Run(ctx context.Context, c *weft.Comm, o *Options, emit func(Row) error) er
 
 // row describes a measurement of count elements (in a block) that took this long a call.
 func (s series) row(c *weft.Comm, count int, seconds float64, wrong int64) Row {
-	size := count * s.blocks(c.Size()) * s.typ.Size()
+	size := count * s.blocks(s.ranks) * s.typ.Size()
 	r := Row{
-		Collective: s.name, Ranks: c.Size(), Transport: transports(c),
+		Collective: s.name, Ranks: s.ranks, Transport: transports(c),
 		Size: human.Size(size), Count: count, Type: s.typ.String(), Op: s.op.String(),
 		Time: seconds * 1e6, Wrong: wrong,
 	}
 	if seconds > 0 {
 		r.AlgBW = float64(size) / seconds / 1e9
-		r.BusBW = r.AlgBW * s.busFactor(float64(c.Size()))
+		r.BusBW = r.AlgBW * s.busFactor(float64(s.ranks))
 	}
 	if !s.reduces {
 		r.Op = "none"

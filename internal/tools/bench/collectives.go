@@ -56,7 +56,7 @@ type trial struct {
 
 // newTrial cuts blocks of count elements from the buffers, which may be the same one.
 func (m *meter) newTrial(dst, src []byte, count int) (t trial) {
-	me, ranks := m.comm.Rank(), m.comm.Size()
+	me := m.comm.Rank()
 	size := count * m.typ.Size()
 	switch m.kind {
 	case weft.KindAllToAllV:
@@ -65,12 +65,12 @@ func (m *meter) newTrial(dst, src []byte, count int) (t trial) {
 		return m.pingPong(dst[:size], src[:size])
 	}
 	cut := func(buf []byte, blocks int) []byte {
-		if m.InPlace && blocks == 1 && m.blocks(ranks) > 1 { // the smaller buffer is this rank's block of the larger
+		if m.InPlace && blocks == 1 && m.blocks(m.ranks) > 1 { // the smaller buffer is this rank's block of the larger
 			buf = buf[me*size:]
 		}
 		return buf[:blocks*size]
 	}
-	dstBlocks, srcBlocks := m.kind.Blocks(ranks, me == m.Root)
+	dstBlocks, srcBlocks := m.kind.Blocks(m.ranks, me == m.Root)
 	call := weft.Call{Kind: m.kind, Type: m.typ, Op: m.op, Root: m.Root, Dst: cut(dst, dstBlocks), Src: cut(src, srcBlocks)}
 	t.calls = []weft.Call{call}
 	for block := range srcBlocks {
@@ -86,7 +86,7 @@ func (m *meter) newTrial(dst, src []byte, count int) (t trial) {
 		} else if m.kind == weft.KindBroadcast || m.kind == weft.KindScatter {
 			out.origin = m.Root
 		}
-		if _, sent := m.kind.Blocks(ranks, true); sent > 1 {
+		if _, sent := m.kind.Blocks(m.ranks, true); sent > 1 {
 			out.block = me
 		}
 		t.outputs = append(t.outputs, out)
@@ -97,16 +97,16 @@ func (m *meter) newTrial(dst, src []byte, count int) (t trial) {
 // allToAllV sends blocks of a half and of one and a half counts in turn, so
 // that each rank sends and receives as much as in an alltoall.
 func (m *meter) allToAllV(dst, src []byte, count int) (t trial) {
-	me, ranks := m.comm.Rank(), m.comm.Size()
+	me := m.comm.Rank()
 	take := func(buf []byte, from, to int) (block, rest []byte) {
 		n := count
-		if hops := (to - from + ranks) % ranks; hops > 0 || ranks%2 == 0 {
+		if hops := (to - from + m.ranks) % m.ranks; hops > 0 || m.ranks%2 == 0 {
 			n += (hops%2*2 - 1) * (count / 2)
 		}
 		return buf[:n*m.typ.Size()], buf[n*m.typ.Size():]
 	}
-	call := weft.Call{Kind: m.kind, Type: m.typ, DstBlocks: make([][]byte, ranks), SrcBlocks: make([][]byte, ranks)}
-	for peer := range ranks {
+	call := weft.Call{Kind: m.kind, Type: m.typ, DstBlocks: make([][]byte, m.ranks), SrcBlocks: make([][]byte, m.ranks)}
+	for peer := range m.ranks {
 		call.SrcBlocks[peer], src = take(src, me, peer)
 		call.DstBlocks[peer], dst = take(dst, peer, me)
 		t.inputs = append(t.inputs, span{call.SrcBlocks[peer], me, peer})
@@ -123,7 +123,7 @@ func (m *meter) pingPong(dst, src []byte) trial {
 	send := weft.Call{Kind: weft.KindSend, Type: m.typ, Root: peer, Src: src}
 	recv := weft.Call{Kind: weft.KindRecv, Type: m.typ, Root: peer, Dst: dst}
 	switch {
-	case peer == m.comm.Size():
+	case peer == m.ranks:
 		return trial{}
 	case me < peer:
 		return trial{[]weft.Call{send, recv}, []span{{src, me, 0}}, []span{{dst, me, 0}}}

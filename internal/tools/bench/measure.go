@@ -27,8 +27,7 @@ const (
 type meter struct {
 	series
 	*Options
-	comm    *weft.Comm
-	numbers numbers
+	comm *weft.Comm
 
 	trial             // of the current size
 	patterns [][]byte // of its inputs
@@ -36,7 +35,7 @@ type meter struct {
 
 func (m *meter) run(ctx context.Context, emit func(Row) error) (err error) {
 	counts := m.counts()
-	size := slices.Max(counts) * m.blocks(m.comm.Size()) * m.typ.Size()
+	size := slices.Max(counts) * m.blocks(m.ranks) * m.typ.Size()
 	var buffers [2][]byte
 	for i := range buffers {
 		switch {
@@ -75,7 +74,7 @@ func (m *meter) counts() (counts []int) {
 		return []int{0}
 	}
 	for _, size := range m.Sizes {
-		counts = append(counts, max(int(size)/m.typ.Size()/m.blocks(m.comm.Size()), min(int(size), 1)))
+		counts = append(counts, max(int(size)/m.typ.Size()/m.blocks(m.ranks), min(int(size), 1)))
 	}
 	if m.Distinct {
 		return slices.Compact(counts)
@@ -98,29 +97,29 @@ func (m *meter) measure(ctx context.Context) (seconds float64, wrong int64, err 
 	// The first call opens connections and faults pages in: discard it. Then
 	// double the loop until it is long enough to size the timed loops by.
 	warmup := laterWarmup
-	if m.numbers.round == 0 {
+	if m.round == 0 {
 		warmup = firstWarmup
 	}
 	m.newInputs()
-	var t timing
-	if _, err := m.time(ctx, 1); err != nil {
+	if _, _, err := m.time(ctx, 1); err != nil {
 		return 0, 0, err
 	}
+	var elapsed float64
 	for calls := 1; ; calls *= 2 {
-		if t, err = m.time(ctx, calls); err != nil {
+		if _, elapsed, err = m.time(ctx, calls); err != nil {
 			return 0, 0, err
 		}
-		if t.elapsed*float64(calls) >= warmup*m.LoopTime.Seconds() || calls >= maxCalls {
+		if elapsed*float64(calls) >= warmup*m.LoopTime.Seconds() || calls >= maxCalls {
 			break
 		}
 	}
 	var loops []float64
 	for range m.Loops {
 		m.newInputs()
-		if t, err = m.time(ctx, int(min(m.LoopTime.Seconds()/max(t.elapsed, 1e-9)+1, maxCalls))); err != nil {
+		if seconds, elapsed, err = m.time(ctx, int(min(m.LoopTime.Seconds()/max(elapsed, 1e-9)+1, maxCalls))); err != nil {
 			return 0, 0, err
 		}
-		loops = append(loops, t.inCall)
+		loops = append(loops, seconds)
 		if m.InPlace { // the loop has fed on its own results
 			m.writeInputs()
 			if err := m.repeat(ctx, 1); err != nil {
@@ -128,7 +127,7 @@ func (m *meter) measure(ctx context.Context) (seconds float64, wrong int64, err 
 			}
 		}
 		for _, s := range m.outputs {
-			wrong += m.numbers.wrong(s)
+			wrong += m.wrong(s)
 		}
 	}
 	// A broken reduction must not hide itself, so this rank's own count stands too.
@@ -138,10 +137,10 @@ func (m *meter) measure(ctx context.Context) (seconds float64, wrong int64, err 
 }
 
 func (m *meter) newInputs() {
-	m.numbers.round++
+	m.round++
 	m.patterns = m.patterns[:0]
 	for _, s := range m.inputs {
-		m.patterns = append(m.patterns, m.numbers.pattern(s))
+		m.patterns = append(m.patterns, m.pattern(s))
 	}
 	m.writeInputs()
 }
@@ -164,11 +163,9 @@ func (m *meter) repeat(ctx context.Context, times int) error {
 	return nil
 }
 
-// timing is the slowest rank's mean seconds a call, the same on all ranks.
-// elapsed includes any rewriting of inputs.
-type timing struct{ inCall, elapsed float64 }
-
-func (m *meter) time(ctx context.Context, calls int) (timing, error) {
+// time returns the slowest rank's mean seconds a call, the same on all ranks:
+// in the call alone, and with any rewriting of inputs.
+func (m *meter) time(ctx context.Context, calls int) (seconds, elapsed float64, err error) {
 	rewrite := m.Rewrite || m.Alloc
 	batch := calls
 	if rewrite {
@@ -181,11 +178,11 @@ func (m *meter) time(ctx context.Context, calls int) (timing, error) {
 			m.writeInputs()
 		}
 		if err := m.comm.Barrier(ctx); err != nil {
-			return timing{}, err
+			return 0, 0, err
 		}
 		start := time.Now()
 		if err := m.repeat(ctx, batch); err != nil {
-			return timing{}, err
+			return 0, 0, err
 		}
 		inCall += time.Since(start)
 	}
@@ -193,8 +190,8 @@ func (m *meter) time(ctx context.Context, calls int) (timing, error) {
 	if rewrite {
 		slowest[1] = time.Since(begin).Seconds()
 	}
-	err := weft.AllReduce(ctx, m.comm, slowest, slowest, weft.Max)
-	return timing{slowest[0] / float64(calls), slowest[1] / float64(calls)}, err
+	err = weft.AllReduce(ctx, m.comm, slowest, slowest, weft.Max)
+	return slowest[0] / float64(calls), slowest[1] / float64(calls), err
 }
 
 // Median returns the middle value, or the mean of the middle two.
