@@ -82,7 +82,7 @@ func TestNCCLsFileReachesTheCommand(t *testing.T) {
 	if err := os.WriteFile(file, []byte("NCCL_SOCKET_IFNAME=lo\nNCCL_NET_PLUGIN=nosuch\n"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	stdout, stderr, status := runWeft(t, []string{"WEFT_NCCL_FILES=1", "NCCL_CONF_FILE=" + file}, "doctor")
+	stdout, stderr, status := runWeft(t, []string{"TEST_NCCL_FILES=1", "NCCL_CONF_FILE=" + file}, "doctor")
 	if status != 0 || !strings.Contains(stdout, `NCCL_SOCKET_IFNAME="lo" (from `+file+":1)") ||
 		!strings.Contains(stdout, "socket lo") || !strings.Contains(stdout, "goes on without it") {
 		t.Errorf("status %d\n%s%s", status, stdout, stderr)

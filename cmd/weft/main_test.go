@@ -14,8 +14,8 @@ import (
 
 // TestMain lets the test binary stand in for the weft command.
 func TestMain(m *testing.M) {
-	os.Setenv("WEFT_NCCL_FILES", cmp.Or(os.Getenv("WEFT_NCCL_FILES"), "0"))
 	testrank.Main(m, testrank.Roles{"weft": func() error {
+		os.Setenv("WEFT_NCCL_FILES", cmp.Or(os.Getenv("TEST_NCCL_FILES"), "0"))
 		main()
 		return nil
 	}})
