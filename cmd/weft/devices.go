@@ -23,7 +23,6 @@ With --xml or --root it judges the RDMA ports and interfaces described there, an
 looks at nothing on this machine.`,
 		Example: "  weft devices\n  WEFT_IB_HCA=mlx5_1 weft devices --root snapshot --format json",
 		Args:    cobra.NoArgs,
-		PreRunE: refuseEmptySource,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			list, err := listDevices(cmd.Context(), xml, root)
 			if err != nil {
@@ -32,8 +31,8 @@ looks at nothing on this machine.`,
 			return format.write(cmd.OutOrStdout(), list, list.WriteText)
 		},
 	}
-	cmd.Flags().StringVar(&xml, "xml", "", "read this NCCL or RCCL topology `file`")
-	cmd.Flags().StringVar(&root, "root", "", "read this `folder`, which holds sys/ and proc/")
+	addPathFlag(cmd, "xml", "read this NCCL or RCCL topology `file`", func(path string) { xml = path })
+	addPathFlag(cmd, "root", "read this `folder`, which holds sys/ and proc/", func(path string) { root = path })
 	format = addFormatFlag(cmd)
 	return cmd
 }

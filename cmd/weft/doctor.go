@@ -27,7 +27,6 @@ Rank 0 prints the report.
 The exit status is 1 if there is a problem that would stop a job.`,
 		Example: "  weft doctor\n  srun -N 16 --ntasks-per-node 1 weft doctor",
 		Args:    cobra.NoArgs,
-		PreRunE: refuseEmptySource,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			report, err := examine(cmd, root)
 			if report == nil {
@@ -42,7 +41,7 @@ The exit status is 1 if there is a problem that would stop a job.`,
 			return nil
 		},
 	}
-	cmd.Flags().StringVar(&root, "root", "", "check the devices and PCI links in this `folder`, which holds sys/ and proc/")
+	addPathFlag(cmd, "root", "check the devices and PCI links in this `folder`, which holds sys/ and proc/", func(path string) { root = path })
 	cmd.Flags().BoolVar(&strict, "strict", false, "exit with status 1 on a warning too")
 	format = addFormatFlag(cmd)
 	return cmd

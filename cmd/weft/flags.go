@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -61,4 +62,16 @@ func (*duration) Type() string     { return "duration" }
 func (d *duration) Set(value string) (err error) {
 	*(*time.Duration)(d), err = settings.ParseDuration(settings.Clean(value))
 	return err
+}
+
+// addPathFlag hands each value of the flag to set. It stops an unset shell variable,
+// as in --xml "$FILE", from passing this machine off as the one asked for.
+func addPathFlag(cmd *cobra.Command, name, usage string, set func(string)) {
+	cmd.Flags().Func(name, usage, func(path string) error {
+		if path == "" {
+			return fmt.Errorf("--%s is empty; give a path, or leave it out to read this machine", name)
+		}
+		set(path)
+		return nil
+	})
 }

@@ -29,8 +29,7 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
   weft plan --xml dgx.xml --hosts 128 --bytes 25M
   weft plan --xml old.xml --xml new.xml --hosts 6    # two sorts of host, in turn
   weft plan --xml dgx.xml --hosts 2 --format nccl-graph > graph.xml`,
-		Args:    cobra.NoArgs,
-		PreRunE: refuseEmptySource,
+		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if cmd.Flags().Changed("ranks-per-host") && job.RanksPerHost == 0 {
 				return errors.New("--ranks-per-host 0: want at least 1")
@@ -56,8 +55,8 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 	flags.IntVar(&job.Hosts, "hosts", 1, "the `number` of hosts")
 	flags.IntVar(&job.RanksPerHost, "ranks-per-host", 0, "the `number` of ranks on each (default: one for each GPU, else each NUMA node)")
 	flags.Var(&sizes, "bytes", "the `sizes` of allreduce to predict, such as 4K,25M (default: 8 to 1G)")
-	flags.StringArrayVar(&files, "xml", nil, "read this NCCL or RCCL topology `file`; repeat it for hosts that differ")
-	flags.StringVar(&root, "root", "", "read this `folder`, which holds sys/ and proc/")
+	addPathFlag(cmd, "xml", "read this NCCL or RCCL topology `file`; repeat it for hosts that differ", func(path string) { files = append(files, path) })
+	addPathFlag(cmd, "root", "read this `folder`, which holds sys/ and proc/", func(path string) { root = path })
 	format = addFormatFlag(cmd, "svg", "nccl-graph")
 	return cmd
 }
@@ -70,14 +69,9 @@ func writePlan(w io.Writer, job planview.Job, format string) error {
 		}
 		return err
 	}
-	write := map[string]func(*planview.Report, io.Writer) error{
-		"text": (*planview.Report).WriteText,
-		"json": (*planview.Report).WriteJSON,
-		"svg":  (*planview.Report).WriteSVG,
-	}[format]
 	report, err := planview.New(job)
 	if err != nil {
 		return err
 	}
-	return write(report, w)
+	return map[string]func(io.Writer) error{"text": report.WriteText, "json": report.WriteJSON, "svg": report.WriteSVG}[format](w)
 }

@@ -8,9 +8,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"slices"
-
-	"github.com/spf13/cobra"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/graph"
@@ -85,23 +82,4 @@ func (p plainFiles) Open(name string) (fs.File, error) {
 		return nil, &fs.PathError{Op: "open", Path: name, Err: fs.ErrInvalid}
 	}
 	return p.ReadLinkFS.Open(name)
-}
-
-// refuseEmptySource stops an unset shell variable, as in --xml "$FILE", from
-// passing this machine off as the one asked for.
-func refuseEmptySource(cmd *cobra.Command, _ []string) error {
-	for _, name := range []string{"xml", "root"} {
-		flag := cmd.Flags().Lookup(name)
-		if flag == nil || !flag.Changed {
-			continue
-		}
-		values := []string{flag.Value.String()}
-		if list, ok := flag.Value.(interface{ GetSlice() []string }); ok {
-			values = list.GetSlice()
-		}
-		if slices.Contains(values, "") {
-			return fmt.Errorf("--%s is empty; give a path, or leave it out to read this machine", name)
-		}
-	}
-	return nil
 }

@@ -19,8 +19,7 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 		Example: `  weft topo
   weft topo --xml vendor.xml --format svg > machine.svg
   weft topo --format xml > topo.xml    # to correct, for WEFT_TOPO_FILE or NCCL_TOPO_FILE`,
-		Args:    cobra.NoArgs,
-		PreRunE: refuseEmptySource,
+		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			g, _, err := loadMachine(xml, root)
 			if err != nil {
@@ -46,8 +45,8 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 			return err
 		},
 	}
-	cmd.Flags().StringVar(&xml, "xml", "", "read this NCCL or RCCL topology `file`")
-	cmd.Flags().StringVar(&root, "root", "", "read this `folder`, which holds sys/ and proc/")
+	addPathFlag(cmd, "xml", "read this NCCL or RCCL topology `file`", func(path string) { xml = path })
+	addPathFlag(cmd, "root", "read this `folder`, which holds sys/ and proc/", func(path string) { root = path })
 	format = addFormatFlag(cmd, "xml", "dot", "svg")
 	return cmd
 }

@@ -55,7 +55,7 @@ func (o Options) entries() []string {
 	}
 	var entries []string
 	for entry := range strings.SplitSeq(o.Plugin, ",") {
-		if entry = strings.TrimSpace(entry); entry != "" {
+		if entry := strings.TrimSpace(entry); entry != "" {
 			entries = append(entries, entry)
 		}
 	}

@@ -1,9 +1,11 @@
 package spawn
 
 import (
+	"bufio"
 	"bytes"
 	"io"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -41,57 +43,50 @@ func (o *output) pipe(dst io.Writer, prefix string) (*os.File, error) {
 }
 
 func (o *output) copy(dst io.Writer, src *os.File, prefix string) {
-	var pending, out []byte
-	chunk := make([]byte, 4096)
-	for budget := drainBytes; budget > 0; {
-		draining := o.draining.Load()
-		if draining {
-			_ = src.SetReadDeadline(time.Now().Add(drainIdle))
-		}
-		n, err := src.Read(chunk)
-		if draining {
-			budget -= n
-		}
-		pending = append(pending, chunk[:n]...)
-		switch {
-		case err != nil || bytes.ContainsAny(chunk[:n], "\r\n"):
-		case len(pending) >= maxLine:
-			pending = append(pending, '\n')
-		default:
-			continue
-		}
-		out, pending = prefixLines(out[:0], pending, prefix)
-		o.write(dst, out)
-		if err != nil {
-			break
-		}
-	}
-	if len(pending) > 0 {
-		out, _ = prefixLines(out[:0], append(pending, '\n'), prefix)
-		o.write(dst, out)
+	lines := bufio.NewScanner(&drainReader{src, &o.draining, drainBytes})
+	lines.Buffer(nil, maxLine)
+	lines.Split(scanLine)
+	for lines.Scan() {
+		o.write(dst, append([]byte(prefix), lines.Bytes()...))
 	}
 }
 
-// prefixLines moves the whole lines of text to out. A carriage return ends a
-// line too, so that progress bars stay live.
-func prefixLines(out, text []byte, prefix string) (lines, rest []byte) {
-	for {
-		end := bytes.IndexAny(text, "\r\n") + 1
-		if end == 0 {
-			return out, text
-		}
-		if text[end-1] == '\r' && end < len(text) && text[end] == '\n' {
-			end++
-		}
-		out = append(append(out, prefix...), text[:end]...)
-		text = text[end:]
+// scanLine splits off a line with its end, and adds one where it lacks. A carriage
+// return ends a line too, so that progress bars stay live.
+func scanLine(text []byte, atEOF bool) (advance int, line []byte, _ error) {
+	end := bytes.IndexAny(text, "\r\n") + 1
+	switch {
+	case end > 0 && bytes.HasPrefix(text[end-1:], []byte("\r\n")):
+		return end + 1, text[:end+1], nil
+	case end > 0:
+		return end, text[:end], nil
+	case len(text) >= maxLine || atEOF && len(text) > 0:
+		return len(text), append(slices.Clip(text), '\n'), nil
 	}
+	return 0, nil, nil
+}
+
+// drainReader reads a pipe, and applies drainIdle and drainBytes once the ranks are gone.
+type drainReader struct {
+	pipe     *os.File
+	draining *atomic.Bool
+	left     int
+}
+
+func (r *drainReader) Read(p []byte) (int, error) {
+	if !r.draining.Load() {
+		return r.pipe.Read(p)
+	}
+	if r.left <= 0 {
+		return 0, io.EOF
+	}
+	_ = r.pipe.SetReadDeadline(time.Now().Add(drainIdle))
+	n, err := r.pipe.Read(p)
+	r.left -= n
+	return n, err
 }
 
 func (o *output) write(dst io.Writer, p []byte) {
-	if len(p) == 0 {
-		return
-	}
 	o.writing.Lock()
 	defer o.writing.Unlock()
 	_, _ = dst.Write(p) // output that cannot be shown must not stop the job

@@ -97,10 +97,8 @@ func TestALongLineDoesNotBreakTheNext(t *testing.T) {
 }
 
 func TestPrefixLines(t *testing.T) {
-	lines, rest := prefixLines(nil, []byte("a\r\n1%\r2%\rb"), "> ")
-	if string(lines) != "> a\r\n> 1%\r> 2%\r" || string(rest) != "b" {
-		t.Errorf("got %q and %q", lines, rest)
-	}
+	out, _ := shell(t.Context(), t, Job{Ranks: 1}, `printf 'a\r\n1%%\r2%%\rb'`)
+	wantLines(t, out, "[0] 1%\r[0] 2%\r[0] b\n", "[0] a\r\n")
 }
 
 func TestFirstFailureStopsTheRest(t *testing.T) {
