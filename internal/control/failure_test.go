@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
-
 	"github.com/weftccl/weft/internal/testing/simnet"
 	"github.com/weftccl/weft/internal/testing/testrank"
 )
@@ -52,7 +51,7 @@ func TestAbortCarriesItsCause(t *testing.T) {
 		cause := errors.New("the loss is NaN")
 		testrank.Each(20, func(rank int) {
 			var err error
-			if c.groups[rank], err = c.joinFrom(c.Context(), rank, c.config(rank)); err != nil {
+			if c.groups[rank], err = Join(c.Context(), c.config(rank)); err != nil {
 				c.Errorf("an abort after Join failed it on rank %d: %v", rank, err)
 			} else if rank == 1 {
 				c.groups[rank].Abort(cause)
@@ -330,14 +329,14 @@ func TestCancelledExchangeReachesThePeers(t *testing.T) {
 func TestMismatchWithAClosedRankWaitsForTheFailure(t *testing.T) {
 	simulate(t, 16, func(c *cluster) {
 		c.join(nil)
-		const stranger = 11 // rank 0 has no link to it
-		if err := c.groups[stranger].Close(); err != nil {
+		const unlinked = 11 // rank 0 has no link to it
+		if err := c.groups[unlinked].Close(); err != nil {
 			c.Errorf("closing: %v", err)
 		}
 		time.AfterFunc(400*time.Millisecond, func() { // after its ports are known to be shut
-			c.groups[1].Fail(&errs.MismatchError{Ranks: [2]int{1, stranger}, Calls: [2]string{"Reduce", "Scatter"}})
+			c.groups[1].Fail(&errs.MismatchError{Ranks: [2]int{1, unlinked}, Calls: [2]string{"Reduce", "Scatter"}})
 		})
-		if e, ok := errors.AsType[*errs.MismatchError](c.groups[0].Mismatch(1, stranger)); !ok || e.Calls[1] != "Scatter" {
+		if e, ok := errors.AsType[*errs.MismatchError](c.groups[0].Mismatch(1, unlinked)); !ok || e.Calls[1] != "Scatter" {
 			c.Errorf("got %v", e)
 		}
 	})

@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
-
 	"github.com/weftccl/weft/internal/testing/simnet"
 	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/internal/testing/testrank"
@@ -78,12 +77,8 @@ func (c *cluster) config(rank int) Config {
 	return Config{
 		Rank: rank, Size: len(c.hosts), Addr: netip.AddrPortFrom(simnet.Addr(0, 0), 29500).String(),
 		Host: fmt.Sprint("host", rank), Timeout: time.Minute, PeerTimeout: testPeerTimeout,
-		Log: c.log.Logger().With("rank", rank),
+		Network: c.hosts[rank], Log: c.log.Logger().With("rank", rank),
 	}
-}
-
-func (c *cluster) joinFrom(ctx context.Context, host int, cfg Config) (*Group, error) {
-	return Join(WithNetwork(ctx, c.hosts[host]), cfg)
 }
 
 // tryJoin joins the ranks, but for those whose edit sets Size to 0.
@@ -95,7 +90,7 @@ func (c *cluster) tryJoin(edit func(*Config)) []error {
 			edit(&cfg)
 		}
 		if cfg.Size > 0 {
-			c.groups[rank], errs[rank] = c.joinFrom(c.Context(), rank, cfg)
+			c.groups[rank], errs[rank] = Join(c.Context(), cfg)
 		}
 	})
 	return errs

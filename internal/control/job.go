@@ -134,8 +134,8 @@ func (j *job) change(rank int, l loss) {
 	}
 }
 
-// Starved fails every group, since none can count on reaching its members.
-func (j *job) Starved(cause error) {
+// OutOfDescriptors fails every group, since none can count on reaching its members.
+func (j *job) OutOfDescriptors(cause error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	for _, g := range j.groups {

@@ -115,7 +115,7 @@ func TestAWaitInTheStoreIsWarnedOf(t *testing.T) {
 			cfg.Store = new(barrierStore)
 			logged := make(chan string, 1)
 			time.AfterFunc(6*time.Second, func() { logged <- c.log.String() })
-			if _, err := c.joinFrom(c.Context(), present, cfg); !errors.Is(err, context.DeadlineExceeded) {
+			if _, err := Join(c.Context(), cfg); !errors.Is(err, context.DeadlineExceeded) {
 				c.Errorf("rank %d: %v", present, err)
 			}
 			if early := <-logged; strings.Count(early, want) != 1 {
@@ -134,7 +134,7 @@ func TestJoinCanBeCancelledAtAnyMoment(t *testing.T) {
 			testrank.Each(6, func(rank int) {
 				time.Sleep(time.Duration(5-rank) * 5 * time.Millisecond)
 				var err error
-				if c.groups[rank], err = c.joinFrom(ctx, rank, c.config(rank)); err != nil && !errors.Is(err, context.Canceled) {
+				if c.groups[rank], err = Join(ctx, c.config(rank)); err != nil && !errors.Is(err, context.Canceled) {
 					c.Errorf("rank %d: %v", rank, err)
 				}
 			})
@@ -170,7 +170,7 @@ func TestRestartedRankRegistersAgain(t *testing.T) {
 			case 1:
 				first := *cfg
 				first.Timeout = time.Second
-				_, err := c.joinFrom(c.Context(), 1, first)
+				_, err := Join(c.Context(), first)
 				c.wantText(err, "missing rank 2")
 			case 2:
 				time.Sleep(5 * time.Second)
@@ -187,7 +187,7 @@ func TestWrongTokenIsTurnedAway(t *testing.T) {
 			if cfg.Rank == 1 {
 				stranger := *cfg
 				stranger.Token = "a guess"
-				_, err := c.joinFrom(c.Context(), 1, stranger)
+				_, err := Join(c.Context(), stranger)
 				c.wantText(err, "WEFT_TOKEN")
 			}
 		})

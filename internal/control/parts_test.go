@@ -4,12 +4,15 @@ import (
 	"errors"
 	"log/slog"
 	"reflect"
+	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
 )
 
 // alone returns a member with no job or network, and what it has sent to each peer.
@@ -47,6 +50,19 @@ func TestAStallFindsAMismatchAndFloodsIt(t *testing.T) {
 	want := &errs.MismatchError{Ranks: [2]int{0, 1}, Calls: [2]string{"Reduce", "Scatter"}}
 	if !reflect.DeepEqual(first.Err(), want) || !reflect.DeepEqual(second.Err(), want) {
 		t.Errorf("got %v and %v", first.Err(), second.Err())
+	}
+}
+
+func TestShrinkerAlone(t *testing.T) {
+	m, _ := alone(0, 3)
+	m.states = map[int]mesh.State{1: mesh.Dead, 2: mesh.Silent}
+	s := newShrinker(m, func(...int) {})
+	m.mu.Lock()
+	if _, err := s.agree(t.Context(), nil); err == nil || !strings.Contains(err.Error(), "no majority") {
+		t.Errorf("one of two went on: %v", err)
+	}
+	if survivors, err := s.agree(t.Context(), []int{2}); !slices.Equal(survivors, []int{0}) {
+		t.Errorf("got %v, %v", survivors, err)
 	}
 }
 

@@ -10,36 +10,35 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/testing/simnet"
-	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
-// sluggish counts a job's dials, and makes its round trips take as long as they
+// slowNetwork counts a job's dials, and makes its round trips take as long as they
 // do between ranks that are starved of processor time.
-type sluggish struct {
+type slowNetwork struct {
 	dials     atomic.Int64
 	roundTrip atomic.Int64 // a time.Duration
 }
 
-type sluggishHost struct {
+type slowHost struct {
 	*simnet.Host
-	*sluggish
+	*slowNetwork
 }
 
-func (h sluggishHost) Dial(ctx context.Context, addr netip.AddrPort) (net.Conn, error) {
+func (h slowHost) Dial(ctx context.Context, addr netip.AddrPort) (net.Conn, error) {
 	h.dials.Add(1)
 	conn, err := h.Host.Dial(ctx, addr)
 	if err != nil {
 		return nil, err
 	}
-	return sluggishConn{conn, h.sluggish}, nil
+	return slowConn{conn, h.slowNetwork}, nil
 }
 
-type sluggishConn struct {
+type slowConn struct {
 	net.Conn
-	*sluggish
+	*slowNetwork
 }
 
-func (c sluggishConn) Read(p []byte) (int, error) {
+func (c slowConn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
 	for began := time.Now(); err == nil && time.Since(began) < time.Duration(c.roundTrip.Load()); {
 		time.Sleep(100 * time.Millisecond)
@@ -47,26 +46,19 @@ func (c sluggishConn) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// joinSluggish joins the ranks with the default peer timeout.
-func (c *cluster) joinSluggish() *sluggish {
-	s := new(sluggish)
-	testrank.Each(len(c.hosts), func(rank int) {
-		cfg := c.config(rank)
+// joinSlowly joins the ranks with the default peer timeout.
+func (c *cluster) joinSlowly() *slowNetwork {
+	s := new(slowNetwork)
+	c.join(func(cfg *Config) {
 		cfg.PeerTimeout = DefaultPeerTimeout
-		var err error
-		if c.groups[rank], err = Join(WithNetwork(c.Context(), sluggishHost{c.hosts[rank], s}), cfg); err != nil {
-			c.Error(err)
-		}
+		cfg.Network = slowHost{c.hosts[cfg.Rank], s}
 	})
-	if c.Failed() {
-		c.FailNow()
-	}
 	return s
 }
 
 // starve has the ranks talk for a while with slow round trips, and returns how
 // often they dialled.
-func (c *cluster) starve(s *sluggish, roundTrip, length time.Duration) int64 {
+func (c *cluster) starve(s *slowNetwork, roundTrip, length time.Duration) int64 {
 	before := s.dials.Load()
 	s.roundTrip.Store(int64(roundTrip))
 	for began := time.Now(); time.Since(began) < length; {
@@ -90,7 +82,7 @@ func (c *cluster) loseRail(lost int) time.Duration {
 func TestSlowAnswersStopCausingDials(t *testing.T) {
 	for _, roundTrip := range []time.Duration{1500 * time.Millisecond, 3 * time.Second} {
 		simulate(t, 8, func(c *cluster) {
-			s := c.joinSluggish()
+			s := c.joinSlowly()
 			// Without a back-off, each of the 12 links dials about 90 times a minute.
 			if dials := c.starve(s, roundTrip, 5*time.Minute); dials == 0 || dials > 250 {
 				c.Errorf("%d dials in five minutes of %v round trips", dials, roundTrip)
@@ -102,7 +94,7 @@ func TestSlowAnswersStopCausingDials(t *testing.T) {
 func TestBackingOffKeepsTheDetectionTimes(t *testing.T) {
 	backedOff := func(f func(c *cluster)) {
 		simulate(t, 2, func(c *cluster) {
-			c.starve(c.joinSluggish(), 8*time.Second, 2*time.Minute)
+			c.starve(c.joinSlowly(), 8*time.Second, 2*time.Minute)
 			f(c)
 		})
 	}
@@ -125,25 +117,25 @@ func TestBackingOffKeepsTheDetectionTimes(t *testing.T) {
 	backedOff(func(c *cluster) {
 		time.Sleep(40 * time.Second)
 		if took := c.loseRail(0); took > 1500*time.Millisecond {
-			c.Errorf("after a calm spell, a link took %v to move", took)
+			c.Errorf("after 40 s of prompt answers, a link took %v to move", took)
 		}
 	})
 }
 
 // A rank that has been told of a peer's death hangs up on it, even if it lives.
 func TestARankThatIsHungUpOnDialsSlowly(t *testing.T) {
-	for _, shunned := range []int{0, 1} {
+	for _, dropped := range []int{0, 1} {
 		simulate(t, 2, func(c *cluster) {
-			s := c.joinSluggish()
+			s := c.joinSlowly()
 			before := s.dials.Load()
-			c.groups[1-shunned].job.Node.Forget(shunned)
+			c.groups[1-dropped].job.Node.Forget(dropped)
 			time.Sleep(10 * time.Second)
 			if dials := s.dials.Load() - before; dials > 60 {
-				c.Errorf("rank %d dialled %d times in 10 s", shunned, dials)
+				c.Errorf("rank %d dialled %d times in 10 s", dropped, dials)
 			}
-			c.hosts[1-shunned].Kill()
+			c.hosts[1-dropped].Kill()
 			time.Sleep(time.Second)
-			c.wantBlame(c.groups, 1-shunned, "process ended")
+			c.wantBlame(c.groups, 1-dropped, "process ended")
 		})
 	}
 }

@@ -12,9 +12,8 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
-	"github.com/weftccl/weft/internal/control/mesh"
-
 	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
 )
 
 const (

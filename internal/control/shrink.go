@@ -9,7 +9,6 @@ import (
 
 	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/base/human"
-
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/agree"
 	"github.com/weftccl/weft/internal/control/mesh"

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/base/human"
-
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/rendezvous"
 )

@@ -10,7 +10,7 @@
 // barrier finished: each of its survivors held it while undecided, and from then
 // on listened only to the other survivors, so none of them can learn of an
 // earlier decision. They all decide the same. The one exception is a decision
-// that leaves the member itself out: heeding that only makes it stop.
+// that leaves the member itself out: acting on that only makes it stop.
 package agree
 
 import (
@@ -20,7 +20,6 @@ import (
 	"slices"
 
 	"github.com/weftccl/weft/internal/base/human"
-
 	"github.com/weftccl/weft/internal/control/overlay"
 )
 
@@ -32,15 +31,15 @@ type Machine struct {
 	rank, size int
 	send       func(to int, msg []byte)
 
-	view    view
-	ready   map[int]view // the latest that each sender vouched for
-	doubts  map[int]view // views not merged, because that would lose the majority
-	waiting map[int]bool // who is owed the decision: senders, and neighbours in any view
+	view     view
+	ready    map[int]view // the latest in which each sender was ready
+	unmerged map[int]view // views whose merging would lose the majority
+	waiting  map[int]bool // who is owed the decision: senders, and neighbours in any view
 
-	announced, vouched view // the latest sent to the neighbours, and to the parent
-	decided            view
-	neighbours         []int
-	awaited            []int
+	announced, readySent view // the latest sent to the neighbours, and to the parent
+	decided              view
+	neighbours           []int
+	awaited              []int
 }
 
 // New returns a machine that has left nobody out. It calls send only from Step
@@ -48,7 +47,7 @@ type Machine struct {
 func New(rank, size int, send func(to int, msg []byte)) *Machine {
 	m := &Machine{
 		rank: rank, size: size, send: send,
-		view: view{}, ready: map[int]view{}, doubts: map[int]view{}, waiting: map[int]bool{},
+		view: view{}, ready: map[int]view{}, unmerged: map[int]view{}, waiting: map[int]bool{},
 	}
 	for _, peer := range overlay.Neighbours(rank, size) {
 		m.waiting[peer] = true
@@ -57,9 +56,9 @@ func New(rank, size int, send func(to int, msg []byte)) *Machine {
 }
 
 // Drop leaves a member out.
-func (m *Machine) Drop(rank int, fate Fate) {
-	if m.view[rank] < fate {
-		m.view = m.view.merge(view{rank: fate})
+func (m *Machine) Drop(rank int, reason Reason) {
+	if m.view[rank] < reason {
+		m.view = m.view.merge(view{rank: reason})
 	}
 }
 
@@ -82,29 +81,29 @@ func (m *Machine) Receive(from int, msg []byte) error {
 	case kind == kindDecided:
 		m.decided = v
 	default:
-		m.doubts[from] = v
+		m.unmerged[from] = v
 		if kind == kindReady {
 			m.ready[from] = v
 		}
-		m.absorb()
+		m.mergeViews()
 	}
 	return nil
 }
 
-// absorb merges the views that leave a majority, and returns one that does not.
-// A member that was cut off thus cannot talk the others out of theirs.
-func (m *Machine) absorb() (doubt view) {
-	for _, from := range slices.Sorted(maps.Keys(m.doubts)) {
+// mergeViews merges the views that leave a majority, and returns one that does not.
+// A member that was cut off thus cannot cost the others their majority.
+func (m *Machine) mergeViews() (minority view) {
+	for _, from := range slices.Sorted(maps.Keys(m.unmerged)) {
 		if m.view[from] != 0 {
-			delete(m.doubts, from)
-		} else if merged := m.view.merge(m.doubts[from]); merged.hasMajority(m.size) {
-			delete(m.doubts, from)
+			delete(m.unmerged, from)
+		} else if merged := m.view.merge(m.unmerged[from]); merged.hasMajority(m.size) {
+			delete(m.unmerged, from)
 			m.view = merged
 		} else {
-			doubt = merged
+			minority = merged
 		}
 	}
-	return doubt
+	return minority
 }
 
 // Decision returns the decision as a message, or nil if there is none yet. A
@@ -149,24 +148,24 @@ func (m *Machine) Step() (survivors []int, err error) {
 }
 
 func (m *Machine) advance() error {
-	doubt := m.absorb()
+	minority := m.mergeViews()
 	v := m.view
-	if doubt != nil {
-		v = doubt
+	if minority != nil {
+		v = minority
 	}
-	// A member that excludes itself takes its place once more, to say so.
+	// A member that excludes itself counts itself in once more, to say so.
 	others := maps.Clone(v)
 	delete(others, m.rank)
 	members := others.survivors(m.size)
-	place, _ := slices.BinarySearch(members, m.rank)
-	at := func(places ...int) []int {
-		for i, p := range places {
-			places[i] = members[p]
+	index, _ := slices.BinarySearch(members, m.rank)
+	at := func(indexes ...int) []int {
+		for i, p := range indexes {
+			indexes[i] = members[p]
 		}
-		return places
+		return indexes
 	}
 
-	m.neighbours = at(overlay.Neighbours(place, len(members))...)
+	m.neighbours = at(overlay.Neighbours(index, len(members))...)
 	if m.announced == nil || !maps.Equal(m.announced, v) {
 		m.announced = v
 		for _, peer := range m.neighbours {
@@ -182,17 +181,17 @@ func (m *Machine) advance() error {
 			human.Ranks(v.unreachable()), len(members))
 	}
 
-	m.awaited = slices.DeleteFunc(at(overlay.Children(place, len(members))...), func(child int) bool {
+	m.awaited = slices.DeleteFunc(at(overlay.Children(index, len(members))...), func(child int) bool {
 		return m.ready[child] != nil && maps.Equal(m.ready[child], v)
 	})
 	switch {
 	case len(m.awaited) > 0:
-	case place == 0:
+	case index == 0:
 		m.decided = v
 	default:
-		m.awaited = at(overlay.Parent(place))
-		if m.vouched == nil || !maps.Equal(m.vouched, v) {
-			m.vouched = v
+		m.awaited = at(overlay.Parent(index))
+		if m.readySent == nil || !maps.Equal(m.readySent, v) {
+			m.readySent = v
 			m.send(m.awaited[0], encode(kindReady, v))
 		}
 	}

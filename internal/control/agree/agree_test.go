@@ -11,7 +11,7 @@ import (
 type world struct {
 	rng      *rand.Rand
 	machines []*Machine
-	mail     [][][][]byte // by sender and receiver
+	inbox    [][][][]byte // by sender and receiver
 	dead     []bool
 	cutOff   []bool
 	results  [][]int
@@ -23,24 +23,24 @@ func newWorld(seed uint64) *world {
 	n := 2 + rng.IntN(18)
 	w := &world{rng: rng, dead: make([]bool, n), cutOff: make([]bool, n), results: make([][]int, n), errs: make([]error, n)}
 	for from := range n {
-		w.mail = append(w.mail, make([][][]byte, n))
-		w.machines = append(w.machines, New(from, n, func(to int, msg []byte) { w.mail[from][to] = append(w.mail[from][to], msg) }))
+		w.inbox = append(w.inbox, make([][][]byte, n))
+		w.machines = append(w.machines, New(from, n, func(to int, msg []byte) { w.inbox[from][to] = append(w.inbox[from][to], msg) }))
 	}
 	return w
 }
 
-// turn gives one member a little of its mail, a look at its neighbours and a step.
-func (w *world) turn(t *testing.T, rank int) {
+// step gives one member a few of its messages and reports on its neighbours, and steps it.
+func (w *world) step(t *testing.T, rank int) {
 	m := w.machines[rank]
 	if w.dead[rank] {
 		return
 	}
 	for from := range w.machines {
-		if box := w.mail[from][rank]; len(box) > 0 && w.cutOff[from] == w.cutOff[rank] && w.rng.IntN(2) == 0 {
+		if box := w.inbox[from][rank]; len(box) > 0 && w.cutOff[from] == w.cutOff[rank] && w.rng.IntN(2) == 0 {
 			if err := m.Receive(from, box[0]); err != nil {
 				t.Fatal(err)
 			}
-			w.mail[from][rank] = box[1:]
+			w.inbox[from][rank] = box[1:]
 		}
 	}
 	if w.results[rank] != nil || w.errs[rank] != nil {
@@ -52,7 +52,7 @@ func (w *world) turn(t *testing.T, rank int) {
 		case w.rng.IntN(3) != 0:
 		case w.cutOff[peer] != w.cutOff[rank]:
 			m.Drop(peer, Unreachable)
-		case w.dead[peer] || w.errs[peer] != nil && len(w.mail[peer][rank]) == 0: // it has closed
+		case w.dead[peer] || w.errs[peer] != nil && len(w.inbox[peer][rank]) == 0: // it has closed
 			m.Drop(peer, Gone)
 		}
 	}
@@ -61,8 +61,8 @@ func (w *world) turn(t *testing.T, rank int) {
 
 func (w *world) kill(rank int) {
 	w.dead[rank] = true
-	for to, box := range w.mail[rank] {
-		w.mail[rank][to] = box[:w.rng.IntN(len(box)+1)]
+	for to, box := range w.inbox[rank] {
+		w.inbox[rank][to] = box[:w.rng.IntN(len(box)+1)]
 	}
 }
 
@@ -83,7 +83,7 @@ func TestSurvivorsAgree(t *testing.T) {
 			if step > 5000*n {
 				t.Fatalf("seed %d: no outcome", seed)
 			}
-			w.turn(t, w.rng.IntN(n))
+			w.step(t, w.rng.IntN(n))
 			switch fault := w.rng.IntN(15 * n); {
 			case fault == 0:
 				w.kill(w.rng.IntN(n))

@@ -7,22 +7,22 @@ import (
 	"github.com/weftccl/weft/internal/base/wire"
 )
 
-// Fate says why a member is left out.
-type Fate int
+// Reason says why a member is left out.
+type Reason int
 
-// A fate only ever rises.
+// A reason only ever rises.
 const (
-	Unreachable Fate = iota + 1 // it may be alive, and agreeing with others
-	Gone                        // it has died or closed, or the caller listed it
+	Unreachable Reason = iota + 1 // it may be alive, and agreeing with others
+	Gone                          // it has died or closed, or the caller listed it
 )
 
 // view holds the members that are left out.
-type view map[int]Fate
+type view map[int]Reason
 
 func (v view) merge(other view) view {
 	merged := maps.Clone(v)
-	for rank, fate := range other {
-		merged[rank] = max(merged[rank], fate)
+	for rank, reason := range other {
+		merged[rank] = max(merged[rank], reason)
 	}
 	return merged
 }

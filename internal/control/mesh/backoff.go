@@ -7,9 +7,9 @@ import (
 )
 
 const (
-	// calmTime is how long answers must be prompt before a back-off is forgotten.
+	// backoffResetTime is how long answers must be prompt before a back-off is forgotten.
 	// It spans many pings.
-	calmTime = 30 * time.Second
+	backoffResetTime = 30 * time.Second
 
 	// maxPause leaves time to find a dead peer's port refusing within a second.
 	maxPause = 250 * time.Millisecond
@@ -20,7 +20,7 @@ const (
 type backoff struct {
 	extra   time.Duration // added to the wait for an answer
 	waited  time.Duration // for an answer on the present connection
-	calm    time.Duration // since an answer was last overdue
+	prompt  time.Duration // since an answer was last overdue
 	unheard int           // connections made since the peer was last heard
 }
 
@@ -29,10 +29,10 @@ func (b *backoff) tick(p pace, owed bool) {
 	if owed {
 		b.waited += p.tick
 	}
-	b.calm += p.tick
+	b.prompt += p.tick
 	if b.waited >= p.redial {
-		b.calm = 0
-	} else if b.calm >= calmTime {
+		b.prompt = 0
+	} else if b.prompt >= backoffResetTime {
 		b.extra = 0
 	}
 }
@@ -51,7 +51,7 @@ func (b *backoff) due(p pace) bool {
 func (b *backoff) heard() { b.waited, b.unheard = 0, 0 }
 
 // connected gives a new connection the whole wait. If it is on another rail, the
-// silence was no false alarm.
+// old rail was really lost.
 func (b *backoff) connected(moved bool) {
 	b.waited = 0
 	b.unheard++

@@ -17,12 +17,12 @@ import (
 
 // Either end of a link may dial. Each connection has an epoch, odd if the lower
 // rank dialled and even otherwise, and both ends keep the highest that they have
-// seen, so crossed dials settle on one connection with no further talk.
+// seen, so crossed dials settle on one connection with no further messages.
 
 // dialDelay is how long the higher rank waits when it expects the lower to dial.
 const dialDelay = 50 * time.Millisecond
 
-func (l *link) needed() bool { return !l.over() && (l.watchers > 0 || len(l.queue) > 0) }
+func (l *link) needed() bool { return !l.ended() && (l.watchers > 0 || len(l.queue) > 0) }
 
 func (l *link) dialDelay() time.Duration {
 	if l.node.cfg.Rank > l.rank {
@@ -75,7 +75,7 @@ func (l *link) connect(ctx context.Context) {
 	case errors.Is(err, errRefused):
 		l.declare(Closed, fmt.Errorf("it has closed or its process has ended: %w", err))
 	case errors.Is(err, syscall.EMFILE):
-		l.node.handler.Starved(err)
+		l.node.handler.OutOfDescriptors(err)
 	default:
 		l.noteTried(err)
 		secure.Sleep(ctx, time.Second)
@@ -117,12 +117,13 @@ func (l *link) adopt(conn net.Conn, epoch uint64) bool {
 		l.mu.Unlock()
 		return false
 	}
-	old, from := l.conn, l.known
+	old := l.conn
+	from := l.known
 	moved := l.unanswered >= l.node.pace.redial && from.IsValid() && from != addr
 	l.conn, l.epoch = conn, epoch
 	l.known = addr
 	l.written = l.acked // the rest is sent again
-	l.answer = true
+	l.ackNow = true
 	l.backoff.connected(moved)
 	l.cancelDial()
 	l.node.spawn(func() { l.read(conn) })
@@ -149,7 +150,7 @@ func (l *link) reconnect(conn net.Conn, cause error) {
 		return
 	}
 	l.conn = nil
-	if !l.over() {
+	if !l.ended() {
 		l.node.cfg.Log.Debug("lost a control connection", "peer", l.rank, "err", cause)
 		l.dial(l.backoff.pause(l.dialDelay()))
 	}

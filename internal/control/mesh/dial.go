@@ -32,7 +32,7 @@ var errRefused = errors.New("it is not listening")
 // different machine from here, so it counts only if all refuse.
 func (n *Node) reach(ctx context.Context, rank int, addrs []netip.AddrPort, known netip.Addr, window func(tried error) time.Duration) (net.Conn, error) {
 	var gone bool
-	var starvedSince time.Time
+	var noDescriptorsSince time.Time
 	target := n.target(rank, addrs)
 	target.Retry = func(tried secure.DialError) bool {
 		limit := window(tried)
@@ -41,11 +41,11 @@ func (n *Node) reach(ctx context.Context, rank int, addrs []netip.AddrPort, know
 			return a.Refused && a.RefusedFor >= limit && (allRefuse || a.Addr.Addr() == known)
 		})
 		if !errors.Is(tried, syscall.EMFILE) {
-			starvedSince = time.Time{}
+			noDescriptorsSince = time.Time{}
 			return !gone
 		}
-		starvedSince = cmp.Or(starvedSince, time.Now())
-		return !gone && time.Since(starvedSince) <= time.Second
+		noDescriptorsSince = cmp.Or(noDescriptorsSince, time.Now())
+		return !gone && time.Since(noDescriptorsSince) <= time.Second
 	}
 	conn, _, err := secure.Dial(ctx, target)
 	if gone {

@@ -59,7 +59,7 @@ type link struct {
 	written uint64    // number of the last one written to conn
 	writer  net.Conn  // the connection that a goroutine is writing to
 	wantAck bool      // ask the peer to answer at once
-	answer  bool      // write a frame even if there is no message
+	ackNow  bool      // write a frame even if there is no message
 	leaving bool      // the goodbye is queued
 
 	// Receiving.
@@ -74,7 +74,7 @@ type link struct {
 	starting   bool // it may not have the table yet
 }
 
-func (l *link) over() bool { return l.state >= Closed }
+func (l *link) ended() bool { return l.state >= Closed }
 
 func (l *link) push(kind int, body []byte) {
 	l.queue = append(l.queue, message{kind, body})
@@ -84,7 +84,7 @@ func (l *link) push(kind int, body []byte) {
 func (l *link) send(msg []byte) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.over() || l.leaving {
+	if l.ended() || l.leaving {
 		return nil
 	}
 	if len(msg) > MaxMessage || l.queued+len(msg) > maxQueued {
@@ -104,7 +104,7 @@ func (l *link) undelivered() bool {
 
 // advance starts the dial or the write that the link's state calls for.
 func (l *link) advance() {
-	if l.node.closing.Load() && !l.leaving && !l.over() {
+	if l.node.closing.Load() && !l.leaving && !l.ended() {
 		l.push(kindGoodbye, nil)
 		l.leaving = true
 	}
@@ -121,7 +121,7 @@ func (l *link) advance() {
 }
 
 func (l *link) writable() bool {
-	return l.answer || l.wantAck || l.written < l.acked+uint64(len(l.queue))
+	return l.ackNow || l.wantAck || l.written < l.acked+uint64(len(l.queue))
 }
 
 // write runs only while there is something to write. It leaves errors to the
@@ -158,7 +158,7 @@ func (l *link) takeFrames() []byte {
 	if frames == nil {
 		add(0, message{})
 	}
-	l.answer, l.ackDue = false, false
+	l.ackNow, l.ackDue = false, false
 	return frames
 }
 
@@ -207,12 +207,12 @@ func (l *link) take(frame []byte) error {
 		l.mu.Unlock()
 		return wire.ErrMalformed
 	}
-	fresh := number == l.received+1 && !l.over()
+	fresh := number == l.received+1 && !l.ended()
 	if fresh {
 		l.received++
 	}
 	l.ackDue = l.ackDue || number > 0
-	l.answer = l.answer || wantAck
+	l.ackNow = l.ackNow || wantAck
 	revived := l.heard()
 	if fresh && kind == kindProcess {
 		l.process = decodeProcess(r.Rest())
@@ -237,7 +237,7 @@ func (l *link) take(frame []byte) error {
 
 // acknowledge drops the first count messages, if that many were ever queued.
 func (l *link) acknowledge(count uint64) bool {
-	if l.over() || count <= l.acked {
+	if l.ended() || count <= l.acked {
 		return true
 	}
 	done := count - l.acked
@@ -258,7 +258,7 @@ func (l *link) acknowledge(count uint64) bool {
 
 // end puts the link in a final state, unless it is in one.
 func (l *link) end(state State) (changed bool) {
-	if l.over() {
+	if l.ended() {
 		return false
 	}
 	l.state = state

@@ -12,8 +12,8 @@ const (
 	// startupTimeout is the least peer timeout for a peer that may not have the table yet.
 	startupTimeout = 15 * time.Second
 
-	// slowestRedial leaves time to move to another rail within five seconds.
-	slowestRedial = 4 * time.Second
+	// maxRedialWait leaves time to move to another rail within five seconds.
+	maxRedialWait = 4 * time.Second
 
 	// exitGrace lets a process's goodbye be read before its exit is acted on.
 	exitGrace = 50 * time.Millisecond
@@ -33,7 +33,7 @@ func paceFor(timeout time.Duration) pace {
 		tick:      tick,
 		ping:      max(2*tick, min(timeout/10, 3*time.Second)),
 		redial:    4 * tick,
-		maxRedial: max(4*tick, min(timeout/2, slowestRedial)),
+		maxRedial: max(4*tick, min(timeout/2, maxRedialWait)),
 		timeout:   timeout + 2*tick, // a peer is last heard up to one ping before it stops
 	}
 }
@@ -61,7 +61,7 @@ func (l *link) tick() {
 		l.unanswered += pace.tick
 	}
 	l.backoff.tick(pace, owed)
-	l.answer = l.answer || l.ackDue
+	l.ackNow = l.ackNow || l.ackDue
 	if before < pace.ping && l.quiet >= pace.ping {
 		l.wantAck = true // once is enough: TCP keeps sending it
 	}
@@ -89,7 +89,7 @@ func (n *Node) Unresponsive(peer int) error {
 	l := n.link(peer)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.over() || l.unanswered < n.pace.redial {
+	if l.ended() || l.unanswered < n.pace.redial {
 		return nil
 	}
 	return silence("it does not answer", l.tried)
@@ -135,7 +135,7 @@ func (l *link) watch(change int) {
 // it forked keeps its sockets open, so they may never tell.
 func (l *link) checkProcess() {
 	l.mu.Lock()
-	watched := l.watchers > 0 && !l.over()
+	watched := l.watchers > 0 && !l.ended()
 	peer := l.process
 	l.mu.Unlock()
 	if watched && peer.ended() {

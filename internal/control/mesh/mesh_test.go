@@ -46,7 +46,7 @@ type recorder struct{ messages []string }
 
 func (r *recorder) Receive(_ int, msg []byte) { r.messages = append(r.messages, string(msg)) }
 func (r *recorder) Changed(int, State, error) {}
-func (r *recorder) Starved(error)             {}
+func (r *recorder) OutOfDescriptors(error)    {}
 
 // stoppedLink is a link that can take frames, and starts no goroutine.
 func stoppedLink() (*link, *recorder) {

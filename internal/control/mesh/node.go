@@ -49,8 +49,8 @@ type Handler interface {
 	Receive(from int, msg []byte)
 	Changed(peer int, state State, cause error)
 
-	// Starved says that this process is out of descriptors.
-	Starved(cause error)
+	// OutOfDescriptors says that this process is out of descriptors.
+	OutOfDescriptors(cause error)
 }
 
 // Config describes a node.

@@ -65,8 +65,7 @@ func (t *Table) Len() int { return len(t.entries) }
 
 func (t *Table) entry(rank int) (host int, info, addrs []byte) {
 	r := wire.Read(t.data[t.entries[rank]:])
-	host, info = r.Below(len(t.hosts)), r.Bytes()
-	return host, info, r.Rest()
+	return r.Below(len(t.hosts)), r.Bytes(), r.Rest()
 }
 
 // Host returns the name of a rank's host.

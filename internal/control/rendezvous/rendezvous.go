@@ -111,7 +111,8 @@ func (m *meeting) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if m.listeners, err = mesh.ListenAll(ctx, cfg.Network, addrs, 0); err != nil {
+	m.listeners, err = mesh.ListenAll(ctx, cfg.Network, addrs, 0)
+	if err != nil {
 		return err
 	}
 	m.hello.Addrs = mesh.AddrsOf(m.listeners)

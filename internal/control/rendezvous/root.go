@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/base/human"
-
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/mesh"
 	"github.com/weftccl/weft/internal/host/secure"
@@ -257,7 +256,8 @@ func (r *root) conclude() notice {
 	}
 	n := notice{failure: r.failure, tableBytes: mesh.EncodeTable(peers), first: 1, end: len(peers)}
 	var err error
-	if n.table, err = mesh.ParseTable(n.tableBytes); err != nil || len(n.tableBytes) > mesh.MaxMessage-maxHello {
+	n.table, err = mesh.ParseTable(n.tableBytes)
+	if err != nil || len(n.tableBytes) > mesh.MaxMessage-maxHello {
 		r.failure = failuref("the table of ranks takes %d bytes, over the limit of %d", len(n.tableBytes), mesh.MaxMessage)
 		return notice{failure: r.failure}
 	}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"testing"
@@ -117,9 +118,12 @@ func TestHandshakeHonoursItsContext(t *testing.T) {
 	}
 }
 
-func TestDerivedKeysDiffer(t *testing.T) {
+func TestDerivedKeysDifferAndAreStable(t *testing.T) {
 	k := FromToken("t")
 	keys := []Key{k, FromToken(""), Derive(k, "a"), Derive(k, "b"), Derive(k, "a", 0), Derive(k, "a\x00\x00\x00\x00\x00\x00\x00\x00")}
+	if got := fmt.Sprintf("%x", Derive(k, "a", 1)); got != "814a81764faf02bf64632dc6fca420dd00d9b43a8d3244bf649fb81763e150a3" {
+		t.Errorf("got %s: another release would report a wrong token in place of the version", got)
+	}
 	seen := map[Key]bool{}
 	for i, key := range keys {
 		if seen[key] {

@@ -32,6 +32,6 @@ func Derive(parent Key, label string, numbers ...uint64) Key {
 	for _, n := range numbers {
 		input = binary.LittleEndian.AppendUint64(input, n)
 	}
-	key, _ := hkdf.Extract(sha256.New, input, parent[:]) // only fips140=only refuses, and only an input under 14 bytes
+	key, _ := hkdf.Extract(sha256.New, input, parent[:]) // only GODEBUG=fips140=only can refuse, for a label under 6 bytes
 	return Key(key)
 }
