@@ -8,9 +8,7 @@ CGO_ENABLED=0 go vet -tags nodlopen ./transport/ib/...
 
 newer=$WEFT_TOOLS/rdma-core
 if ! command -v qemu-system-x86_64 >/dev/null || [ "$(uname -m)" != x86_64 ] || [ ! -d "$newer" ]; then
-	echo "skipping Soft-RoCE: needs qemu-system-x86_64 on x86-64, and rdma-core in $newer"
-	[ "${CI:-}" != true ]
-	exit
+	missing "Soft-RoCE: needs qemu-system-x86_64 on x86-64, and rdma-core in $newer"
 fi
 
 build=$(mktemp -d)
@@ -18,7 +16,12 @@ trap 'rm -rf "$build"' EXIT
 CGO_ENABLED=0 go test -c -o "$build/ib.test" ./transport/ib
 
 cd transport/ib
-RDMA_VM_CPUS=1 RDMA_VM_DEVICES=4 RDMA_VM_TIMEOUT=600 ../../.ci/rdma-vm bash -ec '
-	"$1" -test.v -test.run "^Test(Adapter|Guest)"
-	PATH=$2/bin:$PATH LD_LIBRARY_PATH=$2/lib "$1" -test.v -test.run "^TestAdapter|^TestGuestXDR"
-' - "$build/ib.test" "$newer" | grep -v '^=== '
+WEFT_TEST_RDMA=vm RDMA_VM_CPUS=1 RDMA_VM_DEVICES=4 RDMA_VM_TIMEOUT=${RDMA_VM_TIMEOUT:-600} ../../.ci/rdma-vm bash -euo pipefail -c '
+	# all_pass PATTERN fails unless some tests match, and each passes rather than skips.
+	all_pass() {
+		"$0" -test.v -test.run "$1" | tee /tmp/results
+		diff <("$0" -test.list "$1" | grep ^Test || echo "no test matches") <(sed -n "s/^--- PASS: \(\w*\).*/\1/p" /tmp/results)
+	}
+	all_pass "^Test(Adapter|Guest)"
+	PATH=$1/bin:$PATH LD_LIBRARY_PATH=$1/lib all_pass "^TestAdapter|^TestGuestXDR"
+' "$build/ib.test" "$newer" | grep -v '^=== '

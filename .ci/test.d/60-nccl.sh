@@ -1,14 +1,13 @@
 #!/usr/bin/env bash
 # Hosts a plugin without cgo, and runs the NCCL export over Soft-RoCE.
 set -euo pipefail
+source .ci/lib.sh
 
 CGO_ENABLED=0 go vet -tags nodlopen ./transport/ncclnet
 CGO_ENABLED=0 go test -run 'InitAndFinalize|Job' ./transport/ncclnet
 
 if ! command -v qemu-system-x86_64 >/dev/null || [ "$(uname -m)" != x86_64 ]; then
-	echo "skipping the export over Soft-RoCE: needs qemu-system-x86_64 on x86-64"
-	[ "${CI:-}" != true ]
-	exit
+	missing "the export over Soft-RoCE: needs qemu-system-x86_64 on x86-64"
 fi
 
 build=$(mktemp -d)
