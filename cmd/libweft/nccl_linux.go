@@ -25,7 +25,7 @@ var (
 
 var (
 	// NCCL_DEBUG chooses what NCCL shows of the log.
-	netLog    = ncclexport.NewLogger(slog.LevelInfo, logToNCCL)
+	netLog    = ncclexport.NewLogger(logToNCCL)
 	netPlugin = ncclexport.Plugin{Configure: netOptions}
 )
 

@@ -8,21 +8,18 @@ import (
 	"strings"
 )
 
-// NewLogger returns a logger that hands each record to emit as one line.
-func NewLogger(level slog.Leveler, emit func(level slog.Level, line string)) *slog.Logger {
-	return slog.New(lineHandler{level: level, emit: emit})
+// NewLogger returns a logger that hands each record, but for debugging ones, to emit as one line.
+func NewLogger(emit func(level slog.Level, line string)) *slog.Logger {
+	return slog.New(lineHandler{emit: emit})
 }
 
 type lineHandler struct {
-	level slog.Leveler
 	emit  func(slog.Level, string)
 	attrs string
 	group string
 }
 
-func (h lineHandler) Enabled(_ context.Context, level slog.Level) bool {
-	return level >= h.level.Level()
-}
+func (lineHandler) Enabled(_ context.Context, level slog.Level) bool { return level >= slog.LevelInfo }
 
 func (h lineHandler) Handle(_ context.Context, r slog.Record) error {
 	r.Attrs(func(a slog.Attr) bool {

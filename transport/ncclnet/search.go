@@ -37,12 +37,6 @@ var (
 	errTurnedOff  = errors.New(`the plugin setting is "none"`)
 )
 
-// A place is somewhere that a library may be.
-type place struct {
-	label string                   // for the list in a miss
-	find  func(name string) string // the file, or ""
-}
-
 var _ inspect.PluginFinder = host{}
 
 func (h host) FindPlugin(log *slog.Logger) (file string, err error) {
@@ -93,57 +87,38 @@ func (o Options) findEntry(entry string) (file, miss string) {
 	if !strings.HasSuffix(entry, ".so") && !strings.Contains(entry, ".so.") {
 		names = []string{"libnccl-net-" + entry + ".so", entry}
 	}
-	var tried []string
-	for _, p := range slices.Concat(
-		rootPlaces(o.Root, "NCCL_ROOT"), rootPlaces(o.rootDir, "NCCL_ROOT_DIR"),
-		[]place{loaderPlace()}, rootPlaces(defaultRoot, "default"),
-	) {
-		tried = append(tried, p.label)
-		for _, name := range names {
-			if file := p.find(name); file != "" {
-				return file, ""
-			}
-		}
+	before := slices.Concat(rootFolders(o.Root), rootFolders(o.rootDir))
+	userPath := filepath.SplitList(os.Getenv("LD_LIBRARY_PATH"))
+	last := rootFolders(defaultRoot)
+
+	files := inFolders(before, names...)
+	// This follows the dynamic loader's search by hand, because asking the loader
+	// would load the file before we know whether it is weft's own.
+	for _, name := range names {
+		loaders := slices.Concat(inFolders(userPath, name), inLoaderCache(name), inFolders(dl.SearchPath(), name))
+		files = append(files, slices.DeleteFunc(loaders, isForeign)...)
 	}
+	files = append(files, inFolders(last, names...)...)
+	if i := slices.IndexFunc(files, isFile); i >= 0 {
+		return files[i], ""
+	}
+	tried := slices.Concat(before, userPath, []string{loaderCache, "the system's library folders"}, last)
 	return "", fmt.Sprintf("tried %s in %s", strings.Join(names, " and "), strings.Join(tried, ", "))
 }
 
-func rootPlaces(root, source string) []place {
+func rootFolders(root string) []string {
 	if root == "" {
 		return nil
 	}
-	var places []place
-	for _, sub := range []string{"", "lib", "lib64"} {
-		dir := filepath.Join(root, sub)
-		places = append(places, place{fmt.Sprintf("%s (%s)", dir, source), func(name string) string {
+	return []string{filepath.Clean(root), filepath.Join(root, "lib"), filepath.Join(root, "lib64")}
+}
+
+func inFolders(dirs []string, names ...string) (files []string) {
+	for _, dir := range dirs {
+		for _, name := range names {
 			// Not Join, which drops "./" and would send the loader searching.
-			if file := dir + "/" + name; isFile(file) {
-				return file
-			}
-			return ""
-		}})
-	}
-	return places
-}
-
-// loaderPlace follows the dynamic loader's search by hand, because asking the
-// loader would load the file before we know whether it is weft's own.
-func loaderPlace() place {
-	dirs := filepath.SplitList(os.Getenv("LD_LIBRARY_PATH"))
-	label := "the dynamic loader's path (" + strings.Join(append(slices.Clone(dirs), loaderCache, "the system's library folders"), ", ") + ")"
-	return place{label, func(name string) string {
-		files := slices.Concat(inFolders(dirs, name), inLoaderCache(name), inFolders(dl.SearchPath(), name))
-		if i := slices.IndexFunc(files, isNativeFile); i >= 0 {
-			return files[i]
+			files = append(files, filepath.Clean(dir)+"/"+name)
 		}
-		return ""
-	}}
-}
-
-func inFolders(dirs []string, name string) []string {
-	files := make([]string, len(dirs))
-	for i, dir := range dirs {
-		files[i] = filepath.Clean(dir) + "/" + name
 	}
 	return files
 }
@@ -172,18 +147,18 @@ func isFile(path string) bool {
 	return err == nil && info.Mode().IsRegular()
 }
 
-// isNativeFile passes over libraries for other processors, as the loader does.
-// A broken file counts, so that loading it reports what is wrong.
-func isNativeFile(path string) bool {
+// isForeign finds a library for another processor, which the loader passes over.
+// A broken file is none, so that loading it reports what is wrong.
+func isForeign(path string) bool {
 	if !isFile(path) {
-		return false
+		return false // opening a pipe would block
 	}
 	f, err := elf.Open(path)
 	if err != nil {
-		return true
+		return false
 	}
 	defer f.Close()
-	return f.Machine == map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64}[runtime.GOARCH]
+	return f.Machine != map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64}[runtime.GOARCH]
 }
 
 func isOwnLibrary(path string) bool {
