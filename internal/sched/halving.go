@@ -61,7 +61,8 @@ func (b *builder) halvingAllReduce(t team, in Ref, over span) {
 // halvingReduceScatter is doublingAllGather run backwards.
 func (b *builder) halvingReduceScatter() {
 	t := b.inRingOrder(b.rank)
-	blocks, arriving := b.scratch(t.n), b.scratch(t.n/2)
+	blocks := b.scratch(t.n)
+	arriving := b.scratch(t.n / 2)
 	weights := make([]int, t.n)
 	for i := range t.n {
 		b.copy(blocks.at(i), part(0), src.at(t.peer(t.me+i)))

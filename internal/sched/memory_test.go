@@ -148,7 +148,8 @@ func (c *checker) checkResults(ordered bool) {
 				}
 				return combined(operands)
 			}
-			total, first := sum(0), value{}
+			total := sum(0)
+			var first value
 			for _, r := range c.ranks {
 				if (coll == Reduce || coll == Gather) && r.rank != c.root {
 					continue

@@ -63,7 +63,8 @@ func (b *builder) ringReduceScatter(t team, share pieces) {
 		b.recv(t.peer(t.me-1), block, arriving.over)
 
 		b.round = first + s + 1
-		leaving, partial = arriving, block
+		leaving = arriving
+		partial = block
 		if s == t.n-2 {
 			partial = arriving.out
 		}

@@ -118,9 +118,10 @@ func (b *builder) binomialReduce() {
 	t := b.inRingOrder(b.rank)
 	me := t.wrap(t.me - b.position[b.root])
 	arriving := b.scratch(1)
-	sum, store := src, dst
+	sum := src
+	into := dst
 	if me != 0 {
-		store = b.scratch(1)
+		into = b.scratch(1)
 	}
 	for hop := 1; hop < t.n; hop *= 2 {
 		if me&hop != 0 {
@@ -133,7 +134,7 @@ func (b *builder) binomialReduce() {
 		}
 		b.recv(t.peer(t.me+hop), arriving, part(0))
 		b.round++
-		b.combine(store, none, part(0), sum.of(hop), arriving.of(min(hop, t.n-me-hop)))
-		sum = store
+		b.combine(into, none, part(0), sum.of(hop), arriving.of(min(hop, t.n-me-hop)))
+		sum = into
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"strconv"
 	"time"
 
 	"github.com/weftccl/weft/graph"
@@ -15,7 +14,7 @@ import (
 )
 
 type jsonChannel struct {
-	Ranks       intList `json:"ranks"`
+	Ranks       []int   `json:"ranks"`
 	GBs         float64 `json:"gbs"`
 	Class       string  `json:"class"`
 	In          string  `json:"in,omitempty"` // the ports on host 0
@@ -35,21 +34,8 @@ type jsonChoice struct {
 	Others []jsonEstimate `json:"others,omitempty"`
 }
 
-// intList encodes without reflection, as a large job has millions of numbers.
-type intList []int
-
-func (l intList) MarshalJSON() ([]byte, error) {
-	out := append(make([]byte, 0, 7*len(l)+2), '[')
-	for i, n := range l {
-		if i > 0 {
-			out = append(out, ',')
-		}
-		out = strconv.AppendInt(out, int64(n), 10)
-	}
-	return append(out, ']'), nil
-}
-
-// jsonWriter writes an object a piece at a time, and keeps the first error.
+// jsonWriter writes an object a piece at a time, since a large job has millions of
+// numbers. It keeps any error.
 type jsonWriter struct {
 	*bufio.Writer
 	err error
@@ -66,8 +52,10 @@ func (w *jsonWriter) put(before string, value any) {
 // list writes a field that holds an array, with a line for each item.
 func (w *jsonWriter) list(name string, count int, item func(i int) any) {
 	fmt.Fprintf(w, ",\n%q:[", name)
-	for i, before := 0, "\n  "; i < count; i, before = i+1, ",\n  " {
+	before := "\n  "
+	for i := range count {
 		w.put(before, item(i))
+		before = ",\n  "
 	}
 	fmt.Fprint(w, "]")
 }
@@ -88,7 +76,7 @@ func (r *Report) WriteJSON(to io.Writer) error {
 	w.list("rings", len(r.rings.Channels), func(i int) any { return r.jsonChannel(r.rings.Channels[i]) })
 	w.list("trees", len(r.trees.Channels), func(i int) any { return r.jsonChannel(r.trees.Channels[i]) })
 	w.list("host_parents", 2, func(tree int) any {
-		parents := make(intList, len(r.hosts))
+		parents := make([]int, len(r.hosts))
 		for host := range parents {
 			parents[host] = sched.DoubleTree(len(parents), host)[tree].Parent
 		}
@@ -105,7 +93,8 @@ func (r *Report) WriteJSON(to io.Writer) error {
 
 func (r *Report) jsonChannel(c graph.Channel) jsonChannel {
 	out := jsonChannel{Ranks: c.Ranks(), GBs: c.GBs, Class: worstClass(c.Legs[:r.shownHosts()]).String(), RailChanges: c.RailChanges}
-	if leg, nodes := c.Legs[0], r.hosts[0].Graph.Nodes; leg.In >= 0 {
+	nodes := r.hosts[0].Graph.Nodes
+	if leg := c.Legs[0]; leg.In >= 0 {
 		out.In, out.Out = nodes[leg.In].ID, nodes[leg.Out].ID
 	}
 	return out

@@ -63,7 +63,8 @@ func NCCLGraph(job Job) ([]byte, error) {
 func writeGraph(out *bytes.Buffer, host graph.Host, id, pattern int, channels []graph.Channel, gbs float64) {
 	g := host.Graph
 	inside, outside := graph.LOC, graph.PIX
-	crossNIC, same := 0, 1
+	crossNIC := 0
+	same := 1
 	for _, c := range channels {
 		leg := c.Legs[0]
 		for _, path := range leg.Paths {

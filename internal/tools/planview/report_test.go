@@ -76,7 +76,8 @@ func TestJSONListsEveryRank(t *testing.T) {
 		{planview.Job{Machines: bare(), Hosts: 1}, 1, 20},
 		{planview.Job{Machines: slices.Concat(sample(t), bare()), Hosts: 3}, 17, 1.25},
 	} {
-		p, total := asJSON(t, c.job), 0.0
+		p := asJSON(t, c.job)
+		total := 0.0
 		for _, ring := range p.Rings {
 			total += ring.GBs
 		}
