@@ -4,6 +4,7 @@ set -euo pipefail
 
 once() { go test -run '^$' -bench . -benchtime 1x -short "$@" | grep -Ev '^(goos|goarch|pkg|cpu|PASS|Benchmark.*/op)'; }
 
-mapfile -t packages < <(git grep -l '^func Benchmark' -- '*_test.go' | xargs dirname | sort -u | grep -vx bench/soak)
+mapfile -t packages < <(git grep -l '^func Benchmark' -- '*_test.go' | xargs dirname | sort -u | grep -Evx 'bench/(soak|compare)')
 once "${packages[@]/#/./}"
+once ./bench/compare -bench Tuning/Swap # each of its cases links weft anew
 once ./bench/soak -resets 30 -flaps 1 -jobs 1 -kills 1 -freezes 1

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -36,11 +35,7 @@ func onEveryPath(t *testing.T, f func(*testing.T, path)) {
 		f(t, func(rank int) []string { return []string{fmt.Sprint("WEFT_HOSTID=host", rank%2)} })
 	})
 	t.Run("ncclnet", func(t *testing.T) {
-		plugin := filepath.Join(t.TempDir(), "plugin.so")
-		cc := exec.Command(testenv.Program(t, "cc"), "-shared", "-fPIC", "-I../../cmd/libweft", "-o", plugin, "../../transport/ncclnet/testdata/strict.c")
-		if out, err := cc.CombinedOutput(); err != nil {
-			t.Fatalf("%v\n%s", err, out)
-		}
+		plugin := testenv.CC(t, "../../transport/ncclnet/testdata/strict.c", "-shared", "-fPIC", "-I../../cmd/libweft")
 		f(t, only("WEFT_TRANSPORT=ncclnet", "WEFT_NET_PLUGIN="+plugin))
 	})
 	// Only inside the Soft-RoCE machine, whose rails lead nowhere else.

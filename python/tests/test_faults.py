@@ -147,7 +147,7 @@ def test_ctrl_c_that_is_handled_leaves_the_group_usable(ranks, way):
         x = torch.ones(1)
         if rank == 1:
             store().wait(["calling"])
-            time.sleep(1.5)
+            time.sleep(1.5)  # past the grace period, after which a stuck call is aborted
             dist.all_reduce(x)
         elif way == "own handler":
             seen = []
@@ -174,7 +174,7 @@ def test_ctrl_c_as_a_call_ends_loses_no_result(ranks):
         x = torch.ones(3, 2).t()
         if rank == 1:
             store().wait(["calling"])
-            time.sleep(0.4)
+            time.sleep(0.4)  # after the signal, and within its grace period
             dist.all_reduce(x)
         else:
             _abi.SLICE = 60  # so that one wait sees both the signal and the end

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 
 # Seconds that a call gets to end by itself, which leaves its group usable.
-_PATIENCE = 0.5
+_GRACE_PERIOD = 0.5
 
 _SO_TIMESTAMP = 0x400 if sys.platform == "darwin" else 29
 _TIMEVAL = struct.Struct("li")
@@ -70,6 +70,6 @@ def _listen(reader: socket.socket) -> None:
         if number[0] != signal.SIGINT or signal.getsignal(number[0]) != signal.default_int_handler:
             continue
         seconds, micros = _TIMEVAL.unpack_from(stamps[0][2]) if stamps else (time.time(), 0)
-        time.sleep(_PATIENCE)
+        time.sleep(_GRACE_PERIOD)
         for listener in list(_listeners):
             listener(seconds + micros / 1e6)
