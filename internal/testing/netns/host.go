@@ -17,36 +17,12 @@ import (
 type Host struct {
 	Name string
 
-	tb        testing.TB
-	namespace string
-	pid       string // of its process 1, as the test sees it
-	addrs     map[string]string
+	tb    testing.TB
+	pid   string // of its process 1, as the test sees it
+	addrs map[string]string
 
 	mu      sync.Mutex
 	started []*os.Process
-}
-
-// Command returns a command that runs on the host, with a /sys to match. Its
-// process is the program itself, and is killed when the test ends. All hosts
-// share a host name and a kernel, so it has WEFT_HOSTID set to Name; append to
-// its Env to add more.
-func (h *Host) Command(program string, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(h.tb.Context(), "ip", append([]string{"netns", "exec", h.namespace, program}, args...)...)
-	cmd.Env = append(os.Environ(), "WEFT_HOSTID="+h.Name)
-	return cmd
-}
-
-// Self returns a Command that runs this test binary again with env added, by
-// which its TestMain knows to play a part instead of running the tests.
-func (h *Host) Self(env ...string) *exec.Cmd {
-	h.tb.Helper()
-	self, err := os.Executable()
-	if err != nil {
-		h.tb.Fatal(err)
-	}
-	cmd := h.Command(self, "-test.run=^$")
-	cmd.Env = append(cmd.Env, env...)
-	return cmd
 }
 
 // Run runs a command on the host and returns its output.

@@ -9,11 +9,8 @@ package netns
 
 import (
 	"fmt"
-	"os"
-	"os/exec"
 	"runtime"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -25,12 +22,9 @@ type Net struct {
 	Hosts []*Host
 
 	tb     testing.TB
-	name   string
 	fabric *Host // holds the bridges
 	rails  int
 }
-
-var netsMade atomic.Int64
 
 // New makes hosts named host0, host1 and so on, which have only loopback so far.
 func New(tb testing.TB, hosts int) *Net {
@@ -41,7 +35,7 @@ func New(tb testing.TB, hosts int) *Net {
 	testenv.Root(tb)
 	testenv.Program(tb, "ip")
 	testenv.Program(tb, "nsenter")
-	n := &Net{tb: tb, name: fmt.Sprintf("weft-%d-%d", os.Getpid(), netsMade.Add(1))}
+	n := &Net{tb: tb}
 	n.fabric = n.newHost("switch")
 	for i := range hosts {
 		n.Hosts = append(n.Hosts, n.newHost(fmt.Sprint("host", i)))
@@ -51,12 +45,8 @@ func New(tb testing.TB, hosts int) *Net {
 
 func (n *Net) newHost(name string) *Host {
 	n.tb.Helper()
-	h := &Host{Name: name, tb: n.tb, namespace: n.name + "-" + name, addrs: map[string]string{}}
+	h := &Host{Name: name, tb: n.tb, addrs: map[string]string{}}
 	h.boot()
-	if out, err := exec.Command("ip", "netns", "attach", h.namespace, h.pid).CombinedOutput(); err != nil {
-		testenv.Missing(n.tb, "needs network namespaces: %v: %s", err, out)
-	}
-	n.tb.Cleanup(func() { _ = exec.Command("ip", "netns", "delete", h.namespace).Run() })
 	h.IP("link set lo up")
 	return h
 }

@@ -54,7 +54,7 @@ type Cmd struct {
 func (h *Host) Exec(argv ...string) *Cmd {
 	dir, _ := os.Getwd() // entering a mount namespace leaves it
 	// nsenter would fork to enter the PID namespace, so Start does that.
-	enter := []string{"--target", h.pid, "--net", "--ipc", "--uts", "--mount", "env", "--chdir", dir}
+	enter := []string{"--target", h.pid, "--net", "--ipc", "--uts", "--mount", "sh", "-c", `cd "$0" && exec "$@"`, dir}
 	cmd := exec.CommandContext(h.tb.Context(), "nsenter", append(enter, argv...)...)
 	cmd.Env = os.Environ()
 	return &Cmd{cmd, h}
