@@ -99,6 +99,3 @@ func (c Config) ReservePort() (release func()) {
 	}
 	return netif.Reserve(parseAddress(c.Addr).port)
 }
-
-// OnLoopback is the old form of Config.OnLoopback.
-func OnLoopback(addr string) bool { return Config{Addr: addr}.OnLoopback() }

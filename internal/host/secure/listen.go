@@ -128,9 +128,3 @@ func (s *Server) check(ctx context.Context, conn net.Conn) {
 	}
 	s.cfg.Admit(conn, claim)
 }
-
-// Guard is the old name of Server.
-type Guard = Server
-
-// Gate is the old name of ServerConfig.
-type Gate = ServerConfig
