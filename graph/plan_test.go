@@ -54,7 +54,7 @@ func TestRingTotals(t *testing.T) {
 		"opposite rings": {numaMachine(t, gen4GPU, gen4GPU, gen4GPU, gen4GPU), 1, 24, "gpu:"},
 		"NUMA nodes":     {numaMachine(t, "", "", ""), 1, 32, "cpu:1"},
 		"unequal rails":  {numaMachine(t, nic("a", 1)+nic("b", 97)), 3, 12.25, "net:a"},
-		"mirrored":       {numaMachine(t, nic("a", 400), nic("b", 400)), 2, 32, "cpu:1"},
+		"ring pairs":     {numaMachine(t, nic("a", 400), nic("b", 400)), 2, 32, "cpu:1"},
 		"through Intel":  {parse(t, `<system><cpu vendor="GenuineIntel">`+gen4GPU+gen4GPU+`</cpu></system>`), 1, 20, "gpu:"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -67,11 +67,11 @@ func TestRingTotals(t *testing.T) {
 }
 
 func TestChannelsKeepToTheirRails(t *testing.T) {
-	mirrored := numaMachine(t, nic("a", 400), nic("b", 400))
+	paired := numaMachine(t, nic("a", 400), nic("b", 400))
 	for _, c := range []struct {
 		g              *graph.Graph
 		hosts, changes int
-	}{{parse(t, sample(t)), 3, 0}, {mirrored, 6, 0}, {mirrored, 5, 1}} {
+	}{{parse(t, sample(t)), 3, 0}, {paired, 6, 0}, {paired, 5, 1}} {
 		for _, ring := range planAndCheck(t, alike(c.g, c.hosts)).Channels {
 			changes := 0
 			for host, leg := range ring.Legs {

@@ -60,7 +60,7 @@ func solve(t *testing.T, p Problem) (total int64) {
 // A full mesh of n nodes holds n-1 rings, except that those of 4 and 6 need
 // twice as many at half the rate. 9 nodes are past the exact search.
 func TestFullMeshes(t *testing.T) {
-	for nodes := 2; nodes <= 9; nodes++ {
+	for nodes := 2; nodes <= 5 || nodes <= 9 && !testing.Short(); nodes++ {
 		p := mesh(nodes, 0, func() int64 { return 1_200_000 })
 		for to := 1; to < nodes; to++ {
 			p.Cut = append(p.Cut, to) // the links out of node 0
@@ -73,7 +73,7 @@ func TestFullMeshes(t *testing.T) {
 
 func TestRandomProblemsFitAndReachTheBound(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	for trial := range 16 {
+	for trial := 0; trial < 4 || trial < 16 && !testing.Short(); trial++ {
 		p := mesh(2+random.IntN(4), random.IntN(3), func() int64 { return 1e6 * (1 + random.Int64N(9)) })
 		p.AnyPort = trial%2 == 0
 		bound, links := Bound(p)
