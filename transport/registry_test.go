@@ -222,6 +222,17 @@ func TestFailedAttemptLeavesTheEndsInStep(t *testing.T) {
 	}
 }
 
+func TestTheCauseSurvivesAPeerThatReportsFirst(t *testing.T) {
+	slow := func(ctx context.Context, _ transport.Link) (transport.Conn, error) {
+		<-ctx.Done()
+		return nil, errors.New("no route")
+	}
+	a := open(t, &scripted{name: "ib", connect: slow})
+	b := open(t, &scripted{name: "ib", connect: failing(errors.New("rank 0 hung up"))})
+	connect(t, a, b)
+	wantText(t, a.err, "no route", "rank 0 hung up")
+}
+
 func TestNoCommonTransportListsTheReasons(t *testing.T) {
 	a := open(t, mem("x"), &scripted{name: "z", connect: failing(errors.New("unreachable"))})
 	b := open(t, mem("y"), mem("z"))

@@ -85,7 +85,12 @@ func (l *Link[C]) attempt(ctx context.Context, id, name string, rest []candidate
 	case max(mine.Result, theirs.Result) <= interrupted:
 		return none, gaveUp, errors.New("the peer failed and gave no reason")
 	case theirs.Result > mine.Result:
-		return none, theirs.Result, fmt.Errorf("at %s: %s", l.Peer, clip(theirs.Reason))
+		err = fmt.Errorf("at %s: %s", l.Peer, clip(theirs.Reason))
+		if localErr != nil && !errors.Is(localErr, errPeerFailed) && !errors.Is(localErr, context.Canceled) {
+			// The peer may only have been quicker to report what began here.
+			err = fmt.Errorf("%w (here: %s)", err, clip(localErr.Error()))
+		}
+		return none, theirs.Result, err
 	default:
 		return none, mine.Result, localErr
 	}
