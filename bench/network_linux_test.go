@@ -28,6 +28,9 @@ func BenchmarkShapedNetwork(b *testing.B) {
 		{"hosts=4x2/rail=1Gbit", 4, 8, 64 << 20, []int{1000}},
 	} {
 		b.Run(job.name, func(b *testing.B) {
+			if testing.Short() {
+				job.size /= 32
+			}
 			net := netns.New(b, job.hosts)
 			var bytesPerSecond float64
 			for i, mbit := range job.mbits {
@@ -56,13 +59,16 @@ func BenchmarkDelayedNetwork(b *testing.B) {
 	net := netns.New(b, hosts)
 	program := buildWeft(b)
 	net.DelayedRail("eth0", delay)
+	loopTime := "2s" // ranks leave a barrier several delays apart, which only a long loop hides
+	if testing.Short() {
+		loopTime = "0s"
+	}
 	for _, algo := range []string{"", "host-tree", "host-ring"} {
 		b.Run("algo="+cmp.Or(algo, "planned"), func(b *testing.B) {
 			b.Setenv("WEFT_ALGO", algo)
 			var seconds float64
 			for b.Loop() {
-				// Ranks leave a barrier several delays apart, which only a long loop hides.
-				seconds += allReduceOn(b, net, program, ranks, 1024, "--loop-time", "2s", "--loops", "1")
+				seconds += allReduceOn(b, net, program, ranks, 1024, "--loop-time", loopTime, "--loops", "1")
 			}
 			b.ReportMetric(seconds/float64(b.N)*1e9, "ns/op")
 			b.ReportMetric(seconds/float64(b.N)/delay.Seconds(), "delays")

@@ -62,6 +62,9 @@ func BenchmarkTuning(b *testing.B) {
 	normal := binary(b, "")
 	for _, c := range tuningCases {
 		b.Run(string(c.name), func(b *testing.B) {
+			if testing.Short() && c.name != tuning.Swap {
+				b.Skip("links weft again")
+			}
 			if c.ranks > 2 && runtime.NumCPU() != 2 {
 				b.Skip("needs exactly 2 cores: run it under taskset")
 			}
