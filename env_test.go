@@ -109,18 +109,21 @@ func TestReadSettingsKeepsWhatNoVariableSets(t *testing.T) {
 
 func TestEverySettingReachesAField(t *testing.T) {
 	elsewhere := []string{"WEFT_NCCL_FILES", "NCCL_CONF_FILE", "WEFT_NET_STREAMS", "WEFT_LIBRARY", "WEFT_TOOLS"}
-	// The record of what was given is a pointer, which %v does not follow.
+	// The record of what was given is a pointer, which differs each time.
 	show := func(cfg weft.Config) string {
 		return regexp.MustCompile(`given:\w+`).ReplaceAllString(fmt.Sprintf("%+v", cfg), "")
 	}
 	unset, _ := read(nil)
 	for _, s := range table.Table {
+		if slices.Contains(elsewhere, s.Name) {
+			continue
+		}
 		changes := slices.ContainsFunc([]string{"0", "1", "ring", "1s", "ipv6", "10.0.0.0/8"}, func(value string) bool {
 			cfg, err := read(map[string]string{s.Name: value})
 			return err == nil && show(cfg) != show(unset)
 		})
-		if changes == slices.Contains(elsewhere, s.Name) {
-			t.Errorf("%s changes Config: %v", s.Name, changes)
+		if !changes {
+			t.Errorf("no field of Config has the tag of %s", s.Name)
 		}
 	}
 }

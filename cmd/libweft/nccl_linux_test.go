@@ -147,6 +147,12 @@ func TestSettingsAreReadAtInit(t *testing.T) {
 		h.start(t, nil, nil, "late-setting", name, value).finish(ncclexport.OK, fmt.Sprintf("%s=%q", name, value))
 	}
 	h.start(t, nil, []string{"NCCL_SOCKET_IFNAME==absent0"}, "devices").finish(1, `NCCL_SOCKET_IFNAME="=absent0"`)
+
+	file := filepath.Join(t.TempDir(), "nccl.conf")
+	if err := os.WriteFile(file, []byte("NCCL_IB_TIMEOUT=1000\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	h.start(t, nil, []string{"WEFT_NCCL_FILES=1", "NCCL_CONF_FILE=" + file}, "devices").finish(ncclexport.OK, file+":1")
 }
 
 func TestResetsAreInvisible(t *testing.T) {
