@@ -10,6 +10,7 @@ import (
 	"context"
 	"io"
 	"log/slog"
+	"slices"
 )
 
 // Transport is a way to move bytes between ranks.
@@ -62,7 +63,7 @@ type Device struct {
 	Assumed bool    // GBs is a default, not a reading
 
 	PathGBs float64 // GBs, limited by the narrowest link between it and this rank
-	Near    bool    // it should carry this rank's traffic; the others stand by
+	Near    bool    // it carries this rank's links that name no Devices
 
 	Used   bool
 	Reason string // why it is used or passed over
@@ -94,9 +95,39 @@ type Link struct {
 	// SameHost says that both ends claim to be on one host.
 	SameHost bool
 
+	// Devices are those of this end that should carry the link, as its plan chose
+	// them. Each end names its own. A transport goes by [Link.Chosen].
+	Devices []Device
+
 	// Fallback connects the same two ends by the next transport that both have.
 	// Both must call it. It is nil when there is none.
 	Fallback func(ctx context.Context) (Conn, error)
+}
+
+// Chosen reports which of an endpoint's devices should carry the link. The others
+// stand by, for when those fail or do not reach the peer.
+//
+// They are the ones in l.Devices; or else, for a transport that the link fell back
+// on, those on the same PCI functions; or else those that are Near; or else all.
+func (l Link) Chosen(own []Device) []bool {
+	for _, wanted := range []func(Device) bool{
+		func(d Device) bool {
+			return slices.ContainsFunc(l.Devices, func(named Device) bool { return named.Name == d.Name && named.Port == d.Port })
+		},
+		func(d Device) bool {
+			return d.PCIPath != "" && slices.ContainsFunc(l.Devices, func(named Device) bool { return named.PCIPath == d.PCIPath })
+		},
+		func(d Device) bool { return d.Near },
+	} {
+		chosen := make([]bool, len(own))
+		for i, d := range own {
+			chosen[i] = d.Used && wanted(d)
+		}
+		if slices.Contains(chosen, true) {
+			return chosen
+		}
+	}
+	return slices.Repeat([]bool{true}, len(own))
 }
 
 // Conn is a duplex, ordered, reliable connection that carries messages of any
