@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"text/tabwriter"
 
 	"github.com/weftccl/weft/internal/tools/plot"
 )
@@ -168,24 +169,11 @@ func number(value float64) string {
 
 // printMarkdown pads the columns, so that the table reads in a terminal too.
 func printMarkdown(w io.Writer, rows [][]string) {
-	widths := make([]int, len(rows[0]))
-	for _, row := range rows {
-		for i, field := range row {
-			widths[i] = max(widths[i], len([]rune(field)))
-		}
+	columns := tabwriter.NewWriter(w, 0, 0, 0, ' ', 0)
+	for _, row := range slices.Insert(rows, 1, slices.Repeat([]string{"--:"}, len(rows[0]))) {
+		fmt.Fprintf(columns, "| %s\t |\n", strings.Join(row, "\t | "))
 	}
-	for n, row := range rows {
-		fmt.Fprintf(w, "| %-*s |", widths[0], row[0])
-		rule := "|" + strings.Repeat("-", widths[0]+2) + "|"
-		for i := 1; i < len(row); i++ {
-			fmt.Fprintf(w, " %*s |", widths[i], row[i])
-			rule += strings.Repeat("-", widths[i]+1) + ":|"
-		}
-		fmt.Fprintln(w)
-		if n == 0 {
-			fmt.Fprintln(w, rule)
-		}
-	}
+	_ = columns.Flush() // as with the other prints
 	fmt.Fprintln(w)
 }
 

@@ -8,8 +8,6 @@ time over weft's. Gloo's time is the better of its default two worker threads an
 """
 
 import argparse
-import multiprocessing
-import multiprocessing.connection
 import os
 import statistics
 import sys
@@ -22,6 +20,7 @@ import torch
 import torch.distributed as dist
 import weft_torch
 from torch import nn
+from torch.multiprocessing.spawn import start_processes
 from torch.nn.parallel import DistributedDataParallel
 
 Groups = dict[str, dist.ProcessGroup]
@@ -40,7 +39,8 @@ def seconds_per_call(step: Callable[[], object], calls: int) -> float:
 
 def compare(title: str, steps: Steps, args: argparse.Namespace, calls: int = 0) -> None:
     """Prints one row. With calls, every back end takes the same number of steps."""
-    counts, times = {}, {name: list[float]() for name in steps}
+    counts = {}
+    times = {name: list[float]() for name in steps}
     for name, step in steps.items():
         seconds_per_call(step, 2)
         counts[name] = calls or int(args.seconds / seconds_per_call(step, 5)) + 1
@@ -75,7 +75,8 @@ def ddp(groups: Groups, args: argparse.Namespace, views: bool) -> None:
         optimizer.step()
 
     torch.manual_seed(dist.get_rank())
-    batch, models = torch.randn(args.batch, 1024), {}
+    batch = torch.randn(args.batch, 1024)
+    models = {}
     for name, group in groups.items():
         torch.manual_seed(0)
         layers = (m for _ in range(24) for m in (nn.Linear(1024, 1024), nn.LayerNorm(1024)))
@@ -120,7 +121,7 @@ def run_rank(rank: int, args: argparse.Namespace, path: str) -> None:
     dist.destroy_process_group()
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("-n", type=int, default=2, help="ranks (2)")
@@ -138,21 +139,9 @@ def main() -> int:
     print(
         f"{f'{args.n} ranks, float32':<40}{'Gloo, us':>12}{'weft, us':>12}{'ratio':>8}", flush=True
     )
-    fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
-        running = [
-            fork.Process(target=run_rank, args=(rank, args, f"{folder}/store"), daemon=True)
-            for rank in range(args.n)
-        ]
-        for process in running:
-            process.start()
-        while running:
-            multiprocessing.connection.wait([process.sentinel for process in running])
-            if any(process.exitcode for process in running):
-                return 1  # the others are daemons, and end with this process
-            running = [process for process in running if process.exitcode != 0]
-    return 0
+        start_processes(run_rank, (args, f"{folder}/store"), args.n, start_method="fork")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

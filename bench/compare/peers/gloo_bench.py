@@ -8,8 +8,6 @@ offers and is Gloo's best case.
 """
 
 import datetime
-import multiprocessing
-import multiprocessing.connection
 import os
 import statistics
 import sys
@@ -24,6 +22,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
 
 FIRST_WARMUP, LATER_WARMUP = 1.5, 0.15  # of a loop's time; the first is for each collective
 MAX_CALLS = 1 << 24
@@ -120,7 +119,8 @@ def run_rank(rank: int, ranks: int, store: str) -> None:
     last = ""
     for cell in sys.argv[4:]:
         name, size = cell.split(":")
-        warmup, last = LATER_WARMUP if name == last else FIRST_WARMUP, name
+        warmup = LATER_WARMUP if name == last else FIRST_WARMUP
+        last = name
         seconds = measure(name, int(size), warmup, float(sys.argv[2]), int(sys.argv[3]))
         if rank == 0:
             print(f"{seconds * 1e6:.4f}", flush=True)
@@ -131,21 +131,8 @@ def main() -> None:
     if len(sys.argv) < 5:
         sys.exit(__doc__)
     ranks = int(sys.argv[1])
-    fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
-        # Daemons end with this process, so one failed rank does not leave the others waiting.
-        store = os.path.join(folder, "store")
-        procs = [
-            fork.Process(target=run_rank, args=(rank, ranks, store), daemon=True)
-            for rank in range(ranks)
-        ]
-        for proc in procs:
-            proc.start()
-        while procs:
-            multiprocessing.connection.wait([proc.sentinel for proc in procs])
-            if any(proc.exitcode for proc in procs):
-                sys.exit(1)
-            procs = [proc for proc in procs if proc.exitcode != 0]
+        start_processes(run_rank, (ranks, f"{folder}/store"), ranks, start_method="fork")
 
 
 if __name__ == "__main__":
