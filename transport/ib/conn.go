@@ -45,7 +45,7 @@ type conn struct {
 	fault    error         // why it needs a repair
 	err      error         // why it has failed for good
 	reported bool          // Poll has returned err
-	polled   bool          // since the last progress
+	polled   bool          // by the driver, since progress last ran
 	changed  bool          // a port has, since the supervisor last looked
 	closing  bool
 	wakeup   wait.Event // wakes the driver

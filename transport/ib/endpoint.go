@@ -33,7 +33,7 @@ type endpoint struct {
 	adapters []*adapter
 	ports    []*port // the usable ones, in the order of devices
 
-	lowLimit bool // on locked memory
+	lowLimit bool // the memory-lock limit is low
 	locked   atomic.Int64
 	staging  []byte
 	pool     *flow.Pool

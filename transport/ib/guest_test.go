@@ -106,7 +106,8 @@ func TestGuestOnlyRailDownIsAnError(t *testing.T) {
 	shell(t, "ip link set rail3 down")
 	RestoreRail(t, 3)
 	err := oneWay(a, b, content(0, 100_000), make([]byte, 100_000))
-	mentions(t, err, "connection to rank 1", "connection to rank 0", "rxe0 to rxe3", "down")
+	// Either end may give up first, and name the rail from its own side.
+	mentions(t, strings.ToLower(fmt.Sprint(err)), "connection to rank 1", "connection to rank 0", "rxe0", "rxe3", "down")
 	t.Log(err)
 }
 

@@ -75,7 +75,7 @@ func (r *round) newRail(p pair) *rail {
 	}
 }
 
-// exchangeEnds exchanges ends with the peer, and fails each rail that failed at either.
+// exchangeEnds trades ends with the peer, and fails each rail that failed at either.
 func (r *round) exchangeEnds(ctx context.Context, step string, rails []*rail, ends []railEnd) ([]railEnd, error) {
 	for i, rail := range rails {
 		if rail.err != nil {

@@ -94,7 +94,7 @@ func (e *endpoint) join(ctx context.Context, link transport.Link, c *conn) (err 
 	})
 }
 
-// connectRails calls once each connect and accept that is still open.
+// connectRails tries each unfinished connect and accept once more.
 func (c *conn) connectRails(listeners []uintptr) (done bool, err error) {
 	done = true
 	for i, device := range c.devices {

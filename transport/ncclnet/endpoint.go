@@ -28,7 +28,7 @@ type endpoint struct {
 
 	mu          sync.Mutex
 	conns       map[*conn]bool
-	running     bool // the progress goroutine is
+	running     bool // the progress goroutine has started and not ended
 	progressing sync.WaitGroup
 	stop        func() error
 }

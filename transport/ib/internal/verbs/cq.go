@@ -13,8 +13,8 @@ import (
 // PollBatch is the most completions that one Poll returns.
 const PollBatch = 32
 
-// CQ is a completion queue with a completion channel of its own. One goroutine uses it at
-// a time.
+// CQ is a completion queue with a completion channel of its own.
+// One goroutine uses it at a time.
 type CQ struct {
 	lib         *Library
 	cq, channel uintptr
