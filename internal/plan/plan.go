@@ -57,7 +57,7 @@ func New(ranks []RankInfo, o Options) *Planner {
 	}
 	groups := s.shmGroups()
 	return &Planner{
-		Layout: sched.NewLayout(groups, s.machines(), geometry(groups, s.load.oversubscribed())),
+		Layout: sched.NewLayout(s.topology(), s.machines(), geometry(groups, s.load.oversubscribed())),
 		ranks:  ranks, load: s.load, netMBs: int64(s.netMBs), algo: o.Algo, reproducible: o.Reproducible,
 	}
 }

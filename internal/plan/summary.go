@@ -81,3 +81,19 @@ func (s summary) machines() sched.Machines {
 	m.CoreGroups = byCore(all, max(1, min(s.load.cores, len(all)/2))) // of at least two ranks each
 	return m
 }
+
+// topology gives each host one port, and a channel for each of up to 8 ranks.
+func (s summary) topology() sched.Topology {
+	t := sched.Topology{Shares: slices.Repeat([]int{1}, min(s.machines().MostOnHost, 8))}
+	for _, h := range s.hosts {
+		host := sched.Host{Ranks: h.ranks, Shared: !h.noShm, PortMBs: []int64{int64(h.netMBs)}}
+		if s.groupsByCore() {
+			host.Ranks = s.shmGroups()[0]
+		}
+		for channel := range t.Shares {
+			host.Owners = append(host.Owners, sched.Owner{Local: channel % len(h.ranks)})
+		}
+		t.Hosts = append(t.Hosts, host)
+	}
+	return t
+}

@@ -43,9 +43,10 @@ type builder struct {
 	root    int
 	inPlace bool
 
-	round  int
-	steps  []roundStep
-	blocks int
+	round   int
+	channel int // of the messages being added
+	steps   []roundStep
+	blocks  int
 }
 
 // roundStep is a step whose round has yet to be turned into a lag.
@@ -58,6 +59,7 @@ func (b *builder) whole() span { return span{0, b.plan.Parts} }
 
 func (b *builder) add(s Step, over span) {
 	s.Lo, s.Hi = int32(over.lo), int32(over.hi)
+	s.Channel = int32(b.channel)
 	b.steps = append(b.steps, roundStep{s, b.round})
 }
 

@@ -80,6 +80,7 @@ func (b *builder) hierarchicalAllReduce(network teamAllReduce) {
 	publishing := b.plan.rounds - 2
 	for i := s.me; i < channels; i += s.len() {
 		b.round = b.localSumRounds(b.plan.Inline)
+		b.channel = i
 		network.build(b, b.onChannel(b.rank, i), sum, channel(i))
 		if s.len() > 1 {
 			b.round = publishing

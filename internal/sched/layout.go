@@ -11,6 +11,7 @@ import (
 // is its local rank.
 type Layout struct {
 	Machines
+	Topology Topology // with its hosts in ring order
 
 	// Region sizes the largest group's shared region. The others differ only in Ranks.
 	Region hostshm.Geometry
@@ -20,6 +21,7 @@ type Layout struct {
 	position []int // each rank's index in order
 	starts   []int // group i is order[starts[i]:starts[i+1]]
 	groupOf  []int // by rank
+	hostOf   []int // by rank
 }
 
 // Machines is what algorithms know of the hardware.
@@ -33,11 +35,17 @@ type Machines struct {
 	CoreGroups [][]int
 }
 
-// NewLayout takes the shm groups in ring order.
-func NewLayout(groups [][]int, m Machines, region hostshm.Geometry) *Layout {
+// NewLayout arranges the ranks in a ring that enters each host, rack and site once.
+func NewLayout(t Topology, m Machines, region hostshm.Geometry) *Layout {
+	t.Hosts = slices.Clone(t.Hosts)
+	slices.SortStableFunc(t.Hosts, func(a, b Host) int { return slices.Compare(a.Location, b.Location) })
+	var groups [][]int
+	for i := range t.Hosts {
+		groups = append(groups, t.Hosts[i].shmGroups()...)
+	}
 	order := slices.Concat(groups...)
 	n := len(order)
-	l := &Layout{Machines: m, Region: region, n: n, order: order, position: make([]int, n), starts: []int{0}, groupOf: make([]int, n)}
+	l := &Layout{Machines: m, Topology: t, Region: region, n: n, order: order, position: make([]int, n), starts: []int{0}, groupOf: make([]int, n)}
 	for i, group := range groups {
 		for local, rank := range group {
 			l.position[rank] = l.starts[i] + local
@@ -45,8 +53,17 @@ func NewLayout(groups [][]int, m Machines, region hostshm.Geometry) *Layout {
 		}
 		l.starts = append(l.starts, l.starts[i]+len(group))
 	}
+	l.hostOf = make([]int, n)
+	for i, h := range t.Hosts {
+		for _, rank := range h.Ranks {
+			l.hostOf[rank] = i
+		}
+	}
 	return l
 }
+
+// HostOf returns the index of rank's host in l.Topology.Hosts.
+func (l *Layout) HostOf(rank int) int { return l.hostOf[rank] }
 
 // Size returns the number of ranks.
 func (l *Layout) Size() int { return l.n }

@@ -122,7 +122,7 @@ func (l *Layout) Plan(a *Algorithm, c Collective, bytes int) Plan {
 
 // Build makes one rank's schedule. Ranks need not agree on inPlace.
 func (l *Layout) Build(p Plan, rank, root int, inPlace bool) *Schedule {
-	b := builder{Layout: l, plan: p, rank: rank, root: root, inPlace: inPlace}
+	b := builder{Layout: l, plan: p, rank: rank, root: root, inPlace: inPlace, channel: NoChannel}
 	p.algorithm.method(p.Collective).build(&b)
 	return b.finish()
 }

@@ -111,6 +111,7 @@ type Step struct {
 	Lag int32
 
 	Peer, Request    int32 // of a message; Peer is a rank
+	Channel          int32 // of a message, or NoChannel; both ends give the same
 	LocalRank, Phase int32 // of a flag
 
 	// The step covers parts Lo to Hi-1. A message from or to scratch may go on
