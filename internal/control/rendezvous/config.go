@@ -38,7 +38,14 @@ type Config struct {
 	Addr  string
 	Store Store
 
-	Token, Host, Ifname, PortRange string
+	// Token is the job's secret. With a Store it may be empty, since a random one
+	// passes through that. TokenSource says where it came from, for errors.
+	Token, TokenSource string
+
+	// JobID is what the launcher calls this job. Ranks that differ in it never meet.
+	JobID string
+
+	Host, Ifname, PortRange string
 
 	// Timeout bounds the wait for a late rank, and PeerTimeout for a silent one.
 	Timeout, PeerTimeout time.Duration
