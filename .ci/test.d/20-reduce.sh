@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Holds the NEON kernels to their Go twins, under emulation.
+# Holds the NEON kernels to the portable Go kernels, under emulation.
 set -euo pipefail
 source .ci/lib.sh
 

@@ -35,7 +35,7 @@ func onEveryPath(t *testing.T, f func(*testing.T, path)) {
 		f(t, func(rank int) []string { return []string{fmt.Sprint("WEFT_HOSTID=host", rank%2)} })
 	})
 	t.Run("ncclnet", func(t *testing.T) {
-		plugin := testenv.CC(t, "../../transport/ncclnet/testdata/strict.c", "-shared", "-fPIC", "-I../../cmd/libweft")
+		plugin := testenv.CC(t, "", "../../transport/ncclnet/testdata/strict.c", "-shared", "-fPIC", "-I../../cmd/libweft")
 		f(t, only("WEFT_TRANSPORT=ncclnet", "WEFT_NET_PLUGIN="+plugin))
 	})
 	// Only inside the Soft-RoCE machine, whose rails lead nowhere else.
