@@ -30,6 +30,10 @@ type Config struct {
 	// one, they rely on a secret made at the rendezvous.
 	Token string `setting:"WEFT_TOKEN"`
 
+	// Encrypt says which traffic is encrypted. By default it is all the TCP traffic
+	// that leaves a host.
+	Encrypt transport.Encryption `setting:"WEFT_ENCRYPT"`
+
 	// Transports names the only transports that may be used.
 	Transports []string `setting:"WEFT_TRANSPORT"`
 

@@ -52,6 +52,7 @@ type DeviceStats struct {
 	Transport, Device string
 	Sent, Received    uint64 // bytes
 	Reconnects        uint64
+	Damaged           uint64 // records that arrived damaged, and were sent again
 }
 
 // Stats may be called at any time, from any goroutine.
@@ -104,4 +105,5 @@ func (p *PeerStats) add(transportName string, t transport.Traffic) {
 	sum.Sent += t.Sent
 	sum.Received += t.Received
 	sum.Reconnects += t.Reconnects
+	sum.Damaged += t.Damaged
 }

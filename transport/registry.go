@@ -48,7 +48,8 @@ type Verdict struct {
 // WEFT_TRANSPORT does; its order and letter case do not matter, "tcp" stands
 // for "socket", and "all" for every candidate.
 //
-// A transport that cannot open is passed over. It is an error if none is left,
+// A transport that cannot open, or that env.Encrypt rules out, is passed over: no
+// link uses it, even as a fallback. It is an error if none is left,
 // or if one reports a [SettingError].
 func Open(ctx context.Context, env Env, candidates []Transport, only []string) (*Registry, error) {
 	if env.Log == nil {
@@ -59,6 +60,9 @@ func Open(ctx context.Context, env Env, candidates []Transport, only []string) (
 	}
 	if slices.Contains(candidates, nil) {
 		return nil, errors.New("a transport in the list of candidates is nil")
+	}
+	if err := env.Encrypt.check(); err != nil {
+		return nil, err
 	}
 	allowed, err := resolveNames(only, candidates)
 	if err != nil {
@@ -75,6 +79,10 @@ func Open(ctx context.Context, env Env, candidates []Transport, only []string) (
 		}
 		if len(allowed) > 0 && !slices.Contains(allowed, name) {
 			r.entries = append(r.entries, entry{name: name, err: errNotListed})
+			continue
+		}
+		if !env.Encrypt.allows(t) {
+			r.entries = append(r.entries, entry{name: name, err: errNotConfidential})
 			continue
 		}
 		switch endpoint, err := t.Open(ctx, env); {

@@ -11,6 +11,7 @@ import (
 	"io"
 	"log/slog"
 	"slices"
+	"time"
 )
 
 // Transport is a way to move bytes between ranks.
@@ -31,6 +32,12 @@ type Env struct {
 
 	// Loopback says that the job must not leave, or listen outside, this host.
 	Loopback bool
+
+	Encrypt Encryption
+
+	// PeerTimeout is the longest outage that the job outlasts, so Connect should
+	// keep trying for that long. Zero means 30 seconds.
+	PeerTimeout time.Duration
 
 	// Place fills in PathGBs and Near from the topology graph, and corrects GBs
 	// where a topology file gives a speed. A transport calls it once, on the
@@ -92,7 +99,8 @@ type Link struct {
 	// Peer names the other end in messages, such as "rank 3 on node7".
 	Peer string
 
-	// SameHost says that both ends claim to be on one host.
+	// SameHost says that both ends claim to be on one host. A claim alone is no
+	// reason to leave traffic unprotected.
 	SameHost bool
 
 	// Devices are those of this end that should carry the link, as its plan chose
@@ -159,7 +167,8 @@ type Conn interface {
 	Arm(watch []Watch) (_ []Watch, ok bool)
 
 	// Close abandons the open requests; no buffer is touched after it returns.
-	// Sends that are Done still get delivered, unless ctx ends first.
+	// Sends that are Done still get delivered, unless the peer closes first. It
+	// keeps at that until ctx ends, and returns an error if it could not.
 	// A second call does nothing.
 	Close(ctx context.Context) error
 }
@@ -209,6 +218,7 @@ type Traffic struct {
 	Device         string
 	Sent, Received uint64 // bytes
 	Reconnects     uint64
+	Damaged        uint64 // records that failed their check at this end
 }
 
 // DeviceMeter is an Endpoint whose devices keep counters of their own.

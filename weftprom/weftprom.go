@@ -26,7 +26,7 @@ type collector struct {
 	calls, bytes, algorithmCalls *prometheus.Desc
 	peerCalls, peerBytes, waited *prometheus.Desc
 	sent, received, reconnects   *prometheus.Desc
-	deviceCounter                *prometheus.Desc
+	damaged, deviceCounter       *prometheus.Desc
 }
 
 func newCollector(rank int, stats func() weft.Stats, labels prometheus.Labels) *collector {
@@ -48,6 +48,7 @@ func newCollector(rank int, stats func() weft.Stats, labels prometheus.Labels) *
 	c.sent = describe("sent_bytes", "Bytes sent to a peer over a device.", path...)
 	c.received = describe("received_bytes", "Bytes received from a peer over a device.", path...)
 	c.reconnects = describe("reconnects", "Connections to a peer that were lost and made again.", path...)
+	c.damaged = describe("damaged_records", "Records from a peer that arrived damaged, and were sent again.", path...)
 	c.deviceCounter = describe("rdma_events", "An RDMA adapter's own counter, over all processes.", "device", "counter")
 	return c
 }
@@ -86,6 +87,7 @@ func (c *collector) Collect(metrics chan<- prometheus.Metric) {
 			emit(c.sent, float64(d.Sent), rank, p.Host, d.Transport, d.Device)
 			emit(c.received, float64(d.Received), rank, p.Host, d.Transport, d.Device)
 			emit(c.reconnects, float64(d.Reconnects), rank, p.Host, d.Transport, d.Device)
+			emit(c.damaged, float64(d.Damaged), rank, p.Host, d.Transport, d.Device)
 		}
 	}
 	for device, counters := range stats.DeviceCounters {

@@ -48,7 +48,7 @@ func TestEverySeries(t *testing.T) {
 			Algorithms: map[string]map[string]uint64{"AllReduce": {"ring": 8}},
 			Peers: []weft.PeerStats{{
 				Rank: 3, Host: "node\xff", Calls: 1, Bytes: 2, Waited: 1500 * time.Millisecond,
-				Devices: []weft.DeviceStats{{Transport: "ib", Device: "mlx5_0", Sent: 4, Received: 5, Reconnects: 6}},
+				Devices: []weft.DeviceStats{{Transport: "ib", Device: "mlx5_0", Sent: 4, Received: 5, Reconnects: 6, Damaged: 3}},
 			}},
 			DeviceCounters: map[string]map[string]uint64{"mlx5_0": {"port_rcv_errors": 7}},
 		}
@@ -57,6 +57,7 @@ func TestEverySeries(t *testing.T) {
 	wantScrape(t, []prometheus.Collector{newCollector(9, stats, nil)},
 		"weft_point_to_point_calls_total"+peer+" 1", "weft_point_to_point_bytes_total"+peer+" 2", "weft_wait_seconds_total"+peer+" 1.5",
 		"weft_sent_bytes_total"+path+" 4", "weft_received_bytes_total"+path+" 5", "weft_reconnects_total"+path+" 6",
+		"weft_damaged_records_total"+path+" 3",
 		`weft_algorithm_calls_total{algorithm="ring",collective="AllReduce",rank="9"} 8`,
 		`weft_rdma_events_total{counter="port_rcv_errors",device="mlx5_0",rank="9"} 7`)
 }

@@ -52,6 +52,10 @@ type Options struct {
 	// fails a connection that has had no path for this long, or whose peer's
 	// ports have been closed for a second. With 0, a connection keeps trying.
 	PeerTimeout time.Duration
+
+	// CheckFirst is for callers that read a receive's buffer before it is Done, as
+	// NCCL's kernels do. Bytes then reach it only after their check, which costs a copy.
+	CheckFirst bool
 }
 
 // New returns the transport named "socket".

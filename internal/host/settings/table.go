@@ -25,6 +25,7 @@ var Table = []Setting{
 	{"WEFT_TIMEOUT", own, duration, "30m"},
 	{"WEFT_PEER_TIMEOUT", own, duration, "30s"},
 	{"WEFT_TOKEN", own, secret, "unset"},
+	{"WEFT_ENCRYPT", own, encryption.or("auto", "default"), "auto"},
 	{"WEFT_LOG", own, logLevel, "warn"},
 	{"WEFT_TRACE", own, traceFolder, "off"},
 	{"WEFT_NCCL_FILES", own, onOff, "1"},

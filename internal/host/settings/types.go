@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/transport"
 )
 
 // Type reads one kind of value. A nil value stands for the default.
@@ -100,6 +101,14 @@ var (
 		parse: func(s string) (any, bool) { return ParseSwitch(s) },
 		nccl:  func(s string) any { return strtol(s) != 0 },
 	}
+
+	encryption = Type{want: "auto, always or off", parse: func(s string) (any, bool) {
+		on, ok := ParseSwitch(s)
+		if on || strings.EqualFold(s, "always") {
+			return transport.EncryptAlways, true
+		}
+		return transport.EncryptOff, ok || strings.EqualFold(s, "never")
+	}}
 
 	duration = Type{want: "a positive duration with a unit, such as 30s, 10m or 2h", parse: func(s string) (any, bool) {
 		d, err := ParseDuration(s)

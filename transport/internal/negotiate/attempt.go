@@ -88,7 +88,7 @@ func (l *Link[C]) attempt(ctx context.Context, id, name string, rest []candidate
 		err = fmt.Errorf("at %s: %s", l.Peer, clip(theirs.Reason))
 		if localErr != nil && !errors.Is(localErr, errPeerFailed) && !errors.Is(localErr, context.Canceled) {
 			// The peer may only have been quicker to report what began here.
-			err = fmt.Errorf("%w (here: %s)", err, clip(localErr.Error()))
+			err = fmt.Errorf("%w (here: %w)", err, localErr)
 		}
 		return none, theirs.Result, err
 	default:
