@@ -22,6 +22,7 @@ type conn struct {
 	key        secure.Key
 	name       string // the peer's
 	dials      bool   // this end makes the sessions
+	local      offer
 	remote     offer
 	paths      []*path
 	meters     []meter // one for each of the endpoint's NICs

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"syscall"
 	"time"
 
@@ -19,7 +20,7 @@ type linkID [16]byte
 
 // Connect swaps offers. The First end then dials, and tells the other how it went.
 func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
-	mine := offer{NICs: e.nics, Streams: e.opts.Streams, Coalesces: canCoalesce}
+	mine := offer{NICs: e.nicsFor(link), Streams: e.opts.Streams, Coalesces: canCoalesce}
 	if !e.loopback && !link.SameHost && e.nics[0].Addrs[0].At.Addr().IsLoopback() {
 		mine.NICs = nil
 	}
@@ -50,6 +51,15 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 	return c, nil
 }
 
+// nicsFor returns the endpoint's NICs, with Near set on those that should carry the link.
+func (e *endpoint) nicsFor(link transport.Link) []nic {
+	nics := slices.Clone(e.nics)
+	for i, chosen := range link.Chosen(e.devices[:len(nics)]) {
+		nics[i].Near = chosen
+	}
+	return nics
+}
+
 func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 	id, peerID := secure.Derive(link.Key, "socket dialler"), secure.Derive(link.Key, "socket listener")
 	if !link.First {
@@ -58,7 +68,7 @@ func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 	c := &conn{
 		e: e, id: linkID(id[:]), peerID: linkID(peerID[:]), key: secure.Derive(link.Key, "socket stream"),
 		name: link.Peer, dials: link.First,
-		remote: theirs, paths: findPaths(mine.NICs, theirs.NICs, kernelRoutes{}),
+		local: mine, remote: theirs, paths: findPaths(mine.NICs, theirs.NICs, kernelRoutes{}),
 		meters: make([]meter, len(e.nics)), wake: make(chan struct{}, 1),
 	}
 	c.tx.resend.budget = &e.memory

@@ -52,7 +52,6 @@ func (e *endpoint) openNICs(ctx context.Context, found []netif.Interface, ports 
 		place(used)
 	}
 	for i, d := range used {
-		e.nics[i].Near = d.Near
 		e.nics[i].GBs = d.PathGBs
 		if d.PathGBs <= 0 {
 			e.nics[i].GBs = d.GBs

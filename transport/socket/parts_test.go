@@ -51,6 +51,7 @@ func TestFindPaths(t *testing.T) {
 		{"one NIC to two", nics("a 10.0.0.1/24"), nics("x 10.0.0.3/24", "y 10.0.0.4/24"), "a-x/0 a-y/0"},
 		{"routed", nics("a 10.0.0.1/24", "b 10.1.0.1/24"), nics("x 10.2.0.1/24"), "a-x/0"},
 		{"near NICs meet", nics("a 10.0.0.1/24", "b? 10.0.0.2/24"), nics("x? 10.0.0.3/24", "y 10.0.0.4/24"), "a-y/0 b-x/2"},
+		{"like names stand by", nics("a 10.0.0.1/24", "b? 10.0.0.2/24"), nics("a? 10.0.0.3/24", "b 10.0.0.4/24"), "a-b/0 a-a/1 b-b/1 b-a/2"},
 		{"near NICs cannot meet", nics("a 10.0.0.1/24", "b? 10.1.0.1/24"), nics("x? 10.0.0.2/24", "y 10.1.0.2/24"), "a-x/1 b-y/1"},
 		{"one address on both hosts", nics("a 10.0.0.1/24", "br 172.18.0.1/16"), nics("x 10.0.0.2/24", "br 172.18.0.1/16"), "a-x/0"},
 		{"one host", nics("a 10.0.0.1/24", "b 10.1.0.1/24"), nics("a 10.0.0.1/24", "b 10.1.0.1/24"), "a-a/0"},

@@ -92,6 +92,10 @@ func findPaths(local, remote []nic, table routes) []*path {
 			return p.addrs[0].fit == f && (!remoteTaken[p.remote] || f == sameSubnet && !localTaken[p.local])
 		})
 	}
+	// Where each rail has a switch of its own, only NICs of one name reach each other.
+	take(func(p *path) bool {
+		return p.tier > 0 && p.addrs[0].fit <= routed && local[p.local].Name == remote[p.remote].Name && !slices.Contains(paths, p)
+	})
 	// Short messages take the first rail.
 	speed := func(p *path) float64 { return min(local[p.local].GBs, remote[p.remote].GBs) }
 	slices.SortStableFunc(paths, func(a, b *path) int {

@@ -79,7 +79,7 @@ func (c *conn) reportRails(s *session) {
 	c.routes = routes
 }
 
-func (c *conn) tier(r route) int { return tierOf(&c.e.nics[r.local], &c.remote.NICs[r.remote]) }
+func (c *conn) tier(r route) int { return tierOf(&c.local.NICs[r.local], &c.remote.NICs[r.remote]) }
 
 // flush writes what is owed to the peer, for a driver that may never call again.
 func (c *conn) flush() {
