@@ -43,6 +43,7 @@ func TestAMismatchedBystanderSpoilsNothing(t *testing.T) {
 			}
 			close(mayStart[c.Rank()+1])
 			<-mayStart[3]
+			c.Abort(nil) // or Close would report the mismatch
 			if c.Rank() == 1 || waits && errors.As(err, new(*weft.MismatchError)) {
 				return nil
 			}

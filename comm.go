@@ -82,6 +82,11 @@ func (c *Comm) Abort(cause error) {
 // Close releases the communicator. It is no collective: a rank may close while
 // others are still finishing their last call. Calls still open on this rank fail
 // with [ErrClosed]. Closing again, or closing nil, does nothing.
+//
+// Unless a call has failed, Close first waits, as a call would, until what this rank
+// sent has reached its peers. It returns an error if that may not have happened, and
+// a [*MismatchError] on at least one rank if the ranks' last calls differed or a
+// [Send] was never received.
 func (c *Comm) Close() error {
 	if c.isNil() {
 		return nil

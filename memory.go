@@ -21,7 +21,8 @@ func Register[T Elem](c *Comm, buf []T) (io.Closer, error) {
 // Alloc returns n zeroed elements that RDMA adapters and the other ranks of this
 // host reach without a copy. It is no collective. On one host, an AllReduce of
 // 1 MiB or more on c works straight on the ranks' buffers when all of them, inputs
-// and outputs, lie in such memory. If it fails, they become ordinary memory.
+// and outputs, lie in such memory. If it fails, they become ordinary memory,
+// and every registration of them ends. More than a cgroup's limit allows is an error.
 //
 // The memory lasts until free is closed, even past c.Close. No call may be using
 // it then. A slice kept longer is ordinary memory that has lost its contents.

@@ -5,9 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"runtime"
+	"sync/atomic"
 	"testing"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/host/wait"
+	"github.com/weftccl/weft/internal/testing/faultconn"
+	"github.com/weftccl/weft/transport"
 )
 
 func TestAlloc(t *testing.T) {
@@ -69,3 +74,63 @@ func TestAllocWithTwoRanks(t *testing.T) {
 }
 
 func closeTwice(c io.Closer) error { return errors.Join(c.Close(), c.Close()) }
+
+// adapter is a transport that counts its open registrations.
+type adapter struct {
+	transport.Transport
+	transport.Endpoint
+	open *atomic.Int32
+}
+
+type closerFunc func() error
+
+func (f closerFunc) Close() error { return f() }
+
+func (a adapter) Open(ctx context.Context, env transport.Env) (_ transport.Endpoint, err error) {
+	a.Endpoint, err = a.Transport.Open(ctx, env)
+	return a, err
+}
+
+func (a adapter) Register([]byte) (io.Closer, error) {
+	a.open.Add(1)
+	return closerFunc(func() error { a.open.Add(-1); return nil }), nil
+}
+
+func TestNoRegistrationOutlivesItsPages(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux shares memory")
+	}
+	var open atomic.Int32
+	plugins := []transport.Transport{adapter{Transport: faultconn.New(faultconn.Options{}), open: &open}}
+	otherJob, err := weft.Join(t.Context(), weft.Config{Plugins: plugins})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer otherJob.Close()
+	failed := make(chan struct{})
+	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
+		if c.Rank() == 1 {
+			<-failed
+			return nil
+		}
+		defer close(failed)
+		buf, free, err := weft.Alloc[byte](c, 4<<20)
+		if err != nil {
+			return err
+		}
+		used, spare := buf[:2<<20], buf[2<<20:]
+		for _, part := range [][]byte{used[100:200], spare} {
+			_, here := weft.Register(c, part)
+			_, there := weft.Register(otherJob, part)
+			err = errors.Join(err, here, there)
+		}
+		request := weft.StartAllReduce(ctx, c, used, used, weft.Sum)
+		before := open.Load()
+		err = errors.Join(err, wait.Until(ctx, func() (bool, error) { return c.Stats().Calls == 1, nil }))
+		c.Abort(nil)
+		err = errors.Join(err, refused(request.Wait(), "aborted"))
+		afterFailure := open.Load()
+		err = errors.Join(err, free.Close())
+		return expect("open registrations", err, []int32{before, afterFailure, open.Load()}, func(i int) int32 { return []int32{5, 2, 0}[i] })
+	}, func(c *weft.Config) { c.Plugins = plugins })
+}

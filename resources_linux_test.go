@@ -67,6 +67,8 @@ func TestMain(m *testing.M) {
 	testrank.Main(m, testrank.Roles{
 		"collectives": testjob.Role(trials(0, 1, 1037, 300_007)),
 		"allocations": testjob.Role(noAllocations),
+		"exhaust":     testjob.Role(exhaust),
+		"outgrow":     testjob.Role(outgrow),
 		"late":        testjob.Role(waitingRankParks),
 	})
 }

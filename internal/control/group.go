@@ -23,6 +23,7 @@ type Group struct {
 	*reports  // Mismatch and Blame
 	*stalls   // Stalled
 	*shrinker // Shrink
+	*closing  // Announce and Reconcile
 
 	job     *job
 	members []int // their ranks in the job; nil if those are the same
@@ -39,6 +40,7 @@ func (j *job) newGroup(id uint64, rank, size int, members []int) *Group {
 	g.reports = newReports(g.member)
 	g.stalls = newStalls(g.reports, func(peer int) error { return j.Node.Unresponsive(g.jobRank(peer)) })
 	g.barrier = &barrier{member: g.member, onStall: g.stalled, gathered: map[int][]byte{}}
+	g.closing = newClosing(g.reports, func(peer int) bool { return j.Node.Linked(g.jobRank(peer)) })
 	g.shrinker = newShrinker(g.member, g.watch)
 	return g
 }

@@ -22,6 +22,7 @@ const (
 	kindReport
 	kindWaitChain
 	kindAgree
+	kindTally
 	kinds
 )
 
@@ -42,6 +43,8 @@ func (g *Group) receive(peer, kind int, r *wire.Reader) {
 		g.receiveReport(peer, r)
 	case kindWaitChain:
 		g.receiveWaitChain(r)
+	case kindTally:
+		g.receiveTally(peer, r)
 	case kindAgree:
 		g.receiveAgreement(peer, r.Rest(), r)
 	}

@@ -168,12 +168,7 @@ func (p *reports) compare(peer int, theirs report) {
 		if !ok || clip(own) == call {
 			continue
 		}
-		err := &errs.MismatchError{Ranks: [2]int{p.rank, peer}, Calls: [2]string{clip(own), call}}
-		if peer < p.rank {
-			slices.Reverse(err.Ranks[:])
-			slices.Reverse(err.Calls[:])
-		}
-		p.fail(err, false)
+		p.fail(errs.Mismatch(p.rank, clip(own), peer, call), false)
 		return
 	}
 }

@@ -49,6 +49,7 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 
 // Shrink returns a communicator of the survivors.
 func (c *Comm) Shrink(ctx context.Context, exclude []int) (*Comm, error) {
+	c.env.Abandoned.Store(true)
 	next, err := c.child(ctx, func() (*control.Group, uint64, error) {
 		group, err := c.group.Shrink(ctx, exclude)
 		return group, exec.Mix(c.env.ID), err

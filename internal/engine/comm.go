@@ -4,10 +4,8 @@ package engine
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/control"
@@ -15,9 +13,6 @@ import (
 	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/plan"
 )
-
-// drainFor is how long Close lets finished sends take to reach a slow peer.
-const drainFor = 10 * time.Second
 
 // Comm is one rank's end of a communicator.
 type Comm struct {
@@ -78,50 +73,7 @@ func (c *Comm) Start(ctx context.Context, call *exec.Call) *Request {
 // Abort breaks the communicator on every rank.
 func (c *Comm) Abort(cause error) {
 	if !c.env.Closed.Load() {
+		c.env.Abandoned.Store(true)
 		c.group.Abort(cause)
 	}
-}
-
-// Close stops the open calls and releases everything.
-func (c *Comm) Close() (err error) {
-	c.closeOnce.Do(func() { err = c.close() })
-	return err
-}
-
-func (c *Comm) close() error {
-	c.mu.Lock()
-	c.env.Closed.Store(true)
-	c.mu.Unlock()
-	c.collectives.close()
-	c.splitting.Lock()
-	c.executor.Close()
-	c.splitting.Unlock()
-	c.peers.close()
-
-	ctx, cancel := context.WithTimeout(context.Background(), min(drainFor, c.env.Timeout))
-	defer cancel()
-	ctx, stop := untilFailure(ctx, c.group)
-	defer stop()
-	if err := c.env.Links.Close(ctx); err != nil {
-		// The peer fails by itself if it needed what was lost, and may well have left.
-		c.env.Log.Debug("a connection did not close cleanly", "error", err)
-	}
-	var err error
-	if c.region != nil {
-		err = c.region.Close()
-	}
-	return errors.Join(err, c.group.Close(), c.node.Release())
-}
-
-// untilFailure returns a context that also ends when group fails or is closed.
-func untilFailure(ctx context.Context, group *control.Group) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancel(ctx)
-	go func() {
-		select {
-		case <-group.Done():
-			cancel()
-		case <-ctx.Done():
-		}
-	}()
-	return ctx, cancel
 }

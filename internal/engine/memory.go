@@ -6,8 +6,10 @@ import (
 	"io"
 	"os"
 	"sync"
+	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/host/cgroup"
 	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
@@ -15,19 +17,45 @@ import (
 
 // registration is one buffer's registrations with the transports.
 type registration struct {
-	node    *Node
-	closers []io.Closer
-	once    sync.Once
+	node       *Node
+	start, end uintptr
+	closers    []io.Closer
+	once       sync.Once
 }
+
+// registrations holds those of the whole process, since a buffer from one job's
+// Alloc may be registered with another job.
+var registrations sync.Map
 
 func (r *registration) Close() (err error) {
 	r.once.Do(func() {
 		for _, c := range r.closers {
 			err = errors.Join(err, c.Close())
 		}
-		r.node.registrations.Delete(r)
+		registrations.Delete(r)
 	})
 	return err
+}
+
+func deregister(which func(*registration) bool) (err error) {
+	for key := range registrations.Range {
+		if r := key.(*registration); which(r) {
+			err = errors.Join(err, r.Close())
+		}
+	}
+	return err
+}
+
+// deregisterPages is for memory that is about to get other pages. An adapter would
+// stay on the old ones.
+func deregisterPages(mem []byte) error {
+	start, end := bounds(mem)
+	return deregister(func(r *registration) bool { return r.start < end && start < r.end })
+}
+
+func bounds(mem []byte) (start, end uintptr) {
+	start = uintptr(unsafe.Pointer(unsafe.SliceData(mem)))
+	return start, start + uintptr(len(mem))
 }
 
 // Register registers buf with each transport that can use it without a copy.
@@ -39,6 +67,7 @@ func (c *Comm) Register(buf []byte) (io.Closer, error) {
 	}
 	n := c.node
 	r := &registration{node: n}
+	r.start, r.end = bounds(buf)
 	for _, name := range n.Registry.Names() {
 		if registrar, ok := n.Registry.Endpoint(name).(transport.Registrar); ok && len(buf) > 0 {
 			closer, err := registrar.Register(buf)
@@ -48,7 +77,7 @@ func (c *Comm) Register(buf []byte) (io.Closer, error) {
 			r.closers = append(r.closers, closer)
 		}
 	}
-	n.registrations.Store(r, nil)
+	registrations.Store(r, nil)
 	return r, nil
 }
 
@@ -65,23 +94,19 @@ func (a allocation) Close() error {
 
 // Alloc returns zeroed, registered memory that the region's other ranks can map.
 func (c *Comm) Alloc(bytes int) (buf []byte, _ io.Closer, err error) {
-	var a allocation
-	var shared *hostshm.Buffer
-	switch b := c.region; {
+	switch {
 	case c.env.Closed.Load():
 		return nil, nil, errs.ErrClosed
 	case bytes > physicalMemory():
 		return nil, nil, &errs.ArgumentError{Call: "Alloc", Err: fmt.Errorf("%d bytes is more than this machine's memory", bytes)}
-	case b != nil && bytes > 0:
-		shared, err = b.Arena.Alloc(bytes)
-		if errors.Is(err, os.ErrClosed) {
-			return nil, nil, errs.ErrClosed
-		} else if err != nil {
-			return nil, nil, fmt.Errorf("weft: Alloc: %w", err)
-		}
-		buf, a.memory = shared.Mem, shared
-	default:
-		buf = make([]byte, bytes+-bytes&(sched.PartAlign-1))[:bytes:bytes] // the allocator aligns a whole number of cache lines
+	}
+	var a allocation
+	buf, a.memory, err = c.allocate(bytes)
+	switch {
+	case errors.Is(err, os.ErrClosed):
+		return nil, nil, errs.ErrClosed
+	case err != nil:
+		return nil, nil, fmt.Errorf("weft: Alloc: %w; ask for less, or raise the job's memory limit", err)
 	}
 	if a.registration, err = c.Register(buf); err != nil {
 		if a.memory != nil {
@@ -89,8 +114,34 @@ func (c *Comm) Alloc(bytes int) (buf []byte, _ io.Closer, err error) {
 		}
 		return nil, nil, err
 	}
-	if shared != nil {
-		shared.Registration = a.registration
-	}
 	return buf, a, nil
+}
+
+// allocate takes shared memory where there is any, and otherwise the Go heap's.
+func (c *Comm) allocate(bytes int) ([]byte, io.Closer, error) {
+	if c.region != nil && bytes > 0 {
+		shared, err := c.region.Arena.Alloc(bytes)
+		if err == nil {
+			shared.BeforeRemap = deregisterPages
+			return shared.Mem, shared, nil
+		}
+		if !errors.Is(err, hostshm.ErrFull) {
+			return nil, nil, err
+		}
+		c.env.Log.Info("Alloc gives ordinary memory, which calls will copy", "cause", err)
+	}
+	if err := cgroup.Own().CheckMemory(bytes); err != nil {
+		return nil, nil, err
+	}
+	// The allocator aligns a whole number of cache lines. Pages count against a
+	// limit only once they are written.
+	buf := make([]byte, bytes+-bytes&(sched.PartAlign-1))[:bytes:bytes]
+	const step = 4 << 20
+	for done := 0; done < bytes; done += step {
+		if err := cgroup.Own().CheckMemory(bytes - done); err != nil {
+			return nil, nil, err
+		}
+		clear(buf[done:min(done+step, bytes)])
+	}
+	return buf, nil, nil
 }

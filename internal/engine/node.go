@@ -3,11 +3,14 @@ package engine
 import (
 	"errors"
 	"log/slog"
-	"sync"
+	"runtime"
 	"sync/atomic"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/trace"
+	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/host/cgroup"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -24,8 +27,7 @@ type Node struct {
 	Algo         string
 	Reproducible bool
 
-	holders       atomic.Int32 // besides its maker
-	registrations sync.Map     // of *registration
+	holders atomic.Int32 // besides its maker
 }
 
 // Release ends one hold.
@@ -33,9 +35,7 @@ func (n *Node) Release() (err error) {
 	if n.holders.Add(-1) >= 0 {
 		return nil
 	}
-	for r := range n.registrations.Range {
-		err = errors.Join(err, r.(*registration).Close())
-	}
+	err = deregister(func(r *registration) bool { return r.node == n })
 	if n.Registry != nil {
 		err = errors.Join(err, n.Registry.Close())
 	}
@@ -45,4 +45,24 @@ func (n *Node) Release() (err error) {
 		}
 	}
 	return err
+}
+
+// throttled reports whether the ranks of this host could use more processor time
+// than the cgroup's quota. They are taken to share it, as those of a container do.
+func (n *Node) throttled(p *plan.Planner, group *control.Group) bool {
+	ranks := 0
+	for rank := range group.Size() {
+		if p.SameHost(rank, group.Rank()) {
+			ranks++
+		}
+	}
+	if p.Oversubscribed() { // no more can run at once
+		ranks = min(ranks, runtime.NumCPU())
+	}
+	quota := cgroup.Own().CPUs
+	if float64(ranks) <= quota {
+		return false
+	}
+	n.Log.Info("waiting ranks will not spin, since the CPU quota is too small", "ranks", ranks, "quota", quota)
+	return true
 }

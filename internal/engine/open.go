@@ -62,9 +62,11 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, pa
 	var sameCore []int
 	if parent == nil {
 		c.env.SharesRuntime = layout.planner.SharesProcess(rank) || runtime.GOMAXPROCS(0) == 1
+		c.env.Throttled = n.throttled(layout.planner, group)
 		c.env.PreferredCPU, sameCore = layout.planner.PreferredCPU(rank, n.CPUs)
 	} else { // the ranks that are not members still take up cores
 		c.env.SharesRuntime = parent.env.SharesRuntime
+		c.env.Throttled = parent.env.Throttled
 		c.env.PreferredCPU = parent.env.PreferredCPU
 	}
 	c.executor = exec.New(&c.env)
@@ -85,6 +87,7 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, pa
 
 func closeOnError(c *Comm, err error) (*Comm, error) {
 	if err != nil && c != nil {
+		c.env.Abandoned.Store(true)
 		_ = c.Close() // err says more
 		return nil, err
 	}

@@ -56,6 +56,19 @@ func (p *peerQueues) all(yield func(peer int, q *peerQueue) bool) {
 	}
 }
 
+// counts returns the messages sent to a peer and received from it.
+func (p *peerQueues) counts(peer int) (sent, received uint64) {
+	var calls [2]uint64
+	if table := p.table.Load(); table != nil {
+		for i := range calls {
+			if q := (*table)[2*peer+i].Load(); q != nil {
+				calls[i], _ = q.Totals()
+			}
+		}
+	}
+	return calls[0], calls[1]
+}
+
 // close follows the setting of env.Closed.
 func (p *peerQueues) close() {
 	p.mu.Lock()

@@ -107,3 +107,16 @@ func allGatherErrors(ctx context.Context, group *control.Group, failure error) (
 	}
 	return group.Exchange(ctx, text[:min(len(text), longest)])
 }
+
+// untilFailure returns a context that also ends when group fails or is closed.
+func untilFailure(ctx context.Context, group *control.Group) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	go func() {
+		select {
+		case <-group.Done():
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, cancel
+}

@@ -27,6 +27,14 @@ type MismatchError struct {
 	Calls [2]string
 }
 
+// Mismatch returns the error for two ranks' calls, with the lower rank first.
+func Mismatch(a int, callA string, b int, callB string) *MismatchError {
+	if b < a {
+		return Mismatch(b, callB, a, callA)
+	}
+	return &MismatchError{Ranks: [2]int{a, b}, Calls: [2]string{callA, callB}}
+}
+
 func (e *MismatchError) Error() string {
 	return fmt.Sprintf("mismatched calls: rank %d called %s, but rank %d called %s", e.Ranks[0], e.Calls[0], e.Ranks[1], e.Calls[1])
 }

@@ -37,6 +37,11 @@ type Env struct {
 	Oversubscribed bool
 	SharesRuntime  bool // a waiting goroutine may keep a needed one from running
 	PreferredCPU   int  // negative for none
+	Throttled      bool // by a CPU quota that is too small for every rank to spin
+
+	// Abandoned says that the caller no longer counts on the calls so far: one has
+	// failed, or the caller has aborted or shrunk the communicator.
+	Abandoned atomic.Bool
 
 	Closed atomic.Bool
 	Meter  Meter
@@ -66,10 +71,7 @@ func (e *Env) giveUp(cause error) error {
 
 // disagree breaks the communicator over two calls that do not match.
 func (e *Env) disagree(peer int, mine, theirs string) error {
-	err := &errs.MismatchError{Ranks: [2]int{e.Rank, peer}, Calls: [2]string{mine, theirs}}
-	if peer < e.Rank {
-		err = &errs.MismatchError{Ranks: [2]int{peer, e.Rank}, Calls: [2]string{theirs, mine}}
-	}
+	err := errs.Mismatch(e.Rank, mine, peer, theirs)
 	e.Group.Fail(err)
 	return err
 }

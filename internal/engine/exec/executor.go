@@ -86,11 +86,9 @@ func (x *Executor) Attach(planner *plan.Planner, region *hostshm.Region, sameCor
 // Run runs one collective.
 func (x *Executor) Run(ctx context.Context, call *Call) error {
 	x.ctx, x.call = ctx, call.Signature
-	if err := x.interrupted(); err != nil {
-		return err
-	}
-	var err error
+	err := x.interrupted()
 	switch {
+	case err != nil:
 	case x.Trace != nil:
 		err = x.traced(call, x.dispatch)
 	case x.current.inline && call.Signature == x.Journal.last && call.InPlace == x.current.inPlace:
@@ -100,6 +98,7 @@ func (x *Executor) Run(ctx context.Context, call *Call) error {
 		err = x.dispatch(call)
 	}
 	if err != nil {
+		x.Abandoned.Store(true)
 		x.quiesce()
 	}
 	return err

@@ -71,6 +71,9 @@ func (j *Journal) lastRunBytes(started uint64) uint64 {
 // Started returns the number of collectives so far.
 func (j *Journal) Started() uint64 { return j.started.Load() }
 
+// Digest returns the tag of the latest collective. None may be running.
+func (j *Journal) Digest() uint64 { return j.tag }
+
 // Progress also returns the rank that a stalled collective waits for.
 func (j *Journal) Progress() (started uint64, waitingOn []int) {
 	if awaited := j.awaited.Load(); awaited != 0 {

@@ -40,7 +40,7 @@ func (x *Executor) runMapped(call *Call) (ran bool, err error) {
 			return
 		}
 		// Peers may be working on these buffers still, or be frozen halfway.
-		if failure := errors.Join(arena.Detach(own.src), arena.Detach(own.dst)); failure != nil {
+		if failure := errors.Join(arena.Detach(own.src, bytes), arena.Detach(own.dst, bytes)); failure != nil {
 			err = fmt.Errorf("%w; free this call's buffers, which peers may still write to: %w", err, failure)
 		}
 	}()

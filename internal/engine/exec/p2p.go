@@ -35,13 +35,19 @@ func (p *PointToPoint) Totals() (calls, bytes uint64) { return p.calls.Load(), p
 // Run runs one Send or Recv.
 func (p *PointToPoint) Run(ctx context.Context, call *Call) error {
 	p.ctx, p.call = ctx, call.Signature
-	if err := p.interrupted(); err != nil {
-		return err
+	err := p.interrupted()
+	switch {
+	case err != nil:
+	case p.Trace != nil:
+		err = p.traced(call, p.transmit)
+	default:
+		err = p.transmit(call)
 	}
-	if p.Trace != nil {
-		return p.traced(call, p.transmit)
+	if err != nil {
+		p.Abandoned.Store(true)
+		p.quiesce()
 	}
-	return p.transmit(call)
+	return err
 }
 
 func (p *PointToPoint) transmit(call *Call) error {
@@ -69,7 +75,6 @@ func (p *PointToPoint) transmit(call *Call) error {
 		p.spinAdaptively(t)
 	}
 	if err := p.finish(t); err != nil {
-		p.quiesce()
 		return err
 	}
 	t.Buf = nil

@@ -54,6 +54,9 @@ func (d *driver) wait(g *goal) error {
 	} else if len(d.open) > 0 { // otherwise the caller has spun on the flag
 		backoff.Spins = pollSpins
 	}
+	if d.Throttled { // yielding would use up the quota that the awaited rank needs
+		backoff = wait.Backoff{}
+	}
 	var began time.Time
 	defer func() {
 		if !began.IsZero() {

@@ -3,7 +3,6 @@ package link
 
 import (
 	"context"
-	"errors"
 	"io"
 	"sync"
 
@@ -150,22 +149,27 @@ func (t *Table) Connected() []*Link {
 	return links
 }
 
-// Close ends every link, all at once, since each may wait for its peer.
-func (t *Table) Close(ctx context.Context) error {
+// Close ends every link, all at once, since each may wait for its peer, for as long
+// as that peer's context lasts. It returns the errors by peer.
+func (t *Table) Close(contextFor func(peer int) (context.Context, context.CancelFunc)) map[int]error {
 	t.mu.Lock()
 	t.cancel()
 	t.mu.Unlock()
 
-	results := make(chan error, len(t.all))
+	failures := map[int]error{}
+	var closing sync.WaitGroup
 	for _, l := range t.all {
-		go func() {
+		closing.Go(func() {
 			<-l.Ready
-			results <- l.close(ctx)
-		}()
+			ctx, cancel := contextFor(l.Peer)
+			defer cancel()
+			if err := l.close(ctx); err != nil {
+				t.mu.Lock()
+				defer t.mu.Unlock()
+				failures[l.Peer] = err
+			}
+		})
 	}
-	var err error
-	for range t.all {
-		err = errors.Join(err, <-results)
-	}
-	return err
+	closing.Wait()
+	return failures
 }

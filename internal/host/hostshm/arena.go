@@ -3,28 +3,30 @@ package hostshm
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"unsafe"
+
+	"github.com/weftccl/weft/internal/host/shmem"
 )
 
 // Arena gives out buffers that the region's other ranks can map. They lie in the
-// region's own sparse file, where each local rank has a window to itself.
+// region's own sparse file, after it. Offsets are never reused, so that a peer's old
+// mapping cannot show a newer buffer.
 type Arena struct {
 	mu      sync.Mutex
 	fd      int // -1 once closed
-	window  int64
-	next    int64
+	start   int64
+	used    *atomic.Int64 // by all the ranks
 	buffers []*Buffer
 
-	views []view // other seats' buffers, the latest used last; for the driver alone
+	views []view // other ranks' buffers, the latest used last; for the driver alone
 }
 
-// windowBytes is all that a rank can allocate in a communicator's life: offsets
-// are never reused, so that a peer's old mapping cannot show a newer buffer.
-const windowBytes = 1 << 50
+// ErrFull says that the file may not grow so far.
+var ErrFull = errors.New("shared memory has reached the limit on file size (ulimit -f)")
 
 // maxViews bounds the mappings kept of other local ranks' buffers.
 const maxViews = 1024
@@ -48,8 +50,8 @@ type view struct {
 type Buffer struct {
 	Mem []byte
 
-	// Registration, if set, pins the shared pages. Detach closes it.
-	Registration io.Closer
+	// BeforeRemap, if set, is called before any of these bytes get other pages.
+	BeforeRemap func([]byte) error
 
 	arena  *Arena
 	extent Extent
@@ -59,24 +61,24 @@ type Buffer struct {
 // live keeps the collector from reusing pages that are still shared.
 var live sync.Map
 
-func newArena(fd, localRank int) *Arena {
-	window := int64(localRank+1) * windowBytes
-	return &Arena{fd: fd, window: window, next: window}
+func newArena(fd, regionBytes int, used *atomic.Int64) *Arena {
+	return &Arena{fd: fd, start: int64(roundUp(regionBytes, os.Getpagesize())), used: used}
 }
 
 // Alloc returns a zeroed buffer of at least one byte.
 func (a *Arena) Alloc(bytes int) (*Buffer, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	pageSize := os.Getpagesize()
-	extent := Extent{a.next, int64(roundUp(bytes, pageSize))}
 	if a.fd < 0 {
 		return nil, os.ErrClosed
 	}
-	if extent.Offset+extent.Bytes > a.window+windowBytes {
-		return nil, errors.New("this communicator has allocated 1 PiB in all; reuse buffers, or use a new one")
+	pageSize := os.Getpagesize()
+	size := int64(roundUp(bytes, pageSize))
+	extent := Extent{a.start + a.used.Add(size) - size, size}
+	if extent.Offset < a.start || extent.Offset > shmem.MaxFileSize()-size {
+		return nil, ErrFull
 	}
-	if err := reserve(a.fd, extent); err != nil {
+	if err := shmem.Reserve(a.fd, extent.Offset, extent.Bytes); err != nil {
 		return nil, fmt.Errorf("reserving %d bytes of shared memory: %w", bytes, err)
 	}
 	heap := make([]byte, int(extent.Bytes)+pageSize)
@@ -87,7 +89,6 @@ func (a *Arena) Alloc(bytes int) (*Buffer, error) {
 	}
 	b.Mem = b.pages[:bytes:bytes]
 	live.Store(b, nil)
-	a.next += extent.Bytes
 	a.buffers = append(a.buffers, b)
 	return b, nil
 }
@@ -100,7 +101,7 @@ func (b *Buffer) Close() error {
 		return nil
 	}
 	b.arena.buffers = slices.DeleteFunc(b.arena.buffers, func(other *Buffer) bool { return other == b })
-	if err := unshare(b.pages); err != nil {
+	if err := errors.Join(b.beforeRemap(b.pages), unshare(b.pages)); err != nil {
 		return fmt.Errorf("freeing shared memory: %w", err)
 	}
 	live.Delete(b)
@@ -120,10 +121,11 @@ func (a *Arena) Locate(p unsafe.Pointer, bytes int) Location {
 	return Location{}
 }
 
-// Detach takes the buffer at a location away from the peers, contents intact.
+// Detach takes the pages of some located bytes away from the peers, contents intact.
 // Those still in a call that this rank has left go on with the old pages: they
-// neither see what the caller now writes, nor write over it.
-func (a *Arena) Detach(at Location) error {
+// neither see what the caller now writes, nor write over it. The buffer's other
+// pages stay, since another communicator's adapter may be writing to them.
+func (a *Arena) Detach(at Location, bytes int) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	i := slices.IndexFunc(a.buffers, func(b *Buffer) bool { return b.extent == at.Extent })
@@ -131,12 +133,16 @@ func (a *Arena) Detach(at Location) error {
 		return nil
 	}
 	b := a.buffers[i]
-	a.buffers = slices.Delete(a.buffers, i, i+1)
-	var err error
-	if b.Registration != nil {
-		err = b.Registration.Close()
+	first := int(at.Within) &^ (os.Getpagesize() - 1)
+	pages := b.pages[first:roundUp(int(at.Within)+bytes, os.Getpagesize())]
+	return errors.Join(b.beforeRemap(pages), detach(pages, a.fd, at.Offset+int64(first)))
+}
+
+func (b *Buffer) beforeRemap(pages []byte) error {
+	if b.BeforeRemap == nil {
+		return nil
 	}
-	return errors.Join(err, detach(b.pages, a.fd, b.extent))
+	return b.BeforeRemap(pages)
 }
 
 // Trim unmaps the views that were used longest ago. The driver calls it before
@@ -154,7 +160,7 @@ func (a *Arena) keepViews(keep int) {
 
 // Map returns the address in this process of bytes that another local rank located.
 func (a *Arena) Map(at Location, bytes int) (unsafe.Pointer, error) {
-	if at.Offset < windowBytes || at.Bytes <= 0 || at.Within < 0 || at.Within > at.Bytes-int64(bytes) {
+	if at.Offset < a.start || at.Bytes <= 0 || at.Within < 0 || at.Within > at.Bytes-int64(bytes) {
 		return nil, fmt.Errorf("%d bytes do not fit in the buffer at %+v", bytes, at)
 	}
 	var v view

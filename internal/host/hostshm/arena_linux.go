@@ -6,33 +6,16 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/internal/host/shmem"
 )
 
 const readWrite = unix.PROT_READ | unix.PROT_WRITE
 
-// reserve backs an extent with memory now, so that a shortage is an error here
-// and not a bus error later.
-func reserve(fd int, e Extent) error {
-	const piece = 16 << 20 // a signal undoes the whole of an unfinished call
-	for done := int64(0); done < e.Bytes; {
-		switch err := unix.Fallocate(fd, 0, e.Offset+done, min(piece, e.Bytes-done)); {
-		case err == nil:
-			done += piece
-		case !errors.Is(err, unix.EINTR):
-			return errors.Join(err, release(fd, e))
-		}
-	}
-	return nil
-}
-
-func release(fd int, e Extent) error {
-	return unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, e.Offset, e.Bytes)
-}
-
 func share(pages []byte, fd int, e Extent) error {
 	err := mapOver(pages, fd, e.Offset, unix.MAP_SHARED|unix.MAP_FIXED|unix.MAP_POPULATE)
 	if err != nil {
-		return errors.Join(err, release(fd, e))
+		return errors.Join(err, shmem.Release(fd, e.Offset, e.Bytes))
 	}
 	return nil
 }
@@ -44,8 +27,8 @@ func unshare(pages []byte) error {
 }
 
 // detach copies pages, one at a time and losing no write, into private memory.
-func detach(pages []byte, fd int, e Extent) error {
-	return mapOver(pages, fd, e.Offset, unix.MAP_PRIVATE|unix.MAP_FIXED|unix.MAP_POPULATE)
+func detach(pages []byte, fd int, offset int64) error {
+	return mapOver(pages, fd, offset, unix.MAP_PRIVATE|unix.MAP_FIXED|unix.MAP_POPULATE)
 }
 
 func mapExtent(fd int, e Extent) ([]byte, error) {

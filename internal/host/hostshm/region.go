@@ -41,7 +41,7 @@ const (
 	phaseBits = 16
 )
 
-// The areas, in order: the count of sleepers; whom each sleeps on; each local rank's
+// The areas, in order: the count of sleepers, and the bytes that the arenas have used; whom each sleeps on; each local rank's
 // last finished epoch; the slots; the staging buffers.
 func (g Geometry) sleepsAt() int   { return line }
 func (g Geometry) finishedAt() int { return roundUp(g.sleepsAt()+4*g.Ranks, line) }
@@ -145,7 +145,7 @@ func New(g Geometry, localRank int, segment *shmem.Segment, waker *shmem.Waker) 
 		finished: at(g.finishedAt()),
 		sleepers: (*atomic.Int32)(at(0)),
 		sleepsOn: unsafe.Slice((*atomic.Int32)(at(g.sleepsAt())), g.Ranks),
-		segment:  segment, waker: waker, Arena: newArena(segment.FD(), localRank),
+		segment:  segment, waker: waker, Arena: newArena(segment.FD(), g.Size(), (*atomic.Int64)(at(8))),
 	}
 }
 

@@ -3,12 +3,12 @@ package shmem
 import (
 	"errors"
 	"fmt"
+	"math"
 
 	"golang.org/x/sys/unix"
-)
 
-// reserveStep keeps each fallocate short: a signal makes the kernel undo it.
-const reserveStep = 2 << 20
+	"github.com/weftccl/weft/internal/host/cgroup"
+)
 
 // Create makes a zeroed segment.
 func Create(size int) (*Segment, error) {
@@ -31,26 +31,51 @@ func create(size int) (*Segment, error) {
 	if err != nil {
 		return nil, fmt.Errorf("memfd_create: %w", err)
 	}
-	if err := reserve(fd, size); err != nil {
+	err = Reserve(fd, 0, int64(size))
+	if err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
+	}
+	if err != nil {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
 	return adopt(fd, size)
 }
 
-func reserve(fd, size int) error {
-	for offset := 0; offset < size; {
-		n := min(reserveStep, size-offset)
-		switch err := unix.Fallocate(fd, 0, int64(offset), int64(n)); {
+// MaxFileSize returns the limit on a segment's file. Past it, the kernel raises
+// SIGXFSZ, which ends a C program.
+func MaxFileSize() int64 {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_FSIZE, &limit) != nil {
+		return math.MaxInt64
+	}
+	return int64(min(limit.Cur, math.MaxInt64))
+}
+
+// Reserve backs part of a segment's file with memory now, so that a shortage is an
+// error here, and not a bus error or a kill later.
+func Reserve(fd int, offset, bytes int64) error {
+	const step = 4 << 20 // a signal undoes the whole of an unfinished call
+	if offset > MaxFileSize()-bytes {
+		return unix.EFBIG
+	}
+	for done := int64(0); done < bytes; {
+		err := cgroup.Own().CheckMemory(int(bytes - done)) // at each step, since other ranks reserve too
+		if err == nil {
+			err = unix.Fallocate(fd, 0, offset+done, min(step, bytes-done))
+		}
+		switch {
 		case err == nil:
-			offset += n
+			done += step
 		case !errors.Is(err, unix.EINTR):
-			return fmt.Errorf("fallocate: %w", err)
+			return errors.Join(err, Release(fd, offset, bytes))
 		}
 	}
-	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL); err != nil {
-		return fmt.Errorf("seal: %w", err)
-	}
 	return nil
+}
+
+// Release undoes Reserve.
+func Release(fd int, offset, bytes int64) error {
+	return unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, bytes)
 }
 
 // adopt maps the start of a file, which may be a peer's. It takes over fd.

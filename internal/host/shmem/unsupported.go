@@ -49,3 +49,9 @@ func (*Waker) Drain()           {}
 func (*PeerSocket) Wake()       {}
 func (*PeerSocket) Drain() bool { return false }
 func (*PeerSocket) Alive() bool { return false }
+
+// MaxFileSize is 0, since there are no segments.
+func MaxFileSize() int64 { return 0 }
+
+// Reserve fails on this system.
+func Reserve(int, int64, int64) error { return errors.ErrUnsupported }
