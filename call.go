@@ -52,26 +52,49 @@ func (k Kind) String() string { return exec.Kind(k).String() }
 // Blocks returns how many blocks of equal length Dst and Src hold in a
 // communicator of a size, on the root or on another rank. 0 means unused.
 func (k Kind) Blocks(size int, atRoot bool) (dst, src int) {
-	switch k {
-	case KindAllReduce:
-		return 1, 1
-	case KindReduce, KindGather:
-		if !atRoot {
-			return 0, 1
-		}
-	case KindScatter:
-		if !atRoot {
-			return 1, 0
-		}
-	case KindReduceScatter, KindAllGather, KindAllToAll:
-	case KindBroadcast, KindRecv:
-		return 1, 0
-	case KindSend:
-		return 0, 1
-	default:
+	if k > KindRecv {
 		return 0, 0
 	}
-	return sched.Collective(k).Segments(size)
+	shape := &shapes[k]
+	return shape.dst.count(size, atRoot), shape.src.count(size, atRoot)
+}
+
+// shapes says which of a Call's fields each kind uses.
+var shapes = [...]struct {
+	dst, src       blocks
+	elem, op, root bool
+}{
+	KindAllReduce:     {dst: one, src: one, elem: true, op: true},
+	KindReduce:        {dst: one | rootOnly, src: one, elem: true, op: true, root: true},
+	KindReduceScatter: {dst: one, src: perRank, elem: true, op: true},
+	KindAllGather:     {dst: perRank, src: one, elem: true},
+	KindAllToAll:      {dst: perRank, src: perRank, elem: true},
+	KindBroadcast:     {dst: one, elem: true, root: true},
+	KindGather:        {dst: perRank | rootOnly, src: one, elem: true, root: true},
+	KindScatter:       {dst: one, src: perRank | rootOnly, elem: true, root: true},
+	KindBarrier:       {},
+	KindAllToAllV:     {elem: true},
+	KindSend:          {src: one, elem: true, root: true},
+	KindRecv:          {dst: one, elem: true, root: true},
+}
+
+// blocks says how many blocks a buffer holds.
+type blocks uint8
+
+const (
+	one blocks = 1 << iota
+	perRank
+	rootOnly
+)
+
+func (b blocks) count(size int, atRoot bool) int {
+	switch {
+	case b&rootOnly != 0 && !atRoot:
+		return 0
+	case b&perRank != 0:
+		return size
+	}
+	return int(b & one)
 }
 
 // Bytes returns the memory of s, for a [Call].

@@ -11,7 +11,6 @@ import (
 
 	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/engine/exec"
-	"github.com/weftccl/weft/internal/sched"
 )
 
 var (
@@ -46,12 +45,13 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 	if call == nil {
 		return errNoCall
 	}
+	if call.Kind > KindRecv {
+		return errors.New("no such kind of call; use one of the Kind constants")
+	}
 	rank, n := c.engine.Rank(), c.engine.Size()
 	elem, op, root := call.used()
 	size := elem.Size()
 	switch {
-	case call.Kind > KindRecv:
-		return errors.New("no such kind of call; use one of the Kind constants")
 	case size == 0:
 		return fmt.Errorf("%v is no element type; use one of the Type constants", elem)
 	case uint(root) >= uint(n):
@@ -66,7 +66,8 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 	}
 
 	var block int // in bytes
-	switch dstBlocks, srcBlocks := call.Kind.Blocks(n, rank == root); {
+	shape := &shapes[call.Kind]
+	switch dstBlocks, srcBlocks := shape.dst.count(n, rank == root), shape.src.count(n, rank == root); {
 	case dstBlocks == 0 && srcBlocks == 0:
 	case srcBlocks == 0:
 		checked.Dst, block = address(call.Dst), len(call.Dst)
@@ -107,13 +108,14 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 // used returns the fields that the call's kind uses, and zero for the others, so
 // that ranks need not agree on those.
 func (call *Call) used() (elem Type, op Op, root int) {
-	if call.Kind != KindBarrier {
+	shape := &shapes[call.Kind]
+	if shape.elem {
 		elem = call.Type
 	}
-	if sched.Collective(call.Kind).Reduces() {
+	if shape.op {
 		op = call.Op
 	}
-	if sched.Collective(call.Kind).Rooted() || call.Kind >= KindSend {
+	if shape.root {
 		root = call.Root
 	}
 	return elem, op, root

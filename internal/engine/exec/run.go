@@ -15,7 +15,7 @@ func (x *Executor) run(call *Call) error {
 	p, tiles := x.current.program, x.current.tiles
 	frames := x.space.frames[:p.Frames]
 	p.calls.add(1)
-	for i := range tiles + p.Frames - 1 {
+	for i := range tiles + len(frames) - 1 {
 		if i < tiles {
 			if err := x.openTile(frameOf(frames, i), i, call); err != nil {
 				return err
@@ -29,7 +29,7 @@ func (x *Executor) run(call *Call) error {
 				}
 			}
 		}
-		if oldest := i - p.Frames + 1; oldest >= 0 {
+		if oldest := i - len(frames) + 1; oldest >= 0 {
 			x.closeTile(frameOf(frames, oldest))
 		}
 	}
