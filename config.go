@@ -68,6 +68,10 @@ type Config struct {
 	// places it by its CPU affinity.
 	Device string `setting:"WEFT_DEVICE"`
 
+	// Location places this host in the network, as a dotted path, widest first, such
+	// as "hall.rack3". Plans send as little as they can between groups of hosts.
+	Location string `setting:"WEFT_LOCATION"`
+
 	// Timeout is how long start-up, or a call that makes no progress, waits for a
 	// rank that is alive. Zero means 30 minutes.
 	Timeout time.Duration `setting:"WEFT_TIMEOUT"`

@@ -12,6 +12,7 @@ import (
 	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/settings"
 	"github.com/weftccl/weft/internal/launch"
+	"github.com/weftccl/weft/internal/plan/place"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
 )
@@ -42,6 +43,7 @@ func (c *Config) ReadSettings(getenv func(string) string) (err error) {
 	if c.given, err = c.given.Fill(c, getenv, c.Log); err != nil {
 		return c.explain(err)
 	}
+	c.Location = cmp.Or(c.Location, place.SlurmLocation(getenv))
 	// These two keep their own record of how they were set.
 	quiet := settings.Quiet(getenv)
 	return c.explain(cmp.Or(c.IB.ReadSettings(quiet), c.NetPlugin.ReadSettings(quiet), c.checkSettings()))

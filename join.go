@@ -71,8 +71,10 @@ func (c Config) join(ctx context.Context) (*engine.Comm, error) {
 	if job.LocalErr == nil {
 		node.Registry, job.LocalErr = c.openRegistry(ctx, placement, job.OnLoopback())
 	}
+	var intro plan.Intro
 	if job.LocalErr == nil {
-		job.Info = placement.Describe(c.HostID, node.Registry).Encode()
+		intro = placement.Describe(c.HostID, node.Registry)
+		job.Info = intro.Encode()
 	}
 	job.LocalErr = c.given.Explain(job.LocalErr)
 
@@ -83,7 +85,7 @@ func (c Config) join(ctx context.Context) (*engine.Comm, error) {
 	}
 
 	// 4. Plan.
-	layout, err := node.Plan(group, nil)
+	layout, err := node.Plan(ctx, group, intro.Hardware)
 	if err != nil {
 		return nil, errors.Join(err, group.Close())
 	}
@@ -123,7 +125,7 @@ func (c *Config) openTrace(host string) (*trace.Writer, error) {
 }
 
 func (c *Config) placement() (*place.Placement, error) {
-	return place.Find(place.Options{TopoFile: c.TopoFile, Device: c.Device, Log: c.logger()})
+	return place.Find(place.Options{TopoFile: c.TopoFile, Device: c.Device, Location: c.Location, Log: c.logger()})
 }
 
 // OpenRegistry opens the transports as Join would, without joining a job: for one

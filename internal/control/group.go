@@ -68,6 +68,9 @@ func (g *Group) jobRank(rank int) int {
 	return g.members[rank]
 }
 
+// JobRank returns the rank that a member had when it joined.
+func (g *Group) JobRank(rank int) int { return g.jobRank(rank) }
+
 // Host returns the name of a member's host.
 func (g *Group) Host(rank int) string { return g.job.Table.Host(g.jobRank(rank)) }
 

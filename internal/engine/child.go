@@ -78,9 +78,5 @@ func (c *Comm) child(ctx context.Context, derive func() (_ *control.Group, id ui
 	if group == nil {
 		return nil, err
 	}
-	layout, err := c.node.Plan(group, c.planner)
-	if err != nil {
-		return nil, errors.Join(err, group.Close())
-	}
-	return c.node.open(ctx, group, layout, c, id)
+	return c.node.open(ctx, group, c.node.planChild(group, c.planner), c, id)
 }

@@ -27,6 +27,10 @@ type Node struct {
 	Algo         string
 	Reproducible bool
 
+	// Plan sets these.
+	ranks  []plan.RankInfo // the whole job's
+	fabric plan.Fabric
+
 	holders atomic.Int32 // besides its maker
 }
 

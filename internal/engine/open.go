@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"runtime"
+	"slices"
 
 	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/control"
@@ -14,29 +15,6 @@ import (
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
-
-// Layout is a group's ranks as the planner sees them, and the plans for them.
-type Layout struct {
-	ranks   []plan.RankInfo
-	options plan.Options
-	planner *plan.Planner
-}
-
-// Plan plans for a group. Every member gets the same plans.
-func (n *Node) Plan(group *control.Group, parent *plan.Planner) (Layout, error) {
-	l := Layout{
-		ranks:   make([]plan.RankInfo, group.Size()),
-		options: plan.Options{Algo: n.Algo, Reproducible: n.Reproducible, Parent: parent},
-	}
-	for rank := range l.ranks {
-		var err error
-		if l.ranks[rank], err = plan.Decode(group.Info(rank)); err != nil {
-			return l, &errs.RankError{Rank: rank, Host: group.Host(rank), Cause: err}
-		}
-	}
-	l.planner = plan.New(l.ranks, l.options)
-	return l, nil
-}
 
 // Open makes a job's first communicator, and takes over its group.
 func (n *Node) Open(ctx context.Context, group *control.Group, layout Layout) (*Comm, error) {
@@ -56,7 +34,7 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, pa
 	rank := group.Rank()
 	c := &Comm{node: n, group: group, env: exec.Env{
 		Rank: rank, Size: group.Size(), Group: group, Timeout: n.Timeout, Log: n.Log, Trace: n.Trace, ID: id,
-		Links:          link.NewTable(rank, dialer{group, n.Registry, layout.planner}),
+		Links:          link.NewTable(rank, dialer{group, n.Registry, &layout}),
 		Oversubscribed: layout.planner.Oversubscribed(),
 	}}
 	var sameCore []int
@@ -74,8 +52,10 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, pa
 	c.peers.env = &c.env
 	group.Attach(controlCallbacks{&c.executor.Journal, &c.env})
 
-	var err error
-	c.region, err = n.shareMemory(ctx, group, &layout)
+	err := comparePlans(ctx, group, layout.planner)
+	if err == nil {
+		c.region, err = n.shareMemory(ctx, group, &layout)
+	}
 	c.planner = layout.planner
 	c.executor.Attach(c.planner, c.region, sameCore)
 	if err != nil && ctx.Err() != nil {
@@ -94,11 +74,12 @@ func closeOnError(c *Comm, err error) (*Comm, error) {
 	return c, err
 }
 
-// dialer connects two members by the best transport that both have.
+// dialer connects two members by the best transport that both have, on the ports
+// that the plan gives.
 type dialer struct {
 	group    *control.Group
 	registry *transport.Registry
-	planner  *plan.Planner
+	layout   *Layout // final before any member connects
 }
 
 func (d dialer) Side(peer int, kind link.Kind) io.ReadWriteCloser {
@@ -106,12 +87,27 @@ func (d dialer) Side(peer int, kind link.Kind) io.ReadWriteCloser {
 }
 
 func (d dialer) Connect(ctx context.Context, peer int, kind link.Kind, side io.ReadWriter) (transport.Conn, transport.Choice, error) {
-	rank := d.group.Rank()
+	rank, planner := d.group.Rank(), d.layout.planner
+	if kind.Channel() >= planner.Channels() {
+		return nil, transport.Choice{}, fmt.Errorf("the plan has no channel %d", kind.Channel())
+	}
 	return d.registry.Connect(ctx, transport.Link{
 		Side: side, First: rank < peer,
 		Key:      d.group.Key(fmt.Sprintf("link %d %d %d", min(rank, peer), max(rank, peer), kind)),
 		Peer:     fmt.Sprintf("rank %d on %s", peer, d.group.Host(peer)),
-		SameHost: d.planner.SameHost(rank, peer),
+		SameHost: planner.SameHost(rank, peer),
+		Devices:  d.devices(planner.Transport(rank), planner.Ports(rank, peer, kind.Channel())),
+	})
+}
+
+// devices finds a plan's ports among those of a transport.
+func (d dialer) devices(transportName string, ports []plan.Port) []transport.Device {
+	endpoint := d.registry.Endpoint(transportName)
+	if endpoint == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(endpoint.Devices()), func(device transport.Device) bool {
+		return !slices.ContainsFunc(ports, func(p plan.Port) bool { return p.Name == device.Name && p.Number == device.Port })
 	})
 }
 
@@ -123,7 +119,7 @@ type controlCallbacks struct {
 
 // Incoming joins in a connection that a peer has begun.
 func (c controlCallbacks) Incoming(peer, kind int) {
-	if peer >= 0 && peer < c.env.Size && peer != c.env.Rank && kind >= 0 && kind < int(link.Kinds) {
+	if peer >= 0 && peer < c.env.Size && peer != c.env.Rank && kind >= 0 && link.Kind(kind).Channel() < plan.MaxChannels {
 		c.env.Links.Get(peer, link.Kind(kind))
 	}
 }

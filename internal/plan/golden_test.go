@@ -211,7 +211,7 @@ func randomJob(rng *rand.Rand, n, hosts int) []RankInfo {
 	return with(cluster(n), cores(uint16(1+rng.IntN(min(2*n, 64)))), network(rng.Uint32N(50_000)), func(r *RankInfo) {
 		r.Host = uint64(rng.IntN(hosts))
 		r.Machine = uint32(r.Host / 2)
-		r.Position = uint16(rng.IntN(positions))
+		r.Node, r.Pinned = uint16(rng.IntN(positions)), true
 		r.Shm = r.Host != 2
 	})
 }

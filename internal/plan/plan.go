@@ -1,20 +1,28 @@
-// Package plan decides how a job runs each call: the order of its ring, the size of
-// its shared regions, and an algorithm for each collective and size.
+// Package plan decides how a job runs each call: the order of its ranks, its channels
+// with their ports and shares, the size of its shared regions, and an algorithm for
+// each collective and size.
 //
-// Every rank derives the same plan from the same list of [RankInfo], in integers and
-// with no I/O. New takes three steps:
+// Every rank, and `weft plan`, derives the same plan from the same list of [RankInfo]
+// and the same [Fabric], with no I/O. New takes these steps:
 //
-//  1. summarize finds the hosts, the slowest network and the heaviest load.
-//  2. The summary orders the ranks into a ring of shm groups.
-//  3. geometry sizes the groups' shared regions.
+//  1. Place the ranks that nobody pinned, and order each host's along the fastest
+//     ring of its graph (order.go).
+//  2. Find the rails, and which of them each rank is near (rails.go, reach.go).
+//  3. Spread the rails over channels, and give each an owner on every host (channels.go).
+//  4. Group the hosts by their locations (fabric.go).
+//  5. Size the shared regions (geometry.go).
 //
-// Choose then prices the work that package sched counts for each algorithm.
+// Choose then prices the work that package sched counts for each algorithm, and
+// Route gives each message its connection and ports.
 package plan
 
 import (
+	"crypto/sha256"
 	_ "embed" // for Digest
+	"fmt"
 	"slices"
 
+	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/sched"
 )
@@ -33,8 +41,10 @@ type Options struct {
 	// Reproducible admits only reductions that run left to right in rank order.
 	Reproducible bool
 
+	Fabric Fabric
+
 	// Parent is the planner of the communicator that was split or shrunk, whose
-	// other ranks still take up cores.
+	// other ranks still take up cores. It has placed the ranks already.
 	Parent *Planner
 }
 
@@ -43,23 +53,47 @@ type Planner struct {
 	Layout *sched.Layout
 
 	ranks        []RankInfo
+	access       []*access // by rank
+	channels     []channel
+	fabric       Fabric
 	load         load
 	netMBs       int64
 	algo         string
 	reproducible bool
 }
 
-// New plans for one or more ranks, and keeps the slice.
+// New plans for one or more ranks. It keeps the slice, and fills in the nodes that it guesses.
 func New(ranks []RankInfo, o Options) *Planner {
-	s := summarize(ranks)
-	if o.Parent != nil {
-		s.load = o.Parent.load
-	}
-	groups := s.shmGroups()
+	s := summarize(ranks, o.Parent)
+	t := s.topology(o.Fabric)
+	slowest := slices.MinFunc(t.Hosts, func(a, b sched.Host) int { return int(a.MBs() - b.MBs()) })
 	return &Planner{
-		Layout: sched.NewLayout(s.topology(), s.machines(), geometry(groups, s.load.oversubscribed())),
-		ranks:  ranks, load: s.load, netMBs: int64(s.netMBs), algo: o.Algo, reproducible: o.Reproducible,
+		Layout: sched.NewLayout(t, s.machines(), geometry(s.shmGroups(), s.load.oversubscribed())),
+		ranks:  ranks, access: s.access, channels: s.channels, fabric: o.Fabric,
+		load: s.load, netMBs: slowest.MBs(), algo: o.Algo, reproducible: o.Reproducible,
 	}
+}
+
+// Sum digests all that the plan's schedules and routes depend on.
+func (p *Planner) Sum() []byte {
+	t := &p.Layout.Topology
+	sum := sha256.New()
+	fmt.Fprint(sum, Digest, p.algo, p.reproducible, p.load, p.channels, p.Layout.Region, t.Levels, t.Network, t.RDMA)
+	var m wire.Message
+	for _, h := range t.Hosts {
+		m = m[:0].Bool(h.Shared).Int(len(h.Ranks))
+		for _, rank := range h.Ranks {
+			m = m.Int(rank).Uint(uint64(p.access[rank].has)).Uint(uint64(p.access[rank].near))
+		}
+		for _, group := range h.Location {
+			m = m.Int(group)
+		}
+		for _, owner := range h.Owners {
+			m = m.Int(owner.Local).Uint(uint64(h.PortMBs[owner.Port]))
+		}
+		sum.Write(m)
+	}
+	return sum.Sum(nil)[:8]
 }
 
 // Build makes one rank's schedule. Ranks need not agree on inPlace.

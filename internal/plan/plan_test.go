@@ -2,59 +2,11 @@ package plan
 
 import (
 	"math/rand/v2"
-	"reflect"
 	"slices"
 	"testing"
 
 	"github.com/weftccl/weft/internal/sched"
 )
-
-func TestRankInfoEncoding(t *testing.T) {
-	want := RankInfo{Host: 1 << 60, Machine: 2, Process: 3, NetMBs: 4, Position: 5, FirstCPU: 6, LastCPU: 7, CPUs: 8, Network: true}
-	b := want.Encode()
-	if got, err := Decode(b); got != want || err != nil {
-		t.Errorf("got %+v, %v", got, err)
-	}
-	for _, bad := range [][]byte{nil, b[1:], append(b, 0)} {
-		if _, err := Decode(bad); err == nil {
-			t.Errorf("%d bytes decode", len(bad))
-		}
-	}
-}
-
-// Whatever peers say of themselves, there is a plan.
-func FuzzRankInfo(f *testing.F) {
-	f.Add(slices.Concat(cluster(1)[0].Encode(), RankInfo{FirstCPU: 9}.Encode(), RankInfo{NetMBs: 1<<32 - 1}.Encode()))
-	f.Fuzz(func(t *testing.T, data []byte) {
-		ranks := cluster(1)
-		for b := range slices.Chunk(data, encodedBytes) {
-			if r, err := Decode(b); err == nil {
-				ranks = append(ranks, r)
-			}
-		}
-		p := New(ranks, Options{})
-		p.PreferredCPU(0, []int{0, 1})
-		if s := p.Build(p.Choose(sched.AllReduce, 20), 0, 0, false); len(s.Steps) == 0 {
-			t.Errorf("no steps for %+v", ranks)
-		}
-	})
-}
-
-func TestSummary(t *testing.T) {
-	s := summarize([]RankInfo{
-		{Host: 7, Position: 1, NetMBs: 300, Shm: true},
-		{Host: 3, NetMBs: 900},
-		{Host: 7, NetMBs: 500, Shm: true},
-		{Host: 3, NetMBs: 100, Shm: true},
-		{Host: 7, Position: 1, Shm: true},
-	})
-	if s.netMBs != 500 {
-		t.Errorf("%d MB/s, want the 500 of the slowest host's best rank", s.netMBs)
-	}
-	if got, want := s.shmGroups(), [][]int{{2, 0, 4}, {1}, {3}}; !reflect.DeepEqual(got, want) {
-		t.Errorf("the ring is %v, want %v", got, want)
-	}
-}
 
 func TestTheSlowestHostsBandwidthReachesTheModel(t *testing.T) {
 	ranks := uniform(4, 1)

@@ -21,7 +21,7 @@ func layout(n, cores int, where func(rank int) (host, position int)) *Layout {
 	ranks := make([]plan.RankInfo, n)
 	for rank := range ranks {
 		host, position := where(rank)
-		ranks[rank] = plan.RankInfo{Host: uint64(host), Position: uint16(position), LastCPU: uint16(cores - 1), CPUs: uint16(cores), Shm: host != 2}
+		ranks[rank] = plan.RankInfo{Host: uint64(host), Node: uint16(position), LastCPU: uint16(cores - 1), CPUs: uint16(cores), Shm: host != 2}
 	}
 	return plan.New(ranks, plan.Options{}).Layout
 }

@@ -74,15 +74,18 @@ func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) 
 		p.operands += len(s.From)
 		p.widest = max(p.widest, len(s.From))
 		if s.Action == sched.Send || s.Action == sched.Recv {
-			p.links[i] = x.Links.Get(int(s.Peer), link.Collectives)
+			p.links[i] = x.Links.Get(int(s.Peer), link.OnChannel(x.planner.Route(x.Rank, int(s.Peer), int(s.Channel))))
 		}
 		if i == 0 || s.Lag != p.Steps[i-1].Lag {
 			p.stages = append(p.stages, stage{first: i, lag: int(s.Lag)})
 		}
 		p.stages[len(p.stages)-1].end = i + 1
 	}
-	for _, peer := range p.Peers {
-		if err := x.connected(x.Links.Get(peer, link.Collectives)); err != nil {
+	for _, l := range p.links {
+		if l == nil {
+			continue
+		}
+		if err := x.connected(l); err != nil {
 			return nil, err
 		}
 	}

@@ -20,8 +20,19 @@ const (
 	Collectives Kind = iota
 	Upward           // sends from the lower rank to the higher
 	Downward
-	Kinds
+	firstChannel // and the others after it, for channels that have ports of their own
 )
+
+// OnChannel returns the kind for a channel's messages, or Collectives for a negative one.
+func OnChannel(channel int) Kind {
+	if channel < 0 {
+		return Collectives
+	}
+	return firstChannel + Kind(channel)
+}
+
+// Channel undoes OnChannel. It gives -1 for the kinds that belong to no channel.
+func (k Kind) Channel() int { return max(-1, int(k-firstChannel)) }
 
 // Link is a connection that is made in the background.
 type Link struct {

@@ -1,5 +1,5 @@
-// Package place finds where a rank runs in its host's topology graph, and from
-// that its position in rings and its nearest NICs.
+// Package place finds where a rank runs in its host's topology graph, and describes
+// the rank and the host to the planner.
 package place
 
 import (
@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -20,14 +21,12 @@ import (
 type Options struct {
 	TopoFile string       // merged with what is detected
 	Device   string       // a GPU index, a PCI bus id or numa:N; empty goes by CPU affinity
+	Location string       // of the host, as a dotted path
 	Log      *slog.Logger // nil discards
 }
 
 // Placement is where one rank runs.
 type Placement struct {
-	// Position is where its NUMA node or GPU stands in the host's best ring.
-	Position int
-
 	// CPUs is its affinity, or nil where the system does not tell.
 	CPUs []int
 
@@ -35,12 +34,13 @@ type Placement struct {
 	file     *graph.Graph // nil without one
 	nodeIDs  []string     // that it runs at
 	pinned   bool
+	location string
 	log      *slog.Logger
 }
 
 var thisMachine = sync.OnceValue(func() *graph.Graph { return graph.Detect(os.DirFS("/")) })
 
-// Find places this process. It fails only for a bad file or device, with a
+// Find places this process. It fails only for a bad setting, with a
 // *transport.SettingError.
 func Find(o Options) (*Placement, error) {
 	return find(o, thisMachine(), affinity())
@@ -51,8 +51,11 @@ func find(o Options, detected *graph.Graph, cpus []int) (*Placement, error) {
 	if p.log == nil {
 		p.log = slog.New(slog.DiscardHandler)
 	}
+	var err error
+	if p.location, err = plan.CleanLocation(o.Location); err != nil {
+		return nil, &transport.SettingError{Name: "WEFT_LOCATION", Value: o.Location, Err: err}
+	}
 	if o.TopoFile != "" {
-		var err error
 		if p.file, err = graph.ReadFile(o.TopoFile); err != nil {
 			return nil, &transport.SettingError{Name: "WEFT_TOPO_FILE", Value: o.TopoFile, Err: err}
 		}
@@ -72,10 +75,7 @@ func find(o Options, detected *graph.Graph, cpus []int) (*Placement, error) {
 		p.nodeIDs = append(p.nodeIDs, g.Nodes[node].ID)
 	}
 	p.pinned = pinned
-	if pinned {
-		p.Position = position(g, nodes[0])
-	}
-	p.log.Info("rank placed", "at", p.nodeIDs, "pinned", pinned, "position", p.Position)
+	p.log.Info("rank placed", "at", p.nodeIDs, "pinned", pinned)
 	return p, nil
 }
 

@@ -7,11 +7,13 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"testing/fstest"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -95,31 +97,71 @@ func TestRate(t *testing.T) {
 	}
 }
 
-func TestPositionFollowsThePlannedRing(t *testing.T) {
+// describe gives the rank that Join would, on a host with one interface.
+func describe(t *testing.T, o Options, detected *graph.Graph, cpus []int) plan.RankInfo {
+	t.Helper()
+	p, err := find(o, detected, cpus)
+	if err != nil {
+		t.Fatal(err)
+	}
+	r := plan.RankInfo{Hardware: new(plan.Hardware), Shm: true, Network: true, CPUs: 64, LastCPU: 63}
+	p.describeHost(&r, []transport.Device{{Name: "eth0", GBs: 1, Used: true}}, "")
+	if r.Hardware, err = plan.DecodeHardware(r.Hardware.Encode(true)); err != nil {
+		t.Fatal(err)
+	}
+	return r
+}
+
+func TestRanksFollowThePlannedRing(t *testing.T) {
 	// Only the ring 0 2 1 3 runs on NVLink throughout.
 	var gpus string
 	for gpu, next := range []int{2, 3, 1, 0} {
 		gpus += fmt.Sprintf(`<pci busid="0000:a%d:00.0"><gpu dev="%[1]d" sm="80"><nvlink target="0000:a%d:00.0" count="4"/></gpu></pci>`, gpu, next)
 	}
 	file := topoFile(t, `<cpu numaid="0">`+gpus+`</cpu>`)
-	ring := []byte("????")
-	for gpu, device := range []string{"0", "00000000:A1:00.0", "a2:00.0", " 3 "} {
-		p, err := find(Options{TopoFile: file, Device: device}, graph.Detect(fstest.MapFS{}), nil)
-		if err != nil {
-			t.Fatal(err)
-		}
-		ring[p.Position] = byte('0' + gpu)
+	var ranks []plan.RankInfo
+	for _, device := range []string{"0", "00000000:A1:00.0", "a2:00.0", " 3 "} {
+		ranks = append(ranks, describe(t, Options{TopoFile: file, Device: device}, graph.Detect(fstest.MapFS{}), nil))
 	}
-	if twice := strings.Repeat(string(ring), 2); !strings.Contains(twice, "0213") && !strings.Contains(twice, "3120") {
-		t.Errorf("the ring is %s", ring)
+	ring, _ := plan.New(ranks, plan.Options{}).ShmGroup(0)
+	if twice := fmt.Sprint(slices.Repeat(ring, 2)); !strings.Contains(twice, "0 2 1 3") && !strings.Contains(twice, "3 1 2 0") {
+		t.Errorf("the ring is %v", ring)
 	}
 }
 
 func TestRingStartsBesideTheNIC(t *testing.T) {
 	for home := range 2 {
-		file := topoFile(t, fmt.Sprintf(`<cpu numaid="%d"><nic><net name="eth0"/></nic></cpu>`, home))
-		if p, err := find(Options{TopoFile: file}, twoSockets(), []int{2 * home}); err != nil || p.Position != 0 {
-			t.Errorf("with the port on node %d: %+v, %v", home, p, err)
+		o := Options{TopoFile: topoFile(t, fmt.Sprintf(`<cpu numaid="%d"><nic><net name="eth0"/></nic></cpu>`, home))}
+		ranks := []plan.RankInfo{describe(t, o, twoSockets(), []int{0}), describe(t, o, twoSockets(), []int{2}), {Host: 1}}
+		if ring, _ := plan.New(ranks, plan.Options{}).ShmGroup(0); ring[0] != home {
+			t.Errorf("with the port on node %d, the ring is %v", home, ring)
+		}
+	}
+}
+
+func TestVisibleGPUs(t *testing.T) {
+	g, err := graph.ReadFile("../../../graph/testdata/eight-gpus.xml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	const all = "[0 1 2 3 4 5 6 7]"
+	for visible, want := range map[string]string{"": all, "GPU-8f6e": all, "5": "[5]", "7, 2,0,": "[7 2 0]", "1,-1,2": "[1]", "1,9": "[1]"} {
+		if got := fmt.Sprint(VisibleGPUs(g, visible)); got != want {
+			t.Errorf("%q gives %s, want %s", visible, got, want)
+		}
+	}
+}
+
+func TestSlurmLocation(t *testing.T) {
+	for _, c := range [][3]string{
+		{"", "", ""},
+		{"node7", "node", ""},
+		{"core.leaf2.node7", "", "core.leaf2"},
+		{"core.leaf2.node7.example.org", "switch.switch.node", "core.leaf2"},
+	} {
+		env := map[string]string{"SLURM_TOPOLOGY_ADDR": c[0], "SLURM_TOPOLOGY_ADDR_PATTERN": c[1]}
+		if got := SlurmLocation(func(name string) string { return env[name] }); got != c[2] {
+			t.Errorf("%v gives %q", c, got)
 		}
 	}
 }
@@ -131,6 +173,7 @@ func TestBadSettings(t *testing.T) {
 		`WEFT_DEVICE="0": this host has no GPU`:                               {Device: "0"},
 		`WEFT_DEVICE="numa:2": this host has no such NUMA node; it has [0 1]`: {Device: "numa:2"},
 		`WEFT_DEVICE="0000:77:00.0": this host has no GPU, NIC`:               {Device: "0000:77:00.0"},
+		`WEFT_LOCATION="a.b.c.d.e.f.g.h.i": want a dotted path`:               {Location: "a.b.c.d.e.f.g.h.i"},
 		`WEFT_DEVICE="cuda": want a GPU index`:                                {Device: "cuda"},
 	} {
 		_, err := find(o, twoSockets(), nil)

@@ -4,101 +4,62 @@ import (
 	"slices"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
-
-// outclass is how many times faster than all the nearest ports together a far
-// one must be to carry traffic too.
-const outclass = 4
 
 // Rate is transport.Env.Place. It fills in PathGBs and Near, and takes GBs from
 // the topology file where that gives a speed.
 func (p *Placement) Rate(devices []transport.Device) {
-	ports := make([]graph.Port, len(devices))
-	for i, d := range devices {
-		ports[i] = graph.Port{Name: d.Name, Port: d.Port, PCIPath: d.PCIPath}
-	}
-	// These ports have no speeds, so a speed in the graph is the file's.
-	g := p.merged(p.detected.WithPorts(ports))
-
-	nodes := make([]int, len(devices)) // -1: nothing says where it is
-	for i := range devices {
+	g, ports := p.locate(devices)
+	for i, reach := range plan.Reach(g, ports, p.nodesIn(g)) {
 		d := &devices[i]
-		nodes[i] = p.locate(g, d)
-		if nodes[i] >= 0 {
-			if link := g.Links[g.Nodes[nodes[i]].Up]; !link.Assumed {
-				d.GBs, d.Assumed = link.GBs, false
-			}
-			d.PathGBs = 0
-			d.Near = !p.pinned
-		} else {
-			d.PathGBs = d.GBs
-			d.Near = true
-		}
-	}
-	for from := range g.Nodes {
-		if slices.Contains(p.nodeIDs, g.Nodes[from].ID) {
-			rateFrom(g, from, nodes, devices)
-		}
-	}
-	for _, d := range devices {
+		d.PathGBs = min(d.GBs, reach.GBs)
+		d.Near = reach.Near || !p.pinned
 		p.log.Debug("device rated", "device", d.Name, "gbs", d.GBs, "path_gbs", d.PathGBs, "near", d.Near)
 	}
 }
 
-// locate returns a device's node, or -1 if neither a PCI function nor the file places it.
-func (p *Placement) locate(g *graph.Graph, d *transport.Device) int {
-	node := slices.IndexFunc(g.Nodes, func(n graph.Node) bool {
-		return n.Kind == graph.Net && n.Name == d.Name && n.Port == d.Port
-	})
-	if node < 0 || g.Nodes[g.Links[g.Nodes[node].Up].From].Kind != graph.CPU {
-		return node
+// locate returns this host's graph with the devices as its ports, and those ports.
+// It corrects the devices' speeds from the topology file.
+func (p *Placement) locate(devices []transport.Device) (*graph.Graph, []plan.Port) {
+	named := make([]graph.Port, len(devices))
+	for i, d := range devices {
+		named[i] = graph.Port{Name: d.Name, Port: d.Port, PCIPath: d.PCIPath}
 	}
-	if p.file != nil && slices.ContainsFunc(p.file.Nodes, func(n graph.Node) bool { return n.Kind == graph.Net && n.Name == d.Name }) {
-		return node
-	}
-	return -1
-}
+	// These ports have no speeds, so a speed in the graph is the file's.
+	g := p.merged(p.detected.WithPorts(named))
 
-// approach is the way to a port, leaving out the port's own speed.
-type approach struct {
-	gbs   float64
-	class graph.Class
-}
-
-func approachTo(g *graph.Graph, paths []graph.Path, port int) approach {
-	return approach{paths[g.Links[g.Nodes[port].Up].From].GBs, paths[port].Class}
-}
-
-// PathGBs is what a port of the given speed can carry to its own NUMA node's
-// memory. It is what Rate finds for a rank that is not pinned.
-func PathGBs(g *graph.Graph, port int, portGBs float64) float64 {
-	return min(portGBs, approachTo(g, g.Paths(g.Home(port)), port).gbs)
-}
-
-func rateFrom(g *graph.Graph, from int, nodes []int, devices []transport.Device) {
-	paths := g.Paths(from)
-	ways := make([]approach, len(nodes))
-	best := approach{class: graph.DIS}
-	for i, node := range nodes {
-		if node < 0 {
-			continue
-		}
-		way := approachTo(g, paths, node)
-		devices[i].PathGBs = max(devices[i].PathGBs, min(devices[i].GBs, way.gbs))
-		ways[i] = way
-		if way.gbs > best.gbs || way.gbs == best.gbs && way.class < best.class {
-			best = way
-		}
-	}
-	nearGBs := 0.0
-	for i, node := range nodes {
-		if node >= 0 && ways[i] == best {
-			devices[i].Near = true
-			nearGBs += devices[i].PathGBs
-		}
-	}
+	ports := make([]plan.Port, len(devices))
 	for i := range devices {
-		devices[i].Near = devices[i].Near || devices[i].PathGBs > outclass*nearGBs
+		d := &devices[i]
+		port := plan.Port{Name: d.Name, Number: d.Port, MBs: plan.MBs(d.GBs)}
+		if node := plan.PortNode(g, port); node >= 0 && p.placed(g, node) {
+			if link := g.Links[g.Nodes[node].Up]; !link.Assumed {
+				d.GBs, d.Assumed = link.GBs, false
+			}
+			port.Placed = true
+			port.MBs = plan.MBs(plan.PathGBs(g, node, d.GBs))
+		}
+		port.Assumed = d.Assumed
+		ports[i] = port
 	}
+	return g, ports
+}
+
+// placed reports whether a PCI function or the file says where a port is.
+func (p *Placement) placed(g *graph.Graph, node int) bool {
+	port := g.Nodes[node]
+	return g.Nodes[g.Links[port.Up].From].Kind != graph.CPU ||
+		p.file != nil && slices.ContainsFunc(p.file.Nodes, func(n graph.Node) bool { return n.Kind == graph.Net && n.Name == port.Name })
+}
+
+// nodesIn finds the nodes that this rank runs at.
+func (p *Placement) nodesIn(g *graph.Graph) (nodes []int) {
+	for node := range g.Nodes {
+		if slices.Contains(p.nodeIDs, g.Nodes[node].ID) {
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes
 }

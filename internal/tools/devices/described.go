@@ -18,7 +18,7 @@ import (
 	"github.com/weftccl/weft/internal/host/inspect"
 	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/settings"
-	"github.com/weftccl/weft/internal/plan/place"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib"
 )
@@ -33,7 +33,7 @@ func FromSnapshot(root fs.FS, cfg weft.Config) (List, error) {
 		p := &ports[i]
 		at := slices.IndexFunc(g.Nodes, func(n graph.Node) bool { return n.RDMA && n.Name == p.Name && n.Port == p.Port })
 		if at >= 0 {
-			p.PathGBs = place.PathGBs(g, at, p.GBs)
+			p.PathGBs = plan.PathGBs(g, at, p.GBs)
 		}
 	}
 	return judge(cfg, g, ports, err)
@@ -82,7 +82,7 @@ func FromFile(g *graph.Graph, cfg weft.Config) (List, error) {
 func deviceAt(g *graph.Graph, node int) transport.Device {
 	n := g.Nodes[node]
 	link := g.Links[n.Up]
-	d := transport.Device{Name: n.Name, GBs: link.GBs, Assumed: link.Assumed, PathGBs: place.PathGBs(g, node, link.GBs), Near: true}
+	d := transport.Device{Name: n.Name, GBs: link.GBs, Assumed: link.Assumed, PathGBs: plan.PathGBs(g, node, link.GBs), Near: true}
 	if d.Name == "" {
 		d.Name = fmt.Sprint("net", n.Index)
 	}

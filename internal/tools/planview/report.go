@@ -19,8 +19,11 @@ const maxRanks = 1 << 22
 type Job struct {
 	Machines     []*graph.Graph // the hosts take these in turn
 	Hosts        int
-	RanksPerHost int   // 0: one for each GPU, or else each NUMA node
-	Sizes        []int // of an allreduce, in bytes; nil for a sweep
+	RanksPerHost int      // 0: one for each GPU, or else each NUMA node
+	Sizes        []int    // of an allreduce, in bytes; nil for a sweep
+	Locations    []string // the hosts take these in turn
+	Pinned       bool     // each rank to its GPU or NUMA node
+	FromFile     bool     // a topology file describes the machines, and so places their virtual interfaces
 
 	// The settings that narrow the choice of algorithm.
 	Algo         string

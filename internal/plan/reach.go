@@ -1,0 +1,82 @@
+package plan
+
+import (
+	"math"
+
+	"github.com/weftccl/weft/graph"
+)
+
+// outclass is how many times faster than all the nearest ports together a far
+// one must be to carry traffic too.
+const outclass = 4
+
+// PortReach is how well a rank reaches a port.
+type PortReach struct {
+	GBs  float64 // of the path, leaving out the port's own speed
+	Near bool
+}
+
+// Reach rates ports for a rank that runs at any of the given nodes. The near ones
+// are those with the widest path, and of those the best class. So is any that
+// nothing places.
+func Reach(g *graph.Graph, ports []Port, nodes []int) []PortReach {
+	reach := make([]PortReach, len(ports))
+	at := make([]int, len(ports))
+	for i, p := range ports {
+		at[i] = PortNode(g, p)
+		if !p.Placed || at[i] < 0 {
+			at[i] = -1
+			reach[i] = PortReach{math.Inf(1), true}
+		}
+	}
+	for _, from := range nodes {
+		paths := g.Paths(from)
+		ways := make([]approach, len(ports))
+		best := approach{class: graph.DIS}
+		for i, node := range at {
+			if node < 0 {
+				continue
+			}
+			way := approachTo(g, paths, node)
+			reach[i].GBs = max(reach[i].GBs, way.gbs)
+			ways[i] = way
+			if way.gbs > best.gbs || way.gbs == best.gbs && way.class < best.class {
+				best = way
+			}
+		}
+		mbs := func(i int) int64 { return int64(min(float64(ports[i].MBs), 1000*ways[i].gbs)) }
+		var nearMBs int64
+		for i, node := range at {
+			if node >= 0 && ways[i] == best {
+				reach[i].Near = true
+				nearMBs += mbs(i)
+			}
+		}
+		for i := range reach {
+			reach[i].Near = reach[i].Near || mbs(i) > outclass*nearMBs
+		}
+	}
+	return reach
+}
+
+// approach is the way to a port, leaving out the port's own speed.
+type approach struct {
+	gbs   float64
+	class graph.Class
+}
+
+func approachTo(g *graph.Graph, paths []graph.Path, port int) approach {
+	nic := port
+	if g.Nodes[port].Kind == graph.Net {
+		nic = g.Links[g.Nodes[port].Up].From
+	}
+	return approach{paths[nic].GBs, paths[port].Class}
+}
+
+// PathGBs is what a port of the given speed can carry to its own NUMA node's memory.
+func PathGBs(g *graph.Graph, port int, portGBs float64) float64 {
+	return min(portGBs, approachTo(g, g.Paths(g.Home(port)), port).gbs)
+}
+
+// MBs converts from GB/s. A plan counts in whole MB/s, of which a port has at least one.
+func MBs(gbs float64) uint32 { return uint32(min(max(math.Round(1000*gbs), 1), math.MaxInt32)) }
