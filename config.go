@@ -26,9 +26,14 @@ type Config struct {
 	// Addr is then optional, and only shows which network to use.
 	Store Store
 
-	// Token is a secret that all the ranks share and prove to each other. Without
-	// one, they rely on a secret made at the rendezvous.
+	// Token is a secret that all the ranks share and prove to each other. If it is
+	// empty, Join takes WEFT_TOKEN, or else passes a random one through Store, or
+	// else uses the file ~/.weft/token, which it makes on first use.
 	Token string `setting:"WEFT_TOKEN"`
+
+	// JobID names the job. Ranks that give different names never meet.
+	// [ConfigFromEnv] takes the launcher's, unless the variable is set.
+	JobID string `setting:"WEFT_JOB_ID"`
 
 	// Encrypt says which traffic is encrypted. By default it is all the TCP traffic
 	// that leaves a host.
@@ -93,7 +98,8 @@ type Config struct {
 }
 
 // Store is a key-value store that every rank of a job can reach, such as a
-// runtime's own. Rank 0 sets one key, and the others get it. Its methods are:
+// runtime's own. Rank 0 sets one key, and the others get it. Unless there is a
+// Token, whoever can read that key can join. Its methods are:
 //
 //	Set(ctx context.Context, key string, value []byte) error // creates or replaces a key
 //	Get(ctx context.Context, key string) ([]byte, error)     // waits for the key, and returns its latest value

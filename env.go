@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/settings"
 	"github.com/weftccl/weft/internal/launch"
@@ -26,7 +27,7 @@ func ConfigFromEnv() (Config, error) {
 	if err != nil {
 		return Config{}, fmt.Errorf("weft: %w", err)
 	}
-	cfg := Config{Rank: job.Rank, Size: job.Size, Addr: job.Addr, Store: job.Store}
+	cfg := Config{Rank: job.Rank, Size: job.Size, Addr: job.Addr, Store: job.Store, JobID: job.ID}
 	if err := cfg.ReadSettings(os.Getenv); err != nil {
 		return Config{}, err
 	}
@@ -47,6 +48,17 @@ func (c *Config) ReadSettings(getenv func(string) string) (err error) {
 	// These two keep their own record of how they were set.
 	quiet := settings.Quiet(getenv)
 	return c.explain(cmp.Or(c.IB.ReadSettings(quiet), c.NetPlugin.ReadSettings(quiet), c.checkSettings()))
+}
+
+// findToken gives a job whose Config has no Token its secret.
+func findToken(job *control.Config) (err error) {
+	job.Token = cmp.Or(job.Token, settings.Clean(os.Getenv("WEFT_TOKEN")))
+	if job.Token != "" {
+		job.TokenSource = "WEFT_TOKEN"
+	} else if job.Size > 1 && job.Store == nil {
+		job.Token, job.TokenSource, err = launch.UserSecret()
+	}
+	return err
 }
 
 // explain makes an error quote its setting as the user set it, and start with "weft: ".

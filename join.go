@@ -55,6 +55,9 @@ func (c Config) join(ctx context.Context) (*engine.Comm, error) {
 	if err := errors.Join(ctx.Err(), job.Complete(), c.checkSettings()); err != nil {
 		return nil, err
 	}
+	if err := findToken(&job); err != nil {
+		return nil, err
+	}
 	placement, err := c.placement()
 	if err != nil {
 		return nil, err
@@ -101,7 +104,7 @@ func (c *Config) control() control.Config {
 		host += " (" + c.HostID + ")"
 	}
 	return control.Config{
-		Rank: c.Rank, Size: c.Size, Addr: c.Addr, Token: c.Token,
+		Rank: c.Rank, Size: c.Size, Addr: c.Addr, Token: c.Token, JobID: c.JobID,
 		Store: launch.Network{Ifname: c.SocketIfname, PortRange: c.PortRange}.Confine(c.Store),
 		Host:  host, Ifname: c.SocketIfname, PortRange: c.PortRange, Log: c.Log,
 		Timeout: c.Timeout, PeerTimeout: c.PeerTimeout,

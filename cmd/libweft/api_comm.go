@@ -98,7 +98,7 @@ func readConfig(config *C.weft_config) (weft.Config, error) {
 		if err != nil {
 			return cfg, err
 		}
-		cfg = weft.Config{Rank: job.Rank, Size: job.Size, Addr: job.Addr, Store: job.Store}
+		cfg = weft.Config{Rank: job.Rank, Size: job.Size, Addr: job.Addr, Store: job.Store, JobID: job.ID}
 	case config.store == nil:
 	case config.store.set == nil || config.store.get == nil:
 		return cfg, badArgument("a store needs both set and get")

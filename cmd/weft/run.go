@@ -17,9 +17,9 @@ func newRunCommand() *cobra.Command {
 		Long: `Start N ranks of a program on this host.
 
 Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and
-MASTER_PORT, and a fresh WEFT_TOKEN unless one is set. Each line of output gets
-its rank as a prefix. Signals are passed on. When a rank fails, the others are
-stopped, and weft exits with the status of that first failure.
+MASTER_PORT, a fresh WEFT_JOB_ID, and a fresh WEFT_TOKEN unless one is set. Each
+line of output gets its rank as a prefix. Signals are passed on. When a rank
+fails, the others are stopped, and weft exits with the status of that first failure.
 
 For several hosts, use torchrun, mpirun, mpiexec or srun.`,
 		Example: `  weft run -n 4 ./train --epochs 3

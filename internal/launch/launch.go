@@ -1,8 +1,10 @@
 // Package launch finds a process's place in its job from what the launcher
-// put in the environment.
+// put in the environment, and the secret of a job that is given none.
 package launch
 
 import (
+	"slices"
+
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/host/settings"
 )
@@ -16,6 +18,10 @@ type Job struct {
 	// store's address, and only shows which network the job is on.
 	Addr  string
 	Store control.Store // if an io.Closer, it can be used again after Close
+
+	// ID is what the launcher calls this job, or empty if it gives no name that all
+	// ranks share.
+	ID string
 }
 
 // launchers are tried in order. They nest (srun or a pod starts mpirun or
@@ -39,22 +45,32 @@ var launchers = []struct {
 // Detect reads the launcher's variables. With none of them, the job is one
 // rank. Its error is a *transport.SettingError.
 func Detect(getenv func(string) string) (Job, error) {
+	env := &environ{getenv: getenv}
+	job := Job{Size: 1}
 	for _, l := range launchers {
-		if settings.Clean(getenv(l.marker)) == "" {
-			continue
+		if env.get(l.marker) != "" {
+			env.marker = l.marker
+			job = l.detect(env)
+			break
 		}
-		env := &environ{getenv: getenv, marker: l.marker}
-		job := l.detect(env)
-		if env.err != nil {
-			return Job{}, env.err
-		}
-		if job.Size == 1 {
-			job.Store = nil
-		}
-		return job, nil
 	}
-	return Job{Size: 1}, nil
+	if job.Size > 1 {
+		job.ID = env.jobID(job)
+	} else {
+		job.Store = nil
+		if !slices.Contains(innermost, env.marker) {
+			env.checkAlone()
+		}
+	}
+	if env.err != nil {
+		return Job{}, env.err
+	}
+	return job, nil
 }
+
+// innermost are the markers whose word is taken, whatever other launchers say. The
+// rest may be those of a pod or a shell in which another launcher runs.
+var innermost = []string{"RANK", "OMPI_COMM_WORLD_RANK", "PMI_FD"}
 
 // byAddress serves launchers that give the rank, the size and rank 0's address. A
 // job of one rank may leave out the address.

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -78,11 +79,15 @@ func tool(t *testing.T, env, name string) string {
 	return testenv.Program(t, filepath.Join(cmp.Or(os.Getenv("WEFT_TOOLS"), home+"/.cache/weft"), env, "bin", name))
 }
 
-// rankArgs are a launcher's flags, followed by the command of a rank.
-func rankArgs(t *testing.T, format string, args ...any) []string {
+// rankArgs are a launcher's flags, followed by the command of a rank that has no
+// token, and the given home.
+func rankArgs(t *testing.T, home, format string, args ...any) []string {
 	t.Helper()
-	return append(strings.Fields(fmt.Sprintf(format, args...)), testrank.Argv(t, "rank")...)
+	return append(strings.Fields(fmt.Sprintf(format, args...)), testrank.Argv(t, "rank", "WEFT_TOKEN=", "HOME="+home, "TMPDIR="+noHome)...)
 }
+
+// noHome leaves a job only the launcher's store for its secret.
+const noHome = "/dev/null"
 
 // expectJob runs the launchers to their end, and checks that rank r ran on hosts[r].
 func expectJob(t *testing.T, hosts []string, launchers ...*netns.Cmd) {
@@ -184,7 +189,7 @@ func (c *cluster) write(t *testing.T, name, text string) string {
 func TestTorchrunRestart(t *testing.T) {
 	torchrun := tool(t, "torch", "torchrun")
 	mark := filepath.Join(t.TempDir(), "crashed")
-	args := rankArgs(t, "--nproc-per-node 3 --master-addr 127.0.0.1 --master-port %d --max-restarts 1 --no-python", testrank.Port(t))
+	args := rankArgs(t, noHome, "--nproc-per-node 3 --master-addr 127.0.0.1 --master-port %d --max-restarts 1 --no-python", testrank.Port(t))
 	expectJob(t, here(3), onLoopback(torchrun, args, "CRASH_ONCE="+mark))
 	if _, err := os.Stat(mark); err != nil {
 		t.Errorf("no rank crashed: %v", err)
@@ -195,32 +200,39 @@ func TestTorchrunOnTwoHosts(t *testing.T) {
 	torchrun, c := tool(t, "torch", "torchrun"), newCluster(t)
 	var agents []*netns.Cmd
 	for i := range c.Hosts {
-		args := rankArgs(t, "--nnodes 2 --node-rank %d --nproc-per-node 2 --master-addr %s --max-restarts 2 --no-python", i, c.addrs[0])
+		args := rankArgs(t, noHome, "--nnodes 2 --node-rank %d --nproc-per-node 2 --master-addr %s --max-restarts 2 --no-python", i, c.addrs[0])
 		agents = append(agents, c.command(i, torchrun, args, "CRASH_ONCE="+filepath.Join(c.dir, "crashed")))
 	}
 	expectJob(t, twoByTwo, agents...)
 }
 
 func TestHydra(t *testing.T) {
-	expectJob(t, here(3), onLoopback(tool(t, "mpich", "mpiexec"), rankArgs(t, "-launcher fork -hosts 127.0.0.1 -iface lo -n 3")))
+	expectJob(t, here(3), onLoopback(tool(t, "mpich", "mpiexec"), rankArgs(t, noHome, "-launcher fork -hosts 127.0.0.1 -iface lo -n 3")))
 }
 
 func TestHydraOnTwoHosts(t *testing.T) {
 	mpiexec, c := tool(t, "mpich", "mpiexec"), newCluster(t)
-	args := rankArgs(t, "-launcher rsh -launcher-exec %s -iface eth0 -hosts host0,host1 -ppn 2 -n 4", c.remoteShell(t))
+	args := rankArgs(t, noHome, "-launcher rsh -launcher-exec %s -iface eth0 -hosts host0,host1 -ppn 2 -n 4", c.remoteShell(t))
 	expectJob(t, twoByTwo, c.command(0, mpiexec, args))
+}
+
+func TestIntelMPI(t *testing.T) {
+	if runtime.GOARCH != "amd64" {
+		t.Skip("Intel MPI is for x86")
+	}
+	expectJob(t, here(3), onLoopback(tool(t, "intelmpi", "mpiexec.hydra"), rankArgs(t, noHome, "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1 -iface lo -n 3")))
 }
 
 func TestOpenMPI(t *testing.T) {
 	for version, env := range map[int]string{4: "", 5: "openmpi"} {
 		t.Run(strconv.Itoa(version), func(t *testing.T) {
 			// Two ranks are each bound to one core.
-			expectJob(t, here(2), onLoopback(tool(t, env, "mpirun"), rankArgs(t, "--allow-run-as-root --oversubscribe -n 2")))
+			expectJob(t, here(2), onLoopback(tool(t, env, "mpirun"), rankArgs(t, noHome, "--allow-run-as-root --oversubscribe -n 2")))
 		})
 		t.Run(strconv.Itoa(version)+" on two hosts", func(t *testing.T) {
 			mpirun, c := tool(t, env, "mpirun"), newCluster(t)
 			agent := map[int]string{4: "--mca plm_rsh_agent", 5: "--prtemca plm_ssh_agent"}[version]
-			args := rankArgs(t, "--allow-run-as-root %s %s --host host0:2,%s:2 --bind-to none -n 4", agent, c.remoteShell(t), c.addrs[1])
+			args := rankArgs(t, noHome, "--allow-run-as-root %s %s --host host0:2,%s:2 --bind-to none -n 4", agent, c.remoteShell(t), c.addrs[1])
 			expectJob(t, twoByTwo, c.command(0, mpirun, args))
 		})
 	}
@@ -267,7 +279,7 @@ func TestSlurmOnTwoHosts(t *testing.T) {
 		}()
 	}
 	for _, mpi := range []string{"none", "pmi2"} {
-		expectJob(t, twoByTwo, c.command(0, srun, rankArgs(t, "--mpi=%s -N 2 --ntasks-per-node 2", mpi), conf))
+		expectJob(t, twoByTwo, c.command(0, srun, rankArgs(t, c.dir, "--mpi=%s -N 2 --ntasks-per-node 2", mpi), conf))
 	}
 }
 
@@ -281,7 +293,7 @@ func TestPods(t *testing.T) {
 			c := newCluster(t)
 			var pods []*netns.Cmd
 			for i := range c.Hosts {
-				pods = append(pods, c.command(i, "env", rankArgs(t, variables, i, c.addrs[0])))
+				pods = append(pods, c.command(i, "env", rankArgs(t, c.dir, variables, i, c.addrs[0])))
 			}
 			expectJob(t, []string{"host0", "host1"}, pods...)
 		})

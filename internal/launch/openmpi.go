@@ -3,6 +3,8 @@ package launch
 import (
 	"context"
 	"encoding/hex"
+	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -29,14 +31,11 @@ func pmixBroadcast(getenv func(string) string, rank int) broadcast {
 // fileBroadcast leaves its file for mpirun to remove with the folder.
 func fileBroadcast(path string, rank int, value []byte) ([]byte, error) {
 	if rank == 0 {
-		if err := os.WriteFile(path+".new", value, 0o600); err != nil {
-			return nil, err
-		}
-		return value, os.Rename(path+".new", path)
+		return value, publish(path, value, os.Rename)
 	}
 	err := secure.Retry(context.Background(), poll, func() (done bool, err error) {
-		value, err = os.ReadFile(path)
-		return err == nil, err
+		value, err = readPrivate(path)
+		return !errors.Is(err, fs.ErrNotExist), err
 	})
 	return value, err
 }

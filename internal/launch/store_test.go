@@ -21,6 +21,13 @@ func brief(t *testing.T) context.Context {
 
 // server answers every connection with the reply, and then stays silent.
 func server(t *testing.T, reply string) tcpStore {
+	return serve(t, func(conn net.Conn) {
+		_, _ = io.WriteString(conn, reply)
+		_, _ = io.Copy(io.Discard, conn)
+	})
+}
+
+func serve(t *testing.T, answer func(net.Conn)) tcpStore {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
@@ -28,8 +35,7 @@ func server(t *testing.T, reply string) tcpStore {
 	t.Cleanup(func() { l.Close() })
 	go func() {
 		for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
-			_, _ = io.WriteString(conn, reply)
-			_, _ = io.Copy(io.Discard, conn)
+			answer(conn)
 			conn.Close()
 		}
 	}()
@@ -37,7 +43,7 @@ func server(t *testing.T, reply string) tcpStore {
 }
 
 func TestTCPStoreFaults(t *testing.T) {
-	const pong = "weft"
+	pong := strings.Repeat("\x00", 4*8)
 	if _, err := server(t, "HTTP/1.1 400").Get(t.Context(), "k"); !errors.Is(err, errNotTCPStore) {
 		t.Errorf("a web server gave %v", err)
 	}
@@ -75,6 +81,39 @@ func TestOnceStore(t *testing.T) {
 	}
 	if err := stores[1].Set(t.Context(), "k", nil); !errors.Is(err, errNotRankZero) {
 		t.Errorf("Set on rank 1 gave %v", err)
+	}
+}
+
+func TestRelayNeedsItsSecret(t *testing.T) {
+	var r relay
+	r.values.Store("k", []byte("value"))
+	at, err := r.listen(t.Context(), Network{Ifname: "lo"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got, err := at.get(t.Context(), "k"); string(got) != "value" {
+		t.Fatalf("with the secret: %q, %v", got, err)
+	}
+	at.Secret = make([]byte, len(at.Secret))
+	if got, err := at.get(brief(t), "k"); got != nil || err == nil {
+		t.Errorf("without it: %q, %v", got, err)
+	}
+}
+
+// A store of before PyTorch 2.2 hangs up on the greeting. This one holds "v" under every key.
+func TestOldTCPStore(t *testing.T) {
+	store := serve(t, func(conn net.Conn) {
+		for op := []byte{0}; ; {
+			if _, err := conn.Read(op); err != nil || op[0] == 0 {
+				return
+			}
+			arguments := map[byte]int64{2: 8 + 6, 5: 8 + 8 + 6}[op[0]]
+			_, _ = io.CopyN(io.Discard, conn, arguments)
+			_, _ = io.WriteString(conn, map[byte]string{2: "\x01\x00\x00\x00\x00\x00\x00\x00v", 5: "\x00", 6: strings.Repeat("\x00", 8)}[op[0]])
+		}
+	})
+	if got, err := store.Get(t.Context(), "k"); string(got) != "v" || err != nil {
+		t.Errorf("got %q, %v", got, err)
 	}
 }
 

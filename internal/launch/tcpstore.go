@@ -1,28 +1,31 @@
 package launch
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"time"
 
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
-// The requests of PyTorch's TCPStore that weft makes. Numbers are little-endian.
-const (
-	opValidate = 0
-	opSet      = 1
-	opGet      = 3
-	opWait     = 6
-	opPing     = 13
+// A dialect has the opcodes of the requests that weft makes of PyTorch's TCPStore.
+// Numbers are little-endian.
+type dialect struct {
+	greeting              string
+	set, get, wait, count byte
+}
 
-	storeMagic = 0x3C85F7CE
-	pingNonce  = 0x74666577
-)
+// PyTorch 2.2 put a greeting first, and so moved every opcode up.
+var dialects = []dialect{
+	{greeting: "\x00\xce\xf7\x85\x3c", set: 1, get: 3, wait: 6, count: 7},
+	{set: 0, get: 2, wait: 5, count: 6},
+}
 
 // The agent's store is up before any worker, so a long silence is a wrong address.
 const storeTimeout = 30 * time.Second
@@ -34,19 +37,19 @@ var errNotTCPStore = errors.New("that port is not a TCPStore: if no torchrun age
 type tcpStore struct{ addr string }
 
 func (s tcpStore) Set(ctx context.Context, key string, value []byte) error {
-	return s.request(ctx, func(conn net.Conn) error {
-		// A set has no reply: the ping behind it shows that it was taken.
-		return ping(conn, appendString(appendKey([]byte{opSet}, key), value))
+	return s.request(ctx, func(conn net.Conn, d dialect) error {
+		// A set has no reply: the count behind it shows that it was taken.
+		return d.confirm(conn, appendString(appendKey([]byte{d.set}, key), value), 1)
 	})
 }
 
 func (s tcpStore) Get(ctx context.Context, key string) (value []byte, err error) {
-	err = s.request(ctx, func(conn net.Conn) error {
-		wait := binary.LittleEndian.AppendUint64([]byte{opWait}, 1)
+	err = s.request(ctx, func(conn net.Conn, d dialect) error {
+		wait := binary.LittleEndian.AppendUint64([]byte{d.wait}, 1)
 		if err := expect(conn, appendKey(wait, key), "\x00"); err != nil {
 			return err
 		}
-		if _, err := conn.Write(appendKey([]byte{opGet}, key)); err != nil {
+		if _, err := conn.Write(appendKey([]byte{d.get}, key)); err != nil {
 			return err
 		}
 		value, err = readString(conn)
@@ -55,22 +58,11 @@ func (s tcpStore) Get(ctx context.Context, key string) (value []byte, err error)
 	return value, err
 }
 
-func (s tcpStore) request(ctx context.Context, do func(net.Conn) error) error {
-	opening, cancel := context.WithTimeout(ctx, storeTimeout)
-	defer cancel()
-	var conn net.Conn
-	err := secure.Retry(opening, poll, func() (done bool, err error) {
-		conn, err = secure.Connect(opening, s.addr)
-		return err == nil, err
-	})
+func (s tcpStore) request(ctx context.Context, do func(net.Conn, dialect) error) error {
+	conn, d, err := s.open(ctx)
 	if err == nil {
 		defer conn.Close()
-		err = secure.WithContext(opening, conn, func() error {
-			return ping(conn, binary.LittleEndian.AppendUint32([]byte{opValidate}, storeMagic))
-		})
-	}
-	if err == nil {
-		err = secure.WithContext(ctx, conn, func() error { return do(conn) })
+		err = secure.WithContext(ctx, conn, func() error { return do(conn, d) })
 	}
 	if err != nil {
 		return fmt.Errorf("torchrun's store at MASTER_ADDR:MASTER_PORT=%s: %w", s.addr, err)
@@ -78,10 +70,48 @@ func (s tcpStore) request(ctx context.Context, do func(net.Conn) error) error {
 	return nil
 }
 
-// ping sends the request with a ping behind it, and waits for the echo.
-func ping(conn net.Conn, request []byte) error {
-	nonce := binary.LittleEndian.AppendUint32(nil, pingNonce)
-	return expect(conn, append(append(request, opPing), nonce...), string(nonce))
+// open connects in the first dialect that the store does not hang up on.
+func (s tcpStore) open(ctx context.Context) (conn net.Conn, d dialect, err error) {
+	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
+	defer cancel()
+	for _, d = range dialects {
+		err = secure.Retry(ctx, poll, func() (done bool, err error) {
+			conn, err = secure.Connect(ctx, s.addr)
+			return err == nil, err
+		})
+		if err != nil {
+			break
+		}
+		// An old store reads the greeting and the next four bytes as a set and its
+		// key's length. Four opcodes make that more than it can try to allocate.
+		err = secure.WithContext(ctx, conn, func() error { return d.confirm(conn, []byte(d.greeting), 4) })
+		if err == nil {
+			break
+		}
+		_ = conn.Close()
+		if ctx.Err() != nil || errors.Is(err, errNotTCPStore) {
+			break
+		}
+	}
+	return conn, d, err
+}
+
+// confirm sends the request, asks n times for the number of keys, and waits for the
+// answers. Stores have had a ping only since PyTorch 2.5.
+func (d dialect) confirm(conn net.Conn, request []byte, n int) error {
+	if _, err := conn.Write(append(request, bytes.Repeat([]byte{d.count}, n)...)); err != nil {
+		return err
+	}
+	for range n {
+		var keys uint64
+		if err := binary.Read(conn, binary.LittleEndian, &keys); err != nil {
+			return err
+		}
+		if keys > math.MaxUint32 {
+			return errNotTCPStore
+		}
+	}
+	return nil
 }
 
 func expect(conn net.Conn, request []byte, want string) error {

@@ -8,8 +8,14 @@ import (
 	"testing"
 )
 
-// No test, or process that it starts, is swayed by this machine's nccl.conf.
-func init() { _ = os.Setenv("WEFT_NCCL_FILES", "0") }
+// No test, or process that it starts, is swayed by this machine's nccl.conf, or
+// makes a secret in the user's home. One that wants no token sets it to nothing.
+func init() {
+	_ = os.Setenv("WEFT_NCCL_FILES", "0")
+	if _, set := os.LookupEnv("WEFT_TOKEN"); !set {
+		_ = os.Setenv("WEFT_TOKEN", "the tests' token")
+	}
+}
 
 // Missing skips the test with a reason. Under CI=true, where everything must
 // be present, it fails the test instead.

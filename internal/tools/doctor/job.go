@@ -29,6 +29,7 @@ func CheckJob(ctx context.Context, launched launch.Job, environ []string, progre
 	refused := local.Count(Problem) > 0
 	cfg.Rank, cfg.Size = launched.Rank, launched.Size
 	cfg.Addr, cfg.Store = launched.Addr, launched.Store
+	cfg.JobID = cmp.Or(cfg.JobID, launched.ID)
 	list := local.checkHost(ctx, cfg)
 	if refused || list == nil {
 		return local

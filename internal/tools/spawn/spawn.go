@@ -93,7 +93,7 @@ func (j Job) Run(ctx context.Context) error {
 
 func (j Job) environment(port int) []string {
 	size := strconv.Itoa(j.Ranks)
-	env := os.Environ()
+	env := append(os.Environ(), "WEFT_JOB_ID=weft-run-"+rand.Text()[:8])
 	if settings.Clean(os.Getenv("WEFT_TOKEN")) == "" {
 		env = append(env, "WEFT_TOKEN="+rand.Text())
 	}

@@ -63,6 +63,15 @@ func TestToken(t *testing.T) {
 	wantLines(t, tokens(), "mine\n", "mine\n")
 }
 
+func TestJobID(t *testing.T) {
+	t.Setenv("WEFT_JOB_ID", "outer")
+	a, _ := shell(t.Context(), t, Job{Ranks: 2, PlainStdout: true}, `echo $WEFT_JOB_ID`)
+	b, _ := shell(t.Context(), t, Job{Ranks: 1, PlainStdout: true}, `echo $WEFT_JOB_ID`)
+	if a[0] != a[1] || a[0] == b[0] {
+		t.Errorf("ids of two jobs are %q and %q, want one for each job", a, b)
+	}
+}
+
 func TestLinesStayWhole(t *testing.T) {
 	out, _ := shell(t.Context(), t, Job{Ranks: 3}, `for i in $(seq 2000); do printf a$RANK; printf 'b\n'; done`)
 	if len(out) != 6000 {
