@@ -45,8 +45,8 @@ func secretIn(folder func() (string, error)) (secret, path string, err error) {
 		// Of the ranks that race here, the first to link wins, on NFS too. There a
 		// link can succeed and report an error, so only the file itself counts.
 		err := publish(path, []byte(rand.Text()+"\n"), os.Link)
-		if _, missing := os.Lstat(path); missing != nil {
-			return "", "", fmt.Errorf("%w in %s: %w", errCannotKeep, dir, errors.Join(err, missing))
+		if _, statErr := os.Lstat(path); statErr != nil {
+			return "", "", fmt.Errorf("%w in %s: %w", errCannotKeep, dir, errors.Join(err, statErr))
 		}
 	}
 	text, err := readPrivate(path)
