@@ -53,7 +53,8 @@ func secretIn(folder func() (string, error)) (secret, path string, err error) {
 	if err != nil {
 		return "", "", err
 	}
-	if secret = settings.Clean(string(text)); secret == "" {
+	secret = settings.Clean(string(text))
+	if secret == "" {
 		return "", "", fmt.Errorf("%s is empty: delete it, and weft makes a new one", path)
 	}
 	return secret, path, nil
