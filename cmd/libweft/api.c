@@ -7,6 +7,7 @@
 
 #include "_cgo_export.h"
 #include "fork.h"
+#include "fpmode.h"
 
 struct error {
   int rank;
@@ -51,7 +52,13 @@ static weft_result refuse_forked(void) {
   return WEFT_ERR_FORKED;
 }
 
-#define GO(call) (weft_forked ? refuse_forked() : (call))
+#define GO(call)                                                 \
+  ({                                                             \
+    uint64_t callers = fp_default();                             \
+    weft_result result = weft_forked ? refuse_forked() : (call); \
+    fp_restore(callers);                                         \
+    result;                                                      \
+  })
 
 // Go ends the process if it moves a stack that holds an address in the first
 // page, and Rust gives every empty slice such an address.

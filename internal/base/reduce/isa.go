@@ -34,7 +34,7 @@ func portable() *isa {
 
 func (s *isa) use(t Type, op Op, pair func(dst, a, b unsafe.Pointer, bytes int), fold foldFunc, mean meanFunc) {
 	k := s.kernels[t][op]
-	k.Pair = pair
+	k.pair = pair
 	k.fold = fold
 	k.mean = mean
 }

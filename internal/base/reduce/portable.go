@@ -69,6 +69,7 @@ func floatKernels[T float](f format[T], largest, nan T) func(Op) *Kernel {
 	}
 	return func(op Op) *Kernel {
 		k := f.kernel(op)
+		k.float = true
 		k.exact = func(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, from, to int) {
 			for at := from; at < to; at += f.size {
 				f.put(dst, out, at, meanAt(&f, srcs, weights, divisor, at))
@@ -89,7 +90,7 @@ func (f format[T]) kernel(op Op) *Kernel {
 		}
 	}
 	return &Kernel{
-		Pair: func(dst, a, b unsafe.Pointer, bytes int) { fold(nil, dst, a, b, nil, 0, bytes, streamNone) },
+		pair: func(dst, a, b unsafe.Pointer, bytes int) { fold(nil, dst, a, b, nil, 0, bytes, streamNone) },
 		fold: fold,
 		size: f.size,
 	}

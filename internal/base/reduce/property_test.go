@@ -13,6 +13,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weftccl/weft/internal/base/fpmode"
 )
 
 // eachISA runs f with every instruction set of this processor.
@@ -190,6 +192,41 @@ func TestAssemblyMatchesPortableGo(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestFloatModeChangesNothing(t *testing.T) {
+	for name, mode := range fpmode.Unusual {
+		t.Run(name, func(t *testing.T) {
+			eachISA(t, func(t *testing.T, set *isa) {
+				r := rand.New(rand.NewPCG(3, 4))
+				eachKernel(func(typ Type, op Op) {
+					for _, form := range slices.Repeat(forms(op), 4) {
+						c := newTrial(r, typ, op, form, length*typ.Size())
+						var got []byte
+						kept := fpmode.With(mode, func() { got = c.run(set) })
+						if at := firstDifference(got, c.run(set)); at >= 0 || !kept {
+							t.Fatalf("%v: differs at %d; mode kept: %v", c, at, kept)
+						}
+					}
+				})
+			})
+		})
+	}
+}
+
+func TestFloatModeChangesNoConversion(t *testing.T) {
+	convert := func() (all []uint32) {
+		for h := range uint32(1 << 16) {
+			f := math.Float32frombits(h<<16 | h)
+			all = append(all, math.Float32bits(FromFloat16(uint16(h))), math.Float32bits(FromBFloat16(uint16(h))),
+				uint32(ToFloat16(f)), uint32(ToBFloat16(f)))
+		}
+		return all
+	}
+	want := convert()
+	for name, mode := range fpmode.Unusual {
+		fpmode.With(mode, func() { expect(t, name, slices.Equal(convert(), want), true) })
+	}
 }
 
 func firstDifference(got, want []byte) int {

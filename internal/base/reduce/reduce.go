@@ -13,24 +13,25 @@
 //   - Processors disagree on which NaN an operation yields, so a computed NaN
 //     is always stored as the one with every bit but the sign set. That makes
 //     results the same on all hosts, and a op b the same bits as b op a.
-//
-// The kernels use the thread's floating-point mode. Go never changes it, but a
-// C caller that flushes subnormals to zero gets them flushed here too.
+//   - The thread's floating-point mode changes no result, and is left as it was.
 package reduce
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/base/fpmode"
+)
 
 //go:generate go run ./gen
 
 // Kernel is one reduction of one element type.
 type Kernel struct {
-	// Pair stores a op b in dst.
-	Pair func(dst, a, b unsafe.Pointer, bytes int)
-
+	pair  func(dst, a, b unsafe.Pointer, bytes int)
 	fold  foldFunc
 	mean  meanFunc // nil without assembly
 	exact exactMeanFunc
 	size  int
+	float bool
 }
 
 // A foldFunc reduces bytes [from, to) of a, b and more, in that order, into out
@@ -77,6 +78,17 @@ func For(t Type, op Op) *Kernel {
 	return best.kernels[t][op]
 }
 
+// Pair stores a op b in dst.
+func (k *Kernel) Pair(dst, a, b unsafe.Pointer, bytes int) {
+	if !k.float {
+		k.pair(dst, a, b, bytes)
+		return
+	}
+	mode := fpmode.Default()
+	k.pair(dst, a, b, bytes)
+	mode.Restore()
+}
+
 // Tee stores a op b in both dst and out, in one pass. With stream, out bypasses
 // the cache, provided that it is aligned to its elements.
 func (k *Kernel) Tee(dst, out, a, b unsafe.Pointer, bytes int, stream bool) {
@@ -104,6 +116,9 @@ func (k *Kernel) Fold(dst, out unsafe.Pointer, srcs []unsafe.Pointer, bytes int,
 }
 
 func (k *Kernel) run(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, bytes int, stream streaming) {
+	if k.float {
+		defer fpmode.Default().Restore()
+	}
 	dst, out = destinations(dst, out)
 	head := 0
 	if stream != streamNone {
@@ -125,6 +140,7 @@ func (k *Kernel) run(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, bytes
 // overflows is redone scaled down, then clamped to the largest finite value.
 // Stream is as for Fold.
 func (k *Kernel) Mean(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, bytes int, stream bool) {
+	defer fpmode.Default().Restore()
 	dst, out = destinations(dst, out)
 	if k.mean == nil {
 		k.exact(dst, out, srcs, weights, divisor, 0, bytes)
