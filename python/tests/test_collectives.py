@@ -347,3 +347,19 @@ def test_premul_sum_scales_the_result_of_an_earlier_async_call(ranks):
         return got
 
     assert ranks(2, body)[0] == {"all_reduce": 12, "reduce": 12, "reduce_scatter": 12}
+
+
+def test_flushing_subnormals_changes_no_sum(ranks, tmp_path):
+    def body(rank):
+        tiny = torch.full((4,), rank + 1, dtype=torch.int32).view(torch.float32)
+        blocking, started, sparse = tiny.clone(), tiny.clone(), tiny.to_sparse().coalesce()
+        assert torch.set_flush_denormal(True)  # before the library makes its threads
+        dist.init_process_group("weft", store, world_size=2, rank=rank)
+        dist.all_reduce(blocking)
+        dist.all_reduce(started, async_op=True).wait()
+        dist.all_reduce(sparse)
+        assert not (tiny * 2).view(torch.int32).any(), "the mode has changed"
+        return [t.view(torch.int32).tolist() for t in (blocking, started, sparse.values())]
+
+    store = f"file://{tmp_path}/store"
+    assert ranks(2, body, backend=None) == [[[3] * 4] * 3] * 2

@@ -1,3 +1,4 @@
+import atexit
 import os
 import signal
 import threading
@@ -54,6 +55,32 @@ def test_tags_out_of_order_are_an_error(ranks):
         dist.barrier()
 
     ranks(2, body)
+
+
+def test_destroy_raises_what_only_closing_finds(ranks, tmp_path):
+    def body(rank):
+        if rank == 0:
+            dist.send(torch.ones(1), 1)
+        dist.barrier()
+        found = ""
+        try:
+            dist.destroy_process_group()
+        except MismatchError as error:
+            found = str(error)
+        dist.init_process_group("weft", f"file://{tmp_path}/again", world_size=2, rank=rank)
+        dist.barrier()
+        return found
+
+    assert "Send" in "".join(ranks(2, body))
+
+
+def test_exit_prints_what_only_closing_finds(ranks, capfd):
+    def body(rank):
+        dist.broadcast(torch.ones(1), src=rank)
+        atexit._run_exitfuncs()  # which a forked process skips
+
+    ranks(2, body)
+    assert "MismatchError at exit: " in capfd.readouterr().err
 
 
 def test_bad_arguments_leave_the_group_usable(ranks):

@@ -3,6 +3,7 @@
 # PyTorch's stubs overload these methods, and name their arguments differently in each release.
 # mypy: disable-error-code="override, assignment"
 
+import contextlib
 import threading
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,7 @@ from torch.distributed import ReduceOp, Work
 
 from ._call import is_direct
 from ._comm import Comm
+from ._errors import WeftError
 from ._join import join
 from ._transfers import Transfers
 from ._types import NATIVE, OPS_BY_HASH, kind_of
@@ -61,11 +63,18 @@ class WeftGroup(dist.ProcessGroup):
         self._comm = Comm(join(store, rank, size, timeout), rank, size)
 
     def shutdown(self) -> None:
-        self._comm.close(grace=_GRACE)
+        try:
+            self._comm.close(grace=_GRACE)
+        except WeftError:
+            # The exception cuts PyTorch's own work short, and a new group needs that done.
+            with contextlib.suppress(ValueError):  # if PyTorch does not know this group
+                dist.destroy_process_group(self)
+            raise
 
     def abort(self) -> None:
         self._comm.abort("its process group was aborted")
-        self._comm.close()
+        with contextlib.suppress(WeftError):
+            self._comm.close()
 
     def getBackendName(self) -> str:
         return "weft"
@@ -133,7 +142,7 @@ class WeftGroup(dist.ProcessGroup):
         return self.allreduce_coalesced([tensor], opts)
 
     def _allreduce_sparse(self, tensor: Tensor, op: ReduceOp) -> Work:
-        """Gathers every rank's entries. It blocks, since their number must be known first."""
+        """Sums the entries that any rank has. It blocks, since those must be known first."""
         if kind_of(op) != ReduceOp.SUM:
             raise ValueError(f"weft: sparse tensors can only be summed, not {kind_of(op).name}")
         mine = tensor.detach().coalesce()
@@ -142,13 +151,16 @@ class WeftGroup(dist.ProcessGroup):
         with Transfers(self._comm, [], wait=True) as call:
             call.all_gather(counts, counts.new_tensor([len(values)]))
         rows = counts.tolist()
-        all_indices, all_values = (t.new_empty(sum(rows), *t.shape[1:]) for t in (indices, values))
-        with Transfers(self._comm, [tensor], wait=True) as call:
+        all_indices = indices.new_empty(sum(rows), indices.shape[1])
+        with Transfers(self._comm, [], wait=True) as call:
             call.all_gather_list(all_indices.split(rows), indices)
-            call.all_gather_list(all_values.split(rows), values)
-        total = torch.sparse_coo_tensor(
-            all_indices.t(), all_values, tensor.shape, check_invariants=True
-        )
+        # The library adds, since PyTorch would in this thread's floating-point mode.
+        union, places = all_indices.unique(dim=0, return_inverse=True)
+        sums = values.new_zeros(len(union), *values.shape[1:])
+        sums[places.split(rows)[self.rank()]] = values
+        with Transfers(self._comm, [tensor], wait=True) as call:
+            call.all_reduce(sums, op)
+        total = torch.sparse_coo_tensor(union.t(), sums, tensor.shape, check_invariants=True)
         with torch.no_grad():
             tensor.copy_(total.coalesce())
         return call.work
