@@ -5,9 +5,9 @@
 // ([ReadFile]), or from both ([Graph.Merge]). [PlanRings] and [PlanTrees] pack
 // channels onto its links. Bandwidth is in GB/s each way throughout.
 //
-// A weft job takes three things from here: the NICs near each rank, its host's
-// network bandwidth and, where ranks are pinned, their order within the host. It
-// does not run a [Plan]'s channels, which `weft plan` shows and NCCL can load.
+// A weft job takes from here the order of each host's ranks, and the ports of its
+// channels. It moves host memory, so it does not run a [Plan]'s channels, which go
+// straight from GPU to GPU. `weft plan` shows those too, and NCCL can load them.
 package graph
 
 import (

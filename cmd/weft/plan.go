@@ -20,14 +20,15 @@ func newPlanCommand() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "plan",
-		Short: "Show the rings, trees and algorithms for a job on hosts like this one",
-		Long: `Show the rings, trees and algorithms for a job on hosts like this one.
+		Short: "Show the channels, algorithms and traffic of a job on hosts like this one",
+		Long: `Show the channels, algorithms and traffic of a job on hosts like this one.
 
 With --xml or --root it uses that alone, as written. Otherwise it reads this
 machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 		Example: `  weft plan --hosts 4
   weft plan --xml dgx.xml --hosts 128 --bytes 25M
   weft plan --xml old.xml --xml new.xml --hosts 6    # two sorts of host, in turn
+  weft plan --hosts 8 --location rack0,rack1         # numbered across two racks
   weft plan --xml dgx.xml --hosts 2 --format nccl-graph > graph.xml`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -43,6 +44,7 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 					return err
 				}
 				job.Machines = append(job.Machines, g)
+				job.FromFile = file != "" || root == "" && cfg.TopoFile != ""
 				job.Algo, job.Reproducible = cfg.Algo, cfg.Reproducible
 			}
 			for _, size := range sizes {
@@ -54,7 +56,9 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 	flags := cmd.Flags()
 	flags.IntVar(&job.Hosts, "hosts", 1, "the `number` of hosts")
 	flags.IntVar(&job.RanksPerHost, "ranks-per-host", 0, "the `number` of ranks on each (default: one for each GPU, else each NUMA node)")
-	flags.Var(&sizes, "bytes", "the `sizes` of allreduce to predict, such as 4K,25M (default: 8 to 1G)")
+	flags.Var(&sizes, "bytes", "the `sizes` of call to predict, such as 4K,25M (default: 8 to 1G)")
+	flags.BoolVar(&job.Pinned, "pinned", false, "pin each rank to its GPU or NUMA node, as WEFT_DEVICE does")
+	flags.StringSliceVar(&job.Locations, "location", nil, "`values` of WEFT_LOCATION, which the hosts take in turn")
 	addPathFlag(cmd, "xml", "read this NCCL or RCCL topology `file`; repeat it for hosts that differ", func(path string) { files = append(files, path) })
 	addPathFlag(cmd, "root", "read this `folder`, which holds sys/ and proc/", func(path string) { root = path })
 	format = addFormatFlag(cmd, "svg", "nccl-graph")

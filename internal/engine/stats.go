@@ -6,12 +6,14 @@ import (
 
 	"github.com/weftccl/weft/internal/engine/exec"
 	"github.com/weftccl/weft/internal/engine/link"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
 
 // These report on a communicator, and may be called from any goroutine.
 
 func (c *Comm) Host(rank int) string          { return c.group.Host(rank) }
+func (c *Comm) Planner() *plan.Planner        { return c.planner }
 func (c *Comm) Meter() *exec.Meter            { return &c.env.Meter }
 func (c *Comm) Links() []*link.Link           { return c.env.Links.Connected() }
 func (c *Comm) Totals() (calls, bytes uint64) { return c.executor.Journal.Totals() }

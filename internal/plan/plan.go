@@ -101,6 +101,9 @@ func (p *Planner) Build(chosen sched.Plan, rank, root int, inPlace bool) *sched.
 	return p.Layout.Build(chosen, rank, root, inPlace)
 }
 
+// Algo returns Options.Algo.
+func (p *Planner) Algo() string { return p.algo }
+
 // Hosts counts the job's hosts.
 func (p *Planner) Hosts() int { return p.Layout.Hosts }
 

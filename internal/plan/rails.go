@@ -29,8 +29,10 @@ type access struct {
 }
 
 // mbs is the speed of its ports on some rails.
-func (a *access) mbs(set rails) (mbs int64) {
-	for _, port := range a.on(set) {
+func (a *access) mbs(set rails) int64 { return totalMBs(a.on(set)) }
+
+func totalMBs(ports []Port) (mbs int64) {
+	for _, port := range ports {
 		mbs += int64(port.MBs)
 	}
 	return mbs

@@ -17,8 +17,8 @@ type PortReach struct {
 }
 
 // Reach rates ports for a rank that runs at any of the given nodes. The near ones
-// are those with the widest path, and of those the best class. So is any that
-// nothing places.
+// have the best class of path, or the best among the widest paths. Any that
+// nothing places is near too.
 func Reach(g *graph.Graph, ports []Port, nodes []int) []PortReach {
 	reach := make([]PortReach, len(ports))
 	at := make([]int, len(ports))
@@ -32,7 +32,7 @@ func Reach(g *graph.Graph, ports []Port, nodes []int) []PortReach {
 	for _, from := range nodes {
 		paths := g.Paths(from)
 		ways := make([]approach, len(ports))
-		best := approach{class: graph.DIS}
+		widest, bestClass := approach{class: graph.DIS}, graph.DIS
 		for i, node := range at {
 			if node < 0 {
 				continue
@@ -40,14 +40,15 @@ func Reach(g *graph.Graph, ports []Port, nodes []int) []PortReach {
 			way := approachTo(g, paths, node)
 			reach[i].GBs = max(reach[i].GBs, way.gbs)
 			ways[i] = way
-			if way.gbs > best.gbs || way.gbs == best.gbs && way.class < best.class {
-				best = way
+			bestClass = min(bestClass, way.class)
+			if way.gbs > widest.gbs || way.gbs == widest.gbs && way.class < widest.class {
+				widest = way
 			}
 		}
 		mbs := func(i int) int64 { return int64(min(float64(ports[i].MBs), 1000*ways[i].gbs)) }
 		var nearMBs int64
 		for i, node := range at {
-			if node >= 0 && ways[i] == best {
+			if node >= 0 && (ways[i] == widest || ways[i].class == bestClass) {
 				reach[i].Near = true
 				nearMBs += mbs(i)
 			}

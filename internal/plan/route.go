@@ -54,42 +54,44 @@ func (p *Planner) Transport(rank int) string {
 	return ""
 }
 
-// PortBytes is what a host sends by one port.
+// PortBytes is what passes through one port of a host.
 type PortBytes struct {
-	Port  string
-	Bytes int64
+	Port           string
+	Sent, Received int64
 }
 
-// Traffic predicts what a host sends by each of its ports when c runs on segments of the
-// given size. A message on several ports is striped in proportion to their speeds.
+// Traffic predicts the bytes on each port of a host when c runs on segments of the given
+// size. A message on several ports is striped in proportion to their speeds.
 func (p *Planner) Traffic(host int, c sched.Collective, root, bytes int) []PortBytes {
-	var sent []PortBytes
-	add := func(port Port, bytes int64) {
-		i := slices.IndexFunc(sent, func(b PortBytes) bool { return b.Port == port.String() })
-		if i < 0 {
-			i = len(sent)
-			sent = append(sent, PortBytes{Port: port.String()})
-		}
-		sent[i].Bytes += bytes
-	}
 	ranks := p.Layout.Topology.Hosts[host].Ranks
+	var all []PortBytes
+	index := map[string]int{}
 	for _, rank := range slices.Sorted(slices.Values(ranks)) {
 		for _, port := range p.access[rank].ports {
-			add(port, 0)
+			if _, known := index[port.String()]; !known {
+				index[port.String()] = len(all)
+				all = append(all, PortBytes{Port: port.String()})
+			}
 		}
 	}
 	chosen := p.Choose(c, SizeClass(bytes))
+	fullTiles := max(0, bytes-1) / chosen.Tile
 	for _, rank := range ranks {
-		for _, flow := range p.Layout.Flows(chosen, rank, root, bytes) {
-			ports := p.Ports(rank, flow.To, flow.Channel)
-			var total float64
-			for _, port := range ports {
-				total += float64(port.MBs)
+		for _, s := range p.Build(chosen, rank, root, false).Steps {
+			if s.Action != sched.Send && s.Action != sched.Recv {
+				continue
 			}
+			moved := fullTiles*chosen.StepBytes(&s, chosen.Tile) + chosen.StepBytes(&s, bytes-fullTiles*chosen.Tile)
+			ports := p.Ports(rank, int(s.Peer), int(s.Channel))
+			total := totalMBs(ports)
 			for _, port := range ports {
-				add(port, int64(float64(flow.Bytes)*float64(port.MBs)/total))
+				counter := &all[index[port.String()]].Sent
+				if s.Action == sched.Recv {
+					counter = &all[index[port.String()]].Received
+				}
+				*counter += int64(float64(moved) * float64(port.MBs) / float64(total))
 			}
 		}
 	}
-	return sent
+	return all
 }

@@ -5,10 +5,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"time"
 
 	"github.com/weftccl/weft/graph"
-	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/internal/tools/topoview"
 )
@@ -20,18 +18,6 @@ type jsonChannel struct {
 	In          string  `json:"in,omitempty"` // the ports on host 0
 	Out         string  `json:"out,omitempty"`
 	RailChanges int     `json:"rail_changes"`
-}
-
-type jsonEstimate struct {
-	Algorithm string  `json:"algorithm"`
-	TimeUS    float64 `json:"time_us"`
-}
-
-type jsonChoice struct {
-	Bytes int `json:"bytes"`
-	jsonEstimate
-	Why    string         `json:"why"`
-	Others []jsonEstimate `json:"others,omitempty"`
 }
 
 // jsonWriter writes an object a piece at a time, since a large job has millions of
@@ -82,7 +68,12 @@ func (r *Report) WriteJSON(to io.Writer) error {
 		}
 		return parents
 	})
-	w.list("allreduce", len(r.choices), func(i int) any { return r.choices[i].json() })
+	allReduce := r.job.Of(sched.AllReduce)
+	w.list("allreduce", len(allReduce), func(i int) any { return allReduce[i] })
+	w.put(",\n\"digest\":", r.job.Digest)
+	w.put(`,"shares":`, r.job.Shares)
+	w.list("layout", len(r.job.Layout), func(i int) any { return r.job.Layout[i] })
+	w.list("calls", len(r.job.Calls), func(i int) any { return r.job.Calls[i] })
 	w.list("notes", len(r.notes), func(i int) any { return r.notes[i] })
 	fmt.Fprintln(w, "}")
 	if w.err != nil {
@@ -96,17 +87,6 @@ func (r *Report) jsonChannel(c graph.Channel) jsonChannel {
 	nodes := r.hosts[0].Graph.Nodes
 	if leg := c.Legs[0]; leg.In >= 0 {
 		out.In, out.Out = nodes[leg.In].ID, nodes[leg.Out].ID
-	}
-	return out
-}
-
-func (c choice) json() jsonChoice {
-	convert := func(e plan.Estimate) jsonEstimate {
-		return jsonEstimate{e.Algo, float64(e.Time) / float64(time.Microsecond)}
-	}
-	out := jsonChoice{Bytes: c.bytes, jsonEstimate: convert(c.estimates[0]), Why: c.why}
-	for _, e := range c.estimates[1:] {
-		out.Others = append(out.Others, convert(e))
 	}
 	return out
 }

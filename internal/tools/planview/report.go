@@ -9,6 +9,7 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/plan/view"
 	"github.com/weftccl/weft/internal/tools/topoview"
 )
 
@@ -20,7 +21,7 @@ type Job struct {
 	Machines     []*graph.Graph // the hosts take these in turn
 	Hosts        int
 	RanksPerHost int      // 0: one for each GPU, or else each NUMA node
-	Sizes        []int    // of an allreduce, in bytes; nil for a sweep
+	Sizes        []int    // of the calls, in bytes; nil for a sweep
 	Locations    []string // the hosts take these in turn
 	Pinned       bool     // each rank to its GPU or NUMA node
 	FromFile     bool     // a topology file describes the machines, and so places their virtual interfaces
@@ -34,19 +35,19 @@ type Job struct {
 type Report struct {
 	hosts        []graph.Host
 	ranks        int
-	rings, trees *graph.Plan
-	choices      []choice
+	job          *view.Plan  // what weft runs
+	rings, trees *graph.Plan // what the links can carry
 	notes        []string
 }
 
-// New plans the rings and trees, and picks an algorithm for each size.
+// New plans the job, and packs rings and trees onto its links.
 func New(job Job) (*Report, error) {
 	r := &Report{}
 	if err := r.placeRanks(job); err != nil {
 		return nil, err
 	}
 	var err error
-	if r.choices, err = choose(job, r.hosts); err != nil {
+	if r.job, err = planJob(job, r.hosts); err != nil {
 		return nil, err
 	}
 	if r.rings, err = graph.PlanRings(r.hosts, graph.PlanOptions{}); err != nil {
@@ -134,12 +135,21 @@ func (r *Report) shownHosts() int {
 	return shown
 }
 
-func (r *Report) title() string {
-	at := "NUMA nodes"
+// seats says what the ranks are at.
+func (r *Report) seats() string {
 	if host := r.hosts[0]; host.Graph.Nodes[host.Seats[0]].Kind == graph.GPU {
-		at = "GPUs"
+		return "GPUs"
 	}
-	return fmt.Sprintf("%s at %s on %s", human.Count(r.ranks, "rank"), at, human.Count(len(r.hosts), "host"))
+	return "NUMA nodes"
+}
+
+func (r *Report) title() string {
+	return fmt.Sprintf("%s at %s on %s", human.Count(r.ranks, "rank"), r.seats(), human.Count(len(r.hosts), "host"))
+}
+
+// capacityTitle sets the packed rings and trees apart from what a job runs.
+func (r *Report) capacityTitle() string {
+	return "What the links could carry straight between the " + r.seats() + ", as rings or as trees"
 }
 
 // total sums up a plan, as in "4 rings, 96 GB/s of at most 96".

@@ -7,88 +7,69 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/base/svg"
+	"github.com/weftccl/weft/internal/plan/view"
 	"github.com/weftccl/weft/internal/sched"
-	"github.com/weftccl/weft/internal/tools/svg"
 	"github.com/weftccl/weft/internal/tools/topoview"
 )
 
 const (
-	margin             = 20
-	rowStep, boxHeight = 30, 22
-	rankWidth, gap     = 30, 14
+	margin, gap        = view.Margin, view.Gap
+	rowStep, boxHeight = view.RowStep, view.BoxHeight
+	rankWidth          = 30
 	drawnTreeHosts     = 32
-)
-
-var (
-	heading = svg.Style{Size: 14, Bold: true}
-	plain   = svg.Style{Size: 11}
-	faint   = svg.Style{Size: 11, Colour: svg.Grey}
 )
 
 type picture struct {
 	*Report
-	svg.Canvas
-	y int // of the next row
+	*view.Picture
 }
 
-// WriteSVG draws each channel through the first hosts, the trees of hosts, and
-// the table of algorithms.
+// WriteSVG draws the job's plan; and then each packed ring and tree through the first
+// hosts, and the trees of hosts.
 func (r *Report) WriteSVG(w io.Writer) error {
-	p := &picture{Report: r, y: 28}
-	p.line(r.title(), svg.Style{Size: 16, Bold: true})
+	p := &picture{r, r.job.Draw(r.title())}
+	p.Y += 2 * gap
+	p.Row(r.capacityTitle(), svg.Style{Size: 16, Bold: true})
 	p.drawChannels(r.rings, true, total(r.rings, "ring"), "The bound is set by "+r.bound(r.rings)+".")
 	p.drawChannels(r.trees, false, total(r.trees, "tree"), r.treeShape())
 	if len(r.hosts) > 1 {
 		p.drawHostTrees()
 	}
-	p.y += gap
-	p.line("Allreduce on host memory (times are a model's)", heading)
-	for _, c := range r.choices {
-		for i, cell := range []string{human.Size(c.bytes).String(), c.estimates[0].Algo, human.Duration(c.estimates[0].Time)} {
-			p.Text(margin+100*i, p.y, cell, plain)
-		}
-		p.Text(margin+300, p.y, c.why, faint)
-		p.y += 18
-	}
-	p.y += gap
+	p.Y += gap
 	for _, note := range r.notes {
-		p.line(note, faint)
+		p.Row(note, view.Faint)
 	}
 	_, err := w.Write(p.SVG())
 	return err
 }
 
-func (p *picture) line(text string, style svg.Style) {
-	p.Text(margin, p.y, text, style)
-	p.y += style.Size + 9
-}
-
 func (p *picture) drawChannels(channels *graph.Plan, isRing bool, title, subtitle string) {
-	p.y += gap
-	p.line(title, heading)
-	p.line(subtitle, faint)
-	p.y += 6
+	p.Y += gap
+	p.Row(title, view.Heading)
+	p.Row(subtitle, view.Faint)
+	p.Y += 6
 	shown := p.shownHosts()
 	for _, c := range channels.Channels {
-		p.Text(margin, p.y, human.GBs(c.GBs)+" GB/s", plain)
+		p.Text(margin, p.Y, human.GBs(c.GBs)+" GB/s", view.Plain)
 		start := margin + 90
 		x := start
 		for host, leg := range c.Legs[:shown] {
 			x = p.drawLeg(x, host, leg, isRing)
 			if host < shown-1 && isRing {
-				p.arrow(x, 3*gap, true)
+				p.Arrow(x, 3*gap, true)
 			}
 			x += 3 * gap
 		}
 		switch end := x - 3*gap; {
 		case isRing && shown < len(p.hosts):
-			p.arrow(end, 3*gap, true)
-			p.Text(x+4, p.y, human.Count(len(p.hosts)-shown, "more host"), faint)
+			p.Arrow(end, 3*gap, true)
+			p.Text(x+4, p.Y, human.Count(len(p.hosts)-shown, "more host"), view.Faint)
 		case isRing:
-			p.Line(svg.Grey, 1, len(p.hosts) > 1, "M%d %dh8v15H%dv-15", end, p.y, start-gap)
-			p.arrow(start-gap, gap, false)
+			p.Line(svg.Grey, 1, len(p.hosts) > 1, "M%d %dh8v15H%dv-15", end, p.Y, start-gap)
+			p.Arrow(start-gap, gap, false)
 		}
-		p.y += rowStep
+		p.Y += rowStep
 	}
 }
 
@@ -98,10 +79,10 @@ func (p *picture) drawLeg(x, host int, leg *graph.Leg, isRing bool) int {
 	start := x
 	box := func(node graph.Node, text string, width int) {
 		if x > start {
-			p.arrow(x, gap, false)
+			p.Arrow(x, gap, false)
 			x += gap
 		}
-		p.Box(x, p.y, width, boxHeight, topoview.Fill(node), text, "")
+		p.Box(x, p.Y, width, boxHeight, topoview.Fill(node), text, "")
 		x += width
 	}
 	portWidth := 0
@@ -115,8 +96,8 @@ func (p *picture) drawLeg(x, host int, leg *graph.Leg, isRing bool) int {
 	}
 	node := g.Nodes[p.hosts[host].Seats[0]]
 	ranks := p.jobRanks(host, leg)
-	if len(ranks) > longestLeg {
-		box(node, rankList(ranks), 300)
+	if len(ranks) > view.ListedRanks {
+		box(node, view.RankList(ranks), 300)
 	} else {
 		for _, rank := range ranks {
 			box(node, strconv.Itoa(rank), rankWidth)
@@ -128,22 +109,17 @@ func (p *picture) drawLeg(x, host int, leg *graph.Leg, isRing bool) int {
 	return x
 }
 
-func (p *picture) arrow(x, length int, overNetwork bool) {
-	p.Line(svg.Grey, 1.2, overNetwork, "M%d %dh%d", x, p.y, length)
-	p.Line(svg.Grey, 1.2, false, "M%d %dl-5 -3m5 3l-5 3", x+length, p.y)
-}
-
 // drawHostTrees puts each host in its own column, at its depth in the tree.
 func (p *picture) drawHostTrees() {
 	hosts := min(len(p.hosts), drawnTreeHosts)
-	p.y += gap
+	p.Y += gap
 	if hosts == len(p.hosts) {
-		p.line("The two trees of hosts", heading)
+		p.Row("The two trees of hosts", view.Heading)
 	} else {
-		p.line(fmt.Sprintf("The two trees of hosts, as they would be for %d", hosts), heading)
+		p.Row(fmt.Sprintf("The two trees of hosts, as they would be for %d", hosts), view.Heading)
 	}
 	for tree := range 2 {
-		top := p.y + 6
+		top := p.Y + 6
 		at := func(host int) (x, y int) {
 			x, y = margin+host*(rankWidth+4), top
 			for ; sched.DoubleTree(hosts, host)[tree].Parent >= 0; y += rowStep + 4 {
@@ -158,7 +134,7 @@ func (p *picture) drawHostTrees() {
 				p.Line(svg.Grey, 1.2, false, "M%d %dV%dH%d", x+rankWidth/2, y-boxHeight/2, toY, toX+rankWidth*min(1, max(0, host-parent)))
 			}
 			p.Box(x, y, rankWidth, boxHeight, topoview.Fill(graph.Node{Kind: graph.CPU}), strconv.Itoa(host), "")
-			p.y = max(p.y, y+rowStep)
+			p.Y = max(p.Y, y+rowStep)
 		}
 	}
 }

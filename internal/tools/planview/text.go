@@ -10,6 +10,7 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/plan/view"
 	"github.com/weftccl/weft/internal/tools/topoview"
 )
 
@@ -17,13 +18,10 @@ import (
 func (r *Report) WriteText(w io.Writer) error {
 	var out bytes.Buffer
 	fmt.Fprintf(&out, "%s. Bandwidth is in GB/s each way.\n", r.title())
+	r.job.AppendText(&out)
+	fmt.Fprintf(&out, "\n%s:\n", r.capacityTitle())
 	human.Section(&out, total(r.rings, "ring")+"\nThe bound is set by "+r.bound(r.rings)+".", r.channelLines(r.rings, true))
 	human.Section(&out, total(r.trees, "tree")+"\n"+r.treeShape(), r.channelLines(r.trees, false))
-	lines := []string{"size\talgorithm\ttime\twhy"}
-	for _, c := range r.choices {
-		lines = append(lines, fmt.Sprintf("%v\t%s\t%s\t%s", human.Size(c.bytes), c.estimates[0].Algo, human.Duration(c.estimates[0].Time), c.why))
-	}
-	human.Section(&out, "Allreduce on host memory, as weft would run it (times are a model's)", lines)
 	human.Section(&out, "Notes", r.notes)
 	_, err := out.WriteTo(w)
 	return err
@@ -46,7 +44,7 @@ func (r *Report) channelLines(p *graph.Plan, isRing bool) []string {
 	for i, c := range p.Channels {
 		line := fmt.Sprintf("%d\t%s\t%v", i, human.GBs(c.GBs), worstClass(c.Legs[:shown]))
 		for host, leg := range c.Legs[:shown] {
-			parts := []string{rankList(r.jobRanks(host, leg))}
+			parts := []string{view.RankList(r.jobRanks(host, leg))}
 			nodes := r.hosts[host].Graph.Nodes
 			if leg.In >= 0 {
 				parts = slices.Insert(parts, 0, topoview.Label(nodes[leg.In]))
@@ -59,14 +57,4 @@ func (r *Report) channelLines(p *graph.Plan, isRing bool) []string {
 		lines = append(lines, line)
 	}
 	return lines
-}
-
-// longestLeg is how many ranks of a host are spelt out.
-const longestLeg = 16
-
-func rankList(ranks []int) string {
-	if len(ranks) > longestLeg {
-		return human.Spans(ranks)
-	}
-	return strings.Trim(fmt.Sprint(ranks), "[]")
 }

@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/weftccl/weft/internal/base/human"
-	"github.com/weftccl/weft/internal/tools/svg"
+	"github.com/weftccl/weft/internal/base/svg"
 )
 
 // Lines plots values against message size. Values that are not positive are left out.

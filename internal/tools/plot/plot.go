@@ -6,7 +6,7 @@ import (
 	"math"
 
 	"github.com/weftccl/weft/internal/base/human"
-	"github.com/weftccl/weft/internal/tools/svg"
+	"github.com/weftccl/weft/internal/base/svg"
 )
 
 // A panel's size, and the margins around its plotting area.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/base/human"
-	"github.com/weftccl/weft/internal/tools/svg"
+	"github.com/weftccl/weft/internal/base/svg"
 )
 
 // The picture runs from NUMA nodes on the left, through switches and NICs, to

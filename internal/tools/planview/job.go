@@ -6,24 +6,16 @@ import (
 	"math"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/weftccl/weft/graph"
-	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/plan/place"
+	"github.com/weftccl/weft/internal/plan/view"
 	"github.com/weftccl/weft/internal/sched"
 )
 
-// choice is the algorithm that a running job picks for one size.
-type choice struct {
-	bytes     int
-	estimates []plan.Estimate // the chosen one first
-	why       string
-}
-
-// choose plans for these hosts as a job on them would.
-func choose(job Job, hosts []graph.Host) ([]choice, error) {
+// planJob plans for these hosts as a job on them would.
+func planJob(job Job, hosts []graph.Host) (*view.Plan, error) {
 	ranks, fabric, err := describe(job, hosts)
 	if err != nil {
 		return nil, err
@@ -32,35 +24,7 @@ func choose(job Job, hosts []graph.Host) ([]choice, error) {
 	if job.Algo != "" && !planner.Runs(job.Algo) {
 		return nil, fmt.Errorf("WEFT_ALGO=%q: this job cannot run it; the algorithms are %s", job.Algo, strings.Join(sched.Algos(), ", "))
 	}
-	sizes := job.Sizes
-	if sizes == nil {
-		for bytes := 1 << 3; bytes <= 1<<30; bytes <<= 3 {
-			sizes = append(sizes, bytes)
-		}
-	}
-	floor := map[string]time.Duration{}
-	for _, e := range planner.Estimates(sched.AllReduce, 1) {
-		floor[e.Algo] = e.Time
-	}
-	var choices []choice
-	for _, bytes := range sizes {
-		estimates := planner.Estimates(sched.AllReduce, bytes)
-		best := estimates[0]
-		why := "bound by bandwidth"
-		if best.Time <= 2*floor[best.Algo] {
-			why = "bound by latency"
-		}
-		switch {
-		case best.Algo == job.Algo:
-			why += "; WEFT_ALGO asks for it"
-		case len(estimates) == 1:
-			why += "; nothing else fits this job"
-		default:
-			why += fmt.Sprintf("; next is %s at %s", estimates[1].Algo, human.Duration(estimates[1].Time))
-		}
-		choices = append(choices, choice{bytes, estimates, why})
-	}
-	return choices, nil
+	return view.New(planner, func(rank int) string { return fmt.Sprint("host", ranks[rank].Host) }, job.Sizes), nil
 }
 
 // describe gives what ranks on these hosts would tell each other.

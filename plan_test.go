@@ -1,0 +1,63 @@
+package weft_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"encoding/xml"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/plan/view"
+	"github.com/weftccl/weft/internal/testing/testjob"
+)
+
+func TestWritePlan(t *testing.T) {
+	// ring returns the ranks in the order of the plan's hosts.
+	ring := func(c *weft.Comm) (ranks []int, err error) {
+		var out bytes.Buffer
+		var plan view.Plan
+		err = errors.Join(c.WritePlan(&out, "json"), json.Unmarshal(out.Bytes(), &plan))
+		for _, host := range plan.Layout {
+			ranks = append(ranks, host.Ranks...)
+		}
+		return ranks, err
+	}
+	testjob.Run(t, 5, func(ctx context.Context, c *weft.Comm) error {
+		if got, err := ring(c); err != nil || !slices.Equal(got, []int{0, 2, 4, 1, 3}) {
+			return fmt.Errorf("the ring is %v: %w", got, err)
+		}
+		var text, picture bytes.Buffer
+		var parsed struct {
+			Words []string `xml:"text"`
+		}
+		if err := errors.Join(c.WritePlan(&text, "text"), c.WritePlan(&picture, "svg"), xml.Unmarshal(picture.Bytes(), &parsed)); err != nil {
+			return err
+		}
+		for _, shown := range []string{text.String(), strings.Join(parsed.Words, "\n")} {
+			if !strings.Contains(shown, "5 ranks on 5 hosts") || !strings.Contains(shown, "hall.<rack1>") {
+				return fmt.Errorf("it shows %s", shown)
+			}
+		}
+		if _, ok := errors.AsType[*weft.ArgumentError](c.WritePlan(&text, "pdf")); !ok {
+			return errors.New("it takes an unknown format")
+		}
+
+		child, err := c.Split(ctx, min(c.Rank(), 1), 0)
+		if err != nil {
+			return err
+		}
+		got, err := ring(child)
+		if c.Rank() > 0 && !slices.Equal(got, []int{0, 2, 1, 3}) {
+			err = errors.Join(err, fmt.Errorf("after a split the ring is %v", got))
+		}
+		return errors.Join(err, child.Close())
+	}, func(cfg *weft.Config) {
+		cfg.HostID = fmt.Sprint(cfg.Rank)
+		cfg.Location = fmt.Sprintf("Hall. <rack%d>", cfg.Rank%2)
+	})
+}
