@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"iter"
 	"math/bits"
 )
@@ -131,14 +132,11 @@ func numberRails(ranks []RankInfo, hosts []host) map[*Hardware][]int {
 	return railOf
 }
 
-// towards returns the rails by which a talks to b outside any channel. Both ends get
-// the same of those that both have: the ones near both, or else the ones near either.
-func (a *access) towards(b *access) rails {
-	set := a.near & b.near
-	if set == 0 {
-		set = (a.near | b.near) & a.has & b.has
-	}
-	return set | a.near&^b.has
+// commonRails returns the rails of two ranks' connection outside any channel: those near
+// both, or else those near one of them. Preferring the lower rank spreads the pairs of
+// two hosts evenly.
+func commonRails(lower, higher *access) rails {
+	return cmp.Or(lower.near&higher.near, lower.near&higher.has, higher.near&lower.has)
 }
 
 // onChannel returns the rails by which a carries a channel. A rank that has none

@@ -26,10 +26,12 @@ func (p *Planner) Ports(rank, peer, channel int) []Port {
 }
 
 func (p *Planner) rails(rank, peer, channel int) rails {
-	if channel == sched.NoChannel {
-		return p.access[rank].towards(p.access[peer])
+	own := p.access[rank]
+	if channel != sched.NoChannel {
+		return own.onChannel(p.channels[channel])
 	}
-	return p.access[rank].onChannel(p.channels[channel])
+	// A port that the peer has no match for may share a partner with another.
+	return commonRails(p.access[min(rank, peer)], p.access[max(rank, peer)]) | own.near&^p.access[peer].has
 }
 
 // Channels counts the job's channels.

@@ -61,11 +61,11 @@ func countBytes(ctx context.Context, c *weft.Comm) error {
 		{"Broadcast", func() error { return weft.Broadcast(ctx, c, dst, 0) }, n},
 	} {
 		before, err := interfaceBytes()
-		if err := errors.Join(err, weft.Barrier(ctx, c), call.run(), weft.Barrier(ctx, c)); err != nil {
+		if err := errors.Join(err, c.Barrier(ctx), call.run(), c.Barrier(ctx)); err != nil {
 			return err
 		}
 		after, err := interfaceBytes()
-		if err := errors.Join(err, weft.Barrier(ctx, c)); err != nil {
+		if err := errors.Join(err, c.Barrier(ctx)); err != nil {
 			return err
 		}
 		if c.Rank() == 0 && dst[0] != call.want {
