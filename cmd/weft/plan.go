@@ -56,6 +56,7 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 	flags := cmd.Flags()
 	flags.IntVar(&job.Hosts, "hosts", 1, "the `number` of hosts")
 	flags.IntVar(&job.RanksPerHost, "ranks-per-host", 0, "the `number` of ranks on each (default: one for each GPU, else each NUMA node)")
+	flags.IntVar(&job.Cores, "cores", 0, "the `number` of cores that the job has on each (default: the machine's, else one for each rank)")
 	flags.Var(&sizes, "bytes", "the `sizes` of call to predict, such as 4K,25M (default: 8 to 1G)")
 	flags.BoolVar(&job.Pinned, "pinned", false, "pin each rank to its GPU or NUMA node, as WEFT_DEVICE does")
 	flags.StringSliceVar(&job.Locations, "location", nil, "`values` of WEFT_LOCATION, which the hosts take in turn")

@@ -14,7 +14,7 @@ func (p *Planner) Route(rank, peer, channel int) int {
 			p.rails(peer, rank, channel) == p.rails(peer, rank, sched.NoChannel) {
 		return sched.NoChannel
 	}
-	return channel
+	return channel % len(p.channels)
 }
 
 // Ports lists the ports by which rank talks to peer, on a channel or on sched.NoChannel.
@@ -28,7 +28,7 @@ func (p *Planner) Ports(rank, peer, channel int) []Port {
 func (p *Planner) rails(rank, peer, channel int) rails {
 	own := p.access[rank]
 	if channel != sched.NoChannel {
-		return own.onChannel(p.channels[channel])
+		return own.onChannel(p.channels[channel%len(p.channels)])
 	}
 	// A port that the peer has no match for may share a partner with another.
 	return commonRails(p.access[min(rank, peer)], p.access[max(rank, peer)]) | own.near&^p.access[peer].has

@@ -63,7 +63,7 @@ func TestRate(t *testing.T) {
 		"no affinity":       {nil, "", "", 25, "slow 1* fast 24* far 24* veth 2*"},
 		"device wins":       {[]int{0}, "NUMA:1", "", 25, "slow 1 fast 16 far 24* veth 2*"},
 		"near NIC is poor":  {[]int{2}, "", "", 0.125, "slow 1* fast 16* far 0.125* veth 2*"},
-		"file moves a port": {[]int{0}, "", moved, 25, "slow 1 fast 24* far 1* veth 2*"},
+		"file moves a port": {[]int{0}, "", moved, 25, "slow 1* fast 24* far 1* veth 2*"},
 		"file moves a NIC":  {[]int{0}, "", `<cpu numaid="0"><pci busid="0000:10:00.0"/></cpu>`, 25, "slow 1* fast 24* far 24* veth 2*"},
 		"file narrows one":  {[]int{0}, "", `<cpu numaid="0"><pci busid="0000:00:00.0" link_width="4"/></cpu>`, 25, "slow 1* fast 24* far 16 veth 2*"},
 		"file places veth":  {[]int{0}, "", `<cpu numaid="1"><nic><net name="veth"/></nic></cpu>`, 25, "slow 1* fast 24* far 16 veth 2"},

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -95,6 +96,10 @@ type layout struct {
 
 func (l layout) network(t *testing.T) *netns.Net {
 	net := netns.New(t, len(l.mbits))
+	for _, host := range net.Hosts {
+		// With boot ids of their own they plan as separate machines, whose cores are not shared.
+		host.Run("mount", "--bind", "/proc/sys/kernel/hostname", "/proc/sys/kernel/random/boot_id")
+	}
 	for port := range l.ports {
 		name := fmt.Sprint("eth", port)
 		if !l.railOnly {
@@ -114,7 +119,7 @@ func (l layout) network(t *testing.T) *netns.Net {
 // run returns what `weft plan` is asked, and the report of each host's first rank.
 func (l layout) run(t *testing.T) (planview.Job, []counted) {
 	net := l.network(t)
-	job := planview.Job{Hosts: len(net.Hosts), RanksPerHost: l.ranksPerHost, Locations: l.locations, Pinned: l.pinned, FromFile: true}
+	job := planview.Job{Hosts: len(net.Hosts), RanksPerHost: l.ranksPerHost, Locations: l.locations, Pinned: l.pinned, FromFile: true, Cores: runtime.NumCPU()}
 	var files []string
 	for _, mbit := range l.mbits {
 		xml := "<system>"
@@ -177,14 +182,19 @@ func TestCountersMatchThePlan(t *testing.T) {
 				t.Skip("takes seconds")
 			}
 			job, reports := l.run(t)
+			var digests []string
 			for source, text := range map[string][]byte{"weft plan": render(t, job, (*planview.Report).WriteJSON), "the job": reports[0].Plan} {
 				var plan view.Plan
 				if err := json.Unmarshal(text, &plan); err != nil {
 					t.Fatal(err)
 				}
+				digests = append(digests, plan.Digest)
 				if got, want := compareCounters(t, source, &plan, reports), len(reports[0].Ports)*job.Hosts*l.ports; got != want {
 					t.Errorf("%s gives %d of %d counters", source, got, want)
 				}
+			}
+			if digests[0] != digests[1] {
+				t.Errorf("the two plans have the digests %v", digests)
 			}
 		})
 	}

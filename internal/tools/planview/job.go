@@ -58,7 +58,7 @@ func describeHost(job Job, host graph.Host) []plan.RankInfo {
 	for _, node := range host.Graph.Nodes {
 		cpus += len(node.CPUs)
 	}
-	cpus = min(cmp.Or(cpus, len(host.Seats)), math.MaxUint16) // if it lists none, one for each rank
+	cpus = min(cmp.Or(job.Cores, cpus, len(host.Seats)), math.MaxUint16)
 	ranks := make([]plan.RankInfo, len(host.Seats))
 	for i, seat := range host.Seats {
 		ranks[i] = plan.RankInfo{Hardware: h, LastCPU: uint16(cpus - 1), CPUs: uint16(cpus), Shm: true, Network: true}

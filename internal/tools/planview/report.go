@@ -21,6 +21,7 @@ type Job struct {
 	Machines     []*graph.Graph // the hosts take these in turn
 	Hosts        int
 	RanksPerHost int      // 0: one for each GPU, or else each NUMA node
+	Cores        int      // of each host; 0: those of its machine, or else one for each rank
 	Sizes        []int    // of the calls, in bytes; nil for a sweep
 	Locations    []string // the hosts take these in turn
 	Pinned       bool     // each rank to its GPU or NUMA node
@@ -66,6 +67,8 @@ func (r *Report) placeRanks(job Job) error {
 		return fmt.Errorf("--hosts %d: want at least 1", job.Hosts)
 	case job.Hosts < len(job.Machines):
 		return fmt.Errorf("--hosts %d is fewer than the %d machines given", job.Hosts, len(job.Machines))
+	case job.Cores < 0:
+		return fmt.Errorf("--cores %d: want at least 1", job.Cores)
 	case job.RanksPerHost < 0:
 		return fmt.Errorf("--ranks-per-host %d: want at least 1", job.RanksPerHost)
 	}
