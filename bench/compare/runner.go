@@ -195,16 +195,21 @@ func (r *runner) runPeer(ctx context.Context, t *table, c contender, cells []*ce
 		args = append(args, fmt.Sprintf("%s:%d", cell.Collective, cell.Size))
 	}
 	out, err := r.execute(ctx, c, args, r.timeout(t, cells))
-	for line := range strings.Lines(string(out)) {
-		// Launchers print their notices here too.
-		if micros, err := strconv.ParseFloat(strings.TrimSpace(line), 64); err == nil && len(times) < len(cells) {
-			times = append(times, micros)
-		}
-	}
+	times = parseTimes(string(out))
 	if err == nil && len(times) < len(cells) {
 		err = fmt.Errorf("%d times for %d cells", len(times), len(cells))
 	}
-	return times, err
+	return times[:min(len(times), len(cells))], err
+}
+
+// parseTimes reads a peer's output, in which launchers print their notices too.
+func parseTimes(out string) (times []float64) {
+	for line := range strings.Lines(out) {
+		if micros, err := strconv.ParseFloat(strings.TrimSpace(line), 64); err == nil {
+			times = append(times, micros)
+		}
+	}
+	return times
 }
 
 // runWeft returns the times of all the cells, or an error.

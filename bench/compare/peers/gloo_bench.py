@@ -2,9 +2,11 @@
 
     python gloo_bench.py RANKS LOOP_SECONDS LOOPS allreduce:8 allgather:65536 ...
 
-The script starts its own ranks. Its method and output are mpi_bench.c's, except
-that allreduce and reduce are in place, which is all that torch.distributed
-offers and is Gloo's best case.
+Its method and output are mpi_bench.c's, except that allreduce and reduce are in
+place, which is all that torch.distributed offers and is Gloo's best case.
+
+The script starts its own ranks. For several hosts, start it once for each rank, with
+GLOO_BENCH_RANK, GLOO_BENCH_IFNAME and GLOO_BENCH_STORE, a new file that all can reach.
 """
 
 import datetime
@@ -16,7 +18,7 @@ import time
 from collections.abc import Callable
 
 # Before torch loads. Without the first, Gloo listens on the host name's address.
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_BENCH_IFNAME", "lo")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
@@ -131,6 +133,9 @@ def main() -> None:
     if len(sys.argv) < 5:
         sys.exit(__doc__)
     ranks = int(sys.argv[1])
+    if "GLOO_BENCH_RANK" in os.environ:
+        run_rank(int(os.environ["GLOO_BENCH_RANK"]), ranks, os.environ["GLOO_BENCH_STORE"])
+        return
     with tempfile.TemporaryDirectory() as folder:
         start_processes(run_rank, (ranks, f"{folder}/store"), ranks, start_method="fork")
 
