@@ -10,7 +10,9 @@ var operands = []float64{1, 0x1p-60, math.SmallestNonzeroFloat64}
 
 // sums has bits that each way of rounding or flushing changes.
 func sums() [3]uint64 {
-	one, small, tiny := operands[0], operands[1], operands[2]
+	one := operands[0]
+	small := operands[1]
+	tiny := operands[2]
 	return [3]uint64{math.Float64bits(one + small), math.Float64bits(one - small), math.Float64bits(tiny + tiny)}
 }
 
