@@ -71,6 +71,7 @@ func (b *barrier) Exchange(ctx context.Context, payload []byte) (map[int][]byte,
 		}
 	}
 	if err != nil {
+		b.fail(err)
 		return nil, err
 	}
 	payloads := map[int][]byte{}
@@ -90,7 +91,7 @@ func (b *barrier) gatherAndWait(ctx context.Context, payload []byte, children []
 	waitFor := func(peers []int, heard func(peer int) bool) {
 		over := func() bool {
 			peers = slices.DeleteFunc(peers, heard)
-			return len(peers) == 0 || b.Err() != nil
+			return len(peers) == 0 || b.Fault() != nil
 		}
 		for !b.await(ctx, stallPeriod, over) {
 			if ctx.Err() != nil {
@@ -101,7 +102,7 @@ func (b *barrier) gatherAndWait(ctx context.Context, payload []byte, children []
 	}
 
 	waitFor(slices.Clone(children), func(child int) bool { return b.gathered[child] != nil })
-	if err := b.Err(); err != nil {
+	if err := b.Fault(); err != nil {
 		return nil, err
 	}
 	var payloads wire.Message
@@ -120,9 +121,11 @@ func (b *barrier) gatherAndWait(ctx context.Context, payload []byte, children []
 	b.send(parent, append(b.message(kindGather), payloads...))
 	succeeded := func(int) bool { return b.answer != nil && b.answer.ok }
 	waitFor([]int{parent}, succeeded)
-	b.await(ctx, resultGrace, func() bool { return b.answer != nil || b.closed || b.left(parent) || b.states[parent] != mesh.Up })
+	b.await(ctx, resultGrace, func() bool {
+		return b.answer != nil || b.closed || b.left(parent) || b.states[parent] != mesh.Up || b.refusing(parent) != nil
+	})
 	if !succeeded(parent) {
-		return nil, b.Err()
+		return nil, b.Fault()
 	}
 	return b.answer.payloads, nil
 }

@@ -90,7 +90,7 @@ func TestStreamsSurviveResetsAndALostRail(t *testing.T) {
 				default:
 					for range 50 {
 						time.Sleep(100 * time.Millisecond)
-						resets += c.net.Reset(func() bool { return rng.IntN(3) == 0 })
+						resets += c.net.Reset(func(_, _ int) bool { return rng.IntN(3) == 0 })
 					}
 					c.net.Cut(func(a, _ netip.Addr) bool { _, rail := simnet.Place(a); return rail == 0 })
 				}
@@ -282,10 +282,12 @@ func TestBlamePrefersTheRealCause(t *testing.T) {
 	} {
 		simulate(t, 10, func(c *cluster) {
 			c.join(nil)
+			_, _ = c.groups[2].Stream(5, 0).Write([]byte("as when a connection is set up"))
+			time.Sleep(time.Second)
 			fault(c)
 			c.wantText(c.groups[2].Blame(5, lost), want)
 			synctest.Wait()
-			c.wantText(c.groups[9].Err(), want)
+			c.wantText(c.groups[9].Fault(), want)
 		})
 	}
 }
@@ -355,11 +357,61 @@ func TestAChildFailsWithItsParentUntilItHasOpened(t *testing.T) {
 				waiting := c.groups[rank].Sub(2, []int{3, 2, 1, 0})
 				defer waiting.Close()
 				began := time.Now()
-				if _, err := waiting.Exchange(c.Context(), nil); !errors.Is(c.groups[rank].Err(), err) || time.Since(began) > 3*time.Second {
+				if _, err := waiting.Exchange(c.Context(), nil); !errors.Is(c.groups[rank].Err(), c.groups[rank].Renumber(waiting, err)) || time.Since(began) > 3*time.Second {
 					c.Errorf("rank %d: got %v after %v, want its parent's error", rank, err, time.Since(began))
 				}
 				c.wantHealthy(opened)
 			})
 		})
 	}
+}
+
+func TestAChildsErrorsAreInItsParentsNumbering(t *testing.T) {
+	for want, fault := range map[string]func(c *cluster, child *Group){
+		"rank 1 on host1: its process ended":                                  func(c *cluster, _ *Group) { c.hosts[1].Kill() },
+		"rank 1 on host1: no answer":                                          func(c *cluster, _ *Group) { c.isolate(1) },
+		"rank 1 on host1: gave up":                                            func(_ *cluster, child *Group) { child.Abort(errors.New("gave up")) },
+		"rank 1 on host1: it has closed the communicator, while rank 3 waits": func(_ *cluster, child *Group) { _ = child.Close() },
+		"rank 1 on host1: it is late: rank 3 waited":                          func(*cluster, *Group) {},
+		"rank 1 called A, but rank 3 called B":                                func(_ *cluster, child *Group) { child.Fail(errs.Mismatch(1, "A", 0, "B")) },
+	} {
+		simulate(t, 4, func(c *cluster) {
+			c.join(nil)
+			waiting, faulty := c.groups[3].Sub(1, []int{3, 1}), c.groups[1].Sub(1, []int{3, 1})
+			defer closeAll([]*Group{waiting, faulty})
+			time.Sleep(time.Second)
+			fault(c, faulty)
+			_, err := waiting.Exchange(c.Context(), nil)
+			c.wantText(c.groups[3].Renumber(waiting, err), want)
+		})
+	}
+}
+
+func TestADeathStopsOnlyTheCallsThatNeedTheDeadRank(t *testing.T) {
+	simulate(t, 4, func(c *cluster) {
+		c.join(nil)
+		slow, fast := c.groups[0], c.groups[1]
+		c.engines[0].start("AllReduce")
+		c.engines[1].start("AllReduce", "Barrier")
+		c.hosts[3].Kill()
+		time.Sleep(100 * time.Millisecond)
+		c.wantBlame(c.groups, 3, "process ended")
+		c.wantText(fast.GiveUp(2), "rank 3")
+		time.Sleep(time.Second)
+		for w, want := range map[Wait]bool{
+			{Seq: 1, Peer: 1, Stalled: time.Hour, PeerFirst: true}: true,
+			{Seq: 1, Peer: 2, Stalled: time.Hour}:                  true,
+			{Seq: 1, Peer: 2, PeerFirst: true}:                     false, // it is late
+			{Seq: 1, Peer: 3, Stalled: deathGrace / 2}:             true,
+			{Seq: 1, Peer: 3, Stalled: deathGrace}:                 false,
+			{Seq: 2, Peer: 1}:                                      false,
+			{Peer: 2, Stalled: deathGrace}:                         false,
+		} {
+			slow.CanFinish(w) // it may have to ask
+			time.Sleep(100 * time.Millisecond)
+			if got := slow.CanFinish(w); got != want {
+				c.Errorf("%+v: got %v", w, got)
+			}
+		}
+	})
 }

@@ -3,6 +3,7 @@ package control
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"slices"
 	"time"
 
@@ -38,7 +39,9 @@ func (j *job) newGroup(id uint64, rank, size int, members []int) *Group {
 	g.transmit = func(peer int, msg []byte) error { return j.Node.Send(g.jobRank(peer), msg) }
 	g.streams = newStreams(g.member)
 	g.reports = newReports(g.member)
+	g.started = func() uint64 { return g.describe(latest, 0).started }
 	g.stalls = newStalls(g.reports, func(peer int) error { return j.Node.Unresponsive(g.jobRank(peer)) })
+	g.refusing = func(peer int) error { return j.Node.Refusing(g.jobRank(peer)) }
 	g.barrier = &barrier{member: g.member, onStall: g.stalled, gathered: map[int][]byte{}}
 	g.closing = newClosing(g.reports, func(peer int) bool { return j.Node.Linked(g.jobRank(peer)) })
 	g.shrinker = newShrinker(g.member, g.watch)
@@ -93,7 +96,7 @@ func (g *Group) Attach(e Engine) {
 // used before. It returns nil to a rank that is not listed.
 //
 // A member may give up after the others have made the child, and never come. So
-// until Opened, the child fails soon after g does, and with g's error.
+// until Opened, the child fails soon after g does.
 func (g *Group) Sub(id uint64, members []int) *Group {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -113,6 +116,32 @@ func (g *Group) Opened() {
 	g.parent = nil
 }
 
+// Renumber turns an error from setting up a child of g into an error of g, for a
+// caller who will never have that child, which may be nil.
+func (g *Group) Renumber(child *Group, err error) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	var rankErr *errs.RankError
+	var mismatch *errs.MismatchError
+	switch {
+	case child == nil || !errors.As(err, &rankErr) && !errors.As(err, &mismatch):
+		return err
+	case g.account() != nil && (rankErr == nil || rankErr.Rank != child.rank):
+		return g.Fault()
+	case rankErr == nil:
+		return errs.Mismatch(child.inParent[mismatch.Ranks[0]], mismatch.Calls[0], child.inParent[mismatch.Ranks[1]], mismatch.Calls[1])
+	}
+	if inherited, ok := errors.AsType[parentError](rankErr.Cause); ok {
+		return inherited.error
+	}
+	return g.rankError(child.inParent[rankErr.Rank], rankErr.Cause)
+}
+
+// parentError is the failure of a child's parent, in the parent's numbering.
+type parentError struct{ error }
+
+func (e parentError) Unwrap() error { return e.error }
+
 // followParent fails g soon, if its parent has failed and it does not open meanwhile.
 func (g *Group) followParent() {
 	if g.parentErr() == nil {
@@ -122,7 +151,7 @@ func (g *Group) followParent() {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		if err := g.parentErr(); err != nil {
-			g.blame(g.rank, err)
+			g.blame(g.rank, parentError{err})
 		}
 	})
 }
@@ -138,7 +167,7 @@ func (g *Group) ended() {
 
 // Shrink returns a group of the members that are left, in their old order. It
 // leaves out those that have died or closed, those that any caller lists, and,
-// if the rest are a majority, those that do not answer. All others must call
+// if the rest are a majority of g, those that do not answer. All others must call
 // it. It works on a failed group, and leaves g as it is, to be closed. After an
 // error it may be called again.
 func (g *Group) Shrink(ctx context.Context, exclude []int) (*Group, error) {
@@ -147,6 +176,9 @@ func (g *Group) Shrink(ctx context.Context, exclude []int) (*Group, error) {
 	survivors, err := g.agree(ctx, exclude)
 	if err != nil {
 		return nil, err
+	}
+	for _, peer := range g.agreement.MayLive() {
+		g.job.Node.LeaveOut(g.jobRank(peer))
 	}
 	return g.child("shrink", 0, survivors), nil
 }
@@ -164,6 +196,7 @@ func (g *Group) child(how string, id uint64, ranks []int) *Group {
 	}
 	sum := secure.Derive(g.job.Key, string(name), g.id, id)
 	child := g.job.newGroup(binary.LittleEndian.Uint64(sum[:]), rank, len(members), members)
+	child.inParent = slices.Clone(ranks)
 	if g.closed { // the node may be gone
 		child.closed = true
 		child.end(errs.ErrClosed)
@@ -184,9 +217,10 @@ func (g *Group) Close() error {
 	}
 	g.closed = true
 	linger := 500 * time.Millisecond
-	if healthy := g.end(errs.ErrClosed); healthy {
+	if g.Fault() == nil {
 		linger = 5 * time.Second // long enough to find another rail
 	}
+	g.end(errs.ErrClosed)
 	leave := g.leaveMessage()
 	for peer := range g.size {
 		if peer != g.rank && j.Node.Linked(g.jobRank(peer)) {

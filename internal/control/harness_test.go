@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -28,7 +29,10 @@ type cluster struct {
 	log     testenv.Log
 }
 
-const testPeerTimeout = 4 * time.Second
+const (
+	testPeerTimeout = 4 * time.Second
+	hangTime        = 15 * time.Minute
+)
 
 func newCluster(tb testing.TB, size int) *cluster {
 	c := &cluster{TB: tb, net: simnet.New(2), groups: make([]*Group, size)}
@@ -45,6 +49,11 @@ func simulate(t *testing.T, size int, f func(c *cluster)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		c := newCluster(t, size)
+		// Heartbeats keep a fake clock running, so a wait that never ends would spin.
+		defer time.AfterFunc(hangTime, func() {
+			debug.SetTraceback("all")
+			panic(t.Name() + " hangs")
+		}).Stop()
 		defer c.close()
 		f(c)
 	})
@@ -131,17 +140,17 @@ func (c *cluster) wantBlame(groups []*Group, guilty int, parts ...string) {
 		if g == nil || g.Rank() == guilty {
 			continue
 		}
-		if e, ok := errors.AsType[*errs.RankError](g.Err()); !ok || e.Rank != guilty || e.Host != g.Host(guilty) {
-			c.Errorf("rank %d: got %v, want a RankError for rank %d", g.Rank(), g.Err(), guilty)
+		if e, ok := errors.AsType[*errs.RankError](g.Fault()); !ok || e.Rank != guilty || e.Host != g.Host(guilty) {
+			c.Errorf("rank %d: got %v, want a RankError for rank %d", g.Rank(), g.Fault(), guilty)
 		}
-		c.wantText(g.Err(), parts...)
+		c.wantText(g.Fault(), parts...)
 	}
 }
 
 func (c *cluster) wantHealthy(groups ...*Group) {
 	c.Helper()
 	for _, g := range groups {
-		if err := g.Err(); err != nil {
+		if err := g.Fault(); err != nil {
 			c.Errorf("rank %d: %v", g.Rank(), err)
 		}
 	}

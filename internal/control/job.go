@@ -108,7 +108,7 @@ func (j *job) route(from int, msg []byte) {
 			g.receive(peer, kind, r)
 		}
 	} else if leave := j.leaveMessages[id]; leave != nil {
-		if kind != kindLeave && kind != kindFailure {
+		if kind != kindLeave && kind != kindSomeLeft && kind != kindFailure {
 			_ = j.Node.Send(from, leave)
 		}
 	} else if j.earlyBytes+cap(msg) <= maxEarly {
@@ -125,7 +125,7 @@ func (j *job) Changed(rank int, state mesh.State, cause error) {
 }
 
 func (j *job) change(rank int, l loss) {
-	if j.losses[rank].state >= max(l.state, mesh.Closed) {
+	if j.losses[rank].state >= max(l.state, mesh.Parted) {
 		return
 	}
 	j.losses[rank] = l

@@ -32,25 +32,31 @@ type member struct {
 	// The owner sets these.
 	host     func(rank int) string
 	transmit func(peer int, msg []byte) error
-	onEnd    func() // called when err is set
+	refusing func(peer int) error // see mesh.Node.Refusing
+	started  func() uint64        // how many collectives this rank has
+	onEnd    func()               // called when fault is set, and when err is
 
-	err  atomic.Pointer[error]
-	done chan struct{}
+	err, fault atomic.Pointer[error] // fault is set first; see exit.go
+	done       chan struct{}
 
-	mu      *sync.Mutex
-	changed *sync.Cond // on mu, after every event
-	closed  bool
-	failure []byte  // err as a message
-	parent  *member // from Sub until Opened
-	gone    map[int]departure
-	states  map[int]mesh.State // as the mesh last reported
+	mu       *sync.Mutex
+	changed  *sync.Cond // on mu, after every event
+	closed   bool
+	failure  []byte // err as a message
+	exit     exit
+	someLeft bool    // some member is known to have closed
+	parent   *member // from Sub until Opened
+	inParent []int   // the members' ranks in the group that this one came of
+	gone     map[int]departure
+	states   map[int]mesh.State // as the mesh last reported
 }
 
-// departure records that a member has closed.
+// departure records that a member has closed or died.
 type departure struct {
 	when    time.Time
 	cause   error
 	orderly bool // it said so itself, and its last report is complete
+	goesOn  bool // it may be in a smaller group
 }
 
 func newMember(id uint64, rank, size int, cfg Config, mu *sync.Mutex) *member {
@@ -74,7 +80,16 @@ func (m *member) Err() error {
 	return nil
 }
 
-// Done is closed once Err is not nil.
+// Fault is Err, except that it reports a member's death at once, while calls in
+// which that member had done its part may still finish.
+func (m *member) Fault() error {
+	if err := m.fault.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// Done is closed once Fault is not nil.
 func (m *member) Done() <-chan struct{} { return m.done }
 
 func (m *member) left(peer int) bool { return m.gone[peer].cause != nil }
@@ -115,7 +130,7 @@ func (m *member) rankError(rank int, cause error) *errs.RankError {
 	return &errs.RankError{Rank: rank, Host: m.host(rank), Cause: cause}
 }
 
-func (m *member) blame(rank int, cause error) { m.fail(m.rankError(rank, cause), false) }
+func (m *member) blame(rank int, cause error) { m.fail(m.rankError(rank, cause)) }
 
 // Abort fails the group everywhere, naming this rank and the cause. It does not block.
 func (m *member) Abort(cause error) {
@@ -127,74 +142,114 @@ func (m *member) Abort(cause error) {
 func (m *member) Fail(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.fail(err, false)
+	m.fail(err)
 }
 
 // end sets the group's error, unless it has one.
-func (m *member) end(err error) (first bool) {
-	if !m.err.CompareAndSwap(nil, &err) {
-		return false
+func (m *member) end(err error) {
+	if m.err.CompareAndSwap(nil, &err) {
+		m.setFault(err)
 	}
-	close(m.done)
-	m.changed.Broadcast()
-	m.onEnd()
-	return true
 }
 
-// fail ends the group and floods the reason. With dead, the rank at fault is
-// known to have died, which concerns the receivers' other groups too.
-func (m *member) fail(err error, dead bool) {
+func (m *member) setFault(err error) {
+	if m.fault.Swap(&err) == nil {
+		close(m.done)
+	}
+	m.changed.Broadcast()
+	m.onEnd()
+}
+
+// How a failure's message starts.
+const (
+	failedRank = iota
+	failedMismatch
+	failedExit
+	failedKinds
+)
+
+// fail ends the group and floods the reason.
+func (m *member) fail(err error) {
 	if m.Err() != nil || m.failure != nil {
 		return
 	}
 	// Only the outermost error counts: a cause may be another group's failure.
 	if e, ok := err.(*errs.MismatchError); ok { //nolint:errorlint // see above
-		m.failure = wire.Message{}.Bool(true).Int(e.Ranks[0]).Int(e.Ranks[1]).Text(clip(e.Calls[0])).Text(clip(e.Calls[1]))
+		m.failure = wire.Message{}.Int(failedMismatch).Int(e.Ranks[0]).Int(e.Ranks[1]).Text(clip(e.Calls[0])).Text(clip(e.Calls[1]))
+	} else if m.exit.death != nil {
+		m.giveUp(noLimit) // whatever follows a death is put down to it
+		return
 	} else {
 		e, ok := err.(*errs.RankError) //nolint:errorlint // see above
 		if !ok || e.Rank < 0 || e.Rank >= m.size {
 			e = m.rankError(m.rank, err)
 		}
 		err = e
-		m.failure = wire.Message{}.Bool(false).Int(e.Rank).Bool(dead).Text(clip(fmt.Sprint(e.Cause)))
+		m.failure = wire.Message{}.Int(failedRank).Int(e.Rank).Text(clip(fmt.Sprint(e.Cause)))
 	}
-	// The neighbours hear first, since the caller may exit on seeing the error.
-	for _, peer := range m.neighbours {
-		m.sendFailure(peer)
-	}
-	m.end(cmp.Or(m.parentErr(), err))
+	m.flood()
+	m.end(err)
 	m.log.Debug("the communicator has failed", "err", err)
 }
 
-func (m *member) sendFailure(peer int) { m.send(peer, append(m.message(kindFailure), m.failure...)) }
+// flood comes before an error is set, since the caller may exit on seeing that.
+func (m *member) flood() {
+	for _, peer := range m.neighbours {
+		m.sendFailure(peer)
+	}
+}
+
+func (m *member) sendFailure(peer int) { m.send(peer, append(m.message(kindFailure), m.account()...)) }
+
+// account returns the group's fault as a message, or nil.
+func (m *member) account() []byte {
+	if m.exit.death == nil || len(m.failure) > 0 && m.failure[0] != failedExit {
+		return m.failure
+	}
+	return m.exit.encode()
+}
 
 // receiveFailure returns the failure if it is another rank's death.
 func (m *member) receiveFailure(r *wire.Reader) (death *errs.RankError) {
-	if r.Bool() {
+	kind := r.Below(failedKinds)
+	if kind == failedMismatch {
 		e := &errs.MismatchError{Ranks: [2]int{r.Below(m.size), r.Below(m.size)}, Calls: [2]string{r.Text(), r.Text()}}
 		if r.Err() == nil {
-			m.fail(e, false)
+			m.fail(e)
 		}
 		return nil
 	}
-	rank, dead := r.Below(m.size), r.Bool()
-	e := m.rankError(rank, errors.New(r.Text()))
-	if r.Err() != nil {
-		return nil
+	e := m.rankError(r.Below(m.size), errors.New(r.Text()))
+	limit := uint64(noLimit)
+	if kind == failedExit {
+		limit = r.Uint()
 	}
-	m.fail(e, dead)
-	if !dead || rank == m.rank {
-		return nil
+	switch {
+	case r.Err() != nil:
+	case kind == failedRank || e.Rank == m.rank:
+		m.fail(e)
+	default:
+		m.noteExit(e, limit)
+		return e
 	}
-	return e
+	return nil
+}
+
+// shown returns the number by which the caller knows a member. Until a group from
+// Sub has opened, the caller has only its parent.
+func (m *member) shown(rank int) int {
+	if m.parent != nil {
+		return m.inParent[rank]
+	}
+	return rank
 }
 
 // parentErr returns the failure of the parent of a group that has not opened.
 func (m *member) parentErr() error {
-	if m.parent == nil || m.parent.failure == nil {
+	if m.parent == nil || m.parent.account() == nil {
 		return nil
 	}
-	return m.parent.Err()
+	return m.parent.Fault()
 }
 
 func clip(text string) string { return text[:min(len(text), maxText)] }

@@ -15,6 +15,7 @@ import (
 const (
 	kindFailure = iota
 	kindLeave
+	kindSomeLeft
 	kindStream
 	kindGather
 	kindResult
@@ -33,6 +34,8 @@ func (g *Group) receive(peer, kind int, r *wire.Reader) {
 		g.noteDeath(g.receiveFailure(r))
 	case kindLeave:
 		g.receiveLeave(peer, r)
+	case kindSomeLeft:
+		g.noteSomeLeft(peer)
 	case kindStream:
 		g.receiveChunk(peer, r)
 	case kindGather, kindResult:
@@ -57,19 +60,19 @@ func (g *Group) receive(peer, kind int, r *wire.Reader) {
 // noteDeath tells the rest of the job of a death that another rank saw.
 func (g *Group) noteDeath(death *errs.RankError) {
 	if death != nil {
-		g.job.Node.Forget(g.jobRank(death.Rank))
-		g.job.change(g.jobRank(death.Rank), loss{mesh.Dead, death.Cause})
+		g.job.Node.Died(g.jobRank(death.Rank), death.Cause)
 	}
 }
 
 // leaveMessage holds all that a member can still be asked for: why the group
 // failed, how it shrank, and the member's last calls.
 func (g *Group) leaveMessage() []byte {
-	return g.describe(latest, briefHistory).appendTo(g.message(kindLeave).Bytes(g.failure).Bytes(g.agreement.Decision()))
+	return g.describe(latest, briefHistory).appendTo(g.message(kindLeave).Bytes(g.account()).Bytes(g.agreement.Decision()).Bool(g.shrunk))
 }
 
 func (g *Group) receiveLeave(peer int, r *wire.Reader) {
 	failure, decision := r.Bytes(), r.Bytes()
+	shrunk := r.Bool()
 	if len(failure) > 0 {
 		g.noteDeath(g.receiveFailure(wire.Read(failure)))
 	}
@@ -77,7 +80,22 @@ func (g *Group) receiveLeave(peer int, r *wire.Reader) {
 		g.receiveAgreement(peer, decision, r)
 	}
 	g.receiveReport(peer, r)
-	g.depart(peer, departure{time.Now(), errors.New("it has closed the communicator"), true})
+	g.depart(peer, departure{when: time.Now(), cause: errors.New("it has closed the communicator"), orderly: true, goesOn: shrunk})
+	g.noteSomeLeft(peer)
+}
+
+// noteSomeLeft floods the news that a member has closed, but only the first. To tell
+// all of every one would take n squared messages at the end of each job.
+func (g *Group) noteSomeLeft(from int) {
+	if g.someLeft {
+		return
+	}
+	g.someLeft = true
+	for _, peer := range g.neighbours {
+		if peer != from {
+			g.send(peer, g.message(kindSomeLeft))
+		}
+	}
 }
 
 func (g *Group) depart(peer int, d departure) {
@@ -100,10 +118,14 @@ func (g *Group) change(jobRank int, l loss) {
 	g.states[peer] = l.state
 	switch {
 	case g.left(peer) || l.state == mesh.Up:
-	case l.state == mesh.Closed:
+	case l.state == mesh.Silent:
+		g.blame(peer, l.cause)
+	case l.state == mesh.Dead:
+		g.noteExit(g.rankError(peer, l.cause), noLimit)
 		g.depart(peer, departure{when: time.Now(), cause: l.cause})
 	default:
-		g.fail(g.rankError(peer, l.cause), l.state == mesh.Dead)
+		g.depart(peer, departure{when: time.Now(), cause: l.cause, goesOn: l.state == mesh.Parted})
+		g.noteSomeLeft(peer)
 	}
 	g.changed.Broadcast()
 }

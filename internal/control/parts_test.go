@@ -20,6 +20,8 @@ func alone(rank, size int) (*member, map[int][]byte) {
 	sent := map[int][]byte{}
 	m := newMember(0, rank, size, Config{Timeout: time.Minute, Log: slog.Default()}, new(sync.Mutex))
 	m.host = func(int) string { return "host" }
+	m.refusing = func(int) error { return nil }
+	m.started = func() uint64 { return 0 }
 	m.onEnd = func() {}
 	m.transmit = func(peer int, msg []byte) error {
 		sent[peer] = msg[len(m.message(0)):]

@@ -2,6 +2,7 @@ package control
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net"
 	"net/netip"
@@ -128,14 +129,11 @@ func TestARankThatIsHungUpOnDialsSlowly(t *testing.T) {
 		simulate(t, 2, func(c *cluster) {
 			s := c.joinSlowly()
 			before := s.dials.Load()
-			c.groups[1-dropped].job.Node.Forget(dropped)
+			c.groups[1-dropped].job.Node.Died(dropped, errors.New("a false report"))
 			time.Sleep(10 * time.Second)
 			if dials := s.dials.Load() - before; dials > 60 {
 				c.Errorf("rank %d dialled %d times in 10 s", dropped, dials)
 			}
-			c.hosts[1-dropped].Kill()
-			time.Sleep(time.Second)
-			c.wantBlame(c.groups, 1-dropped, "process ended")
 		})
 	}
 }

@@ -168,7 +168,7 @@ func (p *reports) compare(peer int, theirs report) {
 		if !ok || clip(own) == call {
 			continue
 		}
-		p.fail(errs.Mismatch(p.rank, clip(own), peer, call), false)
+		p.fail(errs.Mismatch(p.rank, clip(own), peer, call))
 		return
 	}
 }

@@ -48,7 +48,7 @@ func (s *shrinker) agree(ctx context.Context, exclude []int) (survivors []int, e
 	s.shrinking = true
 	defer func() { s.shrinking = false }()
 	for _, rank := range exclude {
-		s.agreement.Drop(rank, agree.Gone)
+		s.agreement.Drop(rank, agree.Listed)
 	}
 
 	var reminder rendezvous.Reminder
@@ -77,14 +77,21 @@ func (s *shrinker) step() (survivors []int, err error) {
 	if s.closed {
 		return nil, errs.ErrClosed
 	}
-	for peer := range s.gone {
-		s.agreement.Drop(peer, agree.Gone)
+	if s.exit.death != nil {
+		s.giveUp(noLimit) // others may be in a call that waits for this rank
+	}
+	for peer, d := range s.gone {
+		if d.goesOn {
+			s.agreement.Drop(peer, agree.Unreachable)
+		} else {
+			s.agreement.Drop(peer, agree.Gone)
+		}
 	}
 	for peer, state := range s.states {
 		switch state {
 		case mesh.Silent:
 			s.agreement.Drop(peer, agree.Unreachable)
-		case mesh.Closed, mesh.Dead:
+		case mesh.Dead:
 			s.agreement.Drop(peer, agree.Gone)
 		}
 	}

@@ -51,7 +51,7 @@ func (c *cluster) wantSurvivors(without ...int) {
 }
 
 func TestShrinkDropsTheDeadWithoutAMajority(t *testing.T) {
-	for _, dead := range [][]int{{}, {0}, {5}, {0, 1, 2, 3, 4, 6, 7}, {0, 1, 2, 3, 4, 5, 6, 7}} {
+	for _, dead := range [][]int{{}, {0}, {5}, {0, 1, 3, 4, 6, 7}, {0, 1, 2, 4, 5, 7}} {
 		simulate(t, 9, func(c *cluster) {
 			c.join(nil)
 			for _, rank := range dead {
@@ -63,6 +63,19 @@ func TestShrinkDropsTheDeadWithoutAMajority(t *testing.T) {
 			c.wantSurvivors(dead...)
 		})
 	}
+}
+
+func TestDeathsThatNoSurvivorSawMustBeListed(t *testing.T) {
+	simulate(t, 9, func(c *cluster) {
+		c.join(nil)
+		dead := []int{0, 1, 2, 3, 4, 5, 6, 7}
+		for _, rank := range dead {
+			c.hosts[rank].Kill()
+		}
+		c.wantText(c.shrink(dead, nil)[8], "no majority", "list them")
+		c.shrink(dead, func(int) []int { return dead })
+		c.wantSurvivors(dead...)
+	})
 }
 
 func TestShrinkSurvivesASecondDeath(t *testing.T) {

@@ -41,6 +41,7 @@ const (
 type stalls struct {
 	*reports
 	unresponsive func(peer int) error
+	checked      map[int]uint64 // the query that each peer was sent after a death
 
 	asked     map[int]time.Time
 	awaited   map[int]time.Time // when a wait outside the collectives last named each peer
@@ -54,7 +55,7 @@ type reminder struct {
 }
 
 func newStalls(p *reports, unresponsive func(peer int) error) *stalls {
-	return &stalls{reports: p, unresponsive: unresponsive, asked: map[int]time.Time{}, awaited: map[int]time.Time{}}
+	return &stalls{reports: p, unresponsive: unresponsive, asked: map[int]time.Time{}, awaited: map[int]time.Time{}, checked: map[int]uint64{}}
 }
 
 // Stalled is called about four times a second while a wait makes no progress,
@@ -86,7 +87,7 @@ func (d *stalls) stalled(s Stall) {
 	if s.Waited < d.timeout {
 		return
 	}
-	cause := fmt.Sprintf("rank %d waited for %v (WEFT_TIMEOUT) in %s", d.rank, d.timeout, s.Call)
+	cause := fmt.Sprintf("rank %d waited for %v (WEFT_TIMEOUT) in %s", d.shown(d.rank), d.timeout, s.Call)
 	switch {
 	case len(s.Peers) == 0:
 		d.blame(d.rank, errors.New(cause))
@@ -104,8 +105,19 @@ func (d *stalls) checkDepartures(s Stall) {
 		if gone.orderly && s.Seq != 0 && d.theirs[peer].started >= s.Seq {
 			grace = longGrace
 		}
+		if d.exit.death != nil {
+			grace = max(grace, deathGrace)
+		}
+		var cause error
 		if d.left(peer) && min(s.Waited, time.Since(gone.when)) >= grace {
-			d.blame(peer, fmt.Errorf("%w, while rank %d waits for it in %s", gone.cause, d.rank, s.Call))
+			cause = gone.cause
+		} else if !d.left(peer) && (d.someLeft || d.exit.death != nil || d.engine == nil) {
+			// A member that closes tells only those that it is linked to, and one that dies
+			// during Join may have no link. Shrink does not go by this.
+			cause = d.refusing(peer)
+		}
+		if cause != nil {
+			d.blame(peer, fmt.Errorf("%w, while rank %d waits for it in %s", cause, d.shown(d.rank), s.Call))
 		}
 	}
 }
@@ -159,7 +171,12 @@ func (d *stalls) warn(s Stall) {
 	if len(late) > 0 {
 		text = fmt.Sprintf("%s is waiting: not yet reached by %s", s.Call, human.Ranks(late))
 	} else if len(s.Peers) > 0 {
-		text = fmt.Sprintf("%s is waiting for %s", s.Call, human.Ranks(slices.Sorted(slices.Values(s.Peers))))
+		var shown []int
+		for _, peer := range s.Peers {
+			shown = append(shown, d.shown(peer))
+		}
+		slices.Sort(shown)
+		text = fmt.Sprintf("%s is waiting for %s", s.Call, human.Ranks(shown))
 	}
 	d.log.Warn(text, "waited", s.Waited.Round(100*time.Millisecond), "timeout", d.timeout)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"unsafe"
 
@@ -17,7 +18,8 @@ import (
 // Split returns a communicator of the ranks that gave the same color, ordered
 // by key and then by rank, or nil for a negative color.
 func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
-	return closeOnError(c.child(ctx, func() (*control.Group, uint64, error) {
+	var group *control.Group
+	sub, err := c.child(ctx, func() (*control.Group, uint64, error) {
 		// Once the others have this rank's choice they wait for it in the new group,
 		// so Close must let that be made.
 		c.splitting.RLock()
@@ -43,24 +45,31 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 			}
 		}
 		slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(choices[a].key, choices[b].key) })
-		return c.group.Sub(id, members), id, nil
-	}))
+		group = c.group.Sub(id, members)
+		return group, id, nil
+	})
+	return closeOnError(sub, c.group.Renumber(group, err))
 }
 
 // Shrink returns a communicator of the survivors.
 func (c *Comm) Shrink(ctx context.Context, exclude []int) (*Comm, error) {
 	c.env.Abandoned.Store(true)
-	next, err := c.child(ctx, func() (*control.Group, uint64, error) {
-		group, err := c.group.Shrink(ctx, exclude)
+	var group *control.Group
+	next, err := c.child(ctx, func() (_ *control.Group, _ uint64, err error) {
+		group, err = c.group.Shrink(ctx, exclude)
 		return group, exec.Mix(c.env.ID), err
 	})
 	if lost, ok := errors.AsType[*errs.RankError](err); ok && next != nil && lost.Rank != next.Rank() {
 		// Another rank went while the survivors were setting up. Those that got
 		// through find out at their next call, and shrink the same communicator.
 		defer func() { _ = next.Close() }() // the outcome of shrinking it says more
-		return next.Shrink(ctx, nil)
+		smaller, err := next.Shrink(ctx, nil)
+		if _, ok := errors.AsType[*errs.RankError](err); err != nil && !ok {
+			err = fmt.Errorf("one of the %d survivors was lost as they set up; numbering them from 0, %w", next.Size(), err)
+		}
+		return smaller, c.group.Renumber(group, err)
 	}
-	return closeOnError(next, err)
+	return closeOnError(next, c.group.Renumber(group, err))
 }
 
 // child opens the group that derive returns, if any, even if c is closed meanwhile.

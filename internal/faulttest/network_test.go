@@ -30,17 +30,13 @@ func TestResetsAreInvisible(t *testing.T) {
 	}
 }
 
-// The ranks see each other's processes here. Where they cannot, they take a
-// refused connection for a death.
-func TestRejectingFirewallIsInvisibleWithinOneMachine(t *testing.T) {
+func TestRejectingFirewallIsInvisible(t *testing.T) {
 	slow(t)
 	t.Parallel()
 	testenv.Program(t, "nft")
 	n := netns.New(t, 2)
 	n.Rail("eth0")
-	j := Start(t, Options{Size: 2, Master: n.Hosts[0].Addr("eth0"), Role: paced, Wrap: func(rank int) []string {
-		return n.Hosts[rank].NetworkOnly()
-	}})
+	j := Start(t, Options{Size: 2, Hosts: n.Hosts, Role: paced})
 	j.Advance(j.Ranks, 20)
 	n.Hosts[0].Run("nft", "add table inet f; add chain inet f c { type filter hook input priority 0; }; add rule inet f c meta l4proto tcp reject with tcp reset")
 	time.Sleep(2 * time.Second) // the length of the fault
@@ -82,17 +78,27 @@ func TestLosingTheRendezvousRailIsInvisible(t *testing.T) {
 
 func TestOnlyTheMajorityOutlivesAPartition(t *testing.T) {
 	slow(t)
-	t.Parallel()
-	n := netns.New(t, 3)
-	rail := n.Rail("eth0")
-	j := Start(t, Options{Size: 3, Hosts: n.Hosts, Role: Role{Elastic: true, Pause: time.Millisecond}, Env: []string{"WEFT_PEER_TIMEOUT=3s"}})
-	j.Advance(j.Ranks, 20)
-	rail.Cut(n.Hosts[0])
-	wantFailure(t, j, j.Except(0), 0, "host0", "unreachable")
-	wantSurvivors(j, j.Except(0))
-	j.Await(j.Ranks[:1], "giving up", func(r *Rank) bool {
-		failures := r.Status().Failures
-		return len(failures) == 2 && strings.Contains(failures[1].Text, "no majority")
-	})
-	j.Finish(j.Except(0))
+	for name, verdict := range map[string]string{
+		"drop":  "drop",
+		"reset": "meta l4proto tcp tcp flags & rst == 0 reject with tcp reset",
+		"icmp":  "meta l4proto tcp reject",
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			testenv.Program(t, "nft")
+			n := netns.New(t, 3)
+			n.Rail("eth0")
+			j := Start(t, Options{Size: 3, Hosts: n.Hosts, Role: Role{Elastic: true, Pause: time.Millisecond}, Env: []string{"WEFT_PEER_TIMEOUT=3s"}})
+			j.Advance(j.Ranks, 20)
+			n.Hosts[0].Run("nft", "add table inet f; add chain inet f i { type filter hook input priority 0; }; add rule inet f i "+verdict+
+				"; add chain inet f o { type filter hook output priority 0; }; add rule inet f o "+verdict)
+			wantFailure(t, j, j.Except(0), 0, "host0", "unreachable")
+			wantSurvivors(j, j.Except(0))
+			j.Await(j.Ranks[:1], "giving up", func(r *Rank) bool {
+				failures := r.Status().Failures
+				return len(failures) == 2 && strings.Contains(failures[1].Text, "no majority")
+			})
+			j.Finish(j.Except(0))
+		})
+	}
 }

@@ -1,6 +1,7 @@
 package faulttest
 
 import (
+	"fmt"
 	"runtime"
 	"strings"
 	"syscall"
@@ -52,14 +53,25 @@ func TestForkedChildHidesNoDeath(t *testing.T) {
 
 func TestKillIsFoundWithoutSeeingTheProcess(t *testing.T) {
 	slow(t)
-	n := netns.New(t, 4)
-	n.Rail("eth0")
-	j := Start(t, Options{Size: 4, Hosts: n.Hosts, Role: Role{Elastic: true}, Env: []string{"WEFT_PEER_TIMEOUT=1h"}})
-	j.Advance(j.Ranks, 10)
-	j.Ranks[0].Signal(syscall.SIGKILL)
-	wantFailure(t, j, j.Except(0), 0, "not listening")
-	wantSurvivors(j, j.Except(0))
-	j.Finish(j.Except(0))
+	for _, size := range []int{2, 4} {
+		for _, frozen := range []bool{false, true} { // a frozen rank has unread bytes
+			t.Run(fmt.Sprint(size, frozen), func(t *testing.T) {
+				t.Parallel()
+				n := netns.New(t, size)
+				n.Rail("eth0")
+				j := Start(t, Options{Size: size, Hosts: n.Hosts, Role: Role{Elastic: true}, Env: []string{"WEFT_PEER_TIMEOUT=1h"}})
+				j.Advance(j.Ranks, 10)
+				if frozen {
+					j.Ranks[0].Signal(syscall.SIGSTOP)
+					time.Sleep(2 * time.Second) // its peers query it, and dial it again
+				}
+				j.Ranks[0].Signal(syscall.SIGKILL)
+				wantFailure(t, j, j.Except(0), 0, "ended without closing")
+				wantSurvivors(j, j.Except(0))
+				j.Finish(j.Except(0))
+			})
+		}
+	}
 }
 
 func TestFrozenRankIsNamedAndStaysOut(t *testing.T) {

@@ -85,7 +85,8 @@ func (s *scenario) run(ctx context.Context) error {
 	defer cancel()
 	resets.Go(func() {
 		for rng := rand.New(rand.NewPCG(s.seed, 3)); ctx.Err() == nil; time.Sleep(time.Duration(rng.IntN(30_000)) * time.Microsecond) {
-			s.net.Reset(func() bool { return rng.IntN(8) == 0 })
+			// A kill just after a reset leaves no evidence, and is found only at the peer timeout.
+			s.net.Reset(func(a, b int) bool { return rng.IntN(8) == 0 && (s.fault != "kill" || a != s.victim && b != s.victim) })
 		}
 	})
 	errs := make([]error, s.size)

@@ -73,9 +73,8 @@ func (m *Machine) Receive(from int, msg []byte) error {
 	}
 	switch {
 	case m.decided != nil:
-	case kind == kindDecided && v[m.rank] != 0 && m.view[from] == Unreachable:
-		// Those it could not reach have gone on without it. Once they close the old
-		// group they count as gone, and it would need no majority to go on as well.
+	case kind == kindDecided && v[m.rank] != 0 && (m.view[from] == Unreachable || v[m.rank] == Unreachable):
+		// Others have gone on without it. It ignores that only if each listed the other.
 		m.decided = v
 	case m.view[from] != 0:
 	case kind == kindDecided:
@@ -130,7 +129,7 @@ func (m *Machine) Relay() {
 
 // Step does all that can be done now. It returns the survivors once they are
 // agreed, and nil until then. After an error for want of a majority, dropping the
-// unreachable as Gone lets it go on.
+// unreachable as Listed lets it go on.
 func (m *Machine) Step() (survivors []int, err error) {
 	if m.decided == nil {
 		if err := m.advance(); err != nil {
@@ -177,8 +176,8 @@ func (m *Machine) advance() error {
 	case v[m.rank] != 0:
 		return ErrExcluded
 	case !v.hasMajority(m.size):
-		return fmt.Errorf("no majority: %s cannot be reached, and only %d can; if they are not running, list them as excluded",
-			human.Ranks(v.unreachable()), len(members))
+		return fmt.Errorf("no majority: %s cannot be reached, and only %d of %d ranks can go on; if they are not running, list them as excluded",
+			human.Ranks(v.upTo(Unreachable)), len(members), m.size)
 	}
 
 	m.awaited = slices.DeleteFunc(at(overlay.Children(index, len(members))...), func(child int) bool {
@@ -197,6 +196,9 @@ func (m *Machine) advance() error {
 	}
 	return nil
 }
+
+// MayLive returns the members that the decision leaves out though they may be alive.
+func (m *Machine) MayLive() []int { return m.decided.upTo(Listed) }
 
 // Neighbours returns the members whose loss the caller must report with Drop,
 // as of the last Step.

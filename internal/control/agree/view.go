@@ -13,7 +13,8 @@ type Reason int
 // A reason only ever rises.
 const (
 	Unreachable Reason = iota + 1 // it may be alive, and agreeing with others
-	Gone                          // it has died or closed, or the caller listed it
+	Listed                        // a caller says that it is not going on
+	Gone                          // it has died, or has closed without a smaller group
 )
 
 // view holds the members that are left out.
@@ -37,12 +38,18 @@ func (v view) survivors(size int) []int {
 	return ranks
 }
 
-func (v view) unreachable() []int {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(v)), func(rank int) bool { return v[rank] != Unreachable })
+// upTo returns the members left out for no better reason than limit.
+func (v view) upTo(limit Reason) []int {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(v)), func(rank int) bool { return v[rank] > limit })
 }
 
-// hasMajority holds on at most one side of a partition.
-func (v view) hasMajority(size int) bool { return size-len(v) > len(v.unreachable()) }
+// hasMajority holds on at most one side of a partition. The gone count toward the
+// whole, since they may have helped the other side to its majority first. Half is
+// enough if one is gone: the two halves cannot each have outlived a member of the
+// other, as that member had to take part.
+func (v view) hasMajority(size int) bool {
+	return len(v.upTo(Unreachable)) == 0 || 2*len(v) < size || 2*len(v) == size && len(v.upTo(Listed)) < len(v)
+}
 
 // What a message says about its view.
 const (
@@ -54,7 +61,7 @@ const (
 func encode(kind int, v view) []byte {
 	m := wire.Message{}.Int(kind).Int(len(v))
 	for _, rank := range slices.Sorted(maps.Keys(v)) {
-		m = m.Int(rank).Bool(v[rank] == Gone)
+		m = m.Int(rank).Int(int(v[rank] - Unreachable))
 	}
 	return m
 }
@@ -65,10 +72,7 @@ func decode(b []byte, size int) (kind int, v view, err error) {
 	v = view{}
 	for range r.Count() {
 		rank := r.Below(size)
-		v[rank] = Unreachable
-		if r.Bool() {
-			v[rank] = Gone
-		}
+		v[rank] = Unreachable + Reason(r.Below(int(Gone)))
 	}
 	return kind, v, r.Err()
 }

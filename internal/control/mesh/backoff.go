@@ -11,7 +11,7 @@ const (
 	// It spans many pings.
 	backoffResetTime = 30 * time.Second
 
-	// maxPause leaves time to find a dead peer's port refusing within a second.
+	// maxPause leaves time to find a closed peer's port refusing within a second.
 	maxPause = 250 * time.Millisecond
 )
 

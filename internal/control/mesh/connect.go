@@ -3,8 +3,6 @@ package mesh
 import (
 	"context"
 	"errors"
-	"fmt"
-	"math"
 	"net"
 	"net/netip"
 	"slices"
@@ -17,7 +15,8 @@ import (
 
 // Either end of a link may dial. Each connection has an epoch, odd if the lower
 // rank dialled and even otherwise, and both ends keep the highest that they have
-// seen, so crossed dials settle on one connection with no further messages.
+// seen, so crossed dials settle on one connection with no further messages. A rank
+// that watches the peer opens an idle connection first, with the same epoch.
 
 // dialDelay is how long the higher rank waits when it expects the lower to dial.
 const dialDelay = 50 * time.Millisecond
@@ -40,9 +39,9 @@ func (l *link) dial(delay time.Duration) {
 	ctx, cancel := context.WithCancel(l.node.ctx)
 	l.stopDial = cancel
 	l.node.spawn(func() {
-		for secure.Sleep(ctx, delay) && l.node.awaitStart() {
+		for tries := 0; secure.Sleep(ctx, delay) && l.node.awaitStart(); tries++ {
 			l.connect(ctx)
-			delay = 10 * time.Millisecond
+			delay = secure.Backoff{Min: 10 * time.Millisecond, Max: maxPause}.Pause(tries)
 		}
 	})
 }
@@ -52,61 +51,84 @@ func (l *link) cancelDial() {
 		l.stopDial()
 	}
 	l.stopDial, l.tried = nil, nil
+	l.refusing = false
 }
 
+// connect makes one attempt at the link's connections.
 func (l *link) connect(ctx context.Context) {
-	conn, err := l.reach(ctx)
+	var epoch uint64
 	l.mu.Lock()
-	met := l.received > 0
-	epoch := l.epoch + 1
+	watched := l.watchers > 0
 	l.mu.Unlock()
+	if watched {
+		idle := l.keepReaching(ctx)
+		epoch = l.nextEpoch()
+		if idle == nil || !l.openIdle(idle, epoch) {
+			return
+		}
+	}
+	conn := l.keepReaching(ctx)
+	if conn == nil {
+		return
+	}
+	if !watched {
+		epoch = l.nextEpoch()
+	}
+	if ctx.Err() != nil || wire.WriteFrame(conn, l.opening(openLink, epoch)) != nil || !l.adopt(conn, epoch) {
+		_ = conn.Close()
+	}
+}
+
+func (l *link) nextEpoch() uint64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	epoch := max(l.epoch, l.idleEpoch) + 1
 	if lower := l.node.cfg.Rank < l.rank; lower != (epoch%2 == 1) {
 		epoch++
 	}
+	return epoch
+}
+
+func (l *link) opening(purpose int, epoch uint64) []byte {
+	return wire.Message{}.Int(purpose).Int(l.node.cfg.Rank).Uint(epoch)
+}
+
+// keepReaching returns a new connection to the peer, or nil.
+func (l *link) keepReaching(ctx context.Context) net.Conn {
+	conn, err := l.reach(ctx, func(tried error, refusedFor time.Duration) bool {
+		l.noteTried(tried, refusedFor >= refusalWindow)
+		l.checkProcess()
+		// Peers that close together need no goodbye.
+		return refusedFor < dialDelay || !l.node.closing.Load()
+	})
 	switch {
-	case err == nil:
-		opening := wire.Message{}.Int(openLink).Int(l.node.cfg.Rank).Uint(epoch)
-		if ctx.Err() != nil || wire.WriteFrame(conn, opening) != nil || !l.adopt(conn, epoch) {
-			_ = conn.Close()
-		}
-	case ctx.Err() != nil:
-	case errors.Is(err, errRefused) && met:
-		l.declare(Dead, fmt.Errorf("its process ended without closing: %w", err))
+	case err == nil || ctx.Err() != nil:
 	case errors.Is(err, errRefused):
-		l.declare(Closed, fmt.Errorf("it has closed or its process has ended: %w", err))
+		l.finish(Closed)
 	case errors.Is(err, syscall.EMFILE):
 		l.node.handler.OutOfDescriptors(err)
 	default:
-		l.noteTried(err)
+		l.noteTried(err, false)
 		secure.Sleep(ctx, time.Second)
 	}
+	return conn
 }
 
 // reach dials the peer, starting with the address that worked last.
-func (l *link) reach(ctx context.Context) (net.Conn, error) {
+func (l *link) reach(ctx context.Context, retry retryFunc) (net.Conn, error) {
 	l.mu.Lock()
 	known := l.known
-	peer := l.process
 	l.mu.Unlock()
 	addrs := l.node.table.Addrs(l.rank)
 	first := max(0, slices.IndexFunc(addrs, func(a netip.AddrPort) bool { return a.Addr() == known.WithZone("") }))
-	return l.node.reach(ctx, l.rank, slices.Concat(addrs[first:], addrs[:first]), known, func(tried error) time.Duration {
-		l.noteTried(tried)
-		l.checkProcess()
-		switch {
-		case l.node.closing.Load():
-			return dialDelay // peers that close together need no goodbye
-		case peer.running():
-			return math.MaxInt64 // a firewall refuses, so this is silence and no death
-		}
-		return refusalWindow
-	})
+	return l.node.reach(ctx, l.rank, slices.Concat(addrs[first:], addrs[:first]), known, retry)
 }
 
-func (l *link) noteTried(err error) {
+func (l *link) noteTried(err error, refusing bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.tried = err
+	l.refusing = refusing
 }
 
 // adopt makes conn the link's connection, unless it is out of date.
@@ -126,6 +148,9 @@ func (l *link) adopt(conn net.Conn, epoch uint64) bool {
 	l.ackNow = true
 	l.backoff.connected(moved)
 	l.cancelDial()
+	if !l.guarded() {
+		l.dial(l.backoff.pause(l.dialDelay()))
+	}
 	l.node.spawn(func() { l.read(conn) })
 	l.advance()
 	l.mu.Unlock()

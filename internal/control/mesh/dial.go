@@ -17,35 +17,42 @@ import (
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
-// refusalWindow is how long a port must keep refusing before its owner counts as
-// gone. One refusal may be a firewall resetting connections.
+// refusalWindow is how long a port must keep refusing before that is reported. One
+// refusal may be a firewall resetting connections.
 const refusalWindow = 300 * time.Millisecond
 
-// errRefused says that the host answers, but the rank does not listen there.
-var errRefused = errors.New("it is not listening")
+// errRefused says that the rank does not listen, or that a firewall says so.
+var errRefused = errors.New("it is not listening, or a firewall rejects its traffic")
+
+// retryFunc hears what has been tried, and for how long the rank has refused, which
+// is negative if it does not. It may say no only to a rank that refuses.
+type retryFunc func(tried error, refusedFor time.Duration) bool
 
 // reach dials a rank until ctx ends, this process has been out of descriptors for
-// a second, or the rank has refused for too long (errRefused). After each failure,
-// window hears what has been tried and says how long that is.
+// too long, or retry says no (errRefused).
 //
 // Known is an address of the rank's that has worked. Another might belong to a
-// different machine from here, so it counts only if all refuse.
-func (n *Node) reach(ctx context.Context, rank int, addrs []netip.AddrPort, known netip.Addr, window func(tried error) time.Duration) (net.Conn, error) {
+// different machine from here, so its refusal counts only if all refuse.
+func (n *Node) reach(ctx context.Context, rank int, addrs []netip.AddrPort, known netip.Addr, retry retryFunc) (net.Conn, error) {
+	const exhaustedAfter = 100 * time.Millisecond // other code may hold a descriptor only briefly
 	var gone bool
 	var noDescriptorsSince time.Time
 	target := n.target(rank, addrs)
 	target.Retry = func(tried secure.DialError) bool {
-		limit := window(tried)
 		allRefuse := !slices.ContainsFunc(tried, func(a secure.Attempt) bool { return !a.Refused })
-		gone = slices.ContainsFunc(tried, func(a secure.Attempt) bool {
-			return a.Refused && a.RefusedFor >= limit && (allRefuse || a.Addr.Addr() == known)
-		})
+		refusedFor := time.Duration(-1)
+		for _, a := range tried {
+			if a.Refused && (allRefuse || a.Addr.Addr() == known) {
+				refusedFor = max(refusedFor, a.RefusedFor)
+			}
+		}
+		gone = !retry(tried, refusedFor)
 		if !errors.Is(tried, syscall.EMFILE) {
 			noDescriptorsSince = time.Time{}
 			return !gone
 		}
 		noDescriptorsSince = cmp.Or(noDescriptorsSince, time.Now())
-		return !gone && time.Since(noDescriptorsSince) <= time.Second
+		return !gone && time.Since(noDescriptorsSince) <= exhaustedAfter
 	}
 	conn, _, err := secure.Dial(ctx, target)
 	if gone {
@@ -67,11 +74,11 @@ func Target(network Network, addrs []netip.AddrPort, key secure.Key, claim []byt
 }
 
 // Call sends one request to a rank and returns its answer, over a connection
-// that it does not keep. It tries until ctx ends or the rank is gone.
+// that it does not keep. It tries until ctx ends or the rank keeps refusing.
 func (n *Node) Call(ctx context.Context, rank int, addrs []netip.AddrPort, request []byte) ([]byte, error) {
 	request = append(wire.Message{}.Int(openCall), request...)
 	for {
-		conn, err := n.reach(ctx, rank, addrs, netip.Addr{}, func(error) time.Duration { return refusalWindow })
+		conn, err := n.reach(ctx, rank, addrs, netip.Addr{}, func(_ error, refusedFor time.Duration) bool { return refusedFor < refusalWindow })
 		if err != nil {
 			return nil, err
 		}

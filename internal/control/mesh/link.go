@@ -19,8 +19,7 @@ import (
 // skips the numbers that it has had.
 const (
 	kindData    = iota
-	kindProcess // always the first: which process the sender is
-	kindGoodbye // always the last
+	kindGoodbye // always the last; its body is not empty if the sender has Parted
 )
 
 const (
@@ -50,7 +49,12 @@ type link struct {
 	known    netip.Addr         // the peer's address on the latest connection
 	stopDial context.CancelFunc // set while dialling
 	tried    error              // why dialling has not worked yet
+	refusing bool               // that is a port that keeps refusing
 	backoff  backoff
+
+	// The idle connection; see death.go.
+	idle      net.Conn
+	idleEpoch uint64
 
 	// Sending.
 	queue   []message // sent or not, but not yet acknowledged
@@ -70,11 +74,12 @@ type link struct {
 	watchers   int
 	quiet      time.Duration // since the peer was last heard
 	unanswered time.Duration // the part of that in which it owed an answer
-	process    process
-	starting   bool // it may not have the table yet
+	met        bool          // it has been heard
+	leftOut    bool          // see LeaveOut; until it is heard again
+	starting   bool          // it may not have the table yet
 }
 
-func (l *link) ended() bool { return l.state >= Closed }
+func (l *link) ended() bool { return l.state >= Parted }
 
 func (l *link) push(kind int, body []byte) {
 	l.queue = append(l.queue, message{kind, body})
@@ -99,13 +104,17 @@ func (l *link) send(msg []byte) error {
 func (l *link) undelivered() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.state == Up && len(l.queue) > 0
+	return l.state == Up && len(l.queue) > 0 && (!l.leftOut || l.unanswered < l.node.pace.redial)
 }
 
 // advance starts the dial or the write that the link's state calls for.
 func (l *link) advance() {
 	if l.node.closing.Load() && !l.leaving && !l.ended() {
-		l.push(kindGoodbye, nil)
+		var parted []byte
+		if l.node.parted.Load() {
+			parted = []byte{1}
+		}
+		l.push(kindGoodbye, parted)
 		l.leaving = true
 	}
 	switch conn := l.conn; {
@@ -214,11 +223,12 @@ func (l *link) take(frame []byte) error {
 	l.ackDue = l.ackDue || number > 0
 	l.ackNow = l.ackNow || wantAck
 	revived := l.heard()
-	if fresh && kind == kindProcess {
-		l.process = decodeProcess(r.Rest())
+	farewell := Closed
+	if len(r.Rest()) > 0 {
+		farewell = Parted
 	}
 	if fresh && kind == kindGoodbye {
-		l.end(Closed) // the peer hangs up once it has the answer
+		l.end(farewell) // the peer hangs up once it has the answer
 	}
 	l.advance()
 	l.mu.Unlock()
@@ -230,7 +240,7 @@ func (l *link) take(frame []byte) error {
 		l.node.handler.Receive(l.rank, r.Rest())
 	}
 	if fresh && kind == kindGoodbye {
-		l.node.handler.Changed(l.rank, Closed, errors.New("it has closed"))
+		l.node.handler.Changed(l.rank, farewell, errors.New("it has closed"))
 	}
 	return nil
 }
@@ -265,6 +275,7 @@ func (l *link) end(state State) (changed bool) {
 	l.queue, l.queued = nil, 0
 	l.written = l.acked
 	l.cancelDial()
+	l.dropIdle()
 	l.node.signalDrained()
 	return true
 }

@@ -14,9 +14,6 @@ const (
 
 	// maxRedialWait leaves time to move to another rail within five seconds.
 	maxRedialWait = 4 * time.Second
-
-	// exitGrace lets a process's goodbye be read before its exit is acted on.
-	exitGrace = 50 * time.Millisecond
 )
 
 // pace says after how much silence a link does what. Silence is counted in
@@ -73,6 +70,9 @@ func (l *link) tick() {
 	if silent {
 		l.state = Silent
 	}
+	if l.leftOut {
+		l.node.signalDrained()
+	}
 	tried := l.tried
 	l.mu.Unlock()
 
@@ -95,6 +95,18 @@ func (n *Node) Unresponsive(peer int) error {
 	return silence("it does not answer", l.tried)
 }
 
+// Refusing says so if peer's port keeps refusing connections. That is no proof that
+// it has ended.
+func (n *Node) Refusing(peer int) error {
+	l := n.link(peer)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.refusing {
+		return nil
+	}
+	return fmt.Errorf("it has closed or its process has ended, unless a firewall rejects its traffic (%w)", l.tried)
+}
+
 func silence(what string, tried error) error {
 	what += ": it is frozen or unreachable"
 	if tried != nil {
@@ -112,7 +124,9 @@ func (l *link) resetSilence() {
 // heard notes a sign of life, and reports whether it ends a silence.
 func (l *link) heard() (revived bool) {
 	l.resetSilence()
-	if l.conn != nil {
+	l.met = true
+	l.leftOut = false
+	if l.conn != nil && l.guarded() {
 		l.cancelDial()
 	}
 	if l.state != Silent {
@@ -126,23 +140,7 @@ func (l *link) watch(change int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.watchers += change
-	if l.conn == nil {
+	if l.conn == nil || !l.guarded() {
 		l.dial(l.dialDelay())
-	}
-}
-
-// checkProcess looks whether a watched peer on this host has exited. A child that
-// it forked keeps its sockets open, so they may never tell.
-func (l *link) checkProcess() {
-	l.mu.Lock()
-	watched := l.watchers > 0 && !l.ended()
-	peer := l.process
-	l.mu.Unlock()
-	if watched && peer.ended() {
-		l.node.spawn(func() {
-			if secure.Sleep(l.node.ctx, exitGrace) {
-				l.declare(Dead, fmt.Errorf("its process (pid %d) ended without closing", peer.pid))
-			}
-		})
 	}
 }

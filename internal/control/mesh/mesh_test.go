@@ -16,11 +16,13 @@ import (
 	"github.com/weftccl/weft/internal/base/wire"
 )
 
-func peerOf(t *Table, rank int) Peer { return Peer{t.Host(rank), t.Addrs(rank), t.Info(rank)} }
+func peerOf(t *Table, rank int) Peer {
+	return Peer{t.Host(rank), t.Addrs(rank), t.Info(rank), t.entry(rank).process}
+}
 
 func FuzzTable(f *testing.F) {
 	addrs := []netip.AddrPort{netip.MustParseAddrPort("10.0.0.1:1"), netip.MustParseAddrPort("[fd00::1]:65535")}
-	f.Add(EncodeTable([]Peer{{"a", addrs, []byte{1}}, {"b", nil, nil}, {"a", addrs[1:], nil}}))
+	f.Add(EncodeTable([]Peer{{"a", addrs, []byte{1}, ThisProcess()}, {Host: "b"}, {Host: "a", Addrs: addrs[1:]}}))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		table, err := ParseTable(b)
 		if err != nil {
@@ -78,14 +80,14 @@ func TestEachMessageIsDeliveredOnceAndInOrder(t *testing.T) {
 
 func FuzzFrames(f *testing.F) {
 	f.Add(frame(1, 1, "a"), frame(2, 2, "b"))
-	f.Add(append([]byte{0, 0, 1, kindProcess}, thisProcess().encode()...), []byte{0, 1, 2, kindGoodbye})
+	f.Add(frame(0, 1, "a"), []byte{0, 1, 2, kindGoodbye})
 	f.Fuzz(func(t *testing.T, a, b []byte) {
 		l, r := stoppedLink()
 		_ = l.send([]byte("out"))
 		l.takeFrames()
 		_, _ = l.take(a), l.take(b)
 		l.takeFrames()
-		if l.acked > 2 || uint64(len(r.messages)) > l.received {
+		if l.acked > 1 || uint64(len(r.messages)) > l.received {
 			t.Errorf("%d acknowledged, %d delivered, %d received", l.acked, len(r.messages), l.received)
 		}
 	})

@@ -39,8 +39,9 @@ type State int
 const (
 	Up     State = iota
 	Silent       // it has not answered for the peer timeout: frozen or cut off
-	Closed       // it said goodbye, or was gone before it was first needed
-	Dead         // it vanished without a goodbye
+	Parted       // it said goodbye after going on without some rank, and may go on in another job
+	Closed       // it said goodbye, or its process ended before it was first needed
+	Dead         // its process is known to have ended without a goodbye
 )
 
 // Handler hears from a node. Calls about one peer come one at a time and in
@@ -76,11 +77,13 @@ type Node struct {
 	stop       context.CancelFunc
 	stopAccept func()
 
-	started chan struct{} // closed once table and handler are set
-	table   *Table
-	handler Handler
+	started   chan struct{} // closed once the next fields are set
+	table     *Table
+	handler   Handler
+	processes map[int]process // of the ranks that this one can see
 
 	closing      atomic.Bool
+	parted       atomic.Bool   // see LeaveOut
 	tasks        atomic.Int32  // running from Go
 	drained      chan struct{} // signalled when there may be nothing left to deliver
 	limitWarning sync.Once
@@ -94,6 +97,7 @@ type Node struct {
 const (
 	openCall = iota
 	openLink
+	openIdle
 )
 
 // Serve returns a node that admits holders of the job's key.
@@ -119,7 +123,8 @@ func (n *Node) dropped(from net.Addr, cause error) {
 }
 
 func (n *Node) admit(conn net.Conn) {
-	defer context.AfterFunc(n.ctx, func() { _ = conn.Close() })()
+	stop := context.AfterFunc(n.ctx, func() { _ = conn.Close() })
+	defer stop()
 	_ = conn.SetDeadline(time.Now().Add(max(n.cfg.PeerTimeout, RequestTimeout)))
 	opening, err := wire.ReadFrame(conn, maxFrame)
 	r := wire.Read(opening)
@@ -127,16 +132,19 @@ func (n *Node) admit(conn net.Conn) {
 	case err != nil || r.Err() != nil:
 	case purpose == openCall:
 		_ = wire.WriteFrame(conn, n.cfg.Answer(n, r.Rest()))
-	case purpose == openLink && n.awaitStart() && n.admitLink(conn, r):
+	case purpose <= openIdle && n.awaitStart() && stop() && n.admitLink(conn, purpose == openIdle, r):
 		return
 	}
 	_ = conn.Close()
 }
 
-func (n *Node) admitLink(conn net.Conn, r *wire.Reader) bool {
+func (n *Node) admitLink(conn net.Conn, idle bool, r *wire.Reader) bool {
 	from, epoch := r.Below(n.table.Len()), r.Uint()
 	if r.Err() != nil || from == n.cfg.Rank || conn.SetDeadline(time.Time{}) != nil {
 		return false
+	}
+	if idle {
+		return n.link(from).adoptIdle(conn, epoch, func() error { return wire.WriteFrame(conn, nil) })
 	}
 	return n.link(from).adopt(conn, epoch)
 }
@@ -147,6 +155,7 @@ func (n *Node) admitLink(conn net.Conn, r *wire.Reader) bool {
 func (n *Node) Start(table *Table, handler Handler) {
 	n.table = table
 	n.handler = handler
+	n.processes = visibleProcesses(table)
 	for _, l := range n.allLinks() {
 		l.starting = true
 	}
@@ -175,9 +184,6 @@ func (n *Node) Watch(peer int) { n.link(peer).watch(1) }
 // Unwatch undoes one Watch.
 func (n *Node) Unwatch(peer int) { n.link(peer).watch(-1) }
 
-// Forget stops trying to reach a peer that another rank saw die.
-func (n *Node) Forget(peer int) { n.link(peer).finish(Dead) }
-
 // Linked reports whether this rank and peer have had to do with each other.
 func (n *Node) Linked(peer int) bool {
 	n.mu.Lock()
@@ -191,7 +197,6 @@ func (n *Node) link(peer int) *link {
 	l := n.links[peer]
 	if l == nil {
 		l = &link{node: n, rank: peer}
-		l.push(kindProcess, thisProcess().encode())
 		n.links[peer] = l
 	}
 	return l

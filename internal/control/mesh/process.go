@@ -3,6 +3,7 @@ package mesh
 import (
 	"bytes"
 	"cmp"
+	"crypto/sha256"
 	"errors"
 	"io/fs"
 	"os"
@@ -16,7 +17,7 @@ import (
 // process identifies a process to others that share its kernel and its view of
 // process ids. Where there is no /proc, it is zero.
 type process struct {
-	namespace string // boot id and pid namespace
+	namespace string // a digest of the boot id and pid namespace
 	pid       int
 	startTime string // tells it from a later holder of pid
 }
@@ -29,8 +30,23 @@ var thisProcess = sync.OnceValue(func() process {
 	if cmp.Or(err1, err2, err3, err4) != nil || self != strconv.Itoa(os.Getpid()) {
 		return process{}
 	}
-	return process{namespace: string(boot) + namespace, pid: os.Getpid(), startTime: startTime}
+	digest := sha256.Sum256(append(boot, namespace...))
+	return process{namespace: string(digest[:12]), pid: os.Getpid(), startTime: startTime}
 })
+
+// ThisProcess returns this rank's Peer.Process.
+func ThisProcess() []byte { return thisProcess().encode() }
+
+// visibleProcesses returns the other processes of the job that this one sees running.
+func visibleProcesses(table *Table) map[int]process {
+	visible := map[int]process{}
+	for rank := range table.Len() {
+		if p := decodeProcess(table.entry(rank).process); p.pid != 0 {
+			visible[rank] = p
+		}
+	}
+	return visible
+}
 
 func (p process) encode() []byte {
 	return wire.Message{}.Text(p.namespace).Int(p.pid).Text(p.startTime)

@@ -9,9 +9,10 @@ import (
 
 // Peer is one rank's entry in the table.
 type Peer struct {
-	Host  string
-	Addrs []netip.AddrPort
-	Info  []byte
+	Host    string
+	Addrs   []netip.AddrPort
+	Info    []byte
+	Process []byte // from ThisProcess
 }
 
 // Table lists every rank of the job. It is the only thing that a rank stores
@@ -31,7 +32,7 @@ func EncodeTable(peers []Peer) []byte {
 			index[p.Host] = len(index)
 			hosts = hosts.Text(p.Host)
 		}
-		entries = AppendAddrs(entries.Int(index[p.Host]).Bytes(p.Info), p.Addrs)
+		entries = AppendAddrs(entries.Int(index[p.Host]).Bytes(p.Info).Bytes(p.Process), p.Addrs)
 	}
 	return slices.Concat(wire.Message{}.Int(len(index)), hosts.Int(len(peers)), entries)
 }
@@ -50,6 +51,7 @@ func ParseTable(data []byte) (*Table, error) {
 		t.entries[i] = offset()
 		r.Below(len(t.hosts))
 		r.Bytes()
+		r.Bytes()
 		for range r.Below(MaxAddrs + 1) {
 			readAddr(r)
 		}
@@ -63,35 +65,27 @@ func ParseTable(data []byte) (*Table, error) {
 // Len returns the number of ranks.
 func (t *Table) Len() int { return len(t.entries) }
 
-func (t *Table) entry(rank int) (host int, info, addrs []byte) {
+type entry struct {
+	host                 int
+	info, process, addrs []byte
+}
+
+func (t *Table) entry(rank int) entry {
 	r := wire.Read(t.data[t.entries[rank]:])
-	return r.Below(len(t.hosts)), r.Bytes(), r.Rest()
+	return entry{r.Below(len(t.hosts)), r.Bytes(), r.Bytes(), r.Rest()}
 }
 
 // Host returns the name of a rank's host.
-func (t *Table) Host(rank int) string {
-	host, _, _ := t.entry(rank)
-	return wire.Read(t.data[t.hosts[host]:]).Text()
-}
+func (t *Table) Host(rank int) string { return wire.Read(t.data[t.hosts[t.entry(rank).host]:]).Text() }
 
 // SameHost reports whether two ranks gave the same host name.
-func (t *Table) SameHost(a, b int) bool {
-	hostA, _, _ := t.entry(a)
-	hostB, _, _ := t.entry(b)
-	return hostA == hostB
-}
+func (t *Table) SameHost(a, b int) bool { return t.entry(a).host == t.entry(b).host }
 
 // Info returns what a rank said about itself. The caller must not change it.
-func (t *Table) Info(rank int) []byte {
-	_, info, _ := t.entry(rank)
-	return info
-}
+func (t *Table) Info(rank int) []byte { return t.entry(rank).info }
 
 // Addrs returns where a rank listens.
-func (t *Table) Addrs(rank int) []netip.AddrPort {
-	_, _, addrs := t.entry(rank)
-	return ReadAddrs(wire.Read(addrs))
-}
+func (t *Table) Addrs(rank int) []netip.AddrPort { return ReadAddrs(wire.Read(t.entry(rank).addrs)) }
 
 // AppendAddrs appends up to MaxAddrs addresses, less their zones, which mean
 // nothing on another host.

@@ -28,7 +28,7 @@ type hello struct {
 
 func (h *hello) encode() []byte {
 	m := wire.Message{}.Int(h.version).Int(h.size).Int(h.rank).Text(h.Host).Text(h.nonce)
-	m = mesh.AppendAddrs(m, h.Addrs).Bytes(h.Info).Text(h.localErr[:min(len(h.localErr), maxHello/4)]).Int(len(h.settings))
+	m = mesh.AppendAddrs(m, h.Addrs).Bytes(h.Info).Bytes(h.Process).Text(h.localErr[:min(len(h.localErr), maxHello/4)]).Int(len(h.settings))
 	for name, value := range h.settings {
 		m = m.Text(name).Text(value)
 	}
@@ -46,6 +46,7 @@ func parseHello(b []byte) (hello, error) {
 	}
 	h.Addrs = mesh.ReadAddrs(r)
 	h.Info = slices.Clone(r.Bytes())
+	h.Process = slices.Clone(r.Bytes())
 	h.localErr = r.Text()
 	h.settings = map[string]string{}
 	for range r.Count() {

@@ -102,8 +102,8 @@ func (m *meeting) prepare(ctx context.Context) error {
 	cfg := m.cfg
 	m.hello = hello{version: version, size: cfg.Size, rank: cfg.Rank, Peer: mesh.Peer{Host: cfg.Host}, nonce: rand.Text()}
 
-	// Two for each neighbour, since both ends may dial, and some to work with.
-	need := uint64(24 + 2*len(overlay.Neighbours(cfg.Rank, cfg.Size)))
+	// Two for each neighbour and one more while both ends dial, and some to work with.
+	need := uint64(24 + 3*len(overlay.Neighbours(cfg.Rank, cfg.Size)))
 	if limit := mesh.DescriptorLimit(); limit < need {
 		return fmt.Errorf("the limit on open files is %d, and %d ranks need at least %d each; %s", limit, cfg.Size, need, mesh.LimitRemedy)
 	}
@@ -116,6 +116,7 @@ func (m *meeting) prepare(ctx context.Context) error {
 		return err
 	}
 	m.hello.Addrs = mesh.AddrsOf(m.listeners)
+	m.hello.Process = mesh.ThisProcess()
 	m.hello.Info, m.hello.settings = cfg.Info, cfg.Settings
 	if size := len(m.hello.encode()); size > maxHello/2 {
 		m.hello.Info, m.hello.settings = nil, nil

@@ -54,7 +54,22 @@ func (d *driver) traced(call *Call, run func(*Call) error) error {
 }
 
 // interrupted returns the reason to give up the current call, if there is one.
-func (d *driver) interrupted() error {
+func (d *driver) interrupted() error { return d.interruptedWaiting(d.Rank, time.Time{}) }
+
+// interruptedWaiting is interrupted for a call that has waited for peer, with no
+// progress, since the given time.
+func (d *driver) interruptedWaiting(peer int, since time.Time) error {
+	if err := d.stopped(); err != nil {
+		return err
+	}
+	if fault := d.Group.Fault(); fault != nil {
+		return d.outlive(fault, peer, since)
+	}
+	return nil
+}
+
+// stopped returns an error if the caller has cancelled or closed.
+func (d *driver) stopped() error {
 	if d.ctx.Err() != nil {
 		return d.Abandon(d.ctx, d.call)
 	}
@@ -62,7 +77,7 @@ func (d *driver) interrupted() error {
 		d.Group.Abort(errClosedInCall)
 		return errs.ErrClosed
 	}
-	return d.Group.Err()
+	return nil
 }
 
 func (d *driver) send(t *transfer, l *link.Link, buf []byte, tag uint64) {
@@ -148,6 +163,9 @@ func (d *driver) poll() (moved bool, err error) {
 
 // quiesce takes the caller's memory back from the transports after a failure.
 func (d *driver) quiesce() {
+	if d.Group.Fault() != nil {
+		_ = d.Group.GiveUp(d.seq()) // the call has its error
+	}
 	for _, t := range d.open {
 		if !t.Done {
 			t.link.Abort()

@@ -16,7 +16,10 @@ import (
 
 // Group is what running a call needs from a control.Group.
 type Group interface {
-	Err() error
+	Fault() error
+	Died(peer int) bool
+	CanFinish(control.Wait) bool
+	GiveUp(seq uint64) error
 	Abort(cause error)
 	Fail(err error)
 	Blame(peer int, cause error) error

@@ -86,7 +86,7 @@ func (x *Executor) Attach(planner *plan.Planner, region *hostshm.Region, sameCor
 // Run runs one collective.
 func (x *Executor) Run(ctx context.Context, call *Call) error {
 	x.ctx, x.call = ctx, call.Signature
-	err := x.interrupted()
+	err := x.admit()
 	switch {
 	case err != nil:
 	case x.Trace != nil:

@@ -22,7 +22,7 @@ import (
 // sound is a group in which nothing fails.
 type sound struct{ Group }
 
-func (sound) Err() error            { return nil }
+func (sound) Fault() error          { return nil }
 func (sound) Stalled(control.Stall) {}
 
 // connected is a dialer that has its one connection already.

@@ -136,8 +136,12 @@ func (d *driver) park(g *goal, backoff *wait.Backoff) (err error) {
 		case err != nil || moved:
 			return err
 		}
-		if err := d.interrupted(); err != nil {
+		if err := d.interruptedWaiting(g.peer, stall.since); err != nil {
 			return err
+		}
+		// What a dead rank wrote to a shared region is there already.
+		if g.region != nil && d.Group.Fault() != nil && d.Group.Died(g.peer) && !g.met() {
+			return d.Group.GiveUp(d.seq())
 		}
 		stall.report()
 	}
@@ -180,7 +184,7 @@ func (d *driver) connected(l *link.Link) error {
 			select {
 			case <-l.Ready:
 			case <-tick.C:
-				if err := d.interrupted(); err != nil {
+				if err := d.interruptedWaiting(l.Peer, stall.since); err != nil {
 					return err
 				}
 				stall.report()

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"syscall"
 	"time"
 )
 
@@ -19,6 +20,7 @@ type conn struct {
 	dialled  bool
 	inbox    bytes.Buffer
 	err      error
+	last     error // what the peer reads after its inbox: io.EOF or a reset
 	closed   bool
 	deadline time.Time
 	alarm    *time.Timer // for the deadline
@@ -40,10 +42,19 @@ func (c *conn) fail(err error) {
 	c.changed.Broadcast()
 }
 
+func (c *conn) fate() Fate { return c.host.net.fateOf(c.addr.Addr(), c.peer.addr.Addr()) }
+
 func (c *conn) close() {
 	if !c.closed {
 		c.closed = true
 		c.alarm.Stop()
+		switch {
+		case c.err != nil || c.fate() == RejectTCP: // the peer finds out only by writing
+		case c.inbox.Len() > 0:
+			c.last = syscall.ECONNRESET
+		default:
+			c.last = io.EOF
+		}
 		c.fail(net.ErrClosed)
 		c.host.counts.Open--
 		delete(c.host.net.conns, c)
@@ -60,15 +71,15 @@ func (c *conn) Read(p []byte) (int, error) {
 			return 0, c.err
 		case !c.deadline.IsZero() && time.Until(c.deadline) <= 0:
 			return 0, os.ErrDeadlineExceeded
-		case c.host.net.blocked(c.addr.Addr(), c.peer.addr.Addr()):
+		case c.peer.fate() != Pass:
 		case c.inbox.Len() > 0:
 			count, _ := c.inbox.Read(p)
 			if c.inbox.Len() == 0 {
 				c.inbox = bytes.Buffer{}
 			}
 			return count, nil
-		case c.peer.closed:
-			return 0, io.EOF
+		case c.peer.last != nil:
+			return 0, c.peer.last
 		}
 	}
 }
@@ -76,6 +87,9 @@ func (c *conn) Read(p []byte) (int, error) {
 func (c *conn) Write(p []byte) (int, error) {
 	c.host.net.mu.Lock()
 	defer c.host.net.mu.Unlock()
+	if c.err == nil && c.fate() == RejectTCP {
+		c.fail(syscall.ECONNRESET)
+	}
 	if c.err != nil {
 		return 0, c.err
 	}
@@ -86,6 +100,9 @@ func (c *conn) Write(p []byte) (int, error) {
 	if c.peer.err == nil {
 		c.peer.inbox.Write(p)
 		c.peer.changed.Broadcast()
+	} else if c.peer.last == nil {
+		c.peer.last = syscall.ECONNRESET
+		c.changed.Broadcast()
 	}
 	return len(p), nil
 }

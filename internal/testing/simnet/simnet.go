@@ -1,5 +1,5 @@
 // Package simnet is an in-memory network for testing the control plane. It has
-// hosts with several rails, and can reset, cut, freeze and kill. It runs under
+// hosts with several rails, and can reset, cut, reject, freeze and kill. It runs under
 // testing/synctest.
 package simnet
 
@@ -18,7 +18,7 @@ type Net struct {
 	mu        sync.Mutex
 	listeners map[netip.AddrPort]*listener
 	conns     map[*conn]bool
-	cut       func(a, b netip.Addr) bool
+	fate      func(from, to netip.Addr) Fate
 	cutChange *sync.Cond
 }
 
@@ -40,27 +40,55 @@ func Place(addr netip.Addr) (host, rail int) {
 	return int(b[2])<<8 | int(b[3]), int(b[1])
 }
 
-// Cut holds back all traffic between addresses for which cut is true, in either
-// order, until the next call. Nil mends everything.
-func (n *Net) Cut(cut func(a, b netip.Addr) bool) {
+// Fate is what becomes of the packets from one address to another.
+type Fate int
+
+// Whatever their fate, what was written arrives later, unless its connection is reset.
+const (
+	Pass Fate = iota
+	Drop
+	RejectTCP  // a dial is refused, and a write resets the writer's end alone
+	RejectICMP // a dial is refused, and connections stall
+	Prohibit   // a dial finds no route, and connections stall
+	Fates
+)
+
+// Filter decides the fate of all traffic, until the next call. Nil mends everything.
+func (n *Net) Filter(fate func(from, to netip.Addr) Fate) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.cut = cut
+	n.fate = fate
 	n.cutChange.Broadcast()
 	for c := range n.conns {
 		c.changed.Broadcast()
 	}
 }
 
-func (n *Net) blocked(a, b netip.Addr) bool { return n.cut != nil && (n.cut(a, b) || n.cut(b, a)) }
+// Cut is a Filter that drops the traffic between addresses for which cut is true,
+// in either order.
+func (n *Net) Cut(cut func(a, b netip.Addr) bool) {
+	n.Filter(func(from, to netip.Addr) Fate {
+		if cut != nil && (cut(from, to) || cut(to, from)) {
+			return Drop
+		}
+		return Pass
+	})
+}
 
-// Reset breaks the connections that pick chooses, losing what is in flight, and
-// returns how many.
-func (n *Net) Reset(pick func() bool) (count int) {
+func (n *Net) fateOf(from, to netip.Addr) Fate {
+	if n.fate == nil {
+		return Pass
+	}
+	return n.fate(from, to)
+}
+
+// Reset breaks the connections that pick chooses by their hosts, losing what is in
+// flight, and returns how many.
+func (n *Net) Reset(pick func(a, b int) bool) (count int) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for c := range n.conns {
-		if c.dialled && pick() {
+		if c.dialled && pick(c.host.index, c.peer.host.index) {
 			c.fail(syscall.ECONNRESET)
 			c.peer.fail(syscall.ECONNRESET)
 			count++
@@ -159,7 +187,7 @@ func (h *Host) Dial(ctx context.Context, addr netip.AddrPort) (net.Conn, error) 
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	defer context.AfterFunc(ctx, wake(n.cutChange))()
-	for n.blocked(from, addr.Addr()) {
+	for n.fateOf(from, addr.Addr()) == Drop || n.fateOf(from, addr.Addr()) == Pass && n.fateOf(addr.Addr(), from) != Pass {
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
@@ -169,7 +197,9 @@ func (h *Host) Dial(ctx context.Context, addr netip.AddrPort) (net.Conn, error) 
 	switch {
 	case h.dead:
 		return nil, syscall.ENETDOWN
-	case l == nil:
+	case n.fateOf(from, addr.Addr()) == Prohibit:
+		return nil, syscall.EHOSTUNREACH
+	case l == nil || n.fateOf(from, addr.Addr()) != Pass:
 		return nil, syscall.ECONNREFUSED
 	}
 	near, far := newConn(h, h.nextPort(from)), newConn(l.host, addr)
