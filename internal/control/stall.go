@@ -2,6 +2,7 @@ package control
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,6 +12,7 @@ import (
 	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/rendezvous"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // Stall describes a wait that is making no progress.
@@ -65,6 +67,24 @@ func (d *stalls) Stalled(s Stall) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.stalled(s)
+}
+
+// WaitContext returns a context for a wait on peer that is part of no call. Like a
+// call, that wait warns of a late peer, and fails the group at the timeout. The
+// context ends once over, which runs on another goroutine, says so.
+func (d *stalls) WaitContext(ctx context.Context, call string, peer int, over func() bool) (context.Context, context.CancelFunc) {
+	const looksPerStall = 5
+	ctx, cancel := context.WithCancel(ctx)
+	go func() {
+		defer cancel()
+		began := time.Now()
+		for looks := 1; !over() && secure.Sleep(ctx, stallPeriod/looksPerStall); looks++ {
+			if looks%looksPerStall == 0 {
+				d.Stalled(Stall{Call: call, Peers: []int{peer}, Waited: time.Since(began)})
+			}
+		}
+	}()
+	return ctx, cancel
 }
 
 func (d *stalls) stalled(s Stall) {

@@ -61,32 +61,14 @@ func (c *Comm) finish() error {
 }
 
 // whileNeeded returns a context that lasts while a peer may still want what was
-// sent to it. Like a call, that wait warns of a late peer, and has the timeout.
+// sent to it.
 func (c *Comm) whileNeeded(peer int) (context.Context, context.CancelFunc) {
-	const (
-		tick        = 50 * time.Millisecond
-		reportEvery = 5 // ticks
-
-		// After a third rank has gone, the peer may yet finish its last call.
-		afterFailure = 5 * time.Second
-	)
-	ctx, cancel := context.WithCancel(context.Background())
-	go func() {
-		defer cancel()
-		began, sound := time.Now(), time.Now()
-		for ticks := 1; time.Since(sound) < afterFailure && !c.group.Finished(peer); ticks++ {
-			if ticks%reportEvery == 0 {
-				c.group.Stalled(control.Stall{Call: "Close", Peers: []int{peer}, Waited: time.Since(began)})
-			}
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(tick):
-			}
-			if c.group.Err() == nil {
-				sound = time.Now()
-			}
+	const afterFailure = 5 * time.Second // the peer may yet finish its last call
+	sound := time.Now()
+	return c.group.WaitContext(context.Background(), "Close", peer, func() bool {
+		if c.group.Err() == nil {
+			sound = time.Now()
 		}
-	}()
-	return ctx, cancel
+		return time.Since(sound) >= afterFailure || c.group.Finished(peer)
+	})
 }

@@ -77,7 +77,7 @@ func shareRegion(ctx context.Context, group *control.Group, p *plan.Planner, att
 	failures, err := allGatherErrors(ctx, group, failure)
 	if err == nil && len(failures) == 0 {
 		if localRank > 0 {
-			fetching, stop := untilFailure(ctx, group)
+			fetching, stop := group.WaitContext(ctx, "the sharing of memory", ranks[0], func() bool { return group.Fault() != nil })
 			segment, failure = shmem.Fetch(fetching, key, geometry.Size())
 			stop()
 		}
@@ -106,17 +106,4 @@ func allGatherErrors(ctx context.Context, group *control.Group, failure error) (
 		text = []byte(failure.Error())
 	}
 	return group.Exchange(ctx, text[:min(len(text), longest)])
-}
-
-// untilFailure returns a context that also ends when group fails or is closed.
-func untilFailure(ctx context.Context, group *control.Group) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancel(ctx)
-	go func() {
-		select {
-		case <-group.Done():
-			cancel()
-		case <-ctx.Done():
-		}
-	}()
-	return ctx, cancel
 }

@@ -26,6 +26,9 @@ type Options struct {
 	Role
 	Size int
 
+	// Program names the role that the ranks play, if it is not the worker's.
+	Program string
+
 	// Hosts get the ranks in turn. Without any, the job runs on loopback.
 	Hosts []*netns.Host
 
@@ -76,7 +79,7 @@ func Start(tb testing.TB, o Options) *Job {
 		if o.RankEnv != nil {
 			env = append(env, o.RankEnv(rank)...)
 		}
-		argv := testrank.Argv(tb, "worker", append(env, testrank.Param(tb, o.Role))...)
+		argv := testrank.Argv(tb, cmp.Or(o.Program, "worker"), append(env, testrank.Param(tb, o.Role))...)
 		if o.Wrap != nil {
 			argv = append(o.Wrap(rank), argv...)
 		}

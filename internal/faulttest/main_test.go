@@ -18,7 +18,36 @@ import (
 	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
-func TestMain(m *testing.M) { Main(m) }
+func TestMain(m *testing.M) {
+	testrank.Main(m, testrank.Roles{
+		"worker": work, "split": program(splitForEver), "exit": program(exitEarly), "descriptors": program(runOutOfDescriptors),
+	})
+}
+
+// program makes a role that joins, runs body and exits without closing. It reports
+// a size once it has joined, and then a step or a failure.
+func program(body testjob.Body) func() error {
+	return func() error {
+		var w worker
+		cfg, err := weft.ConfigFromEnv()
+		if err != nil {
+			return err
+		}
+		c, err := weft.Join(context.Background(), cfg)
+		if err == nil {
+			w.status.Size = c.Size()
+			w.report()
+			err = body(context.Background(), c)
+		}
+		if err != nil {
+			w.failed(err)
+			return err
+		}
+		w.status.Steps++
+		w.report()
+		return nil
+	}
+}
 
 // path is a way for data to travel, as the settings that choose it.
 type path func(rank int) []string

@@ -45,16 +45,16 @@ type Status struct {
 }
 
 // Main is the TestMain of a package that starts jobs.
-func Main(m *testing.M) {
-	testrank.Main(m, testrank.Roles{"worker": testrank.WithParam(func(role Role) error {
-		w := worker{Role: role}
-		err := w.run()
-		if err != nil {
-			w.failed(err) // and, like most programs, it exits without closing
-		}
-		return err
-	})})
-}
+func Main(m *testing.M) { testrank.Main(m, testrank.Roles{"worker": work}) }
+
+var work = testrank.WithParam(func(role Role) error {
+	w := worker{Role: role}
+	err := w.run()
+	if err != nil {
+		w.failed(err) // and, like most programs, it exits without closing
+	}
+	return err
+})
 
 type worker struct {
 	Role
