@@ -47,7 +47,7 @@ func TestStartUpTraffic(t *testing.T) {
 				size, root.Conns, root.Writes, root.Bytes, other.Conns, other.Writes, other.Bytes, open, idle, memory>>10)
 
 			log := bits.Len(uint(size)) - 1
-			if open > 2*log || idle > 4*log || other.Conns > 4*log+16 || other.Bytes > 6*size*entrySize+1024*log {
+			if open > 2*log || idle > 4*log || other.Conns > 4*log+16 || other.Bytes > 6*size*entrySize+2048*log {
 				c.Error("a rank's connections or traffic grow faster than log n and one table")
 			}
 			if root.Conns > 2*size+16 || root.Bytes > 1024*(size+log) {

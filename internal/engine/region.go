@@ -71,7 +71,7 @@ func shareRegion(ctx context.Context, group *control.Group, p *plan.Planner, att
 	if waker != nil && localRank == 0 {
 		segment, failure = shmem.Create(geometry.Size())
 		if failure == nil {
-			offer, failure = shmem.Offer(key, segment)
+			offer, failure = shmem.OfferOrFail(key, segment, group.Abort)
 		}
 	}
 	failures, err := allGatherErrors(ctx, group, failure)

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -74,9 +73,6 @@ func TestExitWithoutCloseFailsNoSlowerRank(t *testing.T) {
 	slow(t)
 	t.Parallel()
 	onEveryPath(t, func(t *testing.T, p path) {
-		if name := t.Name(); strings.HasSuffix(name, "ncclnet") || strings.HasSuffix(name, "ib") {
-			t.Skip("what a process has sent ends with its adapter's queues")
-		}
 		t.Parallel()
 		jobs := map[string]*Job{}
 		for name := range lastCalls {

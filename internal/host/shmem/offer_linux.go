@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -19,6 +20,10 @@ const (
 	// Many fetchers at once can overflow the listener; those turned away try again.
 	fetchTries = 200
 	fetchPause = 5 * time.Millisecond
+
+	// acceptTries is how many accepts in a row may fail for want of a descriptor. They
+	// take about half a second, as other code may hold one only briefly.
+	acceptTries = 20
 )
 
 // errBusy marks a failure that another try may get past.
@@ -33,7 +38,13 @@ func socketName(key [32]byte) string {
 // Offer hands s to every process that calls Fetch with the same key, until the
 // result is closed. Close that before s.
 func Offer(key [32]byte, s *Segment) (io.Closer, error) {
-	return offer(key, s, func(net.Conn) {})
+	return OfferOrFail(key, s, func(error) {})
+}
+
+// OfferOrFail is Offer for an owner whom the fetchers wait for. It calls fail if the
+// owner is out of descriptors, and so cannot answer them.
+func OfferOrFail(key [32]byte, s *Segment, fail func(error)) (io.Closer, error) {
+	return offer(key, s, func(net.Conn) {}, fail)
 }
 
 // OfferToPeer is Offer for one peer, which calls FetchFromPeer. It calls
@@ -43,12 +54,14 @@ func OfferToPeer(ctx context.Context, key [32]byte, s *Segment, announce func() 
 	var socketErr error
 	var first sync.Once
 	served := make(chan struct{})
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
 	server, err := offer(key, s, func(conn net.Conn) {
 		first.Do(func() {
 			socket, socketErr = newPeerSocket(conn)
 			close(served)
 		})
-	})
+	}, fail)
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +69,7 @@ func OfferToPeer(ctx context.Context, key [32]byte, s *Segment, announce func() 
 		select {
 		case <-served:
 		case <-ctx.Done():
-			err = ctx.Err()
+			err = context.Cause(ctx)
 		}
 	}
 	_ = server.Close() // It waits for the callback.
@@ -69,16 +82,23 @@ func OfferToPeer(ctx context.Context, key [32]byte, s *Segment, announce func() 
 	return nil, err
 }
 
-func offer(key [32]byte, s *Segment, served func(net.Conn)) (io.Closer, error) {
+func offer(key [32]byte, s *Segment, served func(net.Conn), fail func(error)) (io.Closer, error) {
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: socketName(key)})
 	if err != nil {
 		return nil, fmt.Errorf("offer shared memory: %w", withRemedy(err))
 	}
 	rights := unix.UnixRights(s.fd)
+	var failedAccepts atomic.Int32
 	return secure.Serve(listener, secure.ServerConfig{
+		Dropped: func(_ net.Addr, cause error) {
+			if errors.Is(cause, unix.EMFILE) && failedAccepts.Add(1) == acceptTries {
+				fail(fmt.Errorf("offer shared memory: %w", withRemedy(cause)))
+			}
+		},
 		Lookup: func([]byte) (secure.Key, bool) { return key, true },
 		Admit: func(conn net.Conn, _ []byte) {
 			defer func() { _ = conn.Close() }()
+			failedAccepts.Store(0)
 			if local, ok := conn.(*net.UnixConn); ok {
 				if _, _, err := local.WriteMsgUnix([]byte{0}, rights, nil); err == nil {
 					served(conn)

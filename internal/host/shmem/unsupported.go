@@ -17,6 +17,9 @@ func Create(int) (*Segment, error) { return nil, errNotLinux }
 // Offer needs Linux.
 func Offer([32]byte, *Segment) (io.Closer, error) { return nil, errNotLinux }
 
+// OfferOrFail needs Linux.
+func OfferOrFail([32]byte, *Segment, func(error)) (io.Closer, error) { return nil, errNotLinux }
+
 // OfferToPeer needs Linux.
 func OfferToPeer(context.Context, [32]byte, *Segment, func() error) (*PeerSocket, error) {
 	return nil, errNotLinux
