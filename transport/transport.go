@@ -53,7 +53,7 @@ type Endpoint interface {
 	// Connect runs on both ends at once and may block until ctx ends. It proves
 	// the path before it returns. After an error on either end the registry
 	// closes what the other end made and tries the next transport, unless the
-	// error wraps a *SettingError. The Conn outlives ctx.
+	// error wraps a *SettingError or EMFILE. The Conn outlives ctx.
 	Connect(ctx context.Context, link Link) (Conn, error)
 
 	// Close is called after every Conn is closed. It leaves no descriptor,

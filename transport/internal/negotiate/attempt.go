@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
@@ -101,7 +102,7 @@ func classify(ctx context.Context, err, cause error) outcome {
 	switch {
 	case err == nil:
 		return outcome{Result: connected}
-	case ctx.Err() != nil || errs.IsSetting(err):
+	case ctx.Err() != nil || errs.IsSetting(err) || errors.Is(err, syscall.EMFILE): // every transport needs descriptors
 		return outcome{gaveUp, clip(err.Error())}
 	case errors.Is(cause, errPeerFailed):
 		return outcome{Result: interrupted}
