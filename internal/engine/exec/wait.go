@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"errors"
 	"runtime"
 	"sync/atomic"
 	"time"
@@ -196,9 +197,16 @@ func (d *driver) connected(l *link.Link) error {
 		return nil
 	case d.Closed.Load():
 		return d.interrupted()
-	case errs.IsSetting(l.Err):
+	case errs.IsSetting(l.Err) && !d.explained(l.Peer):
 		return d.giveUp(l.Err)
 	default:
 		return d.Group.Blame(l.Peer, l.Err)
 	}
+}
+
+// explained reports whether the group's fault may have made peer leave. A plugin
+// takes that for a fault of its own.
+func (d *driver) explained(peer int) bool {
+	_, mismatch := errors.AsType[*errs.MismatchError](d.Group.Fault())
+	return mismatch || d.Group.Died(peer)
 }
