@@ -52,8 +52,8 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 // Shrink gives the surviving ranks a new communicator, in their old order. It
 // works whether or not c is broken. All the survivors call it; they agree to
 // leave out the ranks found dead and those that any of them lists. Ranks that
-// are merely unreachable are left out only by a majority, or when listed.
-// c must still be closed.
+// are merely unreachable are left out only by a majority of c, or when listed, so
+// list those only if they are known not to be running. c must still be closed.
 func (c *Comm) Shrink(ctx context.Context, exclude ...int) (*Comm, error) {
 	if err := c.usable(ctx); err != nil {
 		return nil, &ArgumentError{Call: "Shrink", Err: err}
