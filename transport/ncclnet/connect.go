@@ -47,7 +47,15 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 
 // negotiate returns a connection of a shape that suits both ends.
 func (e *endpoint) negotiate(link transport.Link) (*conn, error) {
-	ours := offer{Plugin: e.plugin.name, Devices: uint32(len(e.near)), MaxSlot: e.maxSlot}
+	ours := offer{Plugin: e.plugin.name, MaxSlot: slotSize}
+	var devices []int
+	for number, chosen := range link.Chosen(e.devices) {
+		if chosen && e.devices[number].Used {
+			devices = append(devices, number)
+			ours.Devices++
+			ours.MaxSlot = min(ours.MaxSlot, e.maxSlot[number])
+		}
+	}
 	var theirs offer
 	if err := exchange(link, ours, &theirs); err != nil {
 		return nil, err
@@ -59,7 +67,7 @@ func (e *endpoint) negotiate(link transport.Link) (*conn, error) {
 		return nil, fmt.Errorf("%s offers %d devices and messages of %d bytes", link.Peer, theirs.Devices, theirs.MaxSlot)
 	}
 	rails := min(ours.Devices, theirs.Devices, maxRails)
-	return newConn(e, link.Peer, e.near[:rails], int(min(ours.MaxSlot, theirs.MaxSlot)))
+	return newConn(e, link.Peer, devices[:rails], int(min(ours.MaxSlot, theirs.MaxSlot)))
 }
 
 // join makes the plugin's one-way connections, two for each rail.

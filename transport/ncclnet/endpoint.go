@@ -1,6 +1,7 @@
 package ncclnet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,8 +24,7 @@ type endpoint struct {
 	options Options
 	plugin  *plugin
 	devices []transport.Device
-	near    []int  // the plugin's numbers for the devices that carry traffic
-	maxSlot uint32 // the longest message that all of those take
+	maxSlot []uint32 // the longest message that each takes
 
 	mu          sync.Mutex
 	conns       map[*conn]bool
@@ -37,6 +37,9 @@ func (h host) Open(_ context.Context, env transport.Env) (transport.Endpoint, er
 	file, err := h.FindPlugin(env.Log)
 	if err != nil {
 		return nil, err
+	}
+	if env.Encrypt == transport.EncryptAlways {
+		return nil, h.options.blame(fmt.Errorf("the plugin %s does not encrypt, and WEFT_ENCRYPT is always", file))
 	}
 	pluginLog.to.Store(env.Log)
 	if h.options.Plugin == "" {
@@ -51,7 +54,7 @@ func (h host) Open(_ context.Context, env transport.Env) (transport.Endpoint, er
 	if err != nil {
 		return nil, h.options.blame(err)
 	}
-	e := &endpoint{options: h.options, plugin: p, maxSlot: slotSize, conns: map[*conn]bool{}, stop: sync.OnceValue(p.stop)}
+	e := &endpoint{options: h.options, plugin: p, conns: map[*conn]bool{}, stop: sync.OnceValue(p.stop)}
 	if err := e.findDevices(env); err != nil {
 		return nil, h.options.blame(errors.Join(err, e.stop()))
 	}
@@ -69,6 +72,7 @@ func (e *endpoint) findDevices(env transport.Env) error {
 	for i, props := range all {
 		d := e.describe(i, props)
 		e.devices = append(e.devices, d)
+		e.maxSlot = append(e.maxSlot, uint32(min(cmp.Or(props.maxMessage, slotSize), slotSize)))
 		if d.Used {
 			usable = append(usable, d)
 			numbers = append(numbers, i)
@@ -81,17 +85,6 @@ func (e *endpoint) findDevices(env transport.Env) error {
 	env.Place(usable)
 	for i, number := range numbers {
 		e.devices[number] = usable[i]
-		if usable[i].Near {
-			e.near = append(e.near, number)
-		}
-	}
-	if e.near == nil {
-		e.near = numbers
-	}
-	for _, number := range e.near {
-		if limit := all[number].maxMessage; limit != 0 {
-			e.maxSlot = uint32(min(uint64(e.maxSlot), limit))
-		}
 	}
 	return nil
 }

@@ -65,6 +65,8 @@ type library struct {
 	args    [8]uintptr
 	in, out [4]uintptr // arguments passed by address, and results
 
+	thread thread // makes every call that is off the data path
+
 	started  bool
 	startErr error
 }
@@ -116,7 +118,13 @@ func (l *library) call(e entry, args ...uintptr) error {
 	l.out = [4]uintptr{}
 	n := copy(l.args[:], args)
 	warnings := pluginLog.warnings.Load()
-	code := uint32(dl.Call(fn, l.args[:n]...))
+	var code uint32
+	switch e {
+	case entryIsend, entryIrecv, entryTest:
+		code = uint32(dl.Call(fn, l.args[:n]...))
+	default:
+		code = l.thread.call(fn, l.args[:n])
+	}
 	if code == 0 {
 		return nil
 	}

@@ -89,3 +89,7 @@ func (h lenientHost) Open(ctx context.Context, env transport.Env) (transport.End
 type host struct{ options Options }
 
 func (host) Name() string { return name }
+
+// Confidential leaves the refusal to Open, so that a plugin that was asked for is not
+// dropped in silence.
+func (host) Confidential() bool { return true }

@@ -34,6 +34,7 @@ func (l *library) start() (*plugin, error) {
 	defer l.mu.Unlock()
 	p := &plugin{library: l, trafficClass: -1}
 	logger, profiler := callbacks()
+	l.thread.retain()
 	switch {
 	case l.startErr != nil:
 	case l.version >= 11:
@@ -43,15 +44,22 @@ func (l *library) start() (*plugin, error) {
 		l.started = true
 		l.startErr = l.call(entryInit, logger, profiler)
 	}
+	if l.startErr != nil {
+		l.thread.release()
+		return nil, l.startErr
+	}
 	p.name = dl.String(l.word(entryName))
-	return p, l.startErr
+	return p, nil
 }
 
 func (p *plugin) stop() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	defer p.thread.release()
 	if p.version < 11 {
 		return nil
 	}
-	return p.do(entryFinalize, p.context)
+	return p.call(entryFinalize, p.context)
 }
 
 // do calls an entry that has no result but its error.

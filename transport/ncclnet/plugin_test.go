@@ -12,7 +12,9 @@ import (
 	"net"
 	"path/filepath"
 	"reflect"
+	"runtime"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -192,6 +194,62 @@ func TestFailedConnectNamesTheCause(t *testing.T) {
 				t.Errorf("%s: end %d got %v and left %d objects", macro, i, errs[i], live)
 			}
 		}
+	}
+}
+
+// connectFromNewThreads joins two registries. Each end runs on a thread that then ends.
+func connectFromNewThreads(t *testing.T, registries [2]*transport.Registry, devices [2][]transport.Device) (conns [2]transport.Conn) {
+	t.Helper()
+	var sides [2]net.Conn
+	sides[0], sides[1] = net.Pipe()
+	errs := make([]error, 2)
+	var ends sync.WaitGroup
+	for i, r := range registries {
+		ends.Go(func() {
+			runtime.LockOSThread()
+			conns[i], _, errs[i] = r.Connect(t.Context(), transport.Link{Side: sides[i], First: i == 0, Devices: devices[i]})
+		})
+	}
+	ends.Wait()
+	if err := errors.Join(errs...); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		testrank.Each(2, func(i int) { _ = errors.Join(conns[i].Close(context.Background()), sides[i].Close()) })
+	})
+	return conns
+}
+
+// The plugin aborts if listen, connect or accept comes from a second thread.
+func TestSetUpComesFromOneThread(t *testing.T) {
+	file := BuildStrict(t)
+	for range 3 {
+		a, _ := mustOpen(t, file)
+		b, _ := mustOpen(t, file)
+		connectFromNewThreads(t, [2]*transport.Registry{a, b}, [2][]transport.Device{})
+	}
+	if live := counter(t, file, "live_objects"); live != 3*4 {
+		t.Errorf("the plugin has %d connections", live)
+	}
+}
+
+func TestLinkTakesItsChosenDevice(t *testing.T) {
+	r, _ := mustOpen(t, BuildStrict(t, "DEVICES=3"))
+	all := r.Endpoint(name).Devices()
+	chosen := [2][]transport.Device{all[2:], all[1:2]}
+	for i, conn := range connectFromNewThreads(t, [2]*transport.Registry{r, r}, chosen) {
+		if got := conn.(transport.Meter).Traffic(); len(got) != 1 || got[0].Device != chosen[i][0].Name || got[0].Sent == 0 {
+			t.Errorf("end %d has the traffic %+v, want it on %s", i, got, chosen[i][0].Name)
+		}
+	}
+}
+
+func TestEncryptAlwaysRefusesThePlugin(t *testing.T) {
+	file := BuildStrict(t)
+	_, err := transport.Open(t.Context(), transport.Env{Encrypt: transport.EncryptAlways}, []transport.Transport{New(Options{Plugin: file})}, nil)
+	wantSettingError(t, err, "WEFT_NET_PLUGIN", file, "WEFT_ENCRYPT is always")
+	if inits := counter(t, file, "inits"); inits != 0 {
+		t.Errorf("the plugin got %d inits", inits)
 	}
 }
 

@@ -94,6 +94,13 @@ struct comm {
   struct request requests[NET_MAX_REQUESTS];
 };
 
+// A real plugin may keep an endpoint for each thread that sets connections up.
+static bool on_one_thread(void) {
+  static pid_t first;
+  if (strict_live_objects == 0) first = gettid();
+  return first == gettid();
+}
+
 static bool not_yet(void) { return random() % 4 == 0; }
 
 static net_result failure(const char *what) {
@@ -132,7 +139,7 @@ static int new_socket(void) { return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK
 
 static net_result start_listening(CONTEXT int device, void *opaque, void **out) {
   CHECK_CONTEXT;
-  RULE(device >= 0 && device < DEVICES);
+  RULE(device >= 0 && device < DEVICES && on_one_thread());
   if (FAIL == LISTEN) return failure("no queue is free");
   struct handle *handle = memset(opaque, 0, NET_HANDLE_SIZE);
   RULE(getrandom(&handle->id, sizeof handle->id, 0) > 0);
@@ -161,7 +168,7 @@ static net_result dial(CONTEXT int device,
 #if VERSION == 10
   RULE(config->traffic_class == -1);
 #endif
-  RULE(device >= 0 && device < DEVICES && *offload == NULL);
+  RULE(device >= 0 && device < DEVICES && *offload == NULL && on_one_thread());
   if (FAIL == CONNECT) return failure("no route");
   struct handle *handle = opaque;
   *out = NULL;
@@ -184,7 +191,7 @@ static net_result dial(CONTEXT int device,
 
 static net_result take(void *listener, void **out, void **offload) {
   struct listener *l = listener;
-  RULE(l->mark == LISTENER_MARK && *offload == NULL);
+  RULE(l->mark == LISTENER_MARK && *offload == NULL && on_one_thread());
   int fd = not_yet() ? -1 : accept4(l->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
   *out = fd < 0 ? NULL : new_comm(RECV_MARK, fd);
   return NET_OK;
