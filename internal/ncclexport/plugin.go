@@ -3,13 +3,10 @@
 package ncclexport
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"sync"
-	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/transport"
@@ -29,7 +26,8 @@ type Plugin struct {
 	listeners map[uintptr]*listener
 	dials     map[[HandleSize]byte]*dial
 	comms     map[*Queue]*comm
-	regions   map[uintptr]region
+
+	memory memory
 }
 
 // A dial is a connect that NCCL has yet to collect.
@@ -37,11 +35,6 @@ type dial struct {
 	done bool
 	comm *comm
 	err  error
-}
-
-type region struct {
-	from, to uintptr
-	pinned   io.Closer // nil if the transport copies
 }
 
 // errMisuse marks a call that NCCL's own rules forbid.
@@ -93,7 +86,6 @@ func (p *Plugin) Init() (context uintptr, err error) {
 		}
 		p.contexts = map[uintptr]bool{}
 		p.listeners = map[uintptr]*listener{}
-		p.regions = map[uintptr]region{}
 		p.dials = map[[HandleSize]byte]*dial{}
 		p.comms = map[*Queue]*comm{}
 	}
@@ -242,7 +234,7 @@ func (p *Plugin) CloseListen(id uintptr) error {
 	return p.release(func() bool { return remove(p.listeners, id) }, "listener")
 }
 
-// Close abandons a connection's open requests, and frees its queue.
+// Close abandons a connection's open requests, and frees its queue and registrations.
 func (p *Plugin) Close(q *Queue) error {
 	c, err := p.comm(q)
 	if err != nil {
@@ -250,7 +242,7 @@ func (p *Plugin) Close(q *Queue) error {
 	}
 	c.stop()
 	defer c.free() // last, or a new queue could take the address while it is listed
-	return p.release(func() bool { return remove(p.comms, q) }, "connection")
+	return errors.Join(p.memory.deregisterAll(c), p.release(func() bool { return remove(p.comms, q) }, "connection"))
 }
 
 func (p *Plugin) comm(q *Queue) (*comm, error) {
@@ -260,45 +252,4 @@ func (p *Plugin) comm(q *Queue) (*comm, error) {
 		return c, nil
 	}
 	return nil, misuse("no such connection")
-}
-
-// Register spares buf the staging copy, on a transport that has one.
-func (p *Plugin) Register(q *Queue, buf []byte) (id uintptr, err error) {
-	c, err := p.comm(q)
-	if err != nil {
-		return 0, err
-	}
-	r := region{from: uintptr(unsafe.Pointer(unsafe.SliceData(buf)))}
-	r.to = r.from + uintptr(len(buf))
-	if registrar, ok := c.lead.link.endpoint.(transport.Registrar); ok && len(buf) > 0 {
-		if r.pinned, err = registrar.Register(buf); err != nil {
-			r.pinned = nil
-			c.network.Log.Warn("a buffer could not be registered, so its data is copied", "cause", err)
-		}
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	id = p.newID()
-	p.regions[id] = r
-	return id, nil
-}
-
-// Deregister lets go of a buffer. When NCCL aborts, it frees its buffers before
-// it closes the connection, so one that is still at work on them stops here.
-func (p *Plugin) Deregister(q *Queue, id uintptr) error {
-	c, err := p.comm(q)
-	p.mu.Lock()
-	r, found := p.regions[id]
-	delete(p.regions, id)
-	p.mu.Unlock()
-	if err != nil || !found {
-		return cmp.Or(err, misuse("no such registration"))
-	}
-	if c.busyIn(r.from, r.to) {
-		c.stop()
-	}
-	if r.pinned == nil {
-		return nil
-	}
-	return r.pinned.Close()
 }
