@@ -3,6 +3,7 @@
 package ib
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -60,27 +61,28 @@ func (c *conn) Close(ctx context.Context) (err error) {
 func (c *conn) leave(ctx context.Context) (err error) {
 	c.mu.Lock()
 	c.closing = true
-	undelivered := c.session.Undelivered()
+	undelivered := c.session.Undelivered() && !c.reported
 	c.mu.Unlock()
 	if undelivered {
 		c.wakeSupervisor()
 		select {
 		case <-c.supervised:
 		case <-ctx.Done():
-			err = fmt.Errorf("closing the verbs connection to %s before all was delivered: %w", c.link.Peer, ctx.Err())
 		}
 	}
 	c.cancel()
 	<-c.supervised
 
 	c.mu.Lock()
-	last := c.path
-	failed := c.err != nil
+	last, failure := c.path, c.err
+	if last == nil || !last.confirm(false) || !c.session.Posted() {
+		err = cmp.Or(failure, context.Cause(ctx), c.fault)
+	}
+	closed, ok := errors.AsType[closedError](failure)
+	inDoubt := undelivered && c.session.Undelivered() && (!ok || closed.Fault != "") // a peer that has closed wants no more
 	c.path = nil
 	c.reported = true
-	if !failed {
-		c.err = net.ErrClosed
-	}
+	c.err = cmp.Or(failure, net.ErrClosed)
 	c.mu.Unlock()
 	if last != nil {
 		err = errors.Join(err, last.close(ctx))
@@ -88,10 +90,13 @@ func (c *conn) leave(ctx context.Context) (err error) {
 	c.mu.Lock()
 	c.forgetPath()
 	c.mu.Unlock()
-	if !failed {
-		c.sendClose(ctx, &message{Step: stepClose, Flushed: undelivered && err == nil})
+	if failure == nil {
+		c.sendClose(ctx, &message{Step: stepClose, Flushed: inDoubt && err == nil})
 	}
-	return err
+	if err == nil || !inDoubt {
+		return nil
+	}
+	return fmt.Errorf("the last messages to %s may not have arrived: %w", c.link.Peer, err)
 }
 
 // release frees what a connection with no path holds.

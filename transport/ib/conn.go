@@ -26,12 +26,15 @@ type conn struct {
 	log      *slog.Logger
 	side     *side
 	meter    meter
+	chosen   []bool // of the endpoint's devices
 
 	// The supervisor's own, and Close's once that has ended.
 	layout       flow.Layout
 	mem          []byte
 	pins         map[*adapter]*pinned // of mem
 	grade, ideal grade
+	unresolved   int // rounds in a row in which an address did not resolve
+	peerClosing  bool
 	using        string
 
 	wake       chan struct{} // tells the supervisor to look at what follows
@@ -65,7 +68,8 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 		return nil, err
 	}
 	c := &conn{
-		endpoint: e, link: link, log: e.log.With("peer", link.Peer), side: newSide(link.Side), wakeup: wakeup,
+		endpoint: e, link: link, log: e.log.With("peer", link.Peer), wakeup: wakeup,
+		side: newSide(link.Side, 2*e.fallbackTime()), chosen: link.Chosen(e.devices),
 		pins: map[*adapter]*pinned{}, wake: make(chan struct{}, 1), supervised: make(chan struct{}),
 	}
 	if !link.First {

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
@@ -22,8 +23,12 @@ import (
 	"github.com/weftccl/weft/transport/ib/internal/verbs"
 )
 
-// progressEvery is how often connections that nobody polls are advanced.
-const progressEvery = 100 * time.Millisecond
+const (
+	// progressEvery is how often connections that nobody polls are advanced.
+	progressEvery = 100 * time.Millisecond
+
+	fastestGBs = 100 // XDR
+)
 
 type endpoint struct {
 	opts     Options
@@ -31,7 +36,10 @@ type endpoint struct {
 	machine  machine
 	devices  []transport.Device
 	adapters []*adapter
-	ports    []*port // the usable ones, in the order of devices
+	ports    []*port // in the order of devices
+
+	peerTimeout time.Duration
+	hidesPages  bool // the library keeps registered pages from a forked child
 
 	lowLimit bool // the memory-lock limit is low
 	locked   atomic.Int64
@@ -39,8 +47,10 @@ type endpoint struct {
 	pool     *flow.Pool
 	regions  flow.Regions
 
-	mu            sync.Mutex
-	conns         map[*conn]struct{}
+	mu    sync.Mutex
+	conns map[*conn]struct{}
+
+	registering   sync.Mutex // taken before mu, and before any connection's
 	registrations map[*registration]struct{}
 
 	closing sync.RWMutex // held for reading while the adapters must stay open
@@ -58,22 +68,25 @@ var (
 // open looks at sysfs first, so a machine without RDMA never loads the library.
 func open(m machine, library string, opts Options, env transport.Env) (*endpoint, error) {
 	e := &endpoint{
-		opts: opts, log: cmp.Or(env.Log, slog.Default()), machine: m,
+		opts: opts, log: cmp.Or(env.Log, slog.Default()), machine: m, peerTimeout: cmp.Or(env.PeerTimeout, 30*time.Second),
 		conns: map[*conn]struct{}{}, registrations: map[*registration]struct{}{}, stop: make(chan struct{}),
 	}
 	found, err := scan(m, &e.opts, e.log)
 	if err != nil {
 		return nil, err
 	}
-	if err := whyUnusable(found, &e.opts); err != nil {
-		return nil, &transport.NoDeviceError{Devices: describe(found, e.log), Err: m.explain(err)}
+	unusable := whyUnusable(found, &e.opts)
+	if unusable != nil && (errs.IsSetting(unusable) || !slices.ContainsFunc(found, isDown)) {
+		return nil, &transport.NoDeviceError{Devices: describe(found, e.log), Err: m.explain(unusable)}
 	}
 	if err := e.start(found, library, env.Place); err != nil {
 		for i := range found {
 			found[i].Problem = cmp.Or(found[i].Problem, err)
 		}
-		e.log.Warn("this host has an active RDMA port, but cannot use it", "cause", err)
-		return nil, &transport.NoDeviceError{Devices: describe(found, e.log), Err: errors.Join(err, e.Close())}
+		if unusable == nil {
+			e.log.Warn("this host has an active RDMA port, but cannot use it", "cause", err)
+		}
+		return nil, &transport.NoDeviceError{Devices: describe(found, e.log), Err: errors.Join(cmp.Or(unusable, err), e.Close())}
 	}
 	return e, nil
 }
@@ -83,18 +96,21 @@ func (e *endpoint) start(found []ports.Port, library string, place func([]transp
 	if err != nil {
 		return fmt.Errorf("cannot load libibverbs (Debian's libibverbs1, or rdma-core): %w", err)
 	}
+	if e.hidesPages, err = lib.ProtectFromFork(); err != nil {
+		return err
+	}
 	var unopened []*ports.Port
 	for i := range found {
 		p := &found[i]
-		if p.Problem != nil {
+		if p.Problem != nil && !isDown(*p) {
 			continue
 		}
-		if err := e.addPort(lib, p); err != nil {
+		if err := e.addPort(lib, p, i); err != nil && !isDown(*p) {
 			p.Problem = fmt.Errorf("cannot open it: %w", err)
 			unopened = append(unopened, p)
 		}
 	}
-	if err := whyUnusable(found, &e.opts); err != nil {
+	if err := whyUnusable(found, &e.opts); err != nil && (unopened != nil || e.ports == nil) {
 		return err
 	}
 	for _, p := range unopened {
@@ -116,25 +132,45 @@ func (e *endpoint) start(found []ports.Port, library string, place func([]transp
 
 // place asks the topology graph which ports should carry this rank's traffic.
 func (e *endpoint) place(place func([]transport.Device)) {
-	usable := slices.DeleteFunc(slices.Clone(e.devices), func(d transport.Device) bool { return !d.Used })
-	if place != nil {
-		place(usable)
-	}
-	anyNear := slices.ContainsFunc(usable, func(d transport.Device) bool { return d.Near })
-	next := 0
-	for i := range e.devices {
-		d := &e.devices[i]
-		if !d.Used {
-			continue
-		}
-		p := e.ports[next]
-		*d = usable[next]
-		next++
-		d.Near = d.Near || !anyNear
+	up := filter(e.ports, func(p *port) bool { return !p.late })
+	late := filter(e.ports, func(p *port) bool { return p.late })
+	for i, d := range e.rate(up, place) {
+		p := up[i]
+		e.devices[p.device] = d
 		p.near = d.Near
 		p.gbs = cmp.Or(d.PathGBs, d.GBs, ports.Assumed.GBs())
-		p.adapter.near = p.adapter.near || d.Near
+		p.adapter.inUse = p.adapter.inUse || d.Near
 	}
+	if len(late) == 0 {
+		return
+	}
+	// Rated apart, since a port that may have no cable must not displace one that works.
+	for i, d := range e.rate(slices.Concat(up, late), place)[len(up):] {
+		late[i].near = d.Near
+		late[i].gbs = cmp.Or(d.PathGBs, d.GBs)
+	}
+}
+
+func (e *endpoint) rate(ports []*port, place func([]transport.Device)) []transport.Device {
+	var fastest float64
+	var devices []transport.Device
+	for _, p := range ports {
+		d := e.devices[p.device]
+		if p.late { // the speed that it shows means nothing
+			d.GBs = cmp.Or(fastest, fastestGBs)
+			d.PathGBs = d.GBs
+		}
+		fastest = max(fastest, d.GBs)
+		devices = append(devices, d)
+	}
+	if place != nil && devices != nil {
+		place(devices)
+	}
+	anyNear := slices.ContainsFunc(devices, func(d transport.Device) bool { return d.Near })
+	for i := range devices {
+		devices[i].Near = devices[i].Near || !anyNear
+	}
+	return devices
 }
 
 func (e *endpoint) Devices() []transport.Device {
@@ -148,7 +184,9 @@ func (e *endpoint) Devices() []transport.Device {
 func (e *endpoint) DeviceCounters() map[string]map[string]uint64 {
 	counters := map[string]map[string]uint64{}
 	for _, p := range e.ports {
-		counters[p.name()] = portCounters(p.adapter.name, p.number)
+		if p.hasBeenUp() {
+			counters[p.name()] = portCounters(p.adapter.name, p.number)
+		}
 	}
 	return counters
 }
@@ -158,11 +196,15 @@ func (e *endpoint) DeviceCounters() map[string]map[string]uint64 {
 func (e *endpoint) progress() {
 	ticker := time.NewTicker(progressEvery)
 	defer ticker.Stop()
+	seldom := time.NewTicker(maxPauseLost)
+	defer seldom.Stop()
 	var conns []*conn
 	for {
 		select {
 		case <-e.stop:
 			return
+		case <-seldom.C:
+			e.lookForLatePorts()
 		case <-ticker.C:
 		}
 		conns = e.appendConns(conns[:0])
@@ -186,9 +228,9 @@ func (e *endpoint) Close() error {
 		return nil
 	}
 	e.closed = true
-	e.mu.Lock()
+	e.registering.Lock()
 	registrations := slices.Collect(maps.Keys(e.registrations))
-	e.mu.Unlock()
+	e.registering.Unlock()
 	close(e.stop)
 	e.progressing.Wait()
 

@@ -22,20 +22,22 @@ import (
 type fabric struct {
 	path string
 
-	reset func(seed uint32)
-	add   func(name string, spec *portSpec, gids *[16][16]byte) int32
-	link  func(port int32, state int32)
-	count func(*counts)
-	last  func(port int32, out *connected)
+	reset  func(seed uint32)
+	add    func(name string, spec *portSpec, gids *[16][16]byte) int32
+	link   func(port int32, state int32)
+	count  func(*counts)
+	system func(*system)
+	last   func(port int32, out *connected)
 
 	ports map[string]int32
 }
 
-// These three mirror the C file.
+// These mirror the C file.
 type (
-	portSpec  struct{ ethernet, lid, mtu, width, speed, speedEx, portSpeed, maxMessage, flags, network int }
-	counts    struct{ objects, misuses, sends, polls, otherCalls, writes, signaled, inlined, plain, relaxed, longest int }
-	connected struct{ mtu, global, dlid, gidIndex, sl, tc, pkey, timeout, retries int }
+	portSpec  struct{ ethernet, lid, mtu, width, speed, speedEx, portSpeed, maxMessage, flags, network, ece int }
+	counts    struct{ objects, misuses, sends, polls, otherCalls, writes, signaled, inlined, plain, relaxed, longest, routes, registrations int }
+	connected struct{ mtu, global, dlid, gidIndex, sl, tc, pkey, timeout, retries, ece int }
+	system    struct{ needsForkInit, tooLate, hugePages, routeError, routeFailures int }
 )
 
 const (
@@ -59,7 +61,7 @@ func newFabric(tb testing.TB, version string, seed uint32) *fabric {
 		f = &fabric{path: testenv.CC(tb, "", "-shared", "-fPIC", "-O1", "-Wall", "-Wl,-Bsymbolic", "-D"+version, "testdata/fakeverbs.c")}
 		lib, err := dl.Open(f.path) // it stays loaded after the file has gone
 		must(tb, err)
-		must(tb, lib.Bind(map[string]any{"fake_reset": &f.reset, "fake_add": &f.add, "fake_link": &f.link, "fake_count": &f.count, "fake_last": &f.last}))
+		must(tb, lib.Bind(map[string]any{"fake_reset": &f.reset, "fake_add": &f.add, "fake_link": &f.link, "fake_count": &f.count, "fake_system": &f.system, "fake_last": &f.last}))
 		fabrics[version] = f
 	}
 	f.ports = map[string]int32{}

@@ -4,6 +4,7 @@ package ib
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"math/rand/v2"
 	"strings"
@@ -160,17 +161,18 @@ func TestFailedCompletionFailsTheCall(t *testing.T) {
 	f := newFabric(t, "NEW", 0)
 	a, b := withFallback(t, f, 1, nil, 0)
 	send, recv := &transport.Request{Buf: content(0, 1<<20)}, &transport.Request{Buf: make([]byte, 1<<20)}
-	release := b.register(t, recv.Buf)
+	pin, err := b.registry.Endpoint("ib").(transport.Registrar).Register(recv.Buf)
+	must(t, err)
 	b.Recv(recv)
 	func() {
-		// Keep the sender from serving the grant until the registration has gone.
+		// Keep the sender from serving the grant until the adapter has lost the key.
 		sender := a.Conn.(*conn)
 		a.Send(send)
 		sender.mu.Lock()
 		defer sender.mu.Unlock()
 		_, err := b.Poll()
 		must(t, err)
-		must(t, release())
+		must(t, pin.(*registration).unpin())
 	}()
 	mentions(t, await(a, send), "rank 1", "a0 to b0", "buffer is not, or no longer, registered", "status 10")
 	mentions(t, await(b, recv), "rank 0", "status 10")
@@ -190,4 +192,50 @@ func TestWithoutTheSideStream(t *testing.T) {
 	b.Recv(recv)
 	must(t, a.Close(t.Context()))
 	mentions(t, await(b, recv), "rank 0", "retry counter exceeded", "side stream")
+}
+
+func TestCloseKeepsTryingUntilItsContextEnds(t *testing.T) {
+	if testing.Short() {
+		t.Skip("waits for repairTimeout to pass")
+	}
+	f := newFabric(t, "NEW", 0)
+	s := f.rails(Options{}, 1)
+	patient, b := s.connect(t)
+	hasty, _ := s.connect(t)
+	f.set("a0", linkCut)
+	for _, a := range []*rank{patient, hasty} {
+		send := &transport.Request{Buf: content(0, 1000)}
+		a.Send(send)
+		must(t, await(a, send))
+	}
+	closed := make(chan error, 1)
+	go func() { closed <- patient.Close(t.Context()) }()
+	ctx, cancel := context.WithTimeout(t.Context(), repairTimeout+time.Second)
+	defer cancel()
+	mentions(t, hasty.Close(ctx), "rank 1 may not have arrived", "deadline exceeded")
+
+	f.set("a0", linkUp)
+	must(t, <-closed)
+	recv := &transport.Request{Buf: make([]byte, 1000)}
+	b.Recv(recv)
+	must(t, await(b, recv))
+	must(t, verify(recv, 0, 1000))
+}
+
+func TestCloseReportsASendThatIsLost(t *testing.T) {
+	f := newFabric(t, "NEW", 0)
+	a, _ := f.rails(Options{}, 1).connect(t)
+	a.side.Close()
+	sender := a.Conn.(*conn)
+	sender.cancel() // or it could find the fault before the send
+	<-sender.supervised
+	f.set("b0", linkDown)
+	send := &transport.Request{Buf: content(0, 1000)}
+	a.Send(send)
+	if !send.Done {
+		t.Fatal("a short send did not finish at once")
+	}
+	sender.supervised = make(chan struct{})
+	go sender.supervise(t.Context())
+	mentions(t, a.Close(t.Context()), "rank 1 may not have arrived", "side stream")
 }

@@ -163,3 +163,26 @@ func TestGuestXDR(t *testing.T) {
 		t.Errorf("got %+v, want 100 GB/s from %s", d, want)
 	}
 }
+
+func TestGuestPortDownAtFirstIsUsedOnceUp(t *testing.T) {
+	Guest(t, 4)
+	shell(t, "ip link set rail0 down")
+	RestoreRail(t, 0)
+	a, b := setup{a: New(Options{HCA: "rxe0"}), b: New(Options{HCA: "rxe2"}), fallback: socket.New(socket.Options{})}.connect(t)
+	must(t, exchange(a, b, 8, 400_000))
+	mentions(t, a.log, "fallback", "rxe0: the port is not active")
+	shell(t, "ip link set rail0 up")
+	untilCarried(t, a, b, "rxe0")
+}
+
+func TestGuestSlowARP(t *testing.T) {
+	Guest(t, 4)
+	shell(t, "ip neigh flush all; tc qdisc add dev rail2 root netem loss 100%")
+	const mend = "tc qdisc del dev rail2 root"
+	t.Cleanup(func() { shell(t, mend+" || true") })
+	a, b := setup{a: New(Options{HCA: "rxe0"}), b: New(Options{HCA: "rxe2"}), fallback: socket.New(socket.Options{})}.connect(t)
+	must(t, exchange(a, b, 8, 400_000))
+	mentions(t, a.log, "fallback", "does not resolve")
+	shell(t, mend)
+	untilCarried(t, a, b, "rxe0")
+}

@@ -43,7 +43,7 @@ func (host) complete(p *ports.Port) (subnets []netip.Prefix) {
 	}
 	// A port may stay active for a while after its interface has gone down.
 	if attrs := link.Attrs(); attrs.Flags&net.FlagUp == 0 || attrs.RawFlags&unix.IFF_LOWER_UP == 0 {
-		p.Problem = fmt.Errorf("its interface %s is down", p.Netdev)
+		p.Problem = fmt.Errorf("%w: its interface %s is down", ports.ErrDown, p.Netdev)
 		return nil
 	}
 	addrs, _ := netlink.AddrList(link, netlink.FAMILY_ALL)

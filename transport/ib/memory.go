@@ -5,9 +5,6 @@ package ib
 import (
 	"errors"
 	"fmt"
-	"io"
-	"net"
-	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -41,7 +38,7 @@ func (e *endpoint) layout(conns int) flow.Layout {
 // makePool registers the staging with the near adapters now, so that a low limit
 // shows at start-up. One that stands by gets it when first used.
 func (e *endpoint) makePool() (err error) {
-	near := e.nearAdapters()
+	near := e.adaptersInUse()
 	limit, limited := lockLimit()
 	size := stagingSize
 	e.lowLimit = limited && limit < ampleLimit*uint64(len(near))
@@ -71,13 +68,8 @@ func (e *endpoint) stagingKeys(a *adapter) (_ flow.Keys, err error) {
 	return a.staging.keys(), nil
 }
 
-func (e *endpoint) nearAdapters() (near []*adapter) {
-	for _, a := range e.adapters {
-		if a.near {
-			near = append(near, a)
-		}
-	}
-	return near
+func (e *endpoint) adaptersInUse() []*adapter {
+	return filter(e.adapters, func(a *adapter) bool { return a.inUse })
 }
 
 // mapMemory rounds up to whole pages, which is what the kernel locks.
@@ -142,59 +134,3 @@ func lockLimit() (limit uint64, limited bool) {
 
 // inUnits rounds up to the unit of ulimit -l, so that a need is never understated.
 func inUnits(bytes uint64) human.Size { return human.Size((bytes + 1023) &^ 1023) }
-
-// registration is a caller's buffer, pinned on every near adapter.
-type registration struct {
-	endpoint *endpoint
-	region   flow.Region
-	pins     []*pinned
-	once     sync.Once
-}
-
-func (e *endpoint) Register(buf []byte) (io.Closer, error) {
-	r := &registration{endpoint: e, region: flow.Region{Buf: buf, Keys: map[int]flow.Keys{}}}
-	if err := r.open(); err != nil {
-		return nil, fmt.Errorf("registering %s: %w", inUnits(uint64(len(buf))), errors.Join(err, r.Close()))
-	}
-	return r, nil
-}
-
-func (r *registration) open() error {
-	e := r.endpoint
-	e.closing.RLock()
-	defer e.closing.RUnlock()
-	if e.closed {
-		return net.ErrClosed
-	}
-	if len(r.region.Buf) == 0 {
-		return nil
-	}
-	near := e.nearAdapters()
-	for i, a := range near {
-		p, err := e.pin(a, r.region.Buf, len(near)-i)
-		if err != nil {
-			return err
-		}
-		r.pins = append(r.pins, p)
-		r.region.Keys[a.index] = p.keys()
-	}
-	e.regions.Add(&r.region)
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.registrations[r] = struct{}{}
-	return nil
-}
-
-func (r *registration) Close() (err error) {
-	r.once.Do(func() {
-		e := r.endpoint
-		e.regions.Remove(&r.region)
-		for _, p := range r.pins {
-			err = errors.Join(err, p.Close())
-		}
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		delete(e.registrations, r)
-	})
-	return err
-}

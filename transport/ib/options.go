@@ -47,6 +47,7 @@ type Options struct {
 	AdaptiveRouting *bool `setting:"WEFT_IB_ADAPTIVE_ROUTING"`
 
 	NoInline          bool `setting:"WEFT_IB_USE_INLINE=false"`           // never put data in the work request
+	NoECE             bool `setting:"WEFT_IB_ECE_ENABLE=false"`           // do not negotiate the vendor's options
 	NoRelaxedOrdering bool `setting:"WEFT_IB_PCI_RELAXED_ORDERING=false"` // keep PCI writes in order
 
 	given *settings.Given

@@ -26,7 +26,8 @@ type path interface {
 	// If always, it sends something even when nothing is in doubt.
 	confirm(always bool) (confirmed bool)
 
-	// close touches no buffer after it returns.
+	// close touches no buffer after it returns. An error means that what was
+	// confirmed may not arrive.
 	close(ctx context.Context) error
 }
 

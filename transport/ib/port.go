@@ -20,7 +20,7 @@ type adapter struct {
 	name   string
 	index  int
 	device *verbs.Device
-	near   bool // one of its ports is
+	inUse  bool // it gets the registered buffers; under the endpoint's registering
 
 	mu      sync.Mutex
 	staging *pinned // nil until first used
@@ -34,10 +34,12 @@ func (a *adapter) close() error {
 	return errors.Join(err, a.device.Close())
 }
 
-// port is a port that was usable when the endpoint opened.
+// port is a port that was usable when the endpoint opened, or only down.
 type port struct {
 	adapter *adapter
 	number  int
+	device  int  // its index among the endpoint's devices
+	late    bool // it was down, so no plan names it
 	near    bool
 	gbs     float64
 
@@ -57,7 +59,7 @@ func (p *port) name() string {
 	return fmt.Sprintf("%s:%d", p.adapter.name, p.number)
 }
 
-// address is what a peer must know about a port.
+// address is what a peer must know about a port. One that has never been up has no GIDs.
 type address struct {
 	Name     string
 	Down     string `json:",omitempty"` // why it cannot be used now
@@ -85,6 +87,7 @@ const (
 
 func (a *address) check() error {
 	switch {
+	case a.Down != "" && len(a.GIDs) == 0: // it is in no pair
 	case a.MTU < 1 || a.MTU > 5:
 		return fmt.Errorf("unknown MTU code %d", a.MTU)
 	case a.MaxWrite < minWrite || a.MaxWrite > maxWrite:
@@ -96,9 +99,12 @@ func (a *address) check() error {
 }
 
 // addPort opens the port, and corrects found by what the library says.
-func (e *endpoint) addPort(lib *verbs.Library, found *ports.Port) error {
-	subnets := e.machine.complete(found)
-	if found.Problem != nil {
+func (e *endpoint) addPort(lib *verbs.Library, found *ports.Port, device int) error {
+	var subnets []netip.Prefix
+	if found.Problem == nil {
+		subnets = e.machine.complete(found)
+	}
+	if found.Problem != nil && !isDown(*found) {
 		return found.Problem
 	}
 	i := slices.IndexFunc(e.adapters, func(a *adapter) bool { return a.name == found.Adapter })
@@ -110,9 +116,15 @@ func (e *endpoint) addPort(lib *verbs.Library, found *ports.Port) error {
 		i = len(e.adapters)
 		e.adapters = append(e.adapters, &adapter{name: found.Adapter, index: i, device: device})
 	}
-	p := &port{adapter: e.adapters[i], number: found.Number}
-	if err := e.query(p, found, subnets); err != nil {
-		return err
+	p := &port{adapter: e.adapters[i], number: found.Number, device: device}
+	if found.Problem == nil {
+		found.Problem = e.query(p, found, subnets)
+	}
+	if isDown(*found) {
+		p.late = true
+		p.address = address{Name: p.name(), Down: found.Problem.Error()}
+	} else if found.Problem != nil {
+		return found.Problem
 	}
 	e.ports = append(e.ports, p)
 	return nil
@@ -126,7 +138,7 @@ func (e *endpoint) query(p *port, found *ports.Port, subnets []netip.Prefix) err
 	case err != nil:
 		return err
 	case attr.State != verbs.PortActive:
-		return errors.New("the port is not active")
+		return ports.ErrDown
 	case e.opts.PKeyIndex >= max(int(attr.PkeyTblLen), 1):
 		return e.opts.settingError("PKEY", e.opts.PKeyIndex,
 			fmt.Errorf("want an index into the port's table of %d partitions, not a key", attr.PkeyTblLen))
@@ -137,6 +149,7 @@ func (e *endpoint) query(p *port, found *ports.Port, subnets []netip.Prefix) err
 	a := address{
 		Name: p.name(), Ethernet: attr.LinkLayer == verbs.LinkLayerEthernet, Bonded: found.Bonded,
 		NeedsGRH: attr.Flags&verbs.FlagGRHRequired != 0, LID: attr.LID,
+		GBs: cmp.Or(found.Speed.GBs(), ports.Assumed.GBs()),
 		MTU: attr.ActiveMTU, MaxWrite: int(min(cmp.Or(attr.MaxMsgSz, maxWrite), maxWrite)),
 	}
 	for i := range found.GIDs {
@@ -181,9 +194,28 @@ func (e *endpoint) addressOf(p *port, maxAge time.Duration) address {
 		}
 	}
 	a := p.address
-	a.Near = p.near
-	a.GBs = p.gbs
+	if !p.late || a.GBs == 0 || a.GBs > p.gbs {
+		a.GBs = p.gbs
+	}
 	return a
+}
+
+func (p *port) hasBeenUp() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.address.GIDs) > 0
+}
+
+// lookForLatePorts covers for an event that came before the port had an address.
+func (e *endpoint) lookForLatePorts() {
+	for _, p := range e.ports {
+		if p.hasBeenUp() {
+			continue
+		}
+		if attr, err := p.adapter.device.QueryPort(p.number); err == nil && attr.State == verbs.PortActive && e.addressOf(p, 0).Down == "" {
+			e.portsChanged()
+		}
+	}
 }
 
 // handleEvent leaves a failed queue pair to its own connection, which sees the
@@ -202,6 +234,10 @@ func (e *endpoint) handleEvent(a *adapter, event verbs.Event) {
 		}
 		e.addressOf(p, 0)
 	}
+	e.portsChanged()
+}
+
+func (e *endpoint) portsChanged() {
 	for _, c := range e.appendConns(nil) {
 		c.portChanged()
 	}

@@ -5,6 +5,7 @@ package ib
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
+	"github.com/weftccl/weft/transport/ib/internal/verbs"
 )
 
 // How long a probe may take. A repair holds up traffic, so it waits less, and less
@@ -35,6 +37,7 @@ func (r *round) tryPairs(ctx context.Context, want func(pair) bool) (chosen []*r
 	}()
 	for i, p := range pairs {
 		rails[i] = r.newRail(p)
+		delete(r.retry, p.port)
 		queues := r.queues
 		if p.address[0].Bonded || p.address[1].Bonded {
 			queues = max(queues, 2) // a queue pair stays on one member of a bond
@@ -45,18 +48,7 @@ func (r *round) tryPairs(ctx context.Context, want func(pair) bool) (chosen []*r
 	if err != nil {
 		return nil, err
 	}
-	tries := 1
-	if r.first {
-		tries = 3
-	}
-	var connecting sync.WaitGroup // resolving a route can take a second
-	for i, rail := range rails {
-		if rail.err == nil {
-			connecting.Go(func() { rail.err = rail.connect(r.conn, far[i], tries) })
-		}
-	}
-	connecting.Wait()
-	if _, err := r.exchangeEnds(ctx, stepReady, rails, make([]railEnd, len(rails))); err != nil {
+	if err := r.connect(ctx, rails, far); err != nil {
 		return nil, err
 	}
 	r.probe(ctx, rails)
@@ -64,6 +56,50 @@ func (r *round) tryPairs(ctx context.Context, want func(pair) bool) (chosen []*r
 		return nil, err
 	}
 	return r.choose(rails), nil
+}
+
+// connect negotiates options in NCCL's order: the second end connects with those
+// that the first offers, and the first then with those that the second accepted.
+func (r *round) connect(ctx context.Context, rails []*rail, far []railEnd) error {
+	negotiate := false
+	for i, rail := range rails {
+		if rail.err != nil || rail.ece.Vendor != far[i].ECE.Vendor || rail.ece.Options == 0 || far[i].ECE.Options == 0 {
+			rail.ece = verbs.ECE{}
+			far[i].ECE = verbs.ECE{}
+		} else {
+			negotiate = true
+		}
+	}
+	waits := negotiate && r.end == 0
+	if !waits {
+		r.connectAll(rails, far)
+	}
+	if negotiate {
+		accepted, err := r.exchangeEnds(ctx, stepECE, rails, make([]railEnd, len(rails)))
+		if err != nil {
+			return err
+		}
+		for i := range far {
+			if far[i].ECE.Options != 0 {
+				far[i].ECE = accepted[i].ECE
+			}
+		}
+	}
+	if waits {
+		r.connectAll(rails, far)
+	}
+	_, err := r.exchangeEnds(ctx, stepReady, rails, make([]railEnd, len(rails)))
+	return err
+}
+
+func (r *round) connectAll(rails []*rail, far []railEnd) {
+	var connecting sync.WaitGroup // the kernel waits a second for an address to resolve
+	for i, rail := range rails {
+		if rail.err == nil {
+			connecting.Go(func() { rail.err = rail.connect(r.conn, far[i]) })
+		}
+	}
+	connecting.Wait()
 }
 
 func (r *round) newRail(p pair) *rail {
@@ -78,8 +114,10 @@ func (r *round) newRail(p pair) *rail {
 // exchangeEnds trades ends with the peer, and fails each rail that failed at either.
 func (r *round) exchangeEnds(ctx context.Context, step string, rails []*rail, ends []railEnd) ([]railEnd, error) {
 	for i, rail := range rails {
+		ends[i].ECE = rail.ece
 		if rail.err != nil {
 			ends[i].Err = rail.err.Error()
+			ends[i].Unresolved = errors.Is(rail.err, errUnresolved)
 		}
 	}
 	reply, err := r.side.exchange(ctx, &message{Step: step, Rails: ends})
@@ -90,6 +128,9 @@ func (r *round) exchangeEnds(ctx context.Context, step string, rails []*rail, en
 		return nil, fmt.Errorf("%w: the peer tried %d pairs of ports, not %d", flow.ErrProtocol, len(reply.Rails), len(rails))
 	}
 	for i, end := range reply.Rails {
+		if end.Unresolved || ends[i].Unresolved {
+			r.retry[rails[i].pair.port] = true
+		}
 		if rails[i].err == nil && end.Err != "" {
 			rails[i].err = fmt.Errorf("at the peer: %s", end.Err)
 		}
@@ -142,10 +183,12 @@ func (r *round) choose(rails []*rail) []*rail {
 	for _, rail := range rails {
 		switch {
 		case rail.err != nil:
-			r.problems = append(r.problems, rail.wrap(rail.err).Error())
+			if problem := rail.wrap(rail.err).Error(); !slices.Contains(r.problems, problem) {
+				r.problems = append(r.problems, problem)
+			}
 		case rail.pair.preferred:
 			preferred = append(preferred, rail)
-		case used.shared(&rail.pair) == 0 && len(spare) < max(int(r.ideal-gradeSpare), 1):
+		case used.shared(&rail.pair) == 0 && len(spare) < max(len(filter(r.planned, isPreferred)), 1):
 			used.add(&rail.pair)
 			spare = append(spare, rail)
 		}

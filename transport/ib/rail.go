@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"syscall"
-	"time"
 
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 	"github.com/weftccl/weft/transport/ib/internal/verbs"
@@ -26,6 +25,9 @@ const (
 	adaptiveThreshold = 8192
 )
 
+// errUnresolved is the one failure of a connect that may clear by itself, as when ARP is slow.
+var errUnresolved = errors.New("the address does not resolve")
+
 // rail is the queue pairs between one port here and one port at the peer.
 type rail struct {
 	pair     pair
@@ -37,7 +39,8 @@ type rail struct {
 	qp       flow.QP // what all of queues have in common
 	adaptive bool
 	psn      uint32
-	err      error // why it failed its probe
+	ece      verbs.ECE // the options that it offers, and then those agreed
+	err      error     // why it failed its probe
 }
 
 // queue is a queue pair and the count of what is on it.
@@ -59,16 +62,21 @@ const (
 
 // railEnd is what the peer needs to connect to a rail.
 type railEnd struct {
-	Err    string `json:",omitempty"`
-	Queues []uint32
-	PSN    uint32
-	Addr   uint64
-	Key    uint32
+	Err        string    `json:",omitempty"`
+	Unresolved bool      `json:",omitempty"` // Err is that the peer's address did not resolve
+	ECE        verbs.ECE `json:",omitzero"`
+	Queues     []uint32
+	PSN        uint32
+	Addr       uint64
+	Key        uint32
 }
 
 // open makes the near end. After an error the rail must still be closed.
 func (r *rail) open(c *conn, queues int) (_ railEnd, err error) {
 	e, a := c.endpoint, r.port.adapter
+	if r.pair.preferred {
+		e.use(a)
+	}
 	if r.qp.Pool, err = e.stagingKeys(a); err != nil {
 		return railEnd{}, err
 	}
@@ -98,12 +106,15 @@ func (r *rail) open(c *conn, queues int) (_ railEnd, err error) {
 		}
 		end.Queues = append(end.Queues, qp.Num)
 	}
+	if !e.opts.NoECE {
+		r.ece = r.queues[0].ECE()
+	}
 	return end, nil
 }
 
-// connect joins the queues to the peer's, trying that many times if no route
-// resolves.
-func (r *rail) connect(c *conn, far railEnd, tries int) error {
+// connect joins the queues to the peer's. It asks for the peer's options, of which
+// the adapter accepts those that it has.
+func (r *rail) connect(c *conn, far railEnd) error {
 	opts := &c.endpoint.opts
 	if len(far.Queues) != len(r.queues) {
 		return fmt.Errorf("the peer made %d queue pairs, not %d", len(far.Queues), len(r.queues))
@@ -117,17 +128,23 @@ func (r *rail) connect(c *conn, far railEnd, tries int) error {
 	}
 	for i, q := range r.queues {
 		peer.QPNum = far.Queues[i]
-		err := q.Connect(peer)
-		for try := 1; try < tries && errors.Is(err, syscall.ETIMEDOUT); try++ {
-			time.Sleep(time.Duration(try) * 100 * time.Millisecond)
-			err = q.Connect(peer)
+		if far.ECE.Options != 0 {
+			if err := q.SetECE(far.ECE); err != nil {
+				return fmt.Errorf("%w: set WEFT_IB_ECE_ENABLE=0", err)
+			}
 		}
+		err := q.Connect(peer)
 		switch from := r.pair.gid[c.end]; {
 		case errors.Is(err, syscall.EINVAL):
 			return fmt.Errorf("%w: GID index %d may be wrong (WEFT_IB_GID_INDEX)", err, from.Index)
+		case errors.Is(err, syscall.ETIMEDOUT):
+			return fmt.Errorf("%w: %w from %s to %s", errUnresolved, err, from.Addr.Unmap(), r.pair.gid[1-c.end].Addr.Unmap())
 		case err != nil:
 			return fmt.Errorf("%w: from %s to %s", err, from.Addr.Unmap(), r.pair.gid[1-c.end].Addr.Unmap())
 		}
+	}
+	if far.ECE.Options != 0 {
+		r.ece = r.queues[0].ECE()
 	}
 	return nil
 }

@@ -30,7 +30,8 @@ type rank struct {
 	choice   transport.Choice
 	log      *testenv.Log
 	side     net.Conn
-	messages int // numbers used so far
+	devices  []transport.Device // for its next link
+	messages int                // numbers used so far
 }
 
 // setup says what two ranks have.
@@ -75,7 +76,7 @@ func join(tb testing.TB, a, b *rank) error {
 	a.side, b.side = net.Pipe()
 	connect := func(r *rank, peer string) func() error {
 		return func() error {
-			conn, choice, err := r.registry.Connect(ctx, transport.Link{Side: r.side, First: r == a, Peer: peer, SameHost: true})
+			conn, choice, err := r.registry.Connect(ctx, transport.Link{Side: r.side, First: r == a, Peer: peer, SameHost: true, Devices: r.devices})
 			r.Conn, r.choice = conn, choice
 			side := r.side
 			tb.Cleanup(func() {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/internal/host/wait"
+	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 )
 
@@ -22,10 +23,20 @@ import (
 // Either may begin one by sending an offer. Each then sends one message a step,
 // and both draw the same conclusions from the same two messages.
 
-const fallbackTime = 10 * time.Second
+// As in NCCL, an address is tried 35 times, with n pauses after try n. Traffic waits
+// only for the first few if it has another way; the supervisor makes the rest.
+const (
+	resolveTries      = 35
+	quickResolveTries = 3
+)
+
+var resolvePause = 100 * time.Millisecond // tests shorten it
+
+// fallbackTime lets the next transport outlast an outage.
+func (e *endpoint) fallbackTime() time.Duration { return e.peerTimeout + 10*time.Second }
 
 // grade ranks paths: the fallback, then spare pairs, then one more for each
-// preferred pair.
+// preferred pair and for each port that those use.
 type grade int
 
 const (
@@ -37,7 +48,13 @@ func gradeOf(pairs []pair) grade {
 	if len(pairs) == 0 {
 		return gradeFallback
 	}
-	return gradeSpare + grade(len(filter(pairs, isPreferred)))
+	g := gradeSpare
+	var used usage
+	for _, p := range filter(pairs, isPreferred) {
+		g += grade(3 - used.shared(&p))
+		used.add(&p)
+	}
+	return g
 }
 
 func isPreferred(p pair) bool { return p.preferred }
@@ -53,6 +70,9 @@ type round struct {
 	queues   int
 	planned  []pair
 	problems []string // why pairs were passed over
+
+	retry    map[[2]int]bool // by pair.port: an address did not resolve, at either end
+	portless int             // ends none of whose ports has ever been up
 }
 
 // noPathError ends a round that followed the protocol but found nothing that works.
@@ -70,7 +90,12 @@ func (c *conn) offer(maxAge time.Duration) *message {
 	proof := secure.Derive(c.link.Key, "ib offer", uint64(c.end))
 	m := &message{Step: stepOffer, Version: protocolVersion, Proof: proof[:], Layout: c.layout, QueuePairs: e.opts.QueuePairs}
 	for _, p := range e.ports[:min(len(e.ports), maxPorts)] {
-		m.Ports = append(m.Ports, e.addressOf(p, maxAge))
+		a := e.addressOf(p, maxAge)
+		a.Near = c.chosen[p.device]
+		if p.late {
+			a.Near = p.near
+		}
+		m.Ports = append(m.Ports, a)
 	}
 	return m
 }
@@ -81,7 +106,17 @@ func (c *conn) newRound(mine, theirs *message) (*round, error) {
 	}
 	var ends [2][]address
 	ends[c.end], ends[1-c.end] = mine.Ports, theirs.Ports
-	r := &round{conn: c, queues: max(mine.QueuePairs, theirs.QueuePairs, 1), planned: planPairs(ends)}
+	r := &round{conn: c, queues: max(mine.QueuePairs, theirs.QueuePairs, 1), planned: planPairs(ends), retry: map[[2]int]bool{}}
+	c.peerClosing = theirs.Closing
+	for i, ports := range [][]address{mine.Ports, theirs.Ports} {
+		if slices.ContainsFunc(ports, func(a address) bool { return len(a.GIDs) > 0 }) {
+			continue
+		}
+		r.portless++
+		for _, a := range ports {
+			r.problems = append(r.problems, []string{"", "at the peer: "}[i]+a.Name+": "+a.Down)
+		}
+	}
 	c.ideal = max(gradeOf(r.planned), gradeSpare)
 	for _, p := range r.planned {
 		if !p.up() {
@@ -95,7 +130,6 @@ func (c *conn) railName(p *pair) string {
 	return p.address[c.end].Name + " to " + p.address[1-c.end].Name
 }
 
-// firstRound tries the spare pairs only if no preferred one works.
 func (c *conn) firstRound(ctx context.Context) error {
 	mine := c.offer(math.MaxInt64)
 	theirs, err := c.side.exchange(ctx, mine)
@@ -107,19 +141,20 @@ func (c *conn) firstRound(ctx context.Context) error {
 		return err
 	}
 	r.first = true
+	if r.portless == 2 { // most likely neither has a cable
+		return fmt.Errorf("%w: %w", transport.ErrNotApplicable, &noPathError{r.problems})
+	}
 	if err := c.makeSession(min(mine.Layout, theirs.Layout)); err != nil {
 		return err
 	}
-	rails, err := r.tryPairs(ctx, isPreferred)
-	if err == nil && len(rails) == 0 {
-		rails, err = r.tryPairs(ctx, func(p pair) bool { return !p.preferred })
-	}
+	rails, err := r.firstRails(ctx)
 	if err != nil {
 		return err
 	}
-	// With no path, the registry would move this link to the next transport for
-	// good. A port that is down may come back, so start on the fallback instead.
-	if len(rails) == 0 && !slices.ContainsFunc(r.planned, func(p pair) bool { return !p.up() }) {
+	// With no path, the registry would move this link to the next transport for good.
+	// A port may come up, and an address resolve, so start on the fallback instead.
+	mayClear := len(r.retry) > 0 || r.portless > 0 || slices.ContainsFunc(r.planned, func(p pair) bool { return !p.up() })
+	if len(rails) == 0 && !mayClear {
 		return &noPathError{r.problems}
 	}
 	if err := r.resume(ctx, rails); err != nil {
@@ -131,6 +166,35 @@ func (c *conn) firstRound(ctx context.Context) error {
 	return nil
 }
 
+// firstRails tries the spare pairs only if no preferred one works.
+func (r *round) firstRails(ctx context.Context) ([]*rail, error) {
+	tries := resolveTries
+	if r.link.Fallback != nil {
+		tries = quickResolveTries
+	}
+	for try := 1; ; try++ {
+		due := func(p pair) bool { return try == 1 || r.retry[p.port] }
+		rails, err := r.tryPairs(ctx, func(p pair) bool { return due(p) && p.preferred })
+		if err == nil && len(rails) == 0 {
+			rails, err = r.tryPairs(ctx, func(p pair) bool { return due(p) && !p.preferred })
+		}
+		r.countUnresolved()
+		if err != nil || len(rails) > 0 || len(r.retry) == 0 || try == tries {
+			return rails, err
+		}
+		if !secure.Sleep(ctx, time.Duration(try)*resolvePause) {
+			return nil, errors.Join(ctx.Err(), &noPathError{r.problems})
+		}
+	}
+}
+
+func (r *round) countUnresolved() {
+	r.unresolved++
+	if len(r.retry) == 0 {
+		r.unresolved = 0
+	}
+}
+
 // laterRound replaces a broken path, or a working one if there is a better. The
 // peer's offer is nil unless the peer began.
 func (c *conn) laterRound(ctx context.Context, theirs *message) (err error) {
@@ -138,6 +202,7 @@ func (c *conn) laterRound(ctx context.Context, theirs *message) (err error) {
 	if fault := c.currentFault(); fault != nil {
 		mine.Fault = fault.Error()
 	}
+	mine.Closing = c.isClosing()
 	if theirs == nil {
 		theirs, err = c.side.exchange(ctx, mine)
 	} else {
@@ -150,6 +215,7 @@ func (c *conn) laterRound(ctx context.Context, theirs *message) (err error) {
 	if err != nil {
 		return err
 	}
+	defer r.countUnresolved()
 	if mine.Fault == "" && theirs.Fault == "" {
 		return r.improve(ctx)
 	}
@@ -228,7 +294,7 @@ func (r *round) makePath(ctx context.Context, rails []*rail) (path, error) {
 	if r.link.Fallback == nil {
 		return nil, &noPathError{r.problems}
 	}
-	ctx, cancel := context.WithTimeout(ctx, fallbackTime)
+	ctx, cancel := context.WithTimeout(ctx, r.endpoint.fallbackTime())
 	defer cancel()
 	conn, err := r.link.Fallback(ctx)
 	if err != nil {

@@ -8,13 +8,14 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"time"
 
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 )
 
 const (
-	protocolVersion = 2
+	protocolVersion = 3
 
 	// What a peer may say.
 	maxMessage = 1 << 20
@@ -26,6 +27,7 @@ const (
 const (
 	stepOffer  = "offer"
 	stepQueues = "queues"
+	stepECE    = "ece" // only if both ends offer options
 	stepReady  = "ready"
 	stepProbed = "probed"
 	stepResume = "resume"
@@ -43,8 +45,9 @@ type message struct {
 	Layout     flow.Layout `json:",omitempty"`
 	QueuePairs int         `json:",omitempty"`
 	Ports      []address   `json:",omitempty"`
+	Closing    bool        `json:",omitempty"` // this end waits for its last sends to arrive
 
-	// In queues, ready and probed: one for each pair that is probed.
+	// From queues to probed: one for each pair that is probed.
 	Rails []railEnd `json:",omitempty"`
 
 	// In resume and close.
@@ -84,14 +87,15 @@ func (m *message) checkOffer() error {
 // side carries messages over a link's side stream.
 type side struct {
 	rw      io.ReadWriter
+	limit   time.Duration // for the peer's answer
 	writing sync.Mutex
 	inbox   chan *message // closed when reading fails
 	err     error         // why; set before that
 	done    chan struct{}
 }
 
-func newSide(rw io.ReadWriter) *side {
-	s := &side{rw: rw, inbox: make(chan *message, 2), done: make(chan struct{})}
+func newSide(rw io.ReadWriter, limit time.Duration) *side {
+	s := &side{rw: rw, limit: limit, inbox: make(chan *message, 2), done: make(chan struct{})}
 	go s.read()
 	return s
 }
@@ -114,6 +118,8 @@ func (s *side) read() {
 
 // send writes from a goroutine, since a Writer knows no context.
 func (s *side) send(ctx context.Context, m *message) error {
+	ctx, cancel := context.WithTimeout(ctx, s.limit)
+	defer cancel()
 	written := make(chan error, 1)
 	go func() {
 		s.writing.Lock()
@@ -141,12 +147,14 @@ func (e closedError) Error() string {
 // exchange sends m and returns the peer's message for the same step. If the write
 // fails, the read tells why, and brings any close message that came first.
 func (s *side) exchange(ctx context.Context, m *message) (*message, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, s.limit, fmt.Errorf("no answer on the side stream in %v", s.limit))
+	defer cancel()
 	_ = s.send(ctx, m)
 	select {
 	case reply := <-s.inbox:
 		return s.expect(m.Step, reply)
 	case <-ctx.Done():
-		return nil, ctx.Err()
+		return nil, context.Cause(ctx)
 	}
 }
 

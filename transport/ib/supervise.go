@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	// With no path at all, rounds follow each other for repairTimeout.
+	// With no path at all, rounds follow each other for repairTimeout, or for as
+	// long as a Close waits.
 	repairPause   = 250 * time.Millisecond
 	repairTimeout = 5 * time.Second
 
@@ -38,11 +39,13 @@ type supervisor struct {
 	brokenAt time.Time
 	progress uint64 // the session's, when a path last broke
 	futile   int
+	replan   bool // a port has changed since the last round, so ideal may be too low
 }
 
 func (c *conn) supervise(ctx context.Context) {
 	defer close(c.supervised)
-	s := &supervisor{conn: c, inbox: c.side.inbox, pause: firstPause, best: c.grade, due: time.Now().Add(firstPause)}
+	s := &supervisor{conn: c, inbox: c.side.inbox, pause: firstPause, best: c.grade}
+	s.schedule()
 	err := s.run(ctx)
 	if err == nil || ctx.Err() != nil {
 		return // Close takes over
@@ -120,6 +123,7 @@ func (s *supervisor) check() (sleep time.Duration, done bool, err error) {
 		}
 	case s.changed:
 		s.pause = firstPause
+		s.replan = true
 		s.due = time.Now()
 	}
 	s.changed = false
@@ -148,18 +152,19 @@ func (s *supervisor) wantsRound() bool {
 }
 
 func (s *supervisor) needsRound() bool {
-	return s.inbox != nil && (s.fault != nil || s.grade < s.ideal && !s.closing)
+	return s.inbox != nil && (s.fault != nil || (s.replan || s.grade < s.ideal) && !s.closing)
 }
 
 // round runs one, and sets the time of the next.
 func (s *supervisor) round(ctx context.Context, offer *message) error {
+	s.replan = false
 	err := s.laterRound(ctx, offer)
 	if _, none := errors.AsType[*noPathError](err); none {
 		if s.brokenAt.IsZero() {
 			s.brokenAt = time.Now()
 		}
 		s.due = time.Now().Add(repairPause)
-		if time.Since(s.brokenAt) < repairTimeout {
+		if time.Since(s.brokenAt) < repairTimeout || s.isClosing() || s.peerClosing {
 			return nil
 		}
 	}
@@ -169,16 +174,31 @@ func (s *supervisor) round(ctx context.Context, offer *message) error {
 		}
 		return err
 	}
+	s.brokenAt = time.Time{}
+	s.schedule()
+	return nil
+}
+
+// schedule sets the time at which to look for a better path.
+func (s *supervisor) schedule() {
+	if 0 < s.unresolved && s.unresolved < resolveTries {
+		s.due = time.Now().Add(time.Duration(s.unresolved) * resolvePause)
+		return
+	}
 	limit := maxPauseNew
 	s.best = max(s.best, s.grade)
 	if s.grade < s.best {
 		limit = maxPauseLost
 	}
 	s.pause = min(s.pause, limit)
-	s.brokenAt = time.Time{}
 	s.due = time.Now().Add(s.pause)
 	s.pause *= 2
-	return nil
+}
+
+func (c *conn) isClosing() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.closing
 }
 
 func (c *conn) currentFault() error {

@@ -90,6 +90,8 @@ func scan(m machine, opts *Options, log *slog.Logger) ([]ports.Port, error) {
 	return found, nil
 }
 
+func isDown(p ports.Port) bool { return errors.Is(p.Problem, ports.ErrDown) }
+
 // whyUnusable is nil if a port can be used.
 func whyUnusable(found []ports.Port, opts *Options) error {
 	var reasons []string

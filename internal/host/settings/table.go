@@ -51,6 +51,7 @@ var Table = []Setting{
 	{"WEFT_IB_RETRY_CNT", shared, integer(0, 255, clamp), "6"},
 	{"WEFT_IB_QPS_PER_CONNECTION", shared, integer(1, 128, clamp), "1"},
 	{"WEFT_IB_ADAPTIVE_ROUTING", shared, onOff.or("auto", "-2"), "auto"},
+	{"WEFT_IB_ECE_ENABLE", shared, onOff, "1"},
 	{"WEFT_IB_USE_INLINE", shared, onOff, "1"},
 	{"WEFT_IB_PCI_RELAXED_ORDERING", shared, relaxedOrdering, "2"},
 

@@ -2,8 +2,8 @@
 // in for hardware that Soft-RoCE cannot imitate, and is stricter than Soft-RoCE:
 // what a real adapter would refuse or drop fails here too.
 //
-// With -DOLD it is rdma-core 27: no active_speed_ex, ibv_query_port_speed or
-// ibv_reg_mr_iova2. Tests steer it through the fake_ functions.
+// With -DOLD it is rdma-core 27: no active_speed_ex, ECE, ibv_query_port_speed,
+// ibv_is_fork_initialized or ibv_reg_mr_iova2. Tests steer it through the fake_ functions.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -23,7 +24,7 @@ enum link { UP, CUT, DOWN, SMALL_PACKETS_ONLY };
 
 // The test fills in the numbers, in this order.
 struct spec {
-	long ethernet, lid, mtu, width, speed, speed_ex, port_speed, max_message, flags, network;
+	long ethernet, lid, mtu, width, speed, speed_ex, port_speed, max_message, flags, network, ece;
 };
 
 struct port {
@@ -32,6 +33,7 @@ struct port {
 	enum link link;
 	union ibv_gid gids[16];
 	struct ibv_qp_attr last; // of the last queue pair to be connected
+	long last_ece;
 };
 
 struct context {
@@ -60,6 +62,7 @@ struct qp {
 	struct work *work;
 	unsigned posted, executed, completed, freed, receives;
 	uint64_t receive_id;
+	uint32_t asked_ece, ece; // options: set for the next transition, and in force
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -72,8 +75,16 @@ static unsigned port_count, serial, seed;
 
 // What fake_count reports.
 static struct {
-	long objects, misuses, sends, polls, other_calls, writes, signaled, inlined, plain, relaxed, longest;
+	long objects, misuses, sends, polls, other_calls, writes, signaled, inlined, plain, relaxed, longest, routes, registrations;
 } count;
+
+// What fake_system sets.
+static struct system {
+	long needs_fork_init, too_late, huge_pages; // huge_pages: the size of those behind callers' buffers
+	long route_error, route_failures;           // the next transitions to RTR fail so
+} sys;
+
+static int fork_safe;
 
 static void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held); }
 #define LOCKED \
@@ -135,7 +146,7 @@ static int reaches(struct qp *from, struct qp *to, size_t length) {
 	struct ibv_ah_attr *ah = &from->attr.ah_attr;
 	if (to->qp.state < IBV_QPS_RTR || to->qp.state == IBV_QPS_ERR || to->attr.dest_qp_num != from->qp.qp_num ||
 	    to->attr.rq_psn != from->attr.sq_psn || to->attr.path_mtu != from->attr.path_mtu ||
-	    a->spec.ethernet != b->spec.ethernet || a->spec.network != b->spec.network ||
+	    a->spec.ethernet != b->spec.ethernet || a->spec.network != b->spec.network || from->ece != to->ece ||
 	    (length > 1024 && (a->link == SMALL_PACKETS_ONLY || b->link == SMALL_PACKETS_ONLY)))
 		return 0;
 	union ibv_gid *source = &a->gids[ah->grh.sgid_index % 16], *target = &b->gids[to->attr.ah_attr.grh.sgid_index % 16];
@@ -340,9 +351,23 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *c) {
 
 int ibv_dealloc_pd(struct ibv_pd *pd) { LOCKED; return pd->handle ? misuse("the domain is in use") : destroy(pd); }
 
+int ibv_fork_init(void) {
+	LOCKED;
+	fork_safe = !sys.too_late;
+	return fork_safe ? 0 : EINVAL;
+}
+
+static void advise(void *addr, size_t length, int advice) {
+	size_t offset = (uintptr_t)addr % getpagesize();
+	if (fork_safe) madvise((char *)addr - offset, length + offset, advice);
+}
+
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access) {
 	LOCKED;
 	if (!length || access != (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)) return errno = misuse("bad registration"), NULL;
+	if (fork_safe && sys.huge_pages && ((uintptr_t)addr | length) % sys.huge_pages) return errno = EINVAL, NULL;
+	advise(addr, length, MADV_DONTFORK);
+	count.registrations++;
 	struct ibv_mr *mr = make(sizeof *mr);
 	*mr = (struct ibv_mr){.pd = pd, .addr = addr, .length = length};
 	mr->lkey = mr->rkey = enter(mrs, mr);
@@ -352,6 +377,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int acce
 
 int ibv_dereg_mr(struct ibv_mr *mr) {
 	LOCKED;
+	advise(mr->addr, mr->length, MADV_DOFORK);
 	mrs[mr->lkey % MAX] = NULL;
 	mr->pd->handle--;
 	return destroy(mr);
@@ -366,6 +392,28 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 int ibv_query_port_speed(struct ibv_context *c, uint32_t number, uint64_t *speed) {
 	*speed = context_of(c)->port->spec.port_speed;
 	return number == 1 && *speed ? 0 : EOPNOTSUPP;
+}
+
+enum ibv_fork_status ibv_is_fork_initialized(void) {
+	LOCKED;
+	return !sys.needs_fork_init ? IBV_FORK_UNNEEDED : fork_safe ? IBV_FORK_ENABLED : IBV_FORK_DISABLED;
+}
+
+// A port's ece is its vendor, shifted by 8, and its options.
+int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
+	LOCKED;
+	struct qp *q = (void *)qp;
+	long offered = port_of(q)->spec.ece;
+	*ece = (struct ibv_ece){.vendor_id = offered >> 8, .options = qp->state < IBV_QPS_RTR ? offered & 0xff : q->ece};
+	return offered ? 0 : EOPNOTSUPP;
+}
+
+int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
+	LOCKED;
+	struct qp *q = (void *)qp;
+	if (qp->state != IBV_QPS_INIT || ece->comp_mask || ece->vendor_id != port_of(q)->spec.ece >> 8) return misuse("bad options");
+	q->asked_ece = ece->options;
+	return 0;
 }
 #endif
 
@@ -431,7 +479,10 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
 	if (attr->qp_state != qp->state + 1 || mask != (required[attr->qp_state] | IBV_QP_STATE)) return misuse("bad transition");
 	if (attr->qp_state == IBV_QPS_RTR) {
 		if (attr->path_mtu > port_of(q)->spec.mtu || attr->ah_attr.port_num != 1) return misuse("bad path");
+		count.routes++;
+		if (sys.route_failures > 0) return sys.route_failures--, sys.route_error;
 		attr->pkey_index = q->attr.pkey_index;
+		port_of(q)->last_ece = q->ece = q->asked_ece & port_of(q)->spec.ece;
 	}
 	if (attr->qp_state == IBV_QPS_RTS) {
 		q->attr.sq_psn = attr->sq_psn, q->attr.timeout = attr->timeout, q->attr.retry_cnt = attr->retry_cnt;
@@ -457,7 +508,8 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
 void fake_reset(unsigned lag_seed) {
 	static pthread_t thread;
 	LOCKED;
-	port_count = 0;
+	port_count = fork_safe = 0;
+	sys = (struct system){0};
 	memset(&count, 0, sizeof count);
 	if ((lagging = seed = lag_seed) && !thread) pthread_create(&thread, NULL, lag, NULL);
 }
@@ -479,12 +531,14 @@ void fake_link(int port, enum link link) {
 	ports[port].link = link;
 }
 
+void fake_system(struct system *s) { LOCKED; sys = *s; }
+
 void fake_count(void *out) { LOCKED; memcpy(out, &count, sizeof count); }
 
 void fake_last(int port, long *out) {
 	LOCKED;
 	struct ibv_qp_attr *a = &ports[port].last;
 	long values[] = {a->path_mtu, a->ah_attr.is_global, a->ah_attr.dlid, a->ah_attr.grh.sgid_index, a->ah_attr.sl,
-	                 a->ah_attr.grh.traffic_class, a->pkey_index, a->timeout, a->retry_cnt};
+	                 a->ah_attr.grh.traffic_class, a->pkey_index, a->timeout, a->retry_cnt, ports[port].last_ece};
 	memcpy(out, values, sizeof values);
 }

@@ -55,17 +55,47 @@ func (c *chunks) put(chunk []byte) {
 // Region is a buffer that its owner has registered. It holds on to the buffer,
 // so the addresses cannot come to mean other pages while it is listed.
 type Region struct {
-	Buf  []byte
-	Keys map[int]Keys // by QP.Adapter; fixed once the region is listed
+	Buf    []byte
+	Pinned []atomic.Pointer[Pinned] // by QP.Adapter; nil where it is staged
 }
 
-// keys says whether the queue pair can reach the region, which may be nil.
-func (r *Region) keys(qp *QP) (_ Keys, ok bool) {
+// Pinned is the part of a region that one adapter can reach.
+type Pinned struct {
+	From, To uint64 // addresses
+	Keys
+}
+
+// reach returns the start of buf, up to where it enters or leaves the memory that
+// the queue pair can reach, and whether it lies inside. The region may be nil.
+func (r *Region) reach(qp *QP, buf []byte) (part []byte, _ Keys, direct bool) {
 	if r == nil || qp.AnyMemory {
-		return Keys{}, qp.AnyMemory
+		return buf, Keys{}, qp.AnyMemory
 	}
-	keys, ok := r.Keys[qp.Adapter]
-	return keys, ok
+	switch p, at := r.Pinned[qp.Adapter].Load(), Address(buf); {
+	case p == nil || at >= p.To:
+		return buf, Keys{}, false
+	case at < p.From:
+		return buf[:min(uint64(len(buf)), p.From-at)], Keys{}, false
+	default:
+		return buf[:min(uint64(len(buf)), p.To-at)], p.Keys, true
+	}
+}
+
+// Forget has the open messages staged from here on, in place of using r, which is
+// no longer listed. It reports whether the wire may still touch r. If so, r's pages
+// must stay as they are until the wire is detached.
+func (s *Session) Forget(r *Region) (inUse bool) {
+	for i := range window {
+		if m := &s.tx.messages[i]; m.region == r {
+			m.region = nil
+			inUse = inUse || m.writes > 0
+		}
+		if m := &s.rx.messages[i]; m.region == r {
+			m.region = nil
+			inUse = inUse || m.asked > m.have
+		}
+	}
+	return inUse && !s.qps[0].AnyMemory
 }
 
 // Regions lists the registered buffers. It is safe for concurrent use.

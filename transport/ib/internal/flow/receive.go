@@ -146,9 +146,8 @@ func (s *Session) postGrants() {
 		}
 		p := piece{message: m, qp: rx.leastLoaded()}
 		qp := &s.qps[p.qp]
-		keys, direct := m.region.keys(qp)
-		p.dst = m.request.Buf[m.asked:m.length]
-		p.dst = p.dst[:min(len(p.dst), pieceSize(m.length, len(s.qps), direct))]
+		dst, keys, direct := m.region.reach(qp, m.request.Buf[m.asked:m.length])
+		p.dst = dst[:min(len(dst), pieceSize(m.length, len(s.qps), direct))]
 		addr := Address(p.dst)
 		if !direct {
 			p.chunk = s.take(&s.pool.in, &rx.chunks)

@@ -107,8 +107,7 @@ func (s *Session) serveGrants() error {
 			break
 		}
 		src := m.request.Buf[g.offset:][tx.partial:g.size]
-		src = src[:min(len(src), qp.MaxWrite)]
-		keys, direct := m.region.keys(qp)
+		src, keys, direct := m.region.reach(qp, src[:min(len(src), qp.MaxWrite)])
 		var chunk []byte
 		if !direct {
 			chunk = s.take(&s.pool.out, &tx.chunks)

@@ -43,7 +43,7 @@ type QP struct {
 	// AnyMemory says that it needs no registered memory, and no more fields.
 	AnyMemory bool
 
-	Adapter       int  // selects a Region's keys
+	Adapter       int  // selects among a Region's Pinned
 	Session, Pool Keys // of this end's memory
 	PeerAddr      uint64
 	PeerKey       uint32 // with PeerAddr, the peer's session memory

@@ -22,6 +22,9 @@ const (
 	netDir      = "sys/class/net"
 )
 
+// ErrDown marks a port that may come up.
+var ErrDown = errors.New("the port is not active")
+
 // Port is what sysfs says about one port.
 type Port struct {
 	Adapter  string
@@ -74,12 +77,12 @@ func Read(root fs.FS, adapter string, number int, rule GIDRule) Port {
 		state = strings.TrimSpace(name)
 	}
 	switch {
-	case !strings.EqualFold(state, "ACTIVE"):
-		p.Problem = fmt.Errorf("the port is not active (%s)", cmp.Or(state, "state unknown"))
 	case strings.Contains(text(root, adaptersDir, adapter, "node_type"), "RNIC"):
 		p.Problem = errors.New("iWARP adapters are not supported")
 	case !p.Ethernet && !strings.EqualFold(layer, "InfiniBand"):
 		p.Problem = fmt.Errorf("the link layer %q is neither InfiniBand nor Ethernet", layer)
+	case !strings.EqualFold(state, "ACTIVE"):
+		p.Problem = fmt.Errorf("%w (%s)", ErrDown, cmp.Or(state, "state unknown"))
 	default:
 		p.Problem = gidErr
 	}

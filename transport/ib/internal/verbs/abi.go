@@ -131,6 +131,15 @@ type recvWR struct {
 	_    [2]uintptr
 }
 
+// ECE is struct ibv_ece: a vendor's options for enhanced connection establishment,
+// such as selective repeat. The zero value stands for none.
+type ECE struct {
+	_       structs.HostLayout
+	Vendor  uint32
+	Options uint32
+	_       uint32
+}
+
 type asyncEvent struct {
 	_         structs.HostLayout
 	element   uint64
@@ -159,6 +168,8 @@ const (
 	accessLocalWrite      = 1 << 0
 	accessRemoteWrite     = 1 << 1
 	accessRelaxedOrdering = 1 << 20
+
+	forkUnneeded = 2
 
 	qptRC = 2
 

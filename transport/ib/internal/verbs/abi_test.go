@@ -30,6 +30,7 @@ var layouts = []struct {
 	{sge{}, "ibv_sge", "addr length lkey"},
 	{sendWR{}, "ibv_send_wr", "wr_id next sg_list num_sge opcode send_flags imm_data wr.rdma.remote_addr wr.rdma.rkey"},
 	{recvWR{}, "ibv_recv_wr", "wr_id next"},
+	{ECE{}, "ibv_ece", "vendor_id options"},
 	{asyncEvent{}, "ibv_async_event", "element event_type"},
 }
 
@@ -51,6 +52,8 @@ var constants = map[string]int{
 	"IBV_PORT_ACTIVE": PortActive, "IBV_LINK_LAYER_ETHERNET": LinkLayerEthernet, "IBV_QPF_GRH_REQUIRED": FlagGRHRequired,
 	"IBV_ACCESS_LOCAL_WRITE": accessLocalWrite, "IBV_ACCESS_REMOTE_WRITE": accessRemoteWrite,
 	"IBV_ACCESS_RELAXED_ORDERING": accessRelaxedOrdering,
+
+	"IBV_FORK_UNNEEDED": forkUnneeded,
 
 	"IBV_QPT_RC": qptRC, "IBV_QPS_INIT": qpsInit, "IBV_QPS_RTR": qpsRTR, "IBV_QPS_RTS": qpsRTS,
 	"IBV_QP_STATE": qpState, "IBV_QP_ACCESS_FLAGS": qpAccessFlags, "IBV_QP_PKEY_INDEX": qpPkeyIndex,

@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/weftccl/weft/internal/host/dl"
@@ -18,12 +19,12 @@ const SOName = "libibverbs.so.1"
 
 // The functions that every release has, and those that old ones lack.
 const (
-	required = `__errno_location ibv_wc_status_str ibv_event_type_str
+	required = `__errno_location ibv_wc_status_str ibv_event_type_str ibv_fork_init
 		ibv_get_device_list ibv_free_device_list ibv_get_device_name ibv_open_device ibv_close_device
 		ibv_query_port ibv_query_gid ibv_get_async_event ibv_ack_async_event
 		ibv_alloc_pd ibv_dealloc_pd ibv_reg_mr ibv_dereg_mr ibv_create_qp ibv_modify_qp ibv_destroy_qp
 		ibv_create_comp_channel ibv_destroy_comp_channel ibv_create_cq ibv_destroy_cq ibv_get_cq_event ibv_ack_cq_events`
-	optional = "ibv_reg_mr_iova2 ibv_query_port_speed"
+	optional = "ibv_reg_mr_iova2 ibv_query_port_speed ibv_is_fork_initialized ibv_query_ece ibv_set_ece"
 )
 
 // Library is a loaded libibverbs. Set-up calls find their function by name; the
@@ -44,6 +45,24 @@ func Load(name string) (*Library, error) {
 		}
 	}
 	return l, nil
+}
+
+var forkInit sync.Mutex // ibv_fork_init takes no lock
+
+// ProtectFromFork is for Linux before 5.12. There a page that the parent writes
+// after a fork is copied, and the adapter stays on the child's copy. The library
+// prevents that by hiding from the child every page that a registration touches.
+func (l *Library) ProtectFromFork() (hidesPages bool, err error) {
+	forkInit.Lock()
+	defer forkInit.Unlock()
+	if l.funcs["ibv_is_fork_initialized"] != 0 && int32(l.call("ibv_is_fork_initialized")) == forkUnneeded {
+		return false, nil
+	}
+	err = l.do("ibv_fork_init")
+	if errors.Is(err, syscall.EINVAL) {
+		err = fmt.Errorf("%w: other code in this process has registered memory with no fork protection; set RDMAV_FORK_SAFE=1", err)
+	}
+	return true, err
 }
 
 //go:uintptrescapes

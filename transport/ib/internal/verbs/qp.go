@@ -79,7 +79,22 @@ type Peer struct {
 	Timeout, Retry int // 4.096 µs << Timeout for each of 1 + Retry tries
 }
 
-// Connect makes q ready to send. After ETIMEDOUT it may be called again.
+// ECE returns the options that a new queue pair offers or, after SetECE and Connect,
+// those that it has accepted. Old libraries and most adapters have none.
+func (q *QP) ECE() ECE {
+	ece := new(ECE)
+	if q.lib.funcs["ibv_query_ece"] == 0 || q.lib.do("ibv_query_ece", q.qp, uintptr(unsafe.Pointer(ece))) != nil || ece.Options == 0 {
+		return ECE{}
+	}
+	return *ece
+}
+
+// SetECE asks the next Connect for the options. It is for a queue pair that offers some.
+func (q *QP) SetECE(ece ECE) error {
+	return q.lib.do("ibv_set_ece", q.qp, uintptr(unsafe.Pointer(&ece)))
+}
+
+// Connect makes q ready to send. ETIMEDOUT means that the peer's address did not resolve.
 func (q *QP) Connect(p Peer) error {
 	const (
 		psnMask    = 1<<24 - 1
