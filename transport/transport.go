@@ -40,7 +40,7 @@ type Env struct {
 	PeerTimeout time.Duration
 
 	// Place fills in PathGBs and Near from the topology graph, and corrects GBs
-	// where a topology file gives a speed. A transport calls it once, on the
+	// where a topology file gives a speed. A transport calls it in Open, on the
 	// devices that it can use. It is never nil when the registry opens one.
 	Place func(devices []Device)
 }

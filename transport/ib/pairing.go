@@ -58,13 +58,25 @@ func planPairs(ends [2][]address) []pair {
 	}
 	slices.SortStableFunc(all, func(a, b pair) int { return cmp.Compare(a.distance(), b.distance()) })
 
-	// First pair ports one to one, then let those left over share a partner.
 	var used usage
 	var preferred, spare []pair
-	for _, maxShared := range []int{0, 1} {
+	near := func(p *pair) bool { return p.address[0].Near && p.address[1].Near }
+	idleLate := func(p *pair) bool {
+		return slices.ContainsFunc([]int{0, 1}, func(end int) bool {
+			return p.address[end].Late && p.address[end].Near && used[end][p.port[end]] == 0
+		})
+	}
+	for _, wanted := range []func(*pair) bool{
+		// First one to one.
+		func(p *pair) bool { return near(p) && used.shared(p) == 0 },
+		// No plan chose a partner for a late port, so it takes one that stands by.
+		func(p *pair) bool { return idleLate(p) && used.shared(p) == 0 },
+		// The others that are left over share one.
+		func(p *pair) bool { return near(p) && !idleLate(p) && used.shared(p) <= 1 },
+	} {
 		for i := range all {
 			p := &all[i]
-			if p.address[0].Near && p.address[1].Near && used.shared(p) <= maxShared && len(preferred) < maxPairs {
+			if wanted(p) && len(preferred) < maxPairs {
 				p.preferred = true
 				used.add(p)
 				preferred = append(preferred, *p)

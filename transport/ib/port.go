@@ -43,6 +43,8 @@ type port struct {
 	near    bool
 	gbs     float64
 
+	expected bool // it is late, but has a cable or was asked for
+
 	// outage is replaced at each event after which its queue pairs are no good.
 	outage atomic.Pointer[error]
 
@@ -64,6 +66,7 @@ type address struct {
 	Name     string
 	Down     string `json:",omitempty"` // why it cannot be used now
 	Near     bool
+	Late     bool `json:",omitempty"` // no plan names it
 	GBs      float64
 	Ethernet bool
 	Bonded   bool
@@ -122,6 +125,7 @@ func (e *endpoint) addPort(lib *verbs.Library, found *ports.Port, device int) er
 	}
 	if isDown(*found) {
 		p.late = true
+		p.expected = found.Cabled || found.Named
 		p.address = address{Name: p.name(), Down: found.Problem.Error()}
 	} else if found.Problem != nil {
 		return found.Problem

@@ -93,11 +93,32 @@ func (c *conn) offer(maxAge time.Duration) *message {
 		a := e.addressOf(p, maxAge)
 		a.Near = c.chosen[p.device]
 		if p.late {
+			a.Late = true
 			a.Near = p.near
+			a.GBs *= c.lateShare()
 		}
 		m.Ports = append(m.Ports, a)
+		m.Expected = m.Expected || p.expected
 	}
 	return m
+}
+
+// lateShare is the part of a late port that this link may load. Every link takes such
+// a port in, so each gets as much of it as it has of the other near ports.
+func (c *conn) lateShare() float64 {
+	var chosen, near float64
+	for _, p := range c.endpoint.ports {
+		if p.near && !p.late {
+			near++
+		}
+		if c.chosen[p.device] && !p.late {
+			chosen++
+		}
+	}
+	if chosen == 0 || chosen >= near {
+		return 1
+	}
+	return chosen / near
 }
 
 func (c *conn) newRound(mine, theirs *message) (*round, error) {
@@ -141,7 +162,7 @@ func (c *conn) firstRound(ctx context.Context) error {
 		return err
 	}
 	r.first = true
-	if r.portless == 2 { // most likely neither has a cable
+	if r.portless == 2 && !mine.Expected && !theirs.Expected { // most likely neither has a cable
 		return fmt.Errorf("%w: %w", transport.ErrNotApplicable, &noPathError{r.problems})
 	}
 	if err := c.makeSession(min(mine.Layout, theirs.Layout)); err != nil {

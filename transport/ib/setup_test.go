@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/weftccl/weft/internal/testing/faultconn"
@@ -131,6 +132,54 @@ func TestHostsWithNoCableConnectQuietlyByTheNextTransport(t *testing.T) {
 	f.set("b0", linkUp)
 	exchangeUntil(t, a, b, "a new connection by RDMA", func() bool { return join(t, a, b) == nil && a.choice.Transport == "ib" })
 	untilCarried(t, a, b, "a0")
+}
+
+func TestPortsThatAreMeantToComeUpAreAwaitedAtBothEnds(t *testing.T) {
+	for name, opts := range map[string]Options{"named": {HCA: "a0,b0"}, "cabled": {}} {
+		t.Run(name, func(t *testing.T) {
+			f := newFabric(t, "NEW", 0)
+			s := f.rails(opts, 1)
+			if name == "cabled" {
+				s.a.(fakeHost).tree["sys/class/infiniband/a0/ports/1/phys_state"] = &fstest.MapFile{Data: []byte("5: LinkUp\n")}
+			}
+			s.fallback = faultconn.New(faultconn.Options{Name: "next"})
+			f.set("a0", linkDown)
+			f.set("b0", linkDown)
+			a, b := s.connect(t)
+			must(t, exchange(a, b, 8, 1<<20))
+			mentions(t, a.log, "WARN", "fallback", "a0: the port is not active")
+			f.set("a0", linkUp)
+			f.set("b0", linkUp)
+			untilCarried(t, a, b, "a0")
+		})
+	}
+}
+
+// Three links, each planned on a port of its own, must not pile up on a fourth.
+func TestLatePortTakesItsShareOfAPlannedLink(t *testing.T) {
+	f := newFabric(t, "NEW", 0)
+	s := f.rails(Options{}, 4)
+	f.set("a3", linkDown)
+	a, b := s.open(t, s.a), s.open(t, s.b)
+	a.devices = []transport.Device{{Name: "a1", Port: 1}}
+	b.devices = []transport.Device{{Name: "b1", Port: 1}}
+	must(t, join(t, a, b))
+	f.set("a3", linkUp)
+	untilCarried(t, a, b, "a3")
+
+	const size = 32 << 20
+	before := b.traffic()
+	must(t, oneWay(a, b, make([]byte, size), make([]byte, size)))
+	share := func(port string) float64 { return float64(b.traffic()[port].Received-before[port].Received) / size }
+	if late, planned := share("b3"), share("b1"); late < 0.2 || late > 0.3 || late+planned != 1 {
+		t.Errorf("the late rail carried %.2f and the planned one %.2f, want 1/4 and 3/4: %v", late, planned, b.traffic())
+	}
+}
+
+func TestEncryptAlwaysRefusesRDMA(t *testing.T) {
+	candidates := []transport.Transport{New(Options{})}
+	_, err := transport.Open(t.Context(), transport.Env{Encrypt: transport.EncryptAlways}, candidates, []string{"ib"})
+	mentions(t, err, "WEFT_TRANSPORT", "ib: it does not encrypt, and WEFT_ENCRYPT is always")
 }
 
 func TestLinkTakesItsChosenPortAndOutlivesIt(t *testing.T) {

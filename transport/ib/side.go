@@ -45,6 +45,7 @@ type message struct {
 	Layout     flow.Layout `json:",omitempty"`
 	QueuePairs int         `json:",omitempty"`
 	Ports      []address   `json:",omitempty"`
+	Expected   bool        `json:",omitempty"` // a port here is meant to come up
 	Closing    bool        `json:",omitempty"` // this end waits for its last sends to arrive
 
 	// From queues to probed: one for each pair that is probed.

@@ -76,6 +76,7 @@ func scan(m machine, opts *Options, log *slog.Logger) ([]ports.Port, error) {
 		case !ok:
 			p.Problem = errFiltered
 		case entry != "":
+			p.Named = true
 			log.Info("RDMA port matches the HCA filter", "port", p.String(), "entry", entry)
 		}
 	}

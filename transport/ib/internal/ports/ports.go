@@ -33,6 +33,8 @@ type Port struct {
 	Ethernet bool   // RoCE; the link layer decides, never the LID
 	Netdev   string
 	Bonded   bool
+	Cabled   bool // its physical link is up, as it is while it waits for a subnet manager
+	Named    bool // an entry of the HCA filter selects it
 	Speed    Speed
 	GIDs     []GID // the best of each family and RoCE version, best first
 	Problem  error // why the port cannot be used
@@ -71,6 +73,7 @@ func Read(root fs.FS, adapter string, number int, rule GIDRule) Port {
 	p.Speed = parseRate(text(root, p.dir(), "rate"))
 	p.sizeBond(root)
 	p.PCIPath = p.findPCI(root)
+	p.Cabled = strings.HasSuffix(text(root, p.dir(), "phys_state"), "LinkUp")
 
 	state := text(root, p.dir(), "state")
 	if _, name, ok := strings.Cut(state, ":"); ok {
