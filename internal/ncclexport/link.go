@@ -137,7 +137,7 @@ func (n *network) attempt(ctx context.Context, device int, h handle, index int) 
 	id := idOf(h.secret)
 	nonce := secure.NewKey()
 	claim := slices.Concat(id[:], []byte{byte(index), 0}, nonce[:])[:claimSize]
-	if n.best != n.TCP.Name() {
+	if n.tunnelled {
 		claim[claimTunnel] = 1
 	}
 	key := n.keyOf(h.secret)

@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -48,7 +49,7 @@ type network struct {
 
 	interfaces []netif.Interface // those in use
 	ports      netif.PortRange
-	best       string // the transport that the devices belong to
+	tunnelled  bool // a transport other than TCP is open, and needs a lasting side stream
 	devices    []transport.Device
 
 	// NCCL picks a device for each connection. So each device has a registry,
@@ -86,24 +87,35 @@ func (n *network) env(place func([]transport.Device)) transport.Env {
 	return transport.Env{Log: n.Log, Loopback: n.interfaces[0].Loopback, Place: place}
 }
 
-// findDevices takes the devices of the best transport that opens.
+// findDevices takes the devices of the best transport that has any.
 func (n *network) findDevices() error {
 	registry, err := transport.Open(n.ctx, n.env(nil), n.Transports, n.Only)
 	if err != nil {
 		return err
 	}
-	n.best = registry.Names()[0]
-	n.devices = slices.DeleteFunc(registry.Endpoint(n.best).Devices(), func(d transport.Device) bool { return !d.Used })
+	n.tunnelled = registry.Names()[0] != n.TCP.Name()
+	var best string
+	for _, v := range registry.Report() {
+		if v.Used {
+			best = v.Name
+			n.devices = slices.DeleteFunc(v.Devices, func(d transport.Device) bool { return !d.Used })
+			if len(n.devices) > 0 {
+				break
+			}
+			v.Reason = "none of its devices is up"
+		}
+		n.Log.Info("passed over", "transport", v.Name, "reason", v.Reason)
+	}
 	if err := registry.Close(); err != nil {
 		return err
 	}
 	if len(n.devices) == 0 {
-		return fmt.Errorf("the transport %s has no device", n.best)
+		return fmt.Errorf("no device of %s is up; `weft devices` says why", strings.Join(registry.Names(), " or "))
 	}
 	n.registries = map[int]func() (*transport.Registry, error){}
 	n.addRegistry(tunnels, n.env(nil), []transport.Transport{n.TCP}, nil)
 	for i, d := range n.devices {
-		n.Log.Info("device", "number", i, "transport", n.best, "name", d.Name, "gbs", d.GBs, "pci", d.PCIPath)
+		n.Log.Info("device", "number", i, "transport", best, "name", d.Name, "gbs", d.GBs, "pci", d.PCIPath)
 		n.addRegistry(i, n.env(preferring(d)), n.Transports, n.Only)
 	}
 	return nil

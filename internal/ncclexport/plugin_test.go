@@ -178,6 +178,29 @@ func TestSideStreamOfAnotherTransportOutlivesResets(t *testing.T) {
 	}
 }
 
+// uncabled stands for verbs on a host whose ports are all down.
+type uncabled struct{ sideUser }
+
+func (k uncabled) Open(ctx context.Context, env transport.Env) (_ transport.Endpoint, err error) {
+	k.Endpoint, err = k.Transport.Open(ctx, env)
+	return k, err
+}
+
+func (uncabled) Devices() []transport.Device { return []transport.Device{{Name: "mlx5_0", Port: 1}} }
+
+func (uncabled) Connect(context.Context, transport.Link) (transport.Conn, error) {
+	return nil, transport.ErrNotApplicable
+}
+
+func TestPortsThatAreDownLeaveNCCLTheInterfaces(t *testing.T) {
+	p := start(t, Options{Transports: []transport.Transport{uncabled{sideUser{Transport: faultconn.New(faultconn.Options{})}}}})
+	if d, count, err := p.Device(0); err != nil || count != 1 || d.Name != "lo" {
+		t.Fatalf("got %d devices, the first %+v: %v", count, d, err)
+	}
+	out, in := connect(t, p, p)
+	transfer(t, out, in, mapped(t, 1<<20), mapped(t, 1<<20))
+}
+
 func TestEndsWithDifferentTransportsMeetOnTCP(t *testing.T) {
 	src, dst := mapped(t, 1<<20), mapped(t, 1<<20)
 	rich, plain := start(t, Options{Transports: []transport.Transport{faultconn.New(faultconn.Options{})}}), start(t, Options{})

@@ -48,7 +48,7 @@ func (p *Placement) Describe(hostID string, registry *transport.Registry) plan.I
 	for _, name := range registry.Names() {
 		if name == "shm" {
 			r.Shm = true
-		} else if !r.Network { // the first is the preferred one
+		} else if !r.Network || allDown(devices) { // the first is the preferred one
 			r.Network = true
 			r.Hardware.Transport = name
 			devices = registry.Endpoint(name).Devices()
@@ -56,6 +56,11 @@ func (p *Placement) Describe(hostID string, registry *transport.Registry) plan.I
 	}
 	p.describeHost(&r, devices, os.Getenv("CUDA_VISIBLE_DEVICES"))
 	return plan.Intro{RankInfo: r, HardwareID: r.Hardware.ID(), Location: p.location}
+}
+
+// allDown is so for a transport that stays open in case a port comes up.
+func allDown(devices []transport.Device) bool {
+	return len(devices) > 0 && !slices.ContainsFunc(devices, func(d transport.Device) bool { return d.Used })
 }
 
 // describeHost fills in r.Hardware, and pins r if this rank is pinned.
