@@ -107,6 +107,7 @@ func readConfig(config *C.weft_config) (weft.Config, error) {
 		cfg.Store = &callerStore{functions: &functions}
 	}
 	err = cfg.ReadSettings(setting)
+	hostOnlyIfAsked(&cfg, setting)
 	return cfg, err
 }
 

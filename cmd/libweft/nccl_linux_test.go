@@ -239,6 +239,29 @@ func TestWeftDoesNotHostItself(t *testing.T) {
 	}
 }
 
+func TestAPluginIsLeftToNCCLUnlessAskedFor(t *testing.T) {
+	root := t.TempDir()
+	plugin := filepath.Join(root, "libnccl-net.so")
+	if err := os.Rename(testenv.CC(t, "", "-shared", "-fPIC", "-I.", "../../transport/ncclnet/testdata/strict.c"), plugin); err != nil {
+		t.Fatal(err)
+	}
+	program := testenv.CC(t, "", "-I.", "testdata/nccl_beside.c", library(t), "-ldl")
+	for setting, inits := range map[string]string{
+		"WEFT_NET_PLUGIN=":           "0",
+		"NCCL_NET_PLUGIN=" + plugin:  "0",
+		"WEFT_NET_PLUGIN=" + plugin:  "1",
+		"WEFT_NET_PLUGIN=auto":       "1",
+		"WEFT_TRANSPORT=SHM,ncclnet": "1",
+	} {
+		cmd := exec.CommandContext(t.Context(), program, plugin)
+		cmd.Env = append(os.Environ(), "NCCL_ROOT="+root, setting)
+		cmd.Stderr = t.Output()
+		if out, err := cmd.Output(); err != nil || string(out) != inits {
+			t.Errorf("with %s the plugin got %q inits (%v), want %s", setting, out, err, inits)
+		}
+	}
+}
+
 // BenchmarkTest times NCCL's test call on a receive that waits, and shows what
 // the library's own threads cost meanwhile.
 func BenchmarkTest(b *testing.B) {

@@ -1,6 +1,7 @@
 package ncclnet
 
 import (
+	"cmp"
 	"fmt"
 	"sync"
 	"unsafe"
@@ -89,7 +90,7 @@ func load(file string) (*library, error) {
 	}
 	var other string
 	for version := newestVersion + 8; version >= 2; version-- {
-		table := handle.Symbol(fmt.Sprintf("ncclNetPlugin_v%d", version))
+		table := handle.Symbol(tableName(version))
 		if table == 0 {
 			continue
 		}
@@ -103,6 +104,21 @@ func load(file string) (*library, error) {
 	}
 	return nil, fmt.Errorf("%s exports no ncclNetPlugin_v%d to _v%d%s; use a plugin built for NCCL 2.20 to 2.30",
 		file, oldestVersion, newestVersion, other)
+}
+
+func tableName(version int) string { return fmt.Sprintf("ncclNetPlugin_v%d", version) }
+
+// init follows a table that the plugin fills in the wrong place. In a program that is
+// linked with weft's C library, the loader binds the plugin's name for it to weft's.
+func (l *library) init(args ...uintptr) error {
+	bound := cmp.Or(dl.Process.Symbol(tableName(l.version)), l.table)
+	devices := dl.At[uintptr](bound, 8*int(entryDevices))
+	before := *devices
+	err := l.call(entryInit, args...)
+	if *devices != before {
+		l.table = bound
+	}
+	return err
 }
 
 // word reads the table afresh each time: a plugin may fill it during init.

@@ -38,11 +38,11 @@ func (l *library) start() (*plugin, error) {
 	switch {
 	case l.startErr != nil:
 	case l.version >= 11:
-		l.startErr = l.call(entryInit, address(&l.out[0]), uintptr(rand.Uint64()), address(&p.trafficClass), logger, profiler)
+		l.startErr = l.init(address(&l.out[0]), uintptr(rand.Uint64()), address(&p.trafficClass), logger, profiler)
 		p.context = l.out[0]
 	case !l.started:
 		l.started = true
-		l.startErr = l.call(entryInit, logger, profiler)
+		l.startErr = l.init(logger, profiler)
 	}
 	if l.startErr != nil {
 		l.thread.release()
