@@ -77,6 +77,10 @@ type Config struct {
 	// as "hall.rack3". Plans send as little as they can between groups of hosts.
 	Location string `setting:"WEFT_LOCATION"`
 
+	// NoMeasure keeps a job of four or more hosts with no Location from measuring its
+	// network at Join, to find racks, sites and slow hosts. WEFT_MEASURE=0 sets it.
+	NoMeasure bool `setting:"WEFT_MEASURE=false"`
+
 	// Timeout is how long start-up, or a call that makes no progress, waits for a
 	// rank that is alive. Zero means 30 minutes.
 	Timeout time.Duration `setting:"WEFT_TIMEOUT"`

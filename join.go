@@ -43,7 +43,7 @@ func Join(ctx context.Context, cfg Config) (*Comm, error) {
 //  1. Settings: check them, and find this rank's place in its host.
 //  2. Transports: open them, and the trace.
 //  3. Rendezvous: meet the other ranks, and learn where each one runs.
-//  4. Plan: derive from that the plans, which every rank gets alike.
+//  4. Plan: derive from that, and from a measurement of the network, plans that every rank gets alike.
 //  5. Engine: share memory within each host. Connections are made on first use.
 func (c Config) join(ctx context.Context) (*engine.Comm, error) {
 	// 1. Settings.
@@ -89,6 +89,9 @@ func (c Config) join(ctx context.Context) (*engine.Comm, error) {
 
 	// 4. Plan.
 	layout, err := node.Plan(ctx, group, intro.Hardware)
+	if err == nil && !c.NoMeasure {
+		layout, err = node.Measure(ctx, group, layout, job.OnLoopback())
+	}
 	if err != nil {
 		return nil, errors.Join(err, group.Close())
 	}
@@ -111,6 +114,7 @@ func (c *Config) control() control.Config {
 		Settings: map[string]string{
 			"WEFT_ALGO":         c.Algo,
 			"WEFT_REPRODUCIBLE": strconv.FormatBool(c.Reproducible),
+			"WEFT_MEASURE":      strconv.FormatBool(!c.NoMeasure),
 			"planner version":   plan.Digest,
 		},
 	}

@@ -35,6 +35,7 @@ var Table = []Setting{
 	{"WEFT_TOPO_FILE", shared, topologyFile.or("none", "off"), "NCCL's, if it exists"},
 	{"WEFT_DEVICE", own, text.or("auto"), "auto"},
 	{"WEFT_LOCATION", own, text, "Slurm's, if it gives one"},
+	{"WEFT_MEASURE", own, onOff.or("auto", "default"), "1"},
 	{"WEFT_SOCKET_IFNAME", shared, interfaces.or("all", "any", "auto"), "all"},
 	{"WEFT_PORT_RANGE", own, text.or("all", "any", "auto"), "any"},
 
