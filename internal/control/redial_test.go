@@ -1,6 +1,7 @@
 package control
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"io"
@@ -31,8 +32,16 @@ func (h slowHost) Dial(ctx context.Context, addr netip.AddrPort) (net.Conn, erro
 	if err != nil {
 		return nil, err
 	}
-	return slowConn{conn, h.slowNetwork}, nil
+	return bufferedConn{conn, bufio.NewReader(slowConn{conn, h.slowNetwork})}, nil
 }
+
+// bufferedConn takes all that has arrived in one read, so that it is delayed once.
+type bufferedConn struct {
+	net.Conn
+	in *bufio.Reader
+}
+
+func (c bufferedConn) Read(p []byte) (int, error) { return c.in.Read(p) }
 
 type slowConn struct {
 	net.Conn
@@ -62,7 +71,7 @@ func (c *cluster) joinSlowly() *slowNetwork {
 func (c *cluster) starve(s *slowNetwork, roundTrip, length time.Duration) int64 {
 	before := s.dials.Load()
 	s.roundTrip.Store(int64(roundTrip))
-	for began := time.Now(); time.Since(began) < length; {
+	for began := time.Now(); time.Since(began) < length && !c.Failed(); {
 		c.wantWorking(c.groups)
 	}
 	s.roundTrip.Store(0)

@@ -16,6 +16,7 @@ var scaleRanks = flag.Int("ranks", 256, "the largest job in TestStartUpTraffic")
 // the busiest ranks send and receive. Run it with -v for the counts.
 func TestStartUpTraffic(t *testing.T) {
 	const infoSize, entrySize = 32, 64
+	const handshakeSize = 1536
 	for size := 16; size <= *scaleRanks && (size <= 64 || !testing.Short()); size *= 4 {
 		simulate(t, size, func(c *cluster) {
 			before := liveMemory()
@@ -47,10 +48,10 @@ func TestStartUpTraffic(t *testing.T) {
 				size, root.Conns, root.Writes, root.Bytes, other.Conns, other.Writes, other.Bytes, open, idle, memory>>10)
 
 			log := bits.Len(uint(size)) - 1
-			if open > 2*log || idle > 4*log || other.Conns > 4*log+16 || other.Bytes > 6*size*entrySize+2048*log {
+			if open > 2*log || idle > 4*log || other.Conns > 4*log+16 || other.Bytes > 6*size*entrySize+handshakeSize*other.Conns+2048*log {
 				c.Error("a rank's connections or traffic grow faster than log n and one table")
 			}
-			if root.Conns > 2*size+16 || root.Bytes > 1024*(size+log) {
+			if root.Conns > 2*size+16 || root.Bytes > (1024+handshakeSize)*(size+log) {
 				c.Error("rank 0's traffic for each rank is not constant")
 			}
 		})

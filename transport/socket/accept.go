@@ -43,6 +43,7 @@ func (e *endpoint) dropped(from net.Addr, cause error) {
 
 // admit takes a proved stream. One that closes without a word was a probe.
 func (e *endpoint) admit(nc net.Conn, claim []byte) {
+	nc, _ = secure.Unwrap(nc)
 	if c := e.find(claim); c != nil && !c.dials {
 		ctx, cancel := context.WithTimeout(c.life, helloTimeout)
 		defer cancel()

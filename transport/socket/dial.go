@@ -129,7 +129,7 @@ func (c *conn) dialAll(ctx context.Context, paths []*path, limits timeouts) (rai
 	var all sync.WaitGroup
 	for i, p := range paths {
 		all.Go(func() {
-			conn, index, err := secure.Dial(ctx, c.target(connecting, p.addrs, limits))
+			conn, index, err := dialRaw(ctx, c.target(connecting, p.addrs, limits))
 			results[i], errs[i] = provedPath{provedConn{conn, p.route}, p.addrs[index]}, err
 			p.down.Store(err != nil)
 			if err == nil {
@@ -147,6 +147,14 @@ func (c *conn) dialAll(ctx context.Context, paths []*path, limits timeouts) (rai
 		}
 	}
 	return rails, failed
+}
+
+func dialRaw(ctx context.Context, t secure.Target) (net.Conn, int, error) {
+	conn, index, err := secure.Dial(ctx, t)
+	if err == nil {
+		conn, _ = secure.Unwrap(conn)
+	}
+	return conn, index, err
 }
 
 func (c *conn) routeName(r route) string {
@@ -206,7 +214,7 @@ func (c *conn) dialStreams(ctx context.Context, rails []provedPath, limits timeo
 	for i, w := range wanted {
 		streams[i] = w.provedConn
 		if w.Conn == nil {
-			all.Go(func() { streams[i].Conn, _, errs[i] = secure.Dial(ctx, c.target(ctx, []addrPair{w.via}, limits)) })
+			all.Go(func() { streams[i].Conn, _, errs[i] = dialRaw(ctx, c.target(ctx, []addrPair{w.via}, limits)) })
 		}
 	}
 	all.Wait()

@@ -88,24 +88,18 @@ func (l listener) Close() error {
 
 // hangUp ends a connection, even one that a forked child shares.
 func hangUp(conn net.Conn) {
-	if tcp, ok := conn.(*net.TCPConn); ok {
-		_ = tcp.CloseWrite()
+	if c, ok := conn.(*secure.Conn); ok {
+		if tcp, ok := c.NetConn().(*net.TCPConn); ok {
+			_ = tcp.CloseWrite()
+		}
 	}
 	_ = conn.Close()
 }
 
 // writeNow writes what a socket takes without waiting, and returns the rest.
 func writeNow(conn net.Conn, b []byte) []byte {
-	tcp, ok := conn.(*net.TCPConn)
-	if !ok {
-		return b
-	}
-	if raw, err := tcp.SyscallConn(); err == nil {
-		_ = raw.Write(func(fd uintptr) bool {
-			n, _ := syscall.Write(int(fd), b)
-			b = b[max(n, 0):]
-			return true
-		})
+	if c, ok := conn.(*secure.Conn); ok {
+		return c.WriteNow(b)
 	}
 	return b
 }

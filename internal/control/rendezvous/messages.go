@@ -13,7 +13,7 @@ import (
 
 // version changes whenever anything that ranks send each other does. The start
 // of a hello and the form of a refusal never change, so that it can be named.
-const version = 2
+const version = 3
 
 const maxHello = 64 << 10
 

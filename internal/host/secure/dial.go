@@ -13,6 +13,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/weftccl/weft/internal/host/forkfd"
 )
 
 // headStart is how long each address is tried before the next joins in.
@@ -72,8 +74,8 @@ func (e DialError) Is(target error) bool {
 }
 
 // Dial races the target's addresses. It returns the first connection to pass the
-// handshake, and the index of its address. Unless there is no address, its error
-// is a DialError, even when ctx has ended.
+// handshake, a [*Conn], and the index of its address. Unless there is no address,
+// its error is a DialError, even when ctx has ended.
 func Dial(ctx context.Context, t Target) (_ net.Conn, index int, _ error) {
 	if len(t.Addrs) == 0 {
 		return nil, 0, errors.New("it has no address that this host can use")
@@ -163,11 +165,17 @@ func (r *race) try(ctx context.Context, index int) (conn net.Conn, connected boo
 	defer r.handshakes.Add(-1)
 	proving, cancel := context.WithTimeoutCause(ctx, cmp.Or(r.HandshakeTimeout, handshakeTimeout), errors.New("it connects, but does not answer"))
 	defer cancel()
-	if err := Prove(proving, conn, r.Key, r.Claim); err != nil {
+	forkfd.Mark(conn)
+	var proved *Conn
+	err = WithContext(proving, conn, func() (err error) {
+		proved, err = proveTLS(conn, r.Key, r.Claim)
+		return err
+	})
+	if err != nil {
 		_ = conn.Close()
 		return nil, true, err
 	}
-	return conn, true, nil
+	return proved, true, nil
 }
 
 // Connect opens a plain TCP connection to host:port. The source port that the

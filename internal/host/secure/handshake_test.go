@@ -7,53 +7,57 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"testing"
 	"time"
 )
 
-// echoServer admits holders of key who claim "member", and sends the claim back.
-func echoServer(t *testing.T, key Key) (dial func() net.Conn) {
+const member = "a member's claim"
+
+// serve admits holders of key who claim to be a member, and returns where.
+func serve(t *testing.T, key Key, cfg ServerConfig) Target {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	s := Serve(l, ServerConfig{
-		Lookup: func(claim []byte) (Key, bool) { return key, string(claim) == "member" },
-		Admit: func(conn net.Conn, claim []byte) {
-			_, _ = conn.Write(claim)
-			_ = conn.Close()
-		},
-	})
+	cfg.Lookup = func(claim []byte) (Key, bool) { return key, string(claim) == member }
+	s := Serve(l, cfg)
 	t.Cleanup(func() { _ = s.Close() })
-	return func() net.Conn {
-		conn, err := net.Dial("tcp", l.Addr().String())
-		if err != nil {
-			t.Fatal(err)
-		}
-		t.Cleanup(func() { _ = conn.Close() })
-		return conn
+	return Target{Addrs: []netip.AddrPort{l.Addr().(*net.TCPAddr).AddrPort()}, Key: key, Claim: []byte(member)}
+}
+
+// echoClaim sends the claim back.
+var echoClaim = ServerConfig{Admit: func(conn net.Conn, claim []byte) {
+	_, _ = conn.Write(claim)
+	_ = conn.Close()
+}}
+
+func connect(t *testing.T, to Target) net.Conn {
+	conn, err := Connect(t.Context(), to.Addrs[0].String())
+	if err != nil {
+		t.Fatal(err)
 	}
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn
 }
 
 func TestOnlyHoldersOfTheKeyPass(t *testing.T) {
-	key := NewKey()
-	dial := echoServer(t, key)
-	for _, c := range []struct {
-		key          Key
-		claim, reply string
-		want         error
-	}{
-		{key, "member", "member", nil},
-		{NewKey(), "member", "", ErrWrongKey},
-		{key, "other", "", ErrUnknown},
-	} {
-		conn := dial()
-		if err := Prove(t.Context(), conn, c.key, []byte(c.claim)); !errors.Is(err, c.want) {
-			t.Errorf("claim %q: got %v, want %v", c.claim, err, c.want)
-		}
-		if got, _ := io.ReadAll(conn); string(got) != c.reply {
-			t.Errorf("claim %q: then read %q, want %q", c.claim, got, c.reply)
-		}
+	target := serve(t, NewKey(), echoClaim)
+	if _, err := proveTLS(connect(t, target), NewKey(), target.Claim); !errors.Is(err, ErrWrongKey) {
+		t.Errorf("another key: %v", err)
+	}
+	if _, err := proveTLS(connect(t, target), target.Key, nil); !errors.Is(err, ErrUnknown) {
+		t.Errorf("another claim: %v", err)
+	}
+	if err := Prove(t.Context(), connect(t, target), target.Key, target.Claim); err == nil {
+		t.Error("a dialler passed without TLS")
+	}
+	conn, err := proveTLS(connect(t, target), target.Key, target.Claim)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got, err := io.ReadAll(conn); string(got) != member || err != nil {
+		t.Errorf("read %q: %v", got, err)
 	}
 }
 
@@ -65,44 +69,86 @@ type recorder struct {
 func (r *recorder) Read(p []byte) (int, error)  { return io.TeeReader(r.Conn, &r.read).Read(p) }
 func (r *recorder) Write(p []byte) (int, error) { return io.MultiWriter(r.Conn, &r.written).Write(p) }
 
-func playback(b []byte) io.ReadWriter {
-	return struct {
-		io.Reader
-		io.Writer
-	}{bytes.NewReader(b), io.Discard}
+// playback is a connection whose other end says what it is given, and hears nothing.
+type playback struct {
+	net.Conn
+	said *bytes.Reader
 }
 
-func TestRecordingHoldsNoKeyAndCannotBeReplayed(t *testing.T) {
-	key := NewKey()
-	dial := echoServer(t, key)
-	r := &recorder{Conn: dial()}
-	if err := Prove(t.Context(), r, key, []byte("member")); err != nil {
+func play(b []byte) net.Conn                  { return playback{said: bytes.NewReader(b)} }
+func (p playback) Read(b []byte) (int, error) { return p.said.Read(b) }
+func (playback) Write(b []byte) (int, error)  { return len(b), nil }
+
+func onlyKey(key Key) ServerConfig {
+	return ServerConfig{Lookup: func([]byte) (Key, bool) { return key, true }}
+}
+
+func TestRecordingShowsNothingAndCannotBeReplayed(t *testing.T) {
+	target := serve(t, NewKey(), echoClaim)
+	r := &recorder{Conn: connect(t, target)}
+	conn, err := proveTLS(r, target.Key, target.Claim)
+	if err != nil {
 		t.Fatal(err)
 	}
-	if bytes.Contains(r.read.Bytes(), key[:8]) || bytes.Contains(r.written.Bytes(), key[:8]) {
-		t.Error("the key was sent")
+	_, _ = io.ReadAll(conn)
+	proof := sign(target.Key, "dial", conn.challenge(), target.Claim)
+	for name, secret := range map[string][]byte{"key": target.Key[:], "claim": target.Claim, "challenge": conn.challenge(), "proof": proof} {
+		if bytes.Contains(r.read.Bytes(), secret[:8]) || bytes.Contains(r.written.Bytes(), secret[:8]) {
+			t.Errorf("the %s was sent in the clear", name)
+		}
 	}
-	if _, err := verify(playback(r.written.Bytes()), func([]byte) (Key, bool) { return key, true }); !errors.Is(err, ErrWrongKey) {
-		t.Errorf("replayed dialler: %v", err)
+	if _, err := onlyKey(target.Key).handshake(play(r.written.Bytes())); err == nil {
+		t.Error("a replayed dialler passed")
 	}
-	if err := prove(playback(r.read.Bytes()), key, []byte("member")); !errors.Is(err, ErrWrongKey) {
-		t.Errorf("replayed listener: %v", err)
+	if _, err := proveTLS(play(r.read.Bytes()), target.Key, target.Claim); err == nil {
+		t.Error("a replayed listener passed")
+	}
+}
+
+func TestAProofHoldsOnlyInItsOwnSession(t *testing.T) {
+	target := serve(t, NewKey(), echoClaim)
+	var sessions [2]*Conn
+	for i := range sessions {
+		socket := connect(t, target)
+		_, err := readGreeting(socket)
+		if err == nil {
+			sessions[i], err = startTLS(socket, true, nil)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	for i, want := range []error{nil, ErrWrongKey} {
+		if err := prove(sessions[i], sessions[0].challenge(), target.Key, target.Claim); !errors.Is(err, want) {
+			t.Errorf("the first session's proof in session %d: got %v, want %v", i, err, want)
+		}
+	}
+}
+
+func TestGreetingsAreToldApart(t *testing.T) {
+	for greeting, want := range map[string]error{
+		"SSH-": ErrNotWeft, "well, hello to you too": ErrNotWeft, "weft0123456789abcdef": ErrNoTLS,
+		"wEft TLS 1.301234567": ErrDamaged, "weft TLS 0.301234567": ErrDamaged,
+	} {
+		if _, err := proveTLS(play([]byte(greeting)), Key{}, nil); !errors.Is(err, want) {
+			t.Errorf("%q: got %v, want %v", greeting, err, want)
+		}
 	}
 }
 
 func TestStraysAreBoundedAndMembersStillPass(t *testing.T) {
-	key := NewKey()
-	dial := echoServer(t, key)
-	first := dial()
+	target := serve(t, NewKey(), echoClaim)
+	first := connect(t, target)
 	for i := range 2 * maxPending {
-		_, _ = dial().Write([]byte("weft123")[:i%8])
+		_, _ = connect(t, target).Write([]byte("\x00\x01\xff\xfeabc")[:i%8])
 	}
-	_, _ = dial().Write([]byte("GET / HTTP/1.1\r\n\r\n"))
-	ctx, cancel := context.WithTimeout(t.Context(), handshakeTimeout/2)
-	defer cancel()
-	if err := Prove(ctx, dial(), key, []byte("member")); err != nil {
+	_, _ = connect(t, target).Write([]byte("GET / HTTP/1.1\r\n\r\n"))
+	target.HandshakeTimeout = handshakeTimeout / 2
+	conn, _, err := Dial(t.Context(), target)
+	if err != nil {
 		t.Fatal(err)
 	}
+	_ = conn.Close()
 	_ = first.SetDeadline(time.Now().Add(handshakeTimeout / 2))
 	if _, err := io.ReadAll(first); err != nil {
 		t.Errorf("the oldest stray was not pushed out: %v", err)
@@ -136,12 +182,21 @@ func TestDerivedKeysDifferAndAreStable(t *testing.T) {
 func FuzzHandshake(f *testing.F) {
 	f.Add(append([]byte(magic), make([]byte, 100)...))
 	f.Add(append([]byte(magic), bytes.Repeat([]byte{1}, 100)...))
+	hello := &recorder{Conn: play(newGreeting(tlsMagic))}
+	_, _ = proveTLS(hello, Key{}, nil)
+	f.Add(hello.written.Bytes())
+	answer := &recorder{Conn: play(hello.written.Bytes())}
+	_, _ = onlyKey(Key{}).handshake(answer)
+	f.Add(answer.written.Bytes())
 	key := NewKey()
+	server := onlyKey(key)
+	server.RefuseNoTLS = func(net.Conn, Key) {}
+	server.NoTLSKeys = []Key{key}
 	f.Fuzz(func(t *testing.T, b []byte) {
-		if _, err := verify(playback(b), func([]byte) (Key, bool) { return key, true }); err == nil {
+		if _, err := server.handshake(play(b)); err == nil {
 			t.Error("a dialler passed without the key")
 		}
-		if prove(playback(b), key, nil) == nil {
+		if _, err := proveTLS(play(b), key, nil); err == nil || provePlain(play(b), key, nil) == nil {
 			t.Error("a listener passed without the key")
 		}
 	})
