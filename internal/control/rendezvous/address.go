@@ -2,8 +2,6 @@ package rendezvous
 
 import (
 	"context"
-	"encoding/hex"
-	"errors"
 	"net"
 	"net/netip"
 	"os"
@@ -11,10 +9,6 @@ import (
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/weftccl/weft/internal/base/wire"
-	"github.com/weftccl/weft/internal/control/mesh"
-	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // address is the rendezvous address.
@@ -93,36 +87,6 @@ func (p *address) at(addrs []netip.Addr) []netip.AddrPort {
 		all[i] = netip.AddrPortFrom(a, p.port)
 	}
 	return all
-}
-
-// storeKey is the same for every attempt. Launchers give no number that all
-// ranks agree on, so a stale ticket is found out by trying it.
-const storeKey = "weft-rendezvous"
-
-// ticket says how to check in. Only one from a store has a secret.
-type ticket struct {
-	addrs  []netip.AddrPort
-	secret []byte
-}
-
-func (t ticket) target(cfg Config) secure.Target {
-	name := secure.Derive(secure.Key{}, "ticket "+string(t.secret))
-	key := secure.Derive(secure.FromToken(cfg.Token), "join "+string(t.secret))
-	return mesh.Target(cfg.Network, t.addrs, key, name[:8])
-}
-
-func (t ticket) encode() []byte {
-	return hex.AppendEncode(nil, mesh.AppendAddrs(wire.Message{}.Bytes(t.secret), t.addrs))
-}
-
-func parseTicket(text []byte) (ticket, error) {
-	b, err := hex.AppendDecode(nil, text)
-	r := wire.Read(b)
-	t := ticket{secret: r.Bytes(), addrs: mesh.ReadAddrs(r)}
-	if err != nil || r.Err() != nil {
-		return t, errors.New("the store's key " + storeKey + " does not hold an address")
-	}
-	return t, nil
 }
 
 func (p *address) resolvesTo(addr netip.Addr) bool { return slices.Contains(p.addrs, addr) }

@@ -21,6 +21,11 @@ const (
 // maxSize is the most ranks that a job may have.
 const maxSize = 1 << 21
 
+const (
+	tokenSetting = "WEFT_TOKEN"
+	tokenRemedy  = "give every rank the same " + tokenSetting + ", such as the output of `openssl rand -hex 32`, and each job its own port"
+)
+
 // Store is a key-value store that all ranks share.
 type Store interface {
 	Set(ctx context.Context, key string, value []byte) error
@@ -92,6 +97,18 @@ func (c *Config) Complete() error {
 	name, _ := os.Hostname()
 	c.Host = cmp.Or(c.Host, name, "localhost")
 	return nil
+}
+
+// tokenIsDefault reports whether the token is one that weft keeps for the user,
+// which other hosts have only if they share its file.
+func (c Config) tokenIsDefault() bool { return c.TokenSource != "" && c.TokenSource != tokenSetting }
+
+// secretSource says where this rank has its secret from.
+func (c Config) secretSource() string {
+	if c.Token == "" {
+		return "it has no " + tokenSetting
+	}
+	return "its secret is from " + cmp.Or(c.TokenSource, tokenSetting)
 }
 
 // OnLoopback reports whether the job stays on this host's loopback interface. It

@@ -29,6 +29,7 @@ func (m *meeting) follow(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	m.found.Store(true)
 	if w.failure != nil {
 		return w.failure
 	}
@@ -78,6 +79,7 @@ func (m *meeting) checkIn(ctx context.Context) (w welcome, err error) {
 	for tries := 1; secure.Sleep(ctx, wait); tries++ {
 		t, err := m.findRoot(ctx)
 		if err == nil {
+			m.sought.Store(&t)
 			// A ticket may be stale, and a name may move, so no address is tried for long.
 			w, err = m.greet(ctx, t, 5*time.Second)
 		}
@@ -88,7 +90,9 @@ func (m *meeting) checkIn(ctx context.Context) (w welcome, err error) {
 		case errors.Is(err, errStore):
 			return w, err
 		case errors.Is(err, secure.ErrWrongKey):
-			return w, fmt.Errorf("rank 0 does not accept this rank's token; give every rank of the job the same WEFT_TOKEN, and each job its own port: %w", err)
+			return w, fmt.Errorf("this rank has no secret in common with rank 0 (%s); %s: %w", m.cfg.secretSource(), tokenRemedy, err)
+		case errors.Is(err, secure.ErrNoTLS):
+			return w, fmt.Errorf("ranks differ in protocol version: this rank has %d, and rank 0 is of another release: %w", version, err)
 		case errors.Is(err, secure.ErrNotWeft) && m.cfg.Store == nil:
 			return w, fmt.Errorf("another program listens at the rendezvous address %s; choose a free port: %w", m.cfg.Addr, err)
 		default:
@@ -128,6 +132,9 @@ func (m *meeting) greet(ctx context.Context, t ticket, within time.Duration) (we
 	dialing, cancel := context.WithTimeout(ctx, within)
 	defer cancel()
 	conn, _, err := secure.Dial(dialing, t.target(m.cfg))
+	if tried, ok := errors.AsType[secure.DialError](err); ok {
+		m.tellEarlierRelease(dialing, t, tried)
+	}
 	if err != nil {
 		return welcome{}, err
 	}

@@ -16,16 +16,17 @@ import (
 
 // lead is start-up on rank 0.
 func (m *meeting) lead(ctx context.Context) error {
+	forgetFailure()
 	m.root = newRoot(m)
 	m.serve(m.root.salt)
 	listeners, t, err := m.open(ctx)
 	if err != nil {
 		return err
 	}
+	t.addrs = mesh.AddrsOf(listeners)
+	m.sought.Store(&t)
 
-	serving, stop := context.WithCancel(context.WithoutCancel(ctx))
-	stopAccept := mesh.Accept(listeners, t.target(m.cfg), func(conn net.Conn) { m.root.admit(serving, conn) }, m.root.dropped)
-	defer stopAccept()
+	stop := m.root.serve(ctx, listeners, t)
 	defer stop()
 	if m.cfg.Store != nil {
 		m.await("the store to take rank 0's address; under an MPI launcher, that needs every rank to call Join")
@@ -39,13 +40,13 @@ func (m *meeting) lead(ctx context.Context) error {
 		// The port closes before any rank has the table, so that one which joins
 		// again at once cannot check in at this rendezvous.
 		stop()
-		stopAccept()
 	}
 	n := m.root.conclude()
 	m.spread(m.Node, n)
 	if n.failure != nil {
 		m.root.linger(ctx)
 	}
+	m.answerLatecomers(ctx, t, n)
 	return m.conclude(ctx, n)
 }
 
@@ -61,7 +62,7 @@ func (m *meeting) open(ctx context.Context) ([]net.Listener, ticket, error) {
 		addrs = m.address.addrs[:min(len(m.address.addrs), mesh.MaxAddrs)]
 	}
 	listeners, err := mesh.ListenAll(ctx, m.cfg.Network, addrs, 0)
-	return listeners, ticket{addrs: mesh.AddrsOf(listeners), secret: []byte(rand.Text())}, err
+	return listeners, ticket{secret: []byte(rand.Text())}, err
 }
 
 func (m *meeting) openAddr(ctx context.Context) ([]net.Listener, error) {
@@ -112,8 +113,11 @@ func (m *meeting) openAddr(ctx context.Context) ([]net.Listener, error) {
 // greetOtherRoot checks in with any other rank 0, which then fails start-up for all.
 func (m *meeting) greetOtherRoot(ctx context.Context, within time.Duration) error {
 	w, err := m.greet(ctx, ticket{addrs: m.address.at(m.address.addrs)}, within)
-	if err == nil && w.failure != nil {
+	switch {
+	case err == nil && w.failure != nil:
 		return w.failure
+	case errors.Is(err, secure.ErrWrongKey), errors.Is(err, secure.ErrNoTLS):
+		return fmt.Errorf("the rendezvous address %s is taken by another job's rank 0; choose a free port: %w", m.cfg.Addr, err)
 	}
 	return nil
 }

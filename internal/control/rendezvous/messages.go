@@ -22,6 +22,7 @@ type hello struct {
 	version, size, rank int
 	mesh.Peer
 	nonce    string // tells a repeated hello from a second claim to the rank
+	jobID    string
 	settings map[string]string
 	localErr string // why this rank cannot take part
 }
@@ -32,7 +33,7 @@ func (h *hello) encode() []byte {
 	for name, value := range h.settings {
 		m = m.Text(name).Text(value)
 	}
-	return m
+	return m.Text(h.jobID)
 }
 
 func parseHello(b []byte) (hello, error) {
@@ -53,10 +54,14 @@ func parseHello(b []byte) (hello, error) {
 		name := r.Text()
 		h.settings[name] = r.Text()
 	}
+	h.jobID = r.Text()
 	return h, r.Err()
 }
 
 func (h *hello) who() string { return fmt.Sprintf("rank %d on %s", h.rank, h.Host) }
+
+// ofAnotherJob reports whether h names a job, and not the one with this id.
+func (h *hello) ofAnotherJob(id string) bool { return id != "" && h.jobID != "" && h.jobID != id }
 
 // conflict says why the sender of h cannot be in one job with rank 0.
 func (h *hello) conflict(root *hello) *failure {

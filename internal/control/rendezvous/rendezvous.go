@@ -49,7 +49,9 @@ type meeting struct {
 	hello     hello
 	root      *root // on rank 0
 
-	awaited atomic.Value // a func() string that says what start-up waits for
+	awaited atomic.Value           // a func() string that says what start-up waits for
+	sought  atomic.Pointer[ticket] // where this rank looks for the rendezvous
+	found   atomic.Bool            // it has met another rank there
 
 	outcome  atomic.Pointer[notice] // the first final notice to arrive
 	decided  context.Context        // ends once outcome is set
@@ -62,6 +64,8 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 		table, err := mesh.ParseTable(mesh.EncodeTable([]mesh.Peer{{Host: cfg.Host, Info: cfg.Info}}))
 		return Job{Table: table, Key: secure.NewKey()}, cmp.Or(cfg.LocalErr, err)
 	}
+	ctx, refuse := context.WithCancelCause(ctx)
+	defer refuse(nil)
 	ctx, cancel := context.WithTimeoutCause(ctx, cfg.Timeout,
 		fmt.Errorf("%w after %v (WEFT_TIMEOUT)", context.DeadlineExceeded, cfg.Timeout))
 	defer cancel()
@@ -82,7 +86,13 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 	if cfg.Rank == 0 {
 		meet = m.lead
 	}
-	err := cmp.Or(localErr, meet(ctx))
+	stopAsking := m.askIfLate(ctx, refuse)
+	err := meet(ctx)
+	stopAsking()
+	if refusal, ok := context.Cause(ctx).(*failure); ok && err != nil { //nolint:errorlint // only askIfLate gives one
+		err = refusal
+	}
+	err = cmp.Or(localErr, err)
 	if err == nil {
 		return m.Job, nil
 	}
@@ -100,7 +110,7 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 // prepare opens the node's listeners. It leaves a hello to send, even if it fails.
 func (m *meeting) prepare(ctx context.Context) error {
 	cfg := m.cfg
-	m.hello = hello{version: version, size: cfg.Size, rank: cfg.Rank, Peer: mesh.Peer{Host: cfg.Host}, nonce: rand.Text()}
+	m.hello = hello{version: version, size: cfg.Size, rank: cfg.Rank, Peer: mesh.Peer{Host: cfg.Host}, nonce: rand.Text(), jobID: cfg.JobID}
 
 	// Two for each neighbour and one more while both ends dial, and some to work with.
 	need := uint64(24 + 3*len(overlay.Neighbours(cfg.Rank, cfg.Size)))

@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/human"
@@ -30,12 +29,14 @@ type root struct {
 
 	mu       sync.Mutex
 	ranks    []registration
-	present  int             // confirmed entries
-	failure  *failure        // the first
-	told     map[string]bool // nonces of those that were refused, or are in a failure's table
-	expected int             // the largest world size that any rank gave
+	present  int            // confirmed entries
+	failure  *failure       // the first
+	told     map[string]int // by nonce, the ranks that were refused, or are in a failure's table
+	expected int            // the largest world size that any rank gave
 	outcome  *notice
 	hintText string // may explain why ranks are missing
+	jobID    string // the first that any rank gave
+	suspect  *suspect
 }
 
 type registration struct {
@@ -45,7 +46,8 @@ type registration struct {
 }
 
 func (s *registration) claimedBy(h *hello) *failure {
-	return failuref("duplicate rank number: two processes claim to be rank %d, one on %s and one on %s", h.rank, s.Host, h.Host)
+	return failuref("duplicate rank number: two processes claim to be rank %d, one on %s and one on %s; "+
+		"give each process its own RANK, and each job its own MASTER_PORT or WEFT_JOB_ID", h.rank, s.Host, h.Host)
 }
 
 func newRoot(m *meeting) *root {
@@ -57,7 +59,8 @@ func newRoot(m *meeting) *root {
 		ranks:    make([]registration, m.cfg.Size),
 		present:  1,
 		failure:  m.hello.conflict(&m.hello),
-		told:     map[string]bool{},
+		told:     map[string]int{},
+		jobID:    m.cfg.JobID,
 		expected: m.cfg.Size,
 	}
 	r.ranks[0] = registration{m.hello.Peer, m.hello.nonce, true}
@@ -77,14 +80,31 @@ func (r *root) hint(text string) {
 	r.hintText = text
 }
 
-func (r *root) dropped(from net.Addr, cause error) {
-	switch {
-	case errors.Is(cause, secure.ErrWrongKey):
-		r.hint(fmt.Sprintf("a process at %s was turned away for having another WEFT_TOKEN", mesh.AddrOf(from).Addr()))
-	case errors.Is(cause, syscall.EMFILE):
-		r.hint(mesh.ExplainLimit(cause).Error())
+// serve takes check-ins until stop closes the listeners.
+func (r *root) serve(ctx context.Context, listeners []net.Listener, t ticket) (stop func()) {
+	serving, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	cfg := t.server(r.m.cfg, func(conn net.Conn) { r.admit(serving, conn) })
+	cfg.Dropped = func(from net.Addr, cause error) { r.dropped(t, from, cause) }
+	cfg.Exhausted = func(cause error) { r.fail(&failure{host: r.m.cfg.Host, text: mesh.ExplainLimit(cause).Error()}) }
+	cfg.NoTLSKeys = []secure.Key{t.key(r.m.cfg.Token), t.key("")}
+	cfg.RefuseNoTLS = func(conn net.Conn, proved secure.Key) {
+		r.refuseEarlierRelease(serving, conn, proved == t.key(r.m.cfg.Token) || r.m.cfg.Store != nil)
 	}
-	r.m.cfg.Log.Debug("dropped a connection to the rendezvous", "remote", from, "err", cause)
+	stopAccept := secure.ServeAll(listeners, cfg)
+	return func() {
+		cancel()
+		stopAccept()
+	}
+}
+
+// fail ends start-up, unless it has ended.
+func (r *root) fail(f *failure) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.failure == nil {
+		r.failure = f
+		r.signal()
+	}
 }
 
 // admit takes one check-in.
@@ -96,34 +116,54 @@ func (r *root) admit(ctx context.Context, conn net.Conn) {
 	default:
 		return
 	}
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	_ = conn.SetDeadline(time.Now().Add(mesh.RequestTimeout))
-	request, err := wire.ReadFrame(conn, maxHello)
-	if err != nil {
-		return
-	}
-	h, err := parseHello(request)
+	h, err := readHello(ctx, conn)
 	if err != nil || h.nonce == r.m.hello.nonce {
 		return
 	}
+	if f := r.refuseAnotherJob(&h); f != nil {
+		_ = reply(ctx, conn, welcome{failure: f})
+		return
+	}
+	r.m.found.Store(true)
 	w := welcome{salt: r.salt, host: r.m.cfg.Host, addrs: r.m.hello.Addrs}
 	if f := r.check(ctx, &h, mesh.AddrOf(conn.RemoteAddr()).Addr()); f != nil {
 		w = welcome{failure: f}
 	}
-	if wire.WriteFrame(conn, w.encode()) != nil {
-		return
-	}
-	if _, err := wire.ReadFrame(conn, 0); err != nil {
+	if reply(ctx, conn, w) != nil {
 		return
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if w.failure != nil {
-		r.told[h.nonce] = true
+		r.told[h.nonce] = h.rank
 		r.signal()
 	} else {
 		r.confirm(h.rank, h.nonce)
 	}
+}
+
+// readHello gives the whole check-in its deadline.
+func readHello(ctx context.Context, conn net.Conn) (h hello, err error) {
+	_ = conn.SetDeadline(time.Now().Add(mesh.RequestTimeout))
+	err = secure.WithContext(ctx, conn, func() error {
+		request, err := wire.ReadFrame(conn, maxHello)
+		if err == nil {
+			h, err = parseHello(request)
+		}
+		return err
+	})
+	return h, err
+}
+
+// reply returns once the rank has confirmed w.
+func reply(ctx context.Context, conn net.Conn, w welcome) error {
+	return secure.WithContext(ctx, conn, func() error {
+		if err := wire.WriteFrame(conn, w.encode()); err != nil {
+			return err
+		}
+		_, err := wire.ReadFrame(conn, 0)
+		return err
+	})
 }
 
 // check registers h, or fails start-up.
@@ -138,13 +178,16 @@ func (r *root) check(ctx context.Context, h *hello, from netip.Addr) *failure {
 		held = r.ranks[h.rank]
 		r.mu.Unlock()
 	}
-	if held.nonce != "" && held.nonce != h.nonce && (h.rank == 0 || r.stillThere(ctx, held, h)) {
+	if held.nonce != "" && held.nonce != h.nonce && (h.rank == 0 || r.m.stillThere(ctx, held.Addrs, h)) {
 		f = held.claimedBy(h)
 	}
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.expected = max(r.expected, h.size)
+	if r.suspect != nil && r.suspect.from == from {
+		r.suspect = nil
+	}
 	if f == nil && r.ranks[h.rank].nonce != held.nonce && r.ranks[h.rank].nonce != h.nonce {
 		f = r.ranks[h.rank].claimedBy(h)
 	}
@@ -173,13 +216,13 @@ func onlyLoopback(ranks ...*hello) *failure {
 }
 
 // stillThere tells a rank number given twice from a rank that was restarted.
-func (r *root) stillThere(ctx context.Context, held registration, h *hello) bool {
-	if slices.Equal(held.Addrs, h.Addrs) {
+func (m *meeting) stillThere(ctx context.Context, held []netip.AddrPort, h *hello) bool {
+	if slices.Equal(held, h.Addrs) {
 		return false
 	}
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	_, err := r.m.Node.Call(ctx, h.rank, held.Addrs, wire.Message{}.Int(askAlive))
+	_, err := m.Node.Call(ctx, h.rank, held, wire.Message{}.Int(askAlive))
 	return err == nil
 }
 
@@ -202,10 +245,10 @@ func (r *root) status(rank int, nonce string) notice {
 	case r.outcome != nil:
 		return notice{tableBytes: r.outcome.tableBytes}
 	}
-	return notice{missing: r.missing()}
+	return notice{missing: r.missing(r.hintText)}
 }
 
-func (r *root) missing() string {
+func (r *root) missing(hint string) string {
 	var absent []int
 	for rank := range r.ranks {
 		if !r.ranks[rank].confirmed {
@@ -216,8 +259,8 @@ func (r *root) missing() string {
 		return "the table of ranks"
 	}
 	text := fmt.Sprintf("missing %s (%d of %d arrived", human.Ranks(absent), r.present, len(r.ranks))
-	if r.hintText != "" {
-		text += "; " + r.hintText
+	if hint != "" {
+		text += "; " + hint
 	}
 	return text + ")"
 }
@@ -227,8 +270,15 @@ func (r *root) wait(ctx context.Context) bool {
 	for {
 		r.mu.Lock()
 		if r.failure == nil && r.present < len(r.ranks) && ctx.Err() != nil {
-			r.failure = failuref("rank 0 stopped waiting for %s: %v", r.missing(), context.Cause(ctx))
+			r.failure = failuref("rank 0 stopped waiting for %s: %v", r.missing(r.hintText), context.Cause(ctx))
 			r.failure.timedOut = errors.Is(ctx.Err(), context.DeadlineExceeded)
+		}
+		var overdue <-chan time.Time
+		if s := r.suspect; s != nil && r.failure == nil && r.present < len(r.ranks) {
+			overdue = time.After(time.Until(s.deadline))
+			if time.Until(s.deadline) <= 0 {
+				r.failure = failuref("rank 0 stopped waiting for %s", r.missing(s.why))
+			}
 		}
 		failed := r.failure != nil
 		complete := r.present == len(r.ranks)
@@ -238,6 +288,7 @@ func (r *root) wait(ctx context.Context) bool {
 		}
 		select {
 		case <-r.changed:
+		case <-overdue:
 		case <-ctx.Done():
 		}
 	}
@@ -251,7 +302,7 @@ func (r *root) conclude() notice {
 	for rank, s := range r.ranks {
 		peers[rank] = s.Peer
 		if r.failure != nil && s.nonce != "" {
-			r.told[s.nonce] = true
+			r.told[s.nonce] = rank
 		}
 	}
 	n := notice{failure: r.failure, tableBytes: mesh.EncodeTable(peers), first: 1, end: len(peers)}

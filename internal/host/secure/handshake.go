@@ -59,6 +59,12 @@ var (
 	ErrWrongKey = errors.New("the two ends hold different secrets")
 )
 
+// WrongKeyError is ErrWrongKey as a listener has it.
+type WrongKeyError struct{ Claim []byte }
+
+func (e *WrongKeyError) Error() string { return ErrWrongKey.Error() }
+func (e *WrongKeyError) Unwrap() error { return ErrWrongKey }
+
 // Rejected reports whether err says that another program, job or rank has the port.
 func Rejected(err error) bool {
 	return errors.Is(err, ErrNotWeft) || errors.Is(err, ErrNoTLS) || errors.Is(err, ErrUnknown) || errors.Is(err, ErrWrongKey)
@@ -159,7 +165,7 @@ func verify(conn io.ReadWriter, challenge []byte, keysOf func(claim []byte) []Ke
 		err = ErrUnknown
 	case proved < 0:
 		answer[0] = verdictWrongKey
-		err = ErrWrongKey
+		err = &WrongKeyError{claim}
 	default:
 		key = keys[proved]
 		answer[0] = verdictAccepted

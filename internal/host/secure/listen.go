@@ -93,6 +93,19 @@ func Serve(l net.Listener, cfg ServerConfig) *Server {
 	return s
 }
 
+// ServeAll serves each listener, until stop closes them all.
+func ServeAll(listeners []net.Listener, cfg ServerConfig) (stop func()) {
+	var servers []*Server
+	for _, l := range listeners {
+		servers = append(servers, Serve(l, cfg))
+	}
+	return func() {
+		for _, s := range servers {
+			_ = s.Close()
+		}
+	}
+}
+
 // Close closes the listener and every connection not yet admitted.
 func (s *Server) Close() error {
 	defer s.wg.Wait()

@@ -1,0 +1,235 @@
+package rendezvous
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/host/forkfd"
+	"github.com/weftccl/weft/internal/host/secure"
+)
+
+// The rendezvous port closes when start-up ends, since the next Join or another
+// program may want it. A process that comes after that would wait out its timeout.
+// So rank 0 listens on at a port of its own, and gives that port's number to whoever
+// asks at the UDP port with the rendezvous port's number. A process that finds no
+// rendezvous asks there, checks in, and learns that start-up has failed or that its
+// rank is taken.
+
+const (
+	// lateAfter is how long a rank looks for a rendezvous before it asks about an
+	// earlier one. A new job whose ranks start together may thus reuse the address.
+	lateAfter = 2 * time.Second
+
+	lateAskTimeout = 500 * time.Millisecond
+)
+
+// attendance is a rank's place in the rendezvous at one address.
+type attendance struct {
+	addr string
+	rank int
+}
+
+// attended holds this process's attendances. Another Join with one of them is the
+// next rendezvous, and waits for its rank 0.
+var attended sync.Map
+
+// stopTellingFailure ends the answers about this process's latest failed start-up.
+// No Close follows a failed Join, so only one is kept.
+var stopTellingFailure atomic.Pointer[func()]
+
+func replaceFailure(stop *func()) {
+	if previous := stopTellingFailure.Swap(stop); previous != nil {
+		(*previous)()
+	}
+}
+
+func forgetFailure() { replaceFailure(nil) }
+
+// onRealNetwork reports whether there is UDP to ask by.
+func (m *meeting) onRealNetwork() bool {
+	_, ok := m.cfg.Network.(mesh.TCP)
+	return ok
+}
+
+// askIfLate calls refuse if a rendezvous that is over turns this rank away.
+func (m *meeting) askIfLate(ctx context.Context, refuse func(error)) (stop func()) {
+	place := attendance{m.cfg.Addr, m.cfg.Rank}
+	if _, again := attended.Load(place); again || !m.onRealNetwork() {
+		return func() {}
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	var asking sync.WaitGroup
+	asking.Go(func() {
+		for secure.Sleep(ctx, lateAfter) && !m.found.Load() {
+			w, err := m.askEarlier(ctx)
+			if err == nil && w.failure != nil && !m.found.Load() {
+				refuse(w.failure)
+			}
+			if err == nil || secure.Rejected(err) {
+				return
+			}
+		}
+	})
+	return func() {
+		cancel()
+		asking.Wait()
+		if m.found.Load() {
+			attended.Store(place, true)
+		}
+	}
+}
+
+// askEarlier checks in with the rank 0 of a rendezvous that is over, if there is one.
+func (m *meeting) askEarlier(ctx context.Context) (welcome, error) {
+	if t := m.sought.Load(); t != nil {
+		for _, addr := range t.addrs {
+			if port := askPort(ctx, addr, t.name()); port != 0 {
+				return m.greet(ctx, ticket{addrs: []netip.AddrPort{netip.AddrPortFrom(addr.Addr(), port)}, secret: t.secret}, mesh.RequestTimeout)
+			}
+		}
+	}
+	return welcome{}, errors.New("no answer")
+}
+
+// askPort returns 0 if there is no answer.
+func askPort(ctx context.Context, addr netip.AddrPort, name []byte) uint16 {
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(addr))
+	if err != nil {
+		return 0
+	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, lateAskTimeout)
+	defer cancel()
+	var port uint16
+	err = secure.WithContext(ctx, conn, func() error {
+		if _, err := conn.Write(name); err != nil {
+			return err
+		}
+		return binary.Read(conn, binary.BigEndian, &port)
+	})
+	if err != nil {
+		return 0
+	}
+	return port
+}
+
+// tellPort answers askPort until conn is closed.
+func tellPort(conn *net.UDPConn, name []byte, port uint16) {
+	request := make([]byte, len(name)+1)
+	for {
+		n, from, err := conn.ReadFromUDPAddrPort(request)
+		if err != nil {
+			return
+		}
+		if bytes.Equal(request[:n], name) {
+			_, _ = conn.WriteToUDPAddrPort(binary.BigEndian.AppendUint16(nil, port), from)
+		}
+	}
+}
+
+// answerLatecomers goes on for as long as the job's node. After a failure that some
+// rank has not heard of, it goes on until this process next leads a rendezvous.
+func (m *meeting) answerLatecomers(ctx context.Context, t ticket, n notice) {
+	switch {
+	case !m.onRealNetwork():
+	case n.failure == nil:
+		m.Node.OnClose(m.serveLate(t, func(ctx context.Context, h *hello) *failure { return m.refuseTaken(ctx, n.table, h) }))
+	case errors.Is(ctx.Err(), context.Canceled): // the caller wants everything released
+	default:
+		if untold := m.root.untold(); len(untold) > 0 {
+			stop := m.serveLate(t, tellOnce(n.failure, untold))
+			replaceFailure(&stop)
+		}
+	}
+}
+
+func (m *meeting) refuseTaken(ctx context.Context, table *mesh.Table, h *hello) *failure {
+	if h.rank >= table.Len() {
+		return failuref("the job at this address has started with a world size of %d, and this is %s; "+
+			"give every rank the same WORLD_SIZE, and each job its own MASTER_PORT or WEFT_JOB_ID", table.Len(), h.who())
+	}
+	if !m.stillThere(ctx, table.Addrs(h.rank), h) {
+		return nil // it may be waiting for the next job
+	}
+	held := registration{Peer: mesh.Peer{Host: table.Host(h.rank)}}
+	return failuref("this rank is taken, in a job that has started: %v", held.claimedBy(h))
+}
+
+// tellOnce lets a rank that has heard of the failure wait for another attempt.
+func tellOnce(f *failure, untold map[int]bool) func(context.Context, *hello) *failure {
+	var mu sync.Mutex
+	toldTo := map[int]string{} // nonces, since an answer may be lost
+	return func(_ context.Context, h *hello) *failure {
+		mu.Lock()
+		defer mu.Unlock()
+		if nonce, told := toldTo[h.rank]; !untold[h.rank] || told && nonce != h.nonce {
+			return nil
+		}
+		toldTo[h.rank] = h.nonce
+		return failuref("start-up at this address failed before this rank came; correct that and start all ranks again: %v", f)
+	}
+}
+
+// untold returns the ranks that have not heard of the failure.
+func (r *root) untold() map[int]bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	ranks := map[int]bool{}
+	for rank := range r.expected {
+		ranks[rank] = true
+	}
+	for _, rank := range r.told {
+		delete(ranks, rank)
+	}
+	return ranks
+}
+
+// serveLate answers check-ins of this job with what judge says. It leaves out an
+// address whose ports it cannot get.
+func (m *meeting) serveLate(t ticket, judge func(context.Context, *hello) *failure) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var sockets []*net.UDPConn
+	var listeners []net.Listener
+	for _, addr := range t.addrs {
+		udp, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(addr))
+		if err != nil {
+			continue
+		}
+		l, err := m.cfg.Network.Listen(ctx, netip.AddrPortFrom(addr.Addr(), 0))
+		if err != nil {
+			_ = udp.Close()
+			continue
+		}
+		forkfd.Mark(udp)
+		sockets = append(sockets, udp)
+		listeners = append(listeners, l)
+		go tellPort(udp, t.name(), mesh.AddrOf(l.Addr()).Port())
+	}
+	m.root.mu.Lock()
+	jobID := m.root.jobID
+	m.root.mu.Unlock()
+	stopAccept := secure.ServeAll(listeners, t.server(m.cfg, func(conn net.Conn) {
+		defer conn.Close()
+		h, err := readHello(ctx, conn)
+		switch {
+		case err != nil:
+		case h.ofAnotherJob(jobID):
+			_ = reply(ctx, conn, welcome{})
+		default:
+			_ = reply(ctx, conn, welcome{failure: judge(ctx, &h)})
+		}
+	}))
+	return func() {
+		cancel()
+		mesh.CloseAll(sockets)
+		stopAccept()
+	}
+}
