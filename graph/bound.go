@@ -44,7 +44,7 @@ func (h *hostClass) findBound(p pack.Problem) (cut []int) {
 			}
 		}
 	}
-	return cut
+	return append(cut, h.g.noPath())
 }
 
 // tightenBound looks for a tighter bound if the channels fall short of the cut,
@@ -58,7 +58,7 @@ func (h *hostClass) tightenBound(p pack.Problem) {
 		h.bound = max(total, found)
 		h.boundLinks = nil
 		for _, arc := range arcs {
-			if !slices.Contains(h.boundLinks, arc/2) {
+			if arc != h.g.noPath() && !slices.Contains(h.boundLinks, arc/2) {
 				h.boundLinks = append(h.boundLinks, arc/2)
 			}
 		}

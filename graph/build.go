@@ -11,11 +11,18 @@ import (
 // builder turns elements into nodes and links.
 type builder struct {
 	*Graph
-	ids      map[string]int   // how often each ID was asked for
-	ports    map[string]bool  // those already entered
-	wires    map[string]int   // the first link of each shared wire
-	byBusID  map[string][]int // bus ids repeat in some files
-	nvswitch int              // the node, or -1
+	ids      map[string]int  // how often each ID was asked for
+	ports    map[string]bool // those already entered
+	wires    map[string]int  // the first link of each shared wire
+	byBusID  map[address]int // the first; bus ids repeat in some files
+	nvswitch int             // the node, or -1
+	host     int             // of the nodes being added
+}
+
+type address struct {
+	host  int
+	kind  Kind
+	busID string
 }
 
 func build(root *element) *Graph {
@@ -25,10 +32,12 @@ func build(root *element) *Graph {
 	}
 	b := builder{
 		Graph: &Graph{source: root}, nvswitch: -1,
-		ids: map[string]int{}, ports: map[string]bool{}, wires: map[string]int{}, byBusID: map[string][]int{},
+		ids: map[string]int{}, ports: map[string]bool{}, wires: map[string]int{}, byBusID: map[address]int{},
 	}
 	b.Notes = slices.Clone(root.notes)
+	hosts := numberHosts(root.children)
 	for i, cpu := range root.children {
+		b.host = hosts[i]
 		id := cpu.number("numaid", i)
 		node := b.addNode(cpu, Node{
 			ID: "cpu:" + strconv.Itoa(id), Kind: CPU, Index: id, CPUs: parseMask(cpu.get("affinity")),
@@ -36,6 +45,7 @@ func build(root *element) *Graph {
 		})
 		b.addChildren(node, cpu)
 	}
+	b.host = 0
 	for _, kind := range []Kind{GPU, NIC} { // their drivers number them by bus id
 		b.number(kind, func(x, y *Node) int { return cmp.Compare(x.BusID, y.BusID) })
 	}
@@ -44,10 +54,17 @@ func build(root *element) *Graph {
 	b.linkSwitches()
 	b.choosePorts()
 	b.flagNarrowSwitches()
+	if slices.Max(hosts) > 0 {
+		b.flagGPUsOutsideTheDomain()
+	}
 	return b.Graph
 }
 
 func (b *builder) addNode(source *element, node Node) int {
+	node.Host = b.host
+	if node.Host > 0 {
+		node.ID += "@" + strconv.Itoa(node.Host)
+	}
 	for wanted := node.ID; b.ids[node.ID] > 0; {
 		b.ids[wanted]++
 		node.ID = fmt.Sprintf("%s#%d", wanted, b.ids[wanted])
@@ -58,11 +75,14 @@ func (b *builder) addNode(source *element, node Node) int {
 	index := len(b.Nodes)
 	b.Nodes = append(b.Nodes, node)
 	b.adjacent = append(b.adjacent, nil)
-	if node.BusID != "" {
-		b.byBusID[node.BusID] = append(b.byBusID[node.BusID], index)
+	if node.BusID != "" && b.find(index, node.Kind, node.BusID) < 0 {
+		b.byBusID[address{node.Host, node.Kind, node.BusID}] = index
 	}
 	if source != nil {
 		for _, note := range source.notes {
+			if note.Warning && source.name == "pci" && leadsToC2C(source) {
+				continue // detection found its link narrow
+			}
 			note.Node = node.ID
 			b.Notes = append(b.Notes, note)
 		}
@@ -182,22 +202,22 @@ func unknown(what, value string) string {
 // none or a repeated one. Ports may repeat theirs, which is their device's.
 func (b *builder) number(kind Kind, order func(x, y *Node) int) {
 	var unnumbered []*Node
-	taken := map[int]bool{}
+	taken := map[[2]int]bool{} // by host and index
 	for _, i := range b.Of(kind) {
-		if n := &b.Nodes[i]; n.Index < 0 || taken[n.Index] && kind != Net {
+		if n := &b.Nodes[i]; n.Index < 0 || taken[[2]int{n.Host, n.Index}] && kind != Net {
 			unnumbered = append(unnumbered, n)
 		} else {
-			taken[n.Index] = true
+			taken[[2]int{n.Host, n.Index}] = true
 		}
 	}
 	slices.SortStableFunc(unnumbered, order)
-	next := 0
+	next := map[int]int{} // by host
 	for _, n := range unnumbered {
-		for taken[next] {
-			next++
+		for taken[[2]int{n.Host, next[n.Host]}] {
+			next[n.Host]++
 		}
-		n.Index = next
-		next++
+		n.Index = next[n.Host]
+		next[n.Host]++
 	}
 }
 
@@ -210,6 +230,9 @@ func (b *builder) linkCPUs() {
 			b.infof(cpu, "processor unknown, assumed %d GB/s to other NUMA nodes", defaultSysGBs)
 		}
 		for j := range i {
+			if b.Nodes[cpus[j]].Host != b.Nodes[cpu].Host {
+				continue
+			}
 			b.addLink(Link{
 				From: cpus[j], To: cpu, Kind: LinkSys,
 				GBs:     min(cmp.Or(speeds[i], defaultSysGBs), cmp.Or(speeds[j], defaultSysGBs)),
@@ -219,23 +242,13 @@ func (b *builder) linkCPUs() {
 	}
 }
 
-// find returns the node of a kind at a bus id, or -1. A dump of an NVLink
-// domain holds several hosts, so the host of the node that asks comes first.
+// find returns the node of a kind at a bus id on the host of from, or -1.
 func (b *builder) find(from int, kind Kind, id string) int {
-	found := -1
-	for _, node := range b.byBusID[id] {
-		switch {
-		case b.Nodes[node].Kind != kind:
-		case b.hostOf(node) == b.hostOf(from):
-			return node
-		case found < 0:
-			found = node
-		}
+	if node, ok := b.byBusID[address{b.Nodes[from].Host, kind, id}]; ok {
+		return node
 	}
-	return found
+	return -1
 }
-
-func (b *builder) hostOf(node int) string { return b.Nodes[b.Home(node)].source.get("host_hash") }
 
 // linkSwitches enters the side links between PCI switches.
 func (b *builder) linkSwitches() {
@@ -248,6 +261,7 @@ func (b *builder) linkSwitches() {
 				continue
 			}
 			linked[pair] = true
+			b.sideEnds = append(b.sideEnds, from, to)
 			gbs := max(b.Links[b.Nodes[from].Up].GBs, b.Links[b.Nodes[to].Up].GBs)
 			b.addLink(Link{From: pair[0], To: pair[1], Kind: LinkPCI, GBs: gbs, Assumed: true, Internal: true}, "")
 			b.infof(from, "side link to %s assumed to limit nothing", b.Nodes[to].ID)
@@ -273,7 +287,7 @@ func (b *builder) flagNarrowSwitches() {
 				widest = max(widest, link.GBs)
 			}
 		}
-		if !up.Internal && widest >= implausibleRatio*up.GBs {
+		if !up.Internal && widest >= implausibleRatio*up.GBs && !leadsToC2C(b.Nodes[node].source) {
 			b.warnf(node, "%s", implausible(up.GBs, widest))
 		}
 	}

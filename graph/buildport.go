@@ -27,7 +27,7 @@ func (b *builder) addPort(parent int, net *element) {
 	port := portNumber(net)
 
 	// NCCL lists an interface without a PCI device under every rank's CPU.
-	key := fmt.Sprint(b.hostOf(parent), "/", b.Nodes[parent].BusID, "/", name, "/", port)
+	key := fmt.Sprint(b.host, "/", b.Nodes[parent].BusID, "/", name, "/", port)
 	if name != "" && b.ports[key] {
 		return
 	}
@@ -52,7 +52,7 @@ func (b *builder) addPort(parent int, net *element) {
 	}
 	wire := ""
 	if guid := net.get("guid"); guid != "" {
-		wire = fmt.Sprint("guid ", b.hostOf(parent), "/", guid, "/", net.number("port", 0))
+		wire = fmt.Sprint("guid ", b.host, "/", guid, "/", net.number("port", 0))
 	}
 	b.Nodes[node].Up = b.addLink(Link{
 		From: parent, To: node, Kind: LinkNet, GBs: float64(cmp.Or(mbps, defaultPortMbps)) / 8000, Assumed: mbps == 0,

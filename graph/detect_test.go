@@ -233,6 +233,24 @@ func TestMergeSkeleton(t *testing.T) {
 	}
 }
 
+func TestMergeWarnsOfPortsThatTheHostLacks(t *testing.T) {
+	host := oneCPU(t, `<nic><net name="eth0"/><net name="mlx5_0"/></nic>`)
+	typo := oneCPU(t, `<nic><net name="eth0"/><net name="mlx5_10"/><net name="mlx5_2"/></nic>`)
+	wantNote(t, typo.Merge(host).Trim(), "", `names "mlx5_2" "mlx5_10", which this host lacks; its ports are "eth0" "mlx5_0"`, true)
+	wantNoWarning(t, oneCPU(t, `<nic><net name="eth0"/><net name="cxi0"/><net/></nic>`).Merge(host))
+	wantNoWarning(t, typo.Merge(oneCPU(t, "")))
+}
+
+func TestOneLaneBesideC2CIsHealthy(t *testing.T) {
+	for _, port := range [][]string{{gen1, x1}, nil} {
+		m := twoSockets()
+		up := m.pci(m.pci("pci0000:00/0000:00:01.0", bridge, gen1, x1, "numa_node=0")+"/0000:01:00.0", bridge, gen1, x1)
+		m.pci(m.pci(up+"/0000:02:00.0", bridge, port...)+"/0000:03:00.0", display3D, gen5, x16, "vendor=0x10de", "device=0x31c2")
+		wantNoWarning(t, m.detect())
+	}
+	wantNoWarning(t, domain(t, 1, 4))
+}
+
 func TestMergeFindsNodesThatAFileDoesNotNumber(t *testing.T) {
 	const port = `<nic><net name="ib0" speed="100000"/></nic>`
 	for cpus, home := range map[string]string{

@@ -153,3 +153,12 @@ func (e *element) clone() *element {
 	}
 	return c
 }
+
+// size counts the element and its descendants.
+func (e *element) size() int {
+	n := 1
+	for _, child := range e.children {
+		n += child.size()
+	}
+	return n
+}

@@ -17,8 +17,9 @@ import (
 	"slices"
 )
 
-// Graph is one machine. It is connected and has at least one CPU node. Treat it
-// as read-only; it is then safe for concurrent use.
+// Graph is one host, or the several hosts of an NVLink domain, which only NVLinks
+// join. A host is connected and has at least one CPU node. Treat a Graph as
+// read-only; it is then safe for concurrent use.
 type Graph struct {
 	Nodes []Node // each after the node that it hangs from
 	Links []Link
@@ -26,6 +27,7 @@ type Graph struct {
 
 	source   *element // what it was built from
 	adjacent [][]int  // the links at each node
+	sideEnds []int    // the switches that have a side link
 }
 
 // Kind says what a node is.
@@ -47,7 +49,8 @@ type Node struct {
 	Kind  Kind
 	BusID string // its PCI address, if it has one
 	Name  string // an interface or RDMA device, or what else is known of it
-	Index int    // the number of a NUMA node, or NCCL's for a GPU, NIC or port
+	Host  int    // 0, except in an NVLink domain; see [Graph.Hosts]
+	Index int    // on its host: the number of a NUMA node, or NCCL's for a GPU, NIC or port
 	Up    int    // the link towards its CPU, or -1
 
 	CPUs []int // of a NUMA node, where known
@@ -118,7 +121,9 @@ func (g *Graph) Of(kind Kind) []int {
 	if kind != GPU {
 		return found
 	}
-	slices.SortStableFunc(found, func(a, b int) int { return cmp.Compare(g.Nodes[a].Index, g.Nodes[b].Index) })
+	slices.SortStableFunc(found, func(a, b int) int {
+		return cmp.Or(cmp.Compare(g.Nodes[a].Host, g.Nodes[b].Host), cmp.Compare(g.Nodes[a].Index, g.Nodes[b].Index))
+	})
 	rank := func(gpu int) int { return g.Nodes[gpu].source.child("gpu").number("rank", -1) }
 	if !slices.ContainsFunc(found, func(gpu int) bool { return rank(gpu) < 0 }) {
 		slices.SortStableFunc(found, func(a, b int) int { return cmp.Compare(rank(a), rank(b)) })

@@ -211,6 +211,16 @@ func switchedGPU(pci *element) (sm, links int) {
 	return 0, 0
 }
 
+// graceGPUs are the PCI ids of GH200, GB200 and GB300.
+var graceGPUs = []int{0x2342, 0x2348, 0x2941, 0x31c2}
+
+// leadsToC2C reports whether a GPU at or below a PCI element reaches its CPU over C2C.
+// The PCI link then carries only commands, and is meant to be one lane.
+func leadsToC2C(pci *element) bool {
+	return pci.name == "c2c" || pci.id("vendor") == vendorNVIDIA && slices.Contains(graceGPUs, pci.id("device")) ||
+		slices.ContainsFunc(pci.children, leadsToC2C)
+}
+
 var busIDPattern = regexp.MustCompile(`^([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-9a-f]$`)
 
 // busID spells a PCI address as sysfs does. nvidia-smi pads the domain to eight

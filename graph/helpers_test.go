@@ -80,17 +80,27 @@ func wantNote(tb testing.TB, g *graph.Graph, id, text string, warning bool) {
 	}
 }
 
+func wantNoWarning(tb testing.TB, g *graph.Graph) {
+	tb.Helper()
+	if slices.ContainsFunc(g.Notes, func(n graph.Note) bool { return n.Warning }) {
+		tb.Errorf("a warning among %+v", g.Notes)
+	}
+}
+
 // checkShape checks what every graph promises, and that it survives being written.
 func checkShape(tb testing.TB, g *graph.Graph) {
 	tb.Helper()
 	ids, noted := map[string]bool{}, map[string]bool{}
-	paths := g.Paths(0)
+	var paths [][]graph.Path // from each host
 	for i, n := range g.Nodes {
+		if n.Host == len(paths) {
+			paths = append(paths, g.Paths(i))
+		}
 		if ids[n.ID] {
 			tb.Errorf("two nodes are %s", n.ID)
 		}
 		ids[n.ID] = true
-		if n.Kind != graph.NVSwitch && (paths[i].Class == graph.DIS || paths[i].GBs <= 0) {
+		if n.Kind != graph.NVSwitch && (paths[n.Host][i].Class == graph.DIS || paths[n.Host][i].GBs <= 0) {
 			tb.Errorf("no path to %s", n.ID)
 		}
 	}
@@ -106,7 +116,8 @@ func checkShape(tb testing.TB, g *graph.Graph) {
 	if err := g.WriteXML(&written); err != nil {
 		tb.Fatal(err)
 	}
-	if again := parse(tb, written.String()); dump(again) != dump(g) {
+	again := parse(tb, written.String())
+	if !slices.ContainsFunc(g.Hosts(), func(host *graph.Graph) bool { return dump(host) == dump(again) }) {
 		tb.Errorf("read back as\n%s\nwant\n%s", dump(again), dump(g))
 	}
 }

@@ -22,8 +22,9 @@ type hostClass struct {
 	ports []int         // none in a job of one host
 	rails []string
 
-	hop     [][]Path // [from][to], as indexes into nodes
+	hop     [][]Path // from each node to those around it
 	in, out [][]Path // [port][node], as indexes into ports and nodes
+	starts  []int    // where the order is kept, the first node for each port
 
 	// What the search found.
 	legs       []ratedLeg
@@ -62,7 +63,15 @@ func newHostClass(host Host, hosts int) (*hostClass, error) {
 			return nil, errors.New("it has no NIC or network port, so it cannot reach other hosts")
 		}
 	}
-	h.findPaths()
+	if h.keepsOrder() {
+		slices.Sort(h.nodes)
+		h.starts = make([]int, max(1, len(h.ports)))
+		for p := range h.ports {
+			h.starts[p] = h.start(p)
+		}
+	}
+	h.findHops()
+	h.findPortPaths()
 	return h, nil
 }
 
@@ -76,47 +85,72 @@ func (g *Graph) usablePorts() []int {
 	slices.SortStableFunc(ports, func(a, b int) int { return cmp.Compare(speed(b), speed(a)) })
 	ports = ports[:min(len(ports), maxPorts)]
 	slices.SortFunc(ports, func(a, b int) int {
-		return cmp.Or(cmp.Compare(g.Nodes[a].Index, g.Nodes[b].Index), cmp.Compare(a, b))
+		return cmp.Or(cmp.Compare(g.Nodes[a].Host, g.Nodes[b].Host), cmp.Compare(g.Nodes[a].Index, g.Nodes[b].Index), cmp.Compare(a, b))
 	})
 	return ports
 }
 
-func (h *hostClass) findPaths() {
-	pick := func(paths []Path, nodes []int) []Path {
-		picked := make([]Path, len(nodes))
-		for i, node := range nodes {
-			picked[i] = paths[node]
-		}
-		return picked
+func (h *hostClass) findHops() {
+	for i, node := range h.nodes {
+		h.hop = append(h.hop, h.g.PathsTo(node, pick(h.nodes, h.around(i))))
 	}
-	h.out = make([][]Path, len(h.ports))
-	for _, node := range h.nodes {
-		paths := h.g.Paths(node)
-		h.hop = append(h.hop, pick(paths, h.nodes))
-		for p, port := range h.ports {
-			h.out[p] = append(h.out[p], paths[port])
-		}
+}
+
+func pick(from, indexes []int) []int {
+	picked := make([]int, len(indexes))
+	for i, index := range indexes {
+		picked[i] = from[index]
 	}
-	fromCPU := map[int][]Path{}
+	return picked
+}
+
+// between returns the path from one of nodes to another.
+func (h *hostClass) between(i, j int) Path {
+	if !h.keepsOrder() {
+		return h.hop[i][j]
+	}
+	if at := slices.Index(h.around(i), j); at >= 0 {
+		return h.hop[i][at]
+	}
+	return Path{From: h.nodes[i], Class: DIS}
+}
+
+// findPortPaths joins each port to the nodes at which its channels can start or end.
+func (h *hostClass) findPortPaths() {
+	served := make([][]int, len(h.nodes)) // the ports of each node
 	for p, port := range h.ports {
-		fromPort := h.g.Paths(port)
-		h.in = append(h.in, pick(fromPort, h.nodes))
-		for i, node := range h.nodes {
-			if h.out[p][i].Class >= PHB || h.directRDMA(node, port) {
-				continue
-			}
-			// The data is staged in host memory.
-			cpu := h.g.Home(node)
-			if fromCPU[cpu] == nil {
-				fromCPU[cpu] = h.g.Paths(cpu)
-			}
-			h.in[p][i] = fromPort[cpu].then(fromCPU[cpu][node])
-			h.out[p][i] = fromPort[cpu].then(fromCPU[cpu][node])
-			h.out[p][i].From = node
-			slices.Reverse(h.out[p][i].Links)
+		ends := count(len(h.nodes))
+		if h.keepsOrder() {
+			ends = h.around(h.starts[p])
 		}
+		h.in = append(h.in, slices.Repeat([]Path{{From: port, Class: DIS}}, len(h.nodes)))
+		h.out = append(h.out, slices.Repeat([]Path{{From: port, Class: DIS}}, len(h.nodes)))
+		for k, path := range h.g.PathsTo(port, pick(h.nodes, ends)) {
+			h.in[p][ends[k]] = path
+			served[ends[k]] = append(served[ends[k]], p)
+		}
+	}
+	for i, node := range h.nodes {
+		for k, path := range h.g.PathsTo(node, pick(h.ports, served[i])) {
+			p := served[i][k]
+			h.out[p][i] = path
+			if path.Class < PHB && !h.directRDMA(node, h.ports[p]) {
+				h.stageInMemory(p, i)
+			}
+		}
+	}
+	for p := range h.ports {
 		h.relayThroughPeer(p)
 	}
+}
+
+// stageInMemory sends what passes between a port and a GPU by way of the GPU's NUMA node.
+func (h *hostClass) stageInMemory(p, i int) {
+	cpu := h.g.Home(h.nodes[i])
+	in := h.g.PathsTo(h.ports[p], []int{cpu})[0].then(h.g.PathsTo(cpu, h.nodes[i:i+1])[0])
+	out := Path{From: h.nodes[i], Links: slices.Clone(in.Links), Class: in.Class, GBs: in.GBs}
+	slices.Reverse(out.Links)
+	h.in[p][i], h.out[p][i] = in, out
 }
 
 // directRDMA reports whether a port can reach a GPU's memory. A skeleton does
@@ -128,7 +162,6 @@ func (h *hostClass) directRDMA(gpu, port int) bool {
 
 // relayThroughPeer lets GPUs send to a port by way of the GPU beside it (PXN).
 func (h *hostClass) relayThroughPeer(p int) {
-	widestFirst := func(a, b Path) int { return cmp.Or(cmp.Compare(b.GBs, a.GBs), cmp.Compare(a.Class, b.Class)) }
 	near := slices.DeleteFunc(slices.Clone(h.out[p]), func(path Path) bool { return path.Class > P2C })
 	if len(near) == 0 {
 		return
@@ -136,9 +169,13 @@ func (h *hostClass) relayThroughPeer(p int) {
 	best := slices.MinFunc(near, widestFirst)
 	near = slices.DeleteFunc(near, func(path Path) bool { return widestFirst(path, best) != 0 })
 	peer := slices.Index(h.nodes, near[p%len(near)].From) // ports that share GPUs take different ones
+	if h.keepsOrder() && h.out[p][h.starts[p]].Class <= P2C {
+		peer = h.starts[p]
+	}
 	for i, path := range h.out[p] {
-		if h.hop[i][peer].Class == NVL && (path.Class > PXN || path.GBs < h.out[p][peer].GBs) {
-			h.out[p][i] = h.hop[i][peer].then(h.out[p][peer])
+		sameHost := h.g.Nodes[h.nodes[i]].Host == h.g.Nodes[h.nodes[peer]].Host
+		if hop := h.between(i, peer); sameHost && hop.Class == NVL && (path.Class > PXN || path.GBs < h.out[p][peer].GBs) {
+			h.out[p][i] = hop.then(h.out[p][peer])
 			h.out[p][i].Class = PXN
 		}
 	}
@@ -153,6 +190,10 @@ func (g *Graph) arc(link, from int) int {
 	return 2*g.Links[link].Wire + 1
 }
 
+// noPath is the arc that stands for every missing path. It has the least capacity
+// there is, so the search keeps off it wherever it can.
+func (g *Graph) noPath() int { return 2 * len(g.Links) }
+
 // capacities gives each arc the bandwidth of the widest link on its wire.
 func (g *Graph) capacities() []int64 {
 	capacity := make([]int64, 2*len(g.Links))
@@ -160,7 +201,7 @@ func (g *Graph) capacities() []int64 {
 		widest := max(capacity[2*link.Wire], toUnits(link.GBs))
 		capacity[2*link.Wire], capacity[2*link.Wire+1] = widest, widest
 	}
-	return capacity
+	return append(capacity, 1) // of noPath
 }
 
 // crossings visits each link of a path with the node that it is entered from.
@@ -178,22 +219,38 @@ func (g *Graph) crossings(path Path) iter.Seq2[int, int] {
 
 // route gives the load of paths that each carry a channel's rate, times a factor.
 func (g *Graph) route(times int64, paths ...Path) pack.Route {
-	var route pack.Route
+	return pack.Route{Uses: slices.Collect(g.uses(times, paths)), Penalty: penalty(paths)}
+}
+
+func penalty(paths []Path) (sum int) {
 	for _, path := range paths {
-		route.Penalty += int(path.Class) + len(path.Links)
-		// Intel's root complex cuts a GPU's writes into small packets, which take 6/5 of the bandwidth.
-		smallPackets := path.Class == PHB && g.Nodes[path.From].Kind == GPU && g.Nodes[g.Home(path.From)].source.get("vendor") == "GenuineIntel"
-		for link, from := range g.crossings(path) {
-			weight := times * pack.Full
-			if smallPackets && g.Links[link].Kind == LinkPCI {
-				weight = weight * 6 / 5
+		sum += int(path.Class) + len(path.Links)
+		if path.Class == DIS {
+			sum += 100
+		}
+	}
+	return sum
+}
+
+func (g *Graph) uses(times int64, paths []Path) iter.Seq[pack.Use] {
+	return func(yield func(pack.Use) bool) {
+		for _, path := range paths {
+			if path.Class == DIS && !yield(pack.Use{Link: g.noPath(), Weight: pack.Full}) {
+				return
 			}
-			if !g.Links[link].Internal {
-				route.Uses = append(route.Uses, pack.Use{Link: g.arc(link, from), Weight: weight})
+			// Intel's root complex cuts a GPU's writes into small packets, which take 6/5 of the bandwidth.
+			smallPackets := path.Class == PHB && g.Nodes[path.From].Kind == GPU && g.Nodes[g.Home(path.From)].source.get("vendor") == "GenuineIntel"
+			for link, from := range g.crossings(path) {
+				weight := times * pack.Full
+				if smallPackets && g.Links[link].Kind == LinkPCI {
+					weight = weight * 6 / 5
+				}
+				if !g.Links[link].Internal && !yield(pack.Use{Link: g.arc(link, from), Weight: weight}) {
+					return
+				}
 			}
 		}
 	}
-	return route
 }
 
 // nameRails decides which ports of different hosts share a rail: those that a

@@ -2,16 +2,19 @@ package graph
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // Merge lays a topology file, g, over a detected machine. What the file
 // describes keeps its place and its figures: ports are matched by name, and PCI
 // devices by bus id. What it leaves open is filled in, and what it lacks goes
 // where it was detected. Devices that only the file has stay; see [Graph.Trim].
+// Of an NVLink domain, one host is used.
 func (g *Graph) Merge(detected *Graph) *Graph {
-	root := g.source.clone()
+	root := g.fullestHost().clone()
 	root.notes = append(root.notes, detected.source.notes...)
 	m := merger{root: root, byBusID: root.pciByBusID(), byName: map[string][]*element{}, byNUMA: map[int]*element{}}
 	for _, net := range root.all("net") {
@@ -34,7 +37,37 @@ func (g *Graph) Merge(detected *Graph) *Graph {
 	for _, cpu := range m.root.children {
 		fill(cpu, detected.source.children[0], "arch", "vendor", "familyid", "modelid")
 	}
+	m.flagMissingPorts(detected.source)
 	return build(m.root)
+}
+
+// flagMissingPorts warns of names that match no port, and so place and size nothing.
+func (m *merger) flagMissingPorts(detected *element) {
+	var missing, present []string
+	for _, net := range detected.all("net") {
+		present = append(present, net.get("name"))
+	}
+	for name := range m.byName {
+		// Slingshot's ports, which only a plugin reports, are not among sysfs's.
+		if name != "" && !slices.Contains(present, name) && !strings.HasPrefix(name, "cxi") {
+			missing = append(missing, name)
+		}
+	}
+	if len(missing) > 0 && len(present) > 0 { // with none at all, sysfs is hidden
+		text := fmt.Sprintf("the topology file names %s, which this host lacks; its ports are %s", listNames(missing), listNames(present))
+		m.root.notes = append(m.root.notes, Note{Text: text, Warning: true})
+	}
+}
+
+func listNames(names []string) string {
+	const most = 12
+	slices.SortFunc(names, compareNames)
+	names = slices.Compact(names)
+	text := strings.Trim(fmt.Sprintf("%.40q", names[:min(len(names), most)]), "[]")
+	if len(names) > most {
+		text += fmt.Sprintf(" and %d more", len(names)-most)
+	}
+	return text
 }
 
 // Trim returns a merged graph without the devices that were not detected, and

@@ -39,54 +39,104 @@ type Path struct {
 
 // Paths returns the best path from one node to each node: the best class, then
 // the widest, then the shortest.
-func (g *Graph) Paths(from int) []Path {
-	paths := make([]Path, len(g.Nodes))
-	for i := range paths {
-		paths[i] = Path{From: from, Class: DIS}
+func (g *Graph) Paths(from int) []Path { return g.PathsTo(from, count(len(g.Nodes))) }
+
+// count lists the numbers below n.
+func count(n int) []int {
+	numbers := make([]int, n)
+	for i := range numbers {
+		numbers[i] = i
 	}
-	paths[from] = Path{From: from, GBs: math.Inf(1)}
-	queued := make([]bool, len(g.Nodes))
-	for queue := []int{from}; len(queue) > 0; queue = queue[1:] {
-		at := queue[0]
-		queued[at] = false
-		for _, l := range g.adjacent[at] {
-			link := &g.Links[l]
-			if link.Kind == LinkSys && paths[at].Class == SYS {
-				continue // every pair of NUMA nodes has a link of its own
-			}
-			to := link.other(at)
-			next := paths[at]
-			next.Class = g.classVia(next, at, link)
-			if !link.Internal {
-				next.GBs = min(next.GBs, link.GBs)
-			}
-			best := paths[to]
-			order := cmp.Or(cmp.Compare(next.Class, best.Class), cmp.Compare(best.GBs, next.GBs), len(next.Links)+1-len(best.Links))
-			touchesTo := func(l int) bool { return g.Links[l].From == to || g.Links[l].To == to }
-			if next.Class == DIS || order >= 0 || slices.ContainsFunc(next.Links, touchesTo) {
-				continue
-			}
-			next.Links = append(slices.Clip(next.Links), l)
-			paths[to] = next
-			if !queued[to] {
-				queued[to] = true
-				queue = append(queue, to)
+	return numbers
+}
+
+// PathsTo is Paths for some of the nodes, and far quicker in a large graph.
+func (g *Graph) PathsTo(from int, to []int) []Path {
+	best := g.search(from, to)
+	paths := make([]Path, len(to))
+	for i, node := range to {
+		paths[i] = Path{From: from, Class: DIS}
+		if s := best[node]; s != nil {
+			paths[i] = Path{From: from, Class: s.class, GBs: s.gbs, Links: slices.Grow([]int(nil), s.hops)[:s.hops]}
+			for ; s.before != nil; s = s.before {
+				paths[i].Links[s.hops-1] = s.link
 			}
 		}
 	}
 	return paths
 }
 
+// step is the end of a path. Paths share the steps that they start with.
+type step struct {
+	before         *step
+	at, link, hops int
+	class          Class
+	gbs            float64
+}
+
+func (s *step) visits(node int) bool {
+	for s != nil && s.at != node {
+		s = s.before
+	}
+	return s != nil
+}
+
+// search returns the best path to each node on the way to the wanted ones.
+func (g *Graph) search(from int, wanted []int) []*step {
+	leadsOn := make([]bool, len(g.Nodes)) // going down or across to the node can be of use
+	for _, node := range slices.Concat(wanted, g.sideEnds) {
+		for ; !leadsOn[node] && g.Nodes[node].Up >= 0; node = g.Links[g.Nodes[node].Up].From {
+			leadsOn[node] = true
+		}
+		leadsOn[node] = true
+	}
+	best := make([]*step, len(g.Nodes))
+	best[from] = &step{at: from, gbs: math.Inf(1)}
+	queued := make([]bool, len(g.Nodes))
+	for queue := []int{from}; len(queue) > 0; queue = queue[1:] {
+		here := best[queue[0]]
+		queued[here.at] = false
+		for _, l := range g.adjacent[here.at] {
+			link := &g.Links[l]
+			to := link.other(here.at)
+			if link.Kind == LinkSys && here.class == SYS {
+				continue // every pair of NUMA nodes has a link of its own
+			}
+			if !leadsOn[to] && (link.Kind == LinkSys || g.Nodes[to].Up == l) {
+				continue
+			}
+			class, gbs := g.classVia(here, link), here.gbs
+			if !link.Internal {
+				gbs = min(gbs, link.GBs)
+			}
+			if old := best[to]; class == DIS || old != nil &&
+				(cmp.Or(cmp.Compare(class, old.class), cmp.Compare(old.gbs, gbs), here.hops+1-old.hops) >= 0 || here.visits(to)) {
+				continue
+			}
+			best[to] = &step{before: here, at: to, link: l, hops: here.hops + 1, class: class, gbs: gbs}
+			if !queued[to] {
+				queued[to] = true
+				queue = append(queue, to)
+			}
+		}
+	}
+	return best
+}
+
+func widestFirst(a, b Path) int {
+	return cmp.Or(cmp.Compare(b.GBs, a.GBs), cmp.Compare(a.Class, b.Class))
+}
+
 func (l Link) isFabric() bool { return l.Kind == LinkNVLink || l.Kind == LinkXGMI }
 
-// classVia returns the class of a path that ends at a node and goes on over
-// link, or DIS if the node does not forward that way.
-func (g *Graph) classVia(path Path, at int, link *Link) Class {
-	here, there := g.Nodes[at].Kind, g.Nodes[link.other(at)].Kind
-	if hops := len(path.Links); hops > 0 {
-		last := g.Links[path.Links[hops-1]]
+// classVia returns the class of a path that goes on over link, or DIS if its last
+// node does not forward that way.
+func (g *Graph) classVia(path *step, link *Link) Class {
+	here, there := g.Nodes[path.at].Kind, g.Nodes[link.other(path.at)].Kind
+	if path.hops > 0 {
+		last := &g.Links[path.link]
 		switch {
-		case here == GPU && hops == 1 && g.Nodes[path.From].Kind == GPU && there == GPU && last.isFabric():
+		case here == GPU && path.hops == 1 && g.Nodes[path.before.at].Kind == GPU && there == GPU && last.isFabric():
 			return NVB
 		case here == GPU, here == NVSwitch && (!last.isFabric() || !link.isFabric()):
 			return DIS
@@ -98,7 +148,7 @@ func (g *Graph) classVia(path Path, at int, link *Link) Class {
 		hop = NVL
 	case link.Kind == LinkSys:
 		hop = SYS
-	case link.Kind == LinkC2C && path.Class == PHB, link.Kind != LinkC2C && here == CPU && path.Class == C2C:
+	case link.Kind == LinkC2C && path.class == PHB, link.Kind != LinkC2C && here == CPU && path.class == C2C:
 		return P2C
 	case link.Kind == LinkC2C:
 		hop = C2C
@@ -106,10 +156,10 @@ func (g *Graph) classVia(path Path, at int, link *Link) Class {
 		hop = PHB
 	case link.Kind == LinkNet:
 		hop = LOC
-	case here == PCI && there == PCI && !isOneSwitch(g.Nodes[link.From].source, g.Nodes[link.To].source):
+	case here == PCI && there == PCI && (!link.Internal || !isOneSwitch(g.Nodes[link.From].source, g.Nodes[link.To].source)):
 		hop = PXB
 	}
-	return max(path.Class, hop)
+	return max(path.class, hop)
 }
 
 // then joins two paths.

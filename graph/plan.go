@@ -125,6 +125,13 @@ func plan(hosts []Host, o PlanOptions, search func(*hostClass, PlanOptions)) (*P
 		} else {
 			search(h, o)
 		}
+		h.legs = slices.DeleteFunc(h.legs, func(leg ratedLeg) bool {
+			return slices.ContainsFunc(leg.Paths, func(p Path) bool { return p.Class == DIS })
+		})
+		if len(h.legs) == 0 || len(h.legs) < o.Channels {
+			return nil, errors.New("the file holds several hosts, and no channel was found over the NVLinks between them; " +
+				"`weft topo --xml FILE` names the GPUs that have none, and with --format xml it writes one host to plan for")
+		}
 	}
 	narrowest := slices.MinFunc(distinct, func(a, b *hostClass) int { return cmp.Compare(a.bound, b.bound) })
 	return &Plan{

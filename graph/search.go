@@ -29,6 +29,10 @@ func (h *hostClass) problem(o PlanOptions) pack.Problem {
 func (h *hostClass) bothWays(i, j int) pack.Route { return h.g.route(1, h.hop[i][j], h.hop[j][i]) }
 
 func (h *hostClass) rings(o PlanOptions) {
+	if h.keepsOrder() {
+		h.packCycle(o, h.ringLeg)
+		return
+	}
 	p := h.problem(o)
 	p.Hop = h.table(len(h.nodes), func(i, j int) pack.Route { return h.g.route(1, h.hop[i][j]) })
 	p.Out = h.table(len(h.ports), func(port, i int) pack.Route { return h.g.route(1, h.out[port][i]) })
@@ -89,28 +93,37 @@ func totalAndWorstClass(legs []ratedLeg) (total int64, worst Class) {
 }
 
 func (h *hostClass) trees(o PlanOptions) {
-	// With half the data on each tree, a host has three neighbours in one and
-	// one in the other: twice the data. Two hosts have only each other.
-	traffic := int64(min(h.hosts-1, 2))
+	if h.keepsOrder() {
+		h.packCycle(o, h.treeLeg)
+		return
+	}
 	p := h.problem(o)
 	p.Hop = h.table(len(h.nodes), h.bothWays)
 	p.Out = h.table(max(1, len(h.ports)), func(int, int) pack.Route { return pack.Route{} })
 	p.In = p.Out
 	if len(h.ports) > 0 {
-		p.In = h.table(len(h.ports), func(port, i int) pack.Route { return h.g.route(traffic, h.in[port][i], h.out[port][i]) })
+		p.In = h.table(len(h.ports), func(port, i int) pack.Route { return h.g.route(h.treeTraffic(), h.in[port][i], h.out[port][i]) })
 	}
 	p.Cut = h.findBound(p)
 	for _, c := range pack.Solve(p) {
-		leg := h.chain(c)
-		for i := 1; i < len(c.Order); i++ {
-			leg.Paths = append(leg.Paths, h.hop[c.Order[i]][c.Order[i-1]])
-		}
-		for range traffic {
-			leg.Paths = append(leg.Paths, h.in[c.In][c.Order[0]], h.out[c.In][c.Order[0]])
-		}
-		h.legs = append(h.legs, leg)
+		h.legs = append(h.legs, h.treeLeg(c))
 	}
 	h.tightenBound(p)
+}
+
+// With half the data on each tree, a host has three neighbours in one and one in the
+// other: twice the data. Two hosts have only each other.
+func (h *hostClass) treeTraffic() int64 { return int64(min(h.hosts-1, 2)) }
+
+func (h *hostClass) treeLeg(c pack.Channel) ratedLeg {
+	leg := h.chain(c)
+	for i := 1; i < len(c.Order); i++ {
+		leg.Paths = append(leg.Paths, h.between(c.Order[i], c.Order[i-1]))
+	}
+	for range h.treeTraffic() {
+		leg.Paths = append(leg.Paths, h.in[c.In][c.Order[0]], h.out[c.In][c.Order[0]])
+	}
+	return leg
 }
 
 // planInMemory handles a job whose ranks all share one node of one host.
@@ -128,7 +141,7 @@ func (h *hostClass) chain(c pack.Channel) ratedLeg {
 	for i, node := range c.Order {
 		leg.Order = append(leg.Order, h.ranks[h.nodes[node]]...)
 		if i > 0 {
-			leg.Paths = append(leg.Paths, h.hop[c.Order[i-1]][node])
+			leg.Paths = append(leg.Paths, h.between(c.Order[i-1], node))
 		}
 	}
 	if len(h.ports) > 0 {
@@ -142,7 +155,7 @@ func (h *hostClass) ringLeg(c pack.Channel) ratedLeg {
 	leg := h.chain(c)
 	first, last := c.Order[0], c.Order[len(c.Order)-1]
 	if len(h.ports) == 0 {
-		leg.Paths = append(leg.Paths, h.hop[last][first])
+		leg.Paths = append(leg.Paths, h.between(last, first))
 	} else {
 		leg.Paths = slices.Concat([]Path{h.in[c.In][first]}, leg.Paths, []Path{h.out[c.Out][last]})
 	}

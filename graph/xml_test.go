@@ -209,6 +209,19 @@ func TestBrokenFilesNameTheLineAndCause(t *testing.T) {
 	}
 }
 
+func TestTooManyAttributesAreNeverHeld(t *testing.T) {
+	text := "<system><cpu" + strings.Repeat(` a=""`, 200_000) + "/></system>"
+	allocations := testing.AllocsPerRun(1, func() {
+		if _, err := graph.ReadXML("bad.xml", strings.NewReader(text)); err == nil || !strings.Contains(err.Error(), "<cpu> has more attributes") {
+			t.Errorf("got %v", err)
+		}
+	})
+	if allocations > 10_000 {
+		t.Errorf("%g allocations", allocations)
+	}
+	oneCPU(t, `<pci busid="a" note="%s"/>`, strings.Repeat("a='1' ", 100))
+}
+
 func TestMisplacedElementsGetAWarning(t *testing.T) {
 	g := oneCPU(t, "\n<net name=\"eth0\"/>")
 	wantNote(t, g.Merge(oneCPU(t, "")), "", "line 2: skipped a <net> inside <cpu>; it belongs inside <nic>", true)
@@ -226,7 +239,7 @@ func FuzzReadXML(f *testing.F) {
 		}
 		checkShape(t, g)
 		checkShape(t, g.Merge(g).Trim())
-		if len(g.Nodes) < 12 {
+		if len(g.Nodes) < 12 && len(g.Hosts()) == 1 {
 			planAndCheck(t, alike(g, 1))
 			if len(g.Of(graph.Net)) > 0 {
 				planAndCheck(t, alike(g, 2))

@@ -1,7 +1,6 @@
 package graph
 
 import (
-	"bytes"
 	"encoding/xml"
 	"errors"
 	"fmt"
@@ -47,18 +46,16 @@ func ReadFile(name string) (*Graph, error) {
 
 // ReadXML is ReadFile for an open file, whose name is only used in errors.
 func ReadXML(name string, r io.Reader) (*Graph, error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxFileBytes+1))
-	if err != nil {
+	var decoded strings.Builder
+	limited := &io.LimitedReader{R: r, N: maxFileBytes + 1}
+	if _, err := io.Copy(&decoded, human.Decode(limited)); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	if len(data) > maxFileBytes {
+	if limited.N == 0 {
 		return nil, fmt.Errorf("%s: larger than the limit of %d MiB for a topology file", name, maxFileBytes>>20)
 	}
-	if data, err = io.ReadAll(human.Decode(bytes.NewReader(data))); err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	text := comments.ReplaceAllStringFunc(spaces.Replace(invisible.Replace(string(data))), keepNewlines)
-	p := parser{decoder: xml.NewDecoder(strings.NewReader(text)), counts: map[string]int{}}
+	text := comments.ReplaceAllStringFunc(spaces.Replace(invisible.Replace(decoded.String())), keepNewlines)
+	p := parser{input: text, decoder: xml.NewDecoder(strings.NewReader(text)), counts: map[string]int{}}
 	if err := p.content(nil, 0); err != nil {
 		return nil, fmt.Errorf("%s: line %d: %w", name, p.line, err)
 	}
@@ -86,6 +83,7 @@ func keepNewlines(comment string) string {
 }
 
 type parser struct {
+	input   string
 	decoder *xml.Decoder
 	root    *element
 	counts  map[string]int // by name; "" counts all
@@ -97,6 +95,9 @@ func (p *parser) content(parent *element, depth int) error {
 	opened := p.line
 	for {
 		p.line, _ = p.decoder.InputPos()
+		if err := p.checkAttributes(); err != nil {
+			return err
+		}
 		token, err := p.decoder.RawToken()
 		var syntax *xml.SyntaxError
 		switch {
@@ -135,7 +136,7 @@ func (p *parser) content(parent *element, depth int) error {
 
 func (p *parser) element(parent *element, tag xml.StartElement, depth int) error {
 	e := newElement(strings.ToLower(tag.Name.Local))
-	if err := p.checkLimits(e.name, len(tag.Attr), depth); err != nil {
+	if err := p.checkLimits(e.name, depth); err != nil {
 		return err
 	}
 	for _, a := range tag.Attr {
@@ -168,7 +169,23 @@ func (p *parser) element(parent *element, tag xml.StartElement, depth int) error
 
 var plainKey = regexp.MustCompile(`^[a-z][a-z0-9_]{0,39}$`)
 
-func (p *parser) checkLimits(name string, attributes, depth int) error {
+var crowdedTag = regexp.MustCompile(fmt.Sprintf(`^([^\s>!]+)(?:\s*[^\s=>]+\s*=\s*(?:"[^"]*"|'[^']*')){%d}`, maxAttributes+1))
+
+// checkAttributes looks ahead of the decoder, which would hold all of a tag's attributes first.
+func (p *parser) checkAttributes() error {
+	rest, isTag := strings.CutPrefix(p.input[p.decoder.InputOffset():], "<")
+	if !isTag {
+		return nil
+	}
+	if tag, _, _ := strings.Cut(rest, "<"); strings.Count(tag, "=") > maxAttributes {
+		if match := crowdedTag.FindStringSubmatch(tag); match != nil {
+			return fmt.Errorf("<%.40s> has more attributes than the limit of %d", match[1], maxAttributes)
+		}
+	}
+	return nil
+}
+
+func (p *parser) checkLimits(name string, depth int) error {
 	p.counts[""]++
 	p.counts[name]++
 	switch {
@@ -176,8 +193,6 @@ func (p *parser) checkLimits(name string, attributes, depth int) error {
 		return fmt.Errorf("elements are nested deeper than the limit of %d", maxDepth)
 	case p.counts[""] > maxElements:
 		return fmt.Errorf("more elements than the limit of %d", maxElements)
-	case attributes > maxAttributes:
-		return fmt.Errorf("<%.40s> has more attributes than the limit of %d", name, maxAttributes)
 	case p.counts["cpu"] > maxNUMANodes:
 		return fmt.Errorf("more <cpu> elements than the limit of %d", maxNUMANodes)
 	case max(p.counts["gpu"], p.counts["gpu class"]) > maxGPUs:

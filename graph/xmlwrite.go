@@ -9,9 +9,10 @@ import (
 
 // WriteXML writes a topology file that ReadFile and NCCL read. What was assumed
 // is left open, so that a reader detects or assumes it afresh. A machine with
-// AMD GPUs gets RCCL's version of the format.
+// AMD GPUs gets RCCL's version of the format. Of an NVLink domain it writes one host,
+// since NCCL takes all of a file for the host that reads it.
 func (g *Graph) WriteXML(w io.Writer) error {
-	root := *g.source
+	root := g.fullestHost()
 	root.attrs = []attribute{{"version", "1"}}
 	for _, gpu := range root.all("gpu") {
 		if gpu.get("gcn") != "" || gpu.child("xgmi") != nil {

@@ -30,14 +30,13 @@ func Reach(g *graph.Graph, ports []Port, nodes []int) []PortReach {
 		}
 	}
 	for _, from := range nodes {
-		paths := g.Paths(from)
 		ways := make([]approach, len(ports))
 		widest, bestClass := approach{class: graph.DIS}, graph.DIS
 		for i, node := range at {
 			if node < 0 {
 				continue
 			}
-			way := approachTo(g, paths, node)
+			way := approachTo(g, from, node)
 			reach[i].GBs = max(reach[i].GBs, way.gbs)
 			ways[i] = way
 			bestClass = min(bestClass, way.class)
@@ -66,17 +65,18 @@ type approach struct {
 	class graph.Class
 }
 
-func approachTo(g *graph.Graph, paths []graph.Path, port int) approach {
+func approachTo(g *graph.Graph, from, port int) approach {
 	nic := port
 	if g.Nodes[port].Kind == graph.Net {
 		nic = g.Links[g.Nodes[port].Up].From
 	}
-	return approach{paths[nic].GBs, paths[port].Class}
+	paths := g.PathsTo(from, []int{nic, port})
+	return approach{paths[0].GBs, paths[1].Class}
 }
 
 // PathGBs is what a port of the given speed can carry to its own NUMA node's memory.
 func PathGBs(g *graph.Graph, port int, portGBs float64) float64 {
-	return min(portGBs, approachTo(g, g.Paths(g.Home(port)), port).gbs)
+	return min(portGBs, approachTo(g, g.Home(port), port).gbs)
 }
 
 // MBs converts from GB/s. A plan counts in whole MB/s, of which a port has at least one.

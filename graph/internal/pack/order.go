@@ -21,7 +21,8 @@ func (s *solver) cheapest(prices []float64, perPenalty float64) Channel {
 			s.hop[i*n+j] = route.cost(prices, perPenalty)
 		}
 	}
-	s.steps -= 4*n*n + len(s.used)
+	const shortRoute = 24 // uses; the steps below cover that many
+	s.steps -= 4*n*n + len(s.used) + max(0, s.uses-shortRoute*n*(n+2*len(s.In)))/2
 	if len(s.In) == 0 {
 		copy(s.closing, s.hop)
 		return Channel{Order: s.cheapOrder(1), In: -1, Out: -1}

@@ -72,6 +72,7 @@ type solver struct {
 	used  []int   // the links that any route uses
 	grain []int64 // the greatest common divisor of the weights on each link
 	steps int     // left for this phase
+	uses  int     // of links, by all the routes
 	seed  uint64
 
 	// For the search for an order of n nodes.
@@ -160,6 +161,7 @@ func newSolver(p Problem) *solver {
 	}
 	for _, routes := range slices.Concat(p.Hop, p.In, p.Out) {
 		for _, route := range routes {
+			s.uses += len(route.Uses)
 			for _, use := range route.Uses {
 				s.grain[use.Link] = gcd(s.grain[use.Link], use.Weight)
 			}

@@ -16,6 +16,9 @@ const (
 	ncclChannels   = 16
 )
 
+// ncclHosts fit in the top byte of a device's number, which is signed.
+const ncclHosts = 128
+
 // NCCL's numbers for the shape of a graph.
 const (
 	patternTree = 3
@@ -36,6 +39,8 @@ func NCCLGraph(job Job) ([]byte, error) {
 		return nil, errors.New("an NCCL graph file describes one machine; make one for each")
 	case gpus == 0:
 		return nil, errors.New("an NCCL graph file orders GPUs, and this machine shows none; give --xml a dump from NCCL_TOPO_DUMP_FILE")
+	case len(r.members)/len(r.hosts) > ncclHosts:
+		return nil, fmt.Errorf("NCCL can number at most %d hosts of an NVLink domain; plan from a dump of a smaller job", ncclHosts)
 	case len(host.Seats) > gpus:
 		return nil, fmt.Errorf("NCCL runs one rank on each GPU, and this machine has %d; lower --ranks-per-host", gpus)
 	}
@@ -90,7 +95,7 @@ func writeGraph(out *bytes.Buffer, host graph.Host, id, pattern int, channels []
 		out.WriteString("    <channel>\n")
 		writePort(out, g, leg.In)
 		for _, rank := range leg.Order {
-			writeDevice(out, "gpu", g.Nodes[host.Seats[rank]].Index)
+			writeDevice(out, "gpu", g.Nodes[host.Seats[rank]])
 		}
 		writePort(out, g, leg.Out)
 		out.WriteString("    </channel>\n")
@@ -112,13 +117,14 @@ func ncclClass(c graph.Class) graph.Class {
 
 func writePort(out *bytes.Buffer, g *graph.Graph, port int) {
 	if port >= 0 {
-		writeDevice(out, "net", g.Nodes[port].Index)
+		writeDevice(out, "net", g.Nodes[port])
 	}
 }
 
 // writeDevice spells the number so that releases which read it as hex agree
-// with those that read it as C does.
-func writeDevice(out *bytes.Buffer, name string, dev int) {
+// with those that read it as C does. In an NVLink domain, its top byte is the host.
+func writeDevice(out *bytes.Buffer, name string, node graph.Node) {
+	dev := int64(node.Host)<<56 + int64(node.Index)
 	if dev < 10 {
 		fmt.Fprintf(out, "      <%s dev=\"%d\"/>\n", name, dev)
 	} else {

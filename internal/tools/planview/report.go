@@ -34,7 +34,8 @@ type Job struct {
 
 // Report is a planned job.
 type Report struct {
-	hosts        []graph.Host
+	hosts        []graph.Host // an NVLink domain is one
+	members      []graph.Host // and here each of its hosts is
 	ranks        int
 	job          *view.Plan  // what weft runs
 	rings, trees *graph.Plan // what the links can carry
@@ -48,7 +49,7 @@ func New(job Job) (*Report, error) {
 		return nil, err
 	}
 	var err error
-	if r.job, err = planJob(job, r.hosts); err != nil {
+	if r.job, err = planJob(job, r.members); err != nil {
 		return nil, err
 	}
 	if r.rings, err = graph.PlanRings(r.hosts, graph.PlanOptions{}); err != nil {
@@ -77,22 +78,58 @@ func (r *Report) placeRanks(job Job) error {
 		return tooMany
 	}
 	var kinds []graph.Host
+	var members [][]graph.Host
 	for _, g := range job.Machines {
 		if job.Hosts > 1 && len(g.Of(graph.NIC))+len(g.Of(graph.Net)) == 0 {
 			g = g.WithPorts([]graph.Port{{Name: "assumed"}})
 			r.note("The machine shows no NIC, so one port of 10 Gbit/s is assumed.")
 		}
-		kinds = append(kinds, graph.Host{Graph: g, Seats: g.Seats(job.RanksPerHost)})
+		whole, parts := seat(g, job.RanksPerHost)
+		if len(parts) > 1 {
+			r.note(fmt.Sprintf("The file is an NVLink domain of %d hosts. For --hosts, and in the rings and trees of GPUs, it counts as one.", len(parts)))
+		}
+		kinds = append(kinds, whole)
+		members = append(members, parts)
 	}
 	for i := range job.Hosts {
 		host := kinds[i%len(kinds)]
 		r.hosts = append(r.hosts, host)
+		r.members = append(r.members, members[i%len(kinds)]...)
 		r.ranks += len(host.Seats)
 		if r.ranks > maxRanks {
 			return tooMany
 		}
 	}
 	return nil
+}
+
+// seat puts ranks on each host of a machine, and returns their seats in the whole and in each host.
+func seat(g *graph.Graph, ranksPerHost int) (whole graph.Host, parts []graph.Host) {
+	type place struct {
+		kind        graph.Kind
+		host, index int
+	}
+	hosts := g.Hosts()
+	if len(hosts) == 1 {
+		whole = graph.Host{Graph: g, Seats: g.Seats(ranksPerHost)}
+		return whole, []graph.Host{whole}
+	}
+	nodes := map[place]int{}
+	for i, n := range g.Nodes {
+		nodes[place{n.Kind, n.Host, n.Index}] = i
+	}
+	whole.Graph = g
+	for number, host := range hosts {
+		part := graph.Host{Graph: host, Seats: host.Seats(ranksPerHost)}
+		parts = append(parts, part)
+		for _, node := range part.Seats {
+			whole.Seats = append(whole.Seats, nodes[place{host.Nodes[node].Kind, number, host.Nodes[node].Index}])
+		}
+		if len(whole.Seats) > maxRanks {
+			break
+		}
+	}
+	return whole, parts
 }
 
 func (r *Report) note(text string) {
@@ -147,7 +184,7 @@ func (r *Report) seats() string {
 }
 
 func (r *Report) title() string {
-	return fmt.Sprintf("%s at %s on %s", human.Count(r.ranks, "rank"), r.seats(), human.Count(len(r.hosts), "host"))
+	return fmt.Sprintf("%s at %s on %s", human.Count(r.ranks, "rank"), r.seats(), human.Count(len(r.members), "host"))
 }
 
 // capacityTitle sets the packed rings and trees apart from what a job runs.

@@ -12,6 +12,7 @@ type jsonNode struct {
 	BusID   string     `json:"busid"`
 	Name    string     `json:"name"`
 	RDMA    bool       `json:"rdma"`
+	Host    int        `json:"host,omitempty"`
 	Index   *int       `json:"index,omitempty"`
 	Port    int        `json:"port,omitempty"`
 	CPUs    []int      `json:"cpus,omitempty"`
@@ -53,7 +54,7 @@ func JSON(g *graph.Graph) ([]byte, error) {
 		Notes []jsonNote `json:"notes"`
 	}{Links: []JSONLink{}, Notes: []jsonNote{}}
 	for _, n := range g.Nodes {
-		node := jsonNode{ID: n.ID, Kind: n.Kind, BusID: n.BusID, Name: n.Name, RDMA: n.RDMA, Port: n.Port, CPUs: n.CPUs, Standby: n.Standby}
+		node := jsonNode{ID: n.ID, Kind: n.Kind, BusID: n.BusID, Name: n.Name, RDMA: n.RDMA, Host: n.Host, Port: n.Port, CPUs: n.CPUs, Standby: n.Standby}
 		if n.Index >= 0 || n.Kind == graph.CPU {
 			node.Index = &n.Index
 		}

@@ -131,11 +131,16 @@ func (p *picture) drawCPULinks() {
 	}
 	const bus = left - 40
 	cpus := p.Of(graph.CPU)
-	p.Line(cpuLinkColour, 2, assumed, "M%d %dV%d", bus, p.y[cpus[0]], p.y[cpus[len(cpus)-1]])
-	for _, cpu := range cpus {
-		p.Line(cpuLinkColour, 2, assumed, "M%d %dH%d", bus, p.y[cpu], left)
+	for i := 1; i < len(cpus); i++ {
+		if p.Nodes[cpus[i-1]].Host != p.Nodes[cpus[i]].Host {
+			continue
+		}
+		p.Line(cpuLinkColour, 2, assumed, "M%d %dH%dV%dH%d", left, p.y[cpus[i-1]], bus, p.y[cpus[i]], left)
+		if speed != "" {
+			p.Text(bus+6, (p.y[cpus[i-1]]+p.y[cpus[i]])/2, speed+when(assumed, "?"), svg.Style{Size: 11, Colour: cpuLinkColour})
+			speed = ""
+		}
 	}
-	p.Text(bus+6, (p.y[cpus[0]]+p.y[cpus[1]])/2, speed+when(assumed, "?"), svg.Style{Size: 11, Colour: cpuLinkColour})
 }
 
 // drawOtherLinks draws the links outside the tree. There is no room to label

@@ -93,19 +93,16 @@ func (v *view) nearestPorts() []string {
 	}
 	var lines []string
 	for _, node := range v.Seats(0) {
-		paths := v.Paths(node)
-		compare := func(a, b int) int {
-			return cmp.Or(cmp.Compare(paths[b].GBs, paths[a].GBs), cmp.Compare(paths[a].Class, paths[b].Class))
-		}
-		best := slices.MinFunc(ports, compare)
+		paths := v.PathsTo(node, ports)
+		compare := func(a, b graph.Path) int { return cmp.Or(cmp.Compare(b.GBs, a.GBs), cmp.Compare(a.Class, b.Class)) }
+		best := slices.MinFunc(paths, compare)
 		var names []string
-		for _, port := range ports {
-			if compare(port, best) == 0 {
-				names = append(names, Label(v.Nodes[port]))
+		for i, path := range paths {
+			if path.Class != graph.DIS && compare(path, best) == 0 {
+				names = append(names, Label(v.Nodes[ports[i]]))
 			}
 		}
-		lines = append(lines, fmt.Sprintf("%s\t%v\t%s GB/s\t%s",
-			Label(v.Nodes[node]), paths[best].Class, human.GBs(paths[best].GBs), strings.Join(names, ", ")))
+		lines = append(lines, fmt.Sprintf("%s\t%v\t%s GB/s\t%s", Label(v.Nodes[node]), best.Class, human.GBs(best.GBs), strings.Join(names, ", ")))
 	}
 	return lines
 }

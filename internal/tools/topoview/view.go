@@ -59,8 +59,13 @@ func newView(g *graph.Graph) *view {
 // isTree reports whether a link is the one that a node hangs from.
 func (v *view) isTree(link int) bool { return v.Nodes[v.Links[link].To].Up == link }
 
-// Label names a node for people, such as "GPU 3" or "mlx5_0".
+// Label names a node for people, such as "GPU 3" or "mlx5_0". In an NVLink domain,
+// that of host 1 is "GPU 3@1".
 func Label(n graph.Node) string {
+	return labelOnHost(n) + when(n.Host > 0 && n.Kind != graph.Net, fmt.Sprint("@", n.Host)) // a port's ID has it
+}
+
+func labelOnHost(n graph.Node) string {
 	switch n.Kind {
 	case graph.CPU:
 		return fmt.Sprint("NUMA ", n.Index)
@@ -97,7 +102,8 @@ func when(condition bool, text string) string {
 }
 
 func (v *view) summary() string {
-	return strings.Join([]string{
+	hosts := 1 + slices.MaxFunc(v.Nodes, func(a, b graph.Node) int { return a.Host - b.Host }).Host
+	return when(hosts > 1, fmt.Sprintf("An NVLink domain of %d hosts: ", hosts)) + strings.Join([]string{
 		human.Count(len(v.Of(graph.CPU)), "NUMA node"), human.Count(len(v.Of(graph.GPU)), "GPU"),
 		human.Count(len(v.Of(graph.NIC)), "NIC"), human.Count(len(v.Of(graph.Net)), "port"),
 	}, ", ")
