@@ -99,6 +99,27 @@ func TestUnpinnedRanksFollowTheirGPUs(t *testing.T) {
 	}
 }
 
+// The buffers are in host memory, so the ring crosses between NUMA nodes only once, even
+// where the ring of NVLinks does so at every hop.
+func TestRanksOfANUMANodeAreNeighbours(t *testing.T) {
+	var xml [2]string
+	for i := range 4 {
+		xml[i%2] += fmt.Sprintf(`<pci busid="g%d"><gpu dev="%[1]d" sm="80"><nvlink target="g%d" count="4"/></gpu></pci>`, i, (i+1)%4)
+	}
+	g, err := graph.ReadXML("test", strings.NewReader(`<system><cpu numaid="0">`+xml[0]+`</cpu><cpu numaid="1">`+xml[1]+"</cpu></system>"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	ranks := on(&Hardware{Graph: g}, cluster(4))
+	for _, node := range g.Of(graph.GPU) {
+		r := &ranks[g.Nodes[node].Index]
+		r.Hardware.Pin(r, []int{node})
+	}
+	if ring, _ := New(ranks, Options{}).ShmGroup(0); ring[0]%2 != ring[1]%2 {
+		t.Errorf("the ring is %v", ring)
+	}
+}
+
 func TestBothEndsKeepToOneRail(t *testing.T) {
 	p := New(on(withNICs(t, 1000, 1000, 1000), cluster(3, 2, 1), 0, 1, 2, 2, 0, 1), Options{})
 	for a := range 6 {
@@ -161,7 +182,7 @@ func TestFabricReachesThePlan(t *testing.T) {
 
 func TestEncoding(t *testing.T) {
 	want := Intro{HardwareID: 9, Location: "hall.rack3", RankInfo: RankInfo{
-		Host: 1 << 60, Machine: 2, Process: 3, Near: 4, Node: 5, FirstCPU: 6, LastCPU: 7, CPUs: 8, AtGPU: true, Network: true,
+		Host: 1 << 60, Machine: 2, Process: 3, Near: 4, Node: 5, FirstCPU: 6, LastCPU: 7, CPUs: 8, LocalRank: 9, AtGPU: true, Network: true,
 	}}
 	b := want.Encode()
 	if got, err := Decode(b); got != want || err != nil {

@@ -15,44 +15,74 @@ const maxSearchNodes = 32
 // local rank i takes the ith GPU that it sees. Without GPUs they are spread over
 // the NUMA nodes.
 func guessNodes(ranks []RankInfo, onHost []int) {
-	for local, rank := range onHost {
+	locals := localRanks(ranks, onHost)
+	launched := slices.Max(locals) + 1
+	for i, rank := range onHost {
 		r := &ranks[rank]
 		switch h := r.Hardware; {
 		case r.Pinned || h == nil || h.Graph == nil:
 		case len(h.GPUs) > 0:
-			r.Node = uint16(h.GPUs[local%len(h.GPUs)])
+			r.Node = uint16(h.GPUs[locals[i]%len(h.GPUs)])
 			r.AtGPU = true
 		default:
-			r.Node = uint16(local * min(len(onHost), len(h.nodesOf(graph.CPU))) / len(onHost))
+			r.Node = uint16(locals[i] * min(launched, len(h.nodesOf(graph.CPU))) / launched)
 		}
 	}
 }
 
-// orderRanks sorts a host's ranks along the fastest ring through their buffers. If
-// they see different hardware, the first one's graph serves for all.
+// localRanks returns the launcher's numbers for a host's ranks, which hold for a job
+// of only some of its processes too. If any two are equal, it counts the ranks.
+func localRanks(ranks []RankInfo, onHost []int) []int {
+	locals := make([]int, len(onHost))
+	for i, rank := range onHost {
+		locals[i] = int(ranks[rank].LocalRank)
+	}
+	if len(slices.Compact(slices.Sorted(slices.Values(locals)))) < len(locals) {
+		for i := range locals {
+			locals[i] = i
+		}
+	}
+	return locals
+}
+
+// orderRanks sorts a host's ranks along the fastest ring through their NUMA nodes, which
+// hold their buffers. Those of one node that are pinned to GPUs follow the fastest ring
+// through those. If the ranks see different hardware, the first one's graph serves for all.
 func orderRanks(ranks []RankInfo, onHost []int, severalHosts bool) {
-	place := func(rank int) int { return int(ranks[rank].Node) }
-	if h := ranks[onHost[0]].Hardware; h != nil && h.Graph != nil {
+	h := ranks[onHost[0]].Hardware
+	if h == nil || h.Graph == nil {
+		slices.SortStableFunc(onHost, func(a, b int) int { return cmp.Compare(ranks[a].Node, ranks[b].Node) })
+		return
+	}
+	sortAlong := func(nodeOf func(*RankInfo) int) {
 		var nodes []int
 		for _, rank := range onHost {
-			if node := h.buffers(&ranks[rank]); node >= 0 && !slices.Contains(nodes, node) {
+			if node := nodeOf(&ranks[rank]); node >= 0 && !slices.Contains(nodes, node) {
 				nodes = append(nodes, node)
 			}
 		}
 		order := h.nodeOrder(nodes, severalHosts)
-		place = func(rank int) int { return slices.Index(order, h.buffers(&ranks[rank])) }
+		place := func(rank int) int { return slices.Index(order, nodeOf(&ranks[rank])) }
+		slices.SortStableFunc(onHost, func(a, b int) int { return cmp.Compare(place(a), place(b)) })
 	}
-	slices.SortStableFunc(onHost, func(a, b int) int { return cmp.Compare(place(a), place(b)) })
+	sortAlong(h.pinnedGPU)
+	sortAlong(h.home)
 }
 
-// buffers returns the node that holds r's buffers, or -1. That is a GPU only for a
-// rank that was pinned to one.
-func (h *Hardware) buffers(r *RankInfo) int {
-	node := h.node(r)
-	if node >= 0 && !r.Pinned {
+// pinnedGPU returns the GPU that r was pinned to, or -1.
+func (h *Hardware) pinnedGPU(r *RankInfo) int {
+	if !r.Pinned || !r.AtGPU {
+		return -1
+	}
+	return h.node(r)
+}
+
+// home returns r's NUMA node, or -1.
+func (h *Hardware) home(r *RankInfo) int {
+	if node := h.node(r); node >= 0 {
 		return h.Graph.Home(node)
 	}
-	return node
+	return -1
 }
 
 // nodeOrder returns nodes in the order of the fastest ring through them, which between

@@ -20,6 +20,7 @@ type RankInfo struct {
 	Node          uint16 // which of its host's NUMA nodes, or else GPUs
 	AtGPU, Pinned bool
 	Near          uint64 // the set of Hardware.Ports that it should use, if pinned
+	LocalRank     uint16 // as its launcher gave it, for the guess
 
 	Shm, Network bool // it has such a transport
 }
@@ -33,14 +34,14 @@ type Intro struct {
 }
 
 // introBytes is the length of an Intro without its location.
-const introBytes = 44
+const introBytes = 46
 
 // Encode returns the bytes that Decode reads.
 func (in Intro) Encode() []byte {
 	var b []byte
 	for _, field := range []any{
 		in.Host, in.Machine, in.Process, in.HardwareID, in.Near,
-		[]uint16{in.Node, in.FirstCPU, in.LastCPU, in.CPUs}, []bool{in.AtGPU, in.Pinned, in.Shm, in.Network},
+		[]uint16{in.Node, in.FirstCPU, in.LastCPU, in.CPUs, in.LocalRank}, []bool{in.AtGPU, in.Pinned, in.Shm, in.Network},
 	} {
 		b, _ = binary.Append(b, binary.LittleEndian, field) // values of a fixed size always encode
 	}
@@ -57,6 +58,6 @@ func Decode(b []byte) (Intro, error) {
 	return Intro{HardwareID: le.Uint64(b[16:]), Location: string(b[introBytes:]), RankInfo: RankInfo{
 		Host: le.Uint64(b), Machine: le.Uint32(b[8:]), Process: le.Uint32(b[12:]), Near: le.Uint64(b[24:]),
 		Node: le.Uint16(b[32:]), FirstCPU: le.Uint16(b[34:]), LastCPU: le.Uint16(b[36:]), CPUs: le.Uint16(b[38:]),
-		AtGPU: b[40] != 0, Pinned: b[41] != 0, Shm: b[42] != 0, Network: b[43] != 0,
+		LocalRank: le.Uint16(b[40:]), AtGPU: b[42] != 0, Pinned: b[43] != 0, Shm: b[44] != 0, Network: b[45] != 0,
 	}}, nil
 }

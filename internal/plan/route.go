@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/weftccl/weft/internal/sched"
@@ -43,6 +44,19 @@ func (p *Planner) Owner(host, channel int) (rank int, ports []Port) {
 	h := &p.Layout.Topology.Hosts[host]
 	rank = h.Ranks[h.Owners[channel].Local]
 	return rank, p.access[rank].on(p.access[rank].onChannel(p.channels[channel]))
+}
+
+// Place names the GPU or NUMA node where rank is pinned or taken to run, if that is known.
+func (p *Planner) Place(rank int) string {
+	r := &p.ranks[rank]
+	if r.Hardware == nil || r.Hardware.node(r) < 0 {
+		return ""
+	}
+	index := r.Hardware.Graph.Nodes[r.Hardware.node(r)].Index
+	if r.AtGPU {
+		return fmt.Sprint("GPU ", index)
+	}
+	return fmt.Sprint("NUMA ", index)
 }
 
 // Location returns that of rank's host.

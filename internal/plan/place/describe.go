@@ -7,10 +7,8 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"strconv"
 	"strings"
 
-	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
@@ -54,7 +52,7 @@ func (p *Placement) Describe(hostID string, registry *transport.Registry) plan.I
 			devices = registry.Endpoint(name).Devices()
 		}
 	}
-	p.describeHost(&r, devices, os.Getenv("CUDA_VISIBLE_DEVICES"))
+	p.describeHost(&r, devices)
 	return plan.Intro{RankInfo: r, HardwareID: r.Hardware.ID(), Location: p.location}
 }
 
@@ -64,7 +62,7 @@ func allDown(devices []transport.Device) bool {
 }
 
 // describeHost fills in r.Hardware, and pins r if this rank is pinned.
-func (p *Placement) describeHost(r *plan.RankInfo, devices []transport.Device, visible string) {
+func (p *Placement) describeHost(r *plan.RankInfo, devices []transport.Device) {
 	devices = slices.DeleteFunc(slices.Clone(devices), func(d transport.Device) bool { return !d.Used })
 	devices = devices[:min(len(devices), plan.MaxPorts)]
 	h := r.Hardware
@@ -72,39 +70,11 @@ func (p *Placement) describeHost(r *plan.RankInfo, devices []transport.Device, v
 	h.RDMA = slices.ContainsFunc(devices, func(d transport.Device) bool { return d.Port > 0 })
 	if nodes := p.nodesIn(h.Graph); p.pinned && len(nodes) > 0 {
 		h.Pin(r, nodes)
-	} else {
-		h.GPUs = VisibleGPUs(h.Graph, visible)
+		return
 	}
-}
-
-// VisibleGPUs reads a value of CUDA_VISIBLE_DEVICES, and returns indexes into
-// g.Of(graph.GPU). Like CUDA, it stops at an entry that names no GPU. If that leaves
-// none, as with UUIDs, it returns all.
-func VisibleGPUs(g *graph.Graph, visible string) (gpus []int) {
-	all := g.Of(graph.GPU)
-	for entry := range strings.SplitSeq(visible, ",") {
-		index, err := strconv.Atoi(strings.TrimSpace(entry))
-		gpu := slices.IndexFunc(all, func(node int) bool { return g.Nodes[node].Index == index })
-		if err != nil || gpu < 0 || slices.Contains(gpus, gpu) {
-			break
-		}
-		gpus = append(gpus, gpu)
+	r.LocalRank = localRank(os.Getenv)
+	h.GPUs = AllGPUs(h.Graph)
+	if visible, set := os.LookupEnv("CUDA_VISIBLE_DEVICES"); set {
+		h.GPUs = visibleGPUs(h.Graph, visible, os.DirFS("/"))
 	}
-	if len(gpus) == 0 {
-		for gpu := range all {
-			gpus = append(gpus, gpu)
-		}
-	}
-	return gpus
-}
-
-// SlurmLocation returns the switches above this host, from Slurm's variables.
-func SlurmLocation(getenv func(string) string) string {
-	parts := strings.Split(getenv("SLURM_TOPOLOGY_ADDR"), ".")
-	switches := len(parts) - 1
-	// The rest is the node's name, which may hold dots itself.
-	if pattern := getenv("SLURM_TOPOLOGY_ADDR_PATTERN"); pattern != "" {
-		switches = min(switches, strings.Count(pattern, "."))
-	}
-	return strings.Join(parts[:switches], ".")
 }

@@ -87,12 +87,12 @@ func (p *Placement) merged(detected *graph.Graph) *graph.Graph {
 }
 
 // nodesByAffinity returns the NUMA nodes that hold any of the CPUs. A rank that
-// may run on all of them, or on none that is known, is not pinned.
+// may run on all that have CPUs, or on none that is known, is not pinned.
 func nodesByAffinity(g *graph.Graph, cpus []int) (nodes []int, pinned bool) {
 	for _, node := range g.Of(graph.CPU) {
 		if slices.ContainsFunc(g.Nodes[node].CPUs, func(cpu int) bool { return slices.Contains(cpus, cpu) }) {
 			nodes = append(nodes, node)
-		} else {
+		} else if len(g.Nodes[node].CPUs) > 0 {
 			pinned = true
 		}
 	}

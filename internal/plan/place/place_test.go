@@ -67,7 +67,7 @@ func TestRate(t *testing.T) {
 		"file moves a NIC":  {[]int{0}, "", `<cpu numaid="0"><pci busid="0000:10:00.0"/></cpu>`, 25, "slow 1* fast 24* far 24* veth 2*"},
 		"file narrows one":  {[]int{0}, "", `<cpu numaid="0"><pci busid="0000:00:00.0" link_width="4"/></cpu>`, 25, "slow 1* fast 24* far 16 veth 2*"},
 		"file places veth":  {[]int{0}, "", `<cpu numaid="1"><nic><net name="veth"/></nic></cpu>`, 25, "slow 1* fast 24* far 16 veth 2"},
-		"file adds a node":  {[]int{0, 1, 2, 3}, "", `<cpu numaid="5"><nic><net name="veth"/></nic></cpu>`, 25, "slow 1* fast 24* far 24* veth 2"},
+		"file adds a node":  {[]int{0, 1, 2, 3}, "", `<cpu numaid="5"><nic><net name="veth"/></nic></cpu>`, 25, "slow 1* fast 24* far 24* veth 2*"},
 		"file claims a CPU": {[]int{0}, "", `<cpu numaid="1" affinity="d"/>`, 25, "slow 1 fast 16 far 24* veth 2*"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -105,7 +105,7 @@ func describe(t *testing.T, o Options, detected *graph.Graph, cpus []int) plan.R
 		t.Fatal(err)
 	}
 	r := plan.RankInfo{Hardware: new(plan.Hardware), Shm: true, Network: true, CPUs: 64, LastCPU: 63}
-	p.describeHost(&r, []transport.Device{{Name: "eth0", GBs: 1, Used: true}}, "")
+	p.describeHost(&r, []transport.Device{{Name: "eth0", GBs: 1, Used: true}})
 	if r.Hardware, err = plan.DecodeHardware(r.Hardware.Encode(true)); err != nil {
 		t.Fatal(err)
 	}
@@ -144,11 +144,46 @@ func TestVisibleGPUs(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	const all = "[0 1 2 3 4 5 6 7]"
-	for visible, want := range map[string]string{"": all, "GPU-8f6e": all, "5": "[5]", "7, 2,0,": "[7 2 0]", "1,-1,2": "[1]", "1,9": "[1]"} {
-		if got := fmt.Sprint(VisibleGPUs(g, visible)); got != want {
+	root := fstest.MapFS{
+		"proc/driver/nvidia/gpus/0000:12:00.0/information": {Data: []byte("Model: \t\t H100\nGPU UUID: \t GPU-8f6e01aa-0001\n")},
+		"proc/driver/nvidia/gpus/0000:52:00.0/information": {Data: []byte("Model: \t\t H100\nGPU UUID: \t GPU-77c0ffee-0002\n")},
+	}
+	for visible, want := range map[string]string{
+		"": "[]", "NoDevFiles": "[]", "5": "[5]", "7, 2,0,": "[7 2 0]", "1,-1,2": "[1]", "1,9": "[1]",
+		"GPU-77c0ffee-0002,GPU-8f6e": "[3 1]", "GPU-0bad": "[]",
+	} {
+		if got := fmt.Sprint(visibleGPUs(g, visible, root)); got != want {
 			t.Errorf("%q gives %s, want %s", visible, got, want)
 		}
+	}
+}
+
+func TestUnpinnedRanksArePlacedAsLaunched(t *testing.T) {
+	o := Options{TopoFile: "../../../graph/testdata/eight-gpus.xml"}
+	const all = "0,1,2,3,4,5,6,7"
+	for name, c := range map[string]struct {
+		variable, visible string
+		locals            [2]string
+		want              string
+	}{
+		"in order":          {"LOCAL_RANK", all, [2]string{"", ""}, "GPU 0, GPU 1"},
+		"some of a host's":  {"LOCAL_RANK", all, [2]string{"6", "3"}, "GPU 6, GPU 3"},
+		"some GPUs visible": {"SLURM_LOCALID", "7,5,4", [2]string{"2", "0"}, "GPU 4, GPU 7"},
+		"one process":       {"LOCAL_RANK", "7,5,4", [2]string{"2", "2"}, "GPU 7, GPU 5"},
+		"no GPU visible":    {"OMPI_COMM_WORLD_LOCAL_RANK", "", [2]string{"3", "1"}, "NUMA 1, NUMA 0"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Setenv("CUDA_VISIBLE_DEVICES", c.visible)
+			var ranks []plan.RankInfo
+			for _, local := range c.locals {
+				t.Setenv(c.variable, local)
+				ranks = append(ranks, describe(t, o, graph.Detect(fstest.MapFS{}), nil))
+			}
+			p := plan.New(ranks, plan.Options{})
+			if got := p.Place(0) + ", " + p.Place(1); got != c.want {
+				t.Errorf("got %s, want %s", got, c.want)
+			}
+		})
 	}
 }
 

@@ -24,7 +24,9 @@ import (
 
 const messageBytes = 4 << 20
 
-func TestMain(m *testing.M) { testrank.Main(m, testrank.Roles{"rank": testjob.Role(reduceOnce)}) }
+func TestMain(m *testing.M) {
+	testrank.Main(m, testrank.Roles{"rank": testjob.Role(reduceOnce), "every call": testjob.Role(everyCall)})
+}
 
 // reduceOnce prints the bytes that an allreduce sent to each rank.
 func reduceOnce(ctx context.Context, c *weft.Comm) error {

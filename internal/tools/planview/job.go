@@ -73,7 +73,7 @@ func describeHost(job Job, host graph.Host) []plan.RankInfo {
 
 // hardware takes the ports that a job would use. The NICs of a skeleton stand for its ports.
 func hardware(g *graph.Graph, fromFile bool) *plan.Hardware {
-	h := &plan.Hardware{Graph: g, GPUs: place.VisibleGPUs(g, ""), Transport: "socket"}
+	h := &plan.Hardware{Graph: g, GPUs: place.AllGPUs(g), Transport: "socket"}
 	nodes := slices.DeleteFunc(g.Of(graph.Net), func(node int) bool { return g.Nodes[node].Standby != "" })
 	if len(nodes) == 0 {
 		nodes = g.Of(graph.NIC)
