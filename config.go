@@ -92,6 +92,10 @@ type Config struct {
 	// TraceDir is a folder that receives a trace of each rank's calls.
 	TraceDir string `setting:"WEFT_TRACE"`
 
+	// PlanFile is where rank 0 saves the job's plan at Join, as [Comm.WritePlan] gives it:
+	// JSON or SVG if the name ends in .json or .svg, and otherwise text.
+	PlanFile string `setting:"WEFT_PLAN_FILE"`
+
 	IB        ib.Options      // WEFT_IB_*
 	NetPlugin ncclnet.Options // WEFT_NET_PLUGIN
 

@@ -35,7 +35,13 @@ func Join(ctx context.Context, cfg Config) (*Comm, error) {
 	if err != nil {
 		return nil, cfg.explain(err)
 	}
-	return &Comm{c}, nil
+	comm := &Comm{c}
+	if err := cfg.savePlan(comm); err != nil {
+		comm.Abort(err)
+		_ = comm.Close() // err says more
+		return nil, err
+	}
+	return comm, nil
 }
 
 // join goes through these steps:

@@ -6,8 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
 
 	"github.com/weftccl/weft/internal/plan/view"
+	"github.com/weftccl/weft/transport"
 )
 
 // WritePlan writes how this communicator runs its calls: the order of its hosts and
@@ -33,4 +39,40 @@ func (c *Comm) WritePlan(w io.Writer, format string) error {
 	}
 	_, err := out.WriteTo(w)
 	return err
+}
+
+// savePlan has rank 0 write c.PlanFile, if that is set.
+func (c *Config) savePlan(comm *Comm) error {
+	if c.PlanFile == "" || comm.Rank() != 0 {
+		return nil
+	}
+	format := strings.ToLower(strings.TrimPrefix(filepath.Ext(c.PlanFile), "."))
+	if format != "json" && format != "svg" {
+		format = "text"
+	}
+	file, err := createFresh(c.PlanFile)
+	if err == nil {
+		err = errors.Join(comm.WritePlan(file, format), file.Close())
+	}
+	if err != nil {
+		return c.explain(&transport.SettingError{Name: "WEFT_PLAN_FILE", Value: c.PlanFile, Err: err})
+	}
+	return nil
+}
+
+// createFresh never overwrites, since a program may join several jobs: after plan.svg
+// comes plan.2.svg. What is no plain file, such as /dev/stderr, is opened as it is.
+func createFresh(path string) (*os.File, error) {
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return os.OpenFile(path, os.O_WRONLY|os.O_APPEND|syscall.O_NONBLOCK, 0)
+	}
+	ext := filepath.Ext(path)
+	name := path
+	for n := 2; ; n++ {
+		file, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+		if !errors.Is(err, fs.ErrExist) {
+			return file, err
+		}
+		name = fmt.Sprintf("%s.%d%s", strings.TrimSuffix(path, ext), n, ext)
+	}
 }

@@ -7,6 +7,8 @@ import (
 	"encoding/xml"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -60,4 +62,36 @@ func TestWritePlan(t *testing.T) {
 		cfg.HostID = fmt.Sprint(cfg.Rank)
 		cfg.Location = fmt.Sprintf("Hall. <rack%d>", cfg.Rank%2)
 	})
+}
+
+func TestPlanFile(t *testing.T) {
+	dir := t.TempDir()
+	settings := func(name string) testjob.Option {
+		return func(cfg *weft.Config) {
+			cfg.HostID = fmt.Sprint(cfg.Rank)
+			env := map[string]string{
+				"WEFT_PLAN_FILE":      filepath.Join(dir, name),
+				"SLURM_TOPOLOGY_ADDR": fmt.Sprintf("core.leaf%d.node%d", cfg.Rank%2, cfg.Rank),
+			}
+			if err := cfg.ReadSettings(func(name string) string { return env[name] }); err != nil {
+				t.Error(err)
+			}
+		}
+	}
+	for _, c := range []struct{ setting, file, want string }{
+		{"plan", "plan", "3 ranks on 3 hosts.\n"},
+		{"plan.SVG", "plan.SVG", "<svg"},
+		{"plan.json", "plan.json", `"location":"core.leaf1"`},
+		{"plan.json", "plan.2.json", `"levels":[{"groups":2}]`},
+	} {
+		testjob.Run(t, 3, func(ctx context.Context, c *weft.Comm) error { return c.Barrier(ctx) }, settings(c.setting))
+		if text, err := os.ReadFile(filepath.Join(dir, c.file)); !bytes.Contains(text, []byte(c.want)) {
+			t.Errorf("%s lacks %s: %v\n%s", c.file, c.want, err, text)
+		}
+	}
+	for _, bad := range []string{"no/plan", "."} {
+		if _, errs := testjob.Join(t.Context(), 1, settings(bad)); !strings.Contains(fmt.Sprint(errs[0]), "WEFT_PLAN_FILE=") {
+			t.Errorf("%s gives %v", bad, errs[0])
+		}
+	}
 }

@@ -29,6 +29,7 @@ var Table = []Setting{
 	{"WEFT_ENCRYPT", own, encryption.or("auto", "default"), "auto"},
 	{"WEFT_LOG", own, logLevel, "warn"},
 	{"WEFT_TRACE", own, traceFolder, "off"},
+	{"WEFT_PLAN_FILE", own, path.or("off", "none", "0"), "off"},
 	{"WEFT_NCCL_FILES", own, onOff, "1"},
 
 	{"WEFT_HOSTID", shared, text, "detected"},

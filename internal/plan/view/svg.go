@@ -33,6 +33,9 @@ func (v *Plan) Draw(title string) *Picture {
 	p := &Picture{Y: 28}
 	p.Row(title, svg.Style{Size: 16, Bold: true})
 	p.drawTable(v.hostTable())
+	if len(v.Levels) > 0 {
+		p.drawTable(v.levelTable())
+	}
 	if len(v.Shares) > 0 {
 		p.drawChannels(v)
 	}

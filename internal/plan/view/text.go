@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/internal/sched"
@@ -30,7 +31,7 @@ func (v *Plan) Title() string {
 
 // AppendText writes the plan's tables for people. A large job shows its first hosts.
 func (v *Plan) AppendText(out *bytes.Buffer) {
-	for _, t := range slices.Concat([]table{v.hostTable(), v.channelTable()}, v.callTables()) {
+	for _, t := range slices.Concat([]table{v.hostTable(), v.levelTable(), v.channelTable()}, v.callTables()) {
 		var lines []string
 		for _, row := range t.rows {
 			for i := range row {
@@ -45,19 +46,57 @@ func (v *Plan) AppendText(out *bytes.Buffer) {
 func (v *Plan) shown() []Host { return v.Layout[:min(len(v.Layout), shownHosts)] }
 
 func (v *Plan) hostTable() table {
-	t := table{"Hosts, in ring order", [][]string{{"host", "ranks", "network", "location"}}}
+	t := table{"Hosts, in ring order", [][]string{{"host", "ranks", "at", "network", "location"}}}
 	for _, h := range v.shown() {
 		network := "-"
 		if h.Transport != "" {
 			network = fmt.Sprintf("%s, %s GB/s", h.Transport, human.GBs(h.GBs))
 		}
-		t.rows = append(t.rows, []string{h.Name, RankList(h.Ranks), network, h.Location})
+		t.rows = append(t.rows, []string{h.Name, RankList(h.Ranks), placeList(h.Places), network, h.Location})
 	}
 	if more := len(v.Layout) - len(v.shown()); more > 0 {
 		t.rows = append(t.rows, []string{fmt.Sprintf("and %d more", more)})
 	}
 	return t
 }
+
+// placeList names each place once, and a run of one kind as in "GPU 0 1 2".
+func placeList(places []string) string {
+	var words []string
+	var last string
+	for _, place := range slices.Compact(slices.Clone(places)) {
+		kind, index, _ := strings.Cut(place, " ")
+		if kind != last {
+			words = append(words, kind)
+		}
+		words = append(words, index)
+		last = kind
+	}
+	if len(words) > ListedRanks+1 {
+		words = append(words[:ListedRanks+1], "...")
+	}
+	return strings.Join(words, " ")
+}
+
+func (v *Plan) levelTable() table {
+	if len(v.Levels) == 0 {
+		return table{}
+	}
+	t := table{"Levels of the network, widest first, with the worst link out of a group", [][]string{{"groups", "GB/s", "latency"}}}
+	for _, level := range v.Levels {
+		row := []string{fmt.Sprint(level.Groups), "unknown", "unknown"}
+		if level.GBs > 0 {
+			row[1] = human.GBs(level.GBs)
+		}
+		if level.LatencyUS > 0 {
+			row[2] = microseconds(level.LatencyUS)
+		}
+		t.rows = append(t.rows, row)
+	}
+	return t
+}
+
+func microseconds(us float64) string { return human.Duration(time.Duration(us * 1000)) }
 
 // RankList spells out a few ranks in their order, and sums up many.
 func RankList(ranks []int) string {
@@ -105,7 +144,7 @@ func (v *Plan) callTables() []table {
 	var traffic []table
 	for i, call := range v.Of(sched.AllReduce) {
 		size := human.Size(call.Bytes).String()
-		allReduce.rows = append(allReduce.rows, []string{size, call.Algorithm, call.time(), call.Why})
+		allReduce.rows = append(allReduce.rows, []string{size, call.Algorithm, microseconds(call.TimeUS), call.Why})
 		row := []string{size}
 		for c := sched.AllReduce + 1; c < sched.Barrier; c++ {
 			row = append(row, v.Of(c)[i].Algorithm)

@@ -6,17 +6,17 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/sched"
 )
 
-// Plan is what a job runs. Its JSON is documented in docs/topology.md.
+// Plan is what a job runs. Its JSON is documented in docs/planning.md.
 type Plan struct {
-	Digest string `json:"digest"`
-	Shares []int  `json:"shares"` // by channel
-	Layout []Host `json:"layout"` // in ring order
-	Calls  []Call `json:"calls"`
+	Digest string  `json:"digest"`
+	Shares []int   `json:"shares"` // by channel
+	Layout []Host  `json:"layout"` // in ring order
+	Levels []Level `json:"levels"` // widest first
+	Calls  []Call  `json:"calls"`
 
 	ranks int
 }
@@ -27,8 +27,18 @@ type Host struct {
 	Location  string    `json:"location,omitempty"`
 	Transport string    `json:"transport,omitempty"`
 	GBs       float64   `json:"gbs,omitempty"`
-	Ranks     []int     `json:"ranks"` // in ring order
+	Ranks     []int     `json:"ranks"`  // in ring order
+	Places    []string  `json:"places"` // of those
 	Channels  []Channel `json:"channels,omitempty"`
+}
+
+// Level is a way in which the network parts the hosts, such as into racks.
+type Level struct {
+	Groups int `json:"groups"`
+
+	// The worst link out of a group, where it was measured.
+	GBs       float64 `json:"gbs,omitempty"`
+	LatencyUS float64 `json:"latency_us,omitempty"`
 }
 
 // Channel is where a channel enters and leaves a host.
@@ -53,8 +63,6 @@ type Estimate struct {
 	TimeUS    float64 `json:"time_us"`
 }
 
-func (e Estimate) time() string { return human.Duration(time.Duration(e.TimeUS * 1000)) }
-
 // PortBytes is what one call moves through one port.
 type PortBytes struct {
 	Host     string `json:"host"`
@@ -75,13 +83,22 @@ const (
 
 // New describes p. hostName names a rank's host. Without sizes it shows a sweep.
 func New(p *plan.Planner, hostName func(rank int) string, sizes []int) *Plan {
-	v := &Plan{Digest: hex.EncodeToString(p.Sum()), Shares: []int{}, ranks: p.Layout.Size()}
+	v := &Plan{Digest: hex.EncodeToString(p.Sum()), Shares: []int{}, Levels: []Level{}, ranks: p.Layout.Size()}
 	if p.Hosts() > 1 {
 		v.Shares = p.Layout.Topology.Shares
+	}
+	for _, link := range p.Layout.Topology.Levels {
+		v.Levels = append(v.Levels, Level{GBs: float64(link.MBs) / 1000, LatencyUS: float64(link.HopNs) / 1000})
 	}
 	for index, h := range p.Layout.Topology.Hosts {
 		first := h.Ranks[0]
 		host := Host{Name: hostName(first), Location: p.Location(first), Ranks: h.Ranks}
+		for _, rank := range h.Ranks {
+			host.Places = append(host.Places, p.Place(rank))
+		}
+		for level, group := range h.Location {
+			v.Levels[level].Groups = max(v.Levels[level].Groups, group+1)
+		}
 		if p.Hosts() > 1 {
 			host.Transport = p.Transport(first)
 			host.GBs = float64(h.MBs()) / 1000
@@ -139,7 +156,7 @@ func (v *Plan) choose(p *plan.Planner, c sched.Collective, bytes int) Call {
 	case len(all) == 1:
 		why += "; nothing else fits this job"
 	default:
-		why += fmt.Sprintf("; next is %s at %s", all[1].Algorithm, all[1].time())
+		why += fmt.Sprintf("; next is %s at %s", all[1].Algorithm, microseconds(all[1].TimeUS))
 	}
 	return Call{Collective: c.String(), Bytes: bytes, Estimate: all[0], Why: why, Others: all[1:]}
 }
