@@ -79,7 +79,15 @@ func (p *Picture) drawTable(t table) {
 }
 
 func (p *Picture) drawChannels(v *Plan) {
-	const left, rankWidth, portWidth, hostStep = Margin + 50, 50, 130, 230
+	const left, rankWidth, arrowWidth = Margin + 50, 56, 50
+	portWidth := 80
+	for _, h := range v.shown() {
+		portWidth = max(portWidth, svg.TextWidth(h.Name, Faint.Size)-rankWidth)
+		for _, c := range h.Channels {
+			portWidth = max(portWidth, svg.TextWidth(strings.Join(c.Ports, "+"), Heading.Size))
+		}
+	}
+	hostStep := rankWidth + portWidth + arrowWidth
 	p.Y += Gap
 	p.Row(channelsTitle, Heading)
 	for i, h := range v.shown() {
@@ -93,7 +101,7 @@ func (p *Picture) drawChannels(v *Plan) {
 			p.Box(x, p.Y, rankWidth, BoxHeight, rankFill, fmt.Sprint(c.Owner), "")
 			p.Box(x+rankWidth, p.Y, portWidth, BoxHeight, portFill, strings.Join(c.Ports, "+"), "")
 			if i+1 < len(v.Layout) {
-				p.Arrow(x+rankWidth+portWidth, hostStep-rankWidth-portWidth, true)
+				p.Arrow(x+rankWidth+portWidth, arrowWidth, true)
 			}
 		}
 	}

@@ -147,7 +147,7 @@ func (v *Plan) callTables() []table {
 		allReduce.rows = append(allReduce.rows, []string{size, call.Algorithm, microseconds(call.TimeUS), call.Why})
 		row := []string{size}
 		for c := sched.AllReduce + 1; c < sched.Barrier; c++ {
-			row = append(row, v.Of(c)[i].Algorithm)
+			row = append(row, v.Of(c)[i].Algorithm+" "+microseconds(v.Of(c)[i].TimeUS))
 		}
 		others.rows = append(others.rows, row)
 		if call.Ports != nil {
