@@ -5,7 +5,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/weftccl/weft/internal/testing/netns"
@@ -50,10 +49,8 @@ type cluster struct {
 	nics  []string
 	dir   string
 
-	// The bottleneck is some interfaces of one host.
-	at    *netns.Host
-	links []string
-	mbit  int // of each
+	bottleneck []func() (sent, received int64) // the counters of its links
+	mbit       int                             // of each
 }
 
 // build makes a cluster whose bottleneck carries mbit Mbit/s each way.
@@ -64,45 +61,31 @@ func (l layout) build(b *testing.B, mbit int) *cluster {
 		b.Fatal(err)
 	}
 	b.Cleanup(func() { os.RemoveAll(dir) })
-	net := netns.New(b, l.hosts+min(len(l.far), 1))
-	c := &cluster{layout: l, hosts: net.Hosts[:l.hosts], dir: dir, mbit: mbit / l.nics}
+	net := netns.New(b, l.hosts)
+	c := &cluster{layout: l, hosts: net.Hosts, dir: dir, mbit: mbit / l.nics}
+	var far []*netns.Host
+	for _, host := range l.far {
+		far = append(far, net.Hosts[host])
+	}
 	for i := range l.nics {
-		c.nics = append(c.nics, fmt.Sprint("eth", i))
+		rail := net.Rail(fmt.Sprint("eth", i))
+		link := func() (sent, received int64) { return net.Hosts[0].Bytes(rail.Name) }
+		if far == nil {
+			rail.ShapeHosts(c.mbit, net.Hosts...)
+		} else {
+			rail.ShapeHosts(headroom*c.mbit, net.Hosts...)
+			link = rail.Rack(c.mbit, far...)
+		}
+		c.nics = append(c.nics, rail.Name)
+		c.bottleneck = append(c.bottleneck, link)
 	}
-	if l.far != nil {
-		c.joinSides(net)
-		return c
-	}
-	for _, nic := range c.nics {
-		net.Rail(nic).Shape(c.mbit)
-	}
-	c.at, c.links = c.hosts[0], c.nics
 	return c
-}
-
-// joinSides gives the near and the far hosts a switch each. The last host of net is the
-// slow link between them.
-func (c *cluster) joinSides(net *netns.Net) {
-	c.at, c.links = net.Hosts[len(c.hosts)], []string{"far"}
-	sides := map[bool][]*netns.Host{}
-	for i, host := range c.hosts {
-		sides[slices.Contains(c.far, i)] = append(sides[slices.Contains(c.far, i)], host)
-	}
-	c.at.IP("link add link0 type bridge mcast_snooping 0", "link set link0 addrgenmode none", "link set link0 up")
-	for name, hosts := range map[string][]*netns.Host{"near": sides[false], "far": sides[true]} {
-		net.BareRail("eth0", append(hosts, c.at)...).Shape(headroom * c.mbit)
-		c.at.IP("link set eth0 down", "link set eth0 name "+name, "link set "+name+" master link0 up")
-		c.at.Run(strings.Fields(fmt.Sprintf("tc qdisc replace dev %s root tbf rate %dmbit burst 72k latency 50ms", name, c.mbit))...)
-	}
-	for i, host := range c.hosts {
-		host.AddAddr("eth0", fmt.Sprintf("10.0.0.%d/24", i+1))
-	}
 }
 
 // counters reads what each link of the bottleneck has sent and received.
 func (c *cluster) counters() (all []int64) {
-	for _, link := range c.links {
-		sent, received := c.at.Bytes(link)
+	for _, link := range c.bottleneck {
+		sent, received := link()
 		all = append(all, sent, received)
 	}
 	return all
