@@ -17,7 +17,13 @@ func SizeClass(bytes int) int { return min(bits.Len(uint(max(bytes, 1)-1)), Size
 
 // Choose plans c for a class of segment sizes.
 func (p *Planner) Choose(c sched.Collective, class int) sched.Plan {
-	return p.Layout.Plan(p.ranked(c, class)[0], c, 1<<class)
+	return p.Layout.Plan(p.ranked(c, class, false)[0], c, 1<<class)
+}
+
+// ChooseOnePass is Choose for an average, or for a type that is accumulated in a wider
+// one. To be reproducible, those may not pass a partial result from host to host.
+func (p *Planner) ChooseOnePass(c sched.Collective, class int) sched.Plan {
+	return p.Layout.Plan(p.ranked(c, class, true)[0], c, 1<<class)
 }
 
 // Mapped plans an allreduce on buffers that all the ranks have mapped.
@@ -35,7 +41,7 @@ type Estimate struct {
 // the given size, the chosen one first and the others from best to worst.
 func (p *Planner) Estimates(c sched.Collective, bytes int) []Estimate {
 	var estimates []Estimate
-	for _, a := range p.ranked(c, SizeClass(bytes)) {
+	for _, a := range p.ranked(c, SizeClass(bytes), false) {
 		estimates = append(estimates, Estimate{a.Name, time.Duration(p.predict(a, c, int64(bytes)))})
 	}
 	return estimates
@@ -46,27 +52,97 @@ func (p *Planner) Estimates(c sched.Collective, bytes int) []Estimate {
 const mostPeers = 16
 
 // ranked lists the algorithms that the settings admit, the cheapest first.
-func (p *Planner) ranked(c sched.Collective, class int) []*sched.Algorithm {
-	var admitted, sparse []*sched.Algorithm
+func (p *Planner) ranked(c sched.Collective, class int, onePass bool) []*sched.Algorithm {
+	var admitted []*sched.Algorithm
 	for _, a := range sched.Algorithms[c] {
-		if p.breaksOrder(a, c) || !p.Layout.Supports(a, c) {
+		if p.breaksOrder(a, c) || p.reproducible && onePass && a.RoundsEachHost || !p.Layout.Supports(a, c) {
 			continue
 		}
 		if a.Name == p.algo {
 			return []*sched.Algorithm{a}
 		}
+		if a.RoundsEachHost && !p.reproducible {
+			continue
+		}
 		admitted = append(admitted, a)
-		if !a.ConnectsAll {
-			sparse = append(sparse, a)
+	}
+	if len(p.ranks) > mostPeers {
+		admitted = only(admitted, func(a *sched.Algorithm) bool { return !a.ConnectsAll })
+	}
+	admitted = p.thrifty(admitted, c, class)
+	times := map[*sched.Algorithm]int64{}
+	for _, a := range admitted {
+		times[a] = p.predict(a, c, 1<<class)
+	}
+	slices.SortStableFunc(admitted, func(x, y *sched.Algorithm) int { return cmp.Compare(times[x], times[y]) })
+	return admitted
+}
+
+// A link's rate is often unknown, or shared with other jobs. So a call that is not small keeps
+// near the fewest bytes on every kind of link, whatever the model says of its time.
+const (
+	mediumCall, mediumExcess = 256 << 10, 15 // bytes in all, and percent
+	largeCall, largeExcess   = 8 << 20, 4
+
+	// mostHops is the longest path that is worth taking to save bytes.
+	mostHops = 128
+
+	// The model decides whether to merge an all-to-all's blocks only between these sizes.
+	alwaysMerged, mostMerged = 4 << 10, 64 << 10
+)
+
+func hierarchical(a *sched.Algorithm) bool { return a.Medium == sched.Hierarchical }
+
+// only keeps the preferred algorithms, if there are any.
+func only(all []*sched.Algorithm, preferred func(*sched.Algorithm) bool) []*sched.Algorithm {
+	if !slices.ContainsFunc(all, preferred) {
+		return all
+	}
+	return slices.DeleteFunc(all, func(a *sched.Algorithm) bool { return !preferred(a) })
+}
+
+// thrifty keeps the algorithms that load the network least.
+func (p *Planner) thrifty(admitted []*sched.Algorithm, c sched.Collective, class int) []*sched.Algorithm {
+	dstSegments, srcSegments := c.Segments(len(p.ranks))
+	bytes := int64(max(dstSegments, srcSegments)) << class
+	switch {
+	case c == sched.AllToAll: // its bytes are the same either way
+		return only(admitted, func(a *sched.Algorithm) bool {
+			return hierarchical(a) && 1<<class <= mostMerged || !hierarchical(a) && 1<<class > alwaysMerged
+		})
+	case p.Hosts() == 1 || bytes < mediumCall || c == sched.Barrier:
+		return admitted
+	case !p.Layout.Flat():
+		admitted = only(admitted, hierarchical) // no others know of ports, levels and slow hosts
+	}
+
+	loads := map[*sched.Algorithm][]sched.Load{}
+	var least []sched.Load
+	for _, a := range admitted {
+		w := p.Layout.Work(p.Layout.Plan(a, c, 1<<class), 1<<16)[0] // at any one size
+		loads[a] = w.Links
+		if w.Hops > mostHops {
+			continue
+		}
+		if least == nil {
+			least = slices.Clone(w.Links)
+		}
+		for i, load := range w.Links {
+			least[i].Bytes = min(least[i].Bytes, load.Bytes)
 		}
 	}
-	if len(p.ranks) > mostPeers && len(sparse) > 0 {
-		admitted = sparse
+	excess := func(a *sched.Algorithm) (percent int64) {
+		for i, load := range least {
+			percent = max(percent, 100*(loads[a][i].Bytes-load.Bytes)/max(load.Bytes, 1))
+		}
+		return percent
 	}
-	slices.SortStableFunc(admitted, func(x, y *sched.Algorithm) int {
-		return cmp.Compare(p.predict(x, c, 1<<class), p.predict(y, c, 1<<class))
-	})
-	return admitted
+	allowed := int64(mediumExcess)
+	if bytes >= largeCall {
+		allowed = largeExcess
+	}
+	best := slices.MinFunc(admitted, func(x, y *sched.Algorithm) int { return cmp.Compare(excess(x), excess(y)) })
+	return slices.DeleteFunc(admitted, func(a *sched.Algorithm) bool { return excess(a) > max(allowed, excess(best)) })
 }
 
 func (p *Planner) breaksOrder(a *sched.Algorithm, c sched.Collective) bool {

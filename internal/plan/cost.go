@@ -1,8 +1,6 @@
 package plan
 
 import (
-	"cmp"
-
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -16,7 +14,8 @@ var (
 	regionPrice   = price{hop: 120, op: 25, kib: 45}
 	shmPrice      = price{hop: 250, op: 60, kib: 70}
 	loopbackPrice = price{hop: 1500, op: 3000, kib: 115}
-	networkPrice  = price{hop: 25000, op: 3000, kib: 115}
+	tcpPrice      = price{hop: sched.DefaultHopNs, op: 3000, kib: 115}
+	rdmaPrice     = price{hop: 3000, op: 500, kib: 45} // not fitted to any adapter
 )
 
 // of prices operations and bytes without overflow.
@@ -31,9 +30,6 @@ const (
 	// Oversubscribed ranks are never in step, and a rooted call lets them run
 	// ahead. So it is priced as one of a run of this many.
 	callsInRun = 64
-
-	// defaultNetMBs stands in for an unknown network: 10 Gb/s.
-	defaultNetMBs = 1250
 )
 
 // predict prices one call of a, on segments of the given size: its first tile,
@@ -72,6 +68,7 @@ func pipelined(w sched.Work) sched.Work {
 		return w
 	}
 	w.Hops = 0
+	w.PathBytes = 0
 	if w.BusiestBytes > 0 {
 		w.Ops = w.Ops * w.BusiestBytes / max(w.Bytes, w.BusiestBytes)
 		w.Bytes = w.BusiestBytes
@@ -97,11 +94,15 @@ func (p *Planner) time(w sched.Work) int64 {
 		// empirical (ranks/cores + 1)/4 times.
 		busy = max(busy, total/n*ranks/cores) + w.Hops*contextSwitch*(ranks+cores)/(4*cores)
 	}
-	if p.Hosts() > 1 {
-		mbs := cmp.Or(p.netMBs, defaultNetMBs)
-		busy = max(busy, w.WireBytes/mbs*1000+w.WireBytes%mbs*1000/mbs)
+	latency := w.Hops * price.hop
+	for i, load := range w.Links {
+		if i == 0 {
+			load.Bytes = max(load.Bytes, w.PathBytes)
+		}
+		busy = max(busy, load.Bytes/load.MBs*1000+load.Bytes%load.MBs*1000/load.MBs)
+		latency += min(load.Hops, w.Hops) * max(0, load.HopNs-price.hop)
 	}
-	return w.Hops*price.hop + busy
+	return latency + busy
 }
 
 func (p *Planner) price(w sched.Work) price {
@@ -109,7 +110,12 @@ func (p *Planner) price(w sched.Work) price {
 	case w.InRegion:
 		return regionPrice
 	case p.Hosts() > 1:
-		return networkPrice
+		network := tcpPrice
+		if p.Layout.Topology.RDMA {
+			network = rdmaPrice
+		}
+		network.hop = max(network.hop, p.Layout.Topology.Network.HopNs)
+		return network
 	case p.OneRegion():
 		return shmPrice
 	default:

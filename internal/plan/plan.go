@@ -57,7 +57,6 @@ type Planner struct {
 	channels     []channel
 	fabric       Fabric
 	load         load
-	netMBs       int64
 	algo         string
 	reproducible bool
 }
@@ -66,11 +65,10 @@ type Planner struct {
 func New(ranks []RankInfo, o Options) *Planner {
 	s := summarize(ranks, o.Parent)
 	t := s.topology(o.Fabric)
-	slowest := slices.MinFunc(t.Hosts, func(a, b sched.Host) int { return int(a.MBs() - b.MBs()) })
 	return &Planner{
 		Layout: sched.NewLayout(t, s.machines(), geometry(s.shmGroups(), s.load.oversubscribed())),
 		ranks:  ranks, access: s.access, channels: s.channels, fabric: o.Fabric,
-		load: s.load, netMBs: slowest.MBs(), algo: o.Algo, reproducible: o.Reproducible,
+		load: s.load, algo: o.Algo, reproducible: o.Reproducible,
 	}
 }
 

@@ -11,9 +11,9 @@ import (
 func TestTheSlowestHostsBandwidthReachesTheModel(t *testing.T) {
 	ranks := uniform(4, 1)
 	ranks[2].NetMBs = 100
-	// Each host sends 2(n-1)/n of 1 GB, at 100 MB/s.
-	if got := New(ranks, Options{}).Estimates(sched.AllReduce, 1e9)[0].Time.Seconds(); got < 15 || got > 15.1 {
-		t.Errorf("1 GB takes %g s, want 15", got)
+	// It sends its 1 GB and receives the sum, at 100 MB/s.
+	if got := New(ranks, Options{}).Estimates(sched.AllReduce, 1e9)[0].Time.Seconds(); got < 10 || got > 10.1 {
+		t.Errorf("1 GB takes %g s, want 10", got)
 	}
 }
 

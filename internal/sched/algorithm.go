@@ -22,7 +22,12 @@ type Algorithm struct {
 	Ordered     bool // it reduces left to right in rank order, in one pass
 	ConnectsAll bool // some rank has a number of peers that grows with n, not log n
 
-	lastResort bool // it stays available when its scratch outgrows ScratchBytes
+	// RoundsEachHost qualifies Ordered: the pass is cut at each host, which changes the bits
+	// of an average, and of a type that is accumulated in a wider one.
+	RoundsEachHost bool
+
+	needs      func(*Layout) bool // beyond its medium; may be nil
+	lastResort bool               // it stays available when its scratch outgrows ScratchBytes
 	methods    methods
 }
 
@@ -51,14 +56,14 @@ func (a *Algorithm) method(c Collective) *method {
 // the earlier is chosen.
 var Algorithms = [Collectives][]*Algorithm{
 	AllReduce: {
-		shared, sharedStar, sharedSplit, sharedRing, hostDoubling, hostRing, hostHalving, hostTree,
+		shared, sharedStar, sharedSplit, sharedRing, hostDoubling, hostRing, hostHalving, hostTree, hostChain,
 		doubling, ring, halving, tree, leaders, star, direct, copyOnly,
 	},
-	Reduce:        {shared, sharedSplit, sharedRing, tree, ring, star, direct, copyOnly},
-	ReduceScatter: {shared, sharedRing, ring, halving, direct, star, copyOnly},
-	AllGather:     {shared, sharedSplit, ring, doubling, direct, star, copyOnly},
-	AllToAll:      {shared, sharedSplit, direct, star, copyOnly},
-	Broadcast:     {shared, tree, ring, star, copyOnly},
+	Reduce:        {shared, sharedSplit, sharedRing, hostTree, hostHalving, hostRing, hostChain, tree, ring, star, direct, copyOnly},
+	ReduceScatter: {shared, sharedRing, hostHalving, hostRing, hostChain, ring, halving, direct, star, copyOnly},
+	AllGather:     {shared, sharedSplit, hostDoubling, hostRing, ring, doubling, direct, star, copyOnly},
+	AllToAll:      {shared, sharedSplit, hostDirect, direct, star, copyOnly},
+	Broadcast:     {shared, hostTree, hostDoubling, hostRing, tree, ring, star, copyOnly},
 	Gather:        {shared, star, copyOnly},
 	Scatter:       {shared, star, copyOnly},
 	Barrier:       {shared, sharedStar, hostDoubling, doubling, leaders, star, copyOnly},

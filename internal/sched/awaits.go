@@ -49,7 +49,8 @@ type cell struct {
 type request struct {
 	open    bool
 	receive bool
-	private bool // it uses scratch, which the next tile needs
+	space   Space
+	round   int
 	peer    int32
 }
 
@@ -72,6 +73,8 @@ func (b *builder) withAwaits() (steps []roundStep, requests int) {
 			s.Request = t.open(b.extent(s.From[0], &s), &s)
 		case Recv:
 			s.Request = t.open(b.extent(s.To, &s), &s)
+		case Post:
+			t.publish(s.round)
 		default:
 		}
 		t.steps = append(t.steps, s)
@@ -79,7 +82,7 @@ func (b *builder) withAwaits() (steps []roundStep, requests int) {
 	if len(t.steps) > 0 {
 		last := min(t.steps[len(t.steps)-1].round+1, b.plan.rounds-1)
 		for id, r := range t.requests {
-			if r.open && (r.receive || r.private) {
+			if r.open && (r.receive || !r.space.segmented()) {
 				t.await(int32(id), last)
 			}
 		}
@@ -89,11 +92,20 @@ func (b *builder) withAwaits() (steps []roundStep, requests int) {
 
 func (t *tracker) open(r extent, s *roundStep) int32 {
 	id := int32(len(t.requests))
-	t.requests = append(t.requests, request{open: true, receive: s.Action == Recv, private: r.buffer.space == Scratch, peer: s.Peer})
+	t.requests = append(t.requests, request{open: true, receive: s.Action == Recv, space: r.buffer.space, round: s.round, peer: s.Peer})
 	for i := r.lo; i < r.hi; i++ {
 		t.users[cell{r.buffer, i}] = append(t.users[cell{r.buffer, i}], id)
 	}
 	return id
+}
+
+// publish waits for what earlier rounds receive into the staging buffer, which a flag announces.
+func (t *tracker) publish(round int) {
+	for id, r := range t.requests {
+		if r.open && r.receive && r.space == Staging && r.round < round {
+			t.await(int32(id), round)
+		}
+	}
 }
 
 // clear waits for the requests that stand in the way of reading or writing r.

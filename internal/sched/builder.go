@@ -5,10 +5,15 @@ import (
 	"slices"
 )
 
-// span is a range of parts of a tile.
-type span struct{ lo, hi int }
+// span is a range of parts of a tile. Outside the caller's buffers it may go on over extra blocks.
+type span struct{ lo, hi, extra int }
 
-func part(i int) span { return span{i, i + 1} }
+func parts(lo, hi int) span { return span{lo: lo, hi: hi} }
+
+func part(i int) span { return parts(i, i+1) }
+
+// times covers the same parts of count segments, side by side.
+func (s span) times(count int) span { return span{s.lo, s.hi, (count - 1) * s.len()} }
 
 func (s span) len() int { return s.hi - s.lo }
 
@@ -55,10 +60,11 @@ type roundStep struct {
 	round int
 }
 
-func (b *builder) whole() span { return span{0, b.plan.Parts} }
+func (b *builder) whole() span { return parts(0, b.plan.Parts) }
 
 func (b *builder) add(s Step, over span) {
 	s.Lo, s.Hi = int32(over.lo), int32(over.hi)
+	s.Extra = int32(over.extra)
 	s.Channel = int32(b.channel)
 	b.steps = append(b.steps, roundStep{s, b.round})
 }
@@ -75,15 +81,6 @@ func (b *builder) send(peer int, from Ref, over span) {
 
 func (b *builder) recv(peer int, to Ref, over span) {
 	b.add(Step{Action: Recv, Peer: int32(peer), To: to}, over)
-}
-
-// sendBlocks sends several whole tiles, side by side in scratch, as one message.
-func (b *builder) sendBlocks(peer int, from Ref, blocks int) {
-	b.add(Step{Action: Send, Peer: int32(peer), From: []Ref{from}, Extra: int32(blocks - 1)}, part(0))
-}
-
-func (b *builder) recvBlocks(peer int, to Ref, blocks int) {
-	b.add(Step{Action: Recv, Peer: int32(peer), To: to, Extra: int32(blocks - 1)}, part(0))
 }
 
 // combine reduces from into to and out; with one operand it copies.
@@ -120,7 +117,8 @@ func (b *builder) wait(local, round int) {
 
 // finish orders the steps, adds the waits for requests, and folds the rounds
 // into a pipeline: with depth d, the rounds are cut into d runs, and each run
-// works on a tile of its own.
+// works on a tile of its own. A round with slack is stretched to a whole run, so that
+// its messages are awaited only when those of the next tile are posted.
 func (b *builder) finish() *Schedule {
 	slices.SortStableFunc(b.steps, func(x, y roundStep) int { return cmp.Compare(x.round, y.round) })
 	steps, requests := b.withAwaits()
@@ -134,7 +132,14 @@ func (b *builder) finish() *Schedule {
 		return s
 	}
 
-	run := ceilDiv(b.plan.rounds, b.plan.Depth)
+	run := b.plan.rounds
+	if gaps := len(b.plan.slack); b.plan.Depth > 1 {
+		run = ceilDiv(b.plan.rounds-gaps, b.plan.Depth-gaps)
+		for i := range steps {
+			before, _ := slices.BinarySearch(b.plan.slack, steps[i].round)
+			steps[i].round += before * (run - 1)
+		}
+	}
 	first := steps[0].round / run
 	s.Frames = steps[len(steps)-1].round/run - first + 1
 	if s.Frames > 1 {

@@ -30,8 +30,11 @@ func input(rank, segment, tile, part int) value {
 }
 
 // combined differs for one pass over three operands and two passes over two,
-// as the bits of half types do.
-func combined(operands []value) value {
+// as the bits of half types do, unless the algorithm admits to rounding on the way.
+func (c *checker) combined(operands []value) value {
+	for c.algorithm.RoundsEachHost && len(operands) > 2 {
+		operands = append([]value{c.combined(operands[:2])}, operands[2:]...)
+	}
 	if len(operands) == 1 {
 		return operands[0]
 	}
@@ -62,10 +65,11 @@ type memory struct {
 
 type transfer struct {
 	cells   []*memory
-	parts   [3]int32
+	parts   [4]int32 // and the channel
 	tile    int
 	receive bool
 	matched bool
+	shared  bool     // its memory
 	heard   *big.Int // what its sender had heard
 }
 
@@ -96,10 +100,11 @@ func (r *process) hear(ranks *big.Int) {
 }
 
 type checker struct {
-	l     *Layout
-	plan  Plan
-	root  int
-	tiles int
+	l         *Layout
+	plan      Plan
+	algorithm *Algorithm
+	root      int
+	tiles     int
 
 	ranks   []*process
 	cells   map[address]*memory
@@ -112,7 +117,7 @@ type flaw string
 func fail(format string, args ...any) { panic(flaw(fmt.Sprintf(format, args...))) }
 
 // check proves the schedules right, free of races and free of deadlock.
-func check(l *Layout, p Plan, root, tiles int, ordered bool, schedule func(rank int) (s *Schedule, inPlace bool)) (err error) {
+func check(l *Layout, a *Algorithm, p Plan, root, tiles int, schedule func(rank int) (s *Schedule, inPlace bool)) (err error) {
 	defer func() {
 		switch r := recover().(type) {
 		case nil:
@@ -122,7 +127,7 @@ func check(l *Layout, p Plan, root, tiles int, ordered bool, schedule func(rank 
 			panic(r)
 		}
 	}()
-	c := &checker{l: l, plan: p, root: root, tiles: tiles, cells: map[address]*memory{}, pending: map[[2]int][]*transfer{}}
+	c := &checker{l: l, algorithm: a, plan: p, root: root, tiles: tiles, cells: map[address]*memory{}, pending: map[[2]int][]*transfer{}}
 	for rank := range l.Size() {
 		group, local := l.ShmGroup(rank)
 		r := &process{
@@ -136,7 +141,7 @@ func check(l *Layout, p Plan, root, tiles int, ordered bool, schedule func(rank 
 		c.wake = append(c.wake, rank)
 	}
 	c.runAll()
-	c.checkResults(ordered)
+	c.checkResults(a.Ordered)
 	return nil
 }
 
@@ -209,6 +214,11 @@ func (c *checker) end(r *process) {
 	if !c.inRegion(r) {
 		return
 	}
+	for _, t := range r.requests {
+		if t.shared && t.tile == tile {
+			fail("rank %d ends tile %d with its staging buffer in a message", r.rank, tile)
+		}
+	}
 	c.wakeGroup(r)
 	for local, rank := range r.group {
 		other := c.ranks[rank]
@@ -264,6 +274,12 @@ func (c *checker) await(r *process, request [2]int32) bool {
 		} else {
 			m.sending--
 		}
+		// A transport may touch shared memory at any time up to here.
+		if now := (access{r.local, r.clock[r.local]}); t.shared && t.receive {
+			m.written = now
+		} else if t.shared {
+			m.read = append(m.read, now)
+		}
 	}
 	if t.receive && c.plan.Collective == Barrier {
 		r.hear(t.heard)
@@ -273,7 +289,8 @@ func (c *checker) await(r *process, request [2]int32) bool {
 }
 
 func (c *checker) post(r *process, s *Step, tile int) *transfer {
-	t := &transfer{parts: [3]int32{s.Lo, s.Hi, s.Extra}, tile: tile, receive: s.Action == Recv, heard: r.heard}
+	t := &transfer{parts: [4]int32{s.Lo, s.Hi, s.Extra, s.Channel}, tile: tile, receive: s.Action == Recv, heard: r.heard}
+	t.shared = shared(s.To.Space) || !t.receive && shared(s.From[0].Space)
 	if int(s.Request) >= r.Requests || !slices.Contains(r.Peers, int(s.Peer)) || int(s.Peer) == r.rank {
 		fail("rank %d posts request %d to rank %d, which its schedule does not declare", r.rank, s.Request, s.Peer)
 	}
@@ -312,7 +329,7 @@ func (c *checker) post(r *process, s *Step, tile int) *transfer {
 
 func (c *checker) compute(r *process, s *Step, tile int) {
 	operands := make([]value, len(s.From))
-	for i := range s.Hi - s.Lo {
+	for i := range s.Hi - s.Lo + s.Extra {
 		for k, ref := range s.From {
 			operands[k] = c.read(r, s, ref, tile, i).value
 			if s.Action == Combine && operands[k].count != ref.Weight {
@@ -321,7 +338,7 @@ func (c *checker) compute(r *process, s *Step, tile int) {
 		}
 		for _, ref := range []Ref{s.To, s.Out} {
 			if ref.Space != None {
-				c.write(r, s, ref, tile, i).value = combined(operands)
+				c.write(r, s, ref, tile, i).value = c.combined(operands)
 			}
 		}
 	}

@@ -19,7 +19,10 @@ var direct = &Algorithm{Name: "direct", Ordered: true, ConnectsAll: true, lastRe
 		build: (*builder).directReduce,
 		shape: directSplitShape,
 		work: func(n, tile, perHost int64) Work {
-			return Work{Hops: 2, Ops: 3 * (n - 1), Bytes: 3 * tile, TotalOps: 2 * (n*n - 1), TotalBytes: 2 * n * tile, WireBytes: perHost * tile}
+			return Work{
+				Hops: 2, Ops: 3 * (n - 1), Bytes: 3 * tile, TotalOps: 2 * (n*n - 1), TotalBytes: 2 * n * tile,
+				WireBytes: (perHost + 1) * (n - perHost) * tile / n, // into the root's host: pieces to add, and then sums
+			}
 		},
 	},
 	ReduceScatter: {

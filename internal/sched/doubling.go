@@ -63,8 +63,8 @@ func (b *builder) doublingAllGather() {
 	b.copy(blocks, part(0), src)
 	for hop := 1; hop < t.n; hop *= 2 {
 		count := min(hop, t.n-hop)
-		b.sendBlocks(t.peer(t.me-hop), blocks, count)
-		b.recvBlocks(t.peer(t.me+hop), blocks.at(hop), count)
+		b.send(t.peer(t.me-hop), blocks, part(0).times(count))
+		b.recv(t.peer(t.me+hop), blocks.at(hop), part(0).times(count))
 		b.round++
 	}
 	for i := range t.n {

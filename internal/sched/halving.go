@@ -37,7 +37,7 @@ func (b *builder) halvingAllReduce(t team, in Ref, over span) {
 				return
 			}
 			middle := held.lo + held.len()/2
-			keep, give := span{held.lo, middle}, span{middle, held.hi}
+			keep, give := parts(held.lo, middle), parts(middle, held.hi)
 			if c.corner&bit != 0 {
 				keep, give = give, keep
 			}
@@ -70,8 +70,8 @@ func (b *builder) halvingReduceScatter() {
 	}
 	for hop := 1 << log2Ceil(t.n) / 2; hop > 0; hop /= 2 {
 		count := min(hop, t.n-hop)
-		b.sendBlocks(t.peer(t.me+hop), blocks.at(hop), count)
-		b.recvBlocks(t.peer(t.me-hop), arriving, count)
+		b.send(t.peer(t.me+hop), blocks.at(hop), part(0).times(count))
+		b.recv(t.peer(t.me-hop), arriving, part(0).times(count))
 		b.round++
 		for i := range count {
 			to := blocks.at(i)

@@ -1,138 +1,341 @@
 package sched
 
-// The host- algorithms sum inside each of h hosts of m ranks, run the algorithm that
-// they are named for between the hosts, and publish the result. That adds m steps to
-// its own on h ranks, or 2 if the data fits in a slot. A host sends the bytes that one
-// rank of that algorithm would, and a rank handles 2S bytes in the shared region.
-var (
-	hostDoubling = doublingOnTeam.betweenHosts("host-doubling")
-	hostHalving  = halvingOnTeam.betweenHosts("host-halving")
-	hostRing     = ringOnTeam.betweenHosts("host-ring")
-	hostTree     = treeOnTeam.betweenHosts("host-tree")
+import (
+	"cmp"
+	"slices"
 )
 
-// maxChannels bounds the ranks of a host that talk to the network in one call.
-const maxChannels = 8
+// The host- algorithms cut the data into channels, and have three stages. The ranks of each
+// host bring a channel's input to its owner (local.go); the owners run the stage that the
+// algorithm is named for, each on its own port; and the ranks copy out the results. With h
+// hosts of m ranks, the first and last add 2 steps, or m if they sum more than publishBytes.
+var (
+	// hostRing takes h-1 steps, twice in an allreduce, and puts the fewest bytes on every link.
+	hostRing = acrossHosts("host-ring", map[Collective]network{
+		AllReduce: chains, ReduceScatter: chains, AllGather: chains, Reduce: chains, Broadcast: chains,
+	})
 
-// betweenHosts runs r on each channel, and uses the shared region inside each host.
-func (r teamAllReduce) betweenHosts(name string) *Algorithm {
-	return &Algorithm{Name: name, Medium: Hierarchical, methods: methods{AllReduce: {
-		build: func(b *builder) { b.hierarchicalAllReduce(r) },
-		shape: func(l *Layout, bytes int) shape {
-			s := r.shape(l, l.groups())
-			s.inline = s.parts <= 1 && l.fitsSlot(bytes)
-			s.channels = min(l.Region.Ranks, maxChannels)
-			if s.inline {
-				s.channels = 1
-			}
-			s.parts = max(s.parts, 1) * s.channels
-			s.scratch *= s.channels // a lone rank owns every channel
-			s.rounds += l.localSumRounds(s.inline) + 1
-			s.staging = s.parts
-			s.depth = l.Region.Stagings - 1
-			return s
-		},
-		stages: func(l *Layout, p Plan, tile int64) []Work {
-			channels := int64(p.channels)
-			network := r.work(int64(l.groups()), tile/channels, 1)
-			network.TotalOps *= channels
-			network.TotalBytes *= channels
-			network.WireBytes *= channels
-			local := Work{
-				InRegion: true, Unpipelined: true,
-				Hops: int64(l.localSumRounds(p.Inline)) + 1, Ops: int64(l.Region.Ranks), Bytes: 2 * tile,
-			}
-			return []Work{network, local.onEach(int64(l.n))}
-		},
-	}}}
+	// hostHalving takes log h steps, twice in an allreduce. If the hosts and racks are
+	// of equal sizes, it sends about as few bytes as hostRing.
+	hostHalving = acrossHosts("host-halving", map[Collective]network{
+		AllReduce: binomials, ReduceScatter: binomials, Reduce: scatteredBinomials,
+	})
+
+	// hostDoubling is hostHalving backwards, but for an allreduce, which sends S log h.
+	hostDoubling = acrossHosts("host-doubling", map[Collective]network{
+		AllReduce: doublingOnTeam, AllGather: binomials, Broadcast: scatteredBinomials,
+	})
+
+	// hostTree is tree between hosts.
+	hostTree = acrossHosts("host-tree", map[Collective]network{
+		AllReduce: treeOnTeam, Reduce: binomials, Broadcast: binomials,
+	})
+)
+
+// network is the stage between hosts.
+type network interface {
+	// count describes it for a tile of about the given bytes in all.
+	count(l *Layout, c Collective, tile int) networkShape
+
+	// start returns the order of the units if they are segments, and what adds a
+	// channel's steps from the current round on.
+	start(b *builder) (segments []int, build func(s *staged, c *channelData))
+
+	// price counts its work on a tile of the given bytes in all, as one channel.
+	price(l *Layout, p Plan, tile int64) Work
 }
 
-// localSumRounds counts the rounds before every shm group has its sums.
-func (l *Layout) localSumRounds(inline bool) int {
-	if inline {
-		return 1
-	}
-	return l.Region.Ranks - 1
+type networkShape struct {
+	units, rounds, hops int
+	landing             int   // the scratch that a channel receives into, in units
+	farRounds           []int // see census
+	ordered             bool  // it adds up the local inputs itself
 }
 
-// hierarchicalAllReduce cuts the data into channels. Each has an owner in every shm
-// group, who sums the group's input, runs network with the channel's other owners,
-// and publishes the result. So each byte crosses the network once for each host,
-// and every owner's adapters carry some of it.
-func (b *builder) hierarchicalAllReduce(network teamAllReduce) {
-	s := b.localTeam()
-	channels := b.plan.channels
-	width := b.plan.Parts / channels
-	channel := func(i int) span { return span{i * width, (i + 1) * width} }
-	block := func(i int) Ref { return Ref{Space: Staging, Index: int32(i * width)} }
-
-	sum := dst
-	switch {
-	case s.len() == 1:
-		sum = src
-	case b.plan.Inline:
-		block = b.outbox
-		b.sumAtFirst(s)
-	default:
-		b.sumChannels(s, channel, block)
-	}
-
-	publishing := b.plan.rounds - 2
-	for i := s.me; i < channels; i += s.len() {
-		b.round = b.localSumRounds(b.plan.Inline)
-		b.channel = i
-		network.build(b, b.onChannel(b.rank, i), sum, channel(i))
-		if s.len() > 1 {
-			b.round = publishing
-			b.copy(block(i), channel(i), dst)
+func acrossHosts(name string, networks map[Collective]network) *Algorithm {
+	a := &Algorithm{Name: name, Medium: Hierarchical}
+	for c, between := range networks {
+		a.methods[c] = method{
+			build:  func(b *builder) { b.inStages(between) },
+			shape:  func(l *Layout, bytes int) shape { return l.stagedShape(between, c, bytes) },
+			stages: func(l *Layout, p Plan, tile int64) []Work { return l.stagedWork(between, p, tile) },
 		}
 	}
-	if s.len() > 1 && s.me < channels {
-		b.post()
-	}
-	b.round = publishing + 1
-	for i := range channels {
-		if owner := i % s.len(); owner != s.me {
-			b.wait(owner, publishing)
-			b.store(dst, channel(i), block(i))
-		}
-	}
+	return a
 }
 
-// sumAtFirst sums a small input, as a single channel, in one hop.
-func (b *builder) sumAtFirst(s localTeam) {
-	if s.me != 0 {
-		b.publish(s, src)
+func (b *builder) inStages(between network) {
+	segments, build := between.start(b)
+	s := b.newStaged(segments)
+	s.bringInput()
+	for channel, c := range s.owned {
+		b.round = b.inputRounds(b.plan.Collective, b.plan.publishes)
+		b.channel = channel
+		build(s, c)
+	}
+	b.channel = NoChannel
+	s.takeResults()
+}
+
+const (
+	// publishBytes is the largest input that a host sums in one hop.
+	publishBytes = 8 << 10
+
+	// stagedTile is the most bytes in all of a tile, where no staging buffer bounds it.
+	stagedTile = 3 << 20
+
+	// stagedDepth is the tiles in flight, where no message needs more.
+	stagedDepth = 5
+
+	// Where a pipeline takes a few tiles to fill, a call has fillTiles of at least leastTile.
+	fillTiles = 64
+	leastTile = 64 << 10
+
+	// DefaultHopNs is the time of a hop between hosts by TCP, where it was not measured.
+	DefaultHopNs = 25_000
+)
+
+func (l *Layout) stagedShape(between network, c Collective, bytes int) shape {
+	segments := c.rowSegments(l.n)
+	bytes *= segments
+	tile := min(bytes, stagedTile)
+	net := between.count(l, c, tile)
+	if c.Rooted() || net.ordered || l.sparing.hasSlow() {
+		// Data flows one way over the busiest link, which is idle while the pipeline fills and drains.
+		tile = min(tile, max(bytes/fillTiles, leastTile, l.inFlight(net.hops)/(stagedDepth-1)))
+		net = between.count(l, c, tile)
+	}
+
+	s := shape{acrossHostsPlan: acrossHostsPlan{units: net.units, channels: l.channelsFor(tile, bytes), packed: true}}
+	rows := 1
+	s.publishes = net.ordered || c.sums() && bytes <= publishBytes && (l.Region.Ranks+1)*net.units*PartAlign*l.shares(1) <= l.Region.StagingBytes
+	if s.publishes {
+		rows += l.Region.Ranks
+	}
+	first := l.inputRounds(c, s.publishes)
+	s.rounds = first + net.rounds + 2
+	s.depth = stagedDepth
+	l.addSlack(&s, first, net)
+
+	private := net.landing
+	if l.someAlone && c != AllReduce && c != Broadcast {
+		private += net.units
+	}
+	for ; ; s.channels-- {
+		s.scratch = private * l.mostOwned[s.channels].shares
+		if l.Region.Ranks > 1 {
+			s.staging = rows * net.units * l.shares(s.channels)
+		}
+		if s.channels == 1 || s.scratch*s.depth*PartAlign <= ScratchBytes && s.staging*PartAlign <= l.Region.StagingBytes {
+			break
+		}
+	}
+	s.parts = l.shares(s.channels) * net.units / segments
+	s.partBytes = alignPart(ceilDiv(tile, s.parts*segments))
+	return s
+}
+
+// addSlack lets the messages that set the pace stay in flight while the next tile's are
+// posted: all of them if they have few rounds, or else those on the narrow links.
+func (l *Layout) addSlack(s *shape, first int, net networkShape) {
+	most := l.Region.Stagings - 1
+	slack := net.farRounds
+	if net.rounds <= stagedDepth-3 {
+		slack = []int{0, 1}[:net.rounds]
+	}
+	if len(slack) > most-2 {
 		return
 	}
-	b.round++
-	b.combine(dst, none, part(0), b.awaitPublished(s, 0, src)...)
+	for _, round := range slack {
+		s.slack = append(s.slack, first+round)
+	}
+	s.depth = min(max(s.depth, len(slack)+3), most)
 }
 
-// sumChannels passes each channel's block round the group, ending at its owner's Dst.
-func (b *builder) sumChannels(s localTeam, channel func(int) span, block func(int) Ref) {
-	n := s.len()
-	for added := range n {
-		owner := (s.me + n - 1 - added) % n
-		if owner >= b.plan.channels {
+// inFlight returns the bytes that keep the narrowest link busy over a path of so many hops.
+func (l *Layout) inFlight(hops int) int {
+	ns := int64(hops) * max(l.Topology.Network.HopNs, DefaultHopNs)
+	mbs := l.links[hostLink].MBs
+	for _, link := range l.links {
+		ns += 2 * link.HopNs
+		mbs = min(mbs, link.MBs)
+	}
+	return int(min(ns/1000, 1<<24) * min(mbs, 1<<24))
+}
+
+func (l *Layout) stagedWork(between network, p Plan, tile int64) []Work {
+	c := p.Collective
+	tile *= int64(c.rowSegments(l.n))
+	w := between.price(l, p, tile)
+	most, shares := l.mostOwned[p.channels], int64(l.shares(p.channels))
+	w.Ops *= int64(most.channels)
+	w.TotalOps *= int64(p.channels)
+	w.Bytes = w.Bytes * int64(most.shares) / shares
+	w.BusiestBytes = w.BusiestBytes * int64(most.shares) / shares
+	l.usePorts(&w, p.channels)
+
+	local := Work{InRegion: true, Unpipelined: true, Hops: 1, Ops: int64(l.Region.Ranks), Bytes: tile}
+	if l.Region.Ranks > 1 {
+		local.Hops += int64(l.inputRounds(c, p.publishes))
+		if c == AllReduce {
+			local.Bytes *= 2
+		}
+	} else if !c.segmented() {
+		local.Bytes = 0
+	}
+	return []Work{w, local.onEach(int64(l.n))}
+}
+
+// usePorts slows the hosts' links down to the ports that the first channels use.
+func (l *Layout) usePorts(w *Work, channels int) {
+	used, all := int64(l.shares(min(channels, l.portChannels))), int64(l.shares(l.portChannels))
+	for i := range w.Links[:firstLevelLink] {
+		w.Links[i].MBs = ceilDiv(w.Links[i].MBs*used, all)
+	}
+}
+
+// A teamAllReduce runs on the owners of each channel.
+
+func (r teamAllReduce) count(l *Layout, _ Collective, _ int) networkShape {
+	s := r.shape(l, l.groups())
+	return networkShape{units: max(s.parts, 1), rounds: s.rounds - 1, hops: s.rounds - 1, landing: s.scratch}
+}
+
+func (r teamAllReduce) start(b *builder) ([]int, func(*staged, *channelData)) {
+	return nil, func(s *staged, c *channelData) {
+		r.build(b, b.onChannel(b.rank, b.channel), s.input(c).base, c.work.over)
+	}
+}
+
+func (r teamAllReduce) price(l *Layout, _ Plan, tile int64) Work {
+	w := r.work(int64(l.groups()), tile, int64(l.mostGroups))
+	w.Links = l.blindLoads(w.WireBytes, w.Hops)
+	return w
+}
+
+// A pattern sums the units up their trees, spreads them down, or in an allreduce does both.
+
+// pieceBytes is the least that is worth a message of its own along a chain.
+const pieceBytes = 32 << 10
+
+// pieces returns the units that follow each other down a chain, for a tile of the given bytes.
+func (l *Layout) pieces(tile int) int {
+	return max(1, min(tile/pieceBytes, l.groups()/2))
+}
+
+func (p pattern) census(l *Layout, c Collective, pieces int) *census {
+	if p != chains || !c.Rooted() {
+		pieces = 1
+	}
+	return l.census(p, c, pieces)
+}
+
+func (p pattern) count(l *Layout, c Collective, tile int) networkShape {
+	counted := p.census(l, c, l.pieces(tile))
+	s := networkShape{units: counted.units, rounds: counted.rounds, hops: counted.hops, farRounds: counted.farRounds}
+	if c.sums() {
+		s.landing = s.units
+	}
+	if c == Reduce || c == ReduceScatter {
+		s.farRounds = mirrored(s.farRounds, s.rounds)
+	}
+	return s
+}
+
+func (p pattern) price(l *Layout, plan Plan, tile int64) Work {
+	c := p.census(l, plan.Collective, plan.units)
+	bytes := func(units int64) int64 { return tile * units / int64(c.units) }
+	w := Work{Hops: int64(c.hops), Ops: c.messages, Bytes: bytes(c.moved), PathBytes: bytes(c.path), Links: slices.Clone(c.links)}
+	if plan.Collective.sums() {
+		w.Bytes += w.Bytes / 8 // as in a ring
+	}
+	for i := range w.Links {
+		w.Links[i].Bytes = bytes(w.Links[i].Bytes)
+	}
+	w = w.onEach(int64(l.groups()))
+	// Each unit crosses groups-1 edges, however unevenly the ends are shared out.
+	w.TotalBytes = min(w.TotalBytes, 9*int64(l.groups()-1)*tile/2)
+	if plan.Collective != AllReduce {
+		w.TotalBytes = min(w.TotalBytes, 9*int64(l.groups()-1)*tile/4)
+	}
+	return w
+}
+
+func (p pattern) start(b *builder) ([]int, func(*staged, *channelData)) {
+	collective := b.plan.Collective
+	f := b.newForest(p, collective, b.root, b.plan.units)
+	var edges []edge
+	return f.segments, func(s *staged, c *channelData) {
+		if edges == nil {
+			edges = f.edges(s.group)
+		}
+		first := b.round
+		if collective.sums() {
+			first += f.rounds
+			s.sumUp(c, edges, first-1)
+		}
+		if !collective.sums() || collective == AllReduce {
+			s.spread(c, edges, first)
+		}
+	}
+}
+
+// spread passes units along their edges, whose rounds count from first.
+func (s *staged) spread(c *channelData, edges []edge, first int) {
+	for m := range messages(edges) {
+		s.round = first + m[0].round
+		units, over := c.work.at(m[0].unit, len(m))
+		if peer := s.owner(m[0].peer, s.channel); m[0].inward {
+			s.recv(peer, units, over)
+		} else {
+			s.send(peer, units, over)
+		}
+	}
+}
+
+// sumUp passes partial sums against their edges, whose rounds count back from last.
+func (s *staged) sumUp(c *channelData, edges []edge, last int) {
+	input := s.input(c)
+	landing := c.work.in(s.scratch(s.plan.units * c.work.width))
+	added := make([]int, s.plan.units) // the ranks of other groups that each unit holds
+	holder := func(unit int) row {
+		if added[unit] == 0 {
+			return input
+		}
+		return c.work
+	}
+	alike := func(a, b edge) bool { return added[a.unit] == added[b.unit] && a.subRanks == b.subRanks }
+
+	backwards := slices.Clone(edges)
+	slices.SortStableFunc(backwards, func(a, b edge) int { return cmp.Or(b.round-a.round, b.way()-a.way()) })
+	for m := range messages(backwards) {
+		s.round = last - m[0].round
+		peer := s.owner(m[0].peer, s.channel)
+		alikeRuns := slices.Collect(runs(m, alike))
+		if m[0].inward {
+			from := input
+			if slices.ContainsFunc(m, func(e edge) bool { return added[e.unit] > 0 }) {
+				from = c.work
+			}
+			for _, run := range alikeRuns {
+				if to, over := from.at(run[0].unit, len(run)); holder(run[0].unit) != from {
+					s.copy(to, over, input.ref(run[0].unit))
+				}
+			}
+			units, over := from.at(m[0].unit, len(m))
+			s.send(peer, units, over)
 			continue
 		}
-		b.round = added
-		if added > 0 {
-			b.wait((s.me+n-1)%n, added-1)
-		}
-		for i := owner; i < b.plan.channels; i += n {
-			switch {
-			case added == 0:
-				b.copy(block(i), channel(i), src)
-			case owner == s.me:
-				b.combine(dst, none, channel(i), block(i).of(added), src)
-			default:
-				b.combine(block(i), none, channel(i), block(i).of(added), src)
+		units, over := landing.at(m[0].unit, len(m))
+		s.recv(peer, units, over)
+		s.round++
+		for _, run := range alikeRuns {
+			unit := run[0].unit
+			to, over := c.work.at(unit, len(run))
+			s.combine(to, none, over, holder(unit).ref(unit).of(s.local.len()+added[unit]), landing.ref(unit).of(run[0].subRanks))
+			for _, e := range run {
+				added[e.unit] += e.subRanks
 			}
-		}
-		if owner != s.me {
-			b.post()
 		}
 	}
 }

@@ -2,6 +2,7 @@ package sched
 
 import (
 	"slices"
+	"sync"
 
 	"github.com/weftccl/weft/internal/host/hostshm"
 )
@@ -22,6 +23,21 @@ type Layout struct {
 	starts   []int // group i is order[starts[i]:starts[i+1]]
 	groupOf  []int // by rank
 	hostOf   []int // by rank
+
+	mostGroups int   // on a host
+	someAlone  bool  // a group has one rank
+	inBlocks   []int // the groups in rank order, if each is a run of ranks
+
+	slow  []bool // by host
+	links []Link // the worst of each kind
+
+	portChannels int     // so many channels use every port
+	mostOwned    []owned // by any rank, of the first so many channels
+
+	// nested has no slow children, and sparing has the slow hosts as such.
+	nested, sparing *hierarchy
+	segmentRow      func() []int
+	censuses        sync.Map // by censusKey
 }
 
 // Machines is what algorithms know of the hardware.
@@ -58,6 +74,23 @@ func NewLayout(t Topology, m Machines, region hostshm.Geometry) *Layout {
 		for _, rank := range h.Ranks {
 			l.hostOf[rank] = i
 		}
+		l.mostGroups = max(l.mostGroups, len(h.shmGroups()))
+	}
+	l.someAlone = slices.ContainsFunc(groups, func(group []int) bool { return len(group) == 1 })
+	l.findLinks()
+	if l.Hosts > 1 {
+		l.findBlocks()
+		l.findChannels()
+		l.nested = l.newHierarchy(func(int) bool { return false })
+		l.sparing = l.nested
+		if slices.Contains(l.slow, true) {
+			l.sparing = l.newHierarchy(func(group int) bool {
+				// Ranks that share a slow link but no memory still pass data among themselves.
+				host := l.hostOfGroup(group)
+				return l.slow[host] && len(l.group(group)) == len(t.Hosts[host].Ranks)
+			})
+		}
+		l.segmentRow = sync.OnceValue(l.orderSegments)
 	}
 	return l
 }
@@ -75,6 +108,8 @@ func (l *Layout) ShmGroup(rank int) (ranks []int, localRank int) {
 }
 
 func (l *Layout) group(i int) []int { return l.order[l.starts[i]:l.starts[i+1]] }
+
+func (l *Layout) hostOfGroup(i int) int { return l.hostOf[l.order[l.starts[i]]] }
 
 func (l *Layout) groups() int { return len(l.starts) - 1 }
 

@@ -146,7 +146,7 @@ func (c *checker) checkResults(ordered bool) {
 				for rank := range operands {
 					operands[rank] = input(rank, segment, tile, part)
 				}
-				return combined(operands)
+				return c.combined(operands)
 			}
 			total := sum(0)
 			var first value

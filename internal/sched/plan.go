@@ -20,7 +20,17 @@ type Plan struct {
 
 	algorithm *Algorithm
 	rounds    int
-	channels  int
+	acrossHostsPlan
+}
+
+// acrossHostsPlan is what the hierarchical algorithms add to a plan.
+type acrossHostsPlan struct {
+	channels int   // the rings or trees that run side by side between hosts
+	units    int   // of each channel
+	slack    []int // the rounds whose messages stay in flight for a whole iteration, in rising order
+
+	publishes bool // local ranks hand their inputs to the owners in one hop
+	packed    bool // blocks lie as close in the staging buffer as in scratch, to go in one message
 }
 
 const (
@@ -39,6 +49,9 @@ const (
 	// a core's own cache, and each is worth the flag that announces it. Other
 	// lengths, and two interleaved rings, are no faster.
 	regionPart = 128 << 10
+
+	// mostPhases bounds the rounds that a flag can count.
+	mostPhases = 1<<16 - 1
 )
 
 // shape is what a method needs on a layout.
@@ -54,7 +67,7 @@ type shape struct {
 	staging int // blocks in a staging buffer
 
 	inline, lockstep bool // see Plan
-	channels         int  // the rings or trees that run side by side between hosts
+	acrossHostsPlan
 }
 
 // inRounds is the shape of a method that needs no memory.
@@ -96,10 +109,13 @@ func (l *Layout) Supports(a *Algorithm, c Collective) bool {
 	switch {
 	case l.n == 1 || a.Medium == Private:
 		return l.n == 1 && a.Medium == Private
-	case a.method(c).off, a.Medium == Region && !l.OneRegion(), a.Medium == Hierarchical && !l.Hierarchical():
+	case a.method(c).off, a.Medium == Region && !l.OneRegion(), a.Medium == Hierarchical && l.Hosts == 1:
+		return false
+	case a.needs != nil && !a.needs(l):
 		return false
 	}
-	return a.lastResort || l.shape(a, c, 1<<30).partBytes > 0
+	s := l.shape(a, c, 1<<30)
+	return a.lastResort || s.partBytes > 0 && (s.staging == 0 || s.rounds < mostPhases)
 }
 
 // Plan sizes the tiles and the pipeline with which a runs c, on segments of up to
@@ -110,7 +126,7 @@ func (l *Layout) Plan(a *Algorithm, c Collective, bytes int) Plan {
 		Collective: c, Algo: a.Name,
 		Tile: max(s.partBytes, PartAlign) * s.parts, Parts: s.parts, Depth: 1,
 		Shared: s.staging > 0, Inline: s.inline, Lockstep: s.lockstep,
-		algorithm: a, rounds: s.rounds, channels: s.channels,
+		algorithm: a, rounds: s.rounds, acrossHostsPlan: s.acrossHostsPlan,
 	}
 	if s.inline {
 		p.Tile = bytes

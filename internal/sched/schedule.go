@@ -37,6 +37,18 @@ func (c Collective) String() string {
 // Reduces reports whether c combines values with an operator.
 func (c Collective) Reduces() bool { return c <= ReduceScatter }
 
+// sums is Reduces, but counts a barrier as the allreduce that runs it.
+func (c Collective) sums() bool { return c.Reduces() || c == Barrier }
+
+// segmented reports whether c has a segment for each rank.
+func (c Collective) segmented() bool { return c.rowSegments(2) > 1 }
+
+// rowSegments returns the number of segments in the longer buffer for n ranks.
+func (c Collective) rowSegments(n int) int {
+	dst, src := c.Segments(n)
+	return max(dst, src)
+}
+
 // Rooted reports whether c takes a root.
 func (c Collective) Rooted() bool {
 	return c == Reduce || c == Broadcast || c == Gather || c == Scatter
@@ -114,8 +126,8 @@ type Step struct {
 	Channel          int32 // of a message, or NoChannel; both ends give the same
 	LocalRank, Phase int32 // of a flag
 
-	// The step covers parts Lo to Hi-1. A message from or to scratch may go on
-	// over Extra more blocks.
+	// The step covers parts Lo to Hi-1. Outside the caller's buffers it may go
+	// on over Extra more blocks.
 	Lo, Hi, Extra int32
 
 	// Either destination may be None. No later step reads Out, so it may be

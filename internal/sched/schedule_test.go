@@ -54,7 +54,7 @@ func prove(t *testing.T, rng *rand.Rand, l *Layout, a *Algorithm, c Collective, 
 	if c.Rooted() {
 		root = rng.IntN(l.Size())
 	}
-	err := check(l, p, root, tiles, a.Ordered, func(rank int) (*Schedule, bool) {
+	err := check(l, a, p, root, tiles, func(rank int) (*Schedule, bool) {
 		inPlace := rng.IntN(2) == 0 && (rank == root || !c.Rooted())
 		s := l.Build(p, rank, root, inPlace)
 		if need := s.Scratch * s.Frames * (p.Tile / p.Parts); need > ScratchBytes {
@@ -80,12 +80,15 @@ func TestEveryScheduleIsRight(t *testing.T) {
 					if n > 12 && a.Medium == Messages && l.OneRegion() {
 						continue
 					}
+					if n > 12 && n%16 != 1 && a.Medium == Hierarchical && l.Plan(a, c, 1<<30).Parts*n > 256 {
+						continue // TestStagesAreRightOnAnyFabric has more of these
+					}
 					tiles := 2
-					if n <= 12 {
+					if n <= 12 && a.Medium != Hierarchical {
 						tiles = l.Region.Stagings + 2 // enough to reuse every frame and staging buffer
 					}
 					prove(t, rng, l, a, c, 1<<30, tiles)
-					if l.Plan(a, c, 8).Inline || n <= 12 {
+					if l.Plan(a, c, 8).Inline || a.Medium == Hierarchical || n <= 12 {
 						prove(t, rng, l, a, c, 8, 1)
 					}
 				}
@@ -110,7 +113,7 @@ func TestSchedulesAreRightForThousandsOfRanks(t *testing.T) {
 				// Where every rank handles n blocks, the checker's work is quadratic:
 				// those algorithms are checked at one size, when asked for.
 				dstSegments, srcSegments := c.Segments(size.ranks)
-				quadratic := a.Medium == Messages && l.Plan(a, c, 1<<30).Parts > 2 || dstSegments+srcSegments > 2 && !c.Rooted()
+				quadratic := l.Plan(a, c, 1<<30).Parts > 16 || dstSegments+srcSegments > 2 && !c.Rooted()
 				if !quadratic || *everything && size.ranks == 1000 {
 					prove(t, rng, l, a, c, 1<<30, 1)
 				}
@@ -151,7 +154,7 @@ func TestCheckerFindsPlantedFlaws(t *testing.T) {
 	} {
 		a := Algorithms[test.c][slices.IndexFunc(Algorithms[test.c], func(a *Algorithm) bool { return a.Name == test.algo })]
 		p := l.Plan(a, test.c, 1<<20)
-		err := check(l, p, 0, 1, test.algo == "shared", func(rank int) (*Schedule, bool) {
+		err := check(l, a, p, 0, 1, func(rank int) (*Schedule, bool) {
 			s := l.Build(p, rank, 0, false)
 			if rank == 3 || test.c == Barrier {
 				s.Steps = test.spoil(s.Steps)

@@ -126,10 +126,10 @@ func (b *builder) starGatherRows(width int) Ref {
 		b.copy(rows.at(i), part(0), src.at(i))
 	}
 	if b.rank != 0 {
-		b.sendBlocks(0, rows, width)
+		b.send(0, rows, part(0).times(width))
 	} else {
 		for rank := range b.others {
-			b.recvBlocks(rank, b.scratch(width), width)
+			b.recv(rank, b.scratch(width), part(0).times(width))
 		}
 	}
 	b.round++
@@ -142,10 +142,10 @@ func (b *builder) starSpreadRows(row func(rank int) Ref) {
 	var mine Ref
 	if b.rank != 0 {
 		mine = b.scratch(b.n)
-		b.recvBlocks(0, mine, b.n)
+		b.recv(0, mine, part(0).times(b.n))
 	} else {
 		for rank := range b.others {
-			b.sendBlocks(rank, row(rank), b.n)
+			b.send(rank, row(rank), part(0).times(b.n))
 		}
 		mine = row(0)
 	}

@@ -25,7 +25,7 @@ func (l *Layout) inRingOrder(rank int) team {
 func (l *Layout) onChannel(rank, channel int) team {
 	return team{
 		n: l.groups(), me: l.groupOf[rank],
-		rank:   func(i int) int { ranks := l.group(i); return ranks[channel%len(ranks)] },
+		rank:   func(i int) int { return l.owner(i, channel) },
 		before: func(i int) int { return l.starts[i] },
 	}
 }

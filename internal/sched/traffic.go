@@ -26,21 +26,3 @@ func (l *Layout) Flows(p Plan, rank, root, bytes int) []Flow {
 	}
 	return flows
 }
-
-// PartBytes returns the distance between the parts of a tile of the given size.
-func (p *Plan) PartBytes(tile int) int {
-	if p.Parts == 1 {
-		return tile
-	}
-	return ceilDiv(ceilDiv(tile, p.Parts), PartAlign) * PartAlign
-}
-
-// StepBytes returns the bytes that s covers in a tile of the given size.
-func (p *Plan) StepBytes(s *Step, tile int) int {
-	part := p.PartBytes(tile)
-	bytes := min(int(s.Hi)*part, tile) - int(s.Lo)*part
-	if bytes <= 0 {
-		return 0
-	}
-	return bytes + int(s.Extra)*part
-}

@@ -54,7 +54,7 @@ func binomialWork(n, tile, perHost int64) Work {
 func (b *builder) treeAllReduce(t team, in Ref, over span) {
 	top := b.round + log2Ceil(t.n) // no member is deeper
 	for tree, node := range DoubleTree(t.n, t.me) {
-		half := part(over.lo + tree)
+		half := parts(over.lo+tree*over.len()/2, over.lo+(tree+1)*over.len()/2)
 		depth := treeDepth(t.n, t.me, tree)
 
 		sum := in
@@ -62,7 +62,7 @@ func (b *builder) treeAllReduce(t team, in Ref, over span) {
 			operands := []Ref{in.of(t.weight(t.me, 1))}
 			b.round = top - depth - 1
 			for _, child := range node.Children {
-				block := b.scratch(1)
+				block := b.scratch(half.len())
 				b.recv(t.rank(child), block, half)
 				operands = append(operands, block.of(subtreeWeight(t, child, tree)))
 			}

@@ -14,6 +14,13 @@ type Work struct {
 	TotalOps, TotalBytes int64 // summed over the ranks
 	WireBytes            int64 // that leave the busiest host
 
+	// Links has the loads on the network: that of a host, of a slow host, and of each level.
+	// Where a method leaves it out, it is estimated from WireBytes.
+	Links []Load
+
+	// PathBytes is what crosses hosts' links one after another, if that is more than any one carries.
+	PathBytes int64
+
 	// BusiestBytes is the share of the rank that sets the pace of a pipeline. Zero
 	// means that the critical path does.
 	BusiestBytes int64
@@ -35,10 +42,16 @@ func (w Work) onEach(n int64) Work {
 // Work lists the stages that a tile of the given size passes through.
 func (l *Layout) Work(p Plan, tile int64) []Work {
 	m := p.algorithm.method(p.Collective)
+	var stages []Work
 	if m.stages != nil {
-		return m.stages(l, p, tile)
+		stages = m.stages(l, p, tile)
+	} else {
+		stages = []Work{m.work(int64(l.n), tile, int64(l.MostOnHost))}
+		stages[0].InRegion = p.algorithm.Medium != Messages
 	}
-	w := m.work(int64(l.n), tile, int64(l.MostOnHost))
-	w.InRegion = p.algorithm.Medium != Messages
-	return []Work{w}
+	if w := &stages[0]; l.Hosts > 1 && w.Links == nil {
+		w.Links = l.blindLoads(w.WireBytes, w.Hops)
+		l.usePorts(w, 1) // a pair of ranks may have only the ports near them
+	}
+	return stages
 }

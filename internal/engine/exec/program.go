@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/engine/link"
 	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/plan"
@@ -32,6 +33,7 @@ type programKey struct {
 	kind    Kind
 	class   uint8
 	inPlace bool
+	onePass bool // see plan.Planner.ChooseOnePass
 }
 
 // maxPrograms bounds the cache, which a job that roots calls at every rank
@@ -40,7 +42,7 @@ const maxPrograms = 512
 
 // program finds or builds the program for a call.
 func (x *Executor) program(call *Call) (*program, error) {
-	key := programKey{call.Root(), call.Kind(), uint8(plan.SizeClass(call.bytes())), call.InPlace}
+	key := programKey{call.Root(), call.Kind(), uint8(plan.SizeClass(call.bytes())), call.InPlace, call.needsOnePass()}
 	if p := x.programs[key]; p != nil {
 		return p, nil
 	}
@@ -48,7 +50,11 @@ func (x *Executor) program(call *Call) (*program, error) {
 	if key.kind == Split {
 		collective = sched.AllGather
 	}
-	p, err := x.compile(x.planner.Choose(collective, int(key.class)), key)
+	choose := x.planner.Choose
+	if key.onePass {
+		choose = x.planner.ChooseOnePass
+	}
+	p, err := x.compile(choose(collective, int(key.class)), key)
 	if err != nil {
 		return nil, err
 	}
@@ -57,6 +63,12 @@ func (x *Executor) program(call *Call) (*program, error) {
 	}
 	x.programs[key] = p
 	return p, nil
+}
+
+// needsOnePass reports whether storing a partial result would change the bits of a reduction.
+func (c *Call) needsOnePass() bool {
+	half := c.elem() == reduce.Float16 || c.elem() == reduce.BFloat16
+	return c.op() == reduce.Avg || half && (c.op() == reduce.Sum || c.op() == reduce.Prod)
 }
 
 func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) {

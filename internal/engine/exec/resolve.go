@@ -69,18 +69,14 @@ func (p *program) resolve(r *resolved, g geometry) {
 		r.weights = make([]float64, p.operands)
 	}
 	r.geometry = g
-	part := partBytes(g.tile, p.Parts)
 	used := 0
 	for i := range p.Steps {
 		s, o := &p.Steps[i], &r.ops[i]
-		start := int(s.Lo) * part
 		*o = op{request: s.Request, localRank: s.LocalRank, phase: s.Phase, from: r.operands[used:][:len(s.From)]}
-		if bytes := min(int(s.Hi)*part, g.tile) - start; bytes > 0 {
-			o.bytes = bytes + int(s.Extra)*part
-		}
-		o.to, o.out = p.locate(s.To, g, part, start), p.locate(s.Out, g, part, start)
+		o.bytes = p.StepBytes(s, g.tile)
+		o.to, o.out = p.locate(s.To, s, g), p.locate(s.Out, s, g)
 		for k, ref := range s.From {
-			o.from[k] = p.locate(ref, g, part, start)
+			o.from[k] = p.locate(ref, s, g)
 		}
 		o.stream = g.stream && s.Out.Space != sched.None
 		if s.To.Space == sched.None {
@@ -99,23 +95,19 @@ func (p *program) resolve(r *resolved, g geometry) {
 	}
 }
 
-// locate places a reference whose data begins at start in its tile.
-func (p *program) locate(r sched.Ref, g geometry, part, start int) operand {
-	base, index := int(r.Space), int(r.Index)
+// locate places a reference of step s.
+func (p *program) locate(r sched.Ref, s *sched.Step, g geometry) operand {
+	o := operand{int(r.Space), p.Offset(r, s, g.block, g.tile)}
 	switch r.Space {
-	case sched.Src, sched.Dst:
-		return operand{base, index*g.block + start}
 	case sched.PeerSrc, sched.PeerDst:
-		return operand{peerBase(int(r.Owner), r.Space), start}
-	case sched.Scratch:
-		return operand{base, index * part}
+		o.base = peerBase(int(r.Owner), r.Space)
 	case sched.Staging:
-		return operand{base, int(r.Owner)*p.region.ShareStride + index*alignPart(part)}
+		o.offset += int(r.Owner) * p.region.ShareStride
 	case sched.Slot:
-		return operand{base, int(r.Owner)*p.region.SlotStride + index*part}
+		o.offset += int(r.Owner) * p.region.SlotStride
 	default:
-		return operand{}
 	}
+	return o
 }
 
 func narrow(s *sched.Step, o *op, mean bool) opcode {
@@ -170,13 +162,3 @@ func weigh(weights []float64, from []sched.Ref, n int) (divisor float64) {
 	}
 	return scale(total)
 }
-
-// partBytes returns the distance between the parts of a tile.
-func partBytes(tile, parts int) int {
-	if parts == 1 {
-		return tile
-	}
-	return alignPart((tile + parts - 1) / parts)
-}
-
-func alignPart(bytes int) int { return (bytes + sched.PartAlign - 1) &^ (sched.PartAlign - 1) }

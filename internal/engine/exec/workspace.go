@@ -58,7 +58,7 @@ func (w *workspace) fit(p *program, tileBytes, tiles, localRanks int) {
 	w.frames = grown(w.frames, p.Frames)
 	w.transfers = grown(w.transfers, open*p.Requests)
 	w.pointers = grown(w.pointers, p.widest)
-	perFrame := p.Scratch * partBytes(tileBytes, p.Parts)
+	perFrame := p.Scratch * p.PartBytes(tileBytes)
 	scratch := w.reserve(open * perFrame)
 	for i := range open {
 		f := &w.frames[i]
