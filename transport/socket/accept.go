@@ -34,17 +34,25 @@ func (e *endpoint) lookup(claim []byte) (secure.Key, bool) {
 }
 
 func (e *endpoint) dropped(from net.Addr, cause error) {
-	if outOfDescriptors(cause) {
-		e.warnOnce.Do(func() { e.log.Warn("socket: cannot accept a connection", "cause", withRemedy(cause)) })
-		return
-	}
 	e.log.Debug("socket: dropped a connection", "remote", from, "cause", cause)
 }
 
-// admit takes a proved stream. One that closes without a word was a probe.
+// exhausted hears that a stream cannot be accepted for want of a descriptor.
+func (e *endpoint) exhausted(cause error) {
+	for _, c := range e.openConns(nil) {
+		c.mu.Lock()
+		if !c.dials && c.session == nil {
+			c.starve(cause)
+		}
+		c.mu.Unlock()
+	}
+}
+
+// admit takes a proved stream. One that closes without a word was a probe, which
+// also says that the session is worth a look.
 func (e *endpoint) admit(nc net.Conn, claim []byte) {
-	nc, _ = secure.Unwrap(nc)
-	if c := e.find(claim); c != nil && !c.dials {
+	c := e.find(claim)
+	if c != nil && !c.dials {
 		ctx, cancel := context.WithTimeout(c.life, helloTimeout)
 		defer cancel()
 		var h hello
@@ -54,6 +62,11 @@ func (e *endpoint) admit(nc net.Conn, claim []byte) {
 		}
 	}
 	_ = nc.Close()
+	if c != nil {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.checkSession()
+	}
 }
 
 // gather keeps a stream, if it is wanted, and starts the session that it completes.
@@ -76,16 +89,32 @@ func (c *conn) gather(nc net.Conn, h hello) (kept bool) {
 	if slices.ContainsFunc(c.gathered, func(st provedConn) bool { return st.Conn == nil }) {
 		return true
 	}
-	s, err := c.newSession(c.gathered)
+	streams := c.gathered
 	c.gathered = nil
-	if err != nil {
-		c.e.dropped(nil, err)
-		return true
-	}
-	c.drop()
-	s.control.ackDue = true
-	if c.install(s, h.Received) == nil {
-		c.flush()
-	}
+	c.takeSession(streams, h)
 	return true
+}
+
+func (c *conn) takeSession(streams []provedConn, h hello) {
+	c.drop()
+	w := welcome{Received: c.rx.seq, WithinHost: h.WithinHost && c.withinHost(streams)}
+	if r := c.unreported; r != nil {
+		w.Damaged = true
+		w.Dialler, w.Listener = uint8(r.remote), uint8(r.local)
+		c.unreported = nil
+	}
+	for _, st := range streams {
+		_ = binary.Write(st, order, w) // it fits the kernel's buffer, and the session will meet any error again
+	}
+	s, err := c.newSession(streams, w.WithinHost)
+	switch {
+	case err == nil:
+		if c.install(s, h.Received) == nil {
+			c.flush()
+		}
+	case secure.OutOfDescriptors(err):
+		c.starve(err)
+	default:
+		c.e.dropped(nil, err)
+	}
 }

@@ -100,12 +100,11 @@ func (b *balancer) adjust() {
 	b.changed = true
 }
 
-func (b *balancer) appendShares(frames []byte) []byte {
+func (b *balancer) addShares(cs *controlStream) {
 	if b.changed {
 		b.changed = false
 		for i, r := range b.rails {
-			frames = appendControl(frames, controlShare, byte(i), uint64(r.share*shareScale))
+			cs.add(controlShare, byte(i), uint64(r.share*shareScale))
 		}
 	}
-	return frames
 }

@@ -1,7 +1,9 @@
 package socket
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"slices"
@@ -11,25 +13,37 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// How long Close waits for a peer whose ports refuse it, and for one that is out of reach.
-const (
-	closeRefusedTimeout     = 200 * time.Millisecond
-	closeUnreachableTimeout = 5 * time.Second
-)
+// promptAfter is how long Close waits before it draws the peer's attention. A peer
+// with no request open looks at its streams only a few times a second.
+const promptAfter = 10 * time.Millisecond
 
-// Close waits until the peer's kernel holds everything that is owed to it, not
-// until the peer has read it. A reset after that loses nothing: what has
-// arrived can still be read.
+// Close waits for the peer's controlBye, which says that it has every message and
+// every acknowledgement, undamaged. That needs no receive: see hold.go.
 func (c *conn) Close(ctx context.Context) error {
 	defer c.release()
-	if !c.abandon() {
+	var cause error
+	if c.abandon() {
+		defer time.AfterFunc(promptAfter, c.prompt).Stop()
+		cause = wait.Until(ctx, func() (bool, error) { return c.drained(), nil })
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.delivered() {
 		return nil
 	}
-	var saidBye *session
-	if err := wait.Until(ctx, func() (bool, error) { return c.drained(&saidBye), nil }); err != nil {
-		return c.stopWaiting(err)
+	return fmt.Errorf("socket to %s: closed before the last messages were confirmed: %w",
+		c.name, cmp.Or(cause, errors.Unwrap(c.err), c.lost, errPeerClosed))
+}
+
+func (c *conn) prompt() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.session == nil {
+		return // it is being dialled anyway
 	}
-	return nil
+	if i := slices.IndexFunc(c.paths, func(p *path) bool { return slices.Contains(c.routes, p.route) }); i >= 0 {
+		c.background.Go(func() { _ = c.probe(c.paths[i:i+1], probeTimeouts) })
+	}
 }
 
 // abandon lets go of the open requests, and reports whether to wait for the peer.
@@ -43,6 +57,7 @@ func (c *conn) abandon() bool {
 	s := c.session
 	midway := s != nil && t.striped > t.completed
 	c.closing = true
+	c.rx.held = heldMessages{}
 	c.rx.posted, t.waiting = transport.Queue{}, transport.Queue{}
 	t.log.truncate(int(t.completed - t.first))
 	t.acked, t.striped = min(t.acked, t.completed), min(t.striped, t.completed)
@@ -64,48 +79,29 @@ func (c *conn) abandon() bool {
 	return true
 }
 
-// drained reports whether Close may return. Once the peer's kernel has all the
-// data it sends controlBye, and sets saidBye to the session that carried it.
-func (c *conn) drained(saidBye **session) bool {
+// drained reports whether Close may return.
+func (c *conn) drained() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.checkSession()
-	s := c.session
-	switch {
-	case c.err != nil:
+	switch s := c.session; {
+	case c.err != nil || c.lost != nil:
 		return true
-	case c.peer.closing:
-		if s != nil {
-			_ = c.writeControl(s) // so that its Close waits no longer either
-		}
-		return true
-	case s == nil:
-		return !c.refusedSince.IsZero() && time.Since(c.refusedSince) > closeRefusedTimeout ||
-			time.Since(c.downSince) > closeUnreachableTimeout
-	case *saidBye != s:
-		inFlight := c.resending(s) || slices.ContainsFunc(s.streams, func(st *dataStream) bool { return unconfirmed(st.fd) })
-		if c.tx.acked < c.tx.completed && inFlight {
-			return false
-		}
-		s.control.byeDue = true
-		*saidBye = s
-		c.flush()
+	case s != nil:
+		return c.peer.bye && !c.owesControl(&s.control)
+	default:
+		// A refusal alone may be a firewall's.
+		return c.peer.bye || c.ended != nil && c.ended.sawFIN && !c.refusedSince.IsZero()
 	}
-	return c.session == s && !s.control.pending() && !unconfirmed(s.control.fd)
 }
 
-// stopWaiting lets the kernel deliver what it can.
-func (c *conn) stopWaiting(cause error) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if s := c.session; s != nil {
-		s.control.byeDue = true
-		_ = c.writeControl(s)
+// delivered reports whether the peer has every send that is Done, or wants no more.
+func (c *conn) delivered() bool {
+	if c.tx.acked >= c.tx.completed || c.peer.closing {
+		return true
 	}
-	if c.tx.acked >= c.tx.completed {
-		return nil
-	}
-	return fmt.Errorf("socket to %s: closed before the last messages were confirmed: %w", c.name, cause)
+	// Short messages are acknowledged late, so one that exits leaves only this sign.
+	return c.ended != nil && c.ended.readByPeer()
 }
 
 // release frees everything, and tells the peer nothing.
@@ -114,8 +110,8 @@ func (c *conn) release() {
 	if c.err == nil {
 		c.err = fmt.Errorf("socket to %s: %w", c.name, net.ErrClosed)
 	}
-	if s := c.session; s != nil {
-		c.session = nil
+	if s := cmp.Or(c.session, c.ended); s != nil {
+		c.session, c.ended = nil, nil
 		s.close()
 	}
 	c.closeStale()

@@ -86,12 +86,12 @@ func (b *burstReader) pausing() bool {
 	return b.active && useDelayedReads && time.Since(b.emptied) < burstPause
 }
 
-func (b *burstReader) read(fd int, buf []byte) (int, error) {
-	n, err := recv(fd, buf)
+func (b *burstReader) read(fd int, first, second []byte) (int, error) {
+	n, err := recv(fd, first, second)
 	switch {
 	case n > 0:
 		b.owesAck = true
-		if b.active && n < len(buf) {
+		if b.active && n < len(first)+len(second) {
 			b.emptied = time.Now()
 		}
 	case b.active && b.owesAck:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,6 +23,7 @@ type conn struct {
 	key        secure.Key
 	name       string // the peer's
 	dials      bool   // this end makes the sessions
+	sameHost   bool   // as the link claims
 	local      offer
 	remote     offer
 	paths      []*path
@@ -31,11 +33,13 @@ type conn struct {
 	stop       context.CancelFunc
 	background sync.WaitGroup
 	wake       chan struct{} // tells repair that the session has changed
+	starved    chan error    // tells Connect that descriptors have run out
 
 	// mu guards the rest. The driver holds it for each call; background work
 	// takes it a few times a second.
 	mu      sync.Mutex
 	session *session // nil while there is none
+	ended   *session // hung up, but still read: its peer may have exited
 	stale   *session // dropped, but the driver may be asleep on its descriptors
 	tx      sender
 	rx      receiver
@@ -43,12 +47,13 @@ type conn struct {
 	flags   *closeFlags
 	polls   uint
 	closing bool  // Close has been called
+	lost    error // why no session will follow; final once what has come is delivered
 	err     error // final
 	health
 }
 
 type meter struct {
-	sent, received, reconnects atomic.Uint64
+	sent, received, reconnects, damaged atomic.Uint64
 }
 
 func (c *conn) Send(r *transport.Request) {
@@ -81,19 +86,32 @@ func (c *conn) Recv(r *transport.Request) {
 func (c *conn) Poll() (moved bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	delivered := c.rx.held.deliver(&c.rx.posted)
 	if s := c.session; s != nil {
 		moved, err = c.exchange(s)
 		if err != nil {
 			c.handleError(err)
 		}
+	} else if c.ended != nil {
+		moved, err = c.receive(c.ended, true)
+		c.failIfFinal(err)
 	}
-	if c.tx.complete() || moved {
+	if c.tx.complete() || moved || delivered {
 		return true, nil
 	}
-	if c.peer.closing && c.needsPeer() {
+	switch {
+	case c.peer.closing && c.needsPeer():
 		c.fail(errPeerClosed)
+	case c.lost != nil && c.hasRequests() && !c.mayStillReceive():
+		c.fail(c.lost)
 	}
 	return false, c.err
+}
+
+// mayStillReceive reports whether the session that has ended may yet fill a request.
+func (c *conn) mayStillReceive() bool {
+	return c.ended != nil && c.rx.posted.Front() != nil &&
+		slices.ContainsFunc(c.ended.streams, func(st *dataStream) bool { return c.rx.expects(&st.in) })
 }
 
 func (c *conn) exchange(s *session) (bool, error) {
@@ -136,7 +154,7 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 	c.closeStale()
 	c.polls = sweepEvery - 1 // the next poll must drain whatever is watched
 	s := c.session
-	if s == nil || c.peer.bye {
+	if s == nil {
 		return watch, false
 	}
 	start := len(watch)
@@ -161,7 +179,9 @@ func (c *conn) Traffic() []transport.Traffic {
 	var all []transport.Traffic
 	for i := range c.meters {
 		m := &c.meters[i]
-		t := transport.Traffic{Sent: m.sent.Load(), Received: m.received.Load(), Reconnects: m.reconnects.Load()}
+		t := transport.Traffic{
+			Sent: m.sent.Load(), Received: m.received.Load(), Reconnects: m.reconnects.Load(), Damaged: m.damaged.Load(),
+		}
 		if t != (transport.Traffic{}) {
 			t.Device = c.e.nics[i].Name
 			all = append(all, t)
@@ -172,21 +192,30 @@ func (c *conn) Traffic() []transport.Traffic {
 
 // handleError fails the connection if err is final, and otherwise replaces the session.
 func (c *conn) handleError(err error) {
-	switch {
-	case errors.Is(err, errProtocol), errors.Is(err, errPeerClosed):
-		c.fail(err)
-	case c.peer.bye:
-		c.fail(errPeerClosed)
-	default:
-		// After controlBye the streams hold the peer's last messages, and nobody
-		// is left to send them again.
-		_ = c.readControl(c.session)
-		if !c.peer.bye {
-			c.e.log.Debug("socket: reconnecting", "peer", c.name, "cause", err)
-			c.drop()
-			c.startRepair()
-		}
+	if c.failIfFinal(err) {
+		return
 	}
+	s := c.session
+	_ = c.readControl(s) // what came before the error
+	if hungUp(s.fds) {
+		c.suspend()
+	} else {
+		c.drop()
+	}
+	if c.peer.closing && s.sawFIN {
+		c.lost = errPeerClosed
+		return
+	}
+	c.e.log.Debug("socket: reconnecting", "peer", c.name, "cause", err)
+	c.startRepair()
+}
+
+func (c *conn) failIfFinal(err error) bool {
+	final := errors.Is(err, errProtocol) || errors.Is(err, errPeerClosed)
+	if final {
+		c.fail(err)
+	}
+	return final
 }
 
 func (c *conn) fail(err error) {
@@ -196,16 +225,28 @@ func (c *conn) fail(err error) {
 	c.drop()
 }
 
-// drop ends the session. No buffer is touched until there is another.
-func (c *conn) drop() {
+// suspend ends the session but for reading. A peer that has exited cannot send its
+// last messages again, and may look just like one whose streams were reset.
+func (c *conn) suspend() {
 	s := c.session
 	if s == nil {
 		return
 	}
-	c.session = nil
+	c.session, c.ended = nil, s
 	c.downSince = time.Now()
-	s.abort()
+	s.stopWriting()
 	c.tx.rewind()
+}
+
+// drop ends the session. No buffer is touched until there is another.
+func (c *conn) drop() {
+	c.suspend()
+	s := c.ended
+	if s == nil {
+		return
+	}
+	c.ended = nil
+	s.abort()
 	c.rx.current = partialSegment{}
 	if s.watched {
 		// Closing a descriptor would not wake those who sleep on it.

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/wire"
@@ -20,7 +19,7 @@ type linkID [16]byte
 
 // Connect swaps offers. The First end then dials, and tells the other how it went.
 func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
-	mine := offer{NICs: e.nicsFor(link), Streams: e.opts.Streams, Coalesces: canCoalesce}
+	mine := offer{NICs: e.nicsFor(link), Streams: e.opts.Streams, Encrypt: e.encrypt, Coalesces: canCoalesce}
 	if !e.loopback && !link.SameHost && e.nics[0].Addrs[0].At.Addr().IsLoopback() {
 		mine.NICs = nil
 	}
@@ -35,6 +34,15 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 	}
 	if err := theirs.check(); err != nil {
 		return nil, err
+	}
+	if theirs.Encrypt != mine.Encrypt {
+		if !link.First {
+			_ = wire.WriteJSON(link.Side, mine) // so that it can say the same
+		}
+		return nil, &transport.SettingError{
+			Name: "WEFT_ENCRYPT", Value: mine.Encrypt.String(),
+			Err: fmt.Errorf("it is %q at %s; give every rank the same", theirs.Encrypt, link.Peer),
+		}
 	}
 	c := e.newConn(link, mine, theirs)
 	connect := c.awaitDial
@@ -67,10 +75,11 @@ func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 	}
 	c := &conn{
 		e: e, id: linkID(id[:]), peerID: linkID(peerID[:]), key: secure.Derive(link.Key, "socket stream"),
-		name: link.Peer, dials: link.First,
+		name: link.Peer, dials: link.First, sameHost: link.SameHost,
 		local: mine, remote: theirs, paths: findPaths(mine.NICs, theirs.NICs, kernelRoutes{}),
-		meters: make([]meter, len(e.nics)), wake: make(chan struct{}, 1),
+		meters: make([]meter, len(e.nics)), wake: make(chan struct{}, 1), starved: make(chan error, 1),
 	}
+	c.damage = map[route]*railDamage{}
 	c.tx.resend.budget = &e.memory
 	c.life, c.stop = context.WithCancel(e.life)
 	e.mu.Lock()
@@ -102,7 +111,8 @@ func (c *conn) dialAndReport(ctx context.Context, side io.ReadWriter, mine offer
 }
 
 func (c *conn) awaitDial(_ context.Context, side io.ReadWriter, mine offer) error {
-	if useVmsplice && len(c.paths) == 1 && c.paths[0].addrs[0].local() {
+	withinHost := c.sameHost && len(c.paths) == 1 && c.paths[0].addrs[0].local()
+	if useVmsplice && protectionFor(c.e.encrypt, withinHost) == unprotected {
 		offered, err := c.offerCloseFlags()
 		c.logNoSplice(err)
 		if err == nil {
@@ -113,6 +123,20 @@ func (c *conn) awaitDial(_ context.Context, side io.ReadWriter, mine offer) erro
 	if err := wire.WriteJSON(side, mine); err != nil {
 		return fmt.Errorf("sending this end's addresses: %w", err)
 	}
+	reported := make(chan error, 1)
+	go func() { reported <- c.readReport(side) }() // until the caller closes side, at the latest
+	select {
+	case err := <-reported:
+		if err != nil && len(c.starved) > 0 {
+			return <-c.starved // the cause of the peer's failure
+		}
+		return err
+	case err := <-c.starved:
+		return err
+	}
+}
+
+func (c *conn) readReport(side io.Reader) error {
 	var failure string
 	if err := wire.ReadJSON(side, maxSideMessage, &failure); err != nil {
 		return fmt.Errorf("waiting for the peer to dial: %w", err)
@@ -129,30 +153,41 @@ func (c *conn) logNoSplice(cause error) {
 	}
 }
 
-// firstSession gives up soon on a peer that no path reaches, and much later on
-// one that answers but is slow or keeps being reset.
+// firstSession outlasts any outage that the job does. It gives up soon where others
+// have all the peer's ports, and late on a peer that is slow or keeps being reset.
 func (c *conn) firstSession(ctx context.Context) error {
 	const (
-		unreachableTries = 3
-		slowPeerLimit    = time.Minute
+		rejectedTries = 3
+		slowPeerLimit = time.Minute
 	)
-	start := time.Now()
-	unreachable := 0
+	c.mu.Lock()
+	c.downSince = time.Now()
+	start := c.downSince
+	c.mu.Unlock()
+	var unanswered, rejected int
 	return withRemedy(secure.Retry(ctx, redial, func() (done bool, _ error) {
-		err := c.establish(ctx, timeouts{connect: time.Second << unreachable, handshake: 20 * time.Second})
-		if failed, ok := errors.AsType[dialError](err); ok && !failed.answered() && ctx.Err() == nil {
-			unreachable++
+		waited := time.Since(start) // before the try, so that one comes after the longest outage
+		err := c.establish(ctx, timeouts{connect: time.Second << min(unanswered, 2), handshake: 20 * time.Second})
+		if err == nil || secure.OutOfDescriptors(err) {
+			return true, err
 		}
-		return err == nil || unreachable == unreachableTries || time.Since(start) > slowPeerLimit || outOfDescriptors(err), err
+		limit := c.e.outage + slowPeerLimit
+		if failed, ok := errors.AsType[dialError](err); ok && !failed.answered() && ctx.Err() == nil {
+			limit = c.e.outage
+			unanswered++
+			if failed.rejected() {
+				rejected++
+			}
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.warnUnreachable(err)
+		}
+		return rejected == rejectedTries || waited > limit, err
 	}))
 }
 
-func outOfDescriptors(err error) bool {
-	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
-}
-
 func withRemedy(err error) error {
-	if outOfDescriptors(err) {
+	if secure.OutOfDescriptors(err) {
 		return fmt.Errorf("%w; raise the limit with `ulimit -n`", err)
 	}
 	return err

@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"net"
 	"net/netip"
@@ -60,6 +59,13 @@ func (e dialError) answered() bool {
 	})
 }
 
+// rejected reports whether another program or job answered at every address.
+func (e dialError) rejected() bool {
+	return !slices.ContainsFunc(e, func(f pathFailure) bool {
+		return slices.ContainsFunc(f.tried, func(a secure.Attempt) bool { return !secure.Rejected(a.Err) })
+	})
+}
+
 // closedByPeer reports whether a listener that once took this connection's
 // streams no longer knows it.
 func (e dialError) closedByPeer() bool {
@@ -81,34 +87,45 @@ func (c *conn) establish(ctx context.Context, limits timeouts) error {
 	ctx, cancel := context.WithTimeout(ctx, limits.handshake)
 	defer cancel()
 	streams, err := c.dialStreams(ctx, rails, limits)
-	var received uint64
+	var w welcome
 	if err == nil {
-		received, err = c.startSession(ctx, streams)
+		w, err = c.startSession(ctx, streams)
 	}
 	if err != nil {
-		closeStreams(streams)
+		resetStreams(streams)
 		return err
 	}
-	s, err := c.newSession(streams)
+	s, err := c.newSession(streams, w.WithinHost)
 	if err != nil {
 		return err
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.install(s, received)
+	left := w.Damaged && c.scoreDamage(route{int(w.Dialler), int(w.Listener)})
+	if err := c.install(s, w.Received); err != nil || !left {
+		return err
+	}
+	c.handleError(errRailLeft)
+	return nil
 }
 
-// dialBest tries one tier after another, leaving the paths that were down for last.
+// dialBest tries one tier after another, leaving the paths that were down for later,
+// and those that damage data for last.
 func (c *conn) dialBest(ctx context.Context, limits timeouts) ([]provedPath, error) {
 	const tiers = 3
-	var groups [2 * tiers][]*path
+	var groups [4 * tiers][]*path
+	c.mu.Lock()
 	for _, p := range c.paths {
 		group := p.tier
 		if p.down.Load() {
 			group += tiers
 		}
+		if c.hasLeft(p.route) {
+			group += 2 * tiers
+		}
 		groups[group] = append(groups[group], p)
 	}
+	c.mu.Unlock()
 	var failure dialError
 	for _, paths := range groups {
 		rails, failed := c.dialAll(ctx, paths, limits)
@@ -129,7 +146,7 @@ func (c *conn) dialAll(ctx context.Context, paths []*path, limits timeouts) (rai
 	var all sync.WaitGroup
 	for i, p := range paths {
 		all.Go(func() {
-			conn, index, err := dialRaw(ctx, c.target(connecting, p.addrs, limits))
+			conn, index, err := secure.Dial(ctx, c.target(connecting, p.addrs, limits))
 			results[i], errs[i] = provedPath{provedConn{conn, p.route}, p.addrs[index]}, err
 			p.down.Store(err != nil)
 			if err == nil {
@@ -147,14 +164,6 @@ func (c *conn) dialAll(ctx context.Context, paths []*path, limits timeouts) (rai
 		}
 	}
 	return rails, failed
-}
-
-func dialRaw(ctx context.Context, t secure.Target) (net.Conn, int, error) {
-	conn, index, err := secure.Dial(ctx, t)
-	if err == nil {
-		conn, _ = secure.Unwrap(conn)
-	}
-	return conn, index, err
 }
 
 func (c *conn) routeName(r route) string {
@@ -214,7 +223,7 @@ func (c *conn) dialStreams(ctx context.Context, rails []provedPath, limits timeo
 	for i, w := range wanted {
 		streams[i] = w.provedConn
 		if w.Conn == nil {
-			all.Go(func() { streams[i].Conn, _, errs[i] = dialRaw(ctx, c.target(ctx, []addrPair{w.via}, limits)) })
+			all.Go(func() { streams[i].Conn, _, errs[i] = secure.Dial(ctx, c.target(ctx, []addrPair{w.via}, limits)) })
 		}
 	}
 	all.Wait()
@@ -235,28 +244,41 @@ func (c *conn) streamsOn(r provedPath) int {
 }
 
 // startSession tells the listener what each stream is for, and swaps the points to resume from.
-func (c *conn) startSession(ctx context.Context, streams []provedConn) (received uint64, err error) {
+func (c *conn) startSession(ctx context.Context, streams []provedConn) (welcome, error) {
 	c.mu.Lock()
+	c.drop() // the peer lives, and will send the rest again
 	c.generation++
-	h := hello{Generation: c.generation, Received: c.rx.seq, Count: uint8(len(streams))}
+	h := hello{Generation: c.generation, Received: c.rx.seq, Count: uint8(len(streams)), WithinHost: c.withinHost(streams)}
 	c.mu.Unlock()
+
+	// All at once, since the listener answers on none if one has failed.
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	answers := make([]welcome, len(streams))
+	var all sync.WaitGroup
 	for i, st := range streams {
-		h.Index = uint8(i)
-		h.Dialler, h.Listener = uint8(st.local), uint8(st.remote)
-		if err := binary.Write(st, order, h); err != nil {
-			return 0, err
-		}
+		own := h
+		own.Index = uint8(i)
+		own.Dialler, own.Listener = uint8(st.local), uint8(st.remote)
+		all.Go(func() {
+			err := secure.WithContext(ctx, st, func() error {
+				if err := binary.Write(st, order, own); err != nil {
+					return err
+				}
+				return binary.Read(st, order, &answers[i])
+			})
+			if err != nil {
+				cancel(err)
+			}
+		})
 	}
-	var frame [controlSize]byte
-	err = secure.WithContext(ctx, streams[0], func() error {
-		_, err := io.ReadFull(streams[0], frame[:])
-		return err
-	})
-	if err != nil {
-		return 0, fmt.Errorf("waiting for the peer to take the session: %w", err)
+	all.Wait()
+	w := answers[0]
+	switch {
+	case ctx.Err() != nil:
+		return w, fmt.Errorf("waiting for the peer to take the session: %w", context.Cause(ctx))
+	case w.WithinHost && !h.WithinHost, int(w.Dialler) >= len(c.e.nics), int(w.Listener) >= len(c.remote.NICs):
+		return w, protocolError("it began a session with %+v", w)
 	}
-	if frame[0] != controlAck {
-		return 0, protocolError("it began a session with control frame %d", frame[0])
-	}
-	return order.Uint64(frame[8:]), nil
+	return w, nil
 }

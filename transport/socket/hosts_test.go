@@ -119,7 +119,7 @@ func TestAnUnreachablePeerListsWhatWasTried(t *testing.T) {
 	n := newNet(t, 2)
 	n.Rail("eth0").Cut()
 	n.Rail("eth1").Cut()
-	a, b := startEnds(t, n.Hosts, endConfig{})
+	a, b := startEnds(t, n.Hosts, endConfig{Options: Options{PeerTimeout: time.Millisecond}})
 	for _, p := range []*process{a, b} {
 		p.fails("eth0 to eth0", "10.0.0.2", "eth1 to eth1", "10.1.0.2", "WEFT_SOCKET_IFNAME")
 	}

@@ -82,7 +82,8 @@ func (e *endpoint) listen(ctx context.Context, f *netif.Interface, all []netif.I
 }
 
 func (e *endpoint) serve(l net.Listener) (port uint16) {
-	e.servers = append(e.servers, secure.Serve(l, secure.ServerConfig{Lookup: e.lookup, Admit: e.admit, Dropped: e.dropped}))
+	cfg := secure.ServerConfig{Lookup: e.lookup, Admit: e.admit, Dropped: e.dropped, Exhausted: e.exhausted}
+	e.servers = append(e.servers, secure.Serve(l, cfg))
 	return addrOf(l.Addr()).Port()
 }
 

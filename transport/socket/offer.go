@@ -1,6 +1,10 @@
 package socket
 
-import "net/netip"
+import (
+	"net/netip"
+
+	"github.com/weftccl/weft/transport"
+)
 
 // maxSideMessage bounds what is read from the side stream.
 const maxSideMessage = 64 << 10
@@ -9,6 +13,7 @@ const maxSideMessage = 64 << 10
 type offer struct {
 	NICs       []nic
 	Streams    int
+	Encrypt    transport.Encryption
 	Coalesces  bool // it has TCP_QUICKACK; see coalesce.go
 	CloseFlags bool // it offers them; see closeflag.go
 }

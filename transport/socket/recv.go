@@ -1,6 +1,10 @@
 package socket
 
-import "github.com/weftccl/weft/transport"
+import (
+	"errors"
+
+	"github.com/weftccl/weft/transport"
+)
 
 // receiver is the receiving half of a connection. It outlives sessions.
 //
@@ -8,6 +12,7 @@ import "github.com/weftccl/weft/transport"
 // buffers absorb the difference.
 type receiver struct {
 	posted  transport.Queue
+	held    heldMessages
 	seq     uint64 // segments received
 	filled  int    // bytes of the first posted request that they hold
 	size    uint64 // of that request's message, once filled is not 0
@@ -23,10 +28,18 @@ type partialSegment struct {
 	flags         uint32
 }
 
+// target is the request that the current segment goes to, if there is one yet.
+func (rx *receiver) target() *transport.Request {
+	if rx.held.filling != nil || rx.held.whole.Front() != nil {
+		return rx.held.filling
+	}
+	return rx.posted.Front()
+}
+
 // receive reads into the posted requests.
 func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 	for range piecesPerPoll {
-		r := c.rx.posted.Front()
+		r := c.rx.target()
 		if r == nil {
 			break
 		}
@@ -49,7 +62,7 @@ func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 			read, err := c.readStream(s, st, r)
 			moved = moved || read
 			if err != nil {
-				return moved, err
+				return moved, c.readFailed(st, err)
 			}
 		}
 		if seq == c.rx.seq {
@@ -64,23 +77,40 @@ func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 	return moved, nil
 }
 
+func (c *conn) readFailed(st *dataStream, err error) error {
+	st.in.over = true
+	if errors.Is(err, errDamaged) {
+		c.countDamage(st.rail)
+	}
+	return err
+}
+
 // expects reports whether a stream may hold more of the current segment.
 func (rx *receiver) expects(in *incoming) bool {
-	if in.parsed {
+	switch {
+	case in.over:
+		return false
+	case in.parsed:
 		return in.seq <= rx.seq
+	default:
+		return !rx.current.begun || rx.current.claimed < rx.current.first.span
 	}
-	return !rx.current.begun || rx.current.claimed < rx.current.first.span
+}
+
+func (c *conn) readHeader(st *dataStream, expected int) (moved bool, err error) {
+	moved, err = st.in.readHeader(st.fd, expected)
+	if st.in.parsed {
+		err = c.acknowledge(st.in.ack)
+	}
+	return moved, err
 }
 
 // readStream advances the stream's piece of the current segment, which is r's.
 func (c *conn) readStream(s *session, st *dataStream, r *transport.Request) (moved bool, err error) {
 	in := &st.in
 	if !in.parsed {
-		moved, err = in.readHeader(st.fd, len(r.Buf))
-		if !in.parsed {
-			return moved, err
-		}
-		if err := c.acknowledge(in.ack); err != nil {
+		moved, err = c.readHeader(st, len(r.Buf))
+		if !in.parsed || err != nil {
 			return moved, err
 		}
 	}
@@ -95,9 +125,9 @@ func (c *conn) readStream(s *session, st *dataStream, r *transport.Request) (mov
 			return moved, err
 		}
 		if in.size <= uint64(len(r.Buf)) {
-			in.begin(r.Buf[c.rx.filled+int(in.offset):][:in.length], 0)
+			in.begin(r.Buf[c.rx.filled+int(in.offset):][:in.length])
 		} else {
-			in.begin(nil, int(in.length))
+			in.begin(nil)
 		}
 	}
 	done, read, err := in.step(st.fd)
@@ -141,7 +171,12 @@ func (c *conn) finishSegment(s *session, r *transport.Request) error {
 	rx.filled += int(h.span)
 	rx.size = h.size
 	if uint64(rx.filled) == h.size {
-		rx.posted.Pop()
+		if r == rx.held.filling {
+			rx.held.filling = nil
+			rx.held.whole.Push(r)
+		} else {
+			rx.posted.Pop()
+		}
 		r.N, r.Tag = rx.filled, h.tag
 		r.Done = true
 		rx.filled = 0

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"syscall"
 	"time"
+
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // unreachableWarning is how long a peer is out of reach before that is logged.
@@ -17,6 +19,8 @@ type health struct {
 	gathered   []provedConn // the listener's next session
 	routes     []route      // the latest session's
 	missing    []route      // lost, and not yet back
+	damage     map[route]*railDamage
+	unreported *rail // it damaged a record, and the dialler has not been told
 
 	repairing    bool
 	downSince    time.Time
@@ -44,6 +48,7 @@ func (c *conn) install(s *session, received uint64) error {
 	}
 	s.control.closingDue = c.closing
 	c.session = s
+	c.lost = nil
 	c.refusedSince = time.Time{}
 	c.warned = false
 	if c.routes != nil {
@@ -74,7 +79,8 @@ func (c *conn) reportRails(s *session) {
 		}
 	}
 	if c.routes == nil {
-		c.e.log.Debug("socket: connected", "peer", c.name, "rails", names, "streams", len(s.streams))
+		c.e.log.Debug("socket: connected", "peer", c.name, "rails", names, "streams", len(s.streams),
+			"protection", s.control.sealer.protection)
 	}
 	c.routes = routes
 }
@@ -119,7 +125,7 @@ func (c *conn) repair() {
 		c.mu.Lock()
 		c.flush()
 		s := c.session
-		if c.err != nil || s != nil && !c.resending(s) {
+		if c.err != nil || c.lost != nil || s != nil && !c.resending(s) {
 			c.repairing = false
 			c.mu.Unlock()
 			return
@@ -186,7 +192,7 @@ func (c *conn) probe(paths []*path, limits timeouts) error {
 	return nil
 }
 
-// classifyFailure fails the connection if an attempt's error is final. Without a
+// classifyFailure gives the connection up if an attempt's error is final. Without a
 // PeerTimeout, silence and refusals are not: the control plane says who is dead.
 func (c *conn) classifyFailure(err error) {
 	c.mu.Lock()
@@ -206,14 +212,36 @@ func (c *conn) classifyFailure(err error) {
 	switch {
 	case errors.Is(err, errProtocol):
 		c.fail(err)
+	case secure.OutOfDescriptors(err) && c.dials:
+		c.starve(err)
 	case failed.closedByPeer(), refused && c.peer.closing:
-		c.fail(errPeerClosed)
+		c.lost = errPeerClosed
 	case limit > 0 && refused && time.Since(c.refusedSince) > time.Second:
-		c.fail(fmt.Errorf("its process seems to have ended: %w", err))
+		c.lost = fmt.Errorf("its process seems to have ended: %w", err)
 	case limit > 0 && down > limit:
-		c.fail(fmt.Errorf("out of reach for %v: %w", limit, withRemedy(err)))
-	case down > unreachableWarning && !refused && !c.warned:
+		c.lost = fmt.Errorf("out of reach for %v: %w", limit, withRemedy(err))
+	case !refused:
+		c.warnUnreachable(err)
+	}
+}
+
+func (c *conn) warnUnreachable(cause error) {
+	if time.Since(c.downSince) > unreachableWarning && !c.warned {
 		c.warned = true
-		c.e.log.Warn("socket: cannot reach a peer; still trying", "peer", c.name, "cause", withRemedy(err))
+		c.e.log.Warn("socket: cannot reach a peer; still trying", "peer", c.name, "cause", withRemedy(cause))
+	}
+}
+
+// starve gives the connection up for want of descriptors, unless it has some to free.
+func (c *conn) starve(cause error) {
+	if c.ended != nil {
+		c.failIfFinal(c.hold(c.ended))
+		c.drop()
+		return
+	}
+	c.lost = withRemedy(cause)
+	select {
+	case c.starved <- c.lost:
+	default:
 	}
 }

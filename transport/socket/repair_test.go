@@ -190,27 +190,32 @@ func (c *conn) kill(t *testing.T) {
 	}
 }
 
-func TestADeadPeerFailsNeitherPollNorClose(t *testing.T) {
-	eachWay(t, func(t *testing.T, a, b *conn) {
-		mustSend(t, a, pattern(1, 10))
-		b.kill(t)
-		a.Recv(&transport.Request{})
-		ctx, cancel := context.WithTimeout(t.Context(), closeUnreachableTimeout-time.Second)
-		defer cancel()
-		err := wait.Until(ctx, func() (refused bool, _ error) {
-			a.mu.Lock()
-			refused = !a.refusedSince.IsZero()
-			a.mu.Unlock()
-			_, err := a.Poll()
-			return refused, err
+func TestADeadPeerFailsOnlyACloseWithUnreadSends(t *testing.T) {
+	for _, read := range []bool{true, false} {
+		eachWay(t, func(t *testing.T, a, b *conn) {
+			mustSend(t, a, pattern(1, 10))
+			if read {
+				mustRecv(t, b, pattern(1, 10))
+			}
+			b.kill(t)
+			a.Recv(&transport.Request{})
+			ctx, cancel := context.WithTimeout(t.Context(), hung)
+			defer cancel()
+			err := wait.Until(ctx, func() (refused bool, _ error) {
+				a.mu.Lock()
+				refused = !a.refusedSince.IsZero()
+				a.mu.Unlock()
+				_, err := a.Poll()
+				return refused, err
+			})
+			if err != nil {
+				t.Fatal(err)
+			}
+			if err := a.Close(ctx); (err == nil) != read || ctx.Err() != nil {
+				t.Errorf("the peer read the message: %v; Close returned %v", read, err)
+			}
 		})
-		if err != nil {
-			t.Fatal(err)
-		}
-		if err := a.Close(ctx); err != nil {
-			t.Error(err)
-		}
-	})
+	}
 }
 
 func TestPeerTimeoutFailsADeadPeer(t *testing.T) {

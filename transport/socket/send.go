@@ -279,7 +279,7 @@ func (c *conn) writeStream(s *session, st *dataStream) (moved bool, err error) {
 		if out.announces {
 			h.flags |= flagCoalesced
 		}
-		if !g.copied() && p.length >= spliceMin && c.flags.maySplice() {
+		if !g.copied() && p.length >= spliceMin && out.codec.protection == unprotected && c.flags.maySplice() {
 			out.pipe = c.e.pipes.get()
 			if out.pipe != nil {
 				h.flags |= flagSpliced

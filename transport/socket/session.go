@@ -1,10 +1,12 @@
 package socket
 
 import (
+	"errors"
 	"net"
 	"slices"
 
 	"github.com/weftccl/weft/internal/host/forkfd"
+	"github.com/weftccl/weft/internal/host/secure"
 )
 
 // session is the sockets that carry a connection until one of them fails.
@@ -23,6 +25,7 @@ type session struct {
 	coalescer coalescer
 	balance   balancer
 	watched   bool // Arm has given out its descriptors
+	sawFIN    bool // on some stream
 }
 
 // route names a rail by its NIC at each end, as positions in the two offers.
@@ -52,27 +55,58 @@ func closeStreams(streams []provedConn) {
 	}
 }
 
-// newSession takes the streams out of Go's poller, which would wake a thread
-// for every packet. The first stream is for control. It always closes streams.
-func (c *conn) newSession(streams []provedConn) (*session, error) {
-	defer closeStreams(streams)
-	here, there := addrOf(streams[0].LocalAddr()).Addr(), addrOf(streams[0].RemoteAddr()).Addr()
-	local := here == there || here.IsLoopback() // both ends are in one network stack
-	s := &session{}
-	for i, st := range streams {
-		fd, err := forkfd.Detach(st.Conn)
-		if err != nil {
-			s.close()
-			return nil, withRemedy(err)
-		}
-		s.fds = append(s.fds, fd)
-		tune(fd, local, len(c.paths) > 1)
-		if i == 0 {
-			s.control.fd = fd
-		} else {
-			s.addStream(fd, st.route, &c.meters[st.local], &c.e.memory)
+// resetStreams is for streams that the peer may have made a session of: see closedByPeer.
+func resetStreams(streams []provedConn) {
+	for _, st := range streams {
+		if st.Conn != nil {
+			raw, _ := secure.Unwrap(st.Conn)
+			_ = raw.(*net.TCPConn).SetLinger(0)
 		}
 	}
+	closeStreams(streams)
+}
+
+// inOneStack reports whether the kernel has both ends in one network stack.
+func (p provedConn) inOneStack() bool {
+	there := addrOf(p.RemoteAddr()).Addr()
+	return there == addrOf(p.LocalAddr()).Addr() || there.IsLoopback()
+}
+
+// withinHost reports whether, as this end sees it, no byte of the streams leaves the
+// host. A link's claim alone can only add protection.
+func (c *conn) withinHost(streams []provedConn) bool {
+	return c.sameHost && !slices.ContainsFunc(streams, func(st provedConn) bool { return !st.inOneStack() })
+}
+
+// newSession takes the streams out of TLS, and out of Go's poller, which would wake
+// a thread for every packet. The first stream is for control. It always closes streams.
+func (c *conn) newSession(streams []provedConn, withinHost bool) (*session, error) {
+	defer closeStreams(streams)
+	local := streams[0].inOneStack()
+	p := protectionFor(c.e.encrypt, withinHost)
+	s := &session{}
+	for i, st := range streams {
+		raw, keys := secure.Unwrap(st.Conn)
+		fd, err := forkfd.Detach(raw)
+		if err == nil {
+			_ = raw.Close() // so that a session never needs more than one spare descriptor
+			s.fds = append(s.fds, fd)
+			tune(fd, local, len(c.paths) > 1)
+			sealer, opener := &s.control.sealer, &s.control.opener
+			if i > 0 {
+				data := s.addStream(fd, st.route, &c.meters[st.local], c.e)
+				sealer, opener = &data.out.codec, &data.in.codec
+			}
+			err = errors.Join(sealer.init(p, keys.Send), opener.init(p, keys.Receive))
+		}
+		if err != nil {
+			resetStreams(streams)
+			s.abort()
+			s.close()
+			return nil, err
+		}
+	}
+	s.control.fd = s.fds[0]
 	s.coalescer = coalescer{fd: s.streams[0].fd, allowed: useCoalescing && c.remote.Coalesces}
 	if local && c.askedStreams() == 0 {
 		s.own = s.streams[0]
@@ -85,15 +119,19 @@ func (c *conn) newSession(streams []provedConn) (*session, error) {
 	return s, nil
 }
 
-func (s *session) addStream(fd int, via route, m *meter, memory *budget) {
+func (s *session) addStream(fd int, via route, m *meter, e *endpoint) *dataStream {
 	i := slices.IndexFunc(s.rails, func(r *rail) bool { return r.route == via })
 	if i < 0 {
 		i = len(s.rails)
 		s.rails = append(s.rails, &rail{route: via, index: i, meter: m})
 	}
-	st := &dataStream{fd: fd, rail: s.rails[i], in: incoming{buf: make([]byte, minReadAhead), budget: memory}}
+	st := &dataStream{
+		fd: fd, rail: s.rails[i], out: outgoing{sealed: loan{pool: &e.records}},
+		in: incoming{buf: make([]byte, minReadAhead), budget: &e.memory, staged: loan{pool: &e.records}, checkFirst: e.opts.CheckFirst},
+	}
 	st.rail.streams = append(st.rail.streams, st)
 	s.streams = append(s.streams, st)
+	return st
 }
 
 // rateRails gives each rail the speed of its slower end. Rails that meet at a NIC
@@ -114,7 +152,31 @@ func (c *conn) rateRails(rails []*rail) {
 	}
 }
 
-// abort resets the streams, which tells the peer and wakes whoever sleeps on them here.
+// closedByPeer reports whether a FIN has come. An end that means to go on only ever
+// resets its streams, so that says that the peer has closed, or its process has ended.
+func (s *session) closedByPeer() bool {
+	for _, st := range s.streams {
+		st.closedByPeer = st.closedByPeer || halfClosed(st.fd)
+		s.sawFIN = s.sawFIN || st.closedByPeer
+	}
+	return s.sawFIN
+}
+
+// readByPeer reports whether the peer read all that was written, and then closed.
+func (s *session) readByPeer() bool {
+	return s.closedByPeer() && s.queued == 0 && !slices.ContainsFunc(s.streams, func(st *dataStream) bool { return !st.closedByPeer })
+}
+
+// stopWriting resets the control stream, which tells the peer and wakes a driver that sleeps here.
+func (s *session) stopWriting() {
+	s.sawFIN = s.closedByPeer() || halfClosed(s.control.fd)
+	reset(s.control.fd)
+	for _, st := range s.streams {
+		st.out.end()
+	}
+}
+
+// abort resets every stream.
 func (s *session) abort() {
 	for _, fd := range s.fds {
 		reset(fd)
@@ -125,7 +187,7 @@ func (s *session) abort() {
 func (s *session) dropPieces() {
 	for _, st := range s.streams {
 		st.out.end()
-		st.in.body = nil
+		st.in.endPiece()
 	}
 }
 

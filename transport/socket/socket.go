@@ -8,17 +8,18 @@
 //     acknowledged. Short ones are copied (resend.go).
 //  2. A segment is striped into at most one piece for each data stream.
 //  3. stream.go writes and reads each piece as a header and a body (wire.go).
-//     Every byte passes there, but for bodies that vmsplice takes within a host.
+//     Between hosts these are records, each encrypted or checksummed (record.go).
 //  4. recv.go has the pieces read into the posted buffer. A segment counts as
 //     received, and a request as Done, only once all its pieces are whole.
 //
 // After any error on a stream but a breach of the protocol, both ends drop the
 // session, make another over the rails that work (repair.go), and resume from
 // the first segment that the receiver lacks. It is striped afresh, so a piece
-// means nothing outside its session.
+// means nothing outside its session. A damaged record is such an error (damage.go).
 package socket
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -65,6 +66,9 @@ type tcp struct{ opts Options }
 
 func (tcp) Name() string { return "socket" }
 
+// Confidential implements transport.Confidential.
+func (tcp) Confidential() bool { return true }
+
 func (t tcp) Open(ctx context.Context, env transport.Env) (transport.Endpoint, error) {
 	if t.opts.Streams < 0 || t.opts.Streams > maxRailStreams {
 		return nil, fmt.Errorf("%d streams a rail: want 1 to %d, or 0 for the default", t.opts.Streams, maxRailStreams)
@@ -77,10 +81,11 @@ func (t tcp) Open(ctx context.Context, env transport.Env) (transport.Endpoint, e
 	if err != nil {
 		return nil, err
 	}
-	e := &endpoint{opts: t.opts, log: env.Log, loopback: env.Loopback, conns: map[linkID]*conn{}}
+	e := &endpoint{opts: t.opts, log: env.Log, loopback: env.Loopback, encrypt: env.Encrypt, conns: map[linkID]*conn{}}
 	if e.log == nil {
 		e.log = slog.Default()
 	}
+	e.outage = cmp.Or(t.opts.PeerTimeout, env.PeerTimeout, 30*time.Second)
 	e.life, e.stop = context.WithCancel(context.WithoutCancel(ctx))
 	e.memory.add(memoryLimit)
 	if err := e.openNICs(ctx, found, ports, env.Place); err != nil {
@@ -94,20 +99,21 @@ type endpoint struct {
 	opts     Options
 	log      *slog.Logger
 	loopback bool
+	encrypt  transport.Encryption
+	outage   time.Duration // the longest that Connect outlasts
 
 	devices []transport.Device
 	nics    []nic // the devices in use
 	servers []*secure.Server
 
-	memory budget // for resend and read-ahead buffers
-	pipes  pipePool
-	waits  atomic.Uint64 // segments that had not come when first looked for
+	memory  budget // for resend and read-ahead buffers
+	pipes   pipePool
+	records recordPool
+	waits   atomic.Uint64 // segments that had not come when first looked for
 
 	life    context.Context
 	stop    context.CancelFunc
 	watcher sync.WaitGroup
-
-	warnOnce sync.Once
 
 	mu    sync.Mutex
 	conns map[linkID]*conn

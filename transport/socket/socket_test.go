@@ -23,6 +23,21 @@ func TestConformance(t *testing.T) {
 	}
 }
 
+func TestConformanceWithRecords(t *testing.T) {
+	for name, tc := range map[string]struct {
+		protection
+		opts Options
+	}{
+		"checksummed":   {checksummed, Options{}},
+		"checked first": {checksummed, Options{CheckFirst: true, Streams: 1}},
+		"encrypted":     {encrypted, Options{Streams: 3}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			transporttest.Run(t, New(tc.opts), transporttest.Options{Env: envFor(t, tc.protection), Large: 4 << 20, Messages: 200})
+		})
+	}
+}
+
 func TestOneEndpointCanHoldBothEnds(t *testing.T) {
 	e, err := New(Options{}).Open(t.Context(), transport.Env{Loopback: true})
 	if err != nil {

@@ -50,22 +50,20 @@ func ioResult(n int, errno syscall.Errno) (int, error) {
 	}
 }
 
-// recv reads what has arrived into b, which is not empty.
-func recv(fd int, b []byte) (int, error) {
-	n, errno := sysRecv(fd, b)
+// recv reads what has arrived into first and then second, which are not both empty.
+func recv(fd int, first, second []byte) (int, error) {
+	if len(first) == 0 {
+		first, second = second, nil
+	}
+	n, errno := sysRecv(fd, first, second)
 	if n == 0 && errno == 0 {
 		return 0, io.EOF
 	}
 	return ioResult(n, errno)
 }
 
-// send writes as much of head and then body as the kernel takes.
-func send(fd int, head, body []byte) (int, error) {
-	if len(head) == 0 {
-		head, body = body, nil
-	}
-	return ioResult(sysSend(fd, head, body))
-}
+// send writes as much of b as the kernel takes.
+func send(fd int, b []byte) (int, error) { return sendParts(fd, false, b, nil, nil) }
 
 func readable(fd int) bool {
 	fds := [1]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}

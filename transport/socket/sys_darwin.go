@@ -13,15 +13,10 @@ const (
 	canCoalesce = false // it needs acknowledgeNow
 )
 
-func sysRecv(fd int, b []byte) (int, syscall.Errno) { return withErrno(unix.Read(fd, b)) }
+func sysRecv(fd int, first, _ []byte) (int, syscall.Errno) { return withErrno(unix.Read(fd, first)) }
 
-func sysSend(fd int, head, body []byte) (int, syscall.Errno) {
-	n, errno := withErrno(unix.Write(fd, head))
-	if n == len(head) && len(body) > 0 {
-		more, _ := unix.Write(fd, body) // an error comes again on the next call
-		n += max(more, 0)
-	}
-	return n, errno
+func sendParts(fd int, _ bool, head, body, tail []byte) (int, error) {
+	return ioResult(withErrno(unix.Writev(fd, [][]byte{head, body, tail})))
 }
 
 func withErrno(n int, err error) (int, syscall.Errno) {
@@ -44,9 +39,10 @@ func unsent(int) bool { return true }
 
 func disconnect(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) }
 
-func unconfirmed(fd int) bool {
-	n, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_NWRITE)
-	return err == nil && n > 0
+func halfClosed(fd int) bool {
+	const closeWait = 5 // TCPS_CLOSE_WAIT
+	info, err := unix.GetsockoptTCPConnectionInfo(fd, unix.IPPROTO_TCP, unix.TCP_CONNECTION_INFO)
+	return err == nil && info.State == closeWait
 }
 
 func silent(int) bool { return false }
@@ -54,7 +50,7 @@ func silent(int) bool { return false }
 // Only Linux can splice pages to a socket, so this pool is always empty.
 type (
 	pipePool struct{}
-	pipe     struct{}
+	pipe     struct{ held int }
 )
 
 func (*pipePool) get() *pipe { return nil }
@@ -63,6 +59,4 @@ func (*pipePool) close() {}
 
 func (*pipe) release() {}
 
-func (*outgoing) splice(int, []byte) (done, moved bool, err error) {
-	return false, false, errors.ErrUnsupported
-}
+func (*outgoing) splice(int) (moved bool, err error) { return false, errors.ErrUnsupported }

@@ -15,21 +15,37 @@ const (
 
 // The calls that move data never block, so they skip the scheduler.
 
-func sysRecv(fd int, b []byte) (int, syscall.Errno) {
-	n, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)), 0, 0, 0)
+func sysRecv(fd int, first, second []byte) (int, syscall.Errno) {
+	if len(second) == 0 {
+		n, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&first[0])), uintptr(len(first)), 0, 0, 0)
+		return int(n), errno
+	}
+	parts := [...]unix.Iovec{iovec(first), iovec(second)}
+	message := unix.Msghdr{Iov: &parts[0], Iovlen: 2}
+	n, _, errno := syscall.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)), 0)
 	return int(n), errno
 }
 
-func sysSend(fd int, head, body []byte) (int, syscall.Errno) {
-	if len(body) == 0 {
-		return sendFlags(fd, head, 0)
+// sendParts writes as much of the parts as the kernel takes. With more, their end
+// may wait to share a packet with the next write.
+func sendParts(fd int, more bool, head, body, tail []byte) (int, error) {
+	var flags uintptr
+	if more {
+		flags = unix.MSG_MORE
 	}
-	parts := [2]unix.Iovec{{Base: &head[0]}, {Base: &body[0]}}
-	parts[0].SetLen(len(head))
-	parts[1].SetLen(len(body))
-	message := unix.Msghdr{Iov: &parts[0], Iovlen: 2}
-	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
-	return int(n), errno
+	if len(body)+len(tail) == 0 {
+		return ioResult(sendFlags(fd, head, flags))
+	}
+	parts := [...]unix.Iovec{iovec(head), iovec(body), iovec(tail)}
+	message := unix.Msghdr{Iov: &parts[0], Iovlen: 3}
+	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(&message)), flags|unix.MSG_NOSIGNAL)
+	return ioResult(int(n), errno)
+}
+
+func iovec(b []byte) unix.Iovec {
+	v := unix.Iovec{Base: unsafe.SliceData(b)}
+	v.SetLen(len(b))
+	return v
 }
 
 func sendFlags(fd int, b []byte, flags uintptr) (int, syscall.Errno) {
@@ -73,10 +89,11 @@ func disconnect(fd int) {
 	_ = unix.Shutdown(fd, unix.SHUT_RDWR)
 }
 
-// unconfirmed reports whether the peer's kernel has yet to acknowledge some bytes.
-func unconfirmed(fd int) bool {
-	n, err := unix.IoctlGetUint32(fd, unix.SIOCOUTQ)
-	return err == nil && n > 0
+// halfClosed reports whether the peer has closed the stream, with a FIN and no reset.
+func halfClosed(fd int) bool {
+	fds := [1]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}
+	_, _ = unix.Poll(fds[:], 0)
+	return fds[0].Revents == unix.POLLRDHUP
 }
 
 // silent reports whether the peer's kernel has stopped answering. Unlike

@@ -12,4 +12,7 @@ var (
 	useStreamEachWay = tuning.StreamEachWay.On()
 	useReno          = tuning.Reno.On()
 	useOpenWindow    = tuning.OpenWindow.On()
+
+	// Without it, loopback is encrypted or checksummed as a network is.
+	usePlainInHost = tuning.PlainInHost.On()
 )

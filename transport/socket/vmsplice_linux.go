@@ -83,20 +83,19 @@ func (p *pipe) release() {
 	pp.idle = append(pp.idle, p)
 }
 
-// splice is step for a piece that goes through a pipe. next is the start of o.body.
-func (o *outgoing) splice(fd int, next []byte) (done, moved bool, err error) {
+// splice is write for a piece that goes through a pipe.
+func (o *outgoing) splice(fd int) (moved bool, err error) {
 	p := o.pipe
 	if len(o.head) > 0 {
 		n, err := ioResult(sendFlags(fd, o.head, unix.MSG_MORE))
 		o.head = o.head[n:]
 		moved = n > 0
 		if len(o.head) > 0 {
-			return false, moved, err
+			return moved, err
 		}
 	}
 	if p.held == 0 && !p.refused {
-		pages := unix.Iovec{Base: &next[0]}
-		pages.SetLen(len(next))
+		pages := iovec(o.body)
 		n, _, errno := unix.RawSyscall6(unix.SYS_VMSPLICE, uintptr(p.write), uintptr(unsafe.Pointer(&pages)), 1,
 			unix.SPLICE_F_NONBLOCK, 0, 0)
 		// Sandboxes lack the call, and device memory has no pages to splice.
@@ -108,7 +107,7 @@ func (o *outgoing) splice(fd int, next []byte) (done, moved bool, err error) {
 	}
 	var n int
 	if p.refused {
-		n, err = send(fd, next, nil)
+		n, err = send(fd, o.body)
 		o.body = o.body[n:]
 	} else {
 		sent, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(p.read), 0, uintptr(fd), 0, uintptr(p.held),
@@ -116,5 +115,5 @@ func (o *outgoing) splice(fd int, next []byte) (done, moved bool, err error) {
 		n, err = ioResult(int(sent), errno)
 		p.held -= n
 	}
-	return len(o.body)+p.held == 0, moved || n > 0, err
+	return moved || n > 0, err
 }

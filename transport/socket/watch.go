@@ -20,6 +20,8 @@ const (
 )
 
 var (
+	probeTimeouts = timeouts{connect: time.Second, handshake: 5 * time.Second}
+
 	errHungUp = errors.New("a stream was reset or timed out")
 	errSilent = errors.New("a stream's packets get no answer")
 )
@@ -63,7 +65,11 @@ func (c *conn) check() {
 // checkSession notices a failed session, and does the writing that a driver left undone.
 func (c *conn) checkSession() {
 	s := c.session
-	if s == nil || c.peer.bye {
+	if s == nil {
+		if c.ended != nil {
+			c.ended.closedByPeer() // before a keep-alive draws a reset
+			c.failIfFinal(c.hold(c.ended))
+		}
 		return
 	}
 	var err error
@@ -75,10 +81,13 @@ func (c *conn) checkSession() {
 	case !c.hasRequests():
 		// Otherwise the control frames are left to wake the driver.
 		err = c.readControl(s)
+		if err == nil && c.peer.closing {
+			err = c.hold(s)
+		}
 	}
 	if err != nil {
 		c.handleError(err)
-	} else if s.control.pending() || !c.hasRequests() {
+	} else if c.owesControl(&s.control) || !c.hasRequests() {
 		c.flush()
 	}
 }
@@ -90,7 +99,8 @@ func (c *conn) probeUnusedPaths(s *session) {
 	}
 	wanted := slices.DeleteFunc(slices.Clone(c.paths), func(p *path) bool {
 		overdue := p.worked.Load() || c.probes&(c.probes-1) == 0 || c.probes%(1<<maxProbeShift) == 0
-		return p.tier > c.tier(c.routes[0]) || slices.Contains(c.routes, p.route) || !overdue
+		worse := c.hasLeft(p.route) || p.tier > c.tier(c.routes[0]) && !c.hasLeft(c.routes[0])
+		return worse || slices.Contains(c.routes, p.route) || !overdue
 	})
 	c.probes++
 	c.nextProbe = time.Now().Add(probeInterval)
@@ -99,7 +109,7 @@ func (c *conn) probeUnusedPaths(s *session) {
 	}
 	c.probing = true
 	c.background.Go(func() {
-		err := c.probe(wanted, timeouts{connect: time.Second, handshake: 5 * time.Second})
+		err := c.probe(wanted, probeTimeouts)
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.probing = false

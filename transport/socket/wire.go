@@ -90,7 +90,7 @@ const (
 	controlAck     = 1 + iota // this many segments have been received
 	controlShare              // the rail should carry this many parts in shareScale
 	controlClosing            // the sender receives no more, and sends this many segments in all
-	controlBye                // those segments have reached the receiver's kernel
+	controlBye                // the answer: those segments have been received, or never will be
 )
 
 const shareScale = 1 << 20
@@ -99,8 +99,7 @@ func appendControl(b []byte, kind, rail byte, value uint64) []byte {
 	return order.AppendUint64(append(b, kind, rail, 0, 0, 0, 0, 0, 0), value)
 }
 
-// hello is what the dialler says on each stream of a new session, after proving
-// the key. The listener answers with a controlAck once it has them all.
+// hello is what the dialler says on each stream of a new session, still in TLS.
 type hello struct {
 	Generation uint64 // of the session; rises with each attempt
 	Received   uint64 // where the listener resumes
@@ -108,4 +107,15 @@ type hello struct {
 	Count      uint8
 	Dialler    uint8 // the rail's NICs, as positions in the two offers
 	Listener   uint8
+	WithinHost bool // as the dialler sees it
+}
+
+// welcome is the listener's answer on each stream, once it has them all. Records follow.
+type welcome struct {
+	Received   uint64 // where the dialler resumes
+	WithinHost bool   // as both ends see it
+
+	// The listener lost its last session to a damaged record, on this rail.
+	Damaged           bool
+	Dialler, Listener uint8
 }

@@ -49,7 +49,7 @@ func FuzzSession(f *testing.F) {
 		defer c.release()
 		s := &session{control: controlStream{fd: socketWith(t, control)}}
 		for i, data := range [][]byte{first, second} {
-			s.addStream(socketWith(t, data), route{i, i}, &meter{}, &e.memory)
+			s.addStream(socketWith(t, data), route{i, i}, &meter{}, e)
 			s.rails[i].share = 0.5
 		}
 		s.fds = []int{s.control.fd, s.streams[0].fd, s.streams[1].fd}

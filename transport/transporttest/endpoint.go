@@ -99,6 +99,11 @@ func (i intercepted) Open(ctx context.Context, env transport.Env) (_ transport.E
 	return i, err
 }
 
+func (i intercepted) Confidential() bool {
+	c, ok := i.Transport.(transport.Confidential)
+	return ok && c.Confidential()
+}
+
 func (i intercepted) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
 	return i.connect(ctx, i.Endpoint, link)
 }

@@ -37,6 +37,7 @@ const (
 	StreamEachWay Switch = "StreamEachWay"
 	Reno          Switch = "Reno"
 	OpenWindow    Switch = "OpenWindow"
+	PlainInHost   Switch = "PlainInHost"
 
 	// The shm transport.
 	ShmPrefetch     Switch = "ShmPrefetch"
