@@ -119,6 +119,7 @@ func (c *Config) control() control.Config {
 		Timeout: c.Timeout, PeerTimeout: c.PeerTimeout,
 		Settings: map[string]string{
 			"WEFT_ALGO":         c.Algo,
+			"WEFT_ENCRYPT":      c.Encrypt.String(),
 			"WEFT_REPRODUCIBLE": strconv.FormatBool(c.Reproducible),
 			"WEFT_MEASURE":      strconv.FormatBool(!c.NoMeasure),
 			"planner version":   plan.Digest,
@@ -164,5 +165,6 @@ func (c *Config) openRegistry(ctx context.Context, placement *place.Placement, l
 			ib.New(c.IB),
 			socket.New(socket.Options{Ifname: c.SocketIfname, PortRange: c.PortRange}),
 		})
-	return transport.Open(ctx, transport.Env{Log: c.logger(), Loopback: loopback, Place: placement.Rate}, candidates, c.Transports)
+	env := transport.Env{Log: c.logger(), Loopback: loopback, Encrypt: c.Encrypt, PeerTimeout: c.PeerTimeout, Place: placement.Rate}
+	return transport.Open(ctx, env, candidates, c.Transports)
 }
