@@ -27,12 +27,12 @@ func netOptions() (ncclexport.Options, error) {
 	}
 	timeout := cmp.Or(cfg.PeerTimeout, control.DefaultPeerTimeout)
 	// Each stream is a connection of its own, and only it can tell of a dead peer.
-	tcp := socket.New(socket.Options{Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Streams: 1, PeerTimeout: timeout})
+	tcp := socket.New(socket.Options{Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Streams: 1, PeerTimeout: timeout, CheckFirst: true})
 	return ncclexport.Options{
 		Log: netLog, Transports: []transport.Transport{ib.New(cfg.IB), tcp}, TCP: tcp,
 		// NCCL has shared memory and plugins of its own.
 		Only:   slices.DeleteFunc(cfg.Transports, func(name string) bool { return name == "shm" || name == "ncclnet" }),
-		Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Token: cfg.Token, Timeout: timeout, Streams: streams,
+		Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Token: cfg.Token, Encrypt: cfg.Encrypt, Timeout: timeout, Streams: streams,
 	}, nil
 }
 

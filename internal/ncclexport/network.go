@@ -33,6 +33,8 @@ type Options struct {
 	// Ifname and PortRange say where connections are set up. Token is WEFT_TOKEN.
 	Ifname, PortRange, Token string
 
+	Encrypt transport.Encryption
+
 	// Timeout bounds the making of a connection, and its draining after a close.
 	Timeout time.Duration
 
@@ -84,7 +86,7 @@ func openNetwork(o Options) (*network, error) {
 }
 
 func (n *network) env(place func([]transport.Device)) transport.Env {
-	return transport.Env{Log: n.Log, Loopback: n.interfaces[0].Loopback, Place: place}
+	return transport.Env{Log: n.Log, Loopback: n.interfaces[0].Loopback, Encrypt: n.Encrypt, Place: place}
 }
 
 // findDevices takes the devices of the best transport that has any.
