@@ -156,15 +156,17 @@ func (c *conn) rateRails(rails []*rail) {
 // resets its streams, so that says that the peer has closed, or its process has ended.
 func (s *session) closedByPeer() bool {
 	for _, st := range s.streams {
-		st.closedByPeer = st.closedByPeer || halfClosed(st.fd)
-		s.sawFIN = s.sawFIN || st.closedByPeer
+		if halfClosed(st.fd) {
+			s.sawFIN = true
+			st.readByPeer = !unacknowledged(st.fd)
+		}
 	}
 	return s.sawFIN
 }
 
 // readByPeer reports whether the peer read all that was written, and then closed.
 func (s *session) readByPeer() bool {
-	return s.closedByPeer() && s.queued == 0 && !slices.ContainsFunc(s.streams, func(st *dataStream) bool { return !st.closedByPeer })
+	return s.closedByPeer() && s.queued == 0 && !slices.ContainsFunc(s.streams, func(st *dataStream) bool { return !st.readByPeer })
 }
 
 // stopWriting resets the control stream, which tells the peer and wakes a driver that sleeps here.

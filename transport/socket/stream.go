@@ -27,7 +27,7 @@ type dataStream struct {
 	out  outgoing
 	in   incoming
 
-	closedByPeer bool // with a FIN, so it had read all that had come
+	readByPeer bool // its FIN says that it read all that had come, and acknowledges every byte
 }
 
 // piece is a stream's part of a segment.

@@ -37,6 +37,11 @@ func acknowledgeNow(int) {}
 
 func unsent(int) bool { return true }
 
+func unacknowledged(fd int) bool {
+	n, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_NWRITE)
+	return err != nil || n > 0
+}
+
 func disconnect(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) }
 
 func halfClosed(fd int) bool {

@@ -82,6 +82,12 @@ func unsent(fd int) bool {
 	return err != nil || n > 0
 }
 
+// unacknowledged reports whether the peer's kernel may lack some bytes.
+func unacknowledged(fd int) bool {
+	n, err := unix.IoctlGetUint32(fd, unix.SIOCOUTQ)
+	return err != nil || n > 0
+}
+
 // disconnect discards what is queued and sends a reset, by connecting to no address.
 func disconnect(fd int) {
 	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
