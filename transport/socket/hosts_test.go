@@ -256,3 +256,72 @@ func TestOutlastsResetsFromOutside(t *testing.T) {
 	a.rounds(2)
 	stopEnds(a, b)
 }
+
+func TestTheFirstDialOutlastsAnOutage(t *testing.T) {
+	n := newNet(t, 2)
+	rail := n.Rail("eth0")
+	rail.Cut()
+	a, b := startEnds(t, n.Hosts, endConfig{})
+	a.await("cannot reach a peer", 1)
+	time.Sleep(5 * time.Second) // the rest of the outage, past several dials
+	rail.Mend()
+	a.rounds(2)
+	stopEnds(a, b)
+}
+
+// Each case ends the sender before the receiver asks for anything.
+func TestFinishedSendsOutliveTheirSender(t *testing.T) {
+	for name, tc := range map[string]struct{ exits, outage, reset bool }{
+		"Close in an outage":   {outage: true},
+		"a reset after Close":  {reset: true},
+		"an exit":              {exits: true},
+		"an exit in an outage": {exits: true, outage: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNet(t, 2)
+			rail := n.Rail("eth0")
+			cfg := endConfig{Last: 4, Size: 60_000, Exits: tc.exits}
+			if tc.outage {
+				cfg.Size = 1000 // all fit the kernel's buffer
+			}
+			a, b := startEnds(t, n.Hosts, cfg)
+			a.await(roundMark, 1)
+			b.await(roundMark, 1)
+			if tc.outage {
+				rail.Cut()
+			}
+			a.stdin.Close()
+			a.await(roundMark, 2)
+			if tc.outage && !tc.exits {
+				a.await("cannot reach a peer", 1)
+			}
+			if tc.exits {
+				_ = a.wait()
+			}
+			rail.Mend()
+			if err := a.wait(); err != nil {
+				t.Fatal(err)
+			}
+			if tc.reset {
+				n.Hosts[1].Run("ss", "--tcp", "--kill", "state", "connected")
+			}
+			stopEnds(b, a)
+		})
+	}
+}
+
+func TestAnEndWithNoDescriptorsSaysSo(t *testing.T) {
+	for end, name := range []string{"dialler", "listener"} {
+		t.Run(name, func(t *testing.T) {
+			n := newNet(t, 2)
+			n.Rail("eth0")
+			// Two streams need two descriptors, and one more for a moment.
+			for free := range 3 {
+				cfg := endConfig{Options: Options{Streams: 1}}
+				cfg.Free[end] = 1 + free
+				a, b := startEnds(t, n.Hosts, cfg)
+				[]*process{a, b}[end].fails("too many open files", "ulimit -n")
+			}
+		})
+	}
+}

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -28,11 +29,17 @@ type endConfig struct {
 	First   bool
 	Size    int
 	Near    map[string]float64 // GB/s of the near devices; nil leaves them as found
+
+	// With Last, the dialler only sends so many messages and the listener receives
+	// them, each when its standard input ends. The dialler then exits, or closes.
+	Last  int
+	Exits bool
+
+	Free [2]int // if not 0, one more than the descriptors that each end has left
 }
 
-func TestMain(m *testing.M) {
-	testrank.Main(m, testrank.Roles{"end": testrank.WithParam(endConfig.run)})
-}
+// PlayEnd is the role "end".
+var PlayEnd = testrank.WithParam(endConfig.run)
 
 func (p endConfig) place(devices []transport.Device) {
 	for i := range devices {
@@ -53,9 +60,15 @@ func (p endConfig) run() error {
 		io.Reader
 		io.Writer
 	}{os.NewFile(3, "from the peer"), os.NewFile(4, "to the peer")}
+	if err := p.useUpDescriptors(); err != nil {
+		return err
+	}
 	c, err := e.Connect(ctx, transport.Link{Side: side, First: p.First, Key: [32]byte{1}, Peer: "the peer"})
 	if err != nil {
 		return err
+	}
+	if p.Last > 0 {
+		return p.moveLast(c)
 	}
 	var stop atomic.Uint64
 	go func() {
@@ -80,6 +93,50 @@ func (p endConfig) run() error {
 		fmt.Print(roundMark)
 		time.Sleep(time.Millisecond)
 	}
+}
+
+func (p endConfig) moveLast(c transport.Conn) error {
+	fmt.Print(roundMark)
+	_, _ = io.Copy(io.Discard, os.Stdin)
+	for i := range uint64(p.Last) {
+		want := pattern(i, p.Size)
+		r := &transport.Request{Buf: want}
+		if p.First {
+			c.Send(r)
+		} else {
+			r.Buf = make([]byte, p.Size)
+			c.Recv(r)
+		}
+		if err := finish(c, r); err != nil || !bytes.Equal(r.Buf, want) {
+			return fmt.Errorf("message %d is wrong or lost: %w", i, err)
+		}
+	}
+	fmt.Print(roundMark)
+	if p.Exits {
+		return nil
+	}
+	return c.Close(context.Background())
+}
+
+func (p endConfig) useUpDescriptors() error {
+	free := p.Free[1]
+	if p.First {
+		free = p.Free[0]
+	}
+	if free == 0 {
+		return nil
+	}
+	if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 64, Max: 64}); err != nil {
+		return err
+	}
+	var taken []int
+	for fd, err := syscall.Dup(0); err == nil; fd, err = syscall.Dup(0) {
+		taken = append(taken, fd)
+	}
+	for _, fd := range taken[:free-1] {
+		closeFD(fd)
+	}
+	return nil
 }
 
 const roundMark = "\x01"

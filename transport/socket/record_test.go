@@ -25,6 +25,12 @@ func ProtectLoopback(tb testing.TB) {
 	tb.Cleanup(func() { usePlainInHost = true })
 }
 
+// NeverSplice has long messages copied until the test ends.
+func NeverSplice(tb testing.TB) {
+	useVmsplice = false
+	tb.Cleanup(func() { useVmsplice = true })
+}
+
 // envFor returns what gives connections on loopback the protection.
 func envFor(tb testing.TB, p protection) *transport.Env {
 	env := &transport.Env{Loopback: true}
@@ -156,11 +162,21 @@ func TestNoNonceIsUsedTwice(t *testing.T) {
 				keys[key] = true
 			}
 		}
-		[]*conn{a, b}[round%2].dropSession()
+		dropBoth(a, b)
 	}
 	for range messages {
 		mustRecv(t, a, make([]byte, size))
 		mustRecv(t, b, make([]byte, size))
+	}
+}
+
+// dropBoth loses what is on its way, before either end can read it from an ended session.
+func dropBoth(a, b *conn) {
+	for _, c := range []*conn{a, b} {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.drop()
+		c.startRepair()
 	}
 }
 
