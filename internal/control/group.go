@@ -83,6 +83,10 @@ func (g *Group) Info(rank int) []byte { return g.job.Table.Info(g.jobRank(rank))
 // Key returns a secret for one purpose, the same on all members of this group.
 func (g *Group) Key(label string) [32]byte { return secure.Derive(g.job.Key, "group "+label, g.id) }
 
+// Withdraw says that nothing sent to a member so far needs to arrive. If this rank has
+// never reached it, that is then no failure.
+func (g *Group) Withdraw(rank int) { g.job.Node.Withdraw(g.jobRank(rank)) }
+
 // Attach gives the group its engine, which hears of the streams that it has missed.
 func (g *Group) Attach(e Engine) {
 	g.mu.Lock()

@@ -21,7 +21,9 @@ import (
 // dialDelay is how long the higher rank waits when it expects the lower to dial.
 const dialDelay = 50 * time.Millisecond
 
-func (l *link) needed() bool { return !l.ended() && (l.watchers > 0 || len(l.queue) > 0) }
+func (l *link) needed() bool {
+	return !l.ended() && (l.watchers > 0 || len(l.queue) > 0 && !l.withdrawn)
+}
 
 func (l *link) dialDelay() time.Duration {
 	if l.node.cfg.Rank > l.rank {

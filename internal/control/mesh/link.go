@@ -57,14 +57,15 @@ type link struct {
 	idleEpoch uint64
 
 	// Sending.
-	queue   []message // sent or not, but not yet acknowledged
-	queued  int       // bytes in queue
-	acked   uint64    // messages that have left the queue
-	written uint64    // number of the last one written to conn
-	writer  net.Conn  // the connection that a goroutine is writing to
-	wantAck bool      // ask the peer to answer at once
-	ackNow  bool      // write a frame even if there is no message
-	leaving bool      // the goodbye is queued
+	queue     []message // sent or not, but not yet acknowledged
+	queued    int       // bytes in queue
+	acked     uint64    // messages that have left the queue
+	written   uint64    // number of the last one written to conn
+	writer    net.Conn  // the connection that a goroutine is writing to
+	wantAck   bool      // ask the peer to answer at once
+	ackNow    bool      // write a frame even if there is no message
+	withdrawn bool      // see Withdraw
+	leaving   bool      // the goodbye is queued
 
 	// Receiving.
 	received uint64
@@ -96,6 +97,7 @@ func (l *link) send(msg []byte) error {
 		return fmt.Errorf("a control message of %d bytes, with %d waiting, is over the limit of %d", len(msg), l.queued, MaxMessage)
 	}
 	l.push(kindData, msg)
+	l.withdrawn = false
 	l.advance()
 	return nil
 }
@@ -104,7 +106,7 @@ func (l *link) send(msg []byte) error {
 func (l *link) undelivered() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.state == Up && len(l.queue) > 0 && (!l.leftOut || l.unanswered < l.node.pace.redial)
+	return l.state == Up && len(l.queue) > 0 && !l.withdrawn && (!l.leftOut || l.unanswered < l.node.pace.redial)
 }
 
 // advance starts the dial or the write that the link's state calls for.

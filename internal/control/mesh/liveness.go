@@ -125,6 +125,7 @@ func (l *link) resetSilence() {
 func (l *link) heard() (revived bool) {
 	l.resetSilence()
 	l.met = true
+	l.withdrawn = false
 	l.leftOut = false
 	if l.conn != nil && l.guarded() {
 		l.cancelDial()

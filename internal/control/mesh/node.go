@@ -184,11 +184,30 @@ func (n *Node) Watch(peer int) { n.link(peer).watch(1) }
 // Unwatch undoes one Watch.
 func (n *Node) Unwatch(peer int) { n.link(peer).watch(-1) }
 
+// Withdraw stops trying to reach a peer that has never answered and is not watched,
+// until there is more to send.
+func (n *Node) Withdraw(peer int) {
+	l := n.link(peer)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.met && l.watchers == 0 && l.idle == nil && l.state == Up {
+		l.withdrawn = true
+		l.quiet, l.unanswered = 0, 0
+		l.cancelDial()
+	}
+}
+
 // Linked reports whether this rank and peer have had to do with each other.
 func (n *Node) Linked(peer int) bool {
 	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.links[peer] != nil
+	l := n.links[peer]
+	n.mu.Unlock()
+	if l == nil {
+		return false
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return !l.withdrawn
 }
 
 func (n *Node) link(peer int) *link {

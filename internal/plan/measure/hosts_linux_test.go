@@ -28,7 +28,7 @@ import (
 var flatRuns = flag.Int("flat-runs", 1, "how many jobs TestAFlatNetworkKeepsItsPlan runs on each network")
 
 func TestMain(m *testing.M) {
-	testrank.Main(m, testrank.Roles{"report": testjob.Role(report), "children": testjob.Role(children)})
+	testrank.Main(m, testrank.Roles{"report": testjob.Role(report), "children": testjob.Role(children), "late": testjob.Role(late)})
 }
 
 // seen is the part of a plan's JSON that a measurement decides.
@@ -78,6 +78,14 @@ func report(ctx context.Context, c *weft.Comm) error {
 		}
 	}
 	return c.WritePlan(os.Stdout, "json")
+}
+
+const peerTimeout = 8 * time.Second
+
+// late reports once a peer that a probe could not reach would have timed out.
+func late(ctx context.Context, c *weft.Comm) error {
+	time.Sleep(peerTimeout - 4*time.Second) // the probe waited for 5 s
+	return report(ctx, c)
 }
 
 // children reports on the job, on its first half, and on all but its last rank.
@@ -248,7 +256,7 @@ func TestAPairThatIsCutOffLeavesThePlanFlat(t *testing.T) {
 	// The probes need this pair. A ring does not, and nor does the control plane.
 	net.Hosts[1].IP("route add blackhole " + net.Hosts[3].Addr("eth0"))
 	net.Hosts[3].IP("route add blackhole " + net.Hosts[1].Addr("eth0"))
-	o := run(t, net.Hosts, "report", "WEFT_ALGO=ring")
+	o := run(t, net.Hosts, "late", "WEFT_ALGO=ring", fmt.Sprint("WEFT_PEER_TIMEOUT=", peerTimeout))
 	if o.plans[0].locations() != "" || !strings.Contains(o.log, "could not be measured") || !strings.Contains(o.log, "on host1, with host3: no answer") {
 		t.Errorf("found %v:\n%s", o.plans[0], o.log)
 	}

@@ -40,6 +40,7 @@ type Group interface {
 	Host(rank int) string
 	Exchange(ctx context.Context, payload []byte) (map[int][]byte, error)
 	Stream(peer, id int) io.ReadWriteCloser
+	Withdraw(rank int)
 	Abort(cause error)
 	Done() <-chan struct{}
 }
@@ -247,6 +248,7 @@ func (m *measurement) close(gently bool) {
 				_ = p.conn.Close(ctx) // every result is in
 			}
 			p.closeStreams()
+			m.Group.Withdraw(p.rank) // the job may never need this pair
 		})
 	}
 	all.Wait()
