@@ -8,7 +8,6 @@ import (
 
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/engine/link"
-	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/plan/measure"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
@@ -56,25 +55,13 @@ func (n *Node) Measure(ctx context.Context, group *control.Group, flat Layout, l
 	if found.Flat() {
 		return flat, nil
 	}
-	n.fabric = found.Fabric(len(job.Ranks), func(host int) (uint64, int64) {
-		rank, peer := job.Ranks[host], job.Ranks[(host+1)%len(job.Ranks)]
-		return n.ranks[rank].Host, percentProbed(n.ranks[rank].Hardware, p.Ports(rank, peer, sched.NoChannel))
-	})
+	hosts := make([]measure.Host, len(job.Ranks))
+	for host, rank := range job.Ranks {
+		r, peer := n.ranks[rank], job.Ranks[(host+1)%len(hosts)]
+		hosts[host] = measure.Host{ID: r.Host, All: r.Hardware.Ports, Probed: p.Ports(rank, peer, sched.NoChannel)}
+	}
+	n.fabric = found.Fabric(hosts)
 	return n.layOut(n.ranks, nil), nil
-}
-
-// percentProbed is the part of a host's speed that some of its ports have.
-func percentProbed(h *plan.Hardware, probed []plan.Port) int64 {
-	mbs := func(ports []plan.Port) (sum int64) {
-		for _, port := range ports {
-			sum += int64(port.MBs)
-		}
-		return sum
-	}
-	if mbs(probed) == 0 {
-		return 100
-	}
-	return max(1, 100*mbs(probed)/mbs(h.Ports))
 }
 
 func (n *Node) logMeasurement(job measure.Job, found measure.Network, failure error, took time.Duration) {

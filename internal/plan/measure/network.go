@@ -46,18 +46,43 @@ type Network struct {
 // Flat reports whether nothing was found.
 func (n Network) Flat() bool { return n.Locations == nil && len(n.Slow) == 0 }
 
-// Fabric returns the network as the planner takes it. describe gives a host's id, and how
-// many percent of its speed the ports that were probed have.
-func (n Network) Fabric(hosts int, describe func(host int) (id uint64, percent int64)) plan.Fabric {
-	f := plan.Fabric{Hosts: map[uint64]plan.FabricHost{}, Uplinks: n.Uplinks}
-	for host := range hosts {
-		id, percent := describe(host)
-		var h plan.FabricHost
-		h.MBs = uint32(min(int64(cmp.Or(n.Slow[host], n.TypicalMBs))*100/percent, math.MaxInt32))
-		if n.Locations != nil {
-			h.Location = n.Locations[host]
+// Host is what a host says of itself.
+type Host struct {
+	ID          uint64
+	All, Probed []plan.Port
+}
+
+func claimedMBs(ports []plan.Port) (sum int64) {
+	for _, port := range ports {
+		sum += int64(port.MBs)
+	}
+	return max(sum, 1)
+}
+
+// Fabric returns the network as the planner takes it. Where the ports' own speeds account
+// for the slow hosts it leaves them, since they are exact and the same in every run.
+func (n Network) Fabric(hosts []Host) plan.Fabric {
+	var claims []int64
+	for host, h := range hosts {
+		if n.Slow[host] == 0 {
+			claims = append(claims, claimedMBs(h.Probed))
 		}
-		f.Hosts[id] = h
+	}
+	usual, known := median(claims), true
+	for host, mbs := range n.Slow {
+		known = known && claimedMBs(hosts[host].Probed)*int64(n.TypicalMBs/mbs) < 2*usual
+	}
+	f := plan.Fabric{Hosts: map[uint64]plan.FabricHost{}, Uplinks: n.Uplinks}
+	for host, h := range hosts {
+		var place plan.FabricHost
+		if n.Locations != nil {
+			place.Location = n.Locations[host]
+		}
+		if !known { // the ports that were not probed are taken to be alike
+			mbs := int64(cmp.Or(n.Slow[host], n.TypicalMBs))
+			place.MBs = uint32(min(mbs*min(claimedMBs(h.All)*100/claimedMBs(h.Probed), 100*plan.MaxPorts)/100, math.MaxInt32))
+		}
+		f.Hosts[h.ID] = place
 	}
 	return f
 }

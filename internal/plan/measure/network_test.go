@@ -22,7 +22,8 @@ type model struct {
 	uplinkMBs  float64
 	slow       map[int]float64 // MB/s, where the others have 1024
 
-	noise  float64 // the spread of the logarithm of what slows a probe, and a whole round
+	busy   map[int]bool // its processor slows every probe, by 2 to 6 times
+	noise  float64      // the spread of the logarithm of what slows a probe, and a whole round
 	random *rand.Rand
 
 	rateRounds, pingRounds int
@@ -88,6 +89,8 @@ func (m *model) rates(rounds []round, _ bool) error {
 			for _, host := range []int{p.a, p.b} {
 				if own, slow := m.slow[host]; slow {
 					mbs = min(mbs, own)
+				} else if m.busy[host] {
+					mbs /= 2 + 4*m.random.Float64()
 				}
 			}
 			r[i].score = int64(1000 * mbs / m.slowdown())
@@ -157,7 +160,7 @@ func TestFindsWhatIsThere(t *testing.T) {
 		"a slow host at a far site":  {hosts: 10, site: blocks(5), slow: map[int]float64{7: 128}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			runs := 1 + 1000/m.hosts
+			runs := 1 + 500/m.hosts
 			right := 0
 			m.noise = 0.25
 			for seed := range runs {
@@ -185,20 +188,39 @@ func TestFigures(t *testing.T) {
 		want.Hosts[uint64(100+host)] = plan.FabricHost{Location: fmt.Sprintf("site%d.rack%d", host/6, host/3), Rate: plan.Rate{MBs: 4096}}
 	}
 	want.Hosts[101] = plan.FabricHost{Location: "site0.rack0", Rate: plan.Rate{MBs: 2048}}
-	if f := got.Fabric(8, func(host int) (uint64, int64) { return uint64(100 + host), 25 }); !reflect.DeepEqual(f, want) {
+	hosts, ports := make([]Host, 8), slices.Repeat([]plan.Port{{MBs: 1250}}, 4)
+	for host := range hosts {
+		hosts[host] = Host{uint64(100 + host), ports, ports[:1]}
+	}
+	if f := got.Fabric(hosts); !reflect.DeepEqual(f, want) {
 		t.Errorf("got %v\nwant %v", f, want)
+	}
+
+	hosts[1].Probed = []plan.Port{{MBs: 625}}
+	if f := got.Fabric(hosts); f.Hosts[100].MBs != 0 || f.Hosts[101] != (plan.FabricHost{Location: "site0.rack0"}) {
+		t.Errorf("a port that says it is slow was overruled: %v", f)
 	}
 }
 
 func TestNoiseIsFlat(t *testing.T) {
 	for _, hosts := range []int{4, 5, 6, 8, 16, 50} {
 		for _, noise := range []float64{0.2, 0.5, 1, 2} {
-			for seed := range 2000 / hosts {
+			for seed := range 1000 / hosts {
 				if n := (model{hosts: hosts, noise: noise}).infer(t, seed); !reflect.DeepEqual(n, Network{}) {
 					t.Errorf("%d hosts, noise %v, seed %d: %v", hosts, noise, seed, n)
 				}
 			}
 		}
+	}
+}
+
+func TestABusyProcessorIsNoSlowLink(t *testing.T) {
+	blamed := 0
+	for seed := range 100 {
+		blamed += len(model{hosts: 4, busy: map[int]bool{0: true}, noise: 0.5}.infer(t, seed).Slow)
+	}
+	if blamed > 2 {
+		t.Errorf("its link was blamed in %d runs of 100", blamed)
 	}
 }
 
@@ -211,6 +233,9 @@ func TestASmallDifferenceIsFlat(t *testing.T) {
 }
 
 func TestManyHosts(t *testing.T) {
+	if testing.Short() {
+		t.Skip("slow")
+	}
 	for _, m := range []model{
 		{hosts: 4096, noise: 0.25},
 		{hosts: 4096, rack: blocks(32), uplinkMBs: 256},

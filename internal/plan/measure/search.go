@@ -193,12 +193,12 @@ func (s *search) placeLoneHosts(g groups) groups {
 func (s *search) slowHosts(g groups) (typical int64, slow map[int]int64, lacking int) {
 	samples, members := slices.Concat(s.rounds...), g.members()
 	lone := func(host int) bool { return len(members[g[host]]) == 1 }
-	best, probes := make([]int64, s.hosts), make([]int, s.hosts)
+	best, probes := make([]int64, s.hosts), make([][]int64, s.hosts)
 	for _, p := range samples {
 		for _, host := range []int{p.a, p.b} {
 			best[host] = max(best[host], p.score)
 			if g[p.a] == g[p.b] || lone(host) {
-				probes[host]++
+				probes[host] = append(probes[host], p.score)
 			}
 		}
 	}
@@ -219,16 +219,23 @@ func (s *search) slowHosts(g groups) (typical int64, slow map[int]int64, lacking
 	finished, uplink := s.allHaveMet(g), median(across)
 	slow = map[int]int64{}
 	for host, score := range best {
+		own := probes[host]
 		switch {
-		case probes[host] == 0 || !s.clearlyBelow(score, typical):
+		case len(own) == 0 || !s.clearlyBelow(score, typical):
 		case lone(host) && !finished && !s.clearlyBelow(score, uplink): // it may not have met its own rack
-		case probes[host] < evidence:
-			lacking = max(lacking, evidence-probes[host])
-		case score >= noise || len(sound) < 2*evidence && !s.clearlyBelow(score, noise):
+		case len(own) < evidence:
+			lacking = max(lacking, evidence-len(own))
+		case !s.clearlyBelow(unsteady(score, own), noise):
 			lacking = max(lacking, batchRounds)
 		default:
 			slow[host] = score
 		}
 	}
 	return typical, slow, lacking
+}
+
+// unsteady raises a host's best score by as much as that is above its usual one. A slow link
+// gives steady scores, and a busy processor does not.
+func unsteady(best int64, scores []int64) int64 {
+	return min(best*best/max(median(scores), 1), maxScore)
 }
