@@ -102,7 +102,7 @@ func (g *Graph) search(from int, wanted []int) []*step {
 			if link.Kind == LinkSys && here.class == SYS {
 				continue // every pair of NUMA nodes has a link of its own
 			}
-			if !leadsOn[to] && (link.Kind == LinkSys || g.Nodes[to].Up == l) {
+			if !leadsOn[to] && (link.Kind == LinkSys || here.hops > 0 && link.isFabric() && g.Nodes[to].Kind == GPU || g.Nodes[to].Up == l) {
 				continue
 			}
 			class, gbs := g.classVia(here, link), here.gbs

@@ -56,6 +56,7 @@ func ReadXML(name string, r io.Reader) (*Graph, error) {
 	}
 	text := comments.ReplaceAllStringFunc(spaces.Replace(invisible.Replace(decoded.String())), keepNewlines)
 	p := parser{input: text, decoder: xml.NewDecoder(strings.NewReader(text)), counts: map[string]int{}}
+	p.refused = strings.Count(text, "<")-strings.Count(text, "</") > maxElements && !strings.Contains(text, "<!")
 	if err := p.content(nil, 0); err != nil {
 		return nil, fmt.Errorf("%s: line %d: %w", name, p.line, err)
 	}
@@ -87,6 +88,7 @@ type parser struct {
 	decoder *xml.Decoder
 	root    *element
 	counts  map[string]int // by name; "" counts all
+	refused bool           // it has too many elements, and is read only to find the line
 	line    int            // of the last token
 }
 
@@ -138,6 +140,9 @@ func (p *parser) element(parent *element, tag xml.StartElement, depth int) error
 	e := newElement(strings.ToLower(tag.Name.Local))
 	if err := p.checkLimits(e.name, depth); err != nil {
 		return err
+	}
+	if p.refused {
+		tag.Attr = nil
 	}
 	for _, a := range tag.Attr {
 		key := strings.ToLower(a.Name.Local)
