@@ -63,7 +63,7 @@ type collective struct {
 // synchronizes leaves out the rooted and point-to-point calls, which some ranks can
 // finish without the others.
 func synchronizes(e *Event) bool {
-	switch strings.ToLower(e.Name) {
+	switch strings.ToLower(strings.Trim(e.Name, " .")) {
 	case "allreduce", "allgather", "reducescatter", "alltoall":
 		return e.Seq != 0 && e.Bytes > 0
 	case "barrier":

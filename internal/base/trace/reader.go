@@ -39,15 +39,42 @@ type call struct {
 type record struct {
 	Name     string
 	Ph       string
-	Pid, Tid int
-	Ts, Dur  float64
+	Pid, Tid whole
+	Ts, Dur  number
 	Args     struct {
 		Host, Comm, Detail string
 		Origin             int64 `json:"origin_unix_ns,string"`
-		Seq                uint64
-		Bytes              int
-		Peer               *int
+		Seq                whole
+		Bytes              whole
+		Peer               *whole
 	}
+}
+
+// number and whole take what scripts make of a number: 8, 8.0 or "8".
+type (
+	number float64
+	whole  int64
+)
+
+func (n *number) UnmarshalJSON(text []byte) error {
+	f, err := strconv.ParseFloat(string(bytes.Trim(text, `"`)), 64)
+	if err != nil || math.IsNaN(f) {
+		return fmt.Errorf("found %.40s where a number belongs", human.Printable(string(text)))
+	}
+	*n = number(f)
+	return nil
+}
+
+func (w *whole) UnmarshalJSON(text []byte) error {
+	var n number
+	if err := n.UnmarshalJSON(text); err != nil {
+		return err
+	}
+	if f := float64(n); f != math.Trunc(f) || math.Abs(f) > 1<<53 {
+		return fmt.Errorf("found %g where a whole number belongs", f)
+	}
+	*w = whole(n)
+	return nil
 }
 
 func readFile(path string, visit func(*header, call)) (header, error) {
@@ -87,8 +114,9 @@ func read(r io.Reader, visit func(*header, call)) (h header, err error) {
 		h.closed = token == json.Delim(']')
 	}
 	rest, _ := io.ReadAll(decoder.Buffered()) // it is in memory
+	malformed := errors.As(err, new(*json.SyntaxError))
 	switch {
-	case err != nil && string(bytes.TrimSpace(rest)) == "]": // the format allows a comma before the bracket
+	case malformed && string(bytes.TrimSpace(rest)) == "]": // the format allows a comma before the bracket
 		h.closed = true
 		return h, nil
 	case h.closed && decoder.More():
@@ -97,6 +125,9 @@ func read(r io.Reader, visit func(*header, call)) (h header, err error) {
 		return h, fmt.Errorf("event %d is over the limit of %d MiB", events, maxEvent>>20)
 	case err == nil, errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), slices.Contains(rest, 0):
 		return h, nil
+	}
+	if malformed {
+		err = fmt.Errorf("not valid JSON: %w; use the file as WEFT_TRACE wrote it", err)
 	}
 	return h, fmt.Errorf("event %d: %w", max(events, 1), err)
 }
@@ -109,7 +140,7 @@ func (h *header) add(l *record, visit func(*header, call)) error {
 		if l.Ph != "M" || l.Args.Origin <= 0 || l.Pid < 0 || l.Pid > math.MaxInt32 {
 			return errNotATrace
 		}
-		*h = header{rank: l.Pid, host: l.Args.Host, origin: time.Unix(0, l.Args.Origin)}
+		*h = header{rank: int(l.Pid), host: l.Args.Host, origin: time.Unix(0, l.Args.Origin)}
 		return nil
 	}
 	comm, err := strconv.ParseUint(l.Args.Comm, 16, 64)
@@ -117,11 +148,11 @@ func (h *header) add(l *record, visit func(*header, call)) error {
 		return errors.New("not a call")
 	}
 	c := call{
-		Event: Event{Comm: comm, Seq: l.Args.Seq, Name: l.Name, Detail: l.Args.Detail, Bytes: l.Args.Bytes, Peer: -1},
-		track: (l.Tid - 1) & (maxTracks - 1),
+		Event: Event{Comm: comm, Seq: uint64(l.Args.Seq), Name: l.Name, Detail: l.Args.Detail, Bytes: int(l.Args.Bytes), Peer: -1},
+		track: int(l.Tid-1) & (maxTracks - 1),
 	}
 	if l.Args.Peer != nil {
-		c.Peer = *l.Args.Peer
+		c.Peer = int(*l.Args.Peer)
 	}
 	c.Start = h.origin.Add(fromMicros(l.Ts))
 	c.End = c.Start.Add(fromMicros(l.Dur))
@@ -129,4 +160,4 @@ func (h *header) add(l *record, visit func(*header, call)) error {
 	return nil
 }
 
-func fromMicros(us float64) time.Duration { return time.Duration(math.Round(us * 1000)) }
+func fromMicros(us number) time.Duration { return time.Duration(math.Round(float64(us) * 1000)) }

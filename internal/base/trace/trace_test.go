@@ -67,7 +67,7 @@ func TestNamesTheStragglerWhateverTheClocks(t *testing.T) {
 	var ends []float64
 	for _, l := range parse(t, merged.Bytes()) {
 		if l.Args.Seq == 7 {
-			ends = append(ends, l.Ts+l.Dur)
+			ends = append(ends, float64(l.Ts+l.Dur))
 		}
 	}
 	if len(ends) != 4 || max(ends[3]-ends[0], ends[0]-ends[3]) > 1000 {
@@ -119,6 +119,17 @@ func TestResavedTraceIsReadWhole(t *testing.T) {
 	}
 }
 
+func TestNumbersAsScriptsSaveThem(t *testing.T) {
+	for _, fields := range []string{`"ts":"1.5","dur":"2","args":{"comm":"0","seq":"3","bytes":"8"}`, `"ts":15e-1,"dur":2.0,"args":{"comm":"0","seq":3.0,"bytes":8.0}`} {
+		var got call
+		text := "[" + string(processLine(0, "h", 1)) + `,{"name":" AllReduce ","ph":"X",` + fields + "}]"
+		h := must(read(strings.NewReader(text), func(_ *header, c call) { got = c }))(t)
+		if got.Start.Sub(h.origin) != 1500 || got.End.Sub(got.Start) != 2000 || got.Seq != 3 || got.Bytes != 8 || !synchronizes(&got.Event) {
+			t.Errorf("%s: read as %+v", fields, got)
+		}
+	}
+}
+
 func TestKilledRankLeavesAReadableTrace(t *testing.T) {
 	dir := t.TempDir()
 	w := must(Open(dir, 3, "a \"host\"\n"))(t)
@@ -153,7 +164,7 @@ func TestOverlappingCallsGetTheirOwnRows(t *testing.T) {
 	must(0, w.Close())(t)
 	rows := map[int]bool{}
 	for _, l := range parse(t, must(os.ReadFile(filepath.Join(dir, "rank-0.2.json")))(t))[1:] {
-		rows[l.Tid] = true
+		rows[int(l.Tid)] = true
 	}
 	if len(rows) != 8 {
 		t.Errorf("%d rows", len(rows))
@@ -180,6 +191,9 @@ func TestBadFoldersAreExplained(t *testing.T) {
 	for content, want := range map[string]string{
 		"":                                     "WEFT_TRACE",
 		"hello\nworld":                         "rank-0.json: event 1",
+		"// note\n[]":                          "not valid JSON",
+		`[{"ts":null}]`:                        "found null where a number belongs",
+		`[{"pid":0.5}]`:                        "found 0.5 where a whole number belongs",
 		"[]\n[]":                               "more follows",
 		"{}":                                   "not a trace",
 		`["` + strings.Repeat("x", 3*maxEvent): "limit of 1 MiB",
