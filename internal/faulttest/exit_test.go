@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -74,9 +73,6 @@ func TestExitWithoutCloseFailsNoSlowerRank(t *testing.T) {
 	slow(t)
 	t.Parallel()
 	onEveryPath(t, func(t *testing.T, p path) {
-		if !strings.HasSuffix(t.Name(), "shm") && !strings.HasSuffix(t.Name(), "ncclnet") {
-			t.Skip("this transport drops what is unread when its peer hangs up")
-		}
 		t.Parallel()
 		jobs := map[string]*Job{}
 		for name := range lastCalls {
