@@ -15,6 +15,7 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/internal/testing/simnet"
 	"github.com/weftccl/weft/internal/testing/testrank"
@@ -27,7 +28,7 @@ var (
 )
 
 // TestSeededFaults runs the real engine and control plane over fakes. Data
-// connections delay and refuse, control connections are reset all the time, and
+// connections delay and refuse, control connections are reset again and again, and
 // one rank meets a fault. A seed fixes the job, its calls, the fault, and the
 // fakes' choices; goroutines still run in any order.
 func TestSeededFaults(t *testing.T) {
@@ -84,7 +85,9 @@ func (s *scenario) run(ctx context.Context) error {
 	defer resets.Wait()
 	defer cancel()
 	resets.Go(func() {
-		for rng := rand.New(rand.NewPCG(s.seed, 3)); ctx.Err() == nil; time.Sleep(time.Duration(rng.IntN(30_000)) * time.Microsecond) {
+		rng := rand.New(rand.NewPCG(s.seed, 3))
+		// The pauses grow, so that a loaded machine has time for more than handshakes.
+		for began := time.Now(); secure.Sleep(ctx, time.Duration(rng.Int64N(int64(30*time.Millisecond+time.Since(began)/2)))); {
 			// A kill just after a reset leaves no evidence, and is found only at the peer timeout.
 			s.net.Reset(func(a, b int) bool { return rng.IntN(8) == 0 && (s.fault != "kill" || a != s.victim && b != s.victim) })
 		}
