@@ -2,6 +2,7 @@ package faulttest
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -24,17 +25,14 @@ var lastCalls = map[string]testjob.Body{
 		return errWrong
 	},
 	"Send": func(ctx context.Context, c *weft.Comm) error {
-		got := []int32{0}
-		switch c.Rank() {
-		case 0:
-			return weft.Send(ctx, c, []int32{7}, 2)
-		case 2:
-			if err := weft.Recv(ctx, c, got, 0); err != nil || got[0] == 7 {
-				return err
-			}
-			return errWrong
+		if c.Rank() == 0 { // rank 1 is last, so that it cannot exit while the others still connect
+			return errors.Join(weft.Send(ctx, c, []int32{7}, 2), weft.Send(ctx, c, []int32{7}, 1))
 		}
-		return nil
+		got := []int32{0}
+		if err := weft.Recv(ctx, c, got, 0); err != nil || got[0] == 7 {
+			return err
+		}
+		return errWrong
 	},
 	"AllReduce": func(ctx context.Context, c *weft.Comm) error {
 		sums := slices.Repeat([]int32{1}, 1<<20)

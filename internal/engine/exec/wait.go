@@ -181,11 +181,12 @@ func (d *driver) connected(l *link.Link) error {
 		defer stall.end()
 		tick := time.NewTicker(checkEvery)
 		defer tick.Stop()
-		for !l.IsReady() {
+		// Ticks are dropped while this process is starved, so that time is held against nobody.
+		for waited := checkEvery; !l.IsReady(); waited += checkEvery {
 			select {
 			case <-l.Ready:
 			case <-tick.C:
-				if err := d.interruptedWaiting(l.Peer, stall.since); err != nil {
+				if err := d.interruptedWaiting(l.Peer, time.Now().Add(-waited)); err != nil {
 					return err
 				}
 				stall.report()
