@@ -70,6 +70,7 @@ func TestMain(m *testing.M) {
 		"exhaust":     testjob.Role(exhaust),
 		"outgrow":     testjob.Role(outgrow),
 		"late":        testjob.Role(waitingRankParks),
+		"send last":   sendLast,
 	})
 }
 
