@@ -171,6 +171,50 @@ func TestTokensMustAgree(t *testing.T) {
 	sink.finish(ncclexport.OK)
 }
 
+func TestWhatTheWireShows(t *testing.T) {
+	h := buildHost(t, 11)
+	for name, c := range map[string]struct {
+		env      string
+		sender   int // the host; the receiver is on host 0
+		readable bool
+	}{
+		"by default between hosts": {sender: 1},
+		"off between hosts":        {env: "off", sender: 1, readable: true},
+		"by default within a host": {readable: true},
+		"always within a host":     {env: "always"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			net := netns.New(t, 2)
+			net.Rail("eth0")
+			env := []string{"WEFT_ENCRYPT=" + c.env}
+			capture := h.start(t, net.Hosts[0], nil, "capture")
+			capture.next()
+			sink := h.start(t, net.Hosts[0], env, "sink", "0")
+			source := h.start(t, net.Hosts[c.sender], env, "source", "0", sink.next())
+			sink.progress()
+			source.input.Close()
+			source.finish(ncclexport.OK)
+			sink.finish(ncclexport.OK)
+			capture.input.Close()
+			var all, readable int
+			_, err := fmt.Sscan(capture.finish(ncclexport.OK), &all, &readable)
+			if err != nil || all < 100_000 || c.readable && readable < all/2 || !c.readable && readable > 0 {
+				t.Errorf("%d of %d captured bytes are those of messages (%v)", readable, all, err)
+			}
+		})
+	}
+}
+
+func TestEncryptionMustAgree(t *testing.T) {
+	h := buildHost(t, 11)
+	sink := h.start(t, nil, []string{"WEFT_ENCRYPT=always"}, "sink", "0")
+	h.start(t, nil, nil, "source", "0", sink.next()).finish(ncclexport.InvalidUsage, "WEFT_ENCRYPT", "always")
+	sink.finish(1, "WEFT_ENCRYPT", "auto")
+
+	h.start(t, nil, []string{"WEFT_ENCRYPT=always", "WEFT_TRANSPORT=ib"}, "devices").finish(1, "ib: it does not encrypt")
+	h.start(t, nil, []string{"WEFT_ENCRYPT=always"}, "devices").finish(ncclexport.OK, "transport=ib reason=it does not encrypt")
+}
+
 func TestKilledPeerIsAnError(t *testing.T) {
 	h := buildHost(t, 10)
 	for victim := range 2 {

@@ -84,6 +84,7 @@ func (m *memory) register(c *comm, buf []byte) (id uintptr) {
 		m.pins[s] = &pin{closer: c.pin(buf)}
 	}
 	m.pins[s].regions++
+	c.network.Log.Info("registered", "bytes", len(buf), "connections", m.pins[s].regions)
 	m.lastID++
 	m.regions[m.lastID] = region{s, c}
 	return m.lastID

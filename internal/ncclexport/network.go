@@ -86,7 +86,7 @@ func openNetwork(o Options) (*network, error) {
 }
 
 func (n *network) env(place func([]transport.Device)) transport.Env {
-	return transport.Env{Log: n.Log, Loopback: n.interfaces[0].Loopback, Encrypt: n.Encrypt, Place: place}
+	return transport.Env{Log: n.Log, Loopback: n.interfaces[0].Loopback, Encrypt: n.Encrypt, PeerTimeout: n.Timeout, Place: place}
 }
 
 // findDevices takes the devices of the best transport that has any.

@@ -2,6 +2,7 @@
 #include "nccl_host.h"
 
 #include <dirent.h>
+#include <net/ethernet.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <pthread.h>
@@ -299,6 +300,24 @@ static void source(void *context) {
   dismantle(&out, net->close_send);
 }
 
+// Reads this host's frames until its standard input closes. Prints their bytes, and
+// how many of those continue a run that counts up, as a message's do.
+static void capture(void *context) {
+  static unsigned char frame[1 << 17];
+  size_t all = 0, readable = 0;
+  struct pollfd ready[] = {{.fd = socket(AF_PACKET, SOCK_RAW, htons(ETH_P_ALL)), .events = POLLIN}, {.events = POLLIN}};
+  CHECK(ready[0].fd >= 0);
+  puts("capturing");
+  while (poll(ready, 2, -1) < 0 || ready[0].revents || !ready[1].revents) {
+    ssize_t size = recv(ready[0].fd, frame, sizeof frame, MSG_DONTWAIT);
+    for (ssize_t i = 1, run = 0; i < size; i++, all++) {
+      run = frame[i] == (unsigned char)(frame[i - 1] + 1) ? run + 1 : 0;
+      readable += run >= 16;
+    }
+  }
+  printf("%zu %zu\n", all, readable);
+}
+
 static double now(clockid_t clock) {
   struct timespec t;
   clock_gettime(clock, &t);
@@ -331,7 +350,7 @@ int main(int argc, char **argv) {
       {"resets", survive_resets},   {"sink", sink},
       {"source", source},           {"waiting", waiting},
       {"contexts", contexts, true}, {"late-setting", late_setting, true},
-      {"unload", unload, true},
+      {"unload", unload, true},     {"capture", capture, true},
   };
   CHECK(argc >= 3);
   arguments = argv + 3;
