@@ -15,6 +15,9 @@ func avx2() *isa {
 	s.use(Uint8, Prod, avx2PairProdInt8, avx2FoldProdInt8, nil)
 	s.use(Uint8, Min, avx2PairMinUint8, avx2FoldMinUint8, nil)
 	s.use(Uint8, Max, avx2PairMaxUint8, avx2FoldMaxUint8, nil)
+	s.use(Uint8, And, avx2PairAndUint8, avx2FoldAndUint8, nil)
+	s.use(Uint8, Or, avx2PairOrUint8, avx2FoldOrUint8, nil)
+	s.use(Uint8, Xor, avx2PairXorUint8, avx2FoldXorUint8, nil)
 	s.use(Int16, Sum, avx2PairSumInt16, avx2FoldSumInt16, nil)
 	s.use(Int16, Prod, avx2PairProdInt16, avx2FoldProdInt16, nil)
 	s.use(Int16, Min, avx2PairMinInt16, avx2FoldMinInt16, nil)
@@ -94,6 +97,24 @@ func avx2PairMaxUint8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
 func avx2FoldMaxUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+//go:noescape
+func avx2PairAndUint8(dst, a, b unsafe.Pointer, bytes int)
+
+//go:noescape
+func avx2FoldAndUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+//go:noescape
+func avx2PairOrUint8(dst, a, b unsafe.Pointer, bytes int)
+
+//go:noescape
+func avx2FoldOrUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+//go:noescape
+func avx2PairXorUint8(dst, a, b unsafe.Pointer, bytes int)
+
+//go:noescape
+func avx2FoldXorUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx2PairSumInt16(dst, a, b unsafe.Pointer, bytes int)

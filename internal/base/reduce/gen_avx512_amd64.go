@@ -15,6 +15,9 @@ func avx512() *isa {
 	s.use(Uint8, Prod, avx512PairProdInt8, avx512FoldProdInt8, nil)
 	s.use(Uint8, Min, avx512PairMinUint8, avx512FoldMinUint8, nil)
 	s.use(Uint8, Max, avx512PairMaxUint8, avx512FoldMaxUint8, nil)
+	s.use(Uint8, And, avx512PairAndUint8, avx512FoldAndUint8, nil)
+	s.use(Uint8, Or, avx512PairOrUint8, avx512FoldOrUint8, nil)
+	s.use(Uint8, Xor, avx512PairXorUint8, avx512FoldXorUint8, nil)
 	s.use(Int16, Sum, avx512PairSumInt16, avx512FoldSumInt16, nil)
 	s.use(Int16, Prod, avx512PairProdInt16, avx512FoldProdInt16, nil)
 	s.use(Int16, Min, avx512PairMinInt16, avx512FoldMinInt16, nil)
@@ -94,6 +97,24 @@ func avx512PairMaxUint8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
 func avx512FoldMaxUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+//go:noescape
+func avx512PairAndUint8(dst, a, b unsafe.Pointer, bytes int)
+
+//go:noescape
+func avx512FoldAndUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+//go:noescape
+func avx512PairOrUint8(dst, a, b unsafe.Pointer, bytes int)
+
+//go:noescape
+func avx512FoldOrUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+//go:noescape
+func avx512PairXorUint8(dst, a, b unsafe.Pointer, bytes int)
+
+//go:noescape
+func avx512FoldXorUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func avx512PairSumInt16(dst, a, b unsafe.Pointer, bytes int)

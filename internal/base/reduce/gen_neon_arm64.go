@@ -15,6 +15,9 @@ func neon() *isa {
 	s.use(Uint8, Prod, neonPairProdInt8, neonFoldProdInt8, nil)
 	s.use(Uint8, Min, neonPairMinUint8, neonFoldMinUint8, nil)
 	s.use(Uint8, Max, neonPairMaxUint8, neonFoldMaxUint8, nil)
+	s.use(Uint8, And, neonPairAndUint8, neonFoldAndUint8, nil)
+	s.use(Uint8, Or, neonPairOrUint8, neonFoldOrUint8, nil)
+	s.use(Uint8, Xor, neonPairXorUint8, neonFoldXorUint8, nil)
 	s.use(Int16, Sum, neonPairSumInt16, neonFoldSumInt16, nil)
 	s.use(Int16, Prod, neonPairProdInt16, neonFoldProdInt16, nil)
 	s.use(Int16, Min, neonPairMinInt16, neonFoldMinInt16, nil)
@@ -94,6 +97,24 @@ func neonPairMaxUint8(dst, a, b unsafe.Pointer, bytes int)
 
 //go:noescape
 func neonFoldMaxUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+//go:noescape
+func neonPairAndUint8(dst, a, b unsafe.Pointer, bytes int)
+
+//go:noescape
+func neonFoldAndUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+//go:noescape
+func neonPairOrUint8(dst, a, b unsafe.Pointer, bytes int)
+
+//go:noescape
+func neonFoldOrUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
+
+//go:noescape
+func neonPairXorUint8(dst, a, b unsafe.Pointer, bytes int)
+
+//go:noescape
+func neonFoldXorUint8(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, from, to int, stream streaming)
 
 //go:noescape
 func neonPairSumInt16(dst, a, b unsafe.Pointer, bytes int)

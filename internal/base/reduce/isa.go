@@ -29,6 +29,18 @@ func portable() *isa {
 			set.kernels[t][Avg] = set.kernels[t][Sum]
 		}
 	}
+	k := &set.kernels
+	// The rest mostly share kernels, and so their assembly too.
+	for op := And; op <= Xor; op++ {
+		bytewise := bitwiseKernel(op)
+		for t := range Float16 {
+			k[t][op] = bytewise
+		}
+	}
+	all, some := k[Uint8][And], k[Uint8][Or]
+	k[Bool] = [numOps]*Kernel{Sum: some, Prod: all, Min: all, Max: some, And: all, Or: some, Xor: k[Uint8][Xor]}
+	k[Complex64] = [numOps]*Kernel{Sum: k[Float32][Sum], Avg: k[Float32][Avg], Prod: complexProduct(storedNaN32)}
+	k[Complex128] = [numOps]*Kernel{Sum: k[Float64][Sum], Avg: k[Float64][Avg], Prod: complexProduct(storedNaN64)}
 	return set
 }
 

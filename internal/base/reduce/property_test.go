@@ -35,7 +35,7 @@ func eachKernel(f func(typ Type, op Op)) {
 	}
 }
 
-var fractionBits = map[Type]int{Float16: 10, BFloat16: 7, Float32: 23, Float64: 52}
+var fractionBits = map[Type]int{Float16: 10, BFloat16: 7, Float32: 23, Float64: 52, Float8E4M3: 3, Float8E5M2: 2}
 
 // element draws bits that are, one time in rarity, an edge of the type: zero,
 // subnormal, largest, infinite or NaN, of either sign.
@@ -57,6 +57,14 @@ func element(r *rand.Rand, typ Type, rarity int) uint64 {
 	}
 	edges := []uint64{0, 0, 1, fraction, step, inf - 1, inf - 1, inf - step + fraction, inf, inf + 1, inf | fraction, bits}
 	return bits&sign | edges[r.IntN(len(edges))]
+}
+
+// partOf returns the type of a complex number's parts, or else typ.
+func partOf(typ Type) Type {
+	if typ == Complex64 || typ == Complex128 {
+		return Float32 + typ - Complex64
+	}
+	return typ
 }
 
 // A trial is one call, on buffers that are offsets in one arena.
@@ -91,10 +99,11 @@ func newTrial(r *rand.Rand, typ Type, op Op, form string, size int) *trial {
 	for i := range sources {
 		at := slot(i)
 		c.srcs = append(c.srcs, at)
-		for end := at + size; at < end; at += typ.Size() {
+		part := partOf(typ)
+		for end := at + size; at < end; at += part.Size() {
 			var e [8]byte
-			binary.LittleEndian.PutUint64(e[:], element(r, typ, rarity))
-			copy(c.before[at:], e[:typ.Size()])
+			binary.LittleEndian.PutUint64(e[:], element(r, part, rarity))
+			copy(c.before[at:], e[:part.Size()])
 		}
 		c.weights = append(c.weights, float64(int(1)<<r.IntN(6))/8)
 	}
@@ -145,6 +154,8 @@ func (c *trial) call(set *isa, arena []byte) {
 		k.Fold(dst, out, srcs, c.bytes, c.stream)
 	case "Mean":
 		k.Mean(dst, out, srcs, c.weights, c.divisor, c.bytes, c.stream)
+	case "Scale":
+		new(Scaler).Scale(c.typ, dst, srcs[0], 1.0/3, c.bytes)
 	}
 }
 
@@ -155,7 +166,7 @@ func (c *trial) String() string {
 
 func forms(op Op) []string {
 	if op == Avg {
-		return []string{"Mean"}
+		return []string{"Mean", "Scale"}
 	}
 	return []string{"Pair", "Tee", "Spread", "Fold"}
 }
@@ -245,10 +256,10 @@ func TestSameBitsOnEveryHost(t *testing.T) {
 		digest := fnv.New64a()
 		eachKernel(func(typ Type, op Op) {
 			for _, form := range slices.Repeat(forms(op), 4) {
-				_, _ = digest.Write(newTrial(r, typ, op, form, 1000).run(set))
+				_, _ = digest.Write(newTrial(r, typ, op, form, 1008).run(set))
 			}
 		})
-		if got, want := digest.Sum64(), uint64(0xefd1747bacda5050); got != want {
+		if got, want := digest.Sum64(), uint64(0xc8a0fd99df88a26d); got != want {
 			t.Errorf("digest %#x, want %#x", got, want)
 		}
 	})

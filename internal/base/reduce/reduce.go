@@ -8,7 +8,7 @@
 //     destination. Partial overlap is not allowed.
 //   - Nothing need be aligned. The length is a whole number of elements, or 0.
 //   - Assembly cannot be preempted, so callers keep the length to about 1 MiB.
-//   - Integers wrap. Half types are computed in float32 and rounded once.
+//   - Integers wrap. Floats under 32 bits are computed in float32 and rounded once.
 //   - NaN wins in Min and Max, and -0 is less than +0.
 //   - Processors disagree on which NaN an operation yields, so a computed NaN
 //     is always stored as the one with every bit but the sign set. That makes
@@ -30,6 +30,7 @@ type Kernel struct {
 	fold  foldFunc
 	mean  meanFunc // nil without assembly
 	exact exactMeanFunc
+	scale scaleFunc
 	size  int
 	float bool
 }
@@ -70,7 +71,7 @@ const (
 )
 
 // For returns the kernel for a type and a reduction, or nil if either is
-// unknown or op is Avg on integers. For Avg, Pair, Tee and Fold add.
+// unknown or the type has no such op. For Avg, Pair, Tee and Fold add.
 func For(t Type, op Op) *Kernel {
 	if t >= numTypes || op >= numOps {
 		return nil

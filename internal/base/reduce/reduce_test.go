@@ -21,10 +21,11 @@ func reduced[T comparable](t *testing.T, k *Kernel, weights []float64, divisor f
 		srcs = append(srcs, start(slices.Repeat([]T{v}, length)))
 	}
 	dst := make([]T, length)
+	bytes := length * int(unsafe.Sizeof(dst[0]))
 	if divisor == 0 {
-		k.Fold(start(dst), nil, srcs, length*k.size, false)
+		k.Fold(start(dst), nil, srcs, bytes, false)
 	} else {
-		k.Mean(start(dst), nil, srcs, weights, divisor, length*k.size, false)
+		k.Mean(start(dst), nil, srcs, weights, divisor, bytes, false)
 	}
 	if distinct := slices.Compact(dst); len(distinct) != 1 {
 		t.Errorf("elements disagree on %v: %v", values, distinct)
@@ -48,6 +49,18 @@ func TestKnownAnswers(t *testing.T) {
 		expect(t, "int64 product", reduced[int64](t, k[Int64][Prod], nil, 0, -3<<33, 1<<20+1), -3<<53-3<<33)
 		expect(t, "int64 min", reduced[int64](t, k[Int64][Min], nil, 0, 1, -1, 0), -1)
 		expect(t, "uint64 max", reduced[uint64](t, k[Uint64][Max], nil, 0, 1, 1<<63, 2), 1<<63)
+		expect(t, "and", reduced[int32](t, k[Int32][And], nil, 0, -2, 0x70f, 0x1fd), 0x10c)
+		expect(t, "or", reduced[uint16](t, k[Uint16][Or], nil, 0, 0x8001, 3, 0x100), 0x8103)
+		expect(t, "xor", reduced[int64](t, k[Int64][Xor], nil, 0, -1, 1<<40, 6), ^(1<<40 | 6))
+		for op, want := range map[Op]bool{Sum: true, Prod: false, Min: false, Max: true, And: false, Or: true, Xor: false} {
+			expect(t, "bool "+op.String(), reduced(t, k[Bool][op], nil, 0, true, false, true), want)
+		}
+		expect(t, "complex sum", reduced[complex64](t, k[Complex64][Sum], nil, 0, 1+2i, 3-1i), 4+1i)
+		expect(t, "complex product", reduced[complex128](t, k[Complex128][Prod], nil, 0, 1+2i, 3-1i, 1i), -5+5i)
+		e := ToFloat8E4M3
+		expect(t, "float8 rounds once", reduced(t, k[Float8E4M3][Sum], nil, 0, e(16), e(1), e(1)), e(18))
+		expect(t, "float8 pair", reduced(t, k[Float8E4M3][Min], nil, 0, e(0.5), e(-3)), e(-3))
+		expect(t, "float8 overflow", reduced(t, k[Float8E4M3][Sum], nil, 0, e(-448), e(-448)), nan8)
 		expect(t, "left to right", reduced[float32](t, k[Float32][Sum], nil, 0, 1, 1e30, -1e30, 2), 2)
 		expect(t, "inf - inf", reduced[uint32](t, k[Float32][Sum], nil, 0, inf, inf|minusZero), nan)
 		for _, op := range []Op{Min, Max} {
@@ -123,8 +136,41 @@ func TestHalfConversions(t *testing.T) {
 	}
 }
 
+func TestFloat8Conversions(t *testing.T) {
+	expect(t, "E4M3", [...]float32{FromFloat8E4M3(1), FromFloat8E4M3(0x38), FromFloat8E4M3(0xfe)}, [...]float32{0x1p-9, 1, -maxFloat8E4M3})
+	expect(t, "largest E5M2", FromFloat8E5M2(0x7b), maxFloat8E5M2)
+	for code := range uint8(0x7d) {
+		expect(t, "E5M2 is the top of a float16", FromFloat8E5M2(code), FromFloat16(uint16(code)<<8))
+	}
+	for _, f := range []*float8{e4m3, e5m2} {
+		for code := range f.overflow {
+			low := f.values[code]
+			step := f.values[code+1] - low
+			if code+1 == f.overflow {
+				step = low - f.values[code-1]
+			}
+			tie := low + step/2
+			got := [...]uint8{f.narrow(low), f.narrow(-low), f.narrow(math.Nextafter32(tie, 0)), f.narrow(tie), f.narrow(math.Nextafter32(tie, 2*tie))}
+			expect(t, "rounding", got, [...]uint8{code, code | 0x80, code, code + code&1, code + 1})
+		}
+		expect(t, "far too small", f.narrow(-1e-30), 0x80)
+		expect(t, "infinity", f.narrow(float32(math.Inf(1))), f.overflow)
+		expect(t, "NaN", f.narrow(f.values[nan8]), nan8)
+	}
+}
+
+func TestScale(t *testing.T) {
+	var s Scaler
+	halves := slices.Repeat([]uint16{ToFloat16(3), ToFloat16(-60000)}, length)
+	s.Scale(Float16, start(halves), start(halves), 4.0/3, 2*len(halves))
+	expect(t, "float16, which overflows", slices.Equal(halves, slices.Repeat([]uint16{ToFloat16(4), 0xfc00}, length)), true)
+	z := []complex64{2 - 6i}
+	expect(t, "allocations", testing.AllocsPerRun(1, func() { s.Scale(Complex64, start(z), start(z), 0.5, 8) }), 0)
+	expect(t, "complex, twice", z[0], 0.5-1.5i)
+}
+
 func TestUnknownKernels(t *testing.T) {
-	for _, k := range []*Kernel{For(Int32, Avg), For(numTypes, Sum), For(Float32, numOps)} {
+	for _, k := range []*Kernel{For(Int32, Avg), For(Float32, Xor), For(Complex64, Max), For(Bool, Avg), For(numTypes, Sum), For(Float32, numOps)} {
 		expect(t, "kernel", k, nil)
 	}
 	expect(t, "names", BFloat16.String()+Type(99).String()+Avg.String()+Op(9).String(), "bfloat16type(99)avgop(9)")
@@ -139,7 +185,7 @@ func TestEmptyBuffersMayBeNil(t *testing.T) {
 			k.Pair(nil, nil, nil, 0)
 			k.Fold(nil, nil, srcs, 0, true)
 			k.Fold(nil, nil, srcs[:1], 0, true)
-			if typ.IsFloat() {
+			if op == Avg {
 				k.Mean(nil, nil, srcs, nil, 3, 0, false)
 			}
 		})

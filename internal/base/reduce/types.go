@@ -19,15 +19,20 @@ const (
 	BFloat16
 	Float32
 	Float64
+	Float8E4M3
+	Float8E5M2
+	Complex64
+	Complex128
+	Bool
 
 	numTypes = iota
 )
 
 var (
-	typeSizes = [numTypes]uint8{1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8}
+	typeSizes = [numTypes]uint8{1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 1, 1, 8, 16, 1}
 	typeNames = [numTypes]string{
 		"int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64",
-		"float16", "bfloat16", "float32", "float64",
+		"float16", "bfloat16", "float32", "float64", "float8e4m3", "float8e5m2", "complex64", "complex128", "bool",
 	}
 )
 
@@ -39,8 +44,8 @@ func (t Type) Size() int {
 	return int(typeSizes[t])
 }
 
-// IsFloat reports whether t is one of the four floating-point types.
-func (t Type) IsFloat() bool { return Float16 <= t && t <= Float64 }
+// IsFloat reports whether t is made of floating-point numbers, as complex types are.
+func (t Type) IsFloat() bool { return Float16 <= t && t <= Complex128 }
 
 func (t Type) String() string {
 	if t >= numTypes {
@@ -59,11 +64,14 @@ const (
 	Min
 	Max
 	Avg
+	And
+	Or
+	Xor
 
 	numOps = iota
 )
 
-var opNames = [numOps]string{"sum", "prod", "min", "max", "avg"}
+var opNames = [numOps]string{"sum", "prod", "min", "max", "avg", "and", "or", "xor"}
 
 func (op Op) String() string {
 	if op >= numOps {

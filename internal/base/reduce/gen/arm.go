@@ -187,6 +187,8 @@ func (m *arm) apply(e elem, op string, operand, acc int) {
 	switch {
 	case e.float:
 		m.binary("f"+mnemonic, e, acc, acc, operand)
+	case op == "And" || op == "Or" || op == "Xor":
+		m.bitwise(map[string]string{"And": "VAND", "Or": "VORR", "Xor": "VEOR"}[op], acc, acc, operand)
 	case op == "Prod" && e.size == 8:
 		for lane := range 2 { // NEON has no 64-bit product
 			m.emit("VMOV V%d.D[%d], R14", acc, lane)

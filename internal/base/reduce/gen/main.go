@@ -57,7 +57,11 @@ func writeAll(m machine) string {
 		if e.float {
 			meanName = name + mean(e).name
 		}
-		for _, op := range []string{"Sum", "Prod", "Min", "Max"} {
+		ops := []string{"Sum", "Prod", "Min", "Max"}
+		if e.name == "Uint8" { // every integer type shares these
+			ops = append(ops, "And", "Or", "Xor")
+		}
+		for _, op := range ops {
 			same := e.name
 			if e.unsigned && (op == "Sum" || op == "Prod") {
 				same = "I" + strings.TrimPrefix(e.name, "Ui") // the signed type gives the same bits

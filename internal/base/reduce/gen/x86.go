@@ -187,6 +187,8 @@ func (m *x86) apply(e elem, op string, operand, acc int) {
 	switch {
 	case e.float:
 		m.applyFloat(floatSuffix(e), op, operand, acc)
+	case op == "And" || op == "Or" || op == "Xor":
+		m.op("V"+strings.ToUpper(op)+"PS", acc, m.v(operand), acc)
 	case op == "Sum":
 		m.op("VPADD"+width, acc, m.v(operand), acc)
 	case op == "Prod" && e.size == 1:
