@@ -35,14 +35,15 @@ func everyOp[T weft.Elem](ctx context.Context, c *weft.Comm, from func(float32) 
 	return nil
 }
 
-type number interface {
-	int8 | int16 | int32 | int64 | int | uint8 | uint16 | uint32 | uint64 | uint | float32 | float64
-}
+type (
+	loss  float32
+	token uint16
+)
 
-func convert[T number](f float32) T { return T(f) }
+func convert[T weft.Elem](f float32) T { return T(f) }
 
 // signedness tells a signed type from its unsigned twin, which sums alike.
-func signedness[T number](ctx context.Context, c *weft.Comm) error {
+func signedness[T weft.Elem](ctx context.Context, c *weft.Comm) error {
 	var minusOne T
 	minusOne--
 	buf := []T{1}
@@ -58,7 +59,83 @@ func TestEveryTypeAndOp(t *testing.T) {
 		return errors.Join(
 			signedness[int8](ctx, c), signedness[int16](ctx, c), signedness[int32](ctx, c), signedness[int64](ctx, c), signedness[int](ctx, c),
 			signedness[uint8](ctx, c), signedness[uint16](ctx, c), signedness[uint32](ctx, c), signedness[uint64](ctx, c), signedness[uint](ctx, c),
-			signedness[float32](ctx, c), signedness[float64](ctx, c), everyOp(ctx, c, weft.ToFloat16), everyOp(ctx, c, weft.ToBFloat16))
+			signedness[float32](ctx, c), signedness[float64](ctx, c), everyOp(ctx, c, weft.ToFloat16), everyOp(ctx, c, weft.ToBFloat16),
+			signedness[loss](ctx, c), signedness[token](ctx, c))
+	})
+}
+
+// reduces checks a short and a long AllReduce of one value from each rank, rotated.
+func reduces[T weft.Value](ctx context.Context, c *weft.Comm, op weft.Op, want T, values ...T) error {
+	for _, count := range []int{3, 70_001} {
+		buf := filled(count, func(i int) T { return values[(c.Rank()+i)%len(values)] })
+		err := weft.AllReduce(ctx, c, buf, buf, op)
+		if err := expect(fmt.Sprintf("%v of %T", op, buf), err, buf, func(int) T { return want }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func TestBitsBoolsComplexAndFloat8(t *testing.T) {
+	e4, e5 := weft.ToFloat8E4M3, weft.ToFloat8E5M2
+	onEveryPath(t, 3, func(ctx context.Context, c *weft.Comm) error {
+		return errors.Join(
+			reduces[int32](ctx, c, weft.And, 0x10c, -2, 0x70f, 0x1fd),
+			reduces[uint8](ctx, c, weft.Or, 0x87, 0x81, 3, 5),
+			reduces[int64](ctx, c, weft.Xor, ^(1<<40|6), -1, 1<<40, 6),
+			reduces(ctx, c, weft.Sum, true, true, false, true),
+			reduces(ctx, c, weft.And, false, true, false, true),
+			reduces(ctx, c, weft.Xor, false, true, false, true),
+			reduces[complex64](ctx, c, weft.Avg, 2+1i, 1+2i, 3-1i, 2+2i),
+			reduces[complex128](ctx, c, weft.Prod, -5+5i, 1+2i, 3-1i, 1i),
+			reduces(ctx, c, weft.Sum, e4(3.5), e4(1), e4(2), e4(0.5)),
+			reduces(ctx, c, weft.Avg, e4(384), e4(384), e4(384), e4(384)),
+			reduces(ctx, c, weft.Min, e5(-2), e5(1), e5(-2), e5(0.5)))
+	})
+}
+
+func TestTypesOfOneSizeDoNotMatch(t *testing.T) {
+	for _, types := range [][2]weft.Type{
+		{weft.TypeBool, weft.TypeUint8}, {weft.TypeFloat8E4M3, weft.TypeFloat8E5M2}, {weft.TypeComplex64, weft.TypeFloat64},
+	} {
+		job(t, 2, func(ctx context.Context, c *weft.Comm) error {
+			buf := make([]byte, 8)
+			err := c.Do(ctx, &weft.Call{Kind: weft.KindAllReduce, Type: types[c.Rank()], Dst: buf, Src: buf})
+			if !errors.As(err, new(*weft.MismatchError)) {
+				return fmt.Errorf("%v gave %q", types, fmt.Sprint(err))
+			}
+			return refused(err, types[1-c.Rank()].String())
+		})
+	}
+}
+
+func TestScaledSums(t *testing.T) {
+	onEveryPath(t, 3, func(ctx context.Context, c *weft.Comm) error {
+		weight := float64(c.Rank()) / 4 // 0, 1/4 and 1/2
+		for _, count := range []int{0, 5, 300_000} {
+			// Unscaled, this sum would overflow.
+			halves := filled(count, func(int) weft.Float16 { return weft.ToFloat16(32768) })
+			err := weft.AllReduceScaled(ctx, c, halves, halves, weight)
+			if err := expect("AllReduce", err, halves, func(int) weft.Float16 { return weft.ToFloat16(24576) }); err != nil {
+				return err
+			}
+			input := func(i int) float32 { return float32(4 * i) }
+			dst, src := make([]float32, count), filled(3*count, input)
+			call := weft.Call{Kind: weft.KindReduceScatter, Type: weft.TypeFloat32, Dst: weft.Bytes(dst), Src: weft.Bytes(src), Scale: weft.ScaleBy(weight)}
+			if err := expect("ReduceScatter", c.Do(ctx, &call), dst, func(i int) float32 { return float32(3 * (c.Rank()*count + i)) }); err != nil {
+				return err
+			}
+			call.Kind, call.Root, call.Src = weft.KindReduce, 1, weft.Bytes(src[:count])
+			if err := c.Start(ctx, &call).Wait(); err != nil || c.Rank() == 1 {
+				if err := expect("Reduce", err, dst, func(i int) float32 { return float32(3 * i) }); err != nil {
+					return err
+				}
+			}
+			if err := expect("the input", nil, src, input); err != nil {
+				return err
+			}
+		}
+		return nil
 	})
 }
 

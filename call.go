@@ -3,6 +3,7 @@ package weft
 import (
 	"context"
 	"slices"
+	"time"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/engine"
@@ -26,7 +27,24 @@ type Call struct {
 
 	// DstBlocks and SrcBlocks take their place in an AllToAllV: one for each rank.
 	DstBlocks, SrcBlocks [][]byte
+
+	// Scale, from [ScaleBy], multiplies this rank's Src before a Sum of floats or
+	// complex numbers. Src is left as it was, and ranks may have different factors.
+	Scale Scale
+
+	// Timeout, unless it is 0, takes the place of [Config.Timeout] for this call. It
+	// may be longer, as for a barrier behind a checkpoint.
+	Timeout time.Duration
 }
+
+// Scale is a factor for a [Call]'s input. The zero value is none.
+type Scale struct {
+	factor float64
+	set    bool
+}
+
+// ScaleBy returns a Scale. The factor may be 0, as for a rank that had no samples.
+func ScaleBy(factor float64) Scale { return Scale{factor, true} }
 
 // Kind is a kind of call.
 type Kind uint8
@@ -98,7 +116,7 @@ func (b blocks) count(size int, atRoot bool) int {
 }
 
 // Bytes returns the memory of s, for a [Call].
-func Bytes[T Elem](s []T) []byte {
+func Bytes[T Value](s []T) []byte {
 	return unsafe.Slice((*byte)(address(s)), len(s)*int(unsafe.Sizeof(s[0])))
 }
 
@@ -118,11 +136,16 @@ func (c *Comm) Start(ctx context.Context, call *Call) *Request {
 	if err := c.check(ctx, call, &checked); err != nil {
 		return &Request{engine.Failed(refusal(call, err))}
 	}
+	call.detach(&checked)
+	return &Request{c.engine.Start(ctx, &checked)}
+}
+
+// detach gives checked its own copy of the call's lists.
+func (call *Call) detach(checked *exec.Call) {
 	if call.Kind == KindAllToAllV {
 		checked.Dst = address(slices.Clone(call.DstBlocks))
 		checked.Src = address(slices.Clone(call.SrcBlocks))
 	}
-	return &Request{c.engine.Start(ctx, &checked)}
 }
 
 func address[T any](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(s)) }

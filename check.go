@@ -1,13 +1,11 @@
 package weft
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"math/bits"
-	"slices"
-	"sync"
 
 	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/engine/exec"
@@ -53,12 +51,20 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 	size := elem.Size()
 	switch {
 	case size == 0:
-		return fmt.Errorf("%v is no element type; use one of the Type constants", elem)
+		return badType(elem)
 	case uint(root) >= uint(n):
 		return badRoot(call, n)
-	case op >= Avg && (op > Avg || !reduce.Type(elem).IsFloat()):
+	case call.Timeout < 0:
+		return fmt.Errorf("the timeout is %v; pass a positive one, or 0 for the communicator's", call.Timeout)
+	case op != Sum && reduce.For(reduce.Type(elem), reduce.Op(op)) == nil: // every type has Sum
 		return badOp(call)
+	case call.Scale.set && shapes[call.Kind].op:
+		if err := checkScale(call); err != nil {
+			return err
+		}
+		checked.Scaled, checked.Scale = true, call.Scale.factor
 	}
+	checked.Timeout = call.Timeout
 	checked.Signature = exec.Sign(exec.Kind(call.Kind), reduce.Type(elem), reduce.Op(op), root, 0)
 	if call.Kind == KindAllToAllV {
 		checked.Dst, checked.Src = address(call.DstBlocks), address(call.SrcBlocks)
@@ -129,11 +135,35 @@ func badRoot(call *Call, n int) error {
 	return fmt.Errorf("%s %d is no rank of this communicator; use 0 to %d", role, call.Root, n-1)
 }
 
-func badOp(call *Call) error {
-	if call.Op == Avg {
-		return fmt.Errorf("op Avg needs floats, not %v; use Sum and divide", call.Type)
+func badType(elem Type) error {
+	if elem == typeForeignFloat {
+		return errors.New("the element type is another package's float, whose format is unknown; " +
+			"pass the slice as weft.Float16, BFloat16, Float8E4M3 or Float8E5M2")
 	}
-	return fmt.Errorf("%v is no op; use Sum, Prod, Min, Max or Avg", call.Op)
+	return fmt.Errorf("%v is no element type; use one of the Type constants", elem)
+}
+
+func badOp(call *Call) error {
+	switch call.Op {
+	case Avg:
+		return fmt.Errorf("op Avg needs floats, not %v; use Sum and divide", call.Type)
+	case Min, Max:
+		return fmt.Errorf("op %v needs an order, which %v lacks; reduce the magnitudes", call.Op, call.Type)
+	case And, Or, Xor:
+		return fmt.Errorf("op %v needs integers or bool, not %v; pass the bits as integers", call.Op, call.Type)
+	default:
+		return fmt.Errorf("%v is no op; use Sum, Prod, Min, Max, Avg, And, Or or Xor", call.Op)
+	}
+}
+
+func checkScale(call *Call) error {
+	switch scale := call.Scale.factor; {
+	case call.Op != Sum || !reduce.Type(call.Type).IsFloat():
+		return fmt.Errorf("a scale goes with a sum of floats, not a %v of %v; scale the input first", call.Op, call.Type)
+	case math.IsNaN(scale) || math.IsInf(scale, 0):
+		return fmt.Errorf("the scale is %v; pass a finite one", scale)
+	}
+	return nil
 }
 
 func badBytes(bytes int, elem Type) error {
@@ -159,14 +189,6 @@ func badOverlap(blocks int) error {
 	return errors.New("dst and src overlap in part; keep them apart, or pass the same slice twice")
 }
 
-// extent is the memory of one block.
-type extent struct {
-	start, end uintptr
-	written    bool
-}
-
-var extentPool = sync.Pool{New: func() any { return new([]extent) }}
-
 // checkBlocks checks an AllToAllV: nothing may overlap a block that is written,
 // but for the same rank's source, exactly.
 func checkBlocks(call *Call, rank, n int) error {
@@ -179,32 +201,18 @@ func checkBlocks(call *Call, rank, n int) error {
 		return fmt.Errorf("this rank sends itself %d elements but expects %d; dst[%d] and src[%d] must be equally long",
 			len(src[rank])/size, len(dst[rank])/size, rank, rank)
 	}
-	pooled := extentPool.Get().(*[]extent)
-	defer extentPool.Put(pooled)
-	extents := (*pooled)[:0]
 	for i := range n {
-		for side, block := range [...][]byte{dst[i], src[i]} {
-			start := uintptr(address(block))
-			inPlace := side == 1 && address(block) == address(dst[i]) && len(block) == len(dst[i])
+		for _, block := range [...][]byte{dst[i], src[i]} {
 			if len(block)%size != 0 {
 				return badBytes(len(block), call.Type)
 			}
-			if len(block) > 0 && !inPlace {
-				extents = append(extents, extent{start, start + uintptr(len(block)), side == 0})
-			}
 		}
 	}
-	*pooled = extents
-	slices.SortFunc(extents, func(x, y extent) int { return cmp.Compare(x.start, y.start) })
-	var usedTo, writtenTo uintptr
-	for _, e := range extents {
-		if e.start < writtenTo || e.written && e.start < usedTo {
-			return errors.New("a slice of dst overlaps another slice; keep them apart, or make dst[i] the same slice as src[i]")
-		}
-		usedTo = max(usedTo, e.end)
-		if e.written {
-			writtenTo = e.end
-		}
+	memory := newExtents()
+	defer memory.release()
+	memory.addBlocks(call)
+	if memory.overlap() {
+		return errors.New("a slice of dst overlaps another slice; keep them apart, or make dst[i] the same slice as src[i]")
 	}
 	return nil
 }

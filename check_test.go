@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 	"testing"
 
@@ -17,6 +18,10 @@ func refused(err error, want string) error {
 	}
 	return nil
 }
+
+type foreignHalf uint16
+
+func (foreignHalf) Float32() float32 { return 0 }
 
 func TestWrongArgumentsFailAndChangeNothing(t *testing.T) {
 	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
@@ -39,6 +44,13 @@ func TestWrongArgumentsFailAndChangeNothing(t *testing.T) {
 				refused(weft.AllReduce(ctx, c, b[3:7], b[:4], weft.Sum), "overlap"),
 				refused(weft.AllReduce(ctx, c, b, b, weft.Avg), "Avg needs floats, not int32"),
 				refused(weft.AllReduce(ctx, c, b, b, weft.Op(9)), "Op(9) is no op"),
+				refused(weft.AllReduce(ctx, c, []float32{}, []float32{}, weft.Xor), "needs integers or bool"),
+				refused(weft.AllReduce(ctx, c, []complex64{}, []complex64{}, weft.Max), "needs an order"),
+				refused(weft.AllReduce(ctx, c, []foreignHalf{}, []foreignHalf{}, weft.Sum), "another package's float"),
+				refused(weft.AllReduceScaled(ctx, c, b, b, 2), "not a sum of int32"),
+				refused(weft.AllReduceScaled(ctx, c, []float32{}, []float32{}, math.NaN()), "finite"),
+				refused(c.DoBatch(ctx, []weft.Call{sum(b[:4]), sum(b[3:])}), "memory that another writes"),
+				refused(c.StartBatch(ctx, []weft.Call{sum(b), {Kind: weft.KindSend, Root: 5}}).Wait(), "call 1 of the batch: peer 5"),
 				refused(weft.AllReduce(noContext, c, b, b, weft.Sum), "context is nil"),
 				refused(weft.AllReduce(ctx, nil, b, b, weft.Sum), "communicator is nil"),
 				refused(weft.Reduce(ctx, c, b, b, weft.Sum, 2), "root 2 is no rank"),
@@ -59,7 +71,7 @@ func TestWrongArgumentsFailAndChangeNothing(t *testing.T) {
 				refused(weft.StartRecv(ctx, c, b, 1<<32).Wait(), "is no rank"),
 				refused(c.Do(ctx, nil), "call is nil"),
 				refused(c.Do(ctx, &weft.Call{Kind: weft.KindRecv + 1}), "no such kind"),
-				refused(c.Do(ctx, &weft.Call{Type: weft.TypeFloat64 + 1}), "no element type"),
+				refused(c.Do(ctx, &weft.Call{Type: weft.TypeBool + 1}), "no element type"),
 				refused(c.Do(ctx, &weft.Call{Kind: weft.KindSend, Type: weft.TypeInt64, Src: weft.Bytes(b[:3])}), "12 bytes are no whole number of int64"),
 				refused(c.Start(ctx, &weft.Call{Kind: weft.KindAllToAllV, Type: weft.TypeInt16, DstBlocks: [][]byte{nil, {1}}, SrcBlocks: make([][]byte, 2)}).Wait(), "no whole number"),
 				refused(allocErr, "no possible number"),

@@ -7,36 +7,42 @@ import (
 
 // AllReduce combines every rank's src with op, element by element, into every
 // rank's dst. All the ranks get the same bits.
-func AllReduce[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op) error {
+func AllReduce[T Value](ctx context.Context, c *Comm, dst, src []T, op Op) error {
 	return c.Do(ctx, &Call{Kind: KindAllReduce, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op})
 }
 
+// AllReduceScaled is AllReduce with Sum, of each rank's src times that rank's scale.
+// Unlike scaling the result, that keeps a sum of small floats in their range.
+func AllReduceScaled[T Value](ctx context.Context, c *Comm, dst, src []T, scale float64) error {
+	return c.Do(ctx, &Call{Kind: KindAllReduce, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Scale: ScaleBy(scale)})
+}
+
 // Reduce is AllReduce with a result for root alone.
-func Reduce[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op, root int) error {
+func Reduce[T Value](ctx context.Context, c *Comm, dst, src []T, op Op, root int) error {
 	return c.Do(ctx, &Call{Kind: KindReduce, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op, Root: root})
 }
 
 // ReduceScatter combines every rank's src with op, and gives block r of the
 // result to rank r. src is Size times as long as dst.
-func ReduceScatter[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op) error {
+func ReduceScatter[T Value](ctx context.Context, c *Comm, dst, src []T, op Op) error {
 	return c.Do(ctx, &Call{Kind: KindReduceScatter, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op})
 }
 
 // AllGather copies rank r's src to block r of every rank's dst, which is Size
 // times as long.
-func AllGather[T Elem](ctx context.Context, c *Comm, dst, src []T) error {
+func AllGather[T Value](ctx context.Context, c *Comm, dst, src []T) error {
 	return c.Do(ctx, &Call{Kind: KindAllGather, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src)})
 }
 
 // AllToAll copies block j of rank i's src to block i of rank j's dst. Both
 // buffers hold Size blocks of equal length.
-func AllToAll[T Elem](ctx context.Context, c *Comm, dst, src []T) error {
+func AllToAll[T Value](ctx context.Context, c *Comm, dst, src []T) error {
 	return c.Do(ctx, &Call{Kind: KindAllToAll, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src)})
 }
 
 // AllToAllV copies rank i's src[j] to rank j's dst[i], which must be as long.
 // Any of them may be empty, and dst[j] may be the same slice as src[j].
-func AllToAllV[T Elem](ctx context.Context, c *Comm, dst, src [][]T) error {
+func AllToAllV[T Value](ctx context.Context, c *Comm, dst, src [][]T) error {
 	lists := blockLists.Get().(*[][]byte)
 	call := allToAllV(lists, dst, src)
 	err := c.Do(ctx, &call)
@@ -48,7 +54,7 @@ func AllToAllV[T Elem](ctx context.Context, c *Comm, dst, src [][]T) error {
 var blockLists = sync.Pool{New: func() any { return new([][]byte) }}
 
 // allToAllV describes that call, with both lists of blocks kept in lists.
-func allToAllV[T Elem](lists *[][]byte, dst, src [][]T) Call {
+func allToAllV[T Value](lists *[][]byte, dst, src [][]T) Call {
 	all := (*lists)[:0]
 	for _, blocks := range [...][][]T{dst, src} {
 		for _, block := range blocks {
@@ -60,18 +66,18 @@ func allToAllV[T Elem](lists *[][]byte, dst, src [][]T) Call {
 }
 
 // Gather is AllGather with a result for root alone.
-func Gather[T Elem](ctx context.Context, c *Comm, dst, src []T, root int) error {
+func Gather[T Value](ctx context.Context, c *Comm, dst, src []T, root int) error {
 	return c.Do(ctx, &Call{Kind: KindGather, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Root: root})
 }
 
 // Scatter copies block r of root's src to rank r's dst. src is Size times as
 // long as dst.
-func Scatter[T Elem](ctx context.Context, c *Comm, dst, src []T, root int) error {
+func Scatter[T Value](ctx context.Context, c *Comm, dst, src []T, root int) error {
 	return c.Do(ctx, &Call{Kind: KindScatter, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Root: root})
 }
 
 // Broadcast copies root's buf to every other rank's.
-func Broadcast[T Elem](ctx context.Context, c *Comm, buf []T, root int) error {
+func Broadcast[T Value](ctx context.Context, c *Comm, buf []T, root int) error {
 	return c.Do(ctx, &Call{Kind: KindBroadcast, Type: TypeOf[T](), Dst: Bytes(buf), Root: root})
 }
 
@@ -80,12 +86,12 @@ func Broadcast[T Elem](ctx context.Context, c *Comm, buf []T, root int) error {
 // or one behind many that peer has yet to receive, that can be only after peer has
 // called Recv; two ranks that exchange such messages use StartSend or StartRecv.
 // peer may be this rank.
-func Send[T Elem](ctx context.Context, c *Comm, buf []T, peer int) error {
+func Send[T Value](ctx context.Context, c *Comm, buf []T, peer int) error {
 	return c.Do(ctx, &Call{Kind: KindSend, Type: TypeOf[T](), Src: Bytes(buf), Root: peer})
 }
 
 // Recv fills buf from peer's next Send to this rank.
-func Recv[T Elem](ctx context.Context, c *Comm, buf []T, peer int) error {
+func Recv[T Value](ctx context.Context, c *Comm, buf []T, peer int) error {
 	return c.Do(ctx, &Call{Kind: KindRecv, Type: TypeOf[T](), Dst: Bytes(buf), Root: peer})
 }
 

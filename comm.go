@@ -3,6 +3,7 @@ package weft
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/weftccl/weft/internal/engine"
 )
@@ -57,6 +58,11 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 func (c *Comm) Shrink(ctx context.Context, exclude ...int) (*Comm, error) {
 	if err := c.usable(ctx); err != nil {
 		return nil, &ArgumentError{Call: "Shrink", Err: err}
+	}
+	for _, rank := range exclude {
+		if rank < 0 || rank >= c.Size() {
+			return nil, &ArgumentError{Call: "Shrink", Err: fmt.Errorf("cannot exclude rank %d: the ranks are 0 to %d", rank, c.Size()-1)}
+		}
 	}
 	return wrap(c.engine.Shrink(ctx, exclude))
 }

@@ -5,7 +5,7 @@
 // and then all the ranks make the same collective calls in the same order.
 //
 // The typed functions, such as [AllReduce], are wrappers over [Comm.Do] and
-// [Comm.Start], which take any [Call].
+// [Comm.Start], which take any [Call]. [Comm.DoBatch] runs a group of calls as one.
 //
 // # Buffers
 //
@@ -17,8 +17,8 @@
 //
 // # Errors
 //
-// A call with wrong arguments (an [*ArgumentError]), or a blocking collective that
-// overlaps another, fails before it starts, and changes nothing. Any other failure, the end of a
+// A call with wrong arguments, or a blocking collective that overlaps another, fails
+// with an [*ArgumentError] and changes nothing. Any other failure, the end of a
 // call's context included, breaks the communicator on every rank: its open and
 // later calls fail, with a [*RankError] or a [*MismatchError] that says why.
 // Output buffers then hold anything, and no transport touches them again.

@@ -11,7 +11,7 @@ import (
 // Register lets RDMA adapters use buf, and any part of it, without a copy,
 // until the result is closed. No call may be using buf then. Where no transport
 // needs registration, it does nothing.
-func Register[T Elem](c *Comm, buf []T) (io.Closer, error) {
+func Register[T Value](c *Comm, buf []T) (io.Closer, error) {
 	if err := c.usable(context.Background()); err != nil {
 		return nil, &ArgumentError{Call: "Register", Err: err}
 	}
@@ -26,11 +26,11 @@ func Register[T Elem](c *Comm, buf []T) (io.Closer, error) {
 //
 // The memory lasts until free is closed, even past c.Close. No call may be using
 // it then. A slice kept longer is ordinary memory that has lost its contents.
-func Alloc[T Elem](c *Comm, n int) (buf []T, free io.Closer, err error) {
+func Alloc[T Value](c *Comm, n int) (buf []T, free io.Closer, err error) {
 	if err := c.usable(context.Background()); err != nil {
 		return nil, nil, &ArgumentError{Call: "Alloc", Err: err}
 	}
-	size := TypeOf[T]().Size()
+	size := int(unsafe.Sizeof(buf[0]))
 	if n < 0 || n > math.MaxInt/size {
 		return nil, nil, &ArgumentError{Call: "Alloc", Err: fmt.Errorf("%d is no possible number of elements", n)}
 	}

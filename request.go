@@ -14,62 +14,71 @@ type Request struct{ call *engine.Request }
 // waited for in any order, more than once, and from any goroutine.
 func (r *Request) Wait() error { return r.call.Wait() }
 
+// WaitContext is Wait, but returns ctx's error if ctx ends first. That changes
+// nothing: the call goes on, keeps its buffers, and may be waited for again.
+func (r *Request) WaitContext(ctx context.Context) error {
+	if ctx == nil {
+		return &ArgumentError{Call: "WaitContext", Err: errNoContext}
+	}
+	return r.call.WaitContext(ctx)
+}
+
 // Done returns a channel that is closed when the call has ended.
 func (r *Request) Done() <-chan struct{} { return r.call.Done() }
 
 // StartAllReduce begins [AllReduce] in the background.
-func StartAllReduce[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
+func StartAllReduce[T Value](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
 	return c.Start(ctx, &Call{Kind: KindAllReduce, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op})
 }
 
 // StartReduce begins [Reduce] in the background.
-func StartReduce[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op, root int) *Request {
+func StartReduce[T Value](ctx context.Context, c *Comm, dst, src []T, op Op, root int) *Request {
 	return c.Start(ctx, &Call{Kind: KindReduce, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op, Root: root})
 }
 
 // StartReduceScatter begins [ReduceScatter] in the background.
-func StartReduceScatter[T Elem](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
+func StartReduceScatter[T Value](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
 	return c.Start(ctx, &Call{Kind: KindReduceScatter, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Op: op})
 }
 
 // StartAllGather begins [AllGather] in the background.
-func StartAllGather[T Elem](ctx context.Context, c *Comm, dst, src []T) *Request {
+func StartAllGather[T Value](ctx context.Context, c *Comm, dst, src []T) *Request {
 	return c.Start(ctx, &Call{Kind: KindAllGather, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src)})
 }
 
 // StartAllToAll begins [AllToAll] in the background.
-func StartAllToAll[T Elem](ctx context.Context, c *Comm, dst, src []T) *Request {
+func StartAllToAll[T Value](ctx context.Context, c *Comm, dst, src []T) *Request {
 	return c.Start(ctx, &Call{Kind: KindAllToAll, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src)})
 }
 
 // StartAllToAllV begins [AllToAllV] in the background.
-func StartAllToAllV[T Elem](ctx context.Context, c *Comm, dst, src [][]T) *Request {
+func StartAllToAllV[T Value](ctx context.Context, c *Comm, dst, src [][]T) *Request {
 	call := allToAllV(new([][]byte), dst, src)
 	return c.Start(ctx, &call)
 }
 
 // StartGather begins [Gather] in the background.
-func StartGather[T Elem](ctx context.Context, c *Comm, dst, src []T, root int) *Request {
+func StartGather[T Value](ctx context.Context, c *Comm, dst, src []T, root int) *Request {
 	return c.Start(ctx, &Call{Kind: KindGather, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Root: root})
 }
 
 // StartScatter begins [Scatter] in the background.
-func StartScatter[T Elem](ctx context.Context, c *Comm, dst, src []T, root int) *Request {
+func StartScatter[T Value](ctx context.Context, c *Comm, dst, src []T, root int) *Request {
 	return c.Start(ctx, &Call{Kind: KindScatter, Type: TypeOf[T](), Dst: Bytes(dst), Src: Bytes(src), Root: root})
 }
 
 // StartBroadcast begins [Broadcast] in the background.
-func StartBroadcast[T Elem](ctx context.Context, c *Comm, buf []T, root int) *Request {
+func StartBroadcast[T Value](ctx context.Context, c *Comm, buf []T, root int) *Request {
 	return c.Start(ctx, &Call{Kind: KindBroadcast, Type: TypeOf[T](), Dst: Bytes(buf), Root: root})
 }
 
 // StartSend begins [Send] in the background.
-func StartSend[T Elem](ctx context.Context, c *Comm, buf []T, peer int) *Request {
+func StartSend[T Value](ctx context.Context, c *Comm, buf []T, peer int) *Request {
 	return c.Start(ctx, &Call{Kind: KindSend, Type: TypeOf[T](), Src: Bytes(buf), Root: peer})
 }
 
 // StartRecv begins [Recv] in the background.
-func StartRecv[T Elem](ctx context.Context, c *Comm, buf []T, peer int) *Request {
+func StartRecv[T Value](ctx context.Context, c *Comm, buf []T, peer int) *Request {
 	return c.Start(ctx, &Call{Kind: KindRecv, Type: TypeOf[T](), Dst: Bytes(buf), Root: peer})
 }
 

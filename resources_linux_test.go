@@ -104,6 +104,7 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 		all, more := make([]float32, n*count), make([]float32, n*count)
 		split := func(s []float32) [][]float32 { return filled(n, func(i int) []float32 { return s[i*count:][:count] }) }
 		dst, src := split(all), split(more)
+		batch := []weft.Call{sum(all[:1]), sum(all[1:2]), sum(more)}
 		var err error
 		round := func() {
 			var pair error
@@ -117,7 +118,8 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 				weft.AllReduce(ctx, c, all, more, weft.Avg), weft.Reduce(ctx, c, one, one, weft.Sum, 1),
 				weft.ReduceScatter(ctx, c, one, all, weft.Max), weft.AllGather(ctx, c, all, one),
 				weft.AllToAll(ctx, c, all, more), weft.AllToAllV(ctx, c, dst, src), weft.Broadcast(ctx, c, one, 2),
-				weft.Gather(ctx, c, all, one, 0), weft.Scatter(ctx, c, one, all, 0))
+				weft.Gather(ctx, c, all, one, 0), weft.Scatter(ctx, c, one, all, 0),
+				c.DoBatch(ctx, batch), weft.AllReduceScaled(ctx, c, all, more, 0.5))
 		}
 		// The count is the whole process's, and heartbeats allocate now and then. An
 		// allocation in a call would show in every batch.

@@ -83,6 +83,37 @@ func BenchmarkCollectives(b *testing.B) {
 	}
 }
 
+// BenchmarkBatch times 100 allreduces of 1 KiB, one by one and as a batch.
+func BenchmarkBatch(b *testing.B) {
+	for _, transport := range []string{"shm", "socket"} {
+		pair := joinPair(b, transport)
+		for _, way := range []string{"apart", "batch"} {
+			b.Run(transport+"/"+way, func(b *testing.B) {
+				var calls [2][]weft.Call
+				var sums [2][100][256]float32
+				for rank := range pair {
+					src := weft.Bytes(slices.Repeat([]float32{float32(rank + 1)}, 256))
+					for i := range sums[rank] {
+						calls[rank] = append(calls[rank], weft.Call{Type: weft.TypeFloat32, Dst: weft.Bytes(sums[rank][i][:]), Src: src})
+					}
+				}
+				timeBoth(b, func(ctx context.Context, rank int) (err error) {
+					if way == "batch" {
+						return pair[rank].DoBatch(ctx, calls[rank])
+					}
+					for i := 0; i < len(calls[rank]) && err == nil; i++ {
+						err = pair[rank].Do(ctx, &calls[rank][i])
+					}
+					return err
+				})
+				if got := sums[0][99][255]; got != 3 {
+					b.Fatalf("the last sum is %v, want 3", got)
+				}
+			})
+		}
+	}
+}
+
 // timeBoth times b.N calls on both ranks, after one that makes the connections.
 func timeBoth(b *testing.B, call func(ctx context.Context, rank int) error) {
 	ctx := b.Context()

@@ -47,6 +47,8 @@ int64_t weft_store_get(const weft_store *store, const char *key, void *value, si
   return store->get(store->user, key, value, capacity);
 }
 
+void weft_call_back(weft_callback done, uintptr_t user, weft_result outcome) { done((void *)user, outcome); }
+
 static weft_result refuse_forked(void) {
   weft_set_error(WEFT_FORKED_MESSAGE, strlen(WEFT_FORKED_MESSAGE), -1);
   return WEFT_ERR_FORKED;
@@ -60,8 +62,7 @@ static weft_result refuse_forked(void) {
     result;                                                      \
   })
 
-// Go ends the process if it moves a stack that holds an address in the first
-// page, and Rust gives every empty slice such an address.
+// See address in api_call.go.
 static void *for_go(const void *address) { return (uintptr_t)address < 4096 ? NULL : (void *)address; }
 
 int weft_abi_version(void) { return WEFT_ABI_VERSION; }
@@ -71,6 +72,12 @@ weft_result weft_wait(weft_result request, double seconds) {
 }
 
 weft_result weft_cancel(weft_result request) { return GO(weftCancel(request)); }
+
+weft_result weft_on_done(weft_result request, weft_callback done, void *user) {
+  if (request > 0 || !done) return GO(weftOnDone(request, done, (uintptr_t)user));
+  done(user, request);
+  return WEFT_OK;
+}
 
 weft_result weft_join(const weft_config *config, weft_comm *comm, weft_mode mode) {
   weft_config copy = config ? *config : (weft_config){0};
@@ -89,52 +96,67 @@ weft_result weft_abort(weft_comm comm, const char *cause) { return GO(weftAbort(
 weft_result weft_close(weft_comm comm) { return GO(weftClose(comm)); }
 int weft_rank(weft_comm comm) { return GO(weftRank(comm)); }
 int weft_size(weft_comm comm) { return GO(weftSize(comm)); }
+weft_result weft_stats(weft_comm comm, char *json, size_t capacity) { return GO(weftStats(comm, for_go(json), capacity)); }
 
-#define CALL(kind, dst, src, count, type, op, peer) \
-  GO(weftCall(comm, kind, for_go(dst), for_go(src), count, type, op, peer, mode))
+weft_result weft_alloc(weft_comm comm, size_t bytes, void **data, weft_memory *memory) {
+  return GO(weftAlloc(comm, bytes, (uintptr_t *)data, memory));
+}
+
+weft_result weft_register(weft_comm comm, void *data, size_t bytes, weft_memory *memory) {
+  return GO(weftRegister(comm, for_go(data), bytes, memory));
+}
+
+weft_result weft_release(weft_memory memory) { return GO(weftRelease(memory)); }
+
+weft_result weft_batch(weft_comm comm, const weft_call *calls, size_t count, weft_mode mode) {
+  return GO(weftBatch(comm, for_go(calls), count, mode));
+}
+
+#define CALL(kind_, dst_, src_, count_, type_, op_, peer) \
+  weft_batch(comm, &(weft_call){.kind = kind_, .dst = dst_, .src = src_, .count = count_, .type = type_, .op = op_, .root = peer}, 1, mode)
 
 weft_result weft_all_reduce(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, weft_mode mode) {
-  return CALL(KIND_ALL_REDUCE, dst, src, count, type, op, 0);
+  return CALL(WEFT_ALL_REDUCE, dst, src, count, type, op, 0);
 }
 
 weft_result weft_reduce_scatter(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, weft_mode mode) {
-  return CALL(KIND_REDUCE_SCATTER, dst, src, count, type, op, 0);
+  return CALL(WEFT_REDUCE_SCATTER, dst, src, count, type, op, 0);
 }
 
 weft_result weft_reduce(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, int root, weft_mode mode) {
-  return CALL(KIND_REDUCE, dst, src, count, type, op, root);
+  return CALL(WEFT_REDUCE, dst, src, count, type, op, root);
 }
 
 weft_result weft_all_gather(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_mode mode) {
-  return CALL(KIND_ALL_GATHER, dst, src, count, type, 0, 0);
+  return CALL(WEFT_ALL_GATHER, dst, src, count, type, 0, 0);
 }
 
 weft_result weft_all_to_all(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_mode mode) {
-  return CALL(KIND_ALL_TO_ALL, dst, src, count, type, 0, 0);
+  return CALL(WEFT_ALL_TO_ALL, dst, src, count, type, 0, 0);
 }
 
 weft_result weft_all_to_all_v(weft_comm comm, const weft_block *dst, const weft_block *src, weft_type type, weft_mode mode) {
-  return CALL(KIND_ALL_TO_ALL_V, dst, src, 0, type, 0, 0);
+  return CALL(WEFT_ALL_TO_ALL_V, (void *)dst, src, 0, type, 0, 0);
 }
 
 weft_result weft_gather(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, int root, weft_mode mode) {
-  return CALL(KIND_GATHER, dst, src, count, type, 0, root);
+  return CALL(WEFT_GATHER, dst, src, count, type, 0, root);
 }
 
 weft_result weft_scatter(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, int root, weft_mode mode) {
-  return CALL(KIND_SCATTER, dst, src, count, type, 0, root);
+  return CALL(WEFT_SCATTER, dst, src, count, type, 0, root);
 }
 
 weft_result weft_broadcast(weft_comm comm, void *buf, size_t count, weft_type type, int root, weft_mode mode) {
-  return CALL(KIND_BROADCAST, buf, NULL, count, type, 0, root);
+  return CALL(WEFT_BROADCAST, buf, NULL, count, type, 0, root);
 }
 
 weft_result weft_send(weft_comm comm, const void *buf, size_t count, weft_type type, int peer, weft_mode mode) {
-  return CALL(KIND_SEND, NULL, buf, count, type, 0, peer);
+  return CALL(WEFT_SEND, NULL, buf, count, type, 0, peer);
 }
 
 weft_result weft_recv(weft_comm comm, void *buf, size_t count, weft_type type, int peer, weft_mode mode) {
-  return CALL(KIND_RECV, buf, NULL, count, type, 0, peer);
+  return CALL(WEFT_RECV, buf, NULL, count, type, 0, peer);
 }
 
-weft_result weft_barrier(weft_comm comm, weft_mode mode) { return CALL(KIND_BARRIER, NULL, NULL, 0, 0, 0, 0); }
+weft_result weft_barrier(weft_comm comm, weft_mode mode) { return CALL(WEFT_BARRIER, NULL, NULL, 0, 0, 0, 0); }

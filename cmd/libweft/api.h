@@ -4,11 +4,7 @@
 
 #include "weft.h"
 
-// The values of weft.Kind.
-enum weft_kind {
-  KIND_ALL_REDUCE, KIND_REDUCE, KIND_REDUCE_SCATTER, KIND_ALL_GATHER, KIND_ALL_TO_ALL, KIND_BROADCAST,
-  KIND_GATHER, KIND_SCATTER, KIND_BARRIER, KIND_ALL_TO_ALL_V, KIND_SEND, KIND_RECV,
-};
+typedef void (*weft_callback)(void *user, weft_result outcome);
 
 #pragma GCC visibility push(hidden)
 
@@ -16,6 +12,7 @@ enum weft_kind {
 void weft_set_error(const char *text, size_t size, int rank);
 
 // Go cannot call a function pointer itself.
+void weft_call_back(weft_callback done, uintptr_t user, weft_result outcome);
 int64_t weft_store_set(const weft_store *store, const char *key, const void *value, size_t size);
 int64_t weft_store_get(const weft_store *store, const char *key, void *value, size_t capacity);
 

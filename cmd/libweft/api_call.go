@@ -4,51 +4,99 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"unsafe"
 
 	"github.com/weftccl/weft"
 )
 
-// weftCall makes any transfer. C's kinds, types and ops have the values of Go's.
+// weftBatch makes every transfer.
 //
-//export weftCall
-func weftCall(handle C.weft_comm, kind C.enum_weft_kind, dst, src unsafe.Pointer, count C.size_t,
-	elem C.weft_type, op C.weft_op, root C.int, mode C.weft_mode,
-) C.weft_result {
-	call := weft.Call{Kind: weft.Kind(kind), Type: weft.Type(elem), Op: weft.Op(op), Root: int(root)}
+//export weftBatch
+func weftBatch(handle C.weft_comm, list unsafe.Pointer, count C.size_t, mode C.weft_mode) C.weft_result {
 	c, err := lookUp[*comm](handle, "communicator")
-	switch {
-	case err != nil:
-	case elem > C.WEFT_FLOAT64:
-		err = badArgument("%d is not a weft_type", int32(elem))
-	case op > C.WEFT_AVG:
-		err = badArgument("%d is not a weft_op", int32(op))
-	default:
-		err = checkMode(mode)
-	}
-	if err == nil && kind != C.KIND_SEND && kind != C.KIND_RECV {
-		err = c.checkOrder()
+	if err == nil {
+		args := buffers{elemSize: C.sizeof_weft_call}
+		args.bytes("the list of calls", list, count, 1)
+		err = cmp.Or(args.err, checkMode(mode))
 	}
 	if err != nil {
 		return outcome(err)
 	}
+	given := unsafe.Slice((*C.weft_call)(list), count)
+	ctx := context.Background()
+	if count == 1 {
+		var call weft.Call
+		if err := c.convert(&call, &given[0]); err != nil {
+			return outcome(err)
+		}
+		if mode == C.WEFT_BLOCK {
+			return outcome(c.Do(ctx, &call))
+		}
+		return c.started(c.Start(ctx, &call))
+	}
+	calls := make([]weft.Call, count)
+	for i := range calls {
+		if err := c.convert(&calls[i], &given[i]); err != nil {
+			return outcome(fmt.Errorf("call %d of the batch: %w", i, err))
+		}
+	}
+	if mode == C.WEFT_BLOCK {
+		return outcome(c.DoBatch(ctx, calls))
+	}
+	return c.started(c.StartBatch(ctx, calls))
+}
 
+func (c *comm) started(r *weft.Request) C.weft_result {
+	return newHandle(&request{done: r.Done(), wait: r.Wait, cancel: func() { c.Abort(errCancelled) }})
+}
+
+// convert fills in a call from C's, whose kinds, types and ops have the values of Go's.
+func (c *comm) convert(call *weft.Call, from *C.weft_call) error {
+	switch {
+	case from.kind > C.WEFT_RECV:
+		return badArgument("%d is not a weft_kind", int32(from.kind))
+	case from._type > C.WEFT_BOOL:
+		return badArgument("%d is not a weft_type", int32(from._type))
+	case from.op > C.WEFT_XOR:
+		return badArgument("%d is not a weft_op", int32(from.op))
+	case !(from.timeout >= 0): // or NaN
+		return badArgument("the timeout is %v; pass a positive one, or 0 for the communicator's", from.timeout)
+	case from.reserved != C.weft_call{}.reserved:
+		return badArgument("a call's reserved fields are not 0; clear the struct first, or use a later library")
+	case from.kind != C.WEFT_SEND && from.kind != C.WEFT_RECV:
+		if err := c.checkOrder(); err != nil {
+			return err
+		}
+	}
+	*call = weft.Call{
+		Kind: weft.Kind(from.kind), Type: weft.Type(from._type), Op: weft.Op(from.op), Root: int(from.root),
+		Timeout: duration(float64(from.timeout)),
+	}
+	if from.scale != nil {
+		call.Scale = weft.ScaleBy(float64(*from.scale))
+	}
 	args := buffers{elemSize: call.Type.Size()}
-	if kind == C.KIND_ALL_TO_ALL_V {
+	dst, src := address(&from.dst), address(&from.src)
+	if from.kind == C.WEFT_ALL_TO_ALL_V {
 		call.DstBlocks, call.SrcBlocks = args.list("the output", dst, c.Size()), args.list("the input", src, c.Size())
 	} else {
 		dstBlocks, srcBlocks := call.Kind.Blocks(c.Size(), call.Root == c.Rank())
-		call.Dst, call.Src = args.bytes("the output", dst, count, dstBlocks), args.bytes("the input", src, count, srcBlocks)
+		call.Dst, call.Src = args.bytes("the output", dst, from.count, dstBlocks), args.bytes("the input", src, from.count, srcBlocks)
 	}
-	switch {
-	case args.err != nil:
-		return outcome(args.err)
-	case mode == C.WEFT_BLOCK:
-		return outcome(c.Do(context.Background(), &call))
+	return args.err
+}
+
+// address reads a pointer of C's, as nil if it lies in the first page. Go ends the
+// process if it moves a stack that holds such a one, and Rust gives one to every
+// empty slice.
+func address(field *unsafe.Pointer) unsafe.Pointer {
+	if *(*uintptr)(unsafe.Pointer(field)) < 4096 {
+		return nil
 	}
-	started := c.Start(context.Background(), &call)
-	return newHandle(&request{done: started.Done(), wait: started.Wait, cancel: func() { c.Abort(errCancelled) }})
+	return *field
 }
 
 // buffers turns C's pointers into slices, and keeps an error if one is bad.
@@ -81,9 +129,7 @@ func (b *buffers) list(name string, p unsafe.Pointer, ranks int) [][]byte {
 	}
 	blocks, list := unsafe.Slice((*C.weft_block)(p), ranks), make([][]byte, ranks)
 	for i := range blocks {
-		if block := &blocks[i]; block.count > 0 { // otherwise data may be no address; see for_go
-			list[i] = b.bytes(name, block.data, block.count, 1)
-		}
+		list[i] = b.bytes(name, address(&blocks[i].data), blocks[i].count, 1)
 	}
 	return list
 }

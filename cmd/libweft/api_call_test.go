@@ -16,10 +16,16 @@ func TestBlockingCallAllocatesNothing(t *testing.T) {
 	handle := newHandle(&comm{Comm: c})
 	defer weftClose(handle)
 
-	const allReduce, float32s, sum, block = 0, 10, 0, 0 // a test cannot import C
+	const float32s, block = 10, 0 // a test cannot import C
 	dst, src := make([]float32, 1), []float32{7}
+	sum := struct {
+		kind, elem, op, root int32
+		dst, src             *float32
+		count                int
+		_                    [10]int64
+	}{elem: float32s, dst: &dst[0], src: &src[0], count: 1}
 	allocs := testing.AllocsPerRun(100, func() {
-		if result := weftCall(handle, allReduce, unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0]), 1, float32s, sum, 0, block); result != 0 {
+		if result := weftBatch(handle, unsafe.Pointer(&sum), 1, block); result != 0 {
 			t.Fatalf("result %d", result)
 		}
 	})

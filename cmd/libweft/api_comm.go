@@ -4,7 +4,9 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"strings"
 	"sync/atomic"
@@ -187,4 +189,20 @@ func weftRank(handle C.weft_comm) C.weft_result {
 //export weftSize
 func weftSize(handle C.weft_comm) C.weft_result {
 	return withComm(handle, func(c *comm) C.weft_result { return C.weft_result(c.Size()) })
+}
+
+//export weftStats
+func weftStats(handle C.weft_comm, out unsafe.Pointer, capacity C.size_t) C.weft_result {
+	return withComm(handle, func(c *comm) C.weft_result {
+		args := buffers{elemSize: 1}
+		room := args.bytes("the place for the text", out, capacity, 1)
+		text, err := json.Marshal(c.Stats())
+		if err := cmp.Or(args.err, err); err != nil {
+			return outcome(err)
+		}
+		if len(text) < len(room) {
+			copy(room, append(text, 0))
+		}
+		return C.weft_result(len(text))
+	})
 }

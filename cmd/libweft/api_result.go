@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,7 +16,7 @@ import (
 	"github.com/weftccl/weft"
 )
 
-// handles maps the numbers that C holds to a *comm or a *request. Unlike
+// handles maps the numbers that C holds to a *comm, *request or *memory. Unlike
 // a pointer, a stale number can be told from a live one.
 var (
 	handles    sync.Map
@@ -48,8 +49,7 @@ func checkMode(mode C.weft_mode) error {
 	return nil
 }
 
-// outcome turns err into a result. It must run on the goroutine that C called,
-// which is the only one on the caller's thread.
+// outcome turns err into a result. It must run on the thread that gets the result.
 func outcome(err error) C.weft_result {
 	if err == nil {
 		return C.WEFT_OK
@@ -72,6 +72,8 @@ type request struct {
 	done   <-chan struct{}
 	wait   func() error
 	cancel func()
+
+	hasCallback atomic.Bool
 }
 
 var errCancelled = errors.New("a call was cancelled")
@@ -85,11 +87,15 @@ func (r *request) finished() bool {
 	}
 }
 
+func duration(seconds float64) time.Duration {
+	return time.Duration(min(seconds, math.MaxInt32) * float64(time.Second))
+}
+
 func (r *request) finishesWithin(seconds float64) bool {
 	if r.finished() || seconds == 0 {
 		return r.finished()
 	}
-	timer := time.NewTimer(time.Duration(min(seconds, math.MaxInt32) * float64(time.Second)))
+	timer := time.NewTimer(duration(seconds))
 	defer timer.Stop()
 	select {
 	case <-r.done:
@@ -102,14 +108,41 @@ func (r *request) finishesWithin(seconds float64) bool {
 //export weftWait
 func weftWait(handle C.weft_result, seconds C.double) C.weft_result {
 	r, err := lookUp[*request](handle, "request")
-	if err != nil {
+	switch {
+	case err != nil:
 		return outcome(err)
-	}
-	if seconds >= 0 && !r.finishesWithin(float64(seconds)) {
+	case r.hasCallback.Load():
+		return outcome(errHasCallback)
+	case math.IsNaN(float64(seconds)):
+		return outcome(badArgument("the time to wait is NaN"))
+	case seconds >= 0 && !r.finishesWithin(float64(seconds)):
 		return handle
 	}
 	defer handles.Delete(handle)
 	return outcome(r.wait())
+}
+
+var errHasCallback = badArgument("the request was given to weft_on_done, whose function gets its outcome")
+
+//export weftOnDone
+func weftOnDone(handle C.weft_result, done C.weft_callback, user C.uintptr_t) C.weft_result {
+	r, err := lookUp[*request](handle, "request")
+	switch {
+	case done == nil:
+		return outcome(badArgument("the function to call is NULL"))
+	case err != nil:
+		return outcome(err)
+	case r.hasCallback.Swap(true):
+		return outcome(errHasCallback)
+	}
+	go func() {
+		err := r.wait()
+		handles.Delete(handle)
+		runtime.LockOSThread() // which holds the error's text
+		defer runtime.UnlockOSThread()
+		C.weft_call_back(done, user, outcome(err))
+	}()
+	return C.WEFT_OK
 }
 
 //export weftCancel

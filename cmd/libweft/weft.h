@@ -45,9 +45,11 @@ typedef enum {
   WEFT_INT8, WEFT_UINT8, WEFT_INT16, WEFT_UINT16,
   WEFT_INT32, WEFT_UINT32, WEFT_INT64, WEFT_UINT64,
   WEFT_FLOAT16, WEFT_BFLOAT16, WEFT_FLOAT32, WEFT_FLOAT64,
+  WEFT_FLOAT8_E4M3, WEFT_FLOAT8_E5M2, WEFT_COMPLEX64, WEFT_COMPLEX128,
+  WEFT_BOOL, // one byte, 0 or 1
 } weft_type;
 
-typedef enum { WEFT_SUM, WEFT_PROD, WEFT_MIN, WEFT_MAX, WEFT_AVG } weft_op;
+typedef enum { WEFT_SUM, WEFT_PROD, WEFT_MIN, WEFT_MAX, WEFT_AVG, WEFT_AND, WEFT_OR, WEFT_XOR } weft_op;
 
 // Waits up to that many seconds, or without limit if they are negative. Returns
 // the request if it is still running. Otherwise it returns the outcome, and
@@ -58,6 +60,12 @@ weft_result weft_wait(weft_result request, double seconds);
 // Makes a request end soon; it must still be waited for. Cancelling a transfer
 // that has not finished breaks its communicator, as weft_abort does.
 weft_result weft_cancel(weft_result request);
+
+// Waits in the background, in place of weft_wait: the request is used up when done
+// is called, once, on one of weft's threads. done may call weft, and
+// weft_last_error explains its outcome. Given WEFT_OK or an error, this calls
+// done itself.
+weft_result weft_on_done(weft_result request, void (*done)(void *user, weft_result outcome), void *user);
 
 // Your runtime's key-value store, through which the ranks find each other. The
 // functions are called one at a time, on weft's threads, only during the join.
@@ -101,6 +109,21 @@ weft_result weft_close(weft_comm comm);
 int weft_rank(weft_comm comm);
 int weft_size(weft_comm comm);
 
+// Returns the length of the communicator's Stats as JSON, or an error. It writes
+// the text and a NUL only if both fit.
+weft_result weft_stats(weft_comm comm, char *json, size_t capacity);
+
+// Memory that is allocated or registered, until weft_release.
+typedef int64_t weft_memory;
+
+// Gives zeroed memory that adapters and this host's other ranks reach without a
+// copy. It outlives the communicator.
+weft_result weft_alloc(weft_comm comm, size_t bytes, void **data, weft_memory *memory);
+// Lets RDMA adapters use your own memory without a copy.
+weft_result weft_register(weft_comm comm, void *data, size_t bytes, weft_memory *memory);
+// No call may be using the memory.
+weft_result weft_release(weft_memory memory);
+
 // Counts are in elements. Where a buffer has a block for each rank, count is
 // the length of one block. A buffer that only the root needs is ignored elsewhere.
 weft_result weft_all_reduce(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, weft_op op, weft_mode mode);
@@ -122,6 +145,30 @@ typedef struct {
 
 // dst and src each list a block for every rank. The lists are copied.
 weft_result weft_all_to_all_v(weft_comm comm, const weft_block *dst, const weft_block *src, weft_type type, weft_mode mode);
+
+typedef enum {
+  WEFT_ALL_REDUCE, WEFT_REDUCE, WEFT_REDUCE_SCATTER, WEFT_ALL_GATHER, WEFT_ALL_TO_ALL, WEFT_BROADCAST,
+  WEFT_GATHER, WEFT_SCATTER, WEFT_BARRIER, WEFT_ALL_TO_ALL_V, WEFT_SEND, WEFT_RECV,
+} weft_kind;
+
+// Any of the transfers above, with its options. Fields that are not needed must be 0.
+typedef struct {
+  weft_kind kind;
+  weft_type type;
+  weft_op op;
+  int root;  // or the peer
+  void *dst; // a broadcast's only buffer; where blocks are uneven, a list of weft_block
+  const void *src;
+  size_t count;
+  const double *scale; // multiplies this rank's src before a sum of floats
+  double timeout;      // in seconds, in place of WEFT_TIMEOUT
+  int64_t reserved[8];
+} weft_call;
+
+// Runs one call, or a group of them as one: small collectives are then fused, and
+// sends and receives run side by side. Every rank must batch the same collectives,
+// and no call may use memory that another writes. The calls are copied.
+weft_result weft_batch(weft_comm comm, const weft_call *calls, size_t count, weft_mode mode);
 
 #ifdef __cplusplus
 }

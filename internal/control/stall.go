@@ -21,6 +21,16 @@ type Stall struct {
 	Call   string
 	Peers  []int // the ranks that have yet to do their part
 	Waited time.Duration
+
+	Timeout time.Duration // the call's own, or 0
+}
+
+// Limit returns the timeout that applies to a call, and its name for messages.
+func Limit(own, group time.Duration) (timeout time.Duration, name string) {
+	if own != 0 {
+		return own, "the call's timeout"
+	}
+	return group, "WEFT_TIMEOUT"
 }
 
 const (
@@ -103,15 +113,16 @@ func (d *stalls) stalled(s Stall) {
 	if d.Err() != nil {
 		return
 	}
-	d.warn(s)
-	if s.Waited < d.timeout {
+	timeout, name := Limit(s.Timeout, d.timeout)
+	d.warn(s, timeout)
+	if s.Waited < timeout {
 		return
 	}
-	cause := fmt.Sprintf("rank %d waited for %v (WEFT_TIMEOUT) in %s", d.shown(d.rank), d.timeout, s.Call)
+	cause := fmt.Sprintf("rank %d waited for %v (%s) in %s", d.shown(d.rank), timeout, name, s.Call)
 	switch {
 	case len(s.Peers) == 0:
 		d.blame(d.rank, errors.New(cause))
-	case s.Waited < d.timeout+waitChainTime:
+	case s.Waited < timeout+waitChainTime:
 		d.followWaitChain(s.Peers, s.Seq, cause)
 	default:
 		d.blame(s.Peers[0], fmt.Errorf("%s, and the ranks that it waits on are waiting too; they may be deadlocked", cause))
@@ -166,13 +177,13 @@ func (d *stalls) queryPeers(s Stall) {
 	}
 }
 
-func (d *stalls) warn(s Stall) {
+func (d *stalls) warn(s Stall, timeout time.Duration) {
 	r := &d.reminders[min(s.Seq, 1)]
 	// Several waits may share a reminder, which follows the one that began last.
 	if began := time.Now().Add(-s.Waited); began.Sub(r.began) > 2*stallPeriod {
 		*r = reminder{began: began}
 	}
-	if !r.Due(min(s.Waited, time.Since(r.began)), d.timeout) {
+	if !r.Due(min(s.Waited, time.Since(r.began)), timeout) {
 		return
 	}
 	var late []int
@@ -198,7 +209,7 @@ func (d *stalls) warn(s Stall) {
 		slices.Sort(shown)
 		text = fmt.Sprintf("%s is waiting for %s", s.Call, human.Ranks(shown))
 	}
-	d.log.Warn(text, "waited", s.Waited.Round(100*time.Millisecond), "timeout", d.timeout)
+	d.log.Warn(text, "waited", s.Waited.Round(100*time.Millisecond), "timeout", timeout)
 }
 
 // followWaitChain follows who waits on whom. The rank at the end, which waits on

@@ -30,6 +30,20 @@ func (r *Request) Wait() error {
 	return r.err
 }
 
+// WaitContext is Wait, unless ctx ends while the call goes on.
+func (r *Request) WaitContext(ctx context.Context) error {
+	select {
+	case <-r.done:
+	case <-ctx.Done():
+	}
+	select {
+	case <-r.done:
+		return r.err
+	default:
+		return ctx.Err()
+	}
+}
+
 // Failed returns a request that has ended with err.
 func Failed(err error) *Request {
 	r := &Request{done: make(chan struct{}), err: err}
@@ -37,8 +51,8 @@ func Failed(err error) *Request {
 	return r
 }
 
-var errOverlap = errors.New("weft: overlapping blocking collectives: another goroutine is in one on this communicator; " +
-	"use the Start calls from one goroutine, or give each goroutine its own communicator with Split")
+var errOverlap = &errs.ArgumentError{Call: "overlapping blocking collectives", Err: errors.New("another goroutine is in one on this communicator; " +
+	"use the Start calls from one goroutine, or give each goroutine its own communicator with Split")}
 
 // The bits of a queue's state.
 const (

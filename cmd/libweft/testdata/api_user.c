@@ -1,5 +1,6 @@
 // Uses all of weft.h, with a thread for each rank and a store of its own.
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -96,6 +97,65 @@ static void transfers(weft_comm c, int rank, weft_mode mode) {
   OK(weft_all_to_all_v(c, dst, dst, WEFT_INT32, mode));
 }
 
+static void batches(weft_comm c, int rank, weft_mode mode) {
+  uint8_t bits = 1 << rank;
+  float x = 8, y = 1;
+  weft_call calls[] = {
+      {.kind = WEFT_ALL_REDUCE, .type = WEFT_FLOAT32, .dst = &x, .src = &x, .count = 1, .scale = &(double){0.25}},
+      {.kind = WEFT_ALL_REDUCE, .type = WEFT_UINT8, .op = WEFT_XOR, .dst = &bits, .src = &bits, .count = 1},
+      {.kind = WEFT_ALL_REDUCE, .type = WEFT_FLOAT32, .dst = &y, .src = &y, .count = 1, .timeout = 90},
+  };
+  OK(weft_batch(c, calls, 3, mode));
+  CHECK(x == 6 && y == 3 && bits == 7);
+  OK(weft_batch(c, NULL, 0, mode));
+  calls[2].reserved[7] = 1;
+  FAILS(weft_batch(c, calls, 3, mode), WEFT_ERR_ARGUMENT, "call 2 of the batch");
+}
+
+struct ending {
+  sem_t called;
+  weft_result outcome;
+  char text[200];
+};
+
+static void note_ending(void *user, weft_result outcome) {
+  struct ending *e = user;
+  e->outcome = outcome;
+  snprintf(e->text, sizeof e->text, "%s", weft_last_error());
+  sem_post(&e->called);
+}
+
+static struct ending ending_of(weft_result request) {
+  struct ending e;
+  sem_init(&e.called, 0, 0);
+  OK(weft_on_done(request, note_ending, &e));
+  if (request > 0) CHECK(weft_wait(request, 0) == WEFT_ERR_ARGUMENT);
+  while (sem_wait(&e.called)) {}
+  return e;
+}
+
+static void memory_stats_and_callbacks(weft_comm c) {
+  enum { COUNT = 1 << 18 };
+  weft_memory allocated, registered;
+  int32_t *shared, own[4];
+  OK(weft_alloc(c, 4 * COUNT, (void **)&shared, &allocated));
+  OK(weft_register(c, own, sizeof own, &registered));
+  shared[COUNT - 1] = 2;
+  CHECK(ending_of(weft_all_reduce(c, shared, shared, COUNT, WEFT_INT32, WEFT_SUM, WEFT_START)).outcome == WEFT_OK);
+  CHECK(shared[0] == 0 && shared[COUNT - 1] == 2 * N);
+  struct ending refused = ending_of(weft_broadcast(c, own, 1, WEFT_INT8, N, WEFT_START));
+  CHECK(refused.outcome == WEFT_ERR_ARGUMENT && strstr(refused.text, "root 3"));
+  CHECK(ending_of(WEFT_OK).outcome == WEFT_OK);
+  OK(weft_release(allocated));
+  OK(weft_release(registered));
+  FAILS(weft_release(allocated), WEFT_ERR_ARGUMENT, "not an open allocation");
+
+  char json[8192] = "";
+  CHECK(weft_stats(c, NULL, 0) > 10 && weft_stats(c, json, 10) > 10 && !*json);
+  weft_result length = weft_stats(c, json, sizeof json);
+  CHECK(length == (weft_result)strlen(json) && strstr(json, "\"mapped\":1"));
+}
+
 static void bad_arguments(weft_comm c) {
   float x;
   FAILS(weft_barrier(0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "not an open communicator");
@@ -103,12 +163,18 @@ static void bad_arguments(weft_comm c) {
   FAILS(weft_broadcast(c, NULL, 1, WEFT_INT8, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
   FAILS(weft_all_reduce(c, (void *)4, &x, 1, WEFT_FLOAT32, WEFT_SUM, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
   FAILS(weft_broadcast(c, &x, -1, WEFT_INT8, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "negative");
-  FAILS(weft_broadcast(c, &x, 1, (weft_type)12, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_type");
+  FAILS(weft_broadcast(c, &x, 1, (weft_type)99, 0, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_type");
   FAILS(weft_broadcast(c, &x, 1, WEFT_INT8, N, WEFT_START), WEFT_ERR_ARGUMENT, "root 3");
-  FAILS(weft_all_reduce(c, &x, &x, 1, WEFT_FLOAT32, (weft_op)5, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_op");
+  FAILS(weft_all_reduce(c, &x, &x, 1, WEFT_FLOAT32, (weft_op)99, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_op");
   FAILS(weft_all_to_all_v(c, NULL, NULL, WEFT_INT8, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
   FAILS(weft_split(c, 0, 0, NULL, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
   FAILS(weft_shrink(c, NULL, 1, &c, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NULL");
+  FAILS(weft_shrink(c, (int[]){N}, 1, &(weft_comm){0}, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "rank 3");
+  FAILS(weft_all_reduce(c, &x, &x, 1, WEFT_FLOAT32, WEFT_XOR, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "needs integers");
+  FAILS(weft_alloc(c, -1, &(void *){0}, &(weft_memory){0}), WEFT_ERR_ARGUMENT, "memory");
+  FAILS(weft_register(c, NULL, 1, &(weft_memory){0}), WEFT_ERR_ARGUMENT, "NULL");
+  FAILS(weft_on_done(WEFT_OK, NULL, NULL), WEFT_ERR_ARGUMENT, "NULL");
+  FAILS(weft_batch(c, &(weft_call){.kind = (weft_kind)256}, 1, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "weft_kind");
   FAILS(c, WEFT_ERR_ARGUMENT, "not an open request");
   CHECK(weft_last_error_rank() == -1);
 }
@@ -121,6 +187,9 @@ static void *run_rank(void *argument) {
   bad_arguments(c);
   transfers(c, rank, WEFT_BLOCK);
   transfers(c, rank, WEFT_START);
+  batches(c, rank, WEFT_BLOCK);
+  batches(c, rank, WEFT_START);
+  memory_stats_and_callbacks(c);
 
   weft_result splitting = weft_split(c, rank == 1 ? -1 : 0, -rank, &part, WEFT_START);
   FAILS(weft_barrier(c, WEFT_START), WEFT_ERR_ARGUMENT, "is a split");

@@ -3,6 +3,7 @@ package exec
 import (
 	"fmt"
 	"strings"
+	"time"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/reduce"
@@ -18,14 +19,15 @@ const (
 	Send
 	Recv
 	Split // an allgather that matches only another Split
+	Batch // runs as the calls that it holds
 )
 
 func (k Kind) String() string {
 	switch {
 	case k < AllToAllV:
 		return sched.Collective(k).String()
-	case k <= Split:
-		return [...]string{"AllToAllV", "Send", "Recv", "Split"}[k-AllToAllV]
+	case k <= Batch:
+		return [...]string{"AllToAllV", "Send", "Recv", "Split", "Batch"}[k-AllToAllV]
 	}
 	return fmt.Sprintf("Kind(%d)", k)
 }
@@ -57,6 +59,8 @@ func (s Signature) String() string {
 	switch {
 	case c == sched.Barrier || s.Kind() == Split:
 		return s.Kind().String()
+	case s.Kind() == Batch:
+		return fmt.Sprintf("Batch(%d calls)", s.Count)
 	case s.Kind() == AllToAllV:
 		return fmt.Sprintf("%v(%v)", s.Kind(), s.elem())
 	}
@@ -90,4 +94,9 @@ type Call struct {
 	// point to a []byte for each rank.
 	Dst, Src unsafe.Pointer
 	InPlace  bool
+
+	Scaled bool // Src is first multiplied by Scale
+	Scale  float64
+
+	Timeout time.Duration // 0 for the communicator's
 }

@@ -24,8 +24,9 @@ type driver struct {
 	*Env
 	journal *Journal // nil for point-to-point calls
 
-	ctx  context.Context
-	call Signature
+	ctx        context.Context
+	call       Signature
+	ownTimeout time.Duration // the call's, or 0
 
 	open   []*transfer // those that were unfinished when last seen
 	pass   uint64      // numbers the loops over open, which visit each link once
@@ -36,6 +37,11 @@ type driver struct {
 
 func newDriver(env *Env, journal *Journal) driver {
 	return driver{Env: env, journal: journal, home: wait.Home{CPU: env.PreferredCPU}}
+}
+
+func (d *driver) begin(ctx context.Context, call *Call) {
+	d.ctx, d.call = ctx, call.Signature
+	d.ownTimeout = call.Timeout
 }
 
 // traced runs a call and records it.

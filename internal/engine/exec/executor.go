@@ -13,7 +13,8 @@
 //  5. It returns once no transport can touch the caller's memory.
 //
 // An AllToAllV, whose lengths only each pair knows, has no schedule (alltoallv.go),
-// and nor has a Send or Recv (p2p.go).
+// and nor has a Send or Recv (p2p.go). A batch, or a scaled call, becomes plain calls
+// before step 1 (pack.go).
 package exec
 
 import (
@@ -48,6 +49,7 @@ type Executor struct {
 	local    localRanks
 	space    workspace
 	swapper  swapper
+	packer   packer
 
 	current prepared
 }
@@ -70,6 +72,7 @@ func New(env *Env) *Executor {
 	x.driver = newDriver(env, &x.Journal)
 	x.local.driver = &x.driver
 	x.swapper = swapper{driver: &x.driver, space: &x.space}
+	x.packer.executor = x
 	return x
 }
 
@@ -85,7 +88,10 @@ func (x *Executor) Attach(planner *plan.Planner, region *hostshm.Region, sameCor
 
 // Run runs one collective.
 func (x *Executor) Run(ctx context.Context, call *Call) error {
-	x.ctx, x.call = ctx, call.Signature
+	if call.Scaled || call.Kind() == Batch {
+		return x.packer.run(ctx, call)
+	}
+	x.begin(ctx, call)
 	err := x.admit()
 	switch {
 	case err != nil:

@@ -50,7 +50,7 @@ func TestAPipelineOfSeveralTiles(t *testing.T) {
 			buf[i], want[i] = i<<rank, 3*i
 		}
 		at := unsafe.Pointer(&buf[0])
-		err := x.Run(t.Context(), &Call{Sign(Kind(sched.AllReduce), reduce.Int32, reduce.Sum, 0, count), at, at, true})
+		err := x.Run(t.Context(), &Call{Signature: Sign(Kind(sched.AllReduce), reduce.Int32, reduce.Sum, 0, count), Dst: at, Src: at, InPlace: true})
 		if err != nil || !slices.Equal(buf, want) || x.current.Frames < 2 || x.current.tiles <= x.current.Frames {
 			t.Errorf("rank %d: %v, or a wrong sum, with %d tiles in %d frames", rank, err, x.current.tiles, x.current.Frames)
 		}

@@ -34,7 +34,7 @@ func (p *PointToPoint) Totals() (calls, bytes uint64) { return p.calls.Load(), p
 
 // Run runs one Send or Recv.
 func (p *PointToPoint) Run(ctx context.Context, call *Call) error {
-	p.ctx, p.call = ctx, call.Signature
+	p.begin(ctx, call)
 	err := p.admit()
 	switch {
 	case err != nil:

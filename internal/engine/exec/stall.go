@@ -36,14 +36,14 @@ func (s *stall) report() {
 	s.latest = time.Now()
 	waited := s.latest.Sub(s.since)
 	if s.peer != s.Rank {
-		report := control.Stall{Call: s.call.String(), Peers: []int{s.peer}, Waited: waited}
+		report := control.Stall{Call: s.call.String(), Peers: []int{s.peer}, Waited: waited, Timeout: s.ownTimeout}
 		if s.journal != nil {
 			report.Seq = s.journal.Started()
 		}
 		s.Group.Stalled(report)
 	}
-	if waited-stallGrace > s.Timeout { // a sum would overflow for the longest timeouts
-		s.Group.Abort(fmt.Errorf("%v made no progress in %v (WEFT_TIMEOUT), waiting for rank %d", s.call, s.Timeout, s.peer))
+	if timeout, name := control.Limit(s.ownTimeout, s.Timeout); waited-stallGrace > timeout { // a sum would overflow for the longest timeouts
+		s.Group.Abort(fmt.Errorf("%v made no progress in %v (%s), waiting for rank %d", s.call, timeout, name, s.peer))
 	}
 }
 
