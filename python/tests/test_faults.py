@@ -37,9 +37,17 @@ def test_mismatch_shows_both_calls(ranks):
     ranks(2, body)
 
 
+def test_a_bool_does_not_match_a_byte(ranks):
+    def body(rank):
+        with pytest.raises(MismatchError, match="x bool.*x uint8"):
+            dist.all_reduce(torch.ones(3, dtype=[torch.bool, torch.uint8][rank]))
+
+    ranks(2, body)
+
+
 def test_mismatched_bitwise_ops_are_an_error(ranks):
     def body(rank):
-        with pytest.raises(MismatchError, match="rank 0 reduces with BAND, but rank 1 with BOR"):
+        with pytest.raises(MismatchError, match=r"int64, and\).*int64, or\)"):
             dist.all_reduce(torch.tensor([5 + rank]), [dist.ReduceOp.BAND, dist.ReduceOp.BOR][rank])
 
     ranks(2, body)
@@ -92,7 +100,7 @@ def test_bad_arguments_leave_the_group_usable(ranks):
             "1 tensors for 2 ranks": lambda: dist.all_gather([x], x),
             "do not split": lambda: dist.all_to_all_single(x, x.clone(), [3, 3], [2, 2]),
             "needs integers": lambda: dist.all_reduce(x, dist.ReduceOp.BOR),
-            "not defined for torch.float8": lambda: dist.all_reduce(x.to(torch.float8_e5m2)),
+            "not defined for torch.float8": lambda: dist.all_reduce(x.to(torch.float8_e5m2fnuz)),
             "Avg needs floats": lambda: dist.all_reduce(x.int(), dist.ReduceOp.AVG),
             "root 5": lambda: dist.broadcast(x, 5),
             "only all_reduce": lambda: dist.broadcast(x.to_sparse(), 0),

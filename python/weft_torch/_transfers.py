@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 from . import _abi
 from ._call import Call, blocks
 from ._errors import MismatchError
-from ._types import BITWISE, extent, kind_of, reduction
+from ._types import extent, kind_of, reduction
 
 
 def check_like(name: str, tensor: Tensor, model: Tensor, count: int | None = None) -> None:
@@ -39,9 +39,6 @@ class Transfers(Call):
         self.issue(self.lib.weft_broadcast, host.data_ptr(), *extent(host), root)
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
-        if kind_of(op) in BITWISE:
-            self._reduce_bits(tensor, tensor, op)
-            return
         code, source = reduction(kind_of(op), tensor.dtype), self.contribution(tensor, op)
         dst = self.write(tensor, keep=source is tensor)
         src = dst if source is tensor else self.read(source)
@@ -49,9 +46,6 @@ class Transfers(Call):
 
     def reduce(self, output: Tensor | None, tensor: Tensor, op: ReduceOp, root: int) -> None:
         """Only the root has an output."""
-        if kind_of(op) in BITWISE:
-            self._reduce_bits(output, tensor, op)
-            return
         code = reduction(kind_of(op), tensor.dtype)
         src = self.read(self.contribution(tensor, op))
         dst = None if output is None else self.write(output).data_ptr()
@@ -59,42 +53,9 @@ class Transfers(Call):
 
     def reduce_scatter(self, output: Tensor, tensor: Tensor, op: ReduceOp) -> None:
         check_like("the input", tensor, output, output.numel() * self.size)
-        if kind_of(op) in BITWISE:
-            self._reduce_bits(output, tensor, op, self.rank * output.numel())
-            return
         code = reduction(kind_of(op), tensor.dtype)
         dst, src = self.write(output), self.read(self.contribution(tensor, op))
         self.issue(self.lib.weft_reduce_scatter, dst.data_ptr(), src.data_ptr(), *extent(dst), code)
-
-    def _reduce_bits(
-        self, output: Tensor | None, tensor: Tensor, op: ReduceOp, start: int = 0
-    ) -> None:
-        if tensor.is_floating_point() or tensor.is_complex():
-            raise ValueError(f"weft: {kind_of(op).name} needs integers, not {tensor.dtype}")
-        rows, apply = self.scratch(tensor, self.size, tensor.numel()), BITWISE[kind_of(op)]
-        self._check_same_op(kind_of(op))
-        self.all_gather(rows, tensor)
-        if output is not None:
-            first, *others = rows[:, start : start + output.numel()]
-            self.then(lambda: [apply(first, row) for row in others])
-            self.deliver(output, first)
-
-    def _check_same_op(self, kind: ReduceOp.RedOpType) -> None:
-        """The library sees only a gather of a bitwise reduction, so the op travels ahead of it."""
-        kinds = list(BITWISE)
-        seen = torch.full((self.size,), kinds.index(kind), dtype=torch.int8, device="cpu")
-        self.all_gather(seen, seen[self.rank])
-
-        def check() -> None:
-            first, *others = (kinds[index].name for index in seen.tolist())
-            for rank, other in enumerate(others, 1):
-                if other != first:
-                    raise MismatchError(
-                        f"mismatched calls: rank 0 reduces with {first}, "
-                        f"but rank {rank} with {other}"
-                    )
-
-        self.then(check)
 
     def all_gather(self, output: Tensor, tensor: Tensor) -> None:
         check_like("the output", output, tensor, tensor.numel() * self.size)

@@ -20,6 +20,11 @@ NATIVE = {
     torch.bfloat16: _abi.BFLOAT16,
     torch.float32: _abi.FLOAT32,
     torch.float64: _abi.FLOAT64,
+    torch.float8_e4m3fn: _abi.FLOAT8_E4M3,
+    torch.float8_e5m2: _abi.FLOAT8_E5M2,
+    torch.complex64: _abi.COMPLEX64,
+    torch.complex128: _abi.COMPLEX128,
+    torch.bool: _abi.BOOL,
 }
 
 OPS = {
@@ -28,19 +33,13 @@ OPS = {
     ReduceOp.MIN: _abi.MIN,
     ReduceOp.MAX: _abi.MAX,
     ReduceOp.AVG: _abi.AVG,
+    ReduceOp.BAND: _abi.AND,
+    ReduceOp.BOR: _abi.OR,
+    ReduceOp.BXOR: _abi.XOR,
 }
 
 # A ReduceOp's hash is its kind's number, and is much quicker to get than its kind.
 OPS_BY_HASH = {hash(ReduceOp(kind)): op for kind, op in OPS.items()}
-
-# The library has no bitwise reductions, so these are gathered and applied here.
-BITWISE = {
-    ReduceOp.BAND: torch.Tensor.bitwise_and_,
-    ReduceOp.BOR: torch.Tensor.bitwise_or_,
-    ReduceOp.BXOR: torch.Tensor.bitwise_xor_,
-}
-
-_BOOL_OPS = {_abi.SUM: _abi.MAX, _abi.MAX: _abi.MAX, _abi.PROD: _abi.MIN, _abi.MIN: _abi.MIN}
 
 
 def kind_of(op: ReduceOp) -> ReduceOp.RedOpType:
@@ -59,13 +58,10 @@ def extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def reduction(kind: ReduceOp.RedOpType, dtype: torch.dtype) -> int:
-    """Returns the weft_op for a reduction of that dtype."""
+    """Returns the weft_op for a reduction. The library refuses one that its own types lack."""
     op = _abi.SUM if kind == ReduceOp.PREMUL_SUM else OPS.get(kind)
-    if op is not None:
-        if dtype in NATIVE or (dtype.is_complex and op in (_abi.SUM, _abi.AVG)):
-            return op
-        if dtype == torch.bool and op in _BOOL_OPS:
-            return _BOOL_OPS[op]
+    if op is not None and (dtype in NATIVE or (dtype.is_complex and op in (_abi.SUM, _abi.AVG))):
+        return op
     raise ValueError(f"weft: {kind.name} is not defined for {dtype}; convert the tensor first")
 
 
