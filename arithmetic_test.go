@@ -125,7 +125,8 @@ func TestScaledSums(t *testing.T) {
 			if err := expect("ReduceScatter", c.Do(ctx, &call), dst, func(i int) float32 { return float32(3 * (c.Rank()*count + i)) }); err != nil {
 				return err
 			}
-			call.Kind, call.Root, call.Src = weft.KindReduce, 1, weft.Bytes(src[:count])
+			call.Kind, call.Root = weft.KindReduce, 1
+			call.Src = weft.Bytes(src[:count])
 			if err := c.Start(ctx, &call).Wait(); err != nil || c.Rank() == 1 {
 				if err := expect("Reduce", err, dst, func(i int) float32 { return float32(3 * i) }); err != nil {
 					return err

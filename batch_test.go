@@ -85,7 +85,8 @@ func TestSmallCallsAreFusedUpToALimit(t *testing.T) {
 
 func TestBatchedSendsDoNotWaitForEachOther(t *testing.T) {
 	onEveryPath(t, 2, func(ctx context.Context, c *weft.Comm) error {
-		out, in, one := slices.Repeat([]byte{byte(c.Rank())}, 8<<20), make([]byte, 8<<20), []int32{1}
+		out, in := slices.Repeat([]byte{byte(c.Rank())}, 8<<20), make([]byte, 8<<20)
+		one := []int32{1}
 		err := c.DoBatch(ctx, []weft.Call{
 			{Kind: weft.KindSend, Src: out, Root: 1 - c.Rank()}, sum(one), {Kind: weft.KindRecv, Dst: in, Root: 1 - c.Rank()},
 		})
