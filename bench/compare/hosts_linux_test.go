@@ -2,11 +2,13 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -44,7 +46,8 @@ func TestMain(m *testing.M) {
 // sample is one collective's outcome.
 type sample struct {
 	bench.Row
-	busiest float64 // bytes on one link of the bottleneck, for each call
+	Algorithm string
+	busiest   float64 // bytes on one link of the bottleneck, for each call
 }
 
 // runAndPause has rank 0 report before the first collective and after each, and then
@@ -54,7 +57,7 @@ func runAndPause(ctx context.Context, c *weft.Comm, o *bench.Options) error {
 		if err := c.Barrier(ctx); err != nil || c.Rank() > 0 {
 			return errors.Join(err, c.Barrier(ctx))
 		}
-		err := json.NewEncoder(os.Stdout).Encode(row)
+		err := json.NewEncoder(os.Stdout).Encode(sample{Row: row, Algorithm: algorithmOf(c.Stats(), row.Collective)})
 		_, readErr := os.Stdin.Read(make([]byte, 1))
 		return errors.Join(err, readErr, c.Barrier(ctx))
 	}
@@ -62,6 +65,17 @@ func runAndPause(ctx context.Context, c *weft.Comm, o *bench.Options) error {
 		return err
 	}
 	return bench.Run(ctx, c, o, pause)
+}
+
+// algorithmOf finds the one that a collective's large calls took, which the benchmark's own
+// small allreduces outnumber.
+func algorithmOf(stats weft.Stats, collective string) string {
+	for name, calls := range stats.Algorithms {
+		if strings.EqualFold(name, collective) {
+			return slices.MinFunc(slices.Collect(maps.Keys(calls)), func(a, b string) int { return cmp.Compare(calls[a], calls[b]) })
+		}
+	}
+	return ""
 }
 
 // BenchmarkHosts runs five collectives across each layout's bottleneck, and prints a
@@ -83,11 +97,11 @@ func BenchmarkHosts(b *testing.B) {
 			testenv.Missing(b, "%v", err)
 		}
 	}
-	table := "| Layout | Collective | Bytes over the least | Share of the rate | Weft, ms |"
+	table := "| Layout | Collective | Algorithm | Bytes over the least | Share of the rate | Weft, ms |"
 	for _, p := range r.found {
 		table += fmt.Sprintf(" %s, ms |", p.version)
 	}
-	table += "\n|---|---|" + strings.Repeat("--:|", 3+len(r.found)) + "\n"
+	table += "\n|---|---|---|" + strings.Repeat("--:|", 3+len(r.found)) + "\n"
 	for _, l := range layouts {
 		b.Run(l.name, func(b *testing.B) {
 			c := l.build(b, *hostsMbit)
@@ -118,7 +132,7 @@ func (c *cluster) compare(b *testing.B, size human.Size, peers []peer) (rows str
 		}
 		excess = append(excess, s.busiest/least)
 		shares = append(shares, 100*8*least/s.Time/float64(c.mbit))
-		rows += fmt.Sprintf("| %s | %s | %.2f | %.0f%% | %.0f |", c.name, s.Collective, excess[i], shares[i], s.Time/1000)
+		rows += fmt.Sprintf("| %s | %s | %s | %.2f | %.0f%% | %.0f |", c.name, s.Collective, s.Algorithm, excess[i], shares[i], s.Time/1000)
 		for _, times := range rivals {
 			rows += fmt.Sprintf(" %.0f |", times[i]/1000)
 		}
@@ -147,7 +161,7 @@ func (c *cluster) runWeft(b *testing.B, size human.Size) (samples []sample) {
 		var s sample
 		now := c.counters()
 		_, err := resume.Write([]byte{0})
-		if err := errors.Join(err, json.Unmarshal(lines.Bytes(), &s.Row)); err != nil {
+		if err := errors.Join(err, json.Unmarshal(lines.Bytes(), &s)); err != nil {
 			b.Fatal(err)
 		}
 		for i := range before {
