@@ -59,7 +59,12 @@ func (n *Node) Plan(ctx context.Context, group *control.Group, own *plan.Hardwar
 			return Layout{}, &errs.RankError{Rank: rank, Host: group.Host(rank), Cause: err}
 		}
 	}
-	return n.layOut(n.ranks, nil), nil
+	layout := n.layOut(n.ranks, nil)
+	if slow := layout.planner.SlowHosts(); len(slow) > 0 && group.Rank() == 0 {
+		n.Log.Warn("a host's ports are slower than the others', which holds back every call; `weft devices` shows them",
+			"host", group.Host(slow[0]), "slow_hosts", len(slow))
+	}
+	return layout, nil
 }
 
 // planChild plans for a group that was split or shrunk from the parent's.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/sched"
@@ -131,6 +132,46 @@ func TestBothEndsKeepToOneRail(t *testing.T) {
 					t.Errorf("ranks %d and %d on channel %d use %v and %v, by way of %d", a, b, channel, here, there, route)
 				}
 			}
+		}
+	}
+}
+
+// On a rail-only network a rank that sees only its own port reaches no other rail.
+func TestDataChangesRailsInsideAHost(t *testing.T) {
+	kinds := []*Hardware{{Ports: []Port{{Name: "a", MBs: 1000}}}, {Ports: []Port{{Name: "b", MBs: 1000}}}}
+	ranks := uniform(3, 2)
+	for i, kind := range []int{0, 1, 1, 0, 0, 1} {
+		ranks[i].Hardware = kinds[kind]
+	}
+	p := New(ranks, Options{})
+	for c := range sched.Collective(sched.Collectives) {
+		for class := 0; class < SizeClasses && c != sched.Gather && c != sched.Scatter; class += 3 {
+			for rank := range ranks {
+				for _, s := range p.Build(p.Choose(c, class), rank, 1, false).Steps {
+					if peer := int(s.Peer); s.Action == sched.Send && !slices.Equal(p.Ports(rank, peer, int(s.Channel)), p.Ports(peer, rank, int(s.Channel))) {
+						t.Fatalf("%v of class %d by %s: rank %d sends to another rail's rank %d", c, class, p.Choose(c, class).Algo, rank, peer)
+					}
+				}
+			}
+		}
+	}
+}
+
+func TestPricesFollowTheNetwork(t *testing.T) {
+	estimate := func(bytes int, rdma bool, mbs uint32, uplink Rate) time.Duration {
+		h := &Hardware{RDMA: rdma, Ports: []Port{{Name: "a", MBs: mbs}}}
+		f := Fabric{Hosts: map[uint64]FabricHost{0: {Location: "far"}, 1: {Location: "far"}}, Uplinks: map[string]Rate{"far": uplink}}
+		return New(on(h, uniform(4, 2)), Options{Fabric: f}).Estimates(sched.AllReduce, bytes)[0].Time
+	}
+	const small, large = 8, 1 << 28
+	for name, times := range map[string][2]time.Duration{
+		"TCP for RDMA":  {estimate(small, true, 1000, Rate{}), estimate(small, false, 1000, Rate{})},
+		"slower ports":  {estimate(large, false, 1000, Rate{}), estimate(large, false, 250, Rate{})},
+		"a slow uplink": {estimate(large, false, 1000, Rate{}), estimate(large, false, 1000, Rate{MBs: 100})},
+		"a long uplink": {estimate(small, false, 1000, Rate{}), estimate(small, false, 1000, Rate{Latency: time.Millisecond})},
+	} {
+		if times[1] < 2*times[0] {
+			t.Errorf("%s: the estimate goes from %v only to %v", name, times[0], times[1])
 		}
 	}
 }

@@ -66,6 +66,9 @@ func (p *Planner) ranked(c sched.Collective, class int, onePass bool) []*sched.A
 		}
 		admitted = append(admitted, a)
 	}
+	if p.parted && p.Hosts() > 1 {
+		admitted = only(admitted, hierarchical)
+	}
 	if len(p.ranks) > mostPeers {
 		admitted = only(admitted, func(a *sched.Algorithm) bool { return !a.ConnectsAll })
 	}

@@ -55,6 +55,7 @@ type Planner struct {
 	ranks        []RankInfo
 	access       []*access // by rank
 	channels     []channel
+	parted       bool
 	fabric       Fabric
 	load         load
 	algo         string
@@ -67,7 +68,7 @@ func New(ranks []RankInfo, o Options) *Planner {
 	t := s.topology(o.Fabric)
 	return &Planner{
 		Layout: sched.NewLayout(t, s.machines(), geometry(s.shmGroups(), s.load.oversubscribed())),
-		ranks:  ranks, access: s.access, channels: s.channels, fabric: o.Fabric,
+		ranks:  ranks, access: s.access, channels: s.channels, parted: s.parted, fabric: o.Fabric,
 		load: s.load, algo: o.Algo, reproducible: o.Reproducible,
 	}
 }
@@ -107,6 +108,16 @@ func (p *Planner) Hosts() int { return p.Layout.Hosts }
 
 // SameHost reports whether two ranks are on one host.
 func (p *Planner) SameHost(a, b int) bool { return p.ranks[a].Host == p.ranks[b].Host }
+
+// SlowHosts returns a rank of each host whose ports claim to be clearly slower than most.
+func (p *Planner) SlowHosts() (ranks []int) {
+	for host, h := range p.Layout.Topology.Hosts {
+		if ports := p.access[h.Ranks[0]].ports; p.Layout.Slow(host) && slices.ContainsFunc(ports, Port.trusted) {
+			ranks = append(ranks, h.Ranks[0])
+		}
+	}
+	return ranks
+}
 
 // WithoutNetwork returns a rank that has no transport but shared memory, or -1.
 func (p *Planner) WithoutNetwork() int {

@@ -132,6 +132,16 @@ func numberRails(ranks []RankInfo, hosts []host) map[*Hardware][]int {
 	return railOf
 }
 
+// parted reports whether no rail is open to every rank, as where each was given only the
+// port beside it. Then two ranks may have no way to each other but through channels.
+func parted(distinct []*access) bool {
+	common := ^rails(0)
+	for _, a := range distinct {
+		common &= cmp.Or(a.has, common)
+	}
+	return common == 0
+}
+
 // commonRails returns the rails of two ranks' connection outside any channel: those near
 // both, or else those near one of them. Preferring the lower rank spreads the pairs of
 // two hosts evenly.

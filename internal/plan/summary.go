@@ -14,6 +14,7 @@ type summary struct {
 	hosts    []host    // in order of their lowest rank
 	access   []*access // by rank
 	channels []channel
+	parted   bool
 	load     load
 }
 
@@ -43,6 +44,7 @@ func summarize(ranks []RankInfo, parent *Planner) summary {
 		}
 	}
 	s.channels = planChannels(s.largestHost().Ranks, s.access, distinct)
+	s.parted = parted(distinct)
 	return s
 }
 

@@ -60,6 +60,8 @@ func countBytes(ctx context.Context, c *weft.Comm) error {
 		{"AllToAll", func() error { return weft.AllToAll(ctx, c, dst, src) }, 1},
 		{"Reduce", func() error { return weft.Reduce(ctx, c, dst, src, weft.Sum, 0) }, n},
 		{"Broadcast", func() error { return weft.Broadcast(ctx, c, dst, 0) }, n},
+		{"Gather", func() error { return weft.Gather(ctx, c, dst, src[:block], 0) }, 1},
+		{"Scatter", func() error { return weft.Scatter(ctx, c, dst[:block], src, 0) }, 1},
 	} {
 		before, err := interfaceBytes()
 		if err := errors.Join(err, c.Barrier(ctx), call.run(), c.Barrier(ctx)); err != nil {
@@ -156,7 +158,8 @@ func (l layout) run(t *testing.T) (planview.Job, []counted) {
 		if err == nil && rank%l.ranksPerHost == 0 {
 			err = json.Unmarshal(out, &reports[rank/l.ranksPerHost])
 		}
-		if err != nil {
+		wantWarning := rank == 0 && slices.Min(l.mbits) < slices.Max(l.mbits)
+		if err != nil || strings.Contains(log.String(), "host=host2 slow_hosts=1") != wantWarning {
 			t.Errorf("rank %d: %v\n%s", rank, err, &log)
 		}
 	})
