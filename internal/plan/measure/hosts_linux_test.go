@@ -282,8 +282,9 @@ func TestAFlatNetworkKeepsItsPlan(t *testing.T) {
 			}
 			want := run(t, net.Hosts, "report", "WEFT_MEASURE=0").plans[0].Digest
 			for i := range *flatRuns {
-				if o := run(t, net.Hosts, "report"); o.plans[0].Digest != want || o.measurements() != 1 {
-					t.Errorf("job %d found %v:\n%s", i, o.plans[0], o.log)
+				// On a busy machine a probe may time out, which gives the flat plan too.
+				if o := run(t, net.Hosts, "report"); o.plans[0].Digest != want || strings.Count(o.log, "measured") != 1 {
+					t.Errorf("job %d has plan %v, not %s:\n%s", i, o.plans[0], want, o.log)
 				}
 			}
 		})

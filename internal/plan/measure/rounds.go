@@ -142,6 +142,9 @@ func (t *tally) pick(host int, others []int) int {
 		if met := t.met[t.between(host, other)]; t.groups[host] != t.groups[other] && (fewest < 0 || met < fewest) {
 			best, fewest = i, met
 		}
+		if fewest == 0 {
+			break
+		}
 	}
 	t.met[t.between(host, others[best])]++
 	return best

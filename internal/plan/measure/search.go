@@ -77,9 +77,15 @@ func (s *search) findGroups(batches int) (groups, error) {
 		proof = 3 // a round has few samples
 	}
 	var before groups
+	unchanged := 0 // batches
 	for batch := 0; ; batch++ {
 		g, last := s.guess(), batch == batches
-		if g != nil && batch >= proof && slices.Equal(g, before) && s.repeats(g, proof) && (last || s.allHaveMet(g)) {
+		unchanged++
+		if g == nil || !slices.Equal(g, before) {
+			unchanged = 0
+		}
+		// Many groups cannot all meet, so it is enough that they stop merging.
+		if unchanged > 0 && batch >= proof && s.repeats(g, proof) && (last || unchanged >= 3 || s.allHaveMet(g)) {
 			return g, nil
 		}
 		if g == nil || last {
