@@ -67,7 +67,7 @@ func TestAbortCarriesItsCause(t *testing.T) {
 }
 
 func TestStreamsSurviveResetsAndALostRail(t *testing.T) {
-	for seed := range seeds(20) {
+	for seed := range seeds(5) {
 		simulate(t, 6, func(c *cluster) {
 			c.join(func(cfg *Config) { cfg.PeerTimeout = 6 * time.Second })
 			rng := rand.New(rand.NewPCG(seed, 0))

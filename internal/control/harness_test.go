@@ -77,7 +77,7 @@ func closeAll(groups []*Group) {
 // seeds returns how many of n seeds to run.
 func seeds(n uint64) uint64 {
 	if testing.Short() {
-		return n / 10
+		return max(n/10, 1)
 	}
 	return n
 }

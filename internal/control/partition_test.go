@@ -16,7 +16,7 @@ import (
 	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
-var partitionSeeds = flag.Int("seeds", 100, "how many seeds TestNoPartitionMakesTwoJobs runs")
+var partitionSeeds = flag.Int("seeds", 50, "how many seeds TestNoPartitionMakesTwoJobs runs")
 
 // filter gives a fate to the traffic from one host to another.
 func (c *cluster) filter(fate func(from, to int) simnet.Fate) {

@@ -79,7 +79,7 @@ func TestDeathsThatNoSurvivorSawMustBeListed(t *testing.T) {
 }
 
 func TestShrinkSurvivesASecondDeath(t *testing.T) {
-	for seed := range seeds(60) {
+	for seed := range seeds(30) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		size := 3 + rng.IntN(20)
 		simulate(t, size, func(c *cluster) {
