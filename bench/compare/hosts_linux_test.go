@@ -29,6 +29,7 @@ var (
 	hostsMbit      = flag.Int("mbit", 500, "the rate of each layout's bottleneck")
 	hostsLoops     = flag.Int("loops", 1, "the timed calls of each collective")
 	hostsPeers     = flag.String("peers", "openmpi5,gloo", "either, both or none of these")
+	hostsTCP       = flag.String("tcp", "", "the hosts' congestion control (default: this machine's)")
 	hostsDescribed = flag.Bool("described", false, "tell weft the racks and the speeds, which it otherwise measures")
 
 	hostsCollectives = []string{"allreduce", "allgather", "reducescatter", "broadcast", "reduce"}
@@ -102,15 +103,17 @@ func BenchmarkHosts(b *testing.B) {
 		table += fmt.Sprintf(" %s, ms |", p.version)
 	}
 	table += "\n|---|---|---|" + strings.Repeat("--:|", 3+len(r.found)) + "\n"
+	var congestion string
 	for _, l := range layouts {
 		b.Run(l.name, func(b *testing.B) {
 			c := l.build(b, *hostsMbit)
+			congestion = c.useCongestionControl(*hostsTCP)
 			for b.Loop() {
 				table += c.compare(b, size, r.found)
 			}
 		})
 	}
-	fmt.Printf("\nCalls of %v across a bottleneck of %d Mbit/s.\n\n%s\n", size, *hostsMbit, table)
+	fmt.Printf("\nCalls of %v across a bottleneck of %d Mbit/s, with TCP's %s.\n\n%s\n", size, *hostsMbit, congestion, table)
 }
 
 // compare returns a layout's rows of the table, and reports its worst figures.

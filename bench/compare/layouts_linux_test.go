@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/weftccl/weft/internal/testing/netns"
@@ -80,6 +81,14 @@ func (l layout) build(b *testing.B, mbit int) *cluster {
 		c.bottleneck = append(c.bottleneck, link)
 	}
 	return c
+}
+
+// useCongestionControl sets that of the hosts, if a name is given, and returns the one in use.
+func (c *cluster) useCongestionControl(name string) (inUse string) {
+	for _, host := range c.hosts {
+		inUse = host.Run("sh", "-ec", `cd /proc/sys/net/ipv4; [ -z "$0" ] || echo "$0" >tcp_congestion_control; cat tcp_congestion_control`, name)
+	}
+	return strings.TrimSpace(inUse)
 }
 
 // counters reads what each link of the bottleneck has sent and received.

@@ -9,8 +9,10 @@ import (
 
 // Sizes in a picture, in pixels.
 const (
-	Margin, Gap        = 20, 14
-	RowStep, BoxHeight = 30, 22
+	Margin    = 20
+	Gap       = 14
+	RowStep   = 30
+	BoxHeight = 22
 )
 
 const rankFill, portFill = "#d6e6fb", "#fbd9a5"
