@@ -69,7 +69,9 @@ func (p *Planner) ranked(c sched.Collective, class int, onePass bool) []*sched.A
 	if p.parted && p.Hosts() > 1 {
 		admitted = only(admitted, hierarchical)
 	}
-	if len(p.ranks) > mostPeers {
+	// Passing the blocks of a large gather on from host to host would only add bytes.
+	straight := (c == sched.Gather || c == sched.Scatter) && len(p.ranks)<<class >= mediumCall
+	if len(p.ranks) > mostPeers && !straight {
 		admitted = only(admitted, func(a *sched.Algorithm) bool { return !a.ConnectsAll })
 	}
 	admitted = p.thrifty(admitted, c, class)
@@ -114,6 +116,8 @@ func (p *Planner) thrifty(admitted []*sched.Algorithm, c sched.Collective, class
 			return hierarchical(a) && 1<<class <= mostMerged || !hierarchical(a) && 1<<class > alwaysMerged
 		})
 	case p.Hosts() == 1 || bytes < mediumCall || c == sched.Barrier:
+		return admitted
+	case (c == sched.Gather || c == sched.Scatter) && p.Layout.OnePort():
 		return admitted
 	case !p.Layout.Flat():
 		admitted = only(admitted, hierarchical) // no others know of ports, levels and slow hosts

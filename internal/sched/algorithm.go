@@ -64,8 +64,8 @@ var Algorithms = [Collectives][]*Algorithm{
 	AllGather:     {shared, sharedSplit, hostDoubling, hostRing, ring, doubling, direct, star, copyOnly},
 	AllToAll:      {shared, sharedSplit, hostDirect, direct, star, copyOnly},
 	Broadcast:     {shared, hostTree, hostDoubling, hostRing, tree, ring, star, copyOnly},
-	Gather:        {shared, star, copyOnly},
-	Scatter:       {shared, star, copyOnly},
+	Gather:        {shared, hostTree, hostDirect, star, copyOnly},
+	Scatter:       {shared, hostTree, hostDirect, star, copyOnly},
 	Barrier:       {shared, sharedStar, hostDoubling, doubling, leaders, star, copyOnly},
 }
 

@@ -28,7 +28,7 @@ var (
 
 	// hostTree is tree between hosts.
 	hostTree = acrossHosts("host-tree", map[Collective]network{
-		AllReduce: treeOnTeam, Reduce: binomials, Broadcast: binomials,
+		AllReduce: treeOnTeam, Reduce: binomials, Broadcast: binomials, Gather: fanIn{}, Scatter: fanIn{},
 	})
 )
 
@@ -55,13 +55,17 @@ type networkShape struct {
 func acrossHosts(name string, networks map[Collective]network) *Algorithm {
 	a := &Algorithm{Name: name, Medium: Hierarchical}
 	for c, between := range networks {
-		a.methods[c] = method{
-			build:  func(b *builder) { b.inStages(between) },
-			shape:  func(l *Layout, bytes int) shape { return l.stagedShape(between, c, bytes) },
-			stages: func(l *Layout, p Plan, tile int64) []Work { return l.stagedWork(between, p, tile) },
-		}
+		a.methods[c] = stagedMethod(c, between)
 	}
 	return a
+}
+
+func stagedMethod(c Collective, between network) method {
+	return method{
+		build:  func(b *builder) { b.inStages(between) },
+		shape:  func(l *Layout, bytes int) shape { return l.stagedShape(between, c, bytes) },
+		stages: func(l *Layout, p Plan, tile int64) []Work { return l.stagedWork(between, p, tile) },
+	}
 }
 
 func (b *builder) inStages(between network) {
@@ -100,7 +104,7 @@ func (l *Layout) stagedShape(between network, c Collective, bytes int) shape {
 	bytes *= segments
 	tile := min(bytes, stagedTile)
 	net := between.count(l, c, tile)
-	if c.Rooted() || net.ordered || l.sparing.hasSlow() {
+	if c == Broadcast || c == Reduce || net.ordered || l.sparing.hasSlow() {
 		// Data flows one way over the busiest link, which is idle while the pipeline fills and drains.
 		tile = min(tile, max(bytes/fillTiles, leastTile, l.inFlight(net.hops)/(stagedDepth-1)))
 		net = between.count(l, c, tile)

@@ -1,36 +1,40 @@
 package sched
 
-// hostDirect is an all-to-all in which each pair of hosts swaps one message: 3 steps. The
-// pairs are dealt out to the channels, so with h hosts and c channels a rank has h/c peers.
+// hostDirect merges the messages of direct or star for each pair of hosts: 3 steps. An all-to-all
+// deals the pairs out to the channels, so with h hosts and c channels a rank has h/c peers.
 var hostDirect = &Algorithm{
 	Name: "host-direct", Medium: Hierarchical, ConnectsAll: true,
 	needs: func(l *Layout) bool { return l.Region.Ranks > 1 },
-	methods: methods{AllToAll: {
-		build: (*builder).mergedAllToAll,
-		shape: func(l *Layout, _ int) shape {
-			s := shape{rounds: 4, depth: 4, staging: 2 * l.Region.Ranks * l.n}
-			s.channels, s.packed = len(l.Topology.Shares), true
-			if l.someAlone {
-				s.scratch = 2 * l.n
-			}
-			return s
+	methods: methods{
+		Gather:  stagedMethod(Gather, fanIn{direct: true}),
+		Scatter: stagedMethod(Scatter, fanIn{direct: true}),
+		AllToAll: {
+			build: (*builder).mergedAllToAll,
+			shape: func(l *Layout, _ int) shape {
+				s := shape{rounds: 4, depth: 4, staging: 2 * l.Region.Ranks * l.n}
+				s.channels, s.packed = len(l.Topology.Shares), true
+				if l.someAlone {
+					s.scratch = 2 * l.n
+				}
+				return s
+			},
+			stages: func(l *Layout, p Plan, tile int64) []Work {
+				n, m := int64(l.n), int64(l.Region.Ranks)
+				others := int64(l.groups() - 1)
+				channels := min(int64(p.channels), others)
+				peers := min(others, ceilDiv(others, channels)*int64(l.mostOwned[p.channels].channels))
+				sent := m * (n - m) * tile
+				w := Work{
+					Hops: 1, Ops: 2 * peers, Bytes: 2 * sent * peers / others,
+					TotalOps: 2 * others * (others + 1), TotalBytes: 2 * n * (n - m) * tile,
+					Links: l.blindLoads(int64(l.MostOnHost)*(n-int64(l.MostOnHost))*tile, 1),
+				}
+				l.usePorts(&w, int(channels))
+				local := Work{InRegion: true, Unpipelined: true, Hops: 2, Ops: 2 * n, Bytes: 2 * n * tile}
+				return []Work{w, local.onEach(n)}
+			},
 		},
-		stages: func(l *Layout, p Plan, tile int64) []Work {
-			n, m := int64(l.n), int64(l.Region.Ranks)
-			others := int64(l.groups() - 1)
-			channels := min(int64(p.channels), others)
-			peers := min(others, ceilDiv(others, channels)*int64(l.mostOwned[p.channels].channels))
-			sent := m * (n - m) * tile
-			w := Work{
-				Hops: 1, Ops: 2 * peers, Bytes: 2 * sent * peers / others,
-				TotalOps: 2 * others * (others + 1), TotalBytes: 2 * n * (n - m) * tile,
-				Links: l.blindLoads(int64(l.MostOnHost)*(n-int64(l.MostOnHost))*tile, 1),
-			}
-			l.usePorts(&w, int(channels))
-			local := Work{InRegion: true, Unpipelined: true, Hops: 2, Ops: 2 * n, Bytes: 2 * n * tile}
-			return []Work{w, local.onEach(n)}
-		},
-	}},
+	},
 }
 
 // mergedAllToAll lays out the blocks that leave a group, and those that arrive, by the other

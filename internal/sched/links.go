@@ -89,6 +89,9 @@ func (l *Layout) blindLoads(bytes, hops int64) []Load {
 	return loads
 }
 
+// OnePort reports whether every channel uses the same ports.
+func (l *Layout) OnePort() bool { return l.portChannels == 1 }
+
 // Flat reports whether the ranks are all alike to the network: each has a host and
 // one channel, on one switch.
 func (l *Layout) Flat() bool {

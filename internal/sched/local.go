@@ -51,7 +51,14 @@ func (b *builder) newStaged(segments []int) *staged {
 func (s *staged) alone() bool { return s.local.len() == 1 }
 
 func (s *staged) wantsResult() bool {
-	return !s.plan.Collective.Rooted() || (s.plan.Collective == Reduce) == (s.rank == s.root)
+	switch s.plan.Collective {
+	case Reduce, Gather:
+		return s.rank == s.root
+	case Broadcast:
+		return s.rank != s.root
+	default:
+		return true
+	}
 }
 
 // owned yields the channels that this rank carries.
@@ -108,9 +115,13 @@ func (s *staged) bringInput() {
 func (s *staged) placeInput() {
 	unit := slices.Index(s.segments, s.rank)
 	for _, c := range s.channels {
-		if unit >= 0 {
+		switch collective := s.plan.Collective; {
+		case collective.gathers():
 			s.copy(c.work.ref(unit), c.work.over, src)
-		} else if s.rank == s.root && !s.alone() {
+		case s.rank != s.root:
+		case collective == Scatter:
+			s.pack(c.work)
+		case !s.alone():
 			s.copy(c.work.ref(0), c.work.over, dst)
 		}
 	}
@@ -223,7 +234,7 @@ func (s *staged) takeResults() {
 		s.post()
 	}
 	s.round++
-	if s.plan.Collective == AllGather && !s.inPlace {
+	if s.plan.Collective.gathers() && s.wantsResult() && !s.inPlace {
 		s.store(dst.at(s.rank), s.whole(), src)
 	}
 	for i := range s.channels {
@@ -244,9 +255,9 @@ func (s *staged) unpack(r row) {
 		s.store(dst, r.over, r.ref(0))
 	}
 	for unit, rank := range s.segments {
-		if s.plan.Collective == ReduceScatter && rank == s.rank {
+		if gathers := s.plan.Collective.gathers(); !gathers && rank == s.rank {
 			s.store(dst, r.over, r.ref(unit))
-		} else if s.plan.Collective == AllGather && rank != s.rank {
+		} else if gathers && rank != s.rank {
 			s.store(dst.at(rank), r.over, r.ref(unit))
 		}
 	}

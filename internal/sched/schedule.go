@@ -40,6 +40,9 @@ func (c Collective) Reduces() bool { return c <= ReduceScatter }
 // sums is Reduces, but counts a barrier as the allreduce that runs it.
 func (c Collective) sums() bool { return c.Reduces() || c == Barrier }
 
+// gathers reports whether c puts the ranks' segments side by side.
+func (c Collective) gathers() bool { return c == AllGather || c == Gather }
+
 // segmented reports whether c has a segment for each rank.
 func (c Collective) segmented() bool { return c.rowSegments(2) > 1 }
 
