@@ -70,7 +70,7 @@ func (p *Planner) ranked(c sched.Collective, class int, onePass bool) []*sched.A
 		admitted = only(admitted, hierarchical)
 	}
 	// Passing the blocks of a large gather on from host to host would only add bytes.
-	straight := (c == sched.Gather || c == sched.Scatter) && len(p.ranks)<<class >= mediumCall
+	straight := (c == sched.Gather || c == sched.Scatter) && p.allBytes(c, 1<<class) >= mediumCall
 	if len(p.ranks) > mostPeers && !straight {
 		admitted = only(admitted, func(a *sched.Algorithm) bool { return !a.ConnectsAll })
 	}
@@ -108,8 +108,7 @@ func only(all []*sched.Algorithm, preferred func(*sched.Algorithm) bool) []*sche
 
 // thrifty keeps the algorithms that load the network least.
 func (p *Planner) thrifty(admitted []*sched.Algorithm, c sched.Collective, class int) []*sched.Algorithm {
-	dstSegments, srcSegments := c.Segments(len(p.ranks))
-	bytes := int64(max(dstSegments, srcSegments)) << class
+	bytes := p.allBytes(c, 1<<class)
 	switch {
 	case c == sched.AllToAll: // its bytes are the same either way
 		return only(admitted, func(a *sched.Algorithm) bool {

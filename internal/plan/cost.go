@@ -58,7 +58,30 @@ func (p *Planner) predict(a *sched.Algorithm, c sched.Collective, bytes int64) i
 	if c.Rooted() && p.Oversubscribed() && p.Hosts() == 1 {
 		first = later + (first-later)/callsInRun
 	}
-	return first + (tiles-1)*later
+	total := first + (tiles-1)*later
+	if p.Hosts() > 1 && !a.Steady && p.allBytes(c, bytes) >= largeCall {
+		total += p.unevenness(c, total)
+	}
+	return total
+}
+
+// allBytes returns the size of c's longer buffer.
+func (p *Planner) allBytes(c sched.Collective, segment int64) int64 {
+	dstSegments, srcSegments := c.Segments(len(p.ranks))
+	return int64(max(dstSegments, srcSegments)) * segment
+}
+
+// unevenness is what a long call loses if its ranks change partners, so that a link is
+// shared in some rounds and idle in others. Both figures are empirical.
+func (p *Planner) unevenness(c sched.Collective, ns int64) int64 {
+	switch {
+	case c == sched.Broadcast || c == sched.Reduce:
+		return ns / 4
+	case c.Rooted() || len(p.Layout.Topology.Levels) > 0: // a ring's rounds are as uneven
+		return 0
+	default:
+		return ns / 10
+	}
 }
 
 // pipelined is the work of a tile that follows others. It waits for no hop, and

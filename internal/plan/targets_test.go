@@ -2,6 +2,7 @@ package plan
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -47,13 +48,10 @@ func (c call) busiest(name string, link func(rank, peer, channel int) string) fl
 			received[to] += f.Bytes
 		}
 	}
-	most := max(sent[name], received[name])
-	for link := range sent {
-		if name == "" {
-			most = max(most, sent[link], received[link])
-		}
+	if name != "" {
+		return float64(max(sent[name], received[name]))
 	}
-	return float64(most)
+	return float64(slices.Max(slices.AppendSeq(slices.Collect(maps.Values(sent)), maps.Values(received))))
 }
 
 // least returns the fewest bytes that the busiest link can carry, where the links lead

@@ -22,6 +22,9 @@ type Algorithm struct {
 	Ordered     bool // it reduces left to right in rank order, in one pass
 	ConnectsAll bool // some rank has a number of peers that grows with n, not log n
 
+	// Steady says that between hosts each rank sends to one neighbour, in every round.
+	Steady bool
+
 	// RoundsEachHost qualifies Ordered: the pass is cut at each host, which changes the bits
 	// of an average, and of a type that is accumulated in a wider one.
 	RoundsEachHost bool

@@ -11,23 +11,23 @@ import (
 // hosts of m ranks, the first and last add 2 steps, or m if they sum more than publishBytes.
 var (
 	// hostRing takes h-1 steps, twice in an allreduce, and puts the fewest bytes on every link.
-	hostRing = acrossHosts("host-ring", map[Collective]network{
+	hostRing = acrossHosts(Algorithm{Name: "host-ring", Steady: true}, map[Collective]network{
 		AllReduce: chains, ReduceScatter: chains, AllGather: chains, Reduce: chains, Broadcast: chains,
 	})
 
 	// hostHalving takes log h steps, twice in an allreduce. If the hosts and racks are
 	// of equal sizes, it sends about as few bytes as hostRing.
-	hostHalving = acrossHosts("host-halving", map[Collective]network{
+	hostHalving = acrossHosts(Algorithm{Name: "host-halving"}, map[Collective]network{
 		AllReduce: binomials, ReduceScatter: binomials, Reduce: scatteredBinomials,
 	})
 
 	// hostDoubling is hostHalving backwards, but for an allreduce, which sends S log h.
-	hostDoubling = acrossHosts("host-doubling", map[Collective]network{
+	hostDoubling = acrossHosts(Algorithm{Name: "host-doubling"}, map[Collective]network{
 		AllReduce: doublingOnTeam, AllGather: binomials, Broadcast: scatteredBinomials,
 	})
 
 	// hostTree is tree between hosts.
-	hostTree = acrossHosts("host-tree", map[Collective]network{
+	hostTree = acrossHosts(Algorithm{Name: "host-tree"}, map[Collective]network{
 		AllReduce: treeOnTeam, Reduce: binomials, Broadcast: binomials, Gather: fanIn{}, Scatter: fanIn{},
 	})
 )
@@ -52,12 +52,12 @@ type networkShape struct {
 	ordered             bool  // it adds up the local inputs itself
 }
 
-func acrossHosts(name string, networks map[Collective]network) *Algorithm {
-	a := &Algorithm{Name: name, Medium: Hierarchical}
+func acrossHosts(a Algorithm, networks map[Collective]network) *Algorithm {
+	a.Medium = Hierarchical
 	for c, between := range networks {
 		a.methods[c] = stagedMethod(c, between)
 	}
-	return a
+	return &a
 }
 
 func stagedMethod(c Collective, between network) method {
@@ -91,9 +91,12 @@ const (
 	// stagedDepth is the tiles in flight, where no message needs more.
 	stagedDepth = 5
 
-	// Where a pipeline takes a few tiles to fill, a call has fillTiles of at least leastTile.
-	fillTiles = 64
-	leastTile = 64 << 10
+	// The narrowest link is idle while a pipeline fills and drains: for a few tiles if data flows
+	// one way along it, and for part of one if it is used in only some rounds. So such a call is
+	// cut into this many tiles, of at least leastTile.
+	oneWayTiles = 128
+	farTiles    = 16
+	leastTile   = 64 << 10
 
 	// DefaultHopNs is the time of a hop between hosts by TCP, where it was not measured.
 	DefaultHopNs = 25_000
@@ -104,11 +107,15 @@ func (l *Layout) stagedShape(between network, c Collective, bytes int) shape {
 	bytes *= segments
 	tile := min(bytes, stagedTile)
 	net := between.count(l, c, tile)
-	if c == Broadcast || c == Reduce || net.ordered || l.sparing.hasSlow() {
-		// Data flows one way over the busiest link, which is idle while the pipeline fills and drains.
-		tile = min(tile, max(bytes/fillTiles, leastTile, l.inFlight(net.hops)/(stagedDepth-1)))
-		net = between.count(l, c, tile)
+	tiles := 1
+	switch {
+	case c == Broadcast, c == Reduce, net.ordered, c == AllReduce && l.sparing.hasSlow():
+		tiles = oneWayTiles
+	case len(net.farRounds) > 0:
+		tiles = farTiles
 	}
+	tile = min(tile, max(bytes/tiles, leastTile, l.inFlight(net.hops)/(stagedDepth-1)))
+	net = between.count(l, c, tile)
 
 	s := shape{acrossHostsPlan: acrossHostsPlan{units: net.units, channels: l.channelsFor(tile, bytes), packed: true}}
 	rows := 1
@@ -220,7 +227,7 @@ func (r teamAllReduce) price(l *Layout, _ Plan, tile int64) Work {
 // A pattern sums the units up their trees, spreads them down, or in an allreduce does both.
 
 // pieceBytes is the least that is worth a message of its own along a chain.
-const pieceBytes = 32 << 10
+const pieceBytes = 16 << 10
 
 // pieces returns the units that follow each other down a chain, for a tile of the given bytes.
 func (l *Layout) pieces(tile int) int {
@@ -240,7 +247,9 @@ func (p pattern) count(l *Layout, c Collective, tile int) networkShape {
 	if c.sums() {
 		s.landing = s.units
 	}
-	if c == Reduce || c == ReduceScatter {
+	if p == chains && c.Rooted() {
+		s.farRounds = nil // its units are staggered, so every link has work in every round
+	} else if c == Reduce || c == ReduceScatter {
 		s.farRounds = mirrored(s.farRounds, s.rounds)
 	}
 	return s

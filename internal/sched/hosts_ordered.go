@@ -5,13 +5,10 @@ import "slices"
 // hostChain reduces in rank order where each host's ranks are consecutive. The sum passes
 // from the first host to the last, each adding its ranks, and then on from the first to
 // those that want it: up to 2(h-1) steps, in which a host sends its buffer at most twice.
-var hostChain = func() *Algorithm {
-	a := acrossHosts("host-chain", map[Collective]network{AllReduce: inOrder{}, ReduceScatter: inOrder{}, Reduce: inOrder{}})
-	a.Ordered = true
-	a.RoundsEachHost = true
-	a.needs = func(l *Layout) bool { return l.inBlocks != nil }
-	return a
-}()
+var hostChain = acrossHosts(
+	Algorithm{Name: "host-chain", Ordered: true, RoundsEachHost: true, needs: func(l *Layout) bool { return l.inBlocks != nil }},
+	map[Collective]network{AllReduce: inOrder{}, ReduceScatter: inOrder{}, Reduce: inOrder{}},
+)
 
 // findBlocks lists the groups in rank order, if each is a run of ranks.
 func (l *Layout) findBlocks() {

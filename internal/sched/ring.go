@@ -3,7 +3,7 @@ package sched
 // ring passes data between neighbours. An allreduce takes 2(n-1) steps, and a rank
 // sends 2(n-1)S/n bytes. The others take n-1 steps: a rank sends (n-1)S in a
 // reduce-scatter or an allgather, and S in a reduce or a broadcast, which are chains.
-var ring = &Algorithm{Name: "ring", methods: methods{
+var ring = &Algorithm{Name: "ring", Steady: true, methods: methods{
 	AllReduce: ringOnTeam.onAllRanks(),
 	ReduceScatter: {
 		build: func(b *builder) {
