@@ -70,7 +70,7 @@ func (p *Planner) ranked(c sched.Collective, class int, onePass bool) []*sched.A
 		admitted = only(admitted, hierarchical)
 	}
 	// Passing the blocks of a large gather on from host to host would only add bytes.
-	straight := (c == sched.Gather || c == sched.Scatter) && p.allBytes(c, 1<<class) >= mediumCall
+	straight := (c == sched.Gather || c == sched.Scatter) && p.Hosts() > 1 && p.allBytes(c, 1<<class) >= mediumCall
 	if len(p.ranks) > mostPeers && !straight {
 		admitted = only(admitted, func(a *sched.Algorithm) bool { return !a.ConnectsAll })
 	}

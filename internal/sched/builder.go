@@ -66,6 +66,9 @@ func (b *builder) add(s Step, over span) {
 	s.Lo, s.Hi = int32(over.lo), int32(over.hi)
 	s.Extra = int32(over.extra)
 	s.Channel = int32(b.channel)
+	if len(b.steps) == cap(b.steps) {
+		b.steps = slices.Grow(b.steps, len(b.steps)) // append alone grows a long slice by a quarter
+	}
 	b.steps = append(b.steps, roundStep{s, b.round})
 }
 
@@ -120,7 +123,7 @@ func (b *builder) wait(local, round int) {
 // works on a tile of its own. A round with slack is stretched to a whole run, so that
 // its messages are awaited only when those of the next tile are posted.
 func (b *builder) finish() *Schedule {
-	slices.SortStableFunc(b.steps, func(x, y roundStep) int { return cmp.Compare(x.round, y.round) })
+	b.steps = inOrderOf(b.steps, func(round int) int { return round })
 	steps, requests := b.withAwaits()
 	if b.plan.Collective == Barrier {
 		// There is nothing to compute, but these steps made each send wait for the
@@ -143,7 +146,7 @@ func (b *builder) finish() *Schedule {
 	first := steps[0].round / run
 	s.Frames = steps[len(steps)-1].round/run - first + 1
 	if s.Frames > 1 {
-		slices.SortStableFunc(steps, func(x, y roundStep) int { return cmp.Compare(x.round%run, y.round%run) })
+		steps = inOrderOf(steps, func(round int) int { return round % run })
 	}
 	for i, step := range steps {
 		step.Lag = int32(step.round/run - first)
@@ -155,6 +158,31 @@ func (b *builder) finish() *Schedule {
 	slices.Sort(s.Peers)
 	s.Peers = slices.Clone(slices.Compact(s.Peers))
 	return s
+}
+
+// inOrderOf sorts steps stably by a key of their round. It counts, since a ring has several for each rank.
+func inOrderOf(steps []roundStep, key func(round int) int) []roundStep {
+	if slices.IsSortedFunc(steps, func(x, y roundStep) int { return cmp.Compare(key(x.round), key(y.round)) }) {
+		return steps
+	}
+	most := 0
+	for i := range steps {
+		most = max(most, key(steps[i].round))
+	}
+	next := make([]int, most+2) // by key, where its next step goes
+	for i := range steps {
+		next[key(steps[i].round)+1]++
+	}
+	for k := range most {
+		next[k+1] += next[k]
+	}
+	sorted := make([]roundStep, len(steps))
+	for _, step := range steps {
+		k := key(step.round)
+		sorted[next[k]] = step
+		next[k]++
+	}
+	return sorted
 }
 
 func ceilDiv[T int | int64](a, b T) T { return (a + b - 1) / b }

@@ -237,8 +237,8 @@ func (t unitTree) exit(level int, n *node) int {
 
 // edges lists those of a group in all the trees, with the units of a message side by side.
 func (f *forest) edges(group int) []edge {
-	var edges []edge
-	add := func(e edge) { edges = append(edges, e) }
+	byRound := make([][]edge, f.rounds)
+	add := func(e edge) { byRound[e.round] = append(byRound[e.round], e) }
 	for unit := range f.units {
 		t := unitTree{f, unit, f.root}
 		if f.segments != nil {
@@ -252,12 +252,10 @@ func (f *forest) edges(group int) []edge {
 			t.levelEdges(level, group, add)
 		}
 	}
-	return sortEdges(edges)
-}
-
-func sortEdges(edges []edge) []edge {
-	slices.SortFunc(edges, func(a, b edge) int { return cmp.Or(a.round-b.round, a.peer-b.peer, a.way()-b.way(), a.unit-b.unit) })
-	return edges
+	for _, round := range byRound {
+		slices.SortFunc(round, func(a, b edge) int { return cmp.Or(a.peer-b.peer, a.way()-b.way(), a.unit-b.unit) })
+	}
+	return slices.Concat(byRound...)
 }
 
 func (e edge) way() int {

@@ -114,7 +114,8 @@ func (l *Layout) stagedShape(between network, c Collective, bytes int) shape {
 	case len(net.farRounds) > 0:
 		tiles = farTiles
 	}
-	tile = min(tile, max(bytes/tiles, leastTile, l.inFlight(net.hops)/(stagedDepth-1)))
+	// Of the tiles in flight, two cover the latency, and the others are being sent.
+	tile = min(tile, max(bytes/tiles, leastTile, l.inFlight(net.hops)/2))
 	net = between.count(l, c, tile)
 
 	s := shape{acrossHostsPlan: acrossHostsPlan{units: net.units, channels: l.channelsFor(tile, bytes), packed: true}}

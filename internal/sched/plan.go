@@ -111,6 +111,8 @@ func (l *Layout) Supports(a *Algorithm, c Collective) bool {
 		return l.n == 1 && a.Medium == Private
 	case a.method(c).off, a.Medium == Region && !l.OneRegion(), a.Medium == Hierarchical && l.Hosts == 1:
 		return false
+	case a.Medium == Hierarchical && c.rowSegments(l.n)*PartAlign > stagedTile:
+		return false // as its shape would say, but only after a census
 	case a.needs != nil && !a.needs(l):
 		return false
 	}

@@ -39,8 +39,9 @@ func chainShape(l *Layout, _ int) shape {
 	return shape{rounds: l.n + 1, depth: l.n + 1, frames: 3, scratch: 1}
 }
 
-func chainWork(n, tile, _ int64) Work {
+func chainWork(n, tile, perHost int64) Work {
 	w := Work{Hops: n - 1, Ops: 2 * (n - 1), Bytes: 2 * (n - 1) * tile, WireBytes: tile, BusiestBytes: 2 * tile, Hub: n == 2}
+	w.PathBytes = (ceilDiv(n, perHost) - 1) * tile
 	return w.onEach(1) // the critical path is all the work
 }
 
