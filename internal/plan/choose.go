@@ -87,7 +87,7 @@ func (p *Planner) ranked(c sched.Collective, class int, onePass bool) []*sched.A
 // near the fewest bytes on every kind of link, whatever the model says of its time.
 const (
 	mediumCall, mediumExcess = 256 << 10, 15 // bytes in all, and percent
-	largeCall, largeExcess   = 8 << 20, 4
+	largeCall, largeExcess   = 8 << 20, 2
 
 	// mostHops is the longest path that is worth taking to save bytes.
 	mostHops = 128

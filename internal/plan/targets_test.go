@@ -173,7 +173,7 @@ func TestBytesBetweenRacks(t *testing.T) {
 			}
 			return worst
 		})
-		holds(t, 1.1, fiveCollectives, largeSizes[:1], jobs[1:], o, overHostLinks)
+		holds(t, 1.1, fiveCollectives, largeSizes[:1], jobs, o, overHostLinks)
 	}
 }
 

@@ -81,7 +81,7 @@ func (f *forest) census(bothWays bool) *census {
 	for group := range sampled {
 		edges := f.edges(group)
 		count := int64(0)
-		for m := range messages(edges) {
+		for m := range f.messages(edges) {
 			count++
 			for level := 1; level < f.levels(); level++ {
 				if n := f.nodes[level][group]; n != f.nodes[level][m[0].peer] {

@@ -81,18 +81,20 @@ type row struct {
 	over  span // the channel's parts
 	width int  // the parts of a unit
 
-	// Each unit is a segment, and so covers all the channel's parts.
-	segments bool
+	// If this is not 0, so many consecutive units are the same slice of every segment. Most
+	// rows have one slice, which is all the channel's parts.
+	segments int
 }
 
-// at names count units from first on.
+// at names count units from first on, all of one slice.
 func (r row) at(first, count int) (Ref, span) {
 	ref := r.base
 	if !ref.Space.segmented() {
 		ref = ref.at(first * r.width)
 	}
-	if r.segments {
-		return ref, r.over.times(count)
+	if r.segments > 0 {
+		lo := r.over.lo + first/r.segments*r.width
+		return ref, parts(lo, lo+r.width).times(count)
 	}
 	return ref, parts(r.over.lo+first*r.width, r.over.lo+(first+count)*r.width)
 }

@@ -6,8 +6,10 @@ import (
 	"slices"
 )
 
-// Between hosts, a channel's data is a row of units: the ranks' segments, or equal
-// pieces of a single one. Each unit has a spanning tree over the shm groups, which enters
+// Between hosts, a channel's data is a row of units: the ranks' segments or
+// slices of them, or equal pieces of a single one.
+//
+// Each unit has a spanning tree over the shm groups, which enters
 // every host, rack and site once. A unit is spread down its tree, or summed up it. The
 // trees differ so that every link gets an equal share of the work.
 
@@ -59,7 +61,8 @@ const (
 	mostUnits = 2048
 )
 
-// newForest plans the trees of c. For a rooted call by chains, pieces is the number of units.
+// newForest plans the trees of c. Unless the pattern sets their number, each segment is cut into
+// so many pieces.
 func (l *Layout) newForest(p pattern, c Collective, root, pieces int) *forest {
 	f := &forest{hierarchy: l.sparing, layout: l, pattern: p, root: -1}
 	if c.Rooted() {
@@ -68,8 +71,8 @@ func (l *Layout) newForest(p pattern, c Collective, root, pieces int) *forest {
 	}
 	switch {
 	case c.segmented():
-		f.units = l.n
-		f.segments = l.segmentRow()
+		f.units = l.n * pieces
+		f.segments = slices.Repeat(l.segmentRow(), pieces)
 	case c.Rooted() && p != scatteredBinomials:
 		f.units = pieces
 	default:
@@ -134,17 +137,18 @@ func (l *Layout) orderSegments() []int {
 	row := slices.Clone(l.order)
 	slices.SortStableFunc(row, func(a, b int) (order int) {
 		for level := h.levels() - 1; level >= 0 && order == 0; level-- {
-			order = cmp.Compare(l.alongNode(level, a, h.mostActive[level]), l.alongNode(level, b, h.mostActive[level]))
+			order = cmp.Compare(l.alongNode(level, a, 0, 1, h.mostActive[level]), l.alongNode(level, b, 0, 1, h.mostActive[level]))
 		}
 		return order
 	})
 	return row
 }
 
-// alongNode cuts the node of a level that holds rank into equal runs, and returns rank's.
-func (l *Layout) alongNode(level, rank, runs int) int {
+// alongNode cuts the node of a level that holds rank into equal runs, and returns the one
+// that has a slice of rank's segment.
+func (l *Layout) alongNode(level, rank, slice, ofSlices, runs int) int {
 	n := l.nested.nodes[level][l.groupOf[rank]]
-	return (2*(l.position[rank]-l.starts[n.lo]) + 1) * runs / (2 * n.ranks)
+	return (2*((l.position[rank]-l.starts[n.lo])*ofSlices+slice) + 1) * runs / (2 * n.ranks * ofSlices)
 }
 
 // delay staggers the units of a chain from a root, so that they follow each other down it.
@@ -166,7 +170,7 @@ type unitTree struct {
 func (t unitTree) pick(level, children int) int {
 	switch {
 	case t.segments != nil:
-		return t.layout.alongNode(level, t.segments[t.unit], children)
+		return t.layout.alongNode(level, t.segments[t.unit], t.unit/t.layout.n, t.units/t.layout.n, children)
 	case t.periods != nil:
 		return t.unit % t.periods[level] * children / t.periods[level]
 	default:
@@ -332,9 +336,10 @@ func (t unitTree) levelEdges(level, group int, add func(edge)) {
 }
 
 // messages yields the runs of edges that have one peer, round and direction, and consecutive units.
-func messages(edges []edge) func(func([]edge) bool) {
+func (f *forest) messages(edges []edge) func(func([]edge) bool) {
 	return runs(edges, func(a, b edge) bool {
-		return a.round == b.round && a.peer == b.peer && a.inward == b.inward && a.unit+1 == b.unit
+		sameSlice := f.segments == nil || b.unit%f.layout.n != 0
+		return a.round == b.round && a.peer == b.peer && a.inward == b.inward && a.unit+1 == b.unit && sameSlice
 	})
 }
 

@@ -102,6 +102,13 @@ func (h *hierarchy) top() *node { return h.nodes[0][0] }
 
 func (h *hierarchy) hasSlow() bool { return slices.Max(h.mostSlow) > 0 }
 
+// even reports whether the nodes of each level have the same number of ranks.
+func (h *hierarchy) even() bool {
+	return !slices.ContainsFunc(h.nodes, func(level []*node) bool {
+		return slices.ContainsFunc(level, func(n *node) bool { return n.ranks != level[0].ranks })
+	})
+}
+
 // width counts the nodes of a level.
 func (h *hierarchy) width(level int) (nodes int) {
 	for group := 0; group < h.top().hi; group = h.nodes[level][group].hi {

@@ -1,6 +1,9 @@
 package sched
 
-import "slices"
+import (
+	"cmp"
+	"slices"
+)
 
 // The stages inside a host: before the one between hosts, they bring each channel's input
 // to its owner, and afterwards they take its results to the ranks that want them.
@@ -30,10 +33,12 @@ func (b *builder) newStaged(segments []int) *staged {
 	units := b.plan.units
 	for channel := range b.plan.channels {
 		first, width := b.shares(channel), b.Topology.Shares[channel]
-		r := row{Ref{Space: Staging, Index: int32(first * units)}, parts(first, first+width), width, true}
-		if segments == nil {
-			r.over, r.segments = parts(first*units, (first+width)*units), false
+		r := row{base: Ref{Space: Staging, Index: int32(first * units)}, width: width}
+		cuts := units
+		if segments != nil {
+			r.segments, cuts = b.n, units/b.n
 		}
+		r.over = parts(first*cuts, (first+width)*cuts)
 		c := channelData{owner: slices.Index(s.local.ranks, b.owner(s.group, channel)), shared: r, work: r}
 		switch collective := b.plan.Collective; {
 		case collective == AllReduce, collective == Barrier,
@@ -72,11 +77,12 @@ func (s *staged) owned(yield func(int, *channelData) bool) {
 
 // eachInput calls f for each stretch of Src that goes into a row.
 func (s *staged) eachInput(r row, f func(unit int, from Ref, over span)) {
-	if !r.segments {
+	if r.segments == 0 {
 		f(0, src, r.over)
 	}
 	for unit, rank := range s.segments {
-		f(unit, src.at(rank), r.over)
+		_, over := r.at(unit, 1)
+		f(unit, src.at(rank), over)
 	}
 }
 
@@ -113,11 +119,14 @@ func (s *staged) bringInput() {
 
 // placeInput puts what this rank has to spread in its place in each row.
 func (s *staged) placeInput() {
-	unit := slices.Index(s.segments, s.rank)
 	for _, c := range s.channels {
 		switch collective := s.plan.Collective; {
 		case collective.gathers():
-			s.copy(c.work.ref(unit), c.work.over, src)
+			for unit, rank := range s.segments {
+				if to, over := c.work.at(unit, 1); rank == s.rank {
+					s.copy(to, over, src)
+				}
+			}
 		case s.rank != s.root:
 		case collective == Scatter:
 			s.pack(c.work)
@@ -215,7 +224,10 @@ func (s *staged) input(c *channelData) row {
 	if len(c.inputs) == 1 {
 		return c.inputs[0]
 	}
-	s.addUp(c, 0, s.plan.units)
+	count := cmp.Or(c.work.segments, s.plan.units)
+	for first := 0; first < s.plan.units; first += count {
+		s.addUp(c, first, count)
+	}
 	return c.work
 }
 
@@ -251,14 +263,15 @@ func (s *staged) takeResults() {
 }
 
 func (s *staged) unpack(r row) {
-	if !r.segments {
+	if r.segments == 0 {
 		s.store(dst, r.over, r.ref(0))
 	}
 	for unit, rank := range s.segments {
+		from, over := r.at(unit, 1)
 		if gathers := s.plan.Collective.gathers(); !gathers && rank == s.rank {
-			s.store(dst, r.over, r.ref(unit))
+			s.store(dst, over, from)
 		} else if gathers && rank != s.rank {
-			s.store(dst.at(rank), r.over, r.ref(unit))
+			s.store(dst.at(rank), over, from)
 		}
 	}
 }
