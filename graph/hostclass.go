@@ -196,12 +196,13 @@ func (g *Graph) noPath() int { return 2 * len(g.Links) }
 
 // capacities gives each arc the bandwidth of the widest link on its wire.
 func (g *Graph) capacities() []int64 {
-	capacity := make([]int64, 2*len(g.Links))
+	capacity := make([]int64, g.noPath()+1)
+	capacity[g.noPath()] = 1
 	for _, link := range g.Links {
 		widest := max(capacity[2*link.Wire], toUnits(link.GBs))
 		capacity[2*link.Wire], capacity[2*link.Wire+1] = widest, widest
 	}
-	return append(capacity, 1) // of noPath
+	return capacity
 }
 
 // crossings visits each link of a path with the node that it is entered from.

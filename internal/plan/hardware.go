@@ -145,11 +145,23 @@ func (h *Hardware) nodesOf(kind graph.Kind) []int {
 
 // PortNode finds a port in a graph, or returns -1. A skeleton names no ports, and
 // its NICs stand for them.
-func PortNode(g *graph.Graph, p Port) int {
-	return slices.IndexFunc(g.Nodes, func(n graph.Node) bool {
-		return n.Kind == graph.Net && n.Name == p.Name && n.Port == p.Number ||
-			(n.Kind == graph.Net || n.Kind == graph.NIC) && n.ID == p.Name
-	})
+func PortNode(g *graph.Graph, p Port) int { return portNodes(g, []Port{p})[0] }
+
+// portNodes is PortNode for several ports, in one pass over the graph.
+func portNodes(g *graph.Graph, ports []Port) []int {
+	at := slices.Repeat([]int{-1}, len(ports))
+	for node := range g.Nodes {
+		n := &g.Nodes[node]
+		if n.Kind != graph.Net && n.Kind != graph.NIC {
+			continue
+		}
+		for i, p := range ports {
+			if at[i] < 0 && (n.Kind == graph.Net && n.Name == p.Name && n.Port == p.Number || n.ID == p.Name) {
+				at[i] = node
+			}
+		}
+	}
+	return at
 }
 
 // nearPorts returns the set of ports that ranks at the given nodes should use.

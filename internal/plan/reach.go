@@ -21,24 +21,22 @@ type PortReach struct {
 // nothing places is near too.
 func Reach(g *graph.Graph, ports []Port, nodes []int) []PortReach {
 	reach := make([]PortReach, len(ports))
-	at := make([]int, len(ports))
+	at := portNodes(g, ports)
 	for i, p := range ports {
-		at[i] = PortNode(g, p)
 		if !p.Placed || at[i] < 0 {
 			at[i] = -1
 			reach[i] = PortReach{math.Inf(1), true}
 		}
 	}
 	for _, from := range nodes {
-		ways := make([]approach, len(ports))
+		ways := approaches(g, from, at)
 		widest, bestClass := approach{class: graph.DIS}, graph.DIS
 		for i, node := range at {
 			if node < 0 {
 				continue
 			}
-			way := approachTo(g, from, node)
+			way := ways[i]
 			reach[i].GBs = max(reach[i].GBs, way.gbs)
-			ways[i] = way
 			bestClass = min(bestClass, way.class)
 			if way.gbs > widest.gbs || way.gbs == widest.gbs && way.class < widest.class {
 				widest = way
@@ -65,18 +63,32 @@ type approach struct {
 	class graph.Class
 }
 
-func approachTo(g *graph.Graph, from, port int) approach {
-	nic := port
-	if g.Nodes[port].Kind == graph.Net {
-		nic = g.Links[g.Nodes[port].Up].From
+// approaches gives the way to each port, and the zero value for one that is -1.
+func approaches(g *graph.Graph, from int, ports []int) []approach {
+	var ends []int // each port's NIC, and the port
+	for _, port := range ports {
+		switch {
+		case port < 0:
+		case g.Nodes[port].Kind == graph.Net:
+			ends = append(ends, g.Links[g.Nodes[port].Up].From, port)
+		default:
+			ends = append(ends, port, port)
+		}
 	}
-	paths := g.PathsTo(from, []int{nic, port})
-	return approach{paths[0].GBs, paths[1].Class}
+	paths := g.PathsTo(from, ends)
+	ways := make([]approach, len(ports))
+	for i, port := range ports {
+		if port >= 0 {
+			ways[i] = approach{paths[0].GBs, paths[1].Class}
+			paths = paths[2:]
+		}
+	}
+	return ways
 }
 
 // PathGBs is what a port of the given speed can carry to its own NUMA node's memory.
 func PathGBs(g *graph.Graph, port int, portGBs float64) float64 {
-	return min(portGBs, approachTo(g, g.Home(port), port).gbs)
+	return min(portGBs, approaches(g, g.Home(port), []int{port})[0].gbs)
 }
 
 // MBs converts from GB/s. A plan counts in whole MB/s, of which a port has at least one.
