@@ -157,12 +157,16 @@ func (m *measurement) rates(rounds []round, inStep bool) error {
 
 // withEachPeer runs a step with all the partners of some turns at once, and returns a failure.
 func (m *measurement) withEachPeer(turns []turn, f func(context.Context, *peer) error) error {
-	failures := make([]error, len(turns))
-	var all sync.WaitGroup
-	for i, t := range turns {
-		if t.peer != nil && !slices.ContainsFunc(turns[:i], func(earlier turn) bool { return earlier.peer == t.peer }) {
-			all.Go(func() { failures[i] = m.step(t.peer, f) })
+	var peers []*peer
+	for _, t := range turns {
+		if t.peer != nil && !slices.Contains(peers, t.peer) {
+			peers = append(peers, t.peer)
 		}
+	}
+	failures := make([]error, len(peers))
+	var all sync.WaitGroup
+	for i, p := range peers {
+		all.Go(func() { failures[i] = m.step(p, f) })
 	}
 	all.Wait()
 	return cmp.Or(failures...)

@@ -23,6 +23,22 @@ type fault func(ctx context.Context, g *control.Group, connect func() (transport
 // runWith measures four hosts over loopback, beside a fifth rank that does not probe. It
 // returns each rank's error, and that of an exchange afterwards.
 func runWith(ctx context.Context, t *testing.T, limit time.Duration, f fault) (errs, later []error) {
+	// On a machine that is too busy for short round trips, no rate is probed.
+	for range 10 {
+		reached := false
+		errs, later = runOnce(ctx, t, limit, func(ctx context.Context, g *control.Group, connect func() (transport.Conn, error)) (transport.Conn, error) {
+			reached = true
+			return f(ctx, g, connect)
+		})
+		if reached {
+			return errs, later
+		}
+	}
+	t.Fatalf("ranks 2 and 3 never connected: %v", errs)
+	return nil, nil
+}
+
+func runOnce(ctx context.Context, t *testing.T, limit time.Duration, f fault) (errs, later []error) {
 	const size = 5
 	errs, later = make([]error, size), make([]error, size)
 	store, log := new(testrank.Store), slog.New(slog.DiscardHandler)
