@@ -1,6 +1,10 @@
 package transport_test
 
 import (
+	"context"
+	"errors"
+	"io"
+	"net"
 	"slices"
 	"testing"
 
@@ -29,5 +33,33 @@ func TestLinkChoosesDevices(t *testing.T) {
 	}
 	if got := (transport.Link{}).Chosen(own[:2]); !slices.Equal(got, []bool{true, true}) {
 		t.Errorf("with none near: got %v, want both", got)
+	}
+}
+
+func TestLinkProvesItsKey(t *testing.T) {
+	first := transport.Link{First: true, Key: [32]byte{1}}
+	for name, c := range map[string]struct {
+		other func(net.Conn) error
+		want  error
+	}{
+		"the peer":    {func(conn net.Conn) error { return (&transport.Link{Key: first.Key}).Prove(t.Context(), conn) }, nil},
+		"another key": {func(conn net.Conn) error { return (&transport.Link{}).Prove(t.Context(), conn) }, transport.ErrWrongKey},
+		"an echo":     {func(conn net.Conn) error { _, err := io.Copy(conn, conn); return err }, transport.ErrWrongKey},
+	} {
+		here, there := net.Pipe()
+		other := make(chan error)
+		go func() { other <- c.other(there) }()
+		err := first.Prove(t.Context(), here)
+		here.Close()
+		if otherErr := <-other; !errors.Is(err, c.want) || c.want == nil && otherErr != nil {
+			t.Errorf("%s: got %v and %v, want %v", name, err, otherErr, c.want)
+		}
+	}
+
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	silent, _ := net.Pipe()
+	if err := first.Prove(ctx, silent); !errors.Is(err, context.Canceled) {
+		t.Errorf("with a silent end and a cancelled context, got %v", err)
 	}
 }

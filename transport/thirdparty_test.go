@@ -13,7 +13,7 @@ import (
 	"github.com/weftccl/weft/internal/testing/testrank"
 )
 
-// TestBackEndInAnotherModule runs the example's tests where internal packages
+// TestBackEndInAnotherModule runs the example's tests and its weft command where internal packages
 // are out of its reach.
 func TestBackEndInAnotherModule(t *testing.T) {
 	if testing.Short() {
@@ -32,10 +32,21 @@ func TestBackEndInAnotherModule(t *testing.T) {
 		os.WriteFile(filepath.Join(dir, "go.sum"), sum, 0o600)); err != nil {
 		t.Fatal(err)
 	}
-	cmd := exec.CommandContext(t.Context(), testenv.Program(t, "go"), "test", "-count=1", "-v", ".")
-	cmd.Dir = dir
-	cmd.Env = append(os.Environ(), "GOWORK=off", "GOPROXY=off", "UNIXSOCK_TEST_ADDR="+testrank.Addr(t))
-	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS: TestCarriesAnAllReduce")) {
-		t.Errorf("%v:\n%s", err, out)
+	expect := func(want, program string, args ...string) {
+		t.Helper()
+		cmd := exec.CommandContext(t.Context(), program, args...)
+		cmd.Dir = dir
+		cmd.Env = append(os.Environ(), "GOWORK=off", "GOPROXY=off", "UNIXSOCK_TEST_ADDR="+testrank.Addr(t))
+		if filepath.Dir(program) == dir {
+			cmd.Env = append(cmd.Env, "WEFT_TRANSPORT=unixsock")
+		}
+		if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte(want)) {
+			t.Fatalf("%v: %v, want %q in:\n%s", args, err, want, out)
+		}
 	}
+	goTool, command := testenv.Program(t, "go"), filepath.Join(dir, "command")
+	expect("--- PASS: TestCarriesAnAllReduce", goTool, "test", "-count=1", "-v", ".")
+	expect("", goTool, "build", "-o", command, "./weft")
+	expect("unixsock", command, "bench", "-n", "2", "--sizes", "1K")
+	expect("unixsock", command, "doctor")
 }

@@ -93,7 +93,7 @@ type Link struct {
 	First bool
 
 	// Key is a secret that only the two ends know, fresh for this link. Data
-	// connections prove that they hold it; it is never sent.
+	// connections prove that they hold it, with [Link.Prove]; it is never sent.
 	Key [32]byte
 
 	// Peer names the other end in messages, such as "rank 3 on node7".
@@ -194,7 +194,9 @@ type Request struct {
 	next *Request
 }
 
-// Watch is a descriptor to sleep on.
+// Watch is a descriptor to sleep on. It always wakes the driver when it is readable:
+// there is no mode for writing alone. A Conn that waits only to write, while unread
+// bytes wait for a Recv, must buffer them or have Arm offer no descriptor.
 type Watch struct {
 	FD    int
 	Write bool // wake when it is writable, as well as when it is readable

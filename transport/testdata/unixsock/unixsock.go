@@ -4,10 +4,7 @@ package unixsock
 
 import (
 	"context"
-	"crypto/hmac"
-	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -47,18 +44,8 @@ func (Transport) Connect(ctx context.Context, link transport.Link) (transport.Co
 		return nil, err
 	}
 	defer socket.Close()
-	defer context.AfterFunc(ctx, func() { socket.Close() })()
-
-	// This proves the path and the key at once.
-	if _, err := socket.Write(proof(link.Key, link.First)); err != nil {
+	if err := link.Prove(ctx, socket); err != nil {
 		return nil, err
-	}
-	answer := make([]byte, sha256.Size)
-	if _, err := io.ReadFull(socket, answer); err != nil {
-		return nil, err
-	}
-	if !hmac.Equal(answer, proof(link.Key, !link.First)) {
-		return nil, errors.New("the other end does not hold the key")
 	}
 	file, err := socket.File()
 	if err != nil {
@@ -66,12 +53,6 @@ func (Transport) Connect(ctx context.Context, link transport.Link) (transport.Co
 	}
 	c := &conn{file: file, fd: int(file.Fd()), peer: link.Peer}
 	return c, unix.SetNonblock(c.fd, true)
-}
-
-func proof(key [32]byte, first bool) []byte {
-	mac := hmac.New(sha256.New, key[:])
-	fmt.Fprint(mac, "unixsock ", first)
-	return mac.Sum(nil)
 }
 
 func accept(ctx context.Context, side io.ReadWriter) (*net.UnixConn, error) {

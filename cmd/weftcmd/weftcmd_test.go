@@ -1,4 +1,4 @@
-package main
+package weftcmd
 
 import (
 	"bytes"
@@ -16,7 +16,7 @@ import (
 func TestMain(m *testing.M) {
 	testrank.Main(m, testrank.Roles{"weft": func() error {
 		os.Setenv("WEFT_NCCL_FILES", cmp.Or(os.Getenv("TEST_NCCL_FILES"), "0"))
-		main()
+		os.Exit(Main())
 		return nil
 	}})
 }

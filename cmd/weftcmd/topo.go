@@ -1,4 +1,4 @@
-package main
+package weftcmd
 
 import (
 	"github.com/spf13/cobra"
