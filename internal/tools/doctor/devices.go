@@ -35,7 +35,9 @@ func (r *Report) checkDevices(cfg weft.Config, loopback bool, find func(weft.Con
 		switch {
 		case d.Transport == "shm" || d.Name == "":
 		case d.Used:
-			network = network || d.Transport != "socket" || d.Name != "lo" && d.Name != "lo0"
+			text, _ := d.Details["address"].(string)
+			addr, _ := netip.ParseAddr(text)
+			network = network || d.Transport != "socket" || d.Name != "lo" && d.Name != "lo0" || addr.IsGlobalUnicast()
 			r.checkUsedDevice(d)
 		case d.Transport == "ib":
 			r.checkUnusedPort(d, list)

@@ -48,11 +48,12 @@ func TestSettings(t *testing.T) {
 
 func TestLockLimit(t *testing.T) {
 	r := &Report{}
-	r.checkLockLimit(64<<10, false, true)
-	r.checkLockLimit(8<<20, false, false)
-	r.checkLockLimit(64<<10, true, true)
-	r.checkLockLimit(^uint64(0), false, true)
-	wantFindings(t, r, "warning 64 KiB", "note ulimit -l unlimited")
+	r.checkLockLimit(64<<10, false, Warning)
+	r.checkLockLimit(8<<20, false, Note)
+	r.checkLockLimit(64<<10, true, Problem)
+	r.checkLockLimit(^uint64(0), false, Problem)
+	r.checkLockLimit(64<<10, false, Problem)
+	wantFindings(t, r, "warning 64 KiB", "note ulimit -l unlimited", "problem no other transport")
 }
 
 // machine is one RoCE adapter in a slot, healthy but for the changes given.

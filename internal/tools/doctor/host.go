@@ -23,10 +23,9 @@ func CheckHost(ctx context.Context, environ []string) *Report {
 func (r *Report) checkHost(ctx context.Context, cfg weft.Config) devices.List {
 	list := r.checkDevices(cfg, control.Config{Addr: cfg.Addr}.OnLoopback(), func(cfg weft.Config) (devices.List, error) { return devices.OnThisMachine(ctx, cfg) })
 	r.checkPlugin(cfg, list)
-	r.checkSharedMemory(ctx)
-	r.checkLimits(slices.ContainsFunc(list, func(d devices.Row) bool {
-		return d.Name != "" && (d.Transport == "ib" || d.Transport == "ncclnet")
-	}))
+	r.checkStart(ctx, cfg)
+	r.checkSharedMemory(ctx, slices.Equal(cfg.Transports, []string{"shm"}))
+	r.checkLimits(lockNeed(list))
 	root := os.DirFS("/")
 	r.checkPCI(root, graph.Detect(root))
 	return list

@@ -7,11 +7,15 @@ import (
 	"io"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/internal/launch"
 )
+
+// jobTimeout replaces the default WEFT_TIMEOUT, which allows for a rank's own work.
+const jobTimeout = 2 * time.Minute
 
 // host is what a rank says about where it runs.
 type host struct {
@@ -31,25 +35,25 @@ func CheckJob(ctx context.Context, launched launch.Job, environ []string, progre
 	cfg.Addr, cfg.Store = launched.Addr, launched.Store
 	cfg.JobID = cmp.Or(cfg.JobID, launched.ID)
 	list := local.checkHost(ctx, cfg)
-	if refused || list == nil {
+	if refused {
 		return local
 	}
 	hostname, _ := os.Hostname()
-	// The measurements are no part of the user's job.
-	cfg.TraceDir = ""
-	cfg.Algo = ""
-	cfg.Reproducible = false
+	cfg.TraceDir = "" // the measurements are no part of the user's job
+	cfg.Timeout = cmp.Or(cfg.Timeout, jobTimeout)
 	me := host{Name: cmp.Or(cfg.HostID, hostname), Rank: cfg.Rank, Ports: portsOf(list), Findings: local.Findings}
 
-	c, err := weft.Join(ctx, cfg)
+	c, err := weft.Join(ctx, cfg) // even without devices, to tell the other ranks
 	var report *Report
 	if err == nil {
 		defer c.Close()
 		report, err = (&job{c, cfg, progress}).run(ctx, me)
 	}
-	if err != nil {
+	if err != nil && (list != nil || local.Count(Problem) == 0) {
 		local.add(linkCheck, Problem, "check that every rank is running, and that no firewall blocks MASTER_PORT or the ports in WEFT_PORT_RANGE",
 			"the job failed: %s", plain(err))
+	}
+	if err != nil {
 		return local
 	}
 	return report
@@ -68,9 +72,19 @@ func (j *job) run(ctx context.Context, me host) (*Report, error) {
 	}
 	var report *Report
 	var steps [][]trial
+	var leaders []int
 	if j.comm.Rank() == 0 {
 		report = &Report{}
 		steps = report.plan(ranks)
+		for _, h := range firstOnEachHost(ranks) {
+			leaders = append(leaders, h.Rank)
+		}
+	}
+	if err := broadcast(ctx, j.comm, &leaders); err != nil {
+		return nil, err
+	}
+	if err := tryCalls(ctx, j.comm, leaders); err != nil {
+		return nil, err
 	}
 	if err := broadcast(ctx, j.comm, &steps); err != nil {
 		return nil, err
@@ -104,17 +118,23 @@ func (j *job) run(ctx context.Context, me host) (*Report, error) {
 	return report, err
 }
 
-// plan takes in each host's findings, and decides what to measure.
-func (r *Report) plan(ranks []host) [][]trial {
-	var hosts []host
+func firstOnEachHost(ranks []host) (hosts []host) {
 	seen := map[string]bool{}
 	for _, h := range ranks {
 		if !seen[h.Name] {
 			seen[h.Name] = true
 			hosts = append(hosts, h)
-			r.merge(h.Name, h.Findings)
 		}
 	}
+	return hosts
+}
+
+// plan takes in each rank's findings, and decides what to measure.
+func (r *Report) plan(ranks []host) [][]trial {
+	for _, h := range ranks {
+		r.merge(h.Name, h.Findings)
+	}
+	hosts := firstOnEachHost(ranks)
 	if len(r.Findings) == 0 {
 		r.ok("hosts", "%s checked, and nothing is amiss", human.Count(len(hosts), "host"))
 	}

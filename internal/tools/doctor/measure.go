@@ -76,6 +76,7 @@ func (j *job) pairConfig(p port, end int, store weft.Store) weft.Config {
 	cfg := j.cfg
 	cfg.Rank, cfg.Size = end, 2
 	cfg.Store = store
+	cfg.Algo, cfg.Reproducible = "", false
 	cfg.Timeout, cfg.PeerTimeout = railTimeout, railTimeout
 	cfg.Transports = []string{p.Transport}
 	cfg.Log = slog.New(slog.DiscardHandler)

@@ -67,7 +67,9 @@ func (r *Report) merge(host string, findings []Finding) {
 			at = len(r.Findings)
 			r.Findings = append(r.Findings, f)
 		}
-		r.Findings[at].Hosts = append(r.Findings[at].Hosts, host)
+		if !slices.Contains(r.Findings[at].Hosts, host) {
+			r.Findings[at].Hosts = append(r.Findings[at].Hosts, host)
+		}
 	}
 }
 

@@ -8,12 +8,15 @@ import (
 	"github.com/weftccl/weft/internal/host/shmem"
 )
 
-func (r *Report) checkSharedMemory(ctx context.Context) {
+func (r *Report) checkSharedMemory(ctx context.Context, onlyTransport bool) {
 	const check = "shared memory"
-	if err := tryToShare(ctx); err != nil {
-		r.add(check, Warning, "on Linux, let the sandbox call memfd_create and use Unix sockets",
-			"ranks on this host will use the network: %v", err)
-	} else {
+	const remedy = "on Linux, let the sandbox call memfd_create and use Unix sockets"
+	switch err := tryToShare(ctx); {
+	case err != nil && onlyTransport:
+		r.add(check, Problem, remedy, "WEFT_TRANSPORT allows nothing else: %v", err)
+	case err != nil:
+		r.add(check, Warning, remedy, "ranks on this host will use the network: %v", err)
+	default:
 		r.ok(check, "a segment can be made and shared; the size of /dev/shm does not matter")
 	}
 }
