@@ -78,7 +78,7 @@ func (c Config) join(ctx context.Context) (*engine.Comm, error) {
 	defer job.ReservePort()()
 	node.Trace, job.LocalErr = c.openTrace(job.Host)
 	if job.LocalErr == nil {
-		node.Registry, job.LocalErr = c.openRegistry(ctx, placement, job.OnLoopback())
+		node.Registry, job.LocalErr = c.openRegistry(ctx, placement, job)
 	}
 	var intro plan.Intro
 	if job.LocalErr == nil {
@@ -153,18 +153,18 @@ func (c Config) OpenRegistry(ctx context.Context) (*transport.Registry, error) {
 	if err != nil {
 		return nil, c.explain(err)
 	}
-	registry, err := c.openRegistry(ctx, placement, control.Config{Addr: c.Addr}.OnLoopback())
+	registry, err := c.openRegistry(ctx, placement, control.Config{Addr: c.Addr})
 	return registry, c.explain(err)
 }
 
-func (c *Config) openRegistry(ctx context.Context, placement *place.Placement, loopback bool) (*transport.Registry, error) {
+func (c *Config) openRegistry(ctx context.Context, placement *place.Placement, job control.Config) (*transport.Registry, error) {
 	candidates := slices.Concat(
 		[]transport.Transport{shm.New()}, c.Plugins, transport.Registered(),
 		[]transport.Transport{
 			ncclnet.New(c.NetPlugin),
 			ib.New(c.IB),
-			socket.New(socket.Options{Ifname: c.SocketIfname, PortRange: c.PortRange}),
+			socket.New(socket.Options{Ifname: c.SocketIfname, PortRange: c.PortRange, Toward: job.Toward(ctx)}),
 		})
-	env := transport.Env{Log: c.logger(), Loopback: loopback, Encrypt: c.Encrypt, PeerTimeout: c.PeerTimeout, Place: placement.Rate}
+	env := transport.Env{Log: c.logger(), Loopback: job.OnLoopback(), Encrypt: c.Encrypt, PeerTimeout: c.PeerTimeout, Place: placement.Rate}
 	return transport.Open(ctx, env, candidates, c.Transports)
 }

@@ -70,6 +70,9 @@ func Join(ctx context.Context, cfg Config) (_ *Group, err error) {
 		return nil, err
 	}
 	g := startJob(cfg, met)
+	if met.Unreachable != nil {
+		defer context.AfterFunc(met.Unreachable, func() { g.Fail(context.Cause(met.Unreachable)) })()
+	}
 	if _, err := g.Exchange(ctx, nil); err != nil {
 		_ = g.Close()
 		return nil, err

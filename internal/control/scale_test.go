@@ -51,7 +51,8 @@ func TestStartUpTraffic(t *testing.T) {
 			if open > 2*log || idle > 4*log || other.Conns > 4*log+16 || other.Bytes > 6*size*entrySize+handshakeSize*other.Conns+2048*log {
 				c.Error("a rank's connections or traffic grow faster than log n and one table")
 			}
-			if root.Conns > 2*size+16 || root.Bytes > (1024+handshakeSize)*(size+log) {
+			const polls = 16 // the first ranks also show that they reach rank 0
+			if root.Conns > 2*size+16+polls || root.Bytes > (1024+handshakeSize)*(size+log+polls) {
 				c.Error("rank 0's traffic for each rank is not constant")
 			}
 		})

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
@@ -17,9 +18,10 @@ import (
 // linkID tells a listener which end of which connection a stream is for.
 type linkID [16]byte
 
-// Connect swaps offers. The First end then dials, and tells the other how it went.
+// Connect swaps offers. One end then dials, and tells the other how it went. That is
+// the First, unless only the other is behind a NAT.
 func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
-	mine := offer{NICs: e.nicsFor(link), Streams: e.opts.Streams, Encrypt: e.encrypt, Coalesces: canCoalesce}
+	mine := offer{NICs: e.nicsFor(link), Stack: netif.Stack(), Streams: e.opts.Streams, Encrypt: e.encrypt, Coalesces: canCoalesce}
 	if !e.loopback && !link.SameHost && e.nics[0].Addrs[0].At.Addr().IsLoopback() {
 		mine.NICs = nil
 	}
@@ -44,6 +46,11 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 			Err: fmt.Errorf("it is %q at %s; give every rank the same", theirs.Encrypt, link.Peer),
 		}
 	}
+	if !link.SameHost && mine.behindNAT() != theirs.behindNAT() && mine.behindNAT() != link.First {
+		if err := swapRoles(&link, mine); err != nil {
+			return nil, err
+		}
+	}
 	c := e.newConn(link, mine, theirs)
 	connect := c.awaitDial
 	if link.First {
@@ -59,11 +66,31 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 	return c, nil
 }
 
+// swapRoles makes the other end the First. The listener sends its offer again, which
+// as ever says that it is ready.
+func swapRoles(link *transport.Link, mine offer) error {
+	link.First = !link.First
+	if !link.First {
+		return nil
+	}
+	if err := wire.WriteJSON(link.Side, mine); err != nil {
+		return fmt.Errorf("sending this end's addresses: %w", err)
+	}
+	if err := wire.ReadJSON(link.Side, maxSideMessage, new(offer)); err != nil {
+		return fmt.Errorf("waiting for the peer to listen: %w", err)
+	}
+	return nil
+}
+
 // nicsFor returns the endpoint's NICs, with Near set on those that should carry the link.
 func (e *endpoint) nicsFor(link transport.Link) []nic {
 	nics := slices.Clone(e.nics)
 	for i, chosen := range link.Chosen(e.devices[:len(nics)]) {
 		nics[i].Near = chosen
+		nics[i].Addrs = slices.Clone(nics[i].Addrs)
+		for j, a := range nics[i].Addrs {
+			nics[i].Addrs[j].Outside = netif.Outside(a.At.Addr())
+		}
 	}
 	return nics
 }
@@ -76,7 +103,7 @@ func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 	c := &conn{
 		e: e, id: linkID(id[:]), peerID: linkID(peerID[:]), key: secure.Derive(link.Key, "socket stream"),
 		name: link.Peer, dials: link.First, sameHost: link.SameHost,
-		local: mine, remote: theirs, paths: findPaths(mine.NICs, theirs.NICs, kernelRoutes{}),
+		local: mine, remote: theirs, paths: findPaths(mine, theirs, kernelRoutes{}),
 		meters: make([]meter, len(e.nics)), wake: make(chan struct{}, 1), starved: make(chan error, 1),
 	}
 	c.damage = map[route]*railDamage{}
@@ -95,10 +122,13 @@ func (c *conn) dialAndReport(ctx context.Context, side io.ReadWriter, mine offer
 		err = errors.New("one end has only loopback, and the other is on another host; " +
 			"bring up an interface, or name one in WEFT_SOCKET_IFNAME")
 	case len(c.paths) == 0:
-		err = fmt.Errorf("no route between %s and %s; give both hosts addresses of one family that differ",
-			describe(mine.NICs), describe(c.remote.NICs))
+		err = fmt.Errorf("no route between %s and %s; give both hosts addresses of one family that differ; behind NAT, %s",
+			describe(mine.NICs), describe(c.remote.NICs), netif.NATRemedy)
 	default:
 		err = c.firstSession(ctx)
+	}
+	if errors.As(err, new(dialError)) && c.remote.behindNAT() {
+		err = fmt.Errorf("the peer is behind NAT: %s: %w", netif.NATRemedy, err)
 	}
 	if err == nil && c.remote.CloseFlags {
 		c.logNoSplice(c.fetchCloseFlags(ctx))
@@ -154,7 +184,7 @@ func (c *conn) logNoSplice(cause error) {
 }
 
 // firstSession outlasts any outage that the job does. It gives up soon where others
-// have all the peer's ports, and late on a peer that is slow or keeps being reset.
+// have all the peer's ports or a NAT hides them, and late on a peer that is slow or keeps being reset.
 func (c *conn) firstSession(ctx context.Context) error {
 	const (
 		rejectedTries = 3
@@ -168,14 +198,14 @@ func (c *conn) firstSession(ctx context.Context) error {
 	return withRemedy(secure.Retry(ctx, redial, func() (done bool, _ error) {
 		waited := time.Since(start) // before the try, so that one comes after the longest outage
 		err := c.establish(ctx, timeouts{connect: time.Second << min(unanswered, 2), handshake: 20 * time.Second})
-		if err == nil || secure.OutOfDescriptors(err) {
+		if err == nil || secure.OutOfDescriptors(err) || errors.Is(err, secure.ErrLargePackets) {
 			return true, err
 		}
 		limit := c.e.outage + slowPeerLimit
 		if failed, ok := errors.AsType[dialError](err); ok && !failed.answered() && ctx.Err() == nil {
 			limit = c.e.outage
 			unanswered++
-			if failed.rejected() {
+			if failed.rejected() || c.remote.behindNAT() {
 				rejected++
 			}
 			c.mu.Lock()

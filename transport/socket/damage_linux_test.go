@@ -73,7 +73,7 @@ func TestARailThatKeepsDamagingIsLeft(t *testing.T) {
 					payload[2000] ^= 1
 				}
 			})
-			j := startJob(t, n, "checked calls")
+			j := startJob(t, n, "checked calls", "WEFT_SOCKET_IFNAME=eth") // or the tap would stand by
 			j.await("the warning", func() bool { return strings.Contains(j.String(), "keeps damaging data") })
 			j.advance(20)
 			before := long.Load()

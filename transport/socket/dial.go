@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"net"
 	"net/netip"
@@ -112,8 +113,7 @@ func (c *conn) establish(ctx context.Context, limits timeouts) error {
 // dialBest tries one tier after another, leaving the paths that were down for later,
 // and those that damage data for last.
 func (c *conn) dialBest(ctx context.Context, limits timeouts) ([]provedPath, error) {
-	const tiers = 3
-	var groups [4 * tiers][]*path
+	groups := map[int][]*path{}
 	c.mu.Lock()
 	for _, p := range c.paths {
 		group := p.tier
@@ -127,8 +127,8 @@ func (c *conn) dialBest(ctx context.Context, limits timeouts) ([]provedPath, err
 	}
 	c.mu.Unlock()
 	var failure dialError
-	for _, paths := range groups {
-		rails, failed := c.dialAll(ctx, paths, limits)
+	for _, group := range slices.Sorted(maps.Keys(groups)) {
+		rails, failed := c.dialAll(ctx, groups[group], limits)
 		if len(rails) > 0 {
 			return rails, nil
 		}
@@ -173,7 +173,7 @@ func (c *conn) routeName(r route) string {
 // target describes the peer at some addresses. The end of connecting stops the
 // dials that have had no answer, but no handshake.
 func (c *conn) target(connecting context.Context, addrs []addrPair, limits timeouts) secure.Target {
-	t := secure.Target{Key: c.key, Claim: c.peerID[:], ConnectTimeout: limits.connect, HandshakeTimeout: limits.handshake}
+	t := secure.Target{Key: c.key, Claim: c.peerID[:], ConnectTimeout: limits.connect, HandshakeTimeout: limits.handshake, Log: c.e.log}
 	for _, a := range addrs {
 		t.Addrs = append(t.Addrs, a.to)
 	}
@@ -198,6 +198,7 @@ func (a addrPair) connect(ctx context.Context) (net.Conn, error) {
 			}
 			return raw.Control(func(fd uintptr) {
 				setOption(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) // as in secure.Connect
+				secure.LimitSegments(ctx, fd)
 				prepareDial(int(fd))
 			})
 		},

@@ -16,27 +16,32 @@ import (
 
 // openNICs listens on the chosen interfaces and has them placed in the topology.
 func (e *endpoint) openNICs(ctx context.Context, found []netif.Interface, ports netif.PortRange, place func([]transport.Device)) error {
-	var used, unused []transport.Device
+	var used, standby, unused []transport.Device
 	var failure error
 	for _, f := range found {
 		gbs := float64(f.Mbps) / 8000
 		d := transport.Device{Name: f.Name, PCIPath: f.PCIPath, GBs: gbs, Assumed: f.Assumed, Reason: f.Reason}
-		if f.Used && len(used) == maxNICs {
-			f.Used = false
+		if (f.Used || f.Standby) && len(e.nics) == maxNICs {
+			f.Used, f.Standby = false, false
 			d.Reason = fmt.Sprintf("%d better interfaces are in use", maxNICs)
 		}
-		if !f.Used {
+		if !f.Used && (!f.Standby || len(used) == 0) {
 			unused = append(unused, d)
 			continue
 		}
 		addrs, err := e.listen(ctx, &f, found, ports)
-		if errs.IsSetting(err) {
+		if errs.IsSetting(err) && f.Used {
 			return err
 		}
 		if len(addrs) == 0 {
 			failure = err
 			d.Reason = err.Error()
 			unused = append(unused, d)
+			continue
+		}
+		if f.Standby {
+			standby = append(standby, d)
+			e.nics = append(e.nics, nic{Name: f.Name, GBs: gbs, Addrs: addrs, Standby: len(standby), index: f.Index})
 			continue
 		}
 		d.Used, d.Near = true, true
@@ -57,7 +62,7 @@ func (e *endpoint) openNICs(ctx context.Context, found []netif.Interface, ports 
 			e.nics[i].GBs = d.GBs
 		}
 	}
-	e.devices = slices.Concat(used, unused)
+	e.devices = slices.Concat(used, standby, unused)
 	return nil
 }
 

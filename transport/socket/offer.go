@@ -2,6 +2,7 @@ package socket
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/weftccl/weft/transport"
 )
@@ -12,6 +13,7 @@ const maxSideMessage = 64 << 10
 // offer is what each end tells the other over the side stream.
 type offer struct {
 	NICs       []nic
+	Stack      string // from netif.Stack
 	Streams    int
 	Encrypt    transport.Encryption
 	Coalesces  bool // it has TCP_QUICKACK; see coalesce.go
@@ -25,6 +27,9 @@ type nic struct {
 	Near  bool
 	Addrs []address
 
+	// Standby, from 1, orders the NICs that are only for peers that no other reaches.
+	Standby int
+
 	index int // the kernel's; known only for this end's
 }
 
@@ -36,9 +41,19 @@ type address struct {
 	// is then a second port, whose streams keep to this NIC. Whether packets
 	// also arrive by it is up to ARP, so the first port stays as a fall-back.
 	Pinned uint16
+
+	// Outside is what a NAT shows in place of the address, and may forward the port from.
+	Outside netip.Addr `json:",omitzero"`
 }
 
 func (a address) subnet() netip.Prefix { return netip.PrefixFrom(a.At.Addr(), a.Bits) }
+
+// behindNAT reports whether the peer may have no way to dial this end.
+func (o *offer) behindNAT() bool {
+	return slices.ContainsFunc(o.NICs, func(n nic) bool {
+		return slices.ContainsFunc(n.Addrs, func(a address) bool { return a.Outside.IsValid() })
+	})
+}
 
 func (o *offer) check() error {
 	if len(o.NICs) > maxNICs || o.Streams < 0 || o.Streams > maxRailStreams {
@@ -46,7 +61,7 @@ func (o *offer) check() error {
 	}
 	const slowest, fastest = 1e-9, 1e9
 	for _, n := range o.NICs {
-		if n.GBs < slowest || n.GBs > fastest || len(n.Addrs) == 0 || len(n.Addrs) > maxAddrs {
+		if n.GBs < slowest || n.GBs > fastest || len(n.Addrs) == 0 || len(n.Addrs) > maxAddrs || n.Standby < 0 || n.Standby > maxNICs {
 			return protocolError("it offered %q with %g GB/s and %d addresses", n.Name, n.GBs, len(n.Addrs))
 		}
 		for _, a := range n.Addrs {

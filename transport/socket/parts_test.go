@@ -37,6 +37,8 @@ func (d defaultRoute) isOwn(addr netip.Addr) bool {
 	return slices.ContainsFunc(d, func(n nic) bool { return n.Addrs[0].At.Addr() == addr })
 }
 
+func (d defaultRoute) source(netip.Addr) netip.Addr { return d[0].Addrs[0].At.Addr() }
+
 func (defaultRoute) egress(_, _ netip.Addr) (int, bool) { return 1, true }
 
 func TestFindPaths(t *testing.T) {
@@ -58,7 +60,7 @@ func TestFindPaths(t *testing.T) {
 		{"no family in common", nics("a 10.0.0.1/24"), nics("x fd00::2/64"), ""},
 	} {
 		var got []string
-		for _, p := range findPaths(tc.local, tc.remote, defaultRoute(tc.local)) {
+		for _, p := range findPaths(offer{NICs: tc.local}, offer{NICs: tc.remote}, defaultRoute(tc.local)) {
 			got = append(got, fmt.Sprintf("%s-%s/%d", tc.local[p.local].Name, tc.remote[p.remote].Name, p.tier))
 		}
 		if strings.Join(got, " ") != tc.want {

@@ -15,11 +15,19 @@ import (
 type path struct {
 	route
 	addrs []addrPair // best first
-	tier  int        // how many of its ends stand by; the lowest tier that works is used
+	tier  int        // the lowest tier that works is used
 
 	down   atomic.Bool // the last dial failed
 	worked atomic.Bool // some dial succeeded
 }
+
+// The first tiers count the ends that the plan did not choose. Then come the
+// standby NICs, one by one, and last the ways through a NAT.
+const (
+	lastRailTier = 2
+	natTier      = lastRailTier + maxNICs + 1
+	tiers        = natTier + 1
+)
 
 // addrPair is one way to dial a path.
 type addrPair struct {
@@ -45,6 +53,7 @@ const (
 // routes is the kernel's routing table.
 type routes interface {
 	isOwn(addr netip.Addr) bool
+	source(to netip.Addr) netip.Addr
 	egress(from, to netip.Addr) (index int, ok bool)
 }
 
@@ -54,21 +63,36 @@ func (kernelRoutes) isOwn(addr netip.Addr) bool {
 	return addr.IsLoopback() || netif.Source(addr) == addr
 }
 
+func (kernelRoutes) source(to netip.Addr) netip.Addr { return netif.Source(to) }
+
 func (kernelRoutes) egress(from, to netip.Addr) (int, bool) { return netif.Egress(from, to) }
 
-// findPaths pairs each remote NIC with the local one that suits it best, and
-// each local NIC left over with a remote one on its subnet.
-func findPaths(local, remote []nic, table routes) []*path {
+// findPaths returns the ways to the peer, by tier.
+func findPaths(mine, theirs offer, table routes) []*path {
+	local, remote := mine.NICs, theirs.NICs
 	if len(local) == 0 || len(remote) == 0 {
 		return nil
 	}
-	if p := ownPath(local, remote, table); p != nil {
+	apart := mine.Stack != "" && theirs.Stack != "" && mine.Stack != theirs.Stack
+	if p := ownPath(local, remote, table); p != nil && !apart {
 		return []*path{p}
 	}
+	paths := slices.Concat(railPaths(local, remote, table), standbyPaths(local, remote, table), natPaths(local, remote, table))
+	// Short messages take the first rail.
+	speed := func(p *path) float64 { return min(local[p.local].GBs, remote[p.remote].GBs) }
+	slices.SortStableFunc(paths, func(a, b *path) int {
+		return cmp.Or(cmp.Compare(a.tier, b.tier), cmp.Compare(speed(b), speed(a)))
+	})
+	return paths[:min(len(paths), maxStreams)]
+}
+
+// railPaths pairs each remote NIC in use with the local one that suits it best, and
+// each local NIC left over with a remote one on its subnet.
+func railPaths(local, remote []nic, table routes) []*path {
 	var pairs []*path
 	for l := range local {
 		for r := range remote {
-			if addrs := pairAddrs(&local[l], &remote[r], table); len(addrs) > 0 {
+			if addrs := pairAddrs(&local[l], &remote[r], table); len(addrs) > 0 && local[l].Standby+remote[r].Standby == 0 {
 				pairs = append(pairs, &path{route: route{l, r}, addrs: addrs, tier: tierOf(&local[l], &remote[r])})
 			}
 		}
@@ -96,15 +120,51 @@ func findPaths(local, remote []nic, table routes) []*path {
 	take(func(p *path) bool {
 		return p.tier > 0 && p.addrs[0].fit <= routed && local[p.local].Name == remote[p.remote].Name && !slices.Contains(paths, p)
 	})
-	// Short messages take the first rail.
-	speed := func(p *path) float64 { return min(local[p.local].GBs, remote[p.remote].GBs) }
-	slices.SortStableFunc(paths, func(a, b *path) int {
-		return cmp.Or(cmp.Compare(a.tier, b.tier), cmp.Compare(speed(b), speed(a)))
-	})
-	return paths[:min(len(paths), maxStreams)]
+	return paths
+}
+
+// standbyPaths has the pairs with a standby NIC that share a subnet, or that routes pick.
+func standbyPaths(local, remote []nic, table routes) (paths []*path) {
+	for l := range local {
+		for r := range remote {
+			if local[l].Standby+remote[r].Standby == 0 {
+				continue
+			}
+			addrs := slices.DeleteFunc(pairAddrs(&local[l], &remote[r], table), func(a addrPair) bool {
+				return a.fit != sameSubnet && a.from != table.source(a.to.Addr())
+			})
+			if len(addrs) > 0 {
+				paths = append(paths, &path{route: route{l, r}, addrs: addrs, tier: tierOf(&local[l], &remote[r])})
+			}
+		}
+	}
+	return paths
+}
+
+// natPaths lead to the peer's outside addresses, from where routes pick.
+func natPaths(local, remote []nic, table routes) (paths []*path) {
+	for r, n := range remote {
+		for _, a := range n.Addrs {
+			if !a.Outside.IsValid() {
+				continue
+			}
+			from := table.source(a.Outside)
+			l := slices.IndexFunc(local, func(n nic) bool {
+				return slices.ContainsFunc(n.Addrs, func(own address) bool { return own.At.Addr() == from })
+			})
+			if l >= 0 {
+				via := addrPair{from: from, to: netip.AddrPortFrom(a.Outside, a.At.Port()), fit: routed}
+				paths = append(paths, &path{route: route{l, r}, addrs: []addrPair{via}, tier: natTier})
+			}
+		}
+	}
+	return paths
 }
 
 func tierOf(a, b *nic) int {
+	if standby := max(a.Standby, b.Standby); standby > 0 {
+		return lastRailTier + standby
+	}
 	tier := 0
 	for _, n := range []*nic{a, b} {
 		if !n.Near {

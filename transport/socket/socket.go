@@ -25,6 +25,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -43,6 +44,10 @@ type Options struct {
 
 	// PortRange is WEFT_PORT_RANGE, such as "40000-40099".
 	PortRange string
+
+	// Toward, if valid, is an address that this host must reach, such as the
+	// rendezvous. The interface that routes to it is always a candidate.
+	Toward netip.Addr
 
 	// Streams is how many TCP streams share each rail, up to 16. With 0, it is
 	// one for every 25 Gbit/s, up to 4, and two within a host. A connection takes
@@ -77,7 +82,7 @@ func (t tcp) Open(ctx context.Context, env transport.Env) (transport.Endpoint, e
 	if err != nil {
 		return nil, err
 	}
-	found, err := netif.Choose(netif.Options{Ifname: t.opts.Ifname, Loopback: env.Loopback})
+	found, err := netif.Choose(netif.Options{Ifname: t.opts.Ifname, Loopback: env.Loopback, Toward: t.opts.Toward})
 	if err != nil {
 		return nil, err
 	}
@@ -103,7 +108,7 @@ type endpoint struct {
 	outage   time.Duration // the longest that Connect outlasts
 
 	devices []transport.Device
-	nics    []nic // the devices in use
+	nics    []nic // the devices in use, and then those for peers that they do not reach
 	servers []*secure.Server
 
 	memory  budget // for resend and read-ahead buffers

@@ -92,7 +92,7 @@ func FuzzOffer(f *testing.F) {
 		if wire.ReadJSON(bytes.NewReader(data), maxSideMessage, &o) != nil || o.check() != nil {
 			return
 		}
-		for _, p := range findPaths(local, o.NICs, defaultRoute(local)) {
+		for _, p := range findPaths(offer{NICs: local}, o, defaultRoute(local)) {
 			if p.remote >= len(o.NICs) || len(p.addrs) == 0 || !p.addrs[0].to.IsValid() {
 				t.Errorf("%+v gave the path %+v", o, p)
 			}

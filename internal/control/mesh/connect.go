@@ -177,6 +177,12 @@ func (l *link) reconnect(conn net.Conn, cause error) {
 		return
 	}
 	l.conn = nil
+	if errors.Is(cause, secure.ErrDamaged) {
+		l.node.damageWarning.Do(func() {
+			l.node.cfg.Log.Warn("a control message was damaged on the way, and will be sent again; check NICs, cables and switches",
+				"peer", l.rank, "host", l.node.table.Host(l.rank), "address", l.known)
+		})
+	}
 	if !l.ended() {
 		l.node.cfg.Log.Debug("lost a control connection", "peer", l.rank, "err", cause)
 		l.dial(l.backoff.pause(l.dialDelay()))

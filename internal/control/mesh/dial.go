@@ -1,7 +1,6 @@
 package mesh
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -64,7 +63,9 @@ func (n *Node) reach(ctx context.Context, rank int, addrs []netip.AddrPort, know
 // target names one rank of this job, so that whoever has its port next says no.
 func (n *Node) target(rank int, addrs []netip.AddrPort) secure.Target {
 	job := secure.Derive(n.cfg.Key, "job name")
-	return Target(n.cfg.Network, Dialable(addrs, n.addrs), n.cfg.Key, wire.Message(job[:8]).Int(rank))
+	t := Target(n.cfg.Network, Dialable(addrs, n.addrs), n.cfg.Key, wire.Message(job[:8]).Int(rank))
+	t.Log = n.cfg.Log
+	return t
 }
 
 // Target returns a target to dial over network.
@@ -98,19 +99,6 @@ func RoundTrip(ctx context.Context, conn net.Conn, request []byte) ([]byte, erro
 		return nil, err
 	}
 	return wire.ReadFrame(conn, maxFrame)
-}
-
-// Accept admits those who dial t, until stop closes the listeners.
-func Accept(listeners []net.Listener, t secure.Target, admit func(net.Conn), dropped func(net.Addr, error)) (stop func()) {
-	var servers []*secure.Server
-	for _, l := range listeners {
-		servers = append(servers, secure.Serve(l, secure.ServerConfig{
-			Lookup:  func(claim []byte) (secure.Key, bool) { return t.Key, bytes.Equal(claim, t.Claim) },
-			Admit:   func(conn net.Conn, _ []byte) { admit(conn) },
-			Dropped: dropped,
-		}))
-	}
-	return func() { CloseAll(servers) }
 }
 
 // CloseAll closes listeners or servers, whose errors leave nothing to do.

@@ -73,7 +73,7 @@ func (l *link) tick() {
 	if l.leftOut {
 		l.node.signalDrained()
 	}
-	tried := l.tried
+	tried := l.whyUnreached()
 	l.mu.Unlock()
 
 	if silent {
@@ -92,7 +92,7 @@ func (n *Node) Unresponsive(peer int) error {
 	if l.ended() || l.unanswered < n.pace.redial {
 		return nil
 	}
-	return silence("it does not answer", l.tried)
+	return silence("it does not answer", l.whyUnreached())
 }
 
 // Refusing says so if peer's port keeps refusing connections. That is no proof that
@@ -104,7 +104,17 @@ func (n *Node) Refusing(peer int) error {
 	if !l.refusing {
 		return nil
 	}
+	if !l.met {
+		return fmt.Errorf("its port refuses: a firewall rejects its traffic, or it has closed or its process has ended (%w)", l.whyUnreached())
+	}
 	return fmt.Errorf("it has closed or its process has ended, unless a firewall rejects its traffic (%w)", l.tried)
+}
+
+func (l *link) whyUnreached() error {
+	if l.tried == nil || l.met {
+		return l.tried
+	}
+	return fmt.Errorf("%w; no connection to it has ever worked, so %s", l.tried, RouteRemedy)
 }
 
 func silence(what string, tried error) error {

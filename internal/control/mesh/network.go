@@ -33,21 +33,27 @@ type TCP struct {
 	Ports  netif.PortRange
 }
 
+// RouteRemedy is for hosts that run, and do not reach each other.
+const RouteRemedy = "check routes and firewalls: all hosts must reach each other's ports, " +
+	"which WEFT_PORT_RANGE can bound, on the interfaces that WEFT_SOCKET_IFNAME selects"
+
 // Addrs takes one address of each family from the best interface, and one from
-// each of the next.
+// each of the next. The best is the one that reaches toward, which is known to work.
 func (t TCP) Addrs(loopback bool, toward netip.Addr) ([]netip.Addr, error) {
 	found, err := netif.Choose(netif.Options{Ifname: t.Ifname, Loopback: loopback, Toward: toward})
 	if err != nil {
 		return nil, err
 	}
-	source := netif.Source(toward).WithZone("")
+	routes := slices.IndexFunc(found, func(f netif.Interface) bool { return f.Routes && (f.Used || f.Standby) })
+	if routes > 0 {
+		found = slices.Concat(found[routes:routes+1], found[:routes], found[routes+1:])
+	}
 	var addrs []netip.Addr
 	for _, f := range found {
-		if !f.Used {
-			break
+		if !f.Used && (!f.Standby || routes >= 0 && !f.Routes) {
+			continue
 		}
-		first := max(0, slices.IndexFunc(f.Addrs, func(p netip.Prefix) bool { return p.Addr() == source }))
-		addrs = append(addrs, f.Addr(first))
+		addrs = append(addrs, f.Addr(0))
 		other := slices.IndexFunc(f.Addrs, func(p netip.Prefix) bool { return p.Addr().Is4() != addrs[0].Is4() })
 		if len(addrs) == 1 && other >= 0 && !loopback {
 			addrs = append(addrs, f.Addr(other))

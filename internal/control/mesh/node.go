@@ -7,8 +7,10 @@
 package mesh
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"maps"
 	"net"
@@ -82,11 +84,12 @@ type Node struct {
 	handler   Handler
 	processes map[int]process // of the ranks that this one can see
 
-	closing      atomic.Bool
-	parted       atomic.Bool   // see LeaveOut
-	tasks        atomic.Int32  // running from Go
-	drained      chan struct{} // signalled when there may be nothing left to deliver
-	limitWarning sync.Once
+	closing atomic.Bool
+	parted  atomic.Bool   // see LeaveOut
+	tasks   atomic.Int32  // running from Go
+	drained chan struct{} // signalled when there may be nothing left to deliver
+
+	limitWarning, damageWarning sync.Once
 
 	mu    sync.Mutex
 	links map[int]*link
@@ -111,7 +114,12 @@ func Serve(cfg Config) *Node {
 		links:   map[int]*link{},
 	}
 	n.ctx, n.stop = context.WithCancel(context.Background())
-	n.stopAccept = Accept(cfg.Listeners, n.target(cfg.Rank, nil), n.admit, n.dropped)
+	own := n.target(cfg.Rank, nil)
+	n.stopAccept = secure.ServeAll(cfg.Listeners, secure.ServerConfig{
+		Lookup:  func(claim []byte) (secure.Key, bool) { return own.Key, bytes.Equal(claim, own.Claim) },
+		Admit:   func(conn net.Conn, _ []byte) { n.admit(conn) },
+		Dropped: n.dropped, Exhausted: n.exhausted,
+	})
 	return n
 }
 
@@ -120,6 +128,15 @@ func (n *Node) dropped(from net.Addr, cause error) {
 		n.limitWarning.Do(func() { n.cfg.Log.Warn("cannot accept control connections", "err", ExplainLimit(cause)) })
 	}
 	n.cfg.Log.Debug("dropped a connection", "remote", from, "err", cause)
+}
+
+// exhausted speaks up before the peer that waits to be accepted takes this rank for frozen.
+func (n *Node) exhausted(cause error) {
+	select {
+	case <-n.started:
+		n.handler.OutOfDescriptors(fmt.Errorf("cannot accept a control connection: %w", ExplainLimit(cause)))
+	default:
+	}
 }
 
 func (n *Node) admit(conn net.Conn) {
@@ -243,6 +260,14 @@ func (n *Node) Go(f func(context.Context)) {
 		f(n.ctx)
 		n.tasks.Add(-1)
 		n.signalDrained()
+	})
+}
+
+// OnClose has Close call f, and wait for it. The node must not be closed yet.
+func (n *Node) OnClose(f func()) {
+	n.spawn(func() {
+		<-n.ctx.Done()
+		f()
 	})
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"os"
 	"time"
 
@@ -114,6 +115,19 @@ func (c Config) secretSource() string {
 // OnLoopback reports whether the job stays on this host's loopback interface. It
 // reads only Size and Addr.
 func (c Config) OnLoopback() bool { return c.Size == 1 || parseAddress(c.Addr).loopback() }
+
+// Toward returns the address of the rendezvous host, if the job leaves loopback and
+// that is known soon.
+func (c Config) Toward(ctx context.Context) netip.Addr {
+	if c.OnLoopback() {
+		return netip.Addr{}
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	p := parseAddress(c.Addr)
+	_ = p.resolve(ctx) // a name may appear only once rank 0's host is up
+	return p.toward()
+}
 
 // ReservePort keeps this process's listeners off the rendezvous port until
 // release is called. Ranks on rank 0's host open theirs before it listens there.

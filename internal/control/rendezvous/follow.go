@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net/netip"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
@@ -54,8 +56,22 @@ func (m *meeting) follow(ctx context.Context) error {
 	defer cancel()
 	defer context.AfterFunc(ctx, cancel)()
 	period := 500*time.Millisecond + 100*time.Duration(m.cfg.Size)*perRank
-	for secure.Sleep(waiting, period) {
-		if err := poll(waiting); err != nil && waiting.Err() == nil {
+	pause := period
+	if w.mustPoll {
+		pause = 0
+	}
+	for reached := false; secure.Sleep(waiting, pause); pause = period {
+		var err error
+		if reached {
+			err = poll(waiting)
+		} else {
+			reached, err = m.firstPoll(waiting, poll)
+		}
+		switch _, told := err.(*failure); { //nolint:errorlint // rank 0's own word is not wrapped
+		case err == nil || waiting.Err() != nil:
+		case told:
+			return err
+		default:
 			return &failure{rank: 0, host: w.host, text: fmt.Sprintf("lost during start-up, while waiting for %s: %v", missing, err)}
 		}
 	}
@@ -74,6 +90,7 @@ func (m *meeting) follow(ctx context.Context) error {
 
 // checkIn keeps trying until rank 0 has answered, or waiting cannot help.
 func (m *meeting) checkIn(ctx context.Context) (w welcome, err error) {
+	began := time.Now()
 	why := errors.New("no answer yet")
 	wait := time.Duration(m.cfg.Rank) * perRank
 	for tries := 1; secure.Sleep(ctx, wait); tries++ {
@@ -81,7 +98,7 @@ func (m *meeting) checkIn(ctx context.Context) (w welcome, err error) {
 		if err == nil {
 			m.sought.Store(&t)
 			// A ticket may be stale, and a name may move, so no address is tried for long.
-			w, err = m.greet(ctx, t, 5*time.Second)
+			w, err = m.greet(ctx, t, m.hello, 5*time.Second)
 		}
 		switch {
 		case err == nil:
@@ -95,13 +112,17 @@ func (m *meeting) checkIn(ctx context.Context) (w welcome, err error) {
 			return w, fmt.Errorf("ranks differ in protocol version: this rank has %d, and rank 0 is of another release: %w", version, err)
 		case errors.Is(err, secure.ErrNotWeft) && m.cfg.Store == nil:
 			return w, fmt.Errorf("another program listens at the rendezvous address %s; choose a free port: %w", m.cfg.Addr, err)
+		case errors.Is(err, secure.ErrLargePackets):
+			return w, fmt.Errorf("this rank cannot talk to rank 0: %w", err)
+		case m.hasAddressOf(t) && time.Since(began) > ownAddressPatience:
+			return w, fmt.Errorf("rank 0 on %s gave the same address that this host has, as containers behind NAT do; %s: %w", t.host, netif.NATRemedy, err)
 		default:
-			why = err
+			why = explainDial(t, err)
 		}
 		m.await(fmt.Sprintf("rank 0 (%v)", why))
 		wait = min(time.Duration(tries)*5*time.Millisecond, 250*time.Millisecond) + rand.N(time.Duration(m.cfg.Size)*perRank)
 	}
-	return w, fmt.Errorf("rank 0 is missing (%s): %w", why.Error(), context.Cause(ctx))
+	return w, fmt.Errorf("rank 0 is missing or out of reach (%s): %w", why.Error(), context.Cause(ctx))
 }
 
 var errStore = errors.New("reading rank 0's address from the store")
@@ -124,11 +145,15 @@ func (m *meeting) findRoot(ctx context.Context) (ticket, error) {
 	}
 	t, err := parseTicket(bytes.TrimSpace(text))
 	t.addrs = mesh.Dialable(t.addrs, m.hello.Addrs)
+	// Behind a NAT, rank 0 may be reached only at the address that the user gave.
+	if hint := m.address.toward(); hint.IsValid() && !m.cfg.OnLoopback() && len(t.addrs) > 0 && !hasAddr(t.addrs, hint) {
+		t.addrs = append(t.addrs, netip.AddrPortFrom(hint, t.addrs[0].Port()))
+	}
 	return t, err
 }
 
 // greet sends the hello, if it can connect within the given time.
-func (m *meeting) greet(ctx context.Context, t ticket, within time.Duration) (welcome, error) {
+func (m *meeting) greet(ctx context.Context, t ticket, h hello, within time.Duration) (welcome, error) {
 	dialing, cancel := context.WithTimeout(ctx, within)
 	defer cancel()
 	conn, _, err := secure.Dial(dialing, t.target(m.cfg))
@@ -139,11 +164,16 @@ func (m *meeting) greet(ctx context.Context, t ticket, within time.Duration) (we
 		return welcome{}, err
 	}
 	defer conn.Close()
-	answer, err := mesh.RoundTrip(ctx, conn, m.hello.encode())
+	h.from = mesh.AddrOf(conn.LocalAddr()).Addr()
+	h.to = mesh.AddrOf(conn.RemoteAddr()).Addr()
+	answer, err := mesh.RoundTrip(ctx, conn, h.encode())
 	if err != nil {
 		return welcome{}, err
 	}
 	w, err := parseWelcome(answer)
+	if w.outside.IsValid() {
+		netif.NoteOutside(h.from, w.outside)
+	}
 	if err == nil {
 		_ = wire.WriteFrame(conn, nil) // if this is lost, the first poll confirms instead
 	}

@@ -3,7 +3,6 @@ package rendezvous
 import (
 	"bytes"
 	"context"
-	"encoding/binary"
 	"errors"
 	"net"
 	"net/netip"
@@ -11,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/mesh"
 	"github.com/weftccl/weft/internal/host/forkfd"
 	"github.com/weftccl/weft/internal/host/secure"
@@ -18,7 +18,7 @@ import (
 
 // The rendezvous port closes when start-up ends, since the next Join or another
 // program may want it. A process that comes after that would wait out its timeout.
-// So rank 0 listens on at a port of its own, and gives that port's number to whoever
+// So rank 0 listens on at a port of its own, and gives that address to whoever
 // asks at the UDP port with the rendezvous port's number. A process that finds no
 // rendezvous asks there, checks in, and learns that start-up has failed or that its
 // rank is taken.
@@ -91,38 +91,40 @@ func (m *meeting) askIfLate(ctx context.Context, refuse func(error)) (stop func(
 func (m *meeting) askEarlier(ctx context.Context) (welcome, error) {
 	if t := m.sought.Load(); t != nil {
 		for _, addr := range t.addrs {
-			if port := askPort(ctx, addr, t.name()); port != 0 {
-				return m.greet(ctx, ticket{addrs: []netip.AddrPort{netip.AddrPortFrom(addr.Addr(), port)}, secret: t.secret}, mesh.RequestTimeout)
+			if at := askWhere(ctx, addr, t.name()); len(at) > 0 {
+				return m.greet(ctx, ticket{addrs: mesh.Dialable(at, m.hello.Addrs), secret: t.secret}, m.hello, mesh.RequestTimeout)
 			}
 		}
 	}
 	return welcome{}, errors.New("no answer")
 }
 
-// askPort returns 0 if there is no answer.
-func askPort(ctx context.Context, addr netip.AddrPort, name []byte) uint16 {
+// askWhere returns nothing if there is no answer.
+func askWhere(ctx context.Context, addr netip.AddrPort, name []byte) []netip.AddrPort {
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(addr))
 	if err != nil {
-		return 0
+		return nil
 	}
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(ctx, lateAskTimeout)
 	defer cancel()
-	var port uint16
-	err = secure.WithContext(ctx, conn, func() error {
-		if _, err := conn.Write(name); err != nil {
-			return err
+	answer := make([]byte, 32)
+	var n int
+	err = secure.WithContext(ctx, conn, func() (err error) {
+		if _, err = conn.Write(name); err == nil {
+			n, err = conn.Read(answer)
 		}
-		return binary.Read(conn, binary.BigEndian, &port)
+		return err
 	})
-	if err != nil {
-		return 0
+	r := wire.Read(answer[:n])
+	if at := mesh.ReadAddrs(r); err == nil && r.Err() == nil {
+		return at
 	}
-	return port
+	return nil
 }
 
-// tellPort answers askPort until conn is closed.
-func tellPort(conn *net.UDPConn, name []byte, port uint16) {
+// tellWhere answers askWhere until conn is closed.
+func tellWhere(conn *net.UDPConn, name []byte, at []netip.AddrPort) {
 	request := make([]byte, len(name)+1)
 	for {
 		n, from, err := conn.ReadFromUDPAddrPort(request)
@@ -130,7 +132,7 @@ func tellPort(conn *net.UDPConn, name []byte, port uint16) {
 			return
 		}
 		if bytes.Equal(request[:n], name) {
-			_, _ = conn.WriteToUDPAddrPort(binary.BigEndian.AppendUint16(nil, port), from)
+			_, _ = conn.WriteToUDPAddrPort(mesh.AppendAddrs(nil, at), from)
 		}
 	}
 }
@@ -139,7 +141,7 @@ func tellPort(conn *net.UDPConn, name []byte, port uint16) {
 // rank has not heard of, it goes on until this process next leads a rendezvous.
 func (m *meeting) answerLatecomers(ctx context.Context, t ticket, n notice) {
 	switch {
-	case !m.onRealNetwork():
+	case !m.onRealNetwork() || len(t.addrs) == 0:
 	case n.failure == nil:
 		m.Node.OnClose(m.serveLate(t, func(ctx context.Context, h *hello) *failure { return m.refuseTaken(ctx, n.table, h) }))
 	case errors.Is(ctx.Err(), context.Canceled): // the caller wants everything released
@@ -192,26 +194,22 @@ func (r *root) untold() map[int]bool {
 	return ranks
 }
 
-// serveLate answers check-ins of this job with what judge says. It leaves out an
-// address whose ports it cannot get.
+// serveLate answers check-ins of this job with what judge says. A port that it
+// cannot get only leaves latecomers to wait.
 func (m *meeting) serveLate(t ticket, judge func(context.Context, *hello) *failure) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
+	own := m.ownAddrs()
+	if len(own) == 0 {
+		own = []netip.Addr{t.addrs[0].Addr()} // start-up failed before it chose any
+	}
+	listeners, _ := mesh.ListenAll(ctx, m.cfg.Network, own[:1], 0)
 	var sockets []*net.UDPConn
-	var listeners []net.Listener
 	for _, addr := range t.addrs {
-		udp, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(addr))
-		if err != nil {
-			continue
+		if udp, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(addr)); err == nil {
+			forkfd.Mark(udp)
+			sockets = append(sockets, udp)
+			go tellWhere(udp, t.name(), mesh.AddrsOf(listeners))
 		}
-		l, err := m.cfg.Network.Listen(ctx, netip.AddrPortFrom(addr.Addr(), 0))
-		if err != nil {
-			_ = udp.Close()
-			continue
-		}
-		forkfd.Mark(udp)
-		sockets = append(sockets, udp)
-		listeners = append(listeners, l)
-		go tellPort(udp, t.name(), mesh.AddrOf(l.Addr()).Port())
 	}
 	m.root.mu.Lock()
 	jobID := m.root.jobID

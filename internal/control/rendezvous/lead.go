@@ -62,7 +62,7 @@ func (m *meeting) open(ctx context.Context) ([]net.Listener, ticket, error) {
 		addrs = m.address.addrs[:min(len(m.address.addrs), mesh.MaxAddrs)]
 	}
 	listeners, err := mesh.ListenAll(ctx, m.cfg.Network, addrs, 0)
-	return listeners, ticket{secret: []byte(rand.Text())}, err
+	return listeners, ticket{secret: []byte(rand.Text()), host: m.cfg.Host}, err
 }
 
 func (m *meeting) openAddr(ctx context.Context) ([]net.Listener, error) {
@@ -112,7 +112,7 @@ func (m *meeting) openAddr(ctx context.Context) ([]net.Listener, error) {
 
 // greetOtherRoot checks in with any other rank 0, which then fails start-up for all.
 func (m *meeting) greetOtherRoot(ctx context.Context, within time.Duration) error {
-	w, err := m.greet(ctx, ticket{addrs: m.address.at(m.address.addrs)}, within)
+	w, err := m.greet(ctx, ticket{addrs: m.address.at(m.address.addrs)}, m.hello, within)
 	switch {
 	case err == nil && w.failure != nil:
 		return w.failure

@@ -25,6 +25,11 @@ type hello struct {
 	jobID    string
 	settings map[string]string
 	localErr string // why this rank cannot take part
+
+	// The two ends of the check-in's connection, as the rank sees them.
+	from, to netip.Addr
+
+	unreached string // in a repeated hello, why the rank cannot reach rank 0's node
 }
 
 func (h *hello) encode() []byte {
@@ -33,7 +38,7 @@ func (h *hello) encode() []byte {
 	for name, value := range h.settings {
 		m = m.Text(name).Text(value)
 	}
-	return m.Text(h.jobID)
+	return appendAddr(appendAddr(m.Text(h.jobID), h.from), h.to).Text(h.unreached)
 }
 
 func parseHello(b []byte) (hello, error) {
@@ -55,7 +60,18 @@ func parseHello(b []byte) (hello, error) {
 		h.settings[name] = r.Text()
 	}
 	h.jobID = r.Text()
+	h.from = readAddr(r)
+	h.to = readAddr(r)
+	h.unreached = r.Text()
 	return h, r.Err()
+}
+
+func appendAddr(m wire.Message, addr netip.Addr) wire.Message { return m.Bytes(addr.AsSlice()) }
+
+// readAddr gives the zero address for any that is malformed.
+func readAddr(r *wire.Reader) netip.Addr {
+	addr, _ := netip.AddrFromSlice(r.Bytes())
+	return addr
 }
 
 func (h *hello) who() string { return fmt.Sprintf("rank %d on %s", h.rank, h.Host) }
@@ -126,14 +142,17 @@ func readFailure(r *wire.Reader) *failure {
 // welcome answers a hello. Unless it is a refusal, the rank confirms it with an
 // empty message.
 type welcome struct {
-	failure *failure
-	salt    []byte
-	host    string
-	addrs   []netip.AddrPort // of rank 0's node
+	failure  *failure
+	salt     []byte
+	host     string
+	addrs    []netip.AddrPort // of rank 0's node
+	outside  netip.Addr       // what a NAT shows in place of the rank's address
+	mustPoll bool             // the rank confirms with a poll, which shows that it reaches that node
 }
 
 func (w welcome) encode() []byte {
-	return mesh.AppendAddrs(appendFailure(nil, w.failure).Bytes(w.salt).Text(w.host), w.addrs)
+	m := mesh.AppendAddrs(appendFailure(nil, w.failure).Bytes(w.salt).Text(w.host), w.addrs)
+	return appendAddr(m, w.outside).Bool(w.mustPoll)
 }
 
 func parseWelcome(b []byte) (welcome, error) {
@@ -141,7 +160,7 @@ func parseWelcome(b []byte) (welcome, error) {
 	if f := readFailure(r); f != nil {
 		return welcome{failure: f}, r.Err()
 	}
-	return welcome{salt: r.Bytes(), host: r.Text(), addrs: mesh.ReadAddrs(r)}, r.Err()
+	return welcome{salt: r.Bytes(), host: r.Text(), addrs: mesh.ReadAddrs(r), outside: readAddr(r), mustPoll: r.Bool()}, r.Err()
 }
 
 // What one node asks another during start-up.
@@ -149,6 +168,7 @@ const (
 	askAlive  = iota // any answer will do
 	askStatus        // of rank 0, with the asker's rank and nonce; the answer is a notice
 	askSpread        // with a notice to act on and pass on
+	askPair          // of rank 0, see checkPair
 )
 
 // notice is a message from rank 0: a failure, the table, or who is still missing.

@@ -38,6 +38,10 @@ type Job struct {
 	Node  *mesh.Node // not yet started; nil in a job of one rank
 	Table *mesh.Table
 	Key   secure.Key
+
+	// Unreachable ends, with that as its cause, if two ranks turn out to have no
+	// way to each other. It is nil in a job of one rank.
+	Unreachable context.Context
 }
 
 // meeting is one rank's rendezvous in progress.
@@ -56,6 +60,8 @@ type meeting struct {
 	outcome  atomic.Pointer[notice] // the first final notice to arrive
 	decided  context.Context        // ends once outcome is set
 	announce context.CancelFunc
+
+	noteUnreachable context.CancelCauseFunc
 }
 
 // Meet returns once this rank has the table. cfg is complete.
@@ -72,6 +78,7 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 	defer cfg.ReservePort()()
 	m := &meeting{cfg: cfg, address: parseAddress(cfg.Addr)}
 	m.decided, m.announce = context.WithCancel(context.Background())
+	m.Unreachable, m.noteUnreachable = context.WithCancelCause(context.Background())
 	go m.remind(ctx)
 	_ = m.address.resolve(ctx) // a name may appear only once rank 0's host is up
 
@@ -94,6 +101,7 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 	}
 	err = cmp.Or(localErr, err)
 	if err == nil {
+		m.checkNeighbours(ctx)
 		return m.Job, nil
 	}
 	if m.Node != nil {
@@ -158,6 +166,11 @@ func (m *meeting) answer(node *mesh.Node, request []byte) []byte {
 	case askStatus:
 		if rank, nonce := r.Below(m.cfg.Size), r.Text(); r.Err() == nil && m.root != nil {
 			return m.root.status(rank, nonce).appendTo(nil)
+		}
+	case askPair:
+		pair := [2]int{r.Below(m.cfg.Size), r.Below(m.cfg.Size)}
+		if nat, tried := r.Bool(), r.Text(); r.Err() == nil && m.root != nil {
+			return m.root.comparePair(node, pair, nat, tried)
 		}
 	case askSpread:
 		if n, err := parseNotice(r.Rest(), m.cfg.Size); err == nil && n.table != nil {

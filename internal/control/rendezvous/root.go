@@ -1,6 +1,7 @@
 package rendezvous
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -37,12 +38,15 @@ type root struct {
 	hintText string // may explain why ranks are missing
 	jobID    string // the first that any rank gave
 	suspect  *suspect
+	dialled  map[[2]int]string // why one rank cannot reach another; empty if it can
 }
 
 type registration struct {
 	mesh.Peer
 	nonce     string
 	confirmed bool // the rank has the job's key
+
+	dialBack func() string // set if its poll is late; waits for tryRank
 }
 
 func (s *registration) claimedBy(h *hello) *failure {
@@ -60,10 +64,11 @@ func newRoot(m *meeting) *root {
 		present:  1,
 		failure:  m.hello.conflict(&m.hello),
 		told:     map[string]int{},
+		dialled:  map[[2]int]string{},
 		jobID:    m.cfg.JobID,
 		expected: m.cfg.Size,
 	}
-	r.ranks[0] = registration{m.hello.Peer, m.hello.nonce, true}
+	r.ranks[0] = registration{Peer: m.hello.Peer, nonce: m.hello.nonce, confirmed: true}
 	return r
 }
 
@@ -125,8 +130,15 @@ func (r *root) admit(ctx context.Context, conn net.Conn) {
 		return
 	}
 	r.m.found.Store(true)
-	w := welcome{salt: r.salt, host: r.m.cfg.Host, addrs: r.m.hello.Addrs}
-	if f := r.check(ctx, &h, mesh.AddrOf(conn.RemoteAddr()).Addr()); f != nil {
+	here, there := mesh.AddrOf(conn.LocalAddr()).Addr(), mesh.AddrOf(conn.RemoteAddr()).Addr()
+	w := r.welcome(&h, here.WithZone(""), there.WithZone(""))
+	var f *failure
+	if h.unreached != "" {
+		f = r.dialBack(ctx, &h, w)
+	} else {
+		f = r.check(ctx, &h, there)
+	}
+	if f != nil {
 		w = welcome{failure: f}
 	}
 	if reply(ctx, conn, w) != nil {
@@ -137,8 +149,10 @@ func (r *root) admit(ctx context.Context, conn net.Conn) {
 	if w.failure != nil {
 		r.told[h.nonce] = h.rank
 		r.signal()
-	} else {
+	} else if !w.mustPoll {
 		r.confirm(h.rank, h.nonce)
+	} else {
+		time.AfterFunc(pollGrace, func() { r.dialIfLate(ctx, &h) })
 	}
 }
 
@@ -241,6 +255,7 @@ func (r *root) status(rank int, nonce string) notice {
 	r.confirm(rank, nonce)
 	switch {
 	case r.failure != nil:
+		r.told[nonce] = rank
 		return notice{failure: r.failure}
 	case r.outcome != nil:
 		return notice{tableBytes: r.outcome.tableBytes}
@@ -250,17 +265,25 @@ func (r *root) status(rank int, nonce string) notice {
 
 func (r *root) missing(hint string) string {
 	var absent []int
-	for rank := range r.ranks {
-		if !r.ranks[rank].confirmed {
+	unconnected := ""
+	for rank, s := range r.ranks {
+		switch {
+		case s.confirmed:
+		case s.dialBack == nil:
 			absent = append(absent, rank)
+		case unconnected == "":
+			unconnected = fmt.Sprintf("rank %d on %s, which has checked in but not connected (it tried %s, and rank 0 tried %s; %s)",
+				rank, s.Host, listAddrs(r.ranks[0].Addrs), listAddrs(s.Addrs), mesh.RouteRemedy)
 		}
 	}
 	if len(absent) == 0 {
-		return "the table of ranks"
+		return cmp.Or(unconnected, "the table of ranks")
 	}
 	text := fmt.Sprintf("missing %s (%d of %d arrived", human.Ranks(absent), r.present, len(r.ranks))
 	if hint != "" {
 		text += "; " + hint
+	} else if t := r.m.sought.Load(); t != nil {
+		text += "; one that has started may be unable to reach " + listAddrs(t.addrs)
 	}
 	return text + ")"
 }
@@ -301,7 +324,7 @@ func (r *root) conclude() notice {
 	peers := make([]mesh.Peer, len(r.ranks))
 	for rank, s := range r.ranks {
 		peers[rank] = s.Peer
-		if r.failure != nil && s.nonce != "" {
+		if r.failure != nil && s.confirmed {
 			r.told[s.nonce] = rank
 		}
 	}
@@ -321,13 +344,17 @@ func (r *root) linger(ctx context.Context) {
 	for {
 		r.mu.Lock()
 		all := len(r.told) >= r.expected
+		patience := failureLinger
+		if slices.ContainsFunc(r.ranks, func(s registration) bool { return s.nonce != "" && !s.confirmed }) {
+			patience += reachTimeout // it may be trying to poll, and will check in again
+		}
 		r.mu.Unlock()
 		if all {
 			return
 		}
 		select {
 		case <-r.changed:
-		case <-time.After(failureLinger):
+		case <-time.After(patience):
 			return
 		case <-ctx.Done():
 			return

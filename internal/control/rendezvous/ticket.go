@@ -17,10 +17,11 @@ import (
 // ranks agree on, so a stale ticket is found out by trying it.
 const storeKey = "weft-rendezvous"
 
-// ticket says how to check in. Only one from a store has a secret.
+// ticket says how to check in. Only one from a store has a secret and a host.
 type ticket struct {
 	addrs  []netip.AddrPort
 	secret []byte
+	host   string // rank 0's
 }
 
 // name and key never change, so that two releases get as far as comparing versions.
@@ -41,7 +42,9 @@ func (t ticket) claim(cfg Config) []byte {
 }
 
 func (t ticket) target(cfg Config) secure.Target {
-	return mesh.Target(cfg.Network, t.addrs, t.key(cfg.Token), t.claim(cfg))
+	target := mesh.Target(cfg.Network, t.addrs, t.key(cfg.Token), t.claim(cfg))
+	target.Log = cfg.Log
+	return target
 }
 
 // server admits those who dial the target.
@@ -54,13 +57,16 @@ func (t ticket) server(cfg Config, admit func(net.Conn)) secure.ServerConfig {
 }
 
 func (t ticket) encode() []byte {
-	return hex.AppendEncode(nil, mesh.AppendAddrs(wire.Message{}.Bytes(t.secret), t.addrs))
+	return hex.AppendEncode(nil, mesh.AppendAddrs(wire.Message{}.Bytes(t.secret), t.addrs).Text(t.host))
 }
 
 func parseTicket(text []byte) (ticket, error) {
 	b, err := hex.AppendDecode(nil, text)
 	r := wire.Read(b)
 	t := ticket{secret: r.Bytes(), addrs: mesh.ReadAddrs(r)}
+	if len(r.Rest()) > 0 { // an earlier release gives none
+		t.host = r.Text()
+	}
 	if err != nil || r.Err() != nil {
 		return t, errors.New("the store's key " + storeKey + " does not hold an address")
 	}

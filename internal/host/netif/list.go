@@ -23,7 +23,8 @@ func listPortably(toward netip.Addr) ([]Interface, error) {
 				f.addAddr(ipnet)
 			}
 		}
-		f.routes = f.has(source)
+		f.noteSource(source)
+		f.tunnel = nif.Flags&net.FlagPointToPoint != 0
 	}
 	return all, nil
 }
@@ -48,10 +49,13 @@ func (f *Interface) addAddr(ipnet *net.IPNet) {
 	f.Addrs = append(f.Addrs, netip.PrefixFrom(addr, ones-bits+addr.BitLen()))
 }
 
-// has reports whether addr is one of the interface's own addresses.
-func (f *Interface) has(addr netip.Addr) bool {
+// noteSource sets Routes if addr is one of the interface's own addresses.
+func (f *Interface) noteSource(addr netip.Addr) {
+	zone := addr.Zone()
 	addr = addr.WithZone("").Unmap()
-	return slices.ContainsFunc(f.Addrs, func(p netip.Prefix) bool { return p.Addr() == addr })
+	if (zone == "" || zone == f.Name) && slices.ContainsFunc(f.Addrs, func(p netip.Prefix) bool { return p.Addr() == addr }) {
+		f.Routes, f.source = true, addr
+	}
 }
 
 // Source returns the address that this host would send from to reach toward,

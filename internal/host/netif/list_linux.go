@@ -2,10 +2,12 @@ package netif
 
 import (
 	"math"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"unsafe"
 
@@ -33,13 +35,43 @@ func list(toward netip.Addr) ([]Interface, error) {
 				f.addAddr(addr.IPNet)
 			}
 		}
-		f.routes = f.has(source)
+		f.noteSource(source)
+		f.unwired = link.Type() == "dummy"
+		f.port = attrs.MasterIndex != 0
 		if len(f.Addrs) > 0 {
+			f.tunnel = isTunnel(link, links, maxStacking)
 			f.Mbps = linkSpeed(f.Name)
 			f.PCIPath = pciPath(f.Name, attrs.HardwareAddr.String())
 		}
 	}
 	return all, nil
+}
+
+// tunnelKinds are the drivers that wrap packets, or hand them to a program.
+var tunnelKinds = []string{
+	"tun", "tuntap", "wireguard", "ovpn", "ovpn-dco", "ppp", "vxlan", "geneve", "bareudp",
+	"gre", "gretap", "ip6gre", "ip6gretap", "ipip", "sit", "ip6tnl", "vti", "vti6", "xfrm",
+}
+
+const maxStacking = 4
+
+// isTunnel also holds for a bridge, bond or VLAN that has only tunnels under it.
+func isTunnel(link netlink.Link, all []netlink.Link, depth int) bool {
+	attrs := link.Attrs()
+	if slices.Contains(tunnelKinds, link.Type()) || attrs.Flags&net.FlagPointToPoint != 0 && len(attrs.HardwareAddr) == 0 {
+		return true
+	}
+	found := false
+	for _, lower := range all {
+		parent := lower.Attrs().Index == attrs.ParentIndex && attrs.NetNsID < 0 && link.Type() != "veth"
+		if parent || lower.Attrs().MasterIndex == attrs.Index {
+			if depth == 0 || !isTunnel(lower, all, depth-1) {
+				return false
+			}
+			found = true
+		}
+	}
+	return found
 }
 
 // linkSpeed returns Mbit/s, or 0. It asks the driver, because sysfs may show

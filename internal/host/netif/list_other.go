@@ -11,7 +11,7 @@ func list(toward netip.Addr) ([]Interface, error) { return listPortably(toward) 
 func Egress(_, to netip.Addr) (index int, ok bool) {
 	all, _ := listPortably(to)
 	for _, f := range all {
-		if f.routes {
+		if f.Routes {
 			return f.Index, true
 		}
 	}

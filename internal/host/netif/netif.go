@@ -26,7 +26,7 @@ type Options struct {
 	// Loopback keeps the job on the loopback interface.
 	Loopback bool
 
-	// Toward, if valid, puts first the interface that routes to this address.
+	// Toward, if valid, is the rendezvous. The interface that routes to it goes first.
 	Toward netip.Addr
 }
 
@@ -35,7 +35,7 @@ type Interface struct {
 	Name  string
 	Index int
 
-	// Addrs holds IPv4 before IPv6. Link-local addresses are listed only where
+	// Addrs holds IPv4 before IPv6, but see Routes. Link-local addresses are listed only where
 	// there is no other; see Addr.
 	Addrs []netip.Prefix
 
@@ -44,10 +44,19 @@ type Interface struct {
 	Assumed  bool   // Mbps is a default, not a reading
 	PCIPath  string // sysfs folder of its PCI function, if it has one
 
-	Used   bool
-	Reason string // why it is used or passed over
+	// Routes says that it has the address that this host sends to Toward from.
+	// That address is its first.
+	Routes bool
 
-	up, carrier, routes bool
+	Used    bool
+	Standby bool   // it is for a peer that no Used one reaches
+	Reason  string // why it is used or passed over
+
+	source      netip.Addr // if it Routes
+	up, carrier bool
+	tunnel      bool // its packets travel inside another interface's
+	port        bool // of a bridge or a bond, which has the addresses that count
+	unwired     bool // it only holds addresses, for routes to deliver to
 }
 
 // Addr returns Addrs[i] ready to bind: a link-local IPv6 address gets its zone.
@@ -59,8 +68,8 @@ func (f *Interface) Addr(i int) netip.Addr {
 	return addr
 }
 
-// Choose lists every interface, best first. Without an error at least one is
-// Used, and loopback is Used only where no other is. If Ifname is malformed or
+// Choose lists every interface, best first: the Used ones, and then those on
+// Standby. Without an error at least one is Used, and loopback is Used only where no other is. If Ifname is malformed or
 // selects nothing usable, the error is a *transport.SettingError.
 func Choose(opts Options) ([]Interface, error) {
 	all, err := list(opts.Toward)
@@ -70,11 +79,17 @@ func Choose(opts Options) ([]Interface, error) {
 	return choose(all, opts)
 }
 
-// A tier is used only if no better one has a member.
+// maxStandby bounds the listeners on a host with many bridges and tunnels.
+const maxStandby = 4
+
+// The best tier that has a member is used. Since only dialling tells what reaches
+// a peer, the others stand by.
 type tier int
 
 const (
 	routable tier = iota
+	unwired
+	tunnel
 	hostBridge
 	linkLocal
 	loopback
@@ -90,7 +105,7 @@ func choose(all []Interface, opts Options) ([]Interface, error) {
 	best := unusable
 	for i := range all {
 		f := &all[i]
-		f.Addrs = usableAddrs(f.Addrs)
+		f.keepUsableAddrs(opts.Loopback)
 		if f.Mbps <= 0 || f.Mbps == 1<<16-1 {
 			f.Mbps, f.Assumed = defaultMbps, true
 		}
@@ -101,6 +116,9 @@ func choose(all []Interface, opts Options) ([]Interface, error) {
 	// "eth0" or "^lo", by not using the network at all.
 	if best == unusable && (!opts.Loopback || names.Selects()) {
 		return nil, nothingUsable(all, opts)
+	}
+	if !opts.Loopback {
+		best = min(best, admitOwnAddress(all, tiers))
 	}
 	for i := range all {
 		f := &all[i]
@@ -113,15 +131,14 @@ func choose(all []Interface, opts Options) ([]Interface, error) {
 			f.Reason = "the job is on loopback"
 		case t == best:
 			f.Used = true
-		default:
-			f.Reason += ", and a better interface is up"
 		}
 	}
 	slices.SortStableFunc(all, func(a, b Interface) int {
 		return cmp.Or(
 			trueFirst(a.Used, b.Used),
+			trueFirst(tiers[a.Name] < loopback, tiers[b.Name] < loopback),
+			trueFirst(a.Routes, b.Routes),
 			cmp.Compare(tiers[a.Name], tiers[b.Name]),
-			trueFirst(a.routes, b.routes),
 			trueFirst(a.PCIPath != "", b.PCIPath != ""),
 			cmp.Compare(b.Mbps, a.Mbps),
 			cmp.Compare(a.Name, b.Name))
@@ -129,7 +146,31 @@ func choose(all []Interface, opts Options) ([]Interface, error) {
 	if len(all) == 0 || !all[0].Used {
 		return nil, errors.New("the loopback interface is down; bring it up with `ip link set lo up`")
 	}
+	standby := 0
+	for i := range all {
+		switch f := &all[i]; {
+		case f.Used || opts.Loopback || tiers[f.Name] == unusable:
+		case standby < maxStandby && tiers[f.Name] < loopback && !f.port:
+			standby++
+			f.Standby = true
+			f.Reason += "; it stands by for peers that no better interface reaches"
+		default:
+			f.Reason += ", and a better interface is up"
+		}
+	}
 	return all, nil
+}
+
+// admitOwnAddress overrides a filter, such as "^lo" or an uplink's name, that leaves
+// out the address by which a routed host is known. Its packets use the admitted interfaces.
+func admitOwnAddress(all []Interface, tiers map[string]tier) tier {
+	for i := range all {
+		if f := &all[i]; f.unwired && f.Routes && f.up && len(f.Addrs) > 0 && tiers[f.Name] == unusable {
+			tiers[f.Name], f.Reason = unwired, "holds the address that the rendezvous is reached from"
+			return unwired
+		}
+	}
+	return unusable
 }
 
 func classify(f *Interface, names namefilter.Filter) (tier, string) {
@@ -145,7 +186,11 @@ func classify(f *Interface, names namefilter.Filter) (tier, string) {
 		return unusable, "no address"
 	case f.Loopback:
 		return loopback, "reaches only this host"
-	case f.routes:
+	case f.unwired:
+		return unwired, "holds an address that routes may deliver to"
+	case f.tunnel && !names.Selects():
+		return tunnel, "is a tunnel over another network"
+	case f.Routes:
 		return routable, "routes to the rendezvous"
 	case f.Addrs[0].Addr().IsLinkLocalUnicast():
 		return linkLocal, "has only a link-local address"
@@ -165,18 +210,24 @@ func isHostBridge(name string) bool {
 		func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
 
-func usableAddrs(addrs []netip.Prefix) []netip.Prefix {
-	addrs = slices.Clone(addrs)
-	isLocal := func(p netip.Prefix) bool { return p.Addr().IsLinkLocalUnicast() }
-	if slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return !isLocal(p) }) {
-		addrs = slices.DeleteFunc(addrs, isLocal)
+// keepUsableAddrs drops the addresses that a better one makes needless. Those that
+// a host puts on lo can be reached from outside, so a job on loopback avoids them.
+func (f *Interface) keepUsableAddrs(onLoopback bool) {
+	addrs := slices.Clone(f.Addrs)
+	prefer := func(wanted func(netip.Addr) bool) {
+		if slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return wanted(p.Addr()) }) {
+			addrs = slices.DeleteFunc(addrs, func(p netip.Prefix) bool { return !wanted(p.Addr()) })
+		}
 	}
-	// Hosts put service addresses on lo, and those are reachable from outside.
-	if slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return p.Addr().IsLoopback() }) {
-		addrs = slices.DeleteFunc(addrs, func(p netip.Prefix) bool { return !p.Addr().IsLoopback() })
+	prefer(func(a netip.Addr) bool { return !a.IsLinkLocalUnicast() || a == f.source })
+	prefer(func(a netip.Addr) bool { return a.IsLoopback() == onLoopback })
+	slices.SortStableFunc(addrs, func(a, b netip.Prefix) int {
+		return cmp.Or(trueFirst(a.Addr() == f.source, b.Addr() == f.source), trueFirst(a.Addr().Is4(), b.Addr().Is4()))
+	})
+	f.Addrs = addrs
+	if f.Loopback && !onLoopback && len(addrs) > 0 && !addrs[0].Addr().IsLoopback() {
+		f.Loopback, f.unwired = false, true
 	}
-	slices.SortStableFunc(addrs, func(a, b netip.Prefix) int { return trueFirst(a.Addr().Is4(), b.Addr().Is4()) })
-	return addrs
 }
 
 func trueFirst(a, b bool) int {

@@ -25,7 +25,13 @@ func TestChoose(t *testing.T) {
 	unplugged := fast
 	unplugged.carrier = false
 	toRoot, dockerToRoot := eth0, docker
-	toRoot.routes, dockerToRoot.routes = true, true
+	toRoot.Routes, dockerToRoot.Routes = true, true
+	routed, vpn := up("lo", 0, "127.0.0.1/8", "192.0.2.1/32"), up("mesh0", 0, "100.64.0.1/32")
+	vpn.tunnel = true
+	routedToRoot, vpnToRoot := routed, vpn
+	routedToRoot.Routes, vpnToRoot.Routes = true, true
+	uplink := up("up0", 0, "fe80::4/64")
+	veth.port = true
 	bonds := []Interface{lo, up("bond0.7.1", 0, "fe80::3/64"), up("bond0.7", 0, "10.7.0.1/24"), up("bond0", 0, "10.6.0.1/24")}
 
 	for _, tc := range []struct {
@@ -34,7 +40,7 @@ func TestChoose(t *testing.T) {
 		opts Options
 		want string
 	}{
-		{"container interfaces", []Interface{lo, docker, veth, eth0}, Options{}, "eth0"},
+		{"container interfaces", []Interface{lo, docker, veth, eth0}, Options{}, "eth0 (docker0)"},
 		{"only a container bridge", []Interface{lo, docker, veth}, Options{}, "docker0"},
 		{"a bridge that routes to the root", []Interface{lo, dockerToRoot, eth0}, Options{}, "docker0 eth0"},
 		{"a bridge by name", []Interface{lo, docker, eth0}, Options{Ifname: "docker"}, "docker0"},
@@ -43,11 +49,20 @@ func TestChoose(t *testing.T) {
 		{"fastest first", []Interface{eth0, fast}, Options{}, "eth1 eth0"},
 		{"the route to the root first", []Interface{fast, toRoot}, Options{}, "eth0 eth1"},
 		{"no carrier", []Interface{lo, unplugged, eth0}, Options{}, "eth0"},
-		{"prefix", bonds, Options{Ifname: "bond0"}, "bond0 bond0.7"},
+		{"prefix", bonds, Options{Ifname: "bond0"}, "bond0 bond0.7 (bond0.7.1)"},
 		{"whole name", bonds, Options{Ifname: "=bond0"}, "bond0"},
-		{"whole name excluded", bonds, Options{Ifname: "^=bond0"}, "bond0.7"},
+		{"whole name excluded", bonds, Options{Ifname: "^=bond0"}, "bond0.7 (bond0.7.1)"},
 		{"link-local by name", bonds, Options{Ifname: "bond0.7.1"}, "bond0.7.1"},
 		{"nothing but loopback", []Interface{lo, unplugged}, Options{}, "lo"},
+		{"an address on lo", []Interface{routed, uplink, docker}, Options{}, "lo (docker0) (up0)"},
+		{"an address on lo beside a LAN", []Interface{routedToRoot, eth0}, Options{}, "eth0 (lo)"},
+		{"the rendezvous on an excluded lo", []Interface{routedToRoot, uplink}, Options{Ifname: "^lo"}, "lo (up0)"},
+		{"another address on an excluded lo", []Interface{routed, eth0}, Options{Ifname: "^lo"}, "eth0"},
+		{"a tunnel", []Interface{lo, vpn, eth0}, Options{}, "eth0 (mesh0)"},
+		{"the rendezvous in a tunnel", []Interface{routed, vpnToRoot, eth0}, Options{}, "eth0 (mesh0) (lo)"},
+		{"a tunnel by name", []Interface{vpn, eth0}, Options{Ifname: "mesh,eth"}, "mesh0 eth0"},
+		{"only a tunnel", []Interface{lo, vpn, docker}, Options{}, "mesh0 (docker0)"},
+		{"loopback job on a routed host", []Interface{routed, eth0}, Options{Loopback: true}, "lo"},
 		{"loopback job", []Interface{eth0, lo}, Options{Loopback: true}, "lo"},
 		{"loopback job under a cluster's setting", []Interface{eth0, lo}, Options{Loopback: true, Ifname: "eth0"}, "lo"},
 		{"loopback job that excludes loopback", []Interface{lo}, Options{Loopback: true, Ifname: "^lo"}, "lo"},
@@ -61,6 +76,12 @@ func TestChoose(t *testing.T) {
 			for _, f := range all {
 				if f.Used {
 					used = append(used, f.Name)
+				}
+				if f.Standby {
+					used = append(used, "("+f.Name+")")
+				}
+				if f.Loopback && f.Used && !f.Addr(0).IsLoopback() {
+					t.Errorf("loopback has the address %v", f.Addr(0))
 				}
 				if f.Reason == "" {
 					t.Errorf("%s has no reason", f.Name)
@@ -109,7 +130,7 @@ func TestBothListingsFindLoopback(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if f := all[0]; !f.Loopback || !f.routes || f.Addr(0) != home || f.Addrs[0].Bits() != 8 {
+		if f := all[0]; !f.Loopback || !f.Routes || f.Addr(0) != home || f.Addrs[0].Bits() != 8 {
 			t.Errorf("got %+v, want loopback", f)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"slices"
@@ -39,6 +40,9 @@ type Target struct {
 	// returns false. It is asked after each failure, unless a handshake is under
 	// way. Without it, each address is tried once.
 	Retry func(DialError) bool
+
+	// Log, if set, hears of a path that needs smaller packets.
+	Log *slog.Logger
 }
 
 // Attempt is the latest try at one address.
@@ -71,6 +75,14 @@ func (e DialError) Error() string {
 // Is reports whether any address failed with target.
 func (e DialError) Is(target error) bool {
 	return slices.ContainsFunc(e, func(a Attempt) bool { return errors.Is(a.Err, target) })
+}
+
+// Unreachable reports whether every address has been tried, and none led to the
+// listener. A listener that is only slow does not count.
+func (e DialError) Unreachable() bool {
+	return !slices.ContainsFunc(e, func(a Attempt) bool {
+		return a.Err == nil || OutOfDescriptors(a.Err) || a.Connected && !a.Refused && !errors.Is(a.Err, ErrLargePackets)
+	})
 }
 
 // Dial races the target's addresses. It returns the first connection to pass the
@@ -126,7 +138,7 @@ func (r *race) run(ctx context.Context, index int) {
 	res := result{Attempt: Attempt{Addr: r.Addrs[index]}, index: index}
 	pause := time.Duration(index) * headStart
 	for n := 0; Sleep(ctx, pause); n++ {
-		res.conn, res.Connected, res.Err = r.try(ctx, index)
+		res.conn, res.Connected, res.Err = r.tryFitting(ctx, index)
 		refused := Rejected(res.Err) || errors.Is(res.Err, syscall.ECONNREFUSED)
 		if !refused || !res.Refused {
 			firstRefusal = time.Now()
@@ -185,6 +197,7 @@ func Connect(ctx context.Context, address string) (net.Conn, error) {
 	dialer := net.Dialer{Control: func(_, _ string, c syscall.RawConn) error {
 		return c.Control(func(fd uintptr) {
 			_ = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
+			LimitSegments(ctx, fd)
 		})
 	}}
 	conn, err := dialer.DialContext(ctx, "tcp", address)

@@ -7,6 +7,7 @@
 //	both:     a TLS 1.3 handshake, which covers all that follows; see frames
 //	dialler:  claim length, claim, proof
 //	listener: verdict, proof
+//	dialler:  a probe of the path's MTU, which the listener answers
 //
 // The claim tells the listener which key to use. A proof is an HMAC over the
 // role, a challenge and the claim. The challenge is exported from the TLS session,
@@ -30,6 +31,7 @@ import (
 	"io"
 	"net"
 	"slices"
+	"time"
 
 	"github.com/weftccl/weft/internal/host/forkfd"
 )
@@ -94,6 +96,7 @@ func provePlain(conn io.ReadWriter, key Key, claim []byte) error {
 }
 
 func proveTLS(socket net.Conn, key Key, claim []byte) (*Conn, error) {
+	began := time.Now()
 	greeting, err := readGreeting(socket)
 	if err != nil {
 		return nil, err
@@ -106,7 +109,10 @@ func proveTLS(socket net.Conn, key Key, claim []byte) (*Conn, error) {
 		return nil, err
 	}
 	conn.key = key
-	return conn, prove(conn, conn.challenge(), key, claim)
+	if err := prove(conn, conn.challenge(), key, claim); err != nil {
+		return nil, err
+	}
+	return conn, conn.probe(time.Since(began))
 }
 
 // whyNotTLS tells a damaged greeting, which is nearly right, from that of an

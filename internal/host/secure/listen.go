@@ -248,6 +248,9 @@ func (cfg ServerConfig) verifyTLS(socket net.Conn, read []byte) (handOver func()
 	}
 	var claim []byte
 	claim, conn.key, err = verify(conn, conn.challenge(), cfg.keysOf)
+	if err == nil {
+		err = conn.answerProbe()
+	}
 	return func() { cfg.Admit(conn, claim) }, err
 }
 
