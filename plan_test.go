@@ -57,6 +57,18 @@ func TestWritePlan(t *testing.T) {
 		if c.Rank() > 0 && !slices.Equal(got, []int{0, 2, 1, 3}) {
 			err = errors.Join(err, fmt.Errorf("after a split the ring is %v", got))
 		}
+		// Or else a Shrink could break the child for a rank that is still opening it.
+		err = errors.Join(err, c.Barrier(ctx))
+		if c.Rank() > 1 {
+			rest, shrinkErr := child.Shrink(ctx, 0)
+			if shrinkErr != nil {
+				return shrinkErr
+			}
+			if got, _ := ring(rest); !slices.Equal(got, []int{0, 2, 1}) {
+				err = errors.Join(err, fmt.Errorf("after a shrink the ring is %v", got))
+			}
+			err = errors.Join(err, rest.Close())
+		}
 		return errors.Join(err, child.Close())
 	}, func(cfg *weft.Config) {
 		cfg.HostID = fmt.Sprint(cfg.Rank)
