@@ -138,7 +138,12 @@ func (s *search) guess() (fallback groups) {
 // were clearly slower than those inside were in three rounds out of four.
 func (s *search) repeats(g groups, batches int) bool {
 	var insides, acrosses []int64
-	for _, r := range s.rounds[len(s.rounds)-batches*batchRounds:] {
+	rounds := s.rounds[len(s.rounds)-batches*batchRounds:]
+	// Groups that are only partly right can still have the right medians.
+	if inside, across := g.scores(slices.Concat(rounds...)); !s.clearlyBelow(quartile(across, 3), quartile(inside, 1)) {
+		return false
+	}
+	for _, r := range rounds {
 		inside, across := g.scores(r)
 		if len(inside) > 0 {
 			insides = append(insides, median(inside))
