@@ -80,7 +80,7 @@ func TestEveryScheduleIsRight(t *testing.T) {
 					if n > 12 && a.Medium == Messages && l.OneRegion() {
 						continue
 					}
-					if n > 12 && n%16 != 1 && a.Medium == Hierarchical && l.Plan(a, c, 1<<30).Parts*n > 256 {
+					if n > 12 && n%16 != 1 && a.Medium == Hierarchical {
 						continue // TestStagesAreRightOnAnyFabric has more of these
 					}
 					tiles := 2
@@ -113,7 +113,7 @@ func TestSchedulesAreRightForThousandsOfRanks(t *testing.T) {
 				// Where every rank handles n blocks, the checker's work is quadratic:
 				// those algorithms are checked at one size, when asked for.
 				dstSegments, srcSegments := c.Segments(size.ranks)
-				quadratic := l.Plan(a, c, 1<<30).Parts > 16 || dstSegments+srcSegments > 2 && !c.Rooted()
+				quadratic := l.Plan(a, c, 1<<30).Parts*size.ranks > 200_000 || dstSegments+srcSegments > 2 && !c.Rooted()
 				if !quadratic || *everything && size.ranks == 1000 {
 					prove(t, rng, l, a, c, 1<<30, 1)
 				}
