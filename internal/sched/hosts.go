@@ -90,7 +90,7 @@ const (
 	// one way along it, and for part of one if it is used in only some rounds. So such a call is
 	// cut into this many tiles, of at least leastTile.
 	oneWayTiles = 128
-	farTiles    = 16
+	farTiles    = 64
 	leastTile   = 64 << 10
 
 	// DefaultHopNs is the time of a hop between hosts by TCP, where it was not measured.
