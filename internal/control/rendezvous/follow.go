@@ -115,7 +115,7 @@ func (m *meeting) checkIn(ctx context.Context) (w welcome, err error) {
 		case errors.Is(err, secure.ErrLargePackets):
 			return w, fmt.Errorf("this rank cannot talk to rank 0: %w", err)
 		case m.hasAddressOf(t) && time.Since(began) > ownAddressPatience:
-			return w, fmt.Errorf("rank 0 on %s gave the same address that this host has, as containers behind NAT do; %s: %w", t.host, netif.NATRemedy, err)
+			return w, fmt.Errorf("rank 0 is elsewhere but has the same address as this host, as containers behind NAT do; %s: %w", netif.NATRemedy, err)
 		default:
 			why = explainDial(t, err)
 		}

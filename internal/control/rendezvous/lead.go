@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/control/mesh"
+	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
@@ -62,7 +63,7 @@ func (m *meeting) open(ctx context.Context) ([]net.Listener, ticket, error) {
 		addrs = m.address.addrs[:min(len(m.address.addrs), mesh.MaxAddrs)]
 	}
 	listeners, err := mesh.ListenAll(ctx, m.cfg.Network, addrs, 0)
-	return listeners, ticket{secret: []byte(rand.Text()), host: m.cfg.Host}, err
+	return listeners, ticket{secret: []byte(rand.Text()), stack: netif.Stack()}, err
 }
 
 func (m *meeting) openAddr(ctx context.Context) ([]net.Listener, error) {

@@ -248,7 +248,7 @@ func (r *root) comparePair(node *mesh.Node, pair [2]int, nat bool, tried string)
 
 // hasAddressOf reports whether a rank 0 on another host has published this host's address.
 func (m *meeting) hasAddressOf(t ticket) bool {
-	return t.host != "" && t.host != m.cfg.Host && len(t.addrs) > 0 && !t.addrs[0].Addr().IsLoopback() && hasAddr(m.hello.Addrs, t.addrs[0].Addr())
+	return t.stack != "" && t.stack != netif.Stack() && len(t.addrs) > 0 && !t.addrs[0].Addr().IsLoopback() && hasAddr(m.hello.Addrs, t.addrs[0].Addr())
 }
 
 // explainDial adds what to check if more than a late rank 0 may be the cause.

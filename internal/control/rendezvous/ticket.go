@@ -17,11 +17,11 @@ import (
 // ranks agree on, so a stale ticket is found out by trying it.
 const storeKey = "weft-rendezvous"
 
-// ticket says how to check in. Only one from a store has a secret and a host.
+// ticket says how to check in. Only one from a store has a secret and a stack.
 type ticket struct {
 	addrs  []netip.AddrPort
 	secret []byte
-	host   string // rank 0's
+	stack  string // rank 0's netif.Stack
 }
 
 // name and key never change, so that two releases get as far as comparing versions.
@@ -57,7 +57,7 @@ func (t ticket) server(cfg Config, admit func(net.Conn)) secure.ServerConfig {
 }
 
 func (t ticket) encode() []byte {
-	return hex.AppendEncode(nil, mesh.AppendAddrs(wire.Message{}.Bytes(t.secret), t.addrs).Text(t.host))
+	return hex.AppendEncode(nil, mesh.AppendAddrs(wire.Message{}.Bytes(t.secret), t.addrs).Text(t.stack))
 }
 
 func parseTicket(text []byte) (ticket, error) {
@@ -65,7 +65,7 @@ func parseTicket(text []byte) (ticket, error) {
 	r := wire.Read(b)
 	t := ticket{secret: r.Bytes(), addrs: mesh.ReadAddrs(r)}
 	if len(r.Rest()) > 0 { // an earlier release gives none
-		t.host = r.Text()
+		t.stack = r.Text()
 	}
 	if err != nil || r.Err() != nil {
 		return t, errors.New("the store's key " + storeKey + " does not hold an address")
