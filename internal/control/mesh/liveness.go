@@ -110,14 +110,20 @@ func (n *Node) Refusing(peer int) error {
 	return fmt.Errorf("it has closed or its process has ended, unless a firewall rejects its traffic (%w)", l.tried)
 }
 
+var errNeverReached = errors.New("it has been unreachable from here all along")
+
+// whyUnreached tells a wrong route from a frozen peer, whose kernel still takes connections.
 func (l *link) whyUnreached() error {
-	if l.tried == nil || l.met {
+	if tried, ok := errors.AsType[secure.DialError](l.tried); !ok || l.met || !tried.Unreachable() {
 		return l.tried
 	}
-	return fmt.Errorf("%w; no connection to it has ever worked, so %s", l.tried, RouteRemedy)
+	return fmt.Errorf("%w (%w); %s", errNeverReached, l.tried, RouteRemedy)
 }
 
 func silence(what string, tried error) error {
+	if errors.Is(tried, errNeverReached) {
+		return fmt.Errorf("%s: %w", what, tried)
+	}
 	what += ": it is frozen or unreachable"
 	if tried != nil {
 		what += "; " + tried.Error()

@@ -146,12 +146,13 @@ func (r *root) admit(ctx context.Context, conn net.Conn) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if w.failure != nil {
+	switch {
+	case w.failure != nil:
 		r.told[h.nonce] = h.rank
 		r.signal()
-	} else if !w.mustPoll {
+	case !w.mustPoll:
 		r.confirm(h.rank, h.nonce)
-	} else {
+	default:
 		time.AfterFunc(pollGrace, func() { r.dialIfLate(ctx, &h) })
 	}
 }
