@@ -59,8 +59,8 @@ func (p *Planner) predict(a *sched.Algorithm, c sched.Collective, bytes int64) i
 		first = later + (first-later)/callsInRun
 	}
 	total := first + (tiles-1)*later
-	if p.Hosts() > 1 && !a.Steady && p.allBytes(c, bytes) >= largeCall {
-		total += p.unevenness(c, total)
+	if p.Hosts() > 1 && p.allBytes(c, bytes) >= largeCall {
+		total += p.unevenness(a, c, total)
 	}
 	return total
 }
@@ -72,10 +72,14 @@ func (p *Planner) allBytes(c sched.Collective, segment int64) int64 {
 }
 
 // unevenness is what a long call loses if its ranks change partners, so that a link is
-// shared in some rounds and idle in others. Both figures are empirical.
-func (p *Planner) unevenness(c sched.Collective, ns int64) int64 {
-	switch {
-	case c == sched.Broadcast || c == sched.Reduce:
+// shared in some rounds and idle in others. The figures are empirical.
+func (p *Planner) unevenness(a *sched.Algorithm, c sched.Collective, ns int64) int64 {
+	switch oneWay := c == sched.Broadcast || c == sched.Reduce; {
+	case a.Steady && oneWay && p.Layout.SomeSlow():
+		return ns / 2 // a chain fills the slow link both ways, which holds up its acknowledgements
+	case a.Steady:
+		return 0
+	case oneWay:
 		return ns / 4
 	case c.Rooted() || len(p.Layout.Topology.Levels) > 0: // a ring's rounds are as uneven
 		return 0

@@ -31,10 +31,12 @@ const censusEdges = 1 << 14
 
 // census counts one pass over a forest, or for an allreduce, one up and one down.
 func (l *Layout) census(p pattern, c Collective, pieces int) *census {
-	if c == Reduce {
+	switch c { // a sum has the same trees, backwards
+	case Reduce:
 		c = Broadcast
-	} else if c == ReduceScatter {
+	case ReduceScatter:
 		c = AllGather
+	default:
 	}
 	key := censusKey{p, c, pieces}
 	if known, ok := l.censuses.Load(key); ok {
@@ -62,7 +64,7 @@ func (l *Layout) allowForOtherRoots(c *census, p pattern, pieces int) {
 			}
 		}
 	}
-	if slices.Contains(l.slow, true) {
+	if l.SomeSlow() {
 		c.links[slowLink].Bytes = max(c.links[slowLink].Bytes, c.links[hostLink].Bytes)
 		c.links[hostLink].Bytes = c.links[slowLink].Bytes
 	}

@@ -83,7 +83,7 @@ func NewLayout(t Topology, m Machines, region hostshm.Geometry) *Layout {
 		l.findChannels()
 		l.nested = l.newHierarchy(func(int) bool { return false })
 		l.sparing = l.nested
-		if slices.Contains(l.slow, true) {
+		if l.SomeSlow() {
 			l.sparing = l.newHierarchy(func(group int) bool {
 				// Ranks that share a slow link but no memory still pass data among themselves.
 				host := l.hostOfGroup(group)

@@ -50,6 +50,9 @@ func (l *Layout) findLinks() {
 // Slow reports whether a host's link is clearly slower than most.
 func (l *Layout) Slow(host int) bool { return l.slow[host] }
 
+// SomeSlow reports whether any host is slow.
+func (l *Layout) SomeSlow() bool { return l.links[slowLink].MBs < l.links[hostLink].MBs }
+
 func (l *Layout) noLoads() []Load {
 	loads := make([]Load, len(l.links))
 	for i, link := range l.links {
@@ -75,7 +78,7 @@ func (l *Layout) linkOf(level, group int) int {
 func (l *Layout) blindLoads(bytes, hops int64) []Load {
 	loads := l.noLoads()
 	loads[hostLink].Bytes = bytes
-	if slices.Contains(l.slow, true) {
+	if l.SomeSlow() {
 		loads[slowLink].Bytes = bytes
 	}
 	hosts := int64(l.Hosts)
@@ -95,5 +98,5 @@ func (l *Layout) OnePort() bool { return l.portChannels == 1 }
 // Flat reports whether the ranks are all alike to the network: each has a host and
 // one channel, on one switch.
 func (l *Layout) Flat() bool {
-	return l.n == l.Hosts && len(l.Topology.Levels) == 0 && len(l.Topology.Shares) == 1 && !slices.Contains(l.slow, true)
+	return l.n == l.Hosts && len(l.Topology.Levels) == 0 && len(l.Topology.Shares) == 1 && !l.SomeSlow()
 }
