@@ -11,11 +11,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/plan/view"
 	"github.com/weftccl/weft/internal/testing/testjob"
+	"github.com/weftccl/weft/transport"
 )
 
 func TestWritePlan(t *testing.T) {
@@ -105,5 +107,53 @@ func TestPlanFile(t *testing.T) {
 		if _, errs := testjob.Join(t.Context(), 1, settings(bad)); !strings.Contains(fmt.Sprint(errs[0]), "WEFT_PLAN_FILE=") {
 			t.Errorf("%s gives %v", bad, errs[0])
 		}
+	}
+}
+
+// twoPorts is a transport that notes the devices of each link, and then leaves it to the next.
+type twoPorts struct{ links *sync.Map }
+
+func (twoPorts) Name() string { return "two-ports" }
+func (twoPorts) Close() error { return nil }
+
+func (p twoPorts) Open(context.Context, transport.Env) (transport.Endpoint, error) { return p, nil }
+
+func (twoPorts) Devices() []transport.Device {
+	return []transport.Device{{Name: "hca0", Port: 1, GBs: 25, Used: true}, {Name: "hca1", Port: 1, GBs: 25, Used: true}}
+}
+
+func (p twoPorts) Connect(_ context.Context, link transport.Link) (transport.Conn, error) {
+	var names []string
+	for _, d := range link.Devices {
+		names = append(names, d.Name)
+	}
+	p.links.Store(fmt.Sprint(link.Peer[:len("rank 0")], names), true)
+	return nil, transport.ErrNotApplicable
+}
+
+// Nobody pins these ranks, so only the plan can keep each to the port beside it.
+func TestAnyTransportIsToldItsPorts(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "topo.xml")
+	const topology = `<system><cpu numaid="0"><nic><net name="hca0" port="1"/></nic></cpu><cpu numaid="1"><nic><net name="hca1" port="1"/></nic></cpu></system>`
+	if err := os.WriteFile(file, []byte(topology), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("CUDA_VISIBLE_DEVICES", "")
+	var links sync.Map
+	testjob.Run(t, 4, func(ctx context.Context, c *weft.Comm) error {
+		data := make([]int32, 1<<18)
+		return weft.AllReduce(ctx, c, data, data, weft.Sum)
+	}, func(cfg *weft.Config) {
+		cfg.HostID = fmt.Sprint(cfg.Rank / 2)
+		cfg.TopoFile = file
+		cfg.Plugins = []transport.Transport{twoPorts{&links}}
+	})
+	var got []string
+	for link := range links.Range {
+		got = append(got, fmt.Sprint(link))
+	}
+	slices.Sort(got)
+	if want := []string{"rank 0[hca0]", "rank 1[hca1]", "rank 2[hca0]", "rank 3[hca1]"}; !slices.Equal(got, want) {
+		t.Errorf("the links are %q, want %q", got, want)
 	}
 }

@@ -145,7 +145,7 @@ func TestDataChangesRailsInsideAHost(t *testing.T) {
 	}
 	p := New(ranks, Options{})
 	for c := range sched.Collective(sched.Collectives) {
-		for class := 0; class < SizeClasses && c != sched.Gather && c != sched.Scatter; class += 3 {
+		for class := 0; class < SizeClasses; class += 3 {
 			for rank := range ranks {
 				for _, s := range p.Build(p.Choose(c, class), rank, 1, false).Steps {
 					if peer := int(s.Peer); s.Action == sched.Send && !slices.Equal(p.Ports(rank, peer, int(s.Channel)), p.Ports(peer, rank, int(s.Channel))) {
