@@ -76,9 +76,11 @@ const (
 	trafficBytes = 16 << 20
 
 	// Traffic is counted for the first hosts, from the schedule of each of their ranks.
-	// A schedule may have a step for every rank of the job, so steps bound the work.
-	trafficHosts = 64
-	trafficSteps = 1 << 18
+	// A schedule may have a step for every rank of the job, so steps bound the work, to
+	// about a second. The first host may take a few.
+	trafficHosts   = 64
+	trafficSteps   = 1 << 15
+	firstHostSteps = 1 << 17
 )
 
 // New describes p. hostName names a rank's host. Without sizes it shows a sweep.
@@ -165,7 +167,7 @@ func (v *Plan) traffic(p *plan.Planner, c sched.Collective, bytes int) (ports []
 	steps := 0
 	for index, host := range v.Layout[:min(len(v.Layout), trafficHosts)] {
 		steps += len(host.Ranks) * v.ranks
-		if steps > trafficSteps {
+		if steps > firstHostSteps || index > 0 && steps > trafficSteps {
 			break
 		}
 		for _, b := range p.Traffic(index, c, 0, v.segment(c, bytes)) {

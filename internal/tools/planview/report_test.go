@@ -145,7 +145,7 @@ func TestTextAndSVG(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, text := range []string{string(render(t, job, (*planview.Report).WriteText)), strings.Join(picture.Words, "\n")} {
-		for _, want := range []string{"800 ranks at GPUs on 100 hosts", "168 GB/s of at most 168", "NIC 0000:13:00.0", "mlx5_3", "7 deep", "2/14", "0.00/0.28", "bound by latency"} {
+		for _, want := range []string{"800 ranks at GPUs on 100 hosts", "168 GB/s of at most 168", "NIC 0000:13:00.0", "mlx5_3", "7 deep", "2/14", "0.57/0.57", "bound by latency"} {
 			if !strings.Contains(text, want) {
 				t.Errorf("no %q in\n%s", want, text)
 			}
