@@ -51,7 +51,7 @@ type Config struct {
 	Algo string `setting:"WEFT_ALGO"`
 
 	// Reproducible makes every reduction equal, bit for bit, to the left-to-right
-	// one in rank order, with half types summed in float32.
+	// one in rank order, with floats under 32 bits summed in float32.
 	Reproducible bool `setting:"WEFT_REPRODUCIBLE"`
 
 	// SocketIfname selects interfaces by prefix, as in NCCL: "eth,ib", "=eth0" for

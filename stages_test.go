@@ -80,6 +80,9 @@ func TestReproducibleSumsPassAlongTheHosts(t *testing.T) {
 		// Rounding at each host would lose the 1s.
 		halves := filled(2*count, func(int) weft.BFloat16 { return weft.ToBFloat16([]float32{256, 1, 1, 0, 1, 1}[c.Rank()]) })
 		summed := weft.AllReduce(ctx, c, halves, halves, weft.Sum)
-		return errors.Join(err, expect("BFloat16", summed, halves, func(int) weft.BFloat16 { return weft.ToBFloat16(260) }))
+		err = errors.Join(err, expect("BFloat16", summed, halves, func(int) weft.BFloat16 { return weft.ToBFloat16(260) }))
+		bytes := filled(4*count, func(int) weft.Float8E4M3 { return weft.ToFloat8E4M3([]float32{16, 1, 1, 0, 1, 1}[c.Rank()]) })
+		summed = weft.AllReduce(ctx, c, bytes, bytes, weft.Sum)
+		return errors.Join(err, expect("Float8E4M3", summed, bytes, func(int) weft.Float8E4M3 { return weft.ToFloat8E4M3(20) }))
 	}, placed(0, 0, 1, 2, 2, 2), reproducible)
 }

@@ -67,8 +67,8 @@ func (x *Executor) program(call *Call) (*program, error) {
 
 // needsOnePass reports whether storing a partial result would change the bits of a reduction.
 func (c *Call) needsOnePass() bool {
-	half := c.elem() == reduce.Float16 || c.elem() == reduce.BFloat16
-	return c.op() == reduce.Avg || half && (c.op() == reduce.Sum || c.op() == reduce.Prod)
+	widened := c.elem().IsFloat() && c.elem().Size() < reduce.Float32.Size()
+	return c.op() == reduce.Avg || widened && (c.op() == reduce.Sum || c.op() == reduce.Prod)
 }
 
 func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) {
