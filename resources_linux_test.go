@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"os"
 	"runtime"
 	"strings"
@@ -95,6 +94,14 @@ func TestBlockingCallsAllocateNothing(t *testing.T) {
 	processes(t, 3, "allocations")
 }
 
+func TestAnAllocationInACallWouldBeFound(t *testing.T) {
+	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
+	var kept any
+	if stack := allocatingStack(func() { kept = errors.New("new") }); !strings.Contains(stack, "errors.New") {
+		t.Errorf("%v is put down to %q", kept, stack)
+	}
+}
+
 func TestWaitingRankParks(t *testing.T) { processes(t, 2, "late") }
 
 func noAllocations(ctx context.Context, c *weft.Comm) error {
@@ -121,17 +128,50 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 				weft.Gather(ctx, c, all, one, 0), weft.Scatter(ctx, c, one, all, 0),
 				c.DoBatch(ctx, batch), weft.AllReduceScaled(ctx, c, all, more, 0.5))
 		}
-		// The count is the whole process's, and heartbeats allocate now and then. An
-		// allocation in a call would show in every batch.
-		allocations := math.Inf(1)
-		for range 20 {
-			allocations = min(allocations, testing.AllocsPerRun(2, round))
-		}
-		if err != nil || allocations > 0 {
-			return errors.Join(err, fmt.Errorf("%v allocations for one of each call on %d elements", allocations, count))
+		if stack := allocatingStack(round); err != nil || stack != "" {
+			return errors.Join(err, fmt.Errorf("calls on %d elements keep allocating at:\n%s", count, stack))
 		}
 	}
 	return nil
+}
+
+// allocatingStack returns a place that allocates in most runs of round, if there is
+// one. Heartbeats and reports of a stall go by the clock, so they do not count.
+func allocatingStack(round func()) string {
+	const rounds = 40
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // a sync.Pool keeps an item for each processor
+	round()
+	before := allocationsByStack()
+	runtime.MemProfileRate = 1
+	for range rounds {
+		round()
+	}
+	runtime.MemProfileRate = 0
+	for stack, count := range allocationsByStack() {
+		timed := strings.Contains(stack, "(*stall).report")
+		if strings.Contains(stack, "allocatingStack") && !timed && count-before[stack] >= rounds/2 {
+			return stack
+		}
+	}
+	return ""
+}
+
+func allocationsByStack() map[string]int64 {
+	runtime.GC() // the profile is as of the latest one
+	n, _ := runtime.MemProfile(nil, true)
+	records := make([]runtime.MemProfileRecord, 2*n+64)
+	n, _ = runtime.MemProfile(records, true)
+	counts := map[string]int64{}
+	for _, record := range records[:n] {
+		var stack strings.Builder
+		for frames, more := runtime.CallersFrames(record.Stack()), true; more; {
+			var frame runtime.Frame
+			frame, more = frames.Next()
+			fmt.Fprintf(&stack, "%s:%d\n", frame.Function, frame.Line)
+		}
+		counts[stack.String()] += record.AllocObjects
+	}
+	return counts
 }
 
 // waitingRankParks has rank 1 come only once rank 0's call is asleep in the poller.
