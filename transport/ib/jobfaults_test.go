@@ -3,6 +3,7 @@
 package ib_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/testing/testrank"
 	"github.com/weftccl/weft/transport/ib"
 )
 
@@ -68,12 +70,21 @@ const rendezvousHost = "10.77.0.1" // rail0's address
 func TestGuestJobOutlivesItsRendezvousRail(t *testing.T) {
 	ib.Guest(t, 4)
 	ib.RestoreRail(t, 0)
-	warnings := run(t, "rendezvous", 2, 2, "rxe0,rxe1 rxe2,rxe3", "WEFT_TEST_ADDR="+rendezvousHost+":29500")
-	if !strings.Contains(warnings, `using="rxe1 to rxe3"`) {
-		t.Errorf("no move to the other rail in: %s", warnings)
+	// Where a handshake takes longer than an address's head start, any may win the dial.
+	for range 12 {
+		stdout, warnings, err := testrank.Spawn(t, 2, "rendezvous", "WEFT_TEST_PORTS=rxe0,rxe1 rxe2,rxe3", "WEFT_TEST_ADDR="+rendezvousHost+":29500")
+		if strings.Contains(stdout, errOtherRail.Error()) {
+			continue
+		}
+		if strings.Count(stdout, "outcome: <nil>") != 2 || !strings.Contains(warnings, `using="rxe1 to rxe3"`) {
+			t.Errorf("%v, or no move to the other rail in:\n%s%s", err, stdout, warnings)
+		}
+		return
 	}
-	t.Log(warnings)
+	t.Error(errOtherRail)
 }
+
+var errOtherRail = errors.New("the control connection is not on the rendezvous rail")
 
 // rendezvousJob takes away the rail that carries both data and the side stream
 // over which a new path is agreed. The guest delivers TCP to its own addresses
@@ -84,8 +95,10 @@ func rendezvousJob(ctx context.Context, c *weft.Comm) error {
 		return err
 	}
 	if c.Rank() == 0 {
-		if _, err := ib.Script("ss -Htn state established dst " + rendezvousHost + " | grep -q .; " +
-			"ip address flush dev rail0; ip link set rail0 down"); err != nil {
+		if connections, err := ib.Script("ss -Htn state established dst " + rendezvousHost); connections == "" {
+			return cmp.Or(err, errOtherRail)
+		}
+		if _, err := ib.Script("ip address flush dev rail0; ip link set rail0 down"); err != nil {
 			return err
 		}
 	}
