@@ -201,7 +201,7 @@ func TestStalledRanksFindAMismatch(t *testing.T) {
 func TestMismatchFindsTheEarliestCall(t *testing.T) {
 	simulate(t, 3, func(c *cluster) {
 		c.join(nil)
-		if err := c.groups[0].Mismatch(1, 2); err != nil {
+		if err := c.groups[0].Mismatch(1, 2, never); err != nil {
 			c.Errorf("with equal logs: %v", err)
 		}
 		for rank, e := range c.engines {
@@ -209,9 +209,36 @@ func TestMismatchFindsTheEarliestCall(t *testing.T) {
 			e.start(slices.Repeat([]string{"Scatter"}, 500)...)
 			e.start(fmt.Sprint("Gather ", rank))
 		}
-		c.wantText(c.groups[0].Mismatch(502, 2), "rank 0 called Broadcast from 0", "rank 2 called Broadcast from 1")
+		c.wantText(c.groups[0].Mismatch(502, 2, never), "rank 0 called Broadcast from 0", "rank 2 called Broadcast from 1")
 		c.wantMismatch("Broadcast from 0", "Broadcast from 1")
 	})
+}
+
+func never() bool { return false }
+
+func TestASlowPeerIsWaitedForToExplainAFailure(t *testing.T) {
+	const slow = 10 * time.Second
+	lost := errors.New("connection reset")
+	impatient := func() bool { return true }
+	for _, tc := range []struct {
+		want    string
+		silence time.Duration
+		explain func(*Group) error
+	}{
+		{"rank 1 called Scatter", slow, func(g *Group) error { return g.Mismatch(1, 1, never) }},
+		{"rank 1 called Scatter", slow, func(g *Group) error { return g.Blame(1, lost, never) }},
+		{"lost its connection", slow, func(g *Group) error { return g.Blame(1, lost, impatient) }},
+		{"frozen or unreachable", 2 * DefaultPeerTimeout, func(g *Group) error { return g.Mismatch(1, 1, never) }},
+	} {
+		simulate(t, 2, func(c *cluster) {
+			c.join(func(cfg *Config) { cfg.PeerTimeout = DefaultPeerTimeout })
+			c.engines[0].start("Gather")
+			c.engines[1].start("Scatter")
+			c.isolate(1)
+			defer time.AfterFunc(tc.silence, func() { c.net.Cut(nil) }).Stop()
+			c.wantText(tc.explain(c.groups[0]), tc.want)
+		})
+	}
 }
 
 func TestLateRanksAreWarnedOfAndThenNamed(t *testing.T) {
@@ -285,7 +312,7 @@ func TestBlamePrefersTheRealCause(t *testing.T) {
 			_, _ = c.groups[2].Stream(5, 0).Write([]byte("as when a connection is set up"))
 			time.Sleep(time.Second)
 			fault(c)
-			c.wantText(c.groups[2].Blame(5, lost), want)
+			c.wantText(c.groups[2].Blame(5, lost, never), want)
 			synctest.Wait()
 			c.wantText(c.groups[9].Fault(), want)
 		})
@@ -338,7 +365,7 @@ func TestMismatchWithAClosedRankWaitsForTheFailure(t *testing.T) {
 		time.AfterFunc(400*time.Millisecond, func() { // after its ports are known to be shut
 			c.groups[1].Fail(&errs.MismatchError{Ranks: [2]int{1, unlinked}, Calls: [2]string{"Reduce", "Scatter"}})
 		})
-		if e, ok := errors.AsType[*errs.MismatchError](c.groups[0].Mismatch(1, unlinked)); !ok || e.Calls[1] != "Scatter" {
+		if e, ok := errors.AsType[*errs.MismatchError](c.groups[0].Mismatch(1, unlinked, never)); !ok || e.Calls[1] != "Scatter" {
 			c.Errorf("got %v", e)
 		}
 	})

@@ -173,24 +173,30 @@ func (p *reports) compare(peer int, theirs report) {
 	}
 }
 
-// ask queries peer, and reports whether its calls were compared within the limit.
-func (p *reports) ask(peer int, seq uint64, depth int, limit time.Duration) bool {
+// ask queries peer, and reports whether its calls were compared. A starved peer may
+// take longer than the limit, so the wait then goes on until over says so, the peer's
+// port refuses, or the group has a fault, as it will if the peer stays silent.
+func (p *reports) ask(peer int, seq uint64, depth int, limit time.Duration, over func() bool) bool {
 	if p.Err() != nil || peer == p.rank {
 		return false
 	}
 	number := p.query(peer, seq, depth)
 	answered := func() bool { return p.theirs[peer].query >= number || p.gone[peer].orderly }
-	p.await(context.Background(), limit, func() bool { return answered() || p.left(peer) || p.Err() != nil })
+	settled := func() bool { return answered() || p.left(peer) || p.Err() != nil }
+	for !p.await(context.Background(), limit, settled) && !over() && p.refusing(peer) == nil && p.Fault() == nil {
+		limit = stallPeriod / 5
+	}
 	return answered()
 }
 
 // Mismatch says that a message from peer had the wrong tag for call seq. It
 // fails the group with the earliest call that differs, and returns the group's
-// error. If it finds no difference in a bounded time, it returns nil.
-func (p *reports) Mismatch(seq uint64, peer int) error {
+// error. If it finds no difference, it returns nil. over says when the caller can
+// wait no longer for a slow peer.
+func (p *reports) Mismatch(seq uint64, peer int, over func() bool) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if !p.ask(peer, cmp.Or(seq, latest), fullHistory, 2*time.Second) {
+	if !p.ask(peer, cmp.Or(seq, latest), fullHistory, 2*time.Second, over) {
 		// The peer may have found the difference and closed, and others may pass it on.
 		p.await(context.Background(), 500*time.Millisecond, func() bool { return p.Err() != nil })
 	}
@@ -199,14 +205,14 @@ func (p *reports) Mismatch(seq uint64, peer int) error {
 
 // Blame says that a data connection to peer has failed for good. That is often
 // only an effect, so it first asks peer, and waits briefly for the real cause.
-// It returns the group's error.
-func (p *reports) Blame(peer int, cause error) error {
+// It returns the group's error. over is as for Mismatch.
+func (p *reports) Blame(peer int, cause error, over func() bool) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if errors.Is(cause, syscall.EMFILE) {
 		p.blame(p.rank, mesh.ExplainLimit(cause))
 	}
-	p.ask(peer, latest, briefHistory, 700*time.Millisecond)
+	p.ask(peer, latest, briefHistory, 700*time.Millisecond, over)
 	// A peer that is closing drops its data connections first.
 	p.await(context.Background(), 100*time.Millisecond, func() bool { return p.Err() != nil || p.gone[peer].orderly })
 	if p.left(peer) {

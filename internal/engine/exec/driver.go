@@ -158,7 +158,7 @@ func (d *driver) poll() (moved bool, err error) {
 		if t.Done {
 			finished = true
 		} else if t.link.Lost != nil {
-			return moved, d.Group.Blame(t.link.Peer, t.link.Lost)
+			return moved, d.Group.Blame(t.link.Peer, t.link.Lost, d.impatience())
 		}
 	}
 	if finished {

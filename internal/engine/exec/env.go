@@ -22,8 +22,8 @@ type Group interface {
 	GiveUp(seq uint64) error
 	Abort(cause error)
 	Fail(err error)
-	Blame(peer int, cause error) error
-	Mismatch(seq uint64, peer int) error
+	Blame(peer int, cause error, over func() bool) error
+	Mismatch(seq uint64, peer int, over func() bool) error
 	Stalled(control.Stall)
 }
 

@@ -1,9 +1,11 @@
 package exec
 
 import (
+	"time"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/sched"
 )
@@ -179,8 +181,16 @@ func (x *Executor) message(f *frame, o *op) error {
 
 // mismatch explains a tag from peer that is not the current collective's.
 func (d *driver) mismatch(peer int) error {
-	if err := d.Group.Mismatch(d.journal.Started(), peer); err != nil {
+	if err := d.Group.Mismatch(d.journal.Started(), peer, d.impatience()); err != nil {
 		return err
 	}
-	return d.disagree(peer, d.call.String(), "a different call, this one or an earlier one that its log no longer holds")
+	return d.disagree(peer, d.call.String(), "a different batch, or a different call that its log no longer holds")
+}
+
+// impatience returns a function that reports whether the current call can wait no
+// longer for a peer to explain a failure.
+func (d *driver) impatience() func() bool {
+	began := time.Now()
+	timeout, _ := control.Limit(d.ownTimeout, d.Timeout)
+	return func() bool { return d.ctx.Err() != nil || d.Closed.Load() || time.Since(began) > timeout }
 }

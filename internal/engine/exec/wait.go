@@ -201,13 +201,14 @@ func (d *driver) connected(l *link.Link) error {
 	case errs.IsSetting(l.Err) && !d.explained(l.Peer):
 		return d.giveUp(l.Err)
 	default:
-		return d.Group.Blame(l.Peer, l.Err)
+		return d.Group.Blame(l.Peer, l.Err, d.impatience())
 	}
 }
 
 // explained reports whether the group's fault may have made peer leave. A plugin
 // takes that for a fault of its own.
 func (d *driver) explained(peer int) bool {
+	_ = d.Group.Mismatch(d.seq(), peer, d.impatience()) // the news may still be on its way
 	_, mismatch := errors.AsType[*errs.MismatchError](d.Group.Fault())
 	return mismatch || d.Group.Died(peer)
 }
