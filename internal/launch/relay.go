@@ -46,7 +46,7 @@ func (r *relay) listen(ctx context.Context, network Network) (relayAddress, erro
 	}
 	server := secure.ServerConfig{Lookup: func([]byte) (secure.Key, bool) { return secret, true }, Admit: r.answer}
 	for _, f := range interfaces {
-		if !f.Used || len(at.Addrs) == maxRelayAddrs {
+		if !f.Used && !f.Standby || len(at.Addrs) == maxRelayAddrs {
 			continue
 		}
 		l, err := netif.Listen(context.WithoutCancel(ctx), f.Addr(0), ports)

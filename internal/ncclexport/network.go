@@ -49,7 +49,7 @@ type network struct {
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
 
-	interfaces []netif.Interface // those in use
+	interfaces []netif.Interface // those in use, and then those that stand by
 	ports      netif.PortRange
 	tunnelled  bool // a transport other than TCP is open, and needs a lasting side stream
 	devices    []transport.Device
@@ -76,7 +76,7 @@ func openNetwork(o Options) (*network, error) {
 	if n.interfaces, err = netif.Choose(netif.Options{Ifname: o.Ifname}); err != nil {
 		return nil, err
 	}
-	n.interfaces = slices.DeleteFunc(n.interfaces, func(f netif.Interface) bool { return !f.Used })
+	n.interfaces = slices.DeleteFunc(n.interfaces, func(f netif.Interface) bool { return !f.Used && !f.Standby })
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	if err := n.findDevices(); err != nil {
 		n.cancel()
