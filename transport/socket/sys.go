@@ -24,7 +24,7 @@ func tune(fd int, local, hasSpare bool) {
 	setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, 1)
 	setOption(fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, count)
 	setOption(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
-	if local && useReno {
+	if useReno && (local || bbrOnShortPath(fd)) {
 		disablePacing(fd)
 	}
 	if local && useOpenWindow {

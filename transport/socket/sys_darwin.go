@@ -31,6 +31,8 @@ func pin(int, string) error { return errors.ErrUnsupported }
 
 func disablePacing(int) {}
 
+func bbrOnShortPath(int) bool { return false }
+
 func openWindow(int) {}
 
 func acknowledgeNow(int) {}

@@ -1,6 +1,7 @@
 package socket
 
 import (
+	"strings"
 	"syscall"
 	"unsafe"
 
@@ -63,6 +64,16 @@ func pin(fd int, device string) error { return unix.BindToDevice(fd, device) }
 // Others may space packets out with timers, which only slows a path within a host.
 func disablePacing(fd int) {
 	_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+}
+
+// bbrOnShortPath reports whether a connection inside a data centre has BBR. That paces
+// at the rate last seen, which bursts that share a link keep far too low. A long path
+// needs BBR more, and another algorithm, such as DCTCP, was chosen for the fabric.
+func bbrOnShortPath(fd int) bool {
+	const shortPath = 5000 // microseconds
+	name, nameErr := unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION)
+	info, infoErr := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	return nameErr == nil && infoErr == nil && strings.HasPrefix(name, "bbr") && info.Min_rtt < shortPath
 }
 
 // openWindow widens the receive window at once, so that a long piece need not wait
