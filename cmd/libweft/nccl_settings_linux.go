@@ -8,6 +8,7 @@ import (
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/host/settings"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/internal/ncclexport"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib"
@@ -31,7 +32,7 @@ func netOptions() (ncclexport.Options, error) {
 	return ncclexport.Options{
 		Log: netLog, Transports: []transport.Transport{ib.New(cfg.IB), tcp}, TCP: tcp,
 		// NCCL has shared memory and plugins of its own.
-		Only:   slices.DeleteFunc(cfg.Transports, func(name string) bool { return name == "shm" || name == "ncclnet" }),
+		Only:   slices.DeleteFunc(cfg.Transports, func(name string) bool { return name == shmem.Transport || name == "ncclnet" }),
 		Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Token: cfg.Token, Encrypt: cfg.Encrypt, Timeout: timeout, Streams: streams,
 	}, nil
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/mesh"
 	"github.com/weftccl/weft/internal/control/overlay"
@@ -252,4 +253,4 @@ func (m *member) parentErr() error {
 	return m.parent.Fault()
 }
 
-func clip(text string) string { return text[:min(len(text), maxText)] }
+func clip(text string) string { return human.Clip(text, maxText) }

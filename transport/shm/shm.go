@@ -24,7 +24,7 @@ func New() transport.Transport { return shmTransport{} }
 
 type shmTransport struct{}
 
-func (shmTransport) Name() string { return "shm" }
+func (shmTransport) Name() string { return shmem.Transport }
 
 func (shmTransport) Open(context.Context, transport.Env) (transport.Endpoint, error) {
 	probe, err := shmem.Create(segmentSize(minBufferShift))

@@ -76,6 +76,15 @@ func Printable(text string) string {
 	}, text)
 }
 
+// Clip shortens text to at most limit bytes, which end in "..." if any are left out.
+func Clip(text string, limit int) string {
+	const mark = "..."
+	if len(text) <= limit {
+		return text
+	}
+	return strings.ToValidUTF8(text[:limit-len(mark)], "") + mark
+}
+
 // Count writes a number with its noun, as in "1 GPU" and "8 GPUs".
 func Count(n int, noun string) string {
 	if n == 1 {

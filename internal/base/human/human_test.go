@@ -27,3 +27,11 @@ func TestFormats(t *testing.T) {
 		}
 	}
 }
+
+func TestClip(t *testing.T) {
+	for text, want := range map[string]string{"12345678": "12345678", "123456789": "12345...", "1234éééé": "1234..."} {
+		if got := Clip(text, 8); got != want {
+			t.Errorf("%q gave %q, want %q", text, got, want)
+		}
+	}
+}

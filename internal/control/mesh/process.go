@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/host/bootid"
 )
 
 // process identifies a process to others that share its kernel and its view of
@@ -23,14 +24,14 @@ type process struct {
 }
 
 var thisProcess = sync.OnceValue(func() process {
-	boot, err1 := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	namespace, err2 := os.Readlink("/proc/self/ns/pid")
-	self, err3 := os.Readlink("/proc/self") // another number, if /proc is another namespace's
-	startTime, err4 := startTimeOf(os.Getpid())
-	if cmp.Or(err1, err2, err3, err4) != nil || self != strconv.Itoa(os.Getpid()) {
+	boot := bootid.Read()
+	namespace, err1 := os.Readlink("/proc/self/ns/pid")
+	self, err2 := os.Readlink("/proc/self") // another number, if /proc is another namespace's
+	startTime, err3 := startTimeOf(os.Getpid())
+	if boot == "" || cmp.Or(err1, err2, err3) != nil || self != strconv.Itoa(os.Getpid()) {
 		return process{}
 	}
-	digest := sha256.Sum256(append(boot, namespace...))
+	digest := sha256.Sum256([]byte(boot + namespace))
 	return process{namespace: string(digest[:12]), pid: os.Getpid(), startTime: startTime}
 })
 

@@ -7,11 +7,12 @@ import (
 	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/base/tuning"
 	"github.com/weftccl/weft/internal/engine/link"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/transport"
 )
 
 // SharedMemory is the name of the transport between the ranks of a host.
-const SharedMemory = "shm"
+const SharedMemory = shmem.Transport
 
 // PointToPoint runs the Sends to one peer, or the Recvs from it, one at a time.
 type PointToPoint struct {

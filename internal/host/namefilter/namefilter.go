@@ -3,6 +3,7 @@
 package namefilter
 
 import (
+	"regexp"
 	"strconv"
 	"strings"
 )
@@ -50,6 +51,11 @@ func Parse(text string) Filter {
 	}
 	return f
 }
+
+var wellFormed = regexp.MustCompile(`^\s*([^:\s][^:]*(:([-+]?\d{1,9})?){0,3})?\s*$`)
+
+// WellFormed reports whether an item of a list is blank, or a name with up to three numbers.
+func WellFormed(item string) bool { return wellFormed.MatchString(item) }
 
 // Matches says whether e names that port of that device.
 func (e Entry) Matches(name string, port int) bool {

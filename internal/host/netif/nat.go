@@ -3,8 +3,9 @@ package netif
 import (
 	"net/netip"
 	"os"
-	"strings"
 	"sync"
+
+	"github.com/weftccl/weft/internal/host/bootid"
 )
 
 // outside maps an address of this host to the one that a NAT shows in its place.
@@ -28,10 +29,10 @@ const NATRemedy = "give containers the host network (docker run --network host) 
 // Stack names this process's network stack, which addresses do not: two containers
 // often have the same. It is empty where the system does not tell.
 var Stack = sync.OnceValue(func() string {
-	boot, bootErr := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	boot := bootid.Read()
 	namespace, err := os.Readlink("/proc/self/ns/net")
-	if bootErr != nil || err != nil {
+	if boot == "" || err != nil {
 		return ""
 	}
-	return strings.TrimSpace(string(boot)) + " " + namespace
+	return boot + " " + namespace
 })

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/internal/host/namefilter"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -250,8 +251,6 @@ func strtol(s string) int {
 	return int(n)
 }
 
-var wellFormedAdapter = regexp.MustCompile(`^\s*([^:\s][^:]*(:([-+]?\d{1,9})?){0,3})?\s*$`)
-
 // ncclAdapters mends the entries of [^][=]name[:port[:rail[:plane]]],... as NCCL
 // reads them: one with no name is dropped, and a port is the digits it starts with.
 func ncclAdapters(s string) string {
@@ -260,7 +259,7 @@ func ncclAdapters(s string) string {
 	for i, entry := range entries {
 		name, port, _ := strings.Cut(entry, ":")
 		switch {
-		case wellFormedAdapter.MatchString(entry):
+		case namefilter.WellFormed(entry):
 		case strings.TrimSpace(name) == "":
 			entries[i] = ""
 		case strings.HasPrefix(port, ":"):

@@ -14,6 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// Transport is the name of the transport that moves messages through segments.
+const Transport = "shm"
+
 // Segment is shared memory, mapped for reading and writing. Its pages are
 // reserved and its file cannot shrink, so using Mem never raises a bus error.
 type Segment struct {

@@ -1,6 +1,7 @@
 package place
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
 	"math/rand/v2"
@@ -9,6 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/weftccl/weft/internal/host/bootid"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
@@ -24,13 +27,10 @@ func hash(parts ...string) uint64 {
 // one network namespace of one running kernel.
 func (p *Placement) Describe(hostID string, registry *transport.Registry) plan.Intro {
 	name, _ := os.Hostname()
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	boot := cmp.Or(bootid.Read(), name)
 	namespace, _ := os.Readlink("/proc/thread-self/ns/net")
-	if len(boot) == 0 {
-		boot = []byte(name)
-	}
 	r := plan.RankInfo{
-		Host: hash(name, string(boot), namespace), Machine: uint32(hash(string(boot))), Process: processID,
+		Host: hash(name, boot, namespace), Machine: uint32(hash(boot)), Process: processID,
 		LastCPU: uint16(runtime.NumCPU() - 1), CPUs: uint16(runtime.NumCPU()),
 	}
 	if hostID != "" {
@@ -44,7 +44,7 @@ func (p *Placement) Describe(hostID string, registry *transport.Registry) plan.I
 	r.Hardware = new(plan.Hardware)
 	var devices []transport.Device
 	for _, name := range registry.Names() {
-		if name == "shm" {
+		if name == shmem.Transport {
 			r.Shm = true
 		} else if !r.Network || allDown(devices) { // the first is the preferred one
 			r.Network = true

@@ -2,6 +2,7 @@ package devices
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -18,6 +19,7 @@ import (
 	"github.com/weftccl/weft/internal/host/inspect"
 	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/settings"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib"
@@ -89,21 +91,31 @@ func deviceAt(g *graph.Graph, node int) transport.Device {
 	return d
 }
 
+// standIn is a transport that opens nothing, so that the registry can read WEFT_TRANSPORT
+// for another machine.
+type standIn struct {
+	transport.Endpoint
+	name string
+}
+
+func (s standIn) Name() string { return s.name }
+
+func (s standIn) Open(context.Context, transport.Env) (transport.Endpoint, error) { return s, nil }
+
 func judge(cfg weft.Config, g *graph.Graph, ports []transport.Device, portsErr error) (List, error) {
 	interfaces, interfacesErr := judgeInterfaces(g, cfg.SocketIfname)
-	for _, name := range cfg.Transports {
-		if known := []string{"shm", "ncclnet", "ib", "socket", "tcp", "all"}; !slices.Contains(known, name) {
-			err := fmt.Errorf("no transport is named %q; choose from %s", name, strings.Join(known, ", "))
-			return nil, &transport.SettingError{Name: "WEFT_TRANSPORT", Value: strings.Join(cfg.Transports, ","), Err: err}
-		}
+	candidates := []transport.Transport{standIn{name: shmem.Transport}, standIn{name: "ncclnet"}, standIn{name: "ib"}, standIn{name: "socket"}}
+	for _, t := range slices.Concat(cfg.Plugins, transport.Registered()) {
+		candidates = append(candidates, standIn{name: t.Name()})
 	}
-	listed := func(name string) bool {
-		return slices.ContainsFunc(cfg.Transports, func(n string) bool { return n == name || n == "all" || n == "tcp" && name == "socket" })
+	listed, err := transport.Open(context.Background(), transport.Env{Log: warnings}, candidates, cfg.Transports)
+	if err != nil {
+		return nil, err
 	}
 	report := []transport.Verdict{{Name: "ib", Devices: ports}, {Name: "socket", Devices: interfaces}}
 	for i, err := range []error{portsErr, interfacesErr} {
 		switch v := &report[i]; {
-		case len(cfg.Transports) > 0 && !listed(v.Name):
+		case listed.Endpoint(v.Name) == nil:
 			v.Reason = "not listed in WEFT_TRANSPORT"
 		case errs.IsSetting(err):
 			return nil, err

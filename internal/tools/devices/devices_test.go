@@ -4,12 +4,14 @@ import (
 	"encoding/json"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"testing"
 	"testing/fstest"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/graph"
+	"github.com/weftccl/weft/transport"
 )
 
 func configWith(t *testing.T, name, value string) weft.Config {
@@ -122,5 +124,21 @@ func TestPortsOfADumpKeepTheirOwnNumbers(t *testing.T) {
 	const want = "mlx5_1:1=1.25/1.25 mlx4_0:2=1.25/1.25 mlx4_1:2=1.25/1.25"
 	if got := used(FromFile(g, configWith(t, "NCCL_IB_HCA", "=mlx5_1:1,mlx4_0:2,mlx4_1:2"))); got != want {
 		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestDescribedMachineTakesTheTransportsOfAJob(t *testing.T) {
+	g, err := graph.ReadXML("test", strings.NewReader(`<system><cpu><nic><net name="eth0"/></nic></cpu></system>`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	cfg := weft.Config{Plugins: []transport.Transport{standIn{name: "own"}}, Transports: []string{"own", " TCP"}}
+	list, err := FromFile(g, cfg)
+	if err != nil || !slices.ContainsFunc(list, func(r Row) bool { return r.Name == "eth0" && r.Used }) {
+		t.Errorf("got %v, %v", list, err)
+	}
+	cfg.Plugins = nil
+	if _, err := FromFile(g, cfg); err == nil || !strings.Contains(err.Error(), `no transport is named "own"`) {
+		t.Errorf("got %v", err)
 	}
 }

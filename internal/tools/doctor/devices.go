@@ -13,6 +13,7 @@ import (
 	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/host/inspect"
 	"github.com/weftccl/weft/internal/host/settings"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/internal/tools/devices"
 	"github.com/weftccl/weft/transport/ncclnet"
 )
@@ -33,7 +34,7 @@ func (r *Report) checkDevices(cfg weft.Config, loopback bool, find func(weft.Con
 	network := false
 	for _, d := range list {
 		switch {
-		case d.Transport == "shm" || d.Name == "":
+		case d.Transport == shmem.Transport || d.Name == "":
 		case d.Used:
 			text, _ := d.Details["address"].(string)
 			addr, _ := netip.ParseAddr(text)

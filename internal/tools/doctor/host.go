@@ -9,6 +9,7 @@ import (
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/internal/tools/devices"
 )
 
@@ -24,7 +25,7 @@ func (r *Report) checkHost(ctx context.Context, cfg weft.Config) devices.List {
 	list := r.checkDevices(cfg, control.Config{Addr: cfg.Addr}.OnLoopback(), func(cfg weft.Config) (devices.List, error) { return devices.OnThisMachine(ctx, cfg) })
 	r.checkPlugin(cfg, list)
 	r.checkStart(ctx, cfg)
-	r.checkSharedMemory(ctx, slices.Equal(cfg.Transports, []string{"shm"}))
+	r.checkSharedMemory(ctx, slices.Equal(cfg.Transports, []string{shmem.Transport}))
 	r.checkLimits(lockNeed(list))
 	root := os.DirFS("/")
 	r.checkPCI(root, graph.Detect(root))

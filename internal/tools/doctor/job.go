@@ -11,6 +11,7 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/internal/launch"
 )
 
@@ -149,7 +150,7 @@ func (r *Report) plan(ranks []host) [][]trial {
 			h.Name = fmt.Sprint("rank ", h.Rank)
 			h.Ports = h.Ports[:min(len(h.Ports), 1)]
 		} else {
-			h.Ports = slices.DeleteFunc(h.Ports, func(p port) bool { return p.Transport == "shm" })
+			h.Ports = slices.DeleteFunc(h.Ports, func(p port) bool { return p.Transport == shmem.Transport })
 		}
 	}
 	rails := findRails(hosts)

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/host/shmem"
 	"github.com/weftccl/weft/internal/tools/devices"
 )
 
@@ -29,7 +30,7 @@ func lockNeed(list devices.List) Level {
 	switch {
 	case !slices.ContainsFunc(list, func(d devices.Row) bool { return d.Name != "" && (d.Transport == "ib" || d.Transport == "ncclnet") }):
 		return Note
-	case slices.ContainsFunc(list, func(d devices.Row) bool { return d.Used && d.Transport != "ib" && d.Transport != "shm" }):
+	case slices.ContainsFunc(list, func(d devices.Row) bool { return d.Used && d.Transport != "ib" && d.Transport != shmem.Transport }):
 		return Warning
 	}
 	return Problem

@@ -19,6 +19,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/weftccl/weft/internal/base/human"
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/transport/internal/mux"
 )
@@ -171,9 +172,4 @@ func (l *Link[C]) fallback(id string, rest []candidate) func(context.Context) (C
 	}
 }
 
-func clip(reason string) string {
-	if len(reason) > maxReason {
-		return reason[:maxReason] + "..."
-	}
-	return reason
-}
+func clip(reason string) string { return human.Clip(reason, maxReason) }

@@ -106,13 +106,11 @@ func Sort(all []Port) {
 	})
 }
 
-var hcaEntry = regexp.MustCompile(`^[^:]+(:([+-]?\d+)?){0,3}$`)
-
 // ParseFilter reads NCCL_IB_HCA. A port that is no number would select them all.
 func ParseFilter(spec string) (namefilter.Filter, error) {
 	filter := namefilter.Parse(spec)
 	for _, e := range filter.Entries {
-		if !hcaEntry.MatchString(e.Text) {
+		if !namefilter.WellFormed(e.Text) {
 			return filter, fmt.Errorf("%q is not an adapter or adapter:port, such as mlx5_0:1", e.Text)
 		}
 	}
