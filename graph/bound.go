@@ -21,15 +21,18 @@ type edge struct {
 
 const unlimited = math.MaxInt64 / 4
 
-// maxBoundTrials bounds the work on machines with hundreds of GPUs. Any cut
-// gives a true bound; more trials only find a tighter one.
-const maxBoundTrials = 40
+// These bound the work on machines with hundreds of GPUs. Any cut gives a true
+// bound; more trials only find a tighter one.
+const (
+	maxBoundTrials = 40
+	maxBoundEdges  = 1 << 20 // over all the trials
+)
 
 // findBound sets the bound and returns its arcs. A channel carries its rate from
 // every node to every other, so no total exceeds the narrowest cut between two.
 func (h *hostClass) findBound(p pack.Problem) (cut []int) {
 	net := h.network(p)
-	others := h.nodes[1:min(len(h.nodes), maxBoundTrials)]
+	others := h.nodes[1:min(len(h.nodes), maxBoundTrials, 2+maxBoundEdges/(1+len(net.edges)))]
 	if len(h.ports) > 0 {
 		others = append([]int{len(h.g.Nodes)}, others...)
 	}

@@ -22,18 +22,17 @@ func (h *hostClass) around(i int) []int {
 	return count(n)
 }
 
+// startsTried is how many nodes on each side of a port, in the graph's order, its channels may start at.
+const startsTried = 16
+
 // start picks the node at which a port's channels start. Ports that share nodes take different ones.
 func (h *hostClass) start(p int) int {
-	paths := slices.Repeat([]Path{{Class: DIS}}, len(h.nodes))
-	steps := h.g.search(h.ports[p], h.nodes)
-	for i, node := range h.nodes {
-		if s := steps[node]; s != nil {
-			paths[i] = Path{Class: s.class, GBs: s.gbs}
-		}
-	}
+	at, _ := slices.BinarySearch(h.nodes, h.ports[p])
+	first := max(0, at-startsTried)
+	paths := h.g.PathsTo(h.ports[p], h.nodes[first:min(at+startsTried, len(h.nodes))])
 	best := slices.MinFunc(paths, widestFirst)
 	near := slices.DeleteFunc(count(len(paths)), func(i int) bool { return widestFirst(paths[i], best) != 0 })
-	return near[p%len(near)]
+	return first + near[p%len(near)]
 }
 
 // packCycle shares the links among the legs that keep the nodes' order.
