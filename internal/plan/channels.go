@@ -50,6 +50,16 @@ func planChannels(largest []int, byRank, distinct []*access) []channel {
 	return slices.Repeat(channels, max(1, min(min(len(largest), busyRanks)/len(channels), maxShares/sum)))
 }
 
+// portShares sums the shares of the channels, leaving out those that repeat another.
+func portShares(channels []channel) (sum int) {
+	for i, c := range channels {
+		if !slices.Contains(channels[:i], c) {
+			sum += int(c.share)
+		}
+	}
+	return sum
+}
+
 // roundShares makes the shares small numbers. It deals them out one by one, each to the
 // channel that would finish first, and stops once they waste less than 2% of the total
 // speed. A channel that is too slow to get any is left out.

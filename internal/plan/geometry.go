@@ -3,14 +3,16 @@ package plan
 import (
 	"github.com/weftccl/weft/internal/base/tuning"
 	"github.com/weftccl/weft/internal/host/hostshm"
+	"github.com/weftccl/weft/internal/sched"
 )
 
-// geometry sizes the region of the largest shm group, within about 20 MiB
-// whatever its ranks.
-func geometry(groups [][]int, oversubscribed bool) hostshm.Geometry {
-	ranks := 0
+// geometry sizes the region of the largest shm group: about 20 MiB, and up to 60 MiB in
+// a job of thousands of ranks. The channels that use every port once have portShares in all.
+func geometry(groups [][]int, portShares int, oversubscribed bool) hostshm.Geometry {
+	var ranks, all int
 	for _, group := range groups {
 		ranks = max(ranks, len(group))
+		all += len(group)
 	}
 	g := hostshm.Geometry{
 		Ranks: ranks, Slots: 64, SlotBytes: slotFor(4096),
@@ -21,6 +23,11 @@ func geometry(groups [][]int, oversubscribed bool) hostshm.Geometry {
 		g.Stagings = 6
 		g.LockstepStagings = 0
 		g.StagingBytes = 3 << 20
+		if portShares > 1 {
+			// An allgather's tile has a part of every rank's segment for each share. With less room, ports would idle.
+			const mib = 1 << 20
+			g.StagingBytes = min(max(g.StagingBytes, (all*portShares*sched.PartAlign+mib-1)/mib*mib), 10*mib)
+		}
 	}
 	switch {
 	case ranks > 64:

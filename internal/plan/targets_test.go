@@ -154,6 +154,19 @@ func TestBytesOnEachNIC(t *testing.T) {
 	})
 }
 
+func TestVeryLargeJobsUseEveryNIC(t *testing.T) {
+	const nics = 8
+	p := New(on(withNICs(t, slices.Repeat([]uint32{25_000}, nics)...), uniform(2048, nics)), Options{})
+	for _, collective := range []sched.Collective{sched.AllGather, sched.ReduceScatter} {
+		c := call{p, collective, 0, 16 << 20}
+		for _, port := range p.Traffic(0, collective, 0, c.segment()) {
+			if got := float64(max(port.Sent, port.Received)) / (c.least(c.sets(c.hostLink)) / nics); got > 1.2 || got < 0.8 {
+				t.Errorf("%v by %s puts %.2f of its share on %s", collective, c.plan().Algo, got, port.Port)
+			}
+		}
+	}
+}
+
 // racks deals hosts out to the given locations.
 func racks(locations ...string) Options {
 	f := Fabric{Hosts: map[uint64]FabricHost{}}
