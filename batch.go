@@ -40,7 +40,7 @@ func (c *Comm) StartBatch(ctx context.Context, calls []Call) *Request {
 		return &Request{engine.Failed(err)}
 	}
 	for i := range calls {
-		calls[i].detach(&checked[i])
+		calls[i].detach(&checked[i], c.Rank())
 	}
 	return &Request{c.engine.StartBatch(ctx, checked)}
 }

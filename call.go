@@ -25,7 +25,8 @@ type Call struct {
 	// Dst is written and Src is read. A Broadcast has only Dst, on the root too.
 	Dst, Src []byte
 
-	// DstBlocks and SrcBlocks take their place in an AllToAllV: one for each rank.
+	// In the kinds whose names end in V, DstBlocks or SrcBlocks takes the place of a
+	// buffer that has a block for each rank.
 	DstBlocks, SrcBlocks [][]byte
 
 	// Scale, from [ScaleBy], multiplies this rank's Src before a Sum of floats or
@@ -51,18 +52,22 @@ type Kind uint8
 
 // The kinds of call.
 const (
-	KindAllReduce     = Kind(sched.AllReduce)
-	KindReduce        = Kind(sched.Reduce)
-	KindReduceScatter = Kind(sched.ReduceScatter)
-	KindAllGather     = Kind(sched.AllGather)
-	KindAllToAll      = Kind(sched.AllToAll)
-	KindBroadcast     = Kind(sched.Broadcast)
-	KindGather        = Kind(sched.Gather)
-	KindScatter       = Kind(sched.Scatter)
-	KindBarrier       = Kind(sched.Barrier)
-	KindAllToAllV     = Kind(exec.AllToAllV)
-	KindSend          = Kind(exec.Send)
-	KindRecv          = Kind(exec.Recv)
+	KindAllReduce      = Kind(sched.AllReduce)
+	KindReduce         = Kind(sched.Reduce)
+	KindReduceScatter  = Kind(sched.ReduceScatter)
+	KindAllGather      = Kind(sched.AllGather)
+	KindAllToAll       = Kind(sched.AllToAll)
+	KindBroadcast      = Kind(sched.Broadcast)
+	KindGather         = Kind(sched.Gather)
+	KindScatter        = Kind(sched.Scatter)
+	KindBarrier        = Kind(sched.Barrier)
+	KindAllToAllV      = Kind(exec.AllToAllV)
+	KindAllGatherV     = Kind(exec.AllGatherV)
+	KindReduceScatterV = Kind(exec.ReduceScatterV)
+	KindGatherV        = Kind(exec.GatherV)
+	KindScatterV       = Kind(exec.ScatterV)
+	KindSend           = Kind(exec.Send)
+	KindRecv           = Kind(exec.Recv)
 )
 
 func (k Kind) String() string { return exec.Kind(k).String() }
@@ -77,23 +82,35 @@ func (k Kind) Blocks(size int, atRoot bool) (dst, src int) {
 	return shape.dst.count(size, atRoot), shape.src.count(size, atRoot)
 }
 
+// Lists reports whether DstBlocks and SrcBlocks are used, on the root or on another rank.
+func (k Kind) Lists(atRoot bool) (dst, src bool) {
+	if int(k) >= len(shapes) {
+		return false, false
+	}
+	return shapes[k].dst.isList(atRoot), shapes[k].src.isList(atRoot)
+}
+
 // shapes says which of a Call's fields each kind uses.
 var shapes = [...]struct {
 	dst, src       blocks
 	elem, op, root bool
 }{
-	KindAllReduce:     {dst: one, src: one, elem: true, op: true},
-	KindReduce:        {dst: one | rootOnly, src: one, elem: true, op: true, root: true},
-	KindReduceScatter: {dst: one, src: perRank, elem: true, op: true},
-	KindAllGather:     {dst: perRank, src: one, elem: true},
-	KindAllToAll:      {dst: perRank, src: perRank, elem: true},
-	KindBroadcast:     {dst: one, elem: true, root: true},
-	KindGather:        {dst: perRank | rootOnly, src: one, elem: true, root: true},
-	KindScatter:       {dst: one, src: perRank | rootOnly, elem: true, root: true},
-	KindBarrier:       {},
-	KindAllToAllV:     {elem: true},
-	KindSend:          {src: one, elem: true, root: true},
-	KindRecv:          {dst: one, elem: true, root: true},
+	KindAllReduce:      {dst: one, src: one, elem: true, op: true},
+	KindReduce:         {dst: one | rootOnly, src: one, elem: true, op: true, root: true},
+	KindReduceScatter:  {dst: one, src: perRank, elem: true, op: true},
+	KindAllGather:      {dst: perRank, src: one, elem: true},
+	KindAllToAll:       {dst: perRank, src: perRank, elem: true},
+	KindBroadcast:      {dst: one, elem: true, root: true},
+	KindGather:         {dst: perRank | rootOnly, src: one, elem: true, root: true},
+	KindScatter:        {dst: one, src: perRank | rootOnly, elem: true, root: true},
+	KindBarrier:        {},
+	KindAllToAllV:      {dst: listed, src: listed, elem: true},
+	KindAllGatherV:     {dst: listed, src: one, elem: true},
+	KindReduceScatterV: {dst: one, src: listed, elem: true, op: true},
+	KindGatherV:        {dst: listed | rootOnly, src: one, elem: true, root: true},
+	KindScatterV:       {dst: one, src: listed | rootOnly, elem: true, root: true},
+	KindSend:           {src: one, elem: true, root: true},
+	KindRecv:           {dst: one, elem: true, root: true},
 }
 
 // blocks says how many blocks a buffer holds.
@@ -102,8 +119,11 @@ type blocks uint8
 const (
 	one blocks = 1 << iota
 	perRank
+	listed // in the Call's list, and none in its buffer
 	rootOnly
 )
+
+func (b blocks) isList(atRoot bool) bool { return b&listed != 0 && (atRoot || b&rootOnly == 0) }
 
 func (b blocks) count(size int, atRoot bool) int {
 	switch {
@@ -136,14 +156,17 @@ func (c *Comm) Start(ctx context.Context, call *Call) *Request {
 	if err := c.check(ctx, call, &checked); err != nil {
 		return &Request{engine.Failed(refusal(call, err))}
 	}
-	call.detach(&checked)
+	call.detach(&checked, c.Rank())
 	return &Request{c.engine.Start(ctx, &checked)}
 }
 
 // detach gives checked its own copy of the call's lists.
-func (call *Call) detach(checked *exec.Call) {
-	if call.Kind == KindAllToAllV {
+func (call *Call) detach(checked *exec.Call, rank int) {
+	dst, src := call.Kind.Lists(rank == call.Root)
+	if dst {
 		checked.Dst = address(slices.Clone(call.DstBlocks))
+	}
+	if src {
 		checked.Src = address(slices.Clone(call.SrcBlocks))
 	}
 }

@@ -70,6 +70,9 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 		checked.Dst, checked.Src = address(call.DstBlocks), address(call.SrcBlocks)
 		return checkBlocks(call, rank, n)
 	}
+	if exec.Kind(call.Kind).Uneven() {
+		return checkUneven(call, checked, rank, n)
+	}
 
 	var block int // in bytes
 	shape := &shapes[call.Kind]
@@ -213,6 +216,46 @@ func checkBlocks(call *Call, rank, n int) error {
 	memory.addBlocks(call)
 	if memory.overlap() {
 		return errors.New("a slice of dst overlaps another slice; keep them apart, or make dst[i] the same slice as src[i]")
+	}
+	return nil
+}
+
+// checkUneven checks a call with a list of blocks on one side, and this rank's own on the other.
+func checkUneven(call *Call, checked *exec.Call, rank, n int) error {
+	list, own := call.DstBlocks, call.Src
+	listName, ownName := "dst", "src"
+	checked.Dst, checked.Src = address(list), address(own)
+	if shapes[call.Kind].src&listed != 0 {
+		list, own = call.SrcBlocks, call.Dst
+		listName, ownName = ownName, listName
+		checked.Dst, checked.Src = address(own), address(list)
+	}
+	checked.Own = len(own)
+	size := call.Type.Size()
+	if len(own)%size != 0 {
+		return badBytes(len(own), call.Type)
+	}
+	if dst, src := call.Kind.Lists(rank == call.Root); !dst && !src {
+		return nil
+	}
+	if len(list) != n {
+		return fmt.Errorf("%s has %d slices; it must have %d, one for each rank", listName, len(list), n)
+	}
+	for _, block := range list {
+		if len(block)%size != 0 {
+			return badBytes(len(block), call.Type)
+		}
+	}
+	if len(list[rank]) != len(own) {
+		return fmt.Errorf("%s has %d elements and %s[%d], this rank's block, has %d; they must be equally long",
+			ownName, len(own)/size, listName, rank, len(list[rank])/size)
+	}
+	checked.InPlace = len(own) > 0 && address(own) == address(list[rank])
+	memory := newExtents()
+	defer memory.release()
+	memory.addCall(call, checked.InPlace, rank, n)
+	if memory.overlap() {
+		return fmt.Errorf("dst overlaps another slice; keep them apart, or make %s the same slice as %s[%d]", ownName, listName, rank)
 	}
 	return nil
 }

@@ -43,18 +43,46 @@ func AllToAll[T Value](ctx context.Context, c *Comm, dst, src []T) error {
 // AllToAllV copies rank i's src[j] to rank j's dst[i], which must be as long.
 // Any of them may be empty, and dst[j] may be the same slice as src[j].
 func AllToAllV[T Value](ctx context.Context, c *Comm, dst, src [][]T) error {
+	return withLists(ctx, c, &Call{Kind: KindAllToAllV}, dst, src)
+}
+
+// AllGatherV is AllGather with blocks of any lengths. It copies rank r's src to every
+// rank's dst[r], which must be as long. src may be the same slice as dst[Rank].
+func AllGatherV[T Value](ctx context.Context, c *Comm, dst [][]T, src []T) error {
+	return withLists(ctx, c, &Call{Kind: KindAllGatherV, Src: Bytes(src)}, dst, nil)
+}
+
+// ReduceScatterV is ReduceScatter with blocks of any lengths. It combines every rank's
+// src[r] into rank r's dst, which must be as long. dst may be the same slice as src[Rank].
+func ReduceScatterV[T Value](ctx context.Context, c *Comm, dst []T, src [][]T, op Op) error {
+	return withLists(ctx, c, &Call{Kind: KindReduceScatterV, Dst: Bytes(dst), Op: op}, nil, src)
+}
+
+// GatherV is AllGatherV with a result for root alone. The other ranks' dst is ignored.
+func GatherV[T Value](ctx context.Context, c *Comm, dst [][]T, src []T, root int) error {
+	return withLists(ctx, c, &Call{Kind: KindGatherV, Src: Bytes(src), Root: root}, dst, nil)
+}
+
+// ScatterV copies root's src[r] to rank r's dst, which must be as long. The other
+// ranks' src is ignored. On the root, dst may be the same slice as src[root].
+func ScatterV[T Value](ctx context.Context, c *Comm, dst []T, src [][]T, root int) error {
+	return withLists(ctx, c, &Call{Kind: KindScatterV, Dst: Bytes(dst), Root: root}, nil, src)
+}
+
+var blockLists = sync.Pool{New: func() any { return new([][]byte) }}
+
+// withLists runs a call on lists of blocks.
+func withLists[T Value](ctx context.Context, c *Comm, call *Call, dst, src [][]T) error {
 	lists := blockLists.Get().(*[][]byte)
-	call := allToAllV(lists, dst, src)
-	err := c.Do(ctx, &call)
+	setLists(call, lists, dst, src)
+	err := c.Do(ctx, call)
 	clear(*lists)
 	blockLists.Put(lists)
 	return err
 }
 
-var blockLists = sync.Pool{New: func() any { return new([][]byte) }}
-
-// allToAllV describes that call, with both lists of blocks kept in lists.
-func allToAllV[T Value](lists *[][]byte, dst, src [][]T) Call {
+// setLists gives a call its type and its blocks, which it keeps in lists.
+func setLists[T Value](call *Call, lists *[][]byte, dst, src [][]T) {
 	all := (*lists)[:0]
 	for _, blocks := range [...][][]T{dst, src} {
 		for _, block := range blocks {
@@ -62,7 +90,8 @@ func allToAllV[T Value](lists *[][]byte, dst, src [][]T) Call {
 		}
 	}
 	*lists = all
-	return Call{Kind: KindAllToAllV, Type: TypeOf[T](), DstBlocks: all[:len(dst)], SrcBlocks: all[len(dst):]}
+	call.Type = TypeOf[T]()
+	call.DstBlocks, call.SrcBlocks = all[:len(dst)], all[len(dst):]
 }
 
 // Gather is AllGather with a result for root alone.

@@ -42,9 +42,23 @@ func (list *extents) addBlocks(call *Call) {
 // addCall adds the buffers that a checked call uses on one rank of n.
 func (list *extents) addCall(call *Call, inPlace bool, rank, n int) {
 	dstBlocks, srcBlocks := call.Kind.Blocks(n, rank == call.Root)
-	switch {
-	case call.Kind == KindAllToAllV:
+	switch dstList, srcList := call.Kind.Lists(rank == call.Root); {
+	case dstList && srcList:
 		list.addBlocks(call)
+	case dstList:
+		for _, block := range call.DstBlocks {
+			list.add(block, true)
+		}
+		if !inPlace {
+			list.add(call.Src, false)
+		}
+	case srcList:
+		for i, block := range call.SrcBlocks {
+			if i != rank || !inPlace {
+				list.add(block, false)
+			}
+		}
+		list.add(call.Dst, true)
 	case inPlace && srcBlocks > dstBlocks:
 		list.add(call.Src, true)
 	default:

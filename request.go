@@ -53,8 +53,32 @@ func StartAllToAll[T Value](ctx context.Context, c *Comm, dst, src []T) *Request
 
 // StartAllToAllV begins [AllToAllV] in the background.
 func StartAllToAllV[T Value](ctx context.Context, c *Comm, dst, src [][]T) *Request {
-	call := allToAllV(new([][]byte), dst, src)
-	return c.Start(ctx, &call)
+	return startWithLists(ctx, c, &Call{Kind: KindAllToAllV}, dst, src)
+}
+
+// StartAllGatherV begins [AllGatherV] in the background.
+func StartAllGatherV[T Value](ctx context.Context, c *Comm, dst [][]T, src []T) *Request {
+	return startWithLists(ctx, c, &Call{Kind: KindAllGatherV, Src: Bytes(src)}, dst, nil)
+}
+
+// StartReduceScatterV begins [ReduceScatterV] in the background.
+func StartReduceScatterV[T Value](ctx context.Context, c *Comm, dst []T, src [][]T, op Op) *Request {
+	return startWithLists(ctx, c, &Call{Kind: KindReduceScatterV, Dst: Bytes(dst), Op: op}, nil, src)
+}
+
+// StartGatherV begins [GatherV] in the background.
+func StartGatherV[T Value](ctx context.Context, c *Comm, dst [][]T, src []T, root int) *Request {
+	return startWithLists(ctx, c, &Call{Kind: KindGatherV, Src: Bytes(src), Root: root}, dst, nil)
+}
+
+// StartScatterV begins [ScatterV] in the background.
+func StartScatterV[T Value](ctx context.Context, c *Comm, dst []T, src [][]T, root int) *Request {
+	return startWithLists(ctx, c, &Call{Kind: KindScatterV, Dst: Bytes(dst), Root: root}, nil, src)
+}
+
+func startWithLists[T Value](ctx context.Context, c *Comm, call *Call, dst, src [][]T) *Request {
+	setLists(call, new([][]byte), dst, src)
+	return c.Start(ctx, call)
 }
 
 // StartGather begins [Gather] in the background.

@@ -111,6 +111,8 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 		all, more := make([]float32, n*count), make([]float32, n*count)
 		split := func(s []float32) [][]float32 { return filled(n, func(i int) []float32 { return s[i*count:][:count] }) }
 		dst, src := split(all), split(more)
+		uneven := filled(n, func(i int) []float32 { return dst[i][:count*i/n] })
+		own := one[:len(uneven[me])]
 		batch := []weft.Call{sum(all[:1]), sum(all[1:2]), sum(more)}
 		var err error
 		round := func() {
@@ -126,6 +128,8 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 				weft.ReduceScatter(ctx, c, one, all, weft.Max), weft.AllGather(ctx, c, all, one),
 				weft.AllToAll(ctx, c, all, more), weft.AllToAllV(ctx, c, dst, src), weft.Broadcast(ctx, c, one, 2),
 				weft.Gather(ctx, c, all, one, 0), weft.Scatter(ctx, c, one, all, 0),
+				weft.AllGatherV(ctx, c, uneven, own), weft.ReduceScatterV(ctx, c, own, uneven, weft.Sum),
+				weft.GatherV(ctx, c, uneven, own, 1), weft.ScatterV(ctx, c, own, uneven, 2),
 				c.DoBatch(ctx, batch), weft.AllReduceScaled(ctx, c, all, more, 0.5))
 		}
 		if stack := allocatingStack(round); err != nil || stack != "" {

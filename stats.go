@@ -12,8 +12,8 @@ import (
 // Stats is what a communicator has done since it was made.
 type Stats struct {
 	// Calls counts the collectives. Bytes adds up their sizes: the length of a
-	// reduction or broadcast, and otherwise of one rank's block. An AllToAllV
-	// shows in Peers only.
+	// reduction or broadcast, and otherwise of one rank's block. A call with uneven
+	// blocks shows its bytes in Peers only.
 	Calls, Bytes uint64
 
 	// Algorithms counts the calls by collective and algorithm, as in

@@ -23,6 +23,7 @@ type scenario struct {
 	ranks, perHost int
 	size           human.Size
 	every          bool
+	idle           int // communicators
 }
 
 func main() {
@@ -39,10 +40,14 @@ func main() {
 The time runs from the first process's start to the last one's exit. The other
 columns give the median rank and the worst, beyond what the process had before
 Join. Memory is peak resident memory, shared pages in full, without the caller's
-buffers. Traffic is what a rank writes during Join.`,
+buffers. Traffic is what a rank writes during Join.
+
+With --idle, each rank splits off that many communicators, uses each in turn and
+leaves them alone for three seconds. Memory is then what is still resident.`,
 		Example: `  go run ./bench/footprint
   go run ./bench/footprint --per-host 8
-  WEFT_TRANSPORT=socket go run ./bench/footprint -n 2,8 --size 128M --every`,
+  WEFT_TRANSPORT=socket go run ./bench/footprint -n 2,8 --size 128M --every
+  go run ./bench/footprint -n 4 --size 4M --idle 200`,
 		Args:         cobra.NoArgs,
 		SilenceUsage: true,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -63,6 +68,7 @@ buffers. Traffic is what a rank writes during Join.`,
 	flags.IntVar(&s.perHost, "per-host", 0, "give each run of this many ranks its own WEFT_HOSTID")
 	flags.Var(&s.size, "size", "size of each buffer")
 	flags.BoolVar(&s.every, "every", false, "make every collective, not only allreduce")
+	flags.IntVar(&s.idle, "idle", 0, "measure this many communicators that were used and are now idle")
 	flags.BoolVar(&isRank, "rank", false, "be one rank")
 	flags.Lookup("rank").Hidden = true
 	if cmd.Execute() != nil {

@@ -8,17 +8,22 @@ import (
 	"io"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/weftccl/weft"
 )
 
 type usage struct{ MemoryKiB, Descriptors, Written int }
 
-func readUsage() (usage, error) {
-	peak, err1 := procField("status", "VmHWM:")
+func (s scenario) readUsage() (usage, error) {
+	field := "VmHWM:"
+	if s.idle > 0 {
+		field = "VmRSS:"
+	}
+	memory, err1 := procField("status", field)
 	written, err2 := procField("io", "wchar:")
 	open, err3 := os.ReadDir("/proc/self/fd")
-	return usage{peak, len(open), written}, errors.Join(err1, err2, err3)
+	return usage{memory, len(open), written}, errors.Join(err1, err2, err3)
 }
 
 func procField(file, name string) (value int, err error) {
@@ -48,7 +53,7 @@ func (s scenario) playRank(ctx context.Context, w io.Writer) error {
 		dst[i] = -1
 	}
 
-	before, err := readUsage()
+	before, err := s.readUsage()
 	if err != nil {
 		return err
 	}
@@ -56,14 +61,39 @@ func (s scenario) playRank(ctx context.Context, w io.Writer) error {
 	if err != nil {
 		return err
 	}
-	joined, err1 := readUsage()
-	err = s.work(ctx, c, dst, src)
-	after, err2 := readUsage()
+	joined, err1 := s.readUsage()
+	idle, err := s.leaveIdle(ctx, c, dst, src)
+	if err == nil {
+		err = s.work(ctx, c, dst, src)
+	}
+	after, err2 := s.readUsage()
 	// Nobody closes before everybody has counted.
-	if err := errors.Join(err, err1, err2, c.Barrier(ctx), c.Close()); err != nil {
+	err = errors.Join(err, err1, err2, c.Barrier(ctx))
+	for _, sub := range idle {
+		err = errors.Join(err, sub.Close())
+	}
+	if err := errors.Join(err, c.Close()); err != nil {
 		return err
 	}
 	return json.NewEncoder(w).Encode(usage{after.MemoryKiB - before.MemoryKiB, after.Descriptors - before.Descriptors, joined.Written - before.Written})
+}
+
+// leaveIdle makes the communicators that --idle asks for, uses them and waits.
+func (s scenario) leaveIdle(ctx context.Context, c *weft.Comm, dst, src []float32) (idle []*weft.Comm, err error) {
+	for range s.idle {
+		sub, err := c.Split(ctx, 0, c.Rank())
+		if err != nil {
+			return idle, err
+		}
+		idle = append(idle, sub)
+		if err := s.work(ctx, sub, dst, src); err != nil {
+			return idle, err
+		}
+	}
+	if s.idle > 0 {
+		time.Sleep(3 * time.Second)
+	}
+	return idle, nil
 }
 
 func (s scenario) work(ctx context.Context, c *weft.Comm, dst, src []float32) error {

@@ -139,6 +139,22 @@ weft_result weft_all_to_all_v(weft_comm comm, const weft_block *dst, const weft_
   return CALL(WEFT_ALL_TO_ALL_V, (void *)dst, src, 0, type, 0, 0);
 }
 
+weft_result weft_all_gather_v(weft_comm comm, const weft_block *dst, const void *src, size_t count, weft_type type, weft_mode mode) {
+  return CALL(WEFT_ALL_GATHER_V, (void *)dst, src, count, type, 0, 0);
+}
+
+weft_result weft_reduce_scatter_v(weft_comm comm, void *dst, const weft_block *src, size_t count, weft_type type, weft_op op, weft_mode mode) {
+  return CALL(WEFT_REDUCE_SCATTER_V, dst, src, count, type, op, 0);
+}
+
+weft_result weft_gather_v(weft_comm comm, const weft_block *dst, const void *src, size_t count, weft_type type, int root, weft_mode mode) {
+  return CALL(WEFT_GATHER_V, (void *)dst, src, count, type, 0, root);
+}
+
+weft_result weft_scatter_v(weft_comm comm, void *dst, const weft_block *src, size_t count, weft_type type, int root, weft_mode mode) {
+  return CALL(WEFT_SCATTER_V, dst, src, count, type, 0, root);
+}
+
 weft_result weft_gather(weft_comm comm, void *dst, const void *src, size_t count, weft_type type, int root, weft_mode mode) {
   return CALL(WEFT_GATHER, dst, src, count, type, 0, root);
 }

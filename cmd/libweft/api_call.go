@@ -80,11 +80,14 @@ func (c *comm) convert(call *weft.Call, from *C.weft_call) error {
 	}
 	args := buffers{elemSize: call.Type.Size()}
 	dst, src := address(&from.dst), address(&from.src)
-	if from.kind == C.WEFT_ALL_TO_ALL_V {
-		call.DstBlocks, call.SrcBlocks = args.list("the output", dst, c.Size()), args.list("the input", src, c.Size())
-	} else {
-		dstBlocks, srcBlocks := call.Kind.Blocks(c.Size(), call.Root == c.Rank())
-		call.Dst, call.Src = args.bytes("the output", dst, from.count, dstBlocks), args.bytes("the input", src, from.count, srcBlocks)
+	dstBlocks, srcBlocks := call.Kind.Blocks(c.Size(), call.Root == c.Rank())
+	call.Dst, call.Src = args.bytes("the output", dst, from.count, dstBlocks), args.bytes("the input", src, from.count, srcBlocks)
+	dstList, srcList := call.Kind.Lists(call.Root == c.Rank())
+	if dstList {
+		call.DstBlocks = args.list("the output", dst, c.Size())
+	}
+	if srcList {
+		call.SrcBlocks = args.list("the input", src, c.Size())
 	}
 	return args.err
 }

@@ -146,9 +146,17 @@ typedef struct {
 // dst and src each list a block for every rank. The lists are copied.
 weft_result weft_all_to_all_v(weft_comm comm, const weft_block *dst, const weft_block *src, weft_type type, weft_mode mode);
 
+// One side is such a list, and the other is this rank's own block, of count elements.
+// Only the root of a gather or a scatter needs the list.
+weft_result weft_all_gather_v(weft_comm comm, const weft_block *dst, const void *src, size_t count, weft_type type, weft_mode mode);
+weft_result weft_reduce_scatter_v(weft_comm comm, void *dst, const weft_block *src, size_t count, weft_type type, weft_op op, weft_mode mode);
+weft_result weft_gather_v(weft_comm comm, const weft_block *dst, const void *src, size_t count, weft_type type, int root, weft_mode mode);
+weft_result weft_scatter_v(weft_comm comm, void *dst, const weft_block *src, size_t count, weft_type type, int root, weft_mode mode);
+
 typedef enum {
   WEFT_ALL_REDUCE, WEFT_REDUCE, WEFT_REDUCE_SCATTER, WEFT_ALL_GATHER, WEFT_ALL_TO_ALL, WEFT_BROADCAST,
-  WEFT_GATHER, WEFT_SCATTER, WEFT_BARRIER, WEFT_ALL_TO_ALL_V, WEFT_SEND, WEFT_RECV,
+  WEFT_GATHER, WEFT_SCATTER, WEFT_BARRIER, WEFT_ALL_TO_ALL_V, WEFT_ALL_GATHER_V, WEFT_REDUCE_SCATTER_V,
+  WEFT_GATHER_V, WEFT_SCATTER_V, WEFT_SEND, WEFT_RECV,
 } weft_kind;
 
 // Any of the transfers above, with its options. Fields that are not needed must be 0.

@@ -35,6 +35,7 @@ func (c *Comm) close() error {
 		err = c.finish()
 	}
 	if c.region != nil {
+		regions.forget(c)
 		err = errors.Join(err, c.region.Close())
 	}
 	return errors.Join(err, c.group.Close(), c.node.Release())

@@ -58,6 +58,9 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, pa
 	}
 	c.planner = layout.planner
 	c.executor.Attach(c.planner, c.region, sameCore)
+	if c.region != nil {
+		regions.watch(c)
+	}
 	if err != nil && ctx.Err() != nil {
 		group.Abort(err)
 	}

@@ -88,6 +88,16 @@ func (q *queue) leave() {
 	}
 }
 
+// borrow runs f if the queue is idle. A call that comes meanwhile waits its turn.
+func (q *queue) borrow(f func()) {
+	if q.state.CompareAndSwap(0, driving) {
+		f()
+		if next := q.next(false); next != nil {
+			q.spawn(next)
+		}
+	}
+}
+
 // push adds a call behind the others.
 func (q *queue) push(ctx context.Context, call *exec.Call, blocks bool) *Request {
 	r := &Request{ctx: ctx, call: *call, blocking: blocks, done: make(chan struct{})}

@@ -17,13 +17,22 @@ func SizeClass(bytes int) int { return min(bits.Len(uint(max(bytes, 1)-1)), Size
 
 // Choose plans c for a class of segment sizes.
 func (p *Planner) Choose(c sched.Collective, class int) sched.Plan {
-	return p.Layout.Plan(p.ranked(c, class, false)[0], c, 1<<class)
+	return p.ChooseFor(c, class, Traits{})
 }
 
-// ChooseOnePass is Choose for an average, or for a type that is accumulated in a wider
-// one. To be reproducible, those may not pass a partial result from host to host.
-func (p *Planner) ChooseOnePass(c sched.Collective, class int) sched.Plan {
-	return p.Layout.Plan(p.ranked(c, class, true)[0], c, 1<<class)
+// Traits is what, beside its size, bears on a call's plan.
+type Traits struct {
+	// OnePass is for an average, or a type that is accumulated in a wider one. To be
+	// reproducible, those may not pass a partial result from host to host.
+	OnePass bool
+
+	// Skewed says that some segments are much longer than the mean, which gave the class.
+	Skewed bool
+}
+
+// ChooseFor is Choose for a call with some traits.
+func (p *Planner) ChooseFor(c sched.Collective, class int, traits Traits) sched.Plan {
+	return p.Layout.Plan(p.ranked(c, class, traits)[0], c, 1<<class)
 }
 
 // Mapped plans an allreduce on buffers that all the ranks have mapped.
@@ -41,7 +50,7 @@ type Estimate struct {
 // the given size, the chosen one first and the others from best to worst.
 func (p *Planner) Estimates(c sched.Collective, bytes int) []Estimate {
 	var estimates []Estimate
-	for _, a := range p.ranked(c, SizeClass(bytes), false) {
+	for _, a := range p.ranked(c, SizeClass(bytes), Traits{}) {
 		estimates = append(estimates, Estimate{a.Name, time.Duration(p.predict(a, c, int64(bytes)))})
 	}
 	return estimates
@@ -52,10 +61,10 @@ func (p *Planner) Estimates(c sched.Collective, bytes int) []Estimate {
 const mostPeers = 16
 
 // ranked lists the algorithms that the settings admit, the cheapest first.
-func (p *Planner) ranked(c sched.Collective, class int, onePass bool) []*sched.Algorithm {
+func (p *Planner) ranked(c sched.Collective, class int, traits Traits) []*sched.Algorithm {
 	var admitted []*sched.Algorithm
 	for _, a := range sched.Algorithms[c] {
-		if p.breaksOrder(a, c) || p.reproducible && onePass && a.RoundsEachHost || !p.Layout.Supports(a, c) {
+		if p.breaksOrder(a, c) || p.reproducible && traits.OnePass && a.RoundsEachHost || !p.Layout.Supports(a, c) {
 			continue
 		}
 		if a.Name == p.algo {
@@ -73,6 +82,12 @@ func (p *Planner) ranked(c sched.Collective, class int, onePass bool) []*sched.A
 	straight := (c == sched.Gather || c == sched.Scatter) && p.Hosts() > 1 && p.allBytes(c, 1<<class) >= mediumCall
 	if len(p.ranks) > mostPeers && !straight {
 		admitted = only(admitted, func(a *sched.Algorithm) bool { return !a.ConnectsAll })
+	}
+	if traits.Skewed && p.Hosts() > 1 && p.allBytes(c, 1<<class) >= mediumCall {
+		// Only in these may a long segment fill a tile.
+		admitted = only(admitted, hierarchical)
+		// In a tree, the host of a long segment would carry it log h times.
+		admitted = only(admitted, func(a *sched.Algorithm) bool { return a.Steady && p.Hosts() <= mostHops })
 	}
 	admitted = p.thrifty(admitted, c, class)
 	times := map[*sched.Algorithm]int64{}
@@ -92,8 +107,9 @@ const (
 	// mostHops is the longest path that is worth taking to save bytes.
 	mostHops = 128
 
-	// The model decides whether to merge an all-to-all's blocks only between these sizes.
-	alwaysMerged, mostMerged = 4 << 10, 64 << 10
+	// AlwaysMerged and mostMerged are the sizes between which the model decides whether to
+	// merge an all-to-all's blocks.
+	AlwaysMerged, mostMerged = 4 << 10, 64 << 10
 )
 
 func hierarchical(a *sched.Algorithm) bool { return a.Medium == sched.Hierarchical }
@@ -112,7 +128,7 @@ func (p *Planner) thrifty(admitted []*sched.Algorithm, c sched.Collective, class
 	switch {
 	case c == sched.AllToAll: // its bytes are the same either way
 		return only(admitted, func(a *sched.Algorithm) bool {
-			return hierarchical(a) && 1<<class <= mostMerged || !hierarchical(a) && 1<<class > alwaysMerged
+			return hierarchical(a) && 1<<class <= mostMerged || !hierarchical(a) && 1<<class > AlwaysMerged
 		})
 	case p.Hosts() == 1 || bytes < mediumCall || c == sched.Barrier:
 		return admitted

@@ -207,7 +207,7 @@ func TestBytesOfReproducibleSums(t *testing.T) {
 	holds(t, 2.1, sums, []int{256 << 10, 16 << 20}, someJobs(), Options{Reproducible: true}, func(c call) float64 {
 		return c.busiest("", c.hostLink) / float64(c.bytes)
 	})
-	if got := New(uniform(2, 4), Options{Reproducible: true}).ChooseOnePass(sched.AllReduce, 24).Algo; got != "direct" {
+	if got := New(uniform(2, 4), Options{Reproducible: true}).ChooseFor(sched.AllReduce, 24, Traits{OnePass: true}).Algo; got != "direct" {
 		t.Errorf("a sum that must be rounded once runs by %s", got)
 	}
 }

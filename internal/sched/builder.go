@@ -6,14 +6,17 @@ import (
 )
 
 // span is a range of parts of a tile. Outside the caller's buffers it may go on over extra blocks.
-type span struct{ lo, hi, extra int }
+type span struct {
+	lo, hi, extra int
+	segment       int // needed only by a step whose operands do not show it
+}
 
 func parts(lo, hi int) span { return span{lo: lo, hi: hi} }
 
 func part(i int) span { return parts(i, i+1) }
 
 // times covers the same parts of count segments, side by side.
-func (s span) times(count int) span { return span{s.lo, s.hi, (count - 1) * s.len()} }
+func (s span) times(count int) span { return span{lo: s.lo, hi: s.hi, extra: (count - 1) * s.len()} }
 
 func (s span) len() int { return s.hi - s.lo }
 
@@ -52,6 +55,7 @@ type builder struct {
 	channel int // of the messages being added
 	steps   []roundStep
 	blocks  int
+	holds   [Spaces][]int32
 }
 
 // roundStep is a step whose round has yet to be turned into a lag.
@@ -66,6 +70,9 @@ func (b *builder) add(s Step, over span) {
 	s.Lo, s.Hi = int32(over.lo), int32(over.hi)
 	s.Extra = int32(over.extra)
 	s.Channel = int32(b.channel)
+	if b.plan.Uneven {
+		s.Segment = b.segmentOf(&s, over)
+	}
 	if len(b.steps) == cap(b.steps) {
 		b.steps = slices.Grow(b.steps, len(b.steps)) // append alone grows a long slice by a quarter
 	}
@@ -76,6 +83,33 @@ func (b *builder) add(s Step, over span) {
 func (b *builder) scratch(blocks int) Ref {
 	b.blocks += blocks
 	return Ref{Space: Scratch, Index: int32(b.blocks - blocks)}
+}
+
+// scratchFor is scratch for blocks that each keep to one segment.
+func (b *builder) scratchFor(blocks int, segment func(block int) int) Ref {
+	b.assign(Scratch, blocks, segment)
+	return b.scratch(blocks)
+}
+
+// assign says which segments the next blocks of a space hold, before any step names them.
+func (b *builder) assign(space Space, blocks int, segment func(block int) int) {
+	for i := 0; b.plan.Uneven && i < blocks; i++ {
+		b.holds[space] = append(b.holds[space], int32(segment(i)))
+	}
+}
+
+// segmentOf returns the segment that a step works on, or the first of them.
+func (b *builder) segmentOf(s *Step, over span) int32 {
+	segment := int32(over.segment)
+	for _, r := range append([]Ref{s.To, s.Out}, s.From...) {
+		switch {
+		case b.holds[r.Space] != nil:
+			return b.holds[r.Space][r.Index]
+		case r.Space == Src, r.Space == Dst:
+			segment = b.plan.Collective.alias(r, b.rank, b.n).Index
+		}
+	}
+	return segment
 }
 
 func (b *builder) send(peer int, from Ref, over span) {
@@ -130,7 +164,7 @@ func (b *builder) finish() *Schedule {
 		// receives before it.
 		steps = slices.DeleteFunc(steps, func(step roundStep) bool { return step.Action == Copy || step.Action == Combine })
 	}
-	s := &Schedule{Steps: make([]Step, len(steps)), Frames: 1, Requests: requests, Scratch: b.blocks}
+	s := &Schedule{Steps: make([]Step, len(steps)), Frames: 1, Requests: requests, Scratch: b.blocks, holds: b.holds}
 	if len(steps) == 0 {
 		return s
 	}

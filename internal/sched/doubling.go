@@ -59,7 +59,7 @@ func (b *builder) doublingAllReduce(t team, in Ref, over span) {
 // scratch holds the data of the member i places on.
 func (b *builder) doublingAllGather() {
 	t := b.inRingOrder(b.rank)
-	blocks := b.scratch(t.n)
+	blocks := b.scratchFor(t.n, t.placesOn)
 	b.copy(blocks, part(0), src)
 	for hop := 1; hop < t.n; hop *= 2 {
 		count := min(hop, t.n-hop)

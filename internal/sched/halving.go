@@ -61,8 +61,8 @@ func (b *builder) halvingAllReduce(t team, in Ref, over span) {
 // halvingReduceScatter is doublingAllGather run backwards.
 func (b *builder) halvingReduceScatter() {
 	t := b.inRingOrder(b.rank)
-	blocks := b.scratch(t.n)
-	arriving := b.scratch(t.n / 2)
+	blocks := b.scratchFor(t.n, t.placesOn)
+	arriving := b.scratchFor(t.n/2, t.placesOn)
 	weights := make([]int, t.n)
 	for i := range t.n {
 		b.copy(blocks.at(i), part(0), src.at(t.peer(t.me+i)))

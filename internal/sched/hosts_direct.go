@@ -38,7 +38,8 @@ var hostDirect = &Algorithm{
 }
 
 // mergedAllToAll lays out the blocks that leave a group, and those that arrive, by the other
-// group, then by sender, then by receiver.
+// group, then by sender, then by receiver. If it is uneven, it has a segment for each block: by
+// local rank, the n that it sends and then the n that it receives.
 func (b *builder) mergedAllToAll() {
 	s, mine := b.localTeam(), b.groupOf[b.rank]
 	m := s.len()
@@ -47,6 +48,11 @@ func (b *builder) mergedAllToAll() {
 		leaving = b.scratch(2 * b.n)
 	}
 	arriving := leaving.at(m * b.n)
+	for group := range b.groups() {
+		ranks := b.group(group)
+		b.assign(leaving.Space, m*len(ranks), func(i int) int { return i/len(ranks)*2*b.n + ranks[i%len(ranks)] })
+	}
+	b.assign(leaving.Space, m*b.n, func(i int) int { return (i%m*2+1)*b.n + b.order[i/m] })
 	channel := func(group int) int { return (mine + group) % b.plan.channels }
 
 	for group := range b.groups() {

@@ -105,7 +105,7 @@ func (s *staged) spread(f *forest, c *channelData, edges []edge, first int) {
 // sumUp passes partial sums against their edges, whose rounds count back from last.
 func (s *staged) sumUp(f *forest, c *channelData, edges []edge, last int) {
 	input := s.input(c)
-	landing := c.work.in(s.scratch(s.plan.units * c.work.width))
+	landing := s.scratchRow(c.work)
 	added := make([]int, s.plan.units) // the ranks of other groups that each unit holds
 	holder := func(unit int) row {
 		if added[unit] == 0 {

@@ -73,7 +73,7 @@ func (inOrder) start(b *builder) (segments []int, build func(*staged, *channelDa
 
 	return segments, func(s *staged, c *channelData) {
 		first, me := b.round, place[s.group]
-		landing := c.work.in(b.scratch(b.plan.units * c.work.width))
+		landing := s.scratchRow(c.work)
 		peer := func(place int) int { return b.owner(chain[(place+len(chain))%len(chain)], b.channel) }
 		for i, p := range pieces {
 			units, over := c.work.at(p.first, p.count)

@@ -39,18 +39,30 @@ func (b *builder) newStaged(segments []int) *staged {
 			r.segments, cuts = b.n, units/b.n
 		}
 		r.over = parts(first*cuts, (first+width)*cuts)
+		s.assignRow(Staging, r)
 		c := channelData{owner: slices.Index(s.local.ranks, b.owner(s.group, channel)), shared: r, work: r}
 		switch collective := b.plan.Collective; {
 		case collective == AllReduce, collective == Barrier,
 			s.alone() && (collective == Broadcast || collective == Reduce && b.rank == b.root):
 			c.work = r.in(dst)
 		case s.alone():
-			c.work = r.in(b.scratch(width * units))
+			c.work = s.scratchRow(r)
 		}
 		c.inputs = []row{c.work}
 		s.channels = append(s.channels, c)
 	}
 	return s
+}
+
+// assignRow says that the next blocks of a space are a row like r.
+func (s *staged) assignRow(space Space, r row) {
+	s.assign(space, s.plan.units*r.width, func(block int) int { return s.segments[block/r.width] })
+}
+
+// scratchRow claims private blocks for a row like r.
+func (s *staged) scratchRow(r row) row {
+	s.assignRow(Scratch, r)
+	return r.in(s.scratch(s.plan.units * r.width))
 }
 
 func (s *staged) alone() bool { return s.local.len() == 1 }
@@ -157,6 +169,11 @@ func (s *staged) meetOwners() {
 // one hop, and lets the owners add in rank order.
 func (s *staged) publishInput() {
 	blocks := s.shares(s.plan.channels) * s.plan.units
+	for range s.local.len() {
+		for _, c := range s.channels {
+			s.assignRow(Staging, c.shared)
+		}
+	}
 	for i := range s.channels {
 		c := &s.channels[i]
 		c.inputs = nil

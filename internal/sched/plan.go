@@ -18,10 +18,16 @@ type Plan struct {
 	// begun it, so that a few slots and staging buffers are enough.
 	Lockstep bool
 
+	// Uneven says that the segments have lengths of their own. Only Build depends on it.
+	Uneven bool
+
 	algorithm *Algorithm
 	rounds    int
 	acrossHostsPlan
 }
+
+// Hierarchical reports whether p's algorithm has that medium.
+func (p *Plan) Hierarchical() bool { return p.algorithm.Medium == Hierarchical }
 
 // acrossHostsPlan is what the hierarchical algorithms add to a plan.
 type acrossHostsPlan struct {

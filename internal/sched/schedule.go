@@ -2,8 +2,8 @@
 // that each takes. Package plan chooses between them. Neither does I/O or
 // reads a clock.
 //
-// A call's buffers are made of segments of equal length: one for a reduction,
-// one for each rank in a gather. The executor cuts each segment into tiles and
+// A call's buffers are made of segments: one for a reduction, one for each rank in a
+// gather. They are equally long unless the plan is Uneven. The executor cuts each segment into tiles and
 // runs the schedule once for each tile. The schedule cuts a tile into Parts,
 // and never names a byte offset, so that it serves every count.
 package sched
@@ -133,6 +133,9 @@ type Step struct {
 	// on over Extra more blocks.
 	Lo, Hi, Extra int32
 
+	// Segment is, in an uneven plan, the one whose length gives those of the parts.
+	Segment int32
+
 	// Either destination may be None. No later step reads Out, so it may be
 	// written past the cache.
 	To, Out Ref
@@ -148,4 +151,8 @@ type Schedule struct {
 	Scratch  int // blocks, for each open tile
 
 	Peers []int // the ranks that it sends to or receives from
+
+	// holds gives, in an uneven plan, the segment that each block of a space is a part of. It
+	// is nil for a space whose blocks take any segment, and are never covered several at a time.
+	holds [Spaces][]int32
 }

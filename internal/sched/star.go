@@ -121,7 +121,13 @@ func (b *builder) starScatter() {
 // starGatherRows takes one round to bring every rank's Src, of width segments,
 // to rank 0's scratch, where it returns the first of n rows.
 func (b *builder) starGatherRows(width int) Ref {
-	rows := b.scratch(width)
+	row := func(rank int) Ref {
+		if width == 1 {
+			return b.scratchFor(1, func(int) int { return rank })
+		}
+		return b.scratchFor(width, identity)
+	}
+	rows := row(b.rank)
 	for i := range width {
 		b.copy(rows.at(i), part(0), src.at(i))
 	}
@@ -129,7 +135,7 @@ func (b *builder) starGatherRows(width int) Ref {
 		b.send(0, rows, part(0).times(width))
 	} else {
 		for rank := range b.others {
-			b.recv(rank, b.scratch(width), part(0).times(width))
+			b.recv(rank, row(rank), part(0).times(width))
 		}
 	}
 	b.round++
@@ -141,7 +147,7 @@ func (b *builder) starGatherRows(width int) Ref {
 func (b *builder) starSpreadRows(row func(rank int) Ref) {
 	var mine Ref
 	if b.rank != 0 {
-		mine = b.scratch(b.n)
+		mine = b.scratchFor(b.n, identity)
 		b.recv(0, mine, part(0).times(b.n))
 	} else {
 		for rank := range b.others {

@@ -36,6 +36,9 @@ func (t team) wrap(member int) int { return (member%t.n + t.n) % t.n }
 // peer returns the rank of a member, counting round the team.
 func (t team) peer(member int) int { return t.rank(t.wrap(member)) }
 
+// placesOn returns the rank of the member so many places after this one.
+func (t team) placesOn(places int) int { return t.peer(t.me + places) }
+
 // weight counts the ranks behind count members from first on, round the team.
 func (t team) weight(first, count int) int {
 	first = t.wrap(first)
@@ -91,5 +94,7 @@ func partsOf(in, out Ref, first int) pieces {
 
 // segmentsOf gives each member the segment of Src that its rank will keep.
 func segmentsOf(t team) pieces {
-	return func(member int) piece { return piece{src.at(t.rank(member)), dst, part(0)} }
+	return func(member int) piece {
+		return piece{src.at(t.rank(member)), dst, span{hi: 1, segment: t.rank(member)}}
+	}
 }

@@ -60,6 +60,8 @@ _ARGUMENTS = {
     "gather": (*_TWO_BUFFERS, c_int, c_int),
     "scatter": (*_TWO_BUFFERS, c_int, c_int),
     "all_to_all_v": (c_int64, POINTER(Block), POINTER(Block), c_int, c_int),
+    "all_gather_v": (c_int64, POINTER(Block), c_void_p, c_size_t, c_int, c_int),
+    "reduce_scatter_v": (c_int64, c_void_p, POINTER(Block), c_size_t, c_int, c_int, c_int),
     "broadcast": (*_ONE_BUFFER, c_int, c_int),
     "send": (*_ONE_BUFFER, c_int, c_int),
     "recv": (*_ONE_BUFFER, c_int, c_int),

@@ -68,7 +68,8 @@ class Transfers(Call):
         if all(output.numel() == tensor.numel() for output in outputs):
             self.all_gather(self.write_all(outputs), tensor)
         else:
-            self.all_to_all(outputs, [self.copy(tensor)] * self.size)
+            dst, src = [self.write(t) for t in outputs], self.copy(tensor)
+            self.issue(self.lib.weft_all_gather_v, blocks(dst), src.data_ptr(), *extent(src))
 
     def reduce_scatter_list(self, output: Tensor, tensors: Sequence[Tensor], op: ReduceOp) -> None:
         self.check_list("the input list", tensors, output)
@@ -76,8 +77,9 @@ class Transfers(Call):
         if all(tensor.numel() == output.numel() for tensor in tensors):
             self.reduce_scatter(output, self.read_all(tensors), op)
             return
-        for root, tensor in enumerate(tensors):
-            self.reduce(output if root == self.rank else None, tensor, op, root)
+        code = reduction(kind_of(op), output.dtype)
+        dst, src = self.write(output), [self.read(self.contribution(t, op)) for t in tensors]
+        self.issue(self.lib.weft_reduce_scatter_v, dst.data_ptr(), blocks(src), *extent(dst), code)
 
     def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
         dst, src = None, self.read(tensor)

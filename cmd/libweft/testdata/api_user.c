@@ -78,6 +78,21 @@ static void transfers(weft_comm c, int rank, weft_mode mode) {
   OK(weft_all_to_all_v(c, dst, src, WEFT_INT32, mode));
   CHECK(rows[2][rank] == 20 + rank);
 
+  // Rank r's block has r elements.
+  int32_t own[N];
+  for (int peer = 0; peer < N; peer++) {
+    own[peer] = rank;
+    dst[peer] = (weft_block){rows[peer], peer};
+  }
+  OK(weft_all_gather_v(c, dst, own, rank, WEFT_INT32, mode));
+  CHECK(rows[1][0] == 1 && rows[2][1] == 2);
+  OK(weft_reduce_scatter_v(c, own, dst, rank, WEFT_INT32, WEFT_SUM, mode));
+  CHECK(own[0] == N * rank);
+  OK(weft_gather_v(c, rank == 1 ? dst : NULL, own, rank, WEFT_INT32, 1, mode));
+  CHECK(rows[2][1] == (rank == 1 ? 2 * N : 2));
+  OK(weft_scatter_v(c, own, rank == 0 ? dst : NULL, rank, WEFT_INT32, 0, mode));
+  CHECK(own[0] == rank);
+
   weft_result sending = weft_send(c, &one, 1, WEFT_INT32, (rank + 1) % N, WEFT_START);
   OK(weft_recv(c, &got, 1, WEFT_INT32, (rank + N - 1) % N, mode));
   OK(sending);

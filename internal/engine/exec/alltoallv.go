@@ -1,15 +1,14 @@
 package exec
 
 import (
-	"fmt"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/engine/link"
 )
 
-// An AllToAllV has no schedule, since only each pair knows its lengths. The
-// ranks pair off in turn, a few pairs at a time, and swap their buffers in
-// pieces, so that one that is swapped in place needs little scratch.
+// The blocks of an AllToAllV that are not merged (merge.go) have no schedule, since only each
+// pair knows its lengths. The ranks pair off in turn, a few pairs at a time, and swap their
+// buffers in pieces, so that one that is swapped in place needs little scratch.
 const (
 	swapsAtOnce = 8
 	swapPiece   = 512 << 10
@@ -22,7 +21,7 @@ type swap struct {
 	sent, received transfer
 }
 
-// swapper runs AllToAllV.
+// swapper runs the part of an AllToAllV that is not merged.
 type swapper struct {
 	*driver
 	space *workspace
@@ -30,27 +29,33 @@ type swapper struct {
 	calls *counter
 }
 
-func (x *swapper) run(call *Call) error {
-	dst, src := unsafe.Slice((*[]byte)(call.Dst), x.Size), unsafe.Slice((*[]byte)(call.Src), x.Size)
-	if x.swaps == nil {
-		for peer := range x.Size {
-			if peer != x.Rank {
-				x.Links.Get(peer, link.Collectives)
-			}
+// allUnmerged, as the longest merged block, leaves even the empty ones to be swapped.
+const allUnmerged = -1
+
+// run swaps the blocks that are longer than merged.
+func (x *swapper) run(dst, src [][]byte, merged int) error {
+	unmerged := func(block []byte) []byte {
+		if len(block) <= merged {
+			return nil
 		}
-		x.swaps = make([]swap, swapsAtOnce)
-		x.calls = x.Meter.counter(AllToAllV, "direct")
+		return block
 	}
-	x.calls.add(1)
+	swapsWith := func(peer int) bool { return peer != x.Rank && max(len(dst[peer]), len(src[peer])) > merged }
+	for peer := range x.Size {
+		if swapsWith(peer) {
+			x.Links.Get(peer, link.Collectives) // so that they connect side by side
+		}
+	}
+	x.swaps = grown(x.swaps, swapsAtOnce)
 	defer clear(x.swaps)
 	for first := 0; first < x.Size; first += swapsAtOnce {
 		swaps, longest := x.swaps[:0], 0
 		for k := first; k < min(first+swapsAtOnce, x.Size); k++ {
 			peer := (k + x.Size - x.Rank) % x.Size
-			if peer == x.Rank {
+			if !swapsWith(peer) {
 				continue
 			}
-			swaps = append(swaps, swap{link: x.Links.Get(peer, link.Collectives), dst: dst[peer], src: src[peer]})
+			swaps = append(swaps, swap{link: x.Links.Get(peer, link.Collectives), dst: unmerged(dst[peer]), src: unmerged(src[peer])})
 			s := &swaps[len(swaps)-1]
 			if err := x.connected(s.link); err != nil {
 				return err
@@ -64,10 +69,19 @@ func (x *swapper) run(call *Call) error {
 			}
 		}
 	}
-	for at, own := 0, src[x.Rank]; at < len(own); at += swapPiece {
+	x.space.handBack()
+	for at, own := 0, unmerged(src[x.Rank]); at < len(own); at += swapPiece {
 		copy(dst[x.Rank][at:], piece(own, at))
 	}
 	return nil
+}
+
+// count adds to Stats a call of which nothing was merged.
+func (x *swapper) count() {
+	if x.calls == nil {
+		x.calls = x.Meter.counter(AllToAllV, "direct")
+	}
+	x.calls.add(1)
 }
 
 func piece(buf []byte, at int) []byte { return buf[at:min(at+swapPiece, len(buf))] }
@@ -88,7 +102,7 @@ func (x *swapper) swapPieces(swaps []swap, at int) error {
 		if at == 0 || at < len(s.dst) {
 			landing := piece(s.dst, at)
 			if s.inPlace() {
-				landing = x.space.reserve(swapsAtOnce * swapPiece)[i*swapPiece:][:len(landing)]
+				landing = x.space.borrow(swapsAtOnce * swapPiece)[i*swapPiece:][:len(landing)]
 			}
 			x.recv(&s.received, s.link, landing)
 		}
@@ -123,11 +137,8 @@ func (s *swap) inPlace() bool {
 // swapMismatch explains a message whose tag says that it is part of sent bytes.
 func (x *swapper) swapMismatch(s *swap, sent uint64) error {
 	const implausible = 1 << 48 // another call's tag, not a length
-	peer, elem := s.link.Peer, x.call.elem()
 	if sent >= implausible {
-		return x.mismatch(peer)
+		return x.mismatch(s.link.Peer)
 	}
-	return x.disagree(peer,
-		fmt.Sprintf("AllToAllV(%d x %v from rank %d)", len(s.dst)/elem.Size(), elem, peer),
-		fmt.Sprintf("AllToAllV(%d x %v to rank %d)", int(sent)/elem.Size(), elem, x.Rank))
+	return x.lengthsDiffer(s.link.Peer, len(s.dst), int(sent))
 }

@@ -13,9 +13,13 @@ import (
 // Kind is a kind of call: a sched.Collective, or one of the following.
 type Kind uint8
 
-// The calls that have no schedule of their own.
+// The calls that have no algorithms of their own.
 const (
 	AllToAllV Kind = sched.Collectives + iota
+	AllGatherV
+	ReduceScatterV
+	GatherV
+	ScatterV
 	Send
 	Recv
 	Split // an allgather that matches only another Split
@@ -27,9 +31,26 @@ func (k Kind) String() string {
 	case k < AllToAllV:
 		return sched.Collective(k).String()
 	case k <= Batch:
-		return [...]string{"AllToAllV", "Send", "Recv", "Split", "Batch"}[k-AllToAllV]
+		return [...]string{
+			"AllToAllV", "AllGatherV", "ReduceScatterV", "GatherV", "ScatterV",
+			"Send", "Recv", "Split", "Batch",
+		}[k-AllToAllV]
 	}
 	return fmt.Sprintf("Kind(%d)", k)
+}
+
+// Uneven reports whether k's blocks have lengths of their own.
+func (k Kind) Uneven() bool { return AllToAllV <= k && k <= ScatterV }
+
+// collective returns the one whose schedules run k.
+func (k Kind) collective() sched.Collective {
+	switch {
+	case k.Uneven():
+		return [...]sched.Collective{sched.AllToAll, sched.AllGather, sched.ReduceScatter, sched.Gather, sched.Scatter}[k-AllToAllV]
+	case k == Split:
+		return sched.AllGather
+	}
+	return sched.Collective(k)
 }
 
 // PointToPoint reports whether k is Send or Recv.
@@ -38,7 +59,7 @@ func (k Kind) PointToPoint() bool { return k == Send || k == Recv }
 // Signature is what the ranks of a collective must agree on. It is two words,
 // so that it travels in registers and compares in two instructions.
 type Signature struct {
-	Count  int // elements in one block
+	Count  int // elements in one block; 0 if they are uneven
 	packed uint64
 }
 
@@ -55,17 +76,19 @@ func (s Signature) bytes() int        { return s.Count * s.elem().Size() }
 func (s Signature) hash() uint64      { return Mix(Mix(uint64(s.Count)) ^ s.packed) }
 
 func (s Signature) String() string {
-	c := sched.Collective(s.Kind())
+	c := s.Kind().collective()
 	switch {
 	case c == sched.Barrier || s.Kind() == Split:
 		return s.Kind().String()
 	case s.Kind() == Batch:
 		return fmt.Sprintf("Batch(%d calls)", s.Count)
-	case s.Kind() == AllToAllV:
-		return fmt.Sprintf("%v(%v)", s.Kind(), s.elem())
 	}
 	var text strings.Builder
-	fmt.Fprintf(&text, "%v(%d x %v", s.Kind(), s.Count, s.elem())
+	if s.Kind().Uneven() {
+		fmt.Fprintf(&text, "%v(%v", s.Kind(), s.elem())
+	} else {
+		fmt.Fprintf(&text, "%v(%d x %v", s.Kind(), s.Count, s.elem())
+	}
 	if c.Reduces() {
 		fmt.Fprintf(&text, ", %v", s.op())
 	}
@@ -90,9 +113,10 @@ func Mix(x uint64) uint64 {
 type Call struct {
 	Signature
 
-	// Dst and Src hold as many blocks as the call needs. In an AllToAllV they
-	// point to a []byte for each rank.
+	// Dst and Src hold as many blocks as the call needs. In an uneven call, one that
+	// has a block for each rank points to a []byte for each, and the other holds Own bytes.
 	Dst, Src unsafe.Pointer
+	Own      int
 	InPlace  bool
 
 	Scaled bool // Src is first multiplied by Scale

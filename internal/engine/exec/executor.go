@@ -12,7 +12,8 @@
 //     the peer's tag with its own.
 //  5. It returns once no transport can touch the caller's memory.
 //
-// An AllToAllV, whose lengths only each pair knows, has no schedule (alltoallv.go),
+// A call with uneven blocks first exchanges their lengths, and takes step 3 for each tile
+// (uneven.go). The long blocks of an AllToAllV have no schedule (alltoallv.go),
 // and nor has a Send or Recv (p2p.go). A batch, or a scaled call, becomes plain calls
 // before step 1 (pack.go).
 package exec
@@ -48,6 +49,7 @@ type Executor struct {
 	mapped   *program
 	local    localRanks
 	space    workspace
+	uneven   uneven
 	swapper  swapper
 	packer   packer
 
@@ -114,10 +116,10 @@ func (x *Executor) dispatch(call *Call) error {
 	repeated := x.Journal.record(call.Signature)
 	if !repeated || x.current.program == nil || call.InPlace != x.current.inPlace {
 		x.current = prepared{}
-		if call.Kind() == AllToAllV {
-			return x.swapper.run(call)
+		if call.Kind().Uneven() {
+			return x.runUneven(call)
 		}
-		p, err := x.program(call)
+		p, err := x.program(call.key(call.bytes()))
 		if err != nil {
 			return err
 		}
@@ -131,20 +133,32 @@ func (x *Executor) dispatch(call *Call) error {
 	return x.run(call)
 }
 
+// streams reports whether a call writes its output, of so many bytes, past the cache.
+func (x *Executor) streams(call *Call, output int) bool {
+	// In place, the lines of a reduction's output are in the cache already.
+	return streamStores && output*max(1, len(x.local.ranks)) >= streamFrom && (!call.InPlace || call.Kind().collective() == sched.AllGather)
+}
+
+// Rest lets the host's region give back its staging buffers until a call next needs them.
+// No call may be running.
+func (x *Executor) Rest() {
+	x.current = prepared{}
+	x.local.region.Rest()
+}
+
 // prepare makes p the current program, for calls like this one.
 func (x *Executor) prepare(p *program, call *Call) {
 	bytes, sharing := call.bytes(), len(x.local.ranks)
 	outputs, _ := p.Collective.Segments(x.Size)
 	g := geometry{block: bytes, tile: min(bytes, p.Tile), mean: call.op() == reduce.Avg}
-	// In place, the lines of a reduction's output are in the cache already.
-	g.stream = streamStores && bytes*outputs*max(1, sharing) >= streamFrom && (!call.InPlace || p.Collective == sched.AllGather)
+	g.stream = x.streams(call, bytes*outputs)
 
 	tiles := 1
 	if bytes > p.Tile {
 		tiles = (bytes + p.Tile - 1) / p.Tile
 		p.resolve(&p.full, g)
 	}
-	x.space.fit(p, g.tile, tiles, sharing)
+	x.space.fit(p, &sched.Tile{Bytes: g.tile}, tiles, sharing)
 	g.tile = bytes - (tiles-1)*p.Tile
 	p.resolve(&p.last, g)
 

@@ -28,6 +28,7 @@ func NewBatch(calls []Call) Call {
 type packer struct {
 	executor *Executor
 	packed   Call
+	blocks   [][]byte // of a scaled ReduceScatterV
 	scaler   reduce.Scaler
 }
 
@@ -35,6 +36,9 @@ type packer struct {
 var packBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 func (p *packer) run(ctx context.Context, call *Call) error {
+	if call.Kind() == ReduceScatterV {
+		return p.runScaledBlocks(ctx, call)
+	}
 	if call.Kind() != Batch {
 		return p.runPacked(ctx, unsafe.Slice(call, 1))
 	}
@@ -145,18 +149,42 @@ func (p *packer) runPacked(ctx context.Context, calls []Call) error {
 	return nil
 }
 
+// runScaledBlocks runs a ReduceScatterV on a scaled copy of its blocks.
+func (p *packer) runScaledBlocks(ctx context.Context, call *Call) error {
+	blocks, total := unsafe.Slice((*[]byte)(call.Src), p.executor.Size), 0
+	for _, block := range blocks {
+		total += len(block)
+	}
+	pooled := packBuffers.Get().(*[]byte)
+	defer packBuffers.Put(pooled)
+	*pooled = grown(*pooled, total)
+	p.blocks = grown(p.blocks, len(blocks))
+	defer clear(p.blocks)
+	free := *pooled
+	for i, block := range blocks {
+		p.blocks[i], free = free[:len(block)], free[len(block):]
+		p.copy(call, address(p.blocks[i]), address(block), len(block), true)
+	}
+	p.packed = Call{Signature: call.Signature, Dst: call.Dst, Src: address(p.blocks), Own: call.Own, Timeout: call.Timeout}
+	defer func() { p.packed = Call{} }()
+	return p.executor.Run(ctx, &p.packed)
+}
+
 // copyBlocks copies or scales a call's blocks, which lie a stride apart on each side.
 func (p *packer) copyBlocks(call *Call, dst unsafe.Pointer, dstStride int, src unsafe.Pointer, srcStride, blocks int, scale bool) {
+	for block := 0; block < blocks && call.Count > 0; block++ {
+		p.copy(call, unsafe.Add(dst, block*dstStride), unsafe.Add(src, block*srcStride), call.bytes(), scale)
+	}
+}
+
+func (p *packer) copy(call *Call, dst, src unsafe.Pointer, bytes int, scale bool) {
 	const piece = 1 << 20 // assembly cannot be preempted
-	for block := range blocks {
-		for at := 0; at < call.bytes(); at += piece {
-			to, from := unsafe.Add(dst, block*dstStride+at), unsafe.Add(src, block*srcStride+at)
-			bytes := min(piece, call.bytes()-at)
-			if scale {
-				p.scaler.Scale(call.elem(), to, from, call.Scale, bytes)
-			} else {
-				reduce.CopyTee(to, nil, from, bytes, false)
-			}
+	for at := 0; at < bytes; at += piece {
+		to, from := unsafe.Add(dst, at), unsafe.Add(src, at)
+		if scale {
+			p.scaler.Scale(call.elem(), to, from, call.Scale, min(piece, bytes-at))
+		} else {
+			reduce.CopyTee(to, nil, from, min(piece, bytes-at), false)
 		}
 	}
 }

@@ -23,6 +23,7 @@ type program struct {
 
 	// The ops of the latest call, for its last tile and for the others.
 	last, full resolved
+	open       []resolved // in their place if it is uneven, for each frame
 }
 
 // stage is consecutive steps that work on the same tile.
@@ -33,36 +34,40 @@ type programKey struct {
 	kind    Kind
 	class   uint8
 	inPlace bool
-	onePass bool // see plan.Planner.ChooseOnePass
+	traits  plan.Traits
+	lengths bool // it exchanges those of an uneven call, and is no call itself
 }
 
 // maxPrograms bounds the cache, which a job that roots calls at every rank
 // would otherwise fill without end.
 const maxPrograms = 512
 
-// program finds or builds the program for a call.
-func (x *Executor) program(call *Call) (*program, error) {
-	key := programKey{call.Root(), call.Kind(), uint8(plan.SizeClass(call.bytes())), call.InPlace, call.needsOnePass()}
-	if p := x.programs[key]; p != nil {
-		return p, nil
+// key names the program for a call on blocks of a size.
+func (c *Call) key(bytes int) programKey {
+	return programKey{
+		root: c.Root(), kind: c.Kind(), class: uint8(plan.SizeClass(bytes)), inPlace: c.InPlace,
+		traits: plan.Traits{OnePass: c.needsOnePass()},
 	}
-	collective := sched.Collective(key.kind)
-	if key.kind == Split {
-		collective = sched.AllGather
+}
+
+// program finds or builds a program, and makes sure that it has its shared memory.
+func (x *Executor) program(key programKey) (p *program, err error) {
+	p = x.programs[key]
+	if p == nil {
+		chosen := x.planner.ChooseFor(key.kind.collective(), int(key.class), key.traits)
+		chosen.Uneven = key.kind.Uneven()
+		if p, err = x.compile(chosen, key); err != nil {
+			return nil, err
+		}
+		if len(x.programs) >= maxPrograms {
+			clear(x.programs)
+		}
+		x.programs[key] = p
 	}
-	choose := x.planner.Choose
-	if key.onePass {
-		choose = x.planner.ChooseOnePass
+	if p.region != nil && !p.Inline && p.region.Resting() {
+		err = x.local.resume()
 	}
-	p, err := x.compile(choose(collective, int(key.class)), key)
-	if err != nil {
-		return nil, err
-	}
-	if len(x.programs) >= maxPrograms {
-		clear(x.programs)
-	}
-	x.programs[key] = p
-	return p, nil
+	return p, err
 }
 
 // needsOnePass reports whether storing a partial result would change the bits of a reduction.
@@ -75,6 +80,12 @@ func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) 
 	p := &program{
 		Plan: chosen, Schedule: x.planner.Build(chosen, x.Rank, key.root, key.inPlace),
 		ranks: x.Size, calls: x.Meter.counter(key.kind, chosen.Algo),
+	}
+	if key.lengths {
+		p.calls = new(counter)
+	}
+	if p.Uneven {
+		p.open = make([]resolved, p.Frames)
 	}
 	if p.Shared {
 		p.region = x.local.region

@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/weftccl/weft/internal/base/tuning"
@@ -32,6 +33,22 @@ func (l *localRanks) attach(region *hostshm.Region, ranks, sameCore []int) {
 	for localRank, rank := range ranks {
 		if slices.Contains(sameCore, rank) && tuning.SameCoreSpin.On() {
 			l.sameCore = append(l.sameCore, localRank)
+		}
+	}
+}
+
+// resume takes the staging buffers back after a rest.
+func (l *localRanks) resume() error {
+	for {
+		busy, err := l.region.Resume()
+		if err != nil {
+			return l.giveUp(fmt.Errorf("taking back the shared memory of an idle communicator: %w; free some memory, or raise the limit", err))
+		}
+		if busy.Word == nil {
+			return nil
+		}
+		if err := l.wait(&goal{peer: l.ranks[busy.LocalRank], region: l.region, localRank: busy.LocalRank, word: busy.Word, value: busy.Until}); err != nil {
+			return err
 		}
 	}
 }

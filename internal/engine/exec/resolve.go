@@ -44,7 +44,7 @@ type op struct {
 	divisor float64
 }
 
-// geometry is all that a program's ops depend on.
+// geometry is all that a program's ops depend on, unless it is uneven.
 type geometry struct {
 	block, tile  int // bytes
 	stream, mean bool
@@ -60,9 +60,12 @@ type resolved struct {
 
 // resolve brings r up to date.
 func (p *program) resolve(r *resolved, g geometry) {
-	if r.ops != nil && r.geometry == g {
-		return
+	if r.ops == nil || r.geometry != g {
+		p.resolveFor(r, g, &sched.Tile{Bytes: g.tile})
 	}
+}
+
+func (p *program) resolveFor(r *resolved, g geometry, tile *sched.Tile) {
 	if r.ops == nil {
 		r.ops = make([]op, len(p.Steps))
 		r.operands = make([]operand, p.operands)
@@ -73,10 +76,10 @@ func (p *program) resolve(r *resolved, g geometry) {
 	for i := range p.Steps {
 		s, o := &p.Steps[i], &r.ops[i]
 		*o = op{request: s.Request, localRank: s.LocalRank, phase: s.Phase, from: r.operands[used:][:len(s.From)]}
-		o.bytes = p.StepBytes(s, g.tile)
-		o.to, o.out = p.locate(s.To, s, g), p.locate(s.Out, s, g)
+		o.bytes = p.BytesIn(s, tile)
+		o.to, o.out = p.locate(s.To, s, g.block, tile), p.locate(s.Out, s, g.block, tile)
 		for k, ref := range s.From {
-			o.from[k] = p.locate(ref, s, g)
+			o.from[k] = p.locate(ref, s, g.block, tile)
 		}
 		o.stream = g.stream && s.Out.Space != sched.None
 		if s.To.Space == sched.None {
@@ -96,9 +99,15 @@ func (p *program) resolve(r *resolved, g geometry) {
 }
 
 // locate places a reference of step s.
-func (p *program) locate(r sched.Ref, s *sched.Step, g geometry) operand {
-	o := operand{int(r.Space), p.Offset(r, s, g.block, g.tile)}
+func (p *program) locate(r sched.Ref, s *sched.Step, block int, tile *sched.Tile) operand {
+	o := operand{int(r.Space), p.Offset(r, s, tile)}
 	switch r.Space {
+	case sched.Src, sched.Dst:
+		if p.Uneven {
+			o.base = blockBase(int(r.Index), r.Space)
+		} else {
+			o.offset += int(r.Index) * block
+		}
 	case sched.PeerSrc, sched.PeerDst:
 		o.base = peerBase(int(r.Owner), r.Space)
 	case sched.Staging:

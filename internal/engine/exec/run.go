@@ -17,6 +17,9 @@ func (x *Executor) run(call *Call) error {
 	p, tiles := x.current.program, x.current.tiles
 	frames := x.space.frames[:p.Frames]
 	p.calls.add(1)
+	if w := &x.space; w.borrows {
+		w.deal(w.borrow(w.open * w.perFrame))
+	}
 	for i := range tiles + len(frames) - 1 {
 		if i < tiles {
 			if err := x.openTile(frameOf(frames, i), i, call); err != nil {
@@ -35,16 +38,16 @@ func (x *Executor) run(call *Call) error {
 			x.closeTile(frameOf(frames, oldest))
 		}
 	}
-	if p.Requests == 0 {
-		return nil
+	if p.Requests > 0 {
+		// Sends may outlive their tiles.
+		if err := x.finishAll(); err != nil {
+			return err
+		}
+		for i := range min(tiles, p.Frames) * p.Requests {
+			x.space.transfers[i].Buf = nil
+		}
 	}
-	// Sends may outlive their tiles.
-	if err := x.finishAll(); err != nil {
-		return err
-	}
-	for i := range min(tiles, p.Frames) * p.Requests {
-		x.space.transfers[i].Buf = nil
-	}
+	x.space.handBack()
 	return nil
 }
 
@@ -79,9 +82,13 @@ func (x *Executor) runInline(call *Call) error {
 // openTile points a frame at a tile, and begins its epoch in the region.
 func (x *Executor) openTile(f *frame, tile int, call *Call) error {
 	p := x.current.program
-	f.ops = p.last.ops
-	if tile < x.current.tiles-1 {
+	switch {
+	case p.Uneven:
+		x.uneven.openTile(f, p, tile, x.current.tiles)
+	case tile < x.current.tiles-1:
 		f.ops = p.full.ops
+	default:
+		f.ops = p.last.ops
 	}
 	f.bases[sched.Src], f.bases[sched.Dst] = call.Src, call.Dst
 	if tile > 0 {

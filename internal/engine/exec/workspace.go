@@ -4,7 +4,6 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/host/hostshm"
-	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -13,12 +12,16 @@ type workspace struct {
 	frames    []frame
 	transfers []transfer
 	pointers  []unsafe.Pointer // the operands of one op
-	scratch   []byte
+
+	open, perFrame int  // the frames in use, and the scratch of each
+	borrows        bool // that is too much to own
+	own            []byte
+	borrowed       *[]byte
 }
 
 // frame is the state of one open tile.
 type frame struct {
-	bases     []unsafe.Pointer // for each space, and then see peerBase
+	bases     []unsafe.Pointer // for each space, and then see peerBase and blockBase
 	ops       []op
 	epoch     hostshm.Epoch
 	transfers []transfer
@@ -27,6 +30,11 @@ type frame struct {
 // peerBase returns the index in frame.bases of a local rank's mapped buffer.
 func peerBase(localRank int, space sched.Space) int {
 	return sched.Spaces + 2*localRank + int(space-sched.PeerSrc)
+}
+
+// blockBase returns the index in frame.bases of a block of an uneven call.
+func blockBase(block int, space sched.Space) int {
+	return sched.Spaces + 2*block + int(space-sched.Src)
 }
 
 func (f *frame) at(o operand) unsafe.Pointer { return unsafe.Add(f.bases[o.base], o.offset) }
@@ -52,21 +60,51 @@ func (f *frame) advance(tile, tileBytes int, mapped bool) {
 	}
 }
 
-// fit makes room for a program to run on so many tiles, among so many local ranks.
-func (w *workspace) fit(p *program, tileBytes, tiles, localRanks int) {
-	open := min(tiles, p.Frames)
+// fit makes room for a program to run on so many tiles, none larger than the given one,
+// with the buffers of so many ranks in view.
+func (w *workspace) fit(p *program, tile *sched.Tile, tiles, ranks int) {
+	w.open = min(tiles, p.Frames)
 	w.frames = grown(w.frames, p.Frames)
-	w.transfers = grown(w.transfers, open*p.Requests)
+	w.transfers = grown(w.transfers, w.open*p.Requests)
 	w.pointers = grown(w.pointers, p.widest)
-	perFrame := p.Scratch * p.PartBytes(tileBytes)
-	scratch := w.reserve(open * perFrame)
-	for i := range open {
+	for i := range w.open {
 		f := &w.frames[i]
-		f.bases = grown(f.bases, peerBase(localRanks, sched.PeerSrc))
+		f.bases = grown(f.bases, peerBase(ranks, sched.PeerSrc))
 		f.transfers = w.transfers[i*p.Requests:][:p.Requests]
-		if perFrame > 0 {
-			f.bases[sched.Scratch] = unsafe.Pointer(&scratch[i*perFrame])
-		}
+	}
+	w.perFrame = p.ScratchBytes(p.Schedule, tile)
+	w.borrows = w.open*w.perFrame > ownScratch
+	if !w.borrows {
+		w.own = fitted(w.own, w.open*w.perFrame)
+		w.deal(w.own)
+	}
+}
+
+// deal shares scratch out among the frames.
+func (w *workspace) deal(scratch []byte) {
+	for i := range w.open {
+		w.frames[i].bases[sched.Scratch] = unsafe.Add(unsafe.Pointer(unsafe.SliceData(scratch)), i*w.perFrame)
+	}
+}
+
+// borrow returns scratch that the call must hand back if it succeeds.
+func (w *workspace) borrow(bytes int) []byte {
+	if w.borrowed == nil {
+		w.borrowed = spareScratch.get()
+	}
+	*w.borrowed = fitted(*w.borrowed, bytes)
+	return *w.borrowed
+}
+
+// handBack ends a loan, if there is one. No transfer may be open.
+func (w *workspace) handBack() {
+	if w.borrowed == nil {
+		return
+	}
+	spareScratch.put(w.borrowed)
+	w.borrowed = nil
+	for i := range w.open {
+		w.frames[i].bases[sched.Scratch] = nil
 	}
 }
 
@@ -76,14 +114,4 @@ func grown[T any](s []T, n int) []T {
 		return make([]T, n)
 	}
 	return s
-}
-
-// reserve returns scratch memory that is aligned to a cache line.
-func (w *workspace) reserve(bytes int) []byte {
-	if len(w.scratch) < bytes {
-		// Powers of two bound the garbage that a rising series of sizes leaves.
-		size := min(1<<plan.SizeClass(bytes), sched.ScratchBytes)
-		w.scratch = make([]byte, max(size, bytes, sched.PartAlign))
-	}
-	return w.scratch
 }

@@ -41,8 +41,8 @@ const (
 	phaseBits = 16
 )
 
-// The areas, in order: the count of sleepers, and the bytes that the arenas have used; whom each sleeps on; each local rank's
-// last finished epoch; the slots; the staging buffers.
+// The areas, in order: the count of sleepers, the bytes that the arenas have used, and a restState; whom each sleeps on; each
+// local rank's last finished epoch; the slots; the staging buffers.
 func (g Geometry) sleepsAt() int   { return line }
 func (g Geometry) finishedAt() int { return roundUp(g.sleepsAt()+4*g.Ranks, line) }
 func (g Geometry) slotsAt() int    { return g.finishedAt() + line*g.Ranks }
@@ -130,6 +130,10 @@ type Region struct {
 	sleepers *atomic.Int32
 	sleepsOn []atomic.Int32 // for each sleeper, the local rank that it waits for, plus one
 
+	geometry Geometry
+	rest     *restState
+	resting  bool
+
 	segment *shmem.Segment
 	waker   *shmem.Waker
 	Arena   *Arena
@@ -145,7 +149,8 @@ func New(g Geometry, localRank int, segment *shmem.Segment, waker *shmem.Waker) 
 		finished: at(g.finishedAt()),
 		sleepers: (*atomic.Int32)(at(0)),
 		sleepsOn: unsafe.Slice((*atomic.Int32)(at(g.sleepsAt())), g.Ranks),
-		segment:  segment, waker: waker, Arena: newArena(segment.FD(), g.Size(), (*atomic.Int64)(at(8))),
+		geometry: g, rest: (*restState)(at(16)),
+		segment: segment, waker: waker, Arena: newArena(segment.FD(), g.Size(), (*atomic.Int64)(at(8))),
 	}
 }
 

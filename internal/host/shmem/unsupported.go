@@ -58,3 +58,6 @@ func MaxFileSize() int64 { return 0 }
 
 // Reserve fails on this system.
 func Reserve(int, int64, int64) error { return errors.ErrUnsupported }
+
+// Release fails on this system.
+func Release(int, int64, int64) error { return errors.ErrUnsupported }
