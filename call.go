@@ -20,7 +20,11 @@ type Call struct {
 	Kind Kind
 	Type Type
 	Op   Op
-	Root int // or the peer of a Send or Recv
+	Root int // or the peer of a send or a receive
+	Tag  int // of a SendTagged or RecvTagged
+
+	// Status, unless it is nil, is written when a RecvTagged succeeds, in a batch too.
+	Status *Status
 
 	// Dst is written and Src is read. A Broadcast has only Dst, on the root too.
 	Dst, Src []byte
@@ -68,6 +72,8 @@ const (
 	KindScatterV       = Kind(exec.ScatterV)
 	KindSend           = Kind(exec.Send)
 	KindRecv           = Kind(exec.Recv)
+	KindSendTagged     = Kind(exec.SendTagged)
+	KindRecvTagged     = Kind(exec.RecvTagged)
 )
 
 func (k Kind) String() string { return exec.Kind(k).String() }
@@ -75,7 +81,7 @@ func (k Kind) String() string { return exec.Kind(k).String() }
 // Blocks returns how many blocks of equal length Dst and Src hold in a
 // communicator of a size, on the root or on another rank. 0 means unused.
 func (k Kind) Blocks(size int, atRoot bool) (dst, src int) {
-	if k > KindRecv {
+	if k > KindRecvTagged {
 		return 0, 0
 	}
 	shape := &shapes[k]
@@ -111,6 +117,8 @@ var shapes = [...]struct {
 	KindScatterV:       {dst: one, src: listed | rootOnly, elem: true, root: true},
 	KindSend:           {src: one, elem: true, root: true},
 	KindRecv:           {dst: one, elem: true, root: true},
+	KindSendTagged:     {src: one, elem: true, root: true},
+	KindRecvTagged:     {dst: one, elem: true, root: true},
 }
 
 // blocks says how many blocks a buffer holds.

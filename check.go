@@ -43,7 +43,7 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 	if call == nil {
 		return errNoCall
 	}
-	if call.Kind > KindRecv {
+	if call.Kind > KindRecvTagged {
 		return errors.New("no such kind of call; use one of the Kind constants")
 	}
 	rank, n := c.engine.Rank(), c.engine.Size()
@@ -52,7 +52,7 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 	switch {
 	case size == 0:
 		return badType(elem)
-	case uint(root) >= uint(n):
+	case uint(root) >= uint(n) && (root != AnyRank || call.Kind != KindRecvTagged):
 		return badRoot(call, n)
 	case call.Timeout < 0:
 		return fmt.Errorf("the timeout is %v; pass a positive one, or 0 for the communicator's", call.Timeout)
@@ -63,6 +63,11 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 			return err
 		}
 		checked.Scaled, checked.Scale = true, call.Scale.factor
+	}
+	if call.Kind >= KindSendTagged {
+		if err := checkTag(call, checked); err != nil {
+			return err
+		}
 	}
 	checked.Timeout = call.Timeout
 	checked.Signature = exec.Sign(exec.Kind(call.Kind), reduce.Type(elem), reduce.Op(op), root, 0)
@@ -136,6 +141,17 @@ func badRoot(call *Call, n int) error {
 		role = "peer"
 	}
 	return fmt.Errorf("%s %d is no rank of this communicator; use 0 to %d", role, call.Root, n-1)
+}
+
+func checkTag(call *Call, checked *exec.Call) error {
+	if uint(call.Tag) > MaxTag && (call.Tag != AnyTag || call.Kind != KindRecvTagged) {
+		return fmt.Errorf("the tag is %d; use 0 to %d, or AnyTag in a receive", call.Tag, MaxTag)
+	}
+	checked.Tag = int32(call.Tag)
+	if call.Kind == KindRecvTagged {
+		checked.Status = (*exec.Status)(call.Status)
+	}
+	return nil
 }
 
 func badType(elem Type) error {

@@ -70,7 +70,7 @@ func TestWrongArgumentsFailAndChangeNothing(t *testing.T) {
 				refused(weft.Send(ctx, c, b, 2), "peer 2 is no rank"),
 				refused(weft.StartRecv(ctx, c, b, 1<<32).Wait(), "is no rank"),
 				refused(c.Do(ctx, nil), "call is nil"),
-				refused(c.Do(ctx, &weft.Call{Kind: weft.KindRecv + 1}), "no such kind"),
+				refused(c.Do(ctx, &weft.Call{Kind: weft.KindRecvTagged + 1}), "no such kind"),
 				refused(c.Do(ctx, &weft.Call{Type: weft.TypeBool + 1}), "no element type"),
 				refused(c.Do(ctx, &weft.Call{Kind: weft.KindSend, Type: weft.TypeInt64, Src: weft.Bytes(b[:3])}), "12 bytes are no whole number of int64"),
 				refused(c.Start(ctx, &weft.Call{Kind: weft.KindAllToAllV, Type: weft.TypeInt16, DstBlocks: [][]byte{nil, {1}}, SrcBlocks: make([][]byte, 2)}).Wait(), "no whole number"),

@@ -110,19 +110,5 @@ func Broadcast[T Value](ctx context.Context, c *Comm, buf []T, root int) error {
 	return c.Do(ctx, &Call{Kind: KindBroadcast, Type: TypeOf[T](), Dst: Bytes(buf), Root: root})
 }
 
-// Send copies buf to peer's next Recv from this rank, whose buffer must have the
-// same type and length. It returns when buf may be reused. For a large message,
-// or one behind many that peer has yet to receive, that can be only after peer has
-// called Recv; two ranks that exchange such messages use StartSend or StartRecv.
-// peer may be this rank.
-func Send[T Value](ctx context.Context, c *Comm, buf []T, peer int) error {
-	return c.Do(ctx, &Call{Kind: KindSend, Type: TypeOf[T](), Src: Bytes(buf), Root: peer})
-}
-
-// Recv fills buf from peer's next Send to this rank.
-func Recv[T Value](ctx context.Context, c *Comm, buf []T, peer int) error {
-	return c.Do(ctx, &Call{Kind: KindRecv, Type: TypeOf[T](), Dst: Bytes(buf), Root: peer})
-}
-
 // Barrier returns once every rank has called it.
 func (c *Comm) Barrier(ctx context.Context) error { return c.Do(ctx, &Call{Kind: KindBarrier}) }

@@ -184,8 +184,10 @@ func is(err, want error) error {
 func TestCallsHonourTheirContexts(t *testing.T) {
 	for name, call := range map[string]testjob.Body{
 		"Barrier": func(ctx context.Context, c *weft.Comm) error { return c.Barrier(ctx) },
-		"Recv":    func(ctx context.Context, c *weft.Comm) error { return weft.Recv(ctx, c, []int{0}, 1) },
-		"Split":   func(ctx context.Context, c *weft.Comm) error { _, err := c.Split(ctx, 0, 0); return err },
+		"Send": func(ctx context.Context, c *weft.Comm) error {
+			return weft.Send(ctx, c, make([]byte, weft.BufferedBytes+1), 0)
+		},
+		"Split": func(ctx context.Context, c *weft.Comm) error { _, err := c.Split(ctx, 0, 0); return err },
 		"queued": func(ctx context.Context, c *weft.Comm) error {
 			weft.StartBarrier(context.WithoutCancel(ctx), c)
 			return weft.StartBarrier(ctx, c).Wait()

@@ -23,8 +23,13 @@ func (r *Request) WaitContext(ctx context.Context) error {
 	return r.call.WaitContext(ctx)
 }
 
-// Done returns a channel that is closed when the call has ended.
+// Done returns a channel that is closed when the call has ended. Weft cannot see
+// who waits on it, so a receive that has not matched does not time out there.
 func (r *Request) Done() <-chan struct{} { return r.call.Done() }
+
+// Status describes the message of a [StartRecvTagged] that has succeeded. It does
+// not wait, and is otherwise zero.
+func (r *Request) Status() Status { return Status(r.call.Status()) }
 
 // StartAllReduce begins [AllReduce] in the background.
 func StartAllReduce[T Value](ctx context.Context, c *Comm, dst, src []T, op Op) *Request {
@@ -94,16 +99,6 @@ func StartScatter[T Value](ctx context.Context, c *Comm, dst, src []T, root int)
 // StartBroadcast begins [Broadcast] in the background.
 func StartBroadcast[T Value](ctx context.Context, c *Comm, buf []T, root int) *Request {
 	return c.Start(ctx, &Call{Kind: KindBroadcast, Type: TypeOf[T](), Dst: Bytes(buf), Root: root})
-}
-
-// StartSend begins [Send] in the background.
-func StartSend[T Value](ctx context.Context, c *Comm, buf []T, peer int) *Request {
-	return c.Start(ctx, &Call{Kind: KindSend, Type: TypeOf[T](), Src: Bytes(buf), Root: peer})
-}
-
-// StartRecv begins [Recv] in the background.
-func StartRecv[T Value](ctx context.Context, c *Comm, buf []T, peer int) *Request {
-	return c.Start(ctx, &Call{Kind: KindRecv, Type: TypeOf[T](), Dst: Bytes(buf), Root: peer})
 }
 
 // StartBarrier begins [Comm.Barrier] in the background.

@@ -119,9 +119,11 @@ func noAllocations(ctx context.Context, c *weft.Comm) error {
 			var pair error
 			switch me {
 			case 0:
-				pair = weft.Send(ctx, c, one, 1)
+				pair = errors.Join(weft.Send(ctx, c, one, 1), weft.SendTagged(ctx, c, one, 1, 7))
 			case 1:
 				pair = weft.Recv(ctx, c, one, 0)
+				_, tagged := weft.RecvTagged(ctx, c, one, weft.AnyRank, 7)
+				pair = errors.Join(pair, tagged)
 			}
 			err = errors.Join(err, pair, c.Barrier(ctx),
 				weft.AllReduce(ctx, c, all, more, weft.Avg), weft.Reduce(ctx, c, one, one, weft.Sum, 1),

@@ -35,7 +35,7 @@ type PeerStats struct {
 	Rank int
 	Host string
 
-	// Calls and Bytes count Send and Recv.
+	// Calls and Bytes count the sends and receives, plain and tagged.
 	Calls, Bytes uint64
 
 	// Waited is the time that calls have waited for this peer, leaving out the
@@ -71,10 +71,9 @@ func (c *Comm) Stats() Stats {
 	for rank, waited := range e.Meter().Waits() {
 		peer(rank).Waited = waited
 	}
-	for rank, q := range e.PointToPoint {
-		calls, bytes := q.Totals()
-		peer(rank).Calls += calls
-		peer(rank).Bytes += bytes
+	for rank, totals := range e.PointToPoint {
+		peer(rank).Calls += totals.Calls
+		peer(rank).Bytes += totals.Bytes
 	}
 	for _, l := range e.Links() {
 		if m, ok := l.Conn.(transport.Meter); ok {

@@ -83,6 +83,50 @@ func BenchmarkCollectives(b *testing.B) {
 	}
 }
 
+// BenchmarkPingPong times a round trip with plain calls, with tags, and with wildcards.
+func BenchmarkPingPong(b *testing.B) {
+	for _, transport := range []string{"shm", "socket"} {
+		pair := joinPair(b, transport)
+		for _, size := range []human.Size{8, 1 << 10, 64 << 10, 1 << 20, 16 << 20} {
+			for _, way := range []string{"plain", "tagged", "any"} {
+				b.Run(transport+"/"+sizeName(size)+"/"+way, func(b *testing.B) {
+					out, in := slices.Repeat([]byte{7}, int(size)), [2][]byte{make([]byte, size), make([]byte, size)}
+					b.SetBytes(2 * int64(size))
+					timeBoth(b, func(ctx context.Context, rank int) error {
+						c := pair[rank]
+						if rank == 0 {
+							return errors.Join(ping(ctx, c, way, out), pong(ctx, c, way, in[0]))
+						}
+						return errors.Join(pong(ctx, c, way, in[1]), ping(ctx, c, way, in[1]))
+					})
+					if !slices.Equal(in[0], out) {
+						b.Fatal("the message came back changed")
+					}
+				})
+			}
+		}
+	}
+}
+
+func ping(ctx context.Context, c *weft.Comm, way string, buf []byte) error {
+	if way == "plain" {
+		return weft.Send(ctx, c, buf, 1-c.Rank())
+	}
+	return weft.SendTagged(ctx, c, buf, 1-c.Rank(), 5)
+}
+
+func pong(ctx context.Context, c *weft.Comm, way string, buf []byte) (err error) {
+	switch way {
+	case "plain":
+		err = weft.Recv(ctx, c, buf, 1-c.Rank())
+	case "tagged":
+		_, err = weft.RecvTagged(ctx, c, buf, 1-c.Rank(), 5)
+	default:
+		_, err = weft.RecvTagged(ctx, c, buf, weft.AnyRank, weft.AnyTag)
+	}
+	return err
+}
+
 // BenchmarkBatch times 100 allreduces of 1 KiB, one by one and as a batch.
 func BenchmarkBatch(b *testing.B) {
 	for _, transport := range []string{"shm", "socket"} {

@@ -176,3 +176,13 @@ weft_result weft_recv(weft_comm comm, void *buf, size_t count, weft_type type, i
 }
 
 weft_result weft_barrier(weft_comm comm, weft_mode mode) { return CALL(WEFT_BARRIER, NULL, NULL, 0, 0, 0, 0); }
+
+weft_result weft_send_tagged(weft_comm comm, const void *buf, size_t count, weft_type type, int peer, int tag, weft_mode mode) {
+  weft_call call = {.kind = WEFT_SEND_TAGGED, .src = buf, .count = count, .type = type, .root = peer, .tag = tag};
+  return weft_batch(comm, &call, 1, mode);
+}
+
+weft_result weft_recv_tagged(weft_comm comm, void *buf, size_t count, weft_type type, int peer, int tag, weft_status *status, weft_mode mode) {
+  weft_call call = {.kind = WEFT_RECV_TAGGED, .dst = buf, .count = count, .type = type, .root = peer, .tag = tag, .status = status};
+  return weft_batch(comm, &call, 1, mode);
+}

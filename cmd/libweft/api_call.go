@@ -35,7 +35,8 @@ func weftBatch(handle C.weft_comm, list unsafe.Pointer, count C.size_t, mode C.w
 		if mode == C.WEFT_BLOCK {
 			return outcome(c.Do(ctx, &call))
 		}
-		return c.started(c.Start(ctx, &call))
+		ctx, cancel := c.cancellable(given)
+		return started(c.Start(ctx, &call), cancel)
 	}
 	calls := make([]weft.Call, count)
 	for i := range calls {
@@ -46,17 +47,29 @@ func weftBatch(handle C.weft_comm, list unsafe.Pointer, count C.size_t, mode C.w
 	if mode == C.WEFT_BLOCK {
 		return outcome(c.DoBatch(ctx, calls))
 	}
-	return c.started(c.StartBatch(ctx, calls))
+	ctx, cancel := c.cancellable(given)
+	return started(c.StartBatch(ctx, calls), cancel)
 }
 
-func (c *comm) started(r *weft.Request) C.weft_result {
-	return newHandle(&request{done: r.Done(), wait: r.Wait, cancel: func() { c.Abort(errCancelled) }})
+// cancellable returns the context to start calls in, and what weft_cancel does to them.
+func (c *comm) cancellable(calls []C.weft_call) (context.Context, func()) {
+	for i := range calls {
+		if kind := calls[i].kind; kind != C.WEFT_RECV && kind != C.WEFT_RECV_TAGGED {
+			return context.Background(), func() { c.Abort(errCancelled) }
+		}
+	}
+	ctx, cancel := context.WithCancelCause(context.Background())
+	return ctx, func() { cancel(errCancelled) }
+}
+
+func started(r *weft.Request, cancel func()) C.weft_result {
+	return newHandle(&request{done: r.Done(), wait: r.Wait, transfer: r, cancel: cancel})
 }
 
 // convert fills in a call from C's, whose kinds, types and ops have the values of Go's.
 func (c *comm) convert(call *weft.Call, from *C.weft_call) error {
 	switch {
-	case from.kind > C.WEFT_RECV:
+	case from.kind > C.WEFT_RECV_TAGGED:
 		return badArgument("%d is not a weft_kind", int32(from.kind))
 	case from._type > C.WEFT_BOOL:
 		return badArgument("%d is not a weft_type", int32(from._type))
@@ -66,14 +79,15 @@ func (c *comm) convert(call *weft.Call, from *C.weft_call) error {
 		return badArgument("the timeout is %v; pass a positive one, or 0 for the communicator's", from.timeout)
 	case from.reserved != C.weft_call{}.reserved:
 		return badArgument("a call's reserved fields are not 0; clear the struct first, or use a later library")
-	case from.kind != C.WEFT_SEND && from.kind != C.WEFT_RECV:
+	case from.kind < C.WEFT_SEND:
 		if err := c.checkOrder(); err != nil {
 			return err
 		}
 	}
 	*call = weft.Call{
 		Kind: weft.Kind(from.kind), Type: weft.Type(from._type), Op: weft.Op(from.op), Root: int(from.root),
-		Timeout: duration(float64(from.timeout)),
+		Timeout: duration(float64(from.timeout)), Tag: int(from.tag),
+		Status: (*weft.Status)(address((*unsafe.Pointer)(unsafe.Pointer(&from.status)))), // the two have one layout
 	}
 	if from.scale != nil {
 		call.Scale = weft.ScaleBy(float64(*from.scale))

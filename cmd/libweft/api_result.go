@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -73,6 +74,8 @@ type request struct {
 	wait   func() error
 	cancel func()
 
+	transfer *weft.Request // nil for any other work
+
 	hasCallback atomic.Bool
 }
 
@@ -95,12 +98,16 @@ func (r *request) finishesWithin(seconds float64) bool {
 	if r.finished() || seconds == 0 {
 		return r.finished()
 	}
-	timer := time.NewTimer(duration(seconds))
-	defer timer.Stop()
+	ctx, cancel := context.WithTimeout(context.Background(), duration(seconds))
+	defer cancel()
+	if r.transfer != nil {
+		_ = r.transfer.WaitContext(ctx) // a receive's timeout counts only such waits
+		return r.finished()
+	}
 	select {
 	case <-r.done:
 		return true
-	case <-timer.C:
+	case <-ctx.Done():
 		return false
 	}
 }
@@ -136,6 +143,7 @@ func weftOnDone(handle C.weft_result, done C.weft_callback, user C.uintptr_t) C.
 		return outcome(errHasCallback)
 	}
 	go func() {
+		<-r.done // unlike wait, this lets a receive stand for ever
 		err := r.wait()
 		handles.Delete(handle)
 		runtime.LockOSThread() // which holds the error's text

@@ -57,8 +57,9 @@ typedef enum { WEFT_SUM, WEFT_PROD, WEFT_MIN, WEFT_MAX, WEFT_AVG, WEFT_AND, WEFT
 // Given WEFT_OK or an error, it returns that.
 weft_result weft_wait(weft_result request, double seconds);
 
-// Makes a request end soon; it must still be waited for. Cancelling a transfer
-// that has not finished breaks its communicator, as weft_abort does.
+// Makes a request end soon; it must still be waited for. A receive that has not
+// matched, or a batch of only such, ends with WEFT_ERR_FAILED and harms nothing.
+// Cancelling any other unfinished transfer breaks its communicator, as weft_abort does.
 weft_result weft_cancel(weft_result request);
 
 // Waits in the background, in place of weft_wait: the request is used up when done
@@ -138,6 +139,24 @@ weft_result weft_send(weft_comm comm, const void *buf, size_t count, weft_type t
 weft_result weft_recv(weft_comm comm, void *buf, size_t count, weft_type type, int peer, weft_mode mode);
 weft_result weft_barrier(weft_comm comm, weft_mode mode);
 
+enum {
+  WEFT_ANY_RANK = -1,
+  WEFT_ANY_TAG = -1,
+  // A send of up to this size does not wait for its receive, if the peer has received the earlier ones.
+  WEFT_BUFFERED_BYTES = 1 << 20,
+};
+
+// The message that a tagged receive took. count is in elements.
+typedef struct {
+  int64_t rank, tag, count;
+} weft_status;
+
+// Tags are not negative. Messages to one peer with one tag keep their order, and others
+// may pass them. A receive takes WEFT_ANY_RANK, WEFT_ANY_TAG and a shorter message, but
+// none from weft_send. *status, unless it is NULL, is written when the receive succeeds.
+weft_result weft_send_tagged(weft_comm comm, const void *buf, size_t count, weft_type type, int peer, int tag, weft_mode mode);
+weft_result weft_recv_tagged(weft_comm comm, void *buf, size_t count, weft_type type, int peer, int tag, weft_status *status, weft_mode mode);
+
 typedef struct {
   void *data;
   size_t count;
@@ -156,7 +175,7 @@ weft_result weft_scatter_v(weft_comm comm, void *dst, const weft_block *src, siz
 typedef enum {
   WEFT_ALL_REDUCE, WEFT_REDUCE, WEFT_REDUCE_SCATTER, WEFT_ALL_GATHER, WEFT_ALL_TO_ALL, WEFT_BROADCAST,
   WEFT_GATHER, WEFT_SCATTER, WEFT_BARRIER, WEFT_ALL_TO_ALL_V, WEFT_ALL_GATHER_V, WEFT_REDUCE_SCATTER_V,
-  WEFT_GATHER_V, WEFT_SCATTER_V, WEFT_SEND, WEFT_RECV,
+  WEFT_GATHER_V, WEFT_SCATTER_V, WEFT_SEND, WEFT_RECV, WEFT_SEND_TAGGED, WEFT_RECV_TAGGED,
 } weft_kind;
 
 // Any of the transfers above, with its options. Fields that are not needed must be 0.
@@ -170,7 +189,9 @@ typedef struct {
   size_t count;
   const double *scale; // multiplies this rank's src before a sum of floats
   double timeout;      // in seconds, in place of WEFT_TIMEOUT
-  int64_t reserved[8];
+  int64_t tag;
+  weft_status *status;
+  int64_t reserved[6];
 } weft_call;
 
 // Runs one call, or a group of them as one: small collectives are then fused, and

@@ -24,6 +24,7 @@ const (
 	kindWaitChain
 	kindAgree
 	kindTally
+	kindProbe
 	kinds
 )
 
@@ -46,6 +47,8 @@ func (g *Group) receive(peer, kind int, r *wire.Reader) {
 		g.receiveReport(peer, r)
 	case kindWaitChain:
 		g.receiveWaitChain(r)
+	case kindProbe:
+		g.receiveProbe(r)
 	case kindTally:
 		g.receiveTally(peer, r)
 	case kindAgree:

@@ -59,6 +59,8 @@ type stalls struct {
 	awaited   map[int]time.Time // when a wait outside the collectives last named each peer
 	reminders [2]reminder       // for other waits, and for collectives
 	followed  time.Time         // when this rank last followed a wait chain
+
+	probing
 }
 
 type reminder struct {
@@ -77,6 +79,27 @@ func (d *stalls) Stalled(s Stall) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.stalled(s)
+}
+
+// Departed returns an error once a member has closed and its last data has had time
+// to come. It does not block, and does not fail the group.
+func (d *stalls) Departed(peer int) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case peer == d.rank || d.Fault() != nil:
+	case d.left(peer) && time.Since(d.gone[peer].when) >= shortGrace:
+		return d.rankError(peer, d.gone[peer].cause)
+	case !d.left(peer) && d.someLeft: // a member that closes tells only those that it is linked to
+		if cause := d.refusing(peer); cause != nil {
+			return d.rankError(peer, cause)
+		}
+		if time.Since(d.asked[peer]) >= time.Second {
+			d.asked[peer] = time.Now()
+			d.query(peer, latest, 0)
+		}
+	}
+	return nil
 }
 
 // WaitContext returns a context for a wait on peer that is part of no call. Like a

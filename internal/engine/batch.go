@@ -28,15 +28,10 @@ func (c *Comm) StartBatch(ctx context.Context, calls []exec.Call) *Request {
 	if len(started) == 1 {
 		return started[0]
 	}
-	all := &Request{done: make(chan struct{})}
-	go func() {
-		all.err = waitAll(started)
-		close(all.done)
-	}()
-	return all
+	return join(started)
 }
 
-// startPointToPoint starts the Sends and Recvs among calls, and returns the rest.
+// startPointToPoint starts the sends and receives among calls, and returns the rest.
 func (c *Comm) startPointToPoint(ctx context.Context, calls []exec.Call) (collectives []exec.Call, started []*Request) {
 	collectives = calls[:0]
 	for i := range calls {

@@ -26,7 +26,7 @@ func (c *Comm) close() error {
 	c.splitting.Lock()
 	c.executor.Close()
 	c.splitting.Unlock()
-	c.peers.close()
+	c.messages.Close()
 
 	var err error
 	if c.env.Abandoned.Load() {
@@ -45,7 +45,7 @@ func (c *Comm) close() error {
 // and returns the reason if one was not.
 func (c *Comm) finish() error {
 	c.group.Announce(func(peer int) control.Tally {
-		sent, received := c.peers.counts(peer)
+		sent, received := c.messages.Counts(peer)
 		return control.Tally{Digest: c.executor.Journal.Digest(), Sent: sent, Received: received}
 	})
 	undelivered := c.env.Links.Close(c.whileNeeded)

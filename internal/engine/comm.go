@@ -7,7 +7,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/engine/exec"
 	"github.com/weftccl/weft/internal/host/hostshm"
@@ -24,7 +23,7 @@ type Comm struct {
 
 	executor    *exec.Executor
 	collectives queue
-	peers       peerQueues
+	messages    *exec.Messages
 
 	splits    atomic.Uint64
 	splitting sync.RWMutex // holds Close back; see Split
@@ -41,22 +40,20 @@ func (c *Comm) Size() int { return c.env.Size }
 // Do runs a call and returns when it has ended. On an idle queue it calls Run by
 // name, and not through queue.run, so that the call need not escape to the heap.
 func (c *Comm) Do(ctx context.Context, call *exec.Call) error {
-	if !call.Kind().PointToPoint() {
-		if !c.collectives.enter() {
-			return c.collectives.push(ctx, call, true).Wait()
-		}
-		defer c.collectives.leave() // so that Close does not hang after a plugin has panicked
-		return c.executor.Run(ctx, call)
+	if call.Kind().PointToPoint() {
+		_, err := c.Transfer(ctx, call)
+		return err
 	}
-	q := c.peers.get(call)
-	if q == nil {
-		return errs.ErrClosed
+	if !c.collectives.enter() {
+		return c.collectives.push(ctx, call, true).Wait()
 	}
-	if !q.enter() {
-		return q.push(ctx, call, true).Wait()
-	}
-	defer q.leave()
-	return q.Run(ctx, call)
+	defer c.collectives.leave() // so that Close does not hang after a plugin has panicked
+	return c.executor.Run(ctx, call)
+}
+
+// Transfer is Do for a send or a receive.
+func (c *Comm) Transfer(ctx context.Context, call *exec.Call) (exec.Status, error) {
+	return c.messages.Do(ctx, call)
 }
 
 // Start runs a call in the background.
@@ -64,10 +61,11 @@ func (c *Comm) Start(ctx context.Context, call *exec.Call) *Request {
 	if !call.Kind().PointToPoint() {
 		return c.collectives.push(ctx, call, false)
 	}
-	if q := c.peers.get(call); q != nil {
-		return q.push(ctx, call, false)
+	t, err := c.messages.Start(ctx, call)
+	if err != nil {
+		return Failed(err)
 	}
-	return Failed(errs.ErrClosed)
+	return &Request{transfer: t}
 }
 
 // Abort breaks the communicator on every rank.

@@ -48,9 +48,9 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, pa
 		c.env.PreferredCPU = parent.env.PreferredCPU
 	}
 	c.executor = exec.New(&c.env)
-	c.collectives = queue{run: c.executor.Run, abandon: c.env.Abandon, exclusive: true}
-	c.peers.env = &c.env
-	group.Attach(controlCallbacks{&c.executor.Journal, &c.env})
+	c.messages = exec.NewMessages(&c.env)
+	c.collectives = queue{run: c.executor.Run, abandon: c.env.Abandon, waits: &c.messages.Waits}
+	group.Attach(controlCallbacks{&c.executor.Journal, c})
 
 	err := comparePlans(ctx, group, layout.planner)
 	if err == nil {
@@ -112,17 +112,4 @@ func (d dialer) devices(transportName string, ports []plan.Port) []transport.Dev
 	return slices.DeleteFunc(slices.Clone(endpoint.Devices()), func(device transport.Device) bool {
 		return !slices.ContainsFunc(ports, func(p plan.Port) bool { return p.Name == device.Name && p.Number == device.Port })
 	})
-}
-
-// controlCallbacks is the control.Engine of a communicator.
-type controlCallbacks struct {
-	*exec.Journal
-	env *exec.Env
-}
-
-// Incoming joins in a connection that a peer has begun.
-func (c controlCallbacks) Incoming(peer, kind int) {
-	if peer >= 0 && peer < c.env.Size && peer != c.env.Rank && kind >= 0 && link.Kind(kind).Channel() < plan.MaxChannels {
-		c.env.Links.Get(peer, link.Kind(kind))
-	}
 }

@@ -10,47 +10,6 @@ import (
 	"github.com/weftccl/weft/internal/engine/exec"
 )
 
-// Request is a call that runs in the background.
-type Request struct {
-	ctx      context.Context
-	call     exec.Call
-	blocking bool
-	unwatch  func() bool
-
-	done chan struct{}
-	err  error
-}
-
-// Done is closed when the call has ended.
-func (r *Request) Done() <-chan struct{} { return r.done }
-
-// Wait blocks until the call has ended.
-func (r *Request) Wait() error {
-	<-r.done
-	return r.err
-}
-
-// WaitContext is Wait, unless ctx ends while the call goes on.
-func (r *Request) WaitContext(ctx context.Context) error {
-	select {
-	case <-r.done:
-	case <-ctx.Done():
-	}
-	select {
-	case <-r.done:
-		return r.err
-	default:
-		return ctx.Err()
-	}
-}
-
-// Failed returns a request that has ended with err.
-func Failed(err error) *Request {
-	r := &Request{done: make(chan struct{}), err: err}
-	close(r.done)
-	return r
-}
-
 var errOverlap = &errs.ArgumentError{Call: "overlapping blocking collectives", Err: errors.New("another goroutine is in one on this communicator; " +
 	"use the Start calls from one goroutine, or give each goroutine its own communicator with Split")}
 
@@ -68,9 +27,9 @@ const (
 type queue struct {
 	state atomic.Uint32
 
-	abandon   func(context.Context, exec.Signature) error
-	run       func(context.Context, *exec.Call) error
-	exclusive bool // a second blocking call is an error, and does not wait
+	abandon func(context.Context, exec.Signature) error
+	run     func(context.Context, *exec.Call) error
+	waits   *exec.Waits
 
 	mu      sync.Mutex
 	waiting []*Request
@@ -100,7 +59,7 @@ func (q *queue) borrow(f func()) {
 
 // push adds a call behind the others.
 func (q *queue) push(ctx context.Context, call *exec.Call, blocks bool) *Request {
-	r := &Request{ctx: ctx, call: *call, blocking: blocks, done: make(chan struct{})}
+	r := &Request{ctx: ctx, call: *call, blocking: blocks, waits: q.waits, done: make(chan struct{})}
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for {
@@ -115,7 +74,7 @@ func (q *queue) push(ctx context.Context, call *exec.Call, blocks bool) *Request
 		switch {
 		case was&shut != 0:
 			return Failed(errs.ErrClosed)
-		case blocks && was&blocking != 0 && q.exclusive:
+		case blocks && was&blocking != 0:
 			return Failed(errOverlap)
 		case !q.state.CompareAndSwap(was, now):
 			continue

@@ -14,9 +14,9 @@ func TestQueueKeepsOrderBehindABlockingCall(t *testing.T) {
 	var ran []int
 	abandoned := make(chan int, 1)
 	q := queue{
-		exclusive: true,
-		run:       func(_ context.Context, call *exec.Call) error { ran = append(ran, call.Count); return nil },
-		abandon:   func(_ context.Context, s exec.Signature) error { abandoned <- s.Count; return nil },
+		waits:   new(exec.Waits),
+		run:     func(_ context.Context, call *exec.Call) error { ran = append(ran, call.Count); return nil },
+		abandon: func(_ context.Context, s exec.Signature) error { abandoned <- s.Count; return nil },
 	}
 	push := func(ctx context.Context, count int, blocks bool) *Request {
 		return q.push(ctx, &exec.Call{Signature: exec.Signature{Count: count}}, blocks)

@@ -18,10 +18,8 @@ func (c *Comm) Meter() *exec.Meter            { return &c.env.Meter }
 func (c *Comm) Links() []*link.Link           { return c.env.Links.Connected() }
 func (c *Comm) Totals() (calls, bytes uint64) { return c.executor.Journal.Totals() }
 
-// PointToPoint yields what runs the Sends, and the Recvs, of each peer so far.
-func (c *Comm) PointToPoint(yield func(peer int, p *exec.PointToPoint) bool) {
-	c.peers.all(func(peer int, q *peerQueue) bool { return yield(peer, q.PointToPoint) })
-}
+// PointToPoint yields the totals of the sends, and of the receives, of each peer so far.
+func (c *Comm) PointToPoint(yield func(peer int, totals exec.Totals) bool) { c.messages.Totals(yield) }
 
 func (c *Comm) DeviceCounters() map[string]map[string]uint64 {
 	c.mu.Lock()

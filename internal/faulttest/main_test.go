@@ -21,6 +21,7 @@ import (
 func TestMain(m *testing.M) {
 	testrank.Main(m, testrank.Roles{
 		"worker": work, "split": program(splitForEver), "exit": program(exitEarly), "descriptors": program(runOutOfDescriptors),
+		"messages": program(serveMessages),
 	})
 }
 

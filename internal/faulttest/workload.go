@@ -91,6 +91,9 @@ func (w *Workload) Step(ctx context.Context, c *weft.Comm, step int64) error {
 		from := (rank + size - root) % size
 		send := weft.StartSend(ctx, c, src, (rank+root)%size)
 		err := weft.Recv(ctx, c, dst, from)
+		if err != nil && ctx.Err() != nil { // which by itself breaks nothing
+			c.Abort(err)
+		}
 		if sendErr := send.Wait(); err == nil {
 			err = sendErr
 		}

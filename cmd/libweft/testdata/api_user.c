@@ -51,8 +51,32 @@ static int64_t get(void *user, const char *key, void *value, size_t capacity) {
 static const weft_store store = {&store_lock, set, get};
 static const char *const settings[] = {"WEFT_SOCKET_IFNAME=lo", "WEFT_TIMEOUT=60s", NULL};
 
+static void tagged(weft_comm c, int rank, weft_mode mode) {
+  _Static_assert(sizeof(weft_call) == 120, "programs hold arrays of it");
+  int next = (rank + 1) % N, previous = (rank + N - 1) % N;
+  int32_t sent[2] = {rank, 7}, got[3] = {-1, -1, -1};
+  weft_status status = {0};
+  weft_result unwanted = weft_recv_tagged(c, got, 3, WEFT_INT32, WEFT_ANY_RANK, 9, NULL, WEFT_START);
+  CHECK(weft_wait(unwanted, 0.001) == unwanted);
+  OK(weft_cancel(unwanted));
+  FAILS(unwanted, WEFT_ERR_FAILED, "cancelled");
+  FAILS(weft_send_tagged(c, sent, 1, WEFT_INT32, next, WEFT_ANY_TAG, mode), WEFT_ERR_ARGUMENT, "the tag is -1");
+
+  OK(weft_send_tagged(c, sent, 1, WEFT_INT32, next, 4, mode));
+  OK(weft_send_tagged(c, sent, 2, WEFT_INT32, next, 5, mode));
+  OK(weft_recv_tagged(c, got, 3, WEFT_INT32, WEFT_ANY_RANK, 5, &status, mode));
+  CHECK(status.rank == previous && status.tag == 5 && status.count == 2 && got[0] == previous && got[1] == 7 && got[2] == -1);
+  weft_call calls[] = {
+      {.kind = WEFT_RECV_TAGGED, .type = WEFT_INT32, .root = previous, .tag = WEFT_ANY_TAG, .dst = got, .count = 3, .status = &status},
+      {.kind = WEFT_BARRIER},
+  };
+  OK(weft_batch(c, calls, 2, mode));
+  CHECK(status.rank == previous && status.tag == 4 && status.count == 1);
+}
+
 static void transfers(weft_comm c, int rank, weft_mode mode) {
   int32_t one = rank + 1, got = 0, all[N] = {0}, each[N] = {10 * rank, 10 * rank + 1, 10 * rank + 2};
+  tagged(c, rank, mode);
   OK(weft_all_reduce(c, &got, &one, 1, WEFT_INT32, WEFT_PROD, mode));
   CHECK(got == 6);
   OK(weft_reduce(c, rank == 1 ? &got : NULL, &one, 1, WEFT_INT32, WEFT_MAX, 1, mode));
@@ -123,7 +147,7 @@ static void batches(weft_comm c, int rank, weft_mode mode) {
   OK(weft_batch(c, calls, 3, mode));
   CHECK(x == 6 && y == 3 && bits == 7);
   OK(weft_batch(c, NULL, 0, mode));
-  calls[2].reserved[7] = 1;
+  calls[2].reserved[5] = 1;
   FAILS(weft_batch(c, calls, 3, mode), WEFT_ERR_ARGUMENT, "call 2 of the batch");
 }
 

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -22,6 +23,8 @@ const (
 	ScatterV
 	Send
 	Recv
+	SendTagged
+	RecvTagged
 	Split // an allgather that matches only another Split
 	Batch // runs as the calls that it holds
 )
@@ -33,7 +36,7 @@ func (k Kind) String() string {
 	case k <= Batch:
 		return [...]string{
 			"AllToAllV", "AllGatherV", "ReduceScatterV", "GatherV", "ScatterV",
-			"Send", "Recv", "Split", "Batch",
+			"Send", "Recv", "SendTagged", "RecvTagged", "Split", "Batch",
 		}[k-AllToAllV]
 	}
 	return fmt.Sprintf("Kind(%d)", k)
@@ -53,8 +56,18 @@ func (k Kind) collective() sched.Collective {
 	return sched.Collective(k)
 }
 
-// PointToPoint reports whether k is Send or Recv.
-func (k Kind) PointToPoint() bool { return k == Send || k == Recv }
+// PointToPoint reports whether k is a send or a receive.
+func (k Kind) PointToPoint() bool { return Send <= k && k <= RecvTagged }
+
+// Receives reports whether k is a receive.
+func (k Kind) Receives() bool { return k == Recv || k == RecvTagged }
+
+const (
+	// Any, as a receive's peer or tag, matches all.
+	Any = control.AnyRank
+
+	plainTag = -2 // of a Send or Recv
+)
 
 // Signature is what the ranks of a collective must agree on. It is two words,
 // so that it travels in registers and compares in two instructions.
@@ -69,7 +82,7 @@ func Sign(kind Kind, elem reduce.Type, op reduce.Op, root, count int) Signature 
 }
 
 func (s Signature) Kind() Kind        { return Kind(s.packed) }
-func (s Signature) Root() int         { return int(s.packed >> 32) }
+func (s Signature) Root() int         { return int(int32(s.packed >> 32)) }
 func (s Signature) elem() reduce.Type { return reduce.Type(s.packed >> 8) }
 func (s Signature) op() reduce.Op     { return reduce.Op(s.packed >> 16) }
 func (s Signature) bytes() int        { return s.Count * s.elem().Size() }
@@ -95,12 +108,26 @@ func (s Signature) String() string {
 	switch {
 	case c.Rooted():
 		fmt.Fprintf(&text, ", root %d", s.Root())
-	case s.Kind() == Send:
+	case s.Root() == Any:
+		text.WriteString(", from any rank")
+	case s.Kind() == Send || s.Kind() == SendTagged:
 		fmt.Fprintf(&text, ", to rank %d", s.Root())
-	case s.Kind() == Recv:
+	case s.Kind().Receives():
 		fmt.Fprintf(&text, ", from rank %d", s.Root())
 	}
 	return text.String() + ")"
+}
+
+// withTag describes a send or a receive.
+func (s Signature) withTag(tag int32) string {
+	text := strings.TrimSuffix(s.String(), ")")
+	switch tag {
+	case plainTag:
+		return text + ")"
+	case Any:
+		return text + ", any tag)"
+	}
+	return fmt.Sprintf("%s, tag %d)", text, tag)
 }
 
 // Mix is a one-to-one hash of x, so that a digest never loses a difference.
@@ -123,4 +150,22 @@ type Call struct {
 	Scale  float64
 
 	Timeout time.Duration // 0 for the communicator's
+
+	Tag    int32
+	Status *Status // if not nil, a RecvTagged that succeeds writes it
+}
+
+func (c *Call) wireTag() int32 {
+	if c.Kind() < SendTagged {
+		return plainTag
+	}
+	return c.Tag
+}
+
+// buffer returns the memory of a send or a receive.
+func (c *Call) buffer() []byte {
+	if c.Kind().Receives() {
+		return unsafe.Slice((*byte)(c.Dst), c.bytes())
+	}
+	return unsafe.Slice((*byte)(c.Src), c.bytes())
 }

@@ -19,10 +19,10 @@ type transfer struct {
 	listed  bool // in driver.open
 }
 
-// driver posts and polls the transfers of one queue of calls.
+// driver posts and polls the transfers of the collectives.
 type driver struct {
 	*Env
-	journal *Journal // nil for point-to-point calls
+	journal *Journal // nil in one that only explains a lost link
 
 	ctx        context.Context
 	call       Signature
@@ -50,11 +50,7 @@ func (d *driver) traced(call *Call, run func(*Call) error) error {
 	event := trace.Event{Comm: d.ID, Name: call.Kind().String(), Detail: call.String(), Bytes: call.bytes(), Peer: -1, Start: time.Now()}
 	err := run(&copied)
 	event.End = time.Now()
-	if d.journal != nil {
-		event.Seq = d.journal.Started()
-	} else {
-		event.Peer = call.Root()
-	}
+	event.Seq = d.journal.Started()
 	d.Trace.Record(event)
 	return err
 }

@@ -18,6 +18,8 @@ import (
 type Group interface {
 	Fault() error
 	Died(peer int) bool
+	Finished(peer int) bool
+	Departed(peer int) error
 	CanFinish(control.Wait) bool
 	GiveUp(seq uint64) error
 	Abort(cause error)
@@ -59,11 +61,15 @@ var errClosedInCall = errors.New("it closed the communicator with a call still o
 // Abandon breaks the communicator over a call whose context has ended. The peers
 // cannot finish that call, and must not take the next one for it.
 func (e *Env) Abandon(ctx context.Context, call Signature) error {
+	return e.giveUp(fmt.Errorf("gave up %v: %w", call, whyEnded(ctx)))
+}
+
+func whyEnded(ctx context.Context) error {
 	err := context.Cause(ctx)
 	if !errors.Is(err, ctx.Err()) {
 		err = fmt.Errorf("%w: %w", ctx.Err(), err)
 	}
-	return e.giveUp(fmt.Errorf("gave up %v: %w", call, err))
+	return err
 }
 
 // giveUp breaks the communicator over a failure on this rank.

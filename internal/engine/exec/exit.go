@@ -1,7 +1,6 @@
 package exec
 
 import (
-	"math"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
@@ -21,20 +20,8 @@ func (d *driver) admit() error {
 	if fault == nil {
 		return nil
 	}
-	w := control.Wait{Peer: d.Rank}
-	var possible bool
-	switch d.call.Kind() {
-	case Recv:
-		possible = true
-	case Send:
-		// Ranks that only send to each other must hear of the death too.
-		w.Stalled = math.MaxInt64
-		possible = !d.Group.Died(d.call.Root())
-	default:
-		w.Seq = d.journal.Started() + 1
-		possible = !d.startedFirst(d.Rank, fault)
-	}
-	if possible && d.Group.CanFinish(w) {
+	w := control.Wait{Seq: d.journal.Started() + 1, Peer: d.Rank}
+	if !d.startedFirst(d.Rank, fault) && d.Group.CanFinish(w) {
 		return nil
 	}
 	return d.Group.GiveUp(w.Seq)
@@ -67,7 +54,7 @@ func (d *driver) startedFirst(rank int, fault error) bool {
 	}
 }
 
-// seq returns the number of the current collective, or 0 in a Send or Recv.
+// seq returns the number of the current collective, or 0 outside the collectives.
 func (d *driver) seq() uint64 {
 	if d.journal == nil {
 		return 0

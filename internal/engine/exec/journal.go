@@ -13,7 +13,8 @@ const journalRuns = 1024
 // call takes no lock. Its exported methods are safe for concurrent use.
 type Journal struct {
 	started counter
-	awaited atomic.Int32 // the rank that a parked collective waits for, plus one
+	awaited atomic.Int32  // the rank that a parked collective waits for, plus one
+	parks   atomic.Uint64 // odd while a collective is parked
 
 	// tag digests every call so far. Ranks that once differed never match again,
 	// so even a difference that no message showed comes out at a later call.
@@ -80,6 +81,16 @@ func (j *Journal) Progress() (started uint64, waitingOn []int) {
 		waitingOn = []int{int(awaited - 1)}
 	}
 	return j.Started(), waitingOn
+}
+
+// Parked returns the rank for which a collective sleeps, if one does, and a count
+// that grows whenever that changes.
+func (j *Journal) Parked() (peer int, changes uint64) {
+	changes = j.parks.Load()
+	if changes%2 == 0 {
+		return -1, changes + j.Started()
+	}
+	return int(j.awaited.Load()) - 1, changes + j.Started()
 }
 
 // Call describes collective seq, unless it is yet to come or forgotten.

@@ -2,105 +2,392 @@ package exec
 
 import (
 	"context"
-	"unsafe"
+	"fmt"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
 
-	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/base/tuning"
+	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/engine/link"
 	"github.com/weftccl/weft/internal/host/shmem"
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
 )
 
 // SharedMemory is the name of the transport between the ranks of a host.
 const SharedMemory = shmem.Transport
 
-// PointToPoint runs the Sends to one peer, or the Recvs from it, one at a time.
-type PointToPoint struct {
-	driver
-	link     *link.Link // nil until it is connected
-	transfer transfer
-	adaptive bool
-	misses   uint // calls since spinning last paid
+// Messages runs a communicator's sends and receives. A plain one has a tag of its own,
+// which no other matches. Its methods are safe for concurrent use.
+//
+// Each call is a [Transfer]. A send goes to its peer's outbox, and a receive is paired
+// with a message from an inbox (match.go). Both are lanes (lane.go), which speak the
+// protocol of frame.go. A call that nobody is driving is watched (watch.go).
+type Messages struct {
+	*Env
+	matching
+	watcher
+	Waits Waits
 
-	calls, bytes counter
+	table      atomic.Pointer[[]peerLanes] // made on first use
+	lanes      atomic.Pointer[laneList]
+	opening    sync.Mutex // orders Close with new lanes
+	closing    chan struct{}
+	goroutines sync.WaitGroup
+
+	anyDependents atomic.Int32 // receives from any rank that count on the inboxes' goroutines
+	adaptive      bool
 }
 
-// NewPointToPoint returns one that has no connection yet.
-func NewPointToPoint(env *Env) *PointToPoint {
-	return &PointToPoint{driver: newDriver(env, nil), adaptive: env.Oversubscribed && tuning.AdaptiveSpin.On()}
+type peerLanes struct {
+	out atomic.Pointer[outbox]
+	in  atomic.Pointer[inbox]
 }
 
-// Totals returns the calls so far and their bytes. Any goroutine may call it.
-func (p *PointToPoint) Totals() (calls, bytes uint64) { return p.calls.Load(), p.bytes.Load() }
+type laneList struct {
+	all     []*lane
+	inboxes []*inbox
+}
 
-// Run runs one Send or Recv.
-func (p *PointToPoint) Run(ctx context.Context, call *Call) error {
-	p.begin(ctx, call)
-	err := p.admit()
-	switch {
-	case err != nil:
-	case p.Trace != nil:
-		err = p.traced(call, p.transmit)
-	default:
-		err = p.transmit(call)
+// NewMessages returns one that has no connection or goroutine yet.
+func NewMessages(env *Env) *Messages {
+	m := &Messages{Env: env, closing: make(chan struct{}), adaptive: env.Oversubscribed && tuning.AdaptiveSpin.On()}
+	m.lanes.Store(new(laneList))
+	return m
+}
+
+func (m *Messages) inboxes() []*inbox { return m.lanes.Load().inboxes }
+
+// peer returns a peer's lanes, of which the one asked for is nil only after Close.
+func (m *Messages) peer(peer int, inbound bool) *peerLanes {
+	if table := m.table.Load(); table != nil {
+		if p := &(*table)[peer]; inbound && p.in.Load() != nil || !inbound && p.out.Load() != nil {
+			return p
+		}
 	}
+	m.opening.Lock()
+	defer m.opening.Unlock()
+	if m.Closed.Load() {
+		return new(peerLanes)
+	}
+	if m.table.Load() == nil {
+		m.table.Store(new(make([]peerLanes, m.Size)))
+	}
+	p, list := &(*m.table.Load())[peer], *m.lanes.Load()
+	// An inbox is listed before it can be read, so that no receive from any rank misses it.
+	m.matchMu.Lock()
+	defer m.matchMu.Unlock()
+	if p.in.Load() == nil && (inbound || peer == m.Rank) {
+		p.in.Store(newInbox(m, peer))
+		list.all, list.inboxes = append(list.all, &p.in.Load().lane), append(list.inboxes, p.in.Load())
+	}
+	if p.out.Load() == nil && !inbound {
+		p.out.Store(newOutbox(m, peer))
+		list.all = append(list.all, &p.out.Load().lane)
+	}
+	m.lanes.Store(&list)
+	return p
+}
+
+// Incoming says that a peer has begun a link, on which it may send unasked.
+func (m *Messages) Incoming(peer int, kind link.Kind) {
+	if kind == link.Between(m.Rank, peer, true) {
+		m.peer(peer, true)
+	}
+}
+
+// Do runs a call on this goroutine, for as long as it need not sleep.
+func (m *Messages) Do(ctx context.Context, call *Call) (Status, error) {
+	t, err := m.begin(ctx, call, false)
 	if err != nil {
-		p.Abandoned.Store(true)
-		p.quiesce()
+		return Status{}, err
 	}
+	if !t.finished() {
+		m.attend(t)
+	}
+	status, err := t.Result()
+	if err == nil { // a stopped lane may still list one that failed
+		t.messages, t.ctx = nil, nil
+		t.lane, t.matched = nil, nil
+		t.statusTo = nil
+		spareTransfers.Put(t)
+	}
+	return status, err
+}
+
+// Start begins a call in the background.
+func (m *Messages) Start(ctx context.Context, call *Call) (*Transfer, error) {
+	t, err := m.begin(ctx, call, true)
+	if err == nil && !t.finished() {
+		if t.lane != nil {
+			t.lane.fresh.Store(true)
+		}
+		m.handOver(t)
+	}
+	return t, err
+}
+
+func (m *Messages) begin(ctx context.Context, call *Call, started bool) (*Transfer, error) {
+	if ctx.Err() != nil || m.Closed.Load() || m.Group.Fault() != nil {
+		if err := m.admit(ctx, call); err != nil {
+			return nil, err
+		}
+	}
+	if call.Kind().Receives() {
+		return m.beginReceive(ctx, call, started)
+	}
+	o := m.peer(call.Root(), false).out.Load()
+	if o == nil {
+		return nil, errs.ErrClosed
+	}
+	o.mu.Lock()
+	defer o.unlock(true)
+	ahead := o.sendAhead(call)
+	t := m.newTransfer(ctx, call, started)
+	t.lane, t.matched = &o.lane, &o.lane
+	if !ahead {
+		o.queued.push(t)
+		return t, nil
+	}
+	o.current = t
+	o.moves++
+	if o.out.Done {
+		o.sent()
+	}
+	return t, nil
+}
+
+func (m *Messages) beginReceive(ctx context.Context, call *Call, started bool) (*Transfer, error) {
+	var from *inbox
+	t := m.newTransfer(ctx, call, started)
+	if call.Root() != Any {
+		from = m.peer(call.Root(), true).in.Load()
+		if from == nil {
+			return nil, errs.ErrClosed
+		}
+		t.lane = &from.lane
+	}
+	if in, found := m.matchReceive(t, from); found != nil {
+		in.mu.Lock()
+		defer in.unlock(true)
+		in.claim(found, t)
+		in.moves++
+		in.visited = in.visited || !started
+	}
+	return t, nil
+}
+
+func (m *Messages) newTransfer(ctx context.Context, call *Call, started bool) (t *Transfer) {
+	if started {
+		t = &Transfer{started: true, done: make(chan struct{})}
+	} else {
+		t = spareTransfers.Get().(*Transfer)
+		t.state = atomic.Uint32{}
+	}
+	t.messages, t.ctx = m, ctx
+	t.Signature, t.tag = call.Signature, call.wireTag()
+	t.buf, t.timeout = call.buffer(), call.Timeout
+	t.status, t.statusTo = Status{}, call.Status
+	t.began = time.Time{}
+	if m.Trace != nil {
+		t.began = time.Now()
+	}
+	return t
+}
+
+// admit returns the reason not to start a call, if there is one.
+func (m *Messages) admit(ctx context.Context, call *Call) (err error) {
+	receives := call.Kind().Receives()
+	w := control.Wait{Peer: m.Rank}
+	if !receives {
+		w.Stalled = math.MaxInt64 // ranks that only send to each other must hear of a death too
+	}
+	switch {
+	case m.Closed.Load():
+		return errs.ErrClosed
+	case ctx.Err() != nil && receives:
+		return m.cancelled(ctx, call.Signature)
+	case ctx.Err() != nil:
+		err = m.Abandon(ctx, call.Signature)
+	case !receives && m.Group.Died(call.Root()) || !m.Group.CanFinish(w):
+		err = m.Group.GiveUp(0)
+	default:
+		return nil
+	}
+	m.Abandoned.Store(true)
 	return err
 }
 
-func (p *PointToPoint) transmit(call *Call) error {
-	peer, sending := call.Root(), call.Kind() == Send
-	if p.link == nil {
-		kind := link.Downward
-		if sending == (p.Rank < peer) {
-			kind = link.Upward
+// cancelled is the error of a receive that is withdrawn because its context has ended.
+func (m *Messages) cancelled(ctx context.Context, call fmt.Stringer) error {
+	return fmt.Errorf("weft: rank %d: gave up %v: %w", m.Rank, call, whyEnded(ctx))
+}
+
+// attend returns when a blocking call has ended.
+func (m *Messages) attend(t *Transfer) {
+	if m.adaptive && t.lane != nil && t.bytes() <= transport.EagerLimit && t.spinAdaptively() {
+		return
+	}
+	var began time.Time
+	for backoff := m.backoff(true); ; {
+		moved := t.lane != nil && t.lane.drive(true) || t.lane == nil && m.driveInboxes(true)
+		if t.finished() {
+			break
 		}
-		l := p.Links.Get(peer, kind)
-		if err := p.connected(l); err != nil {
-			return err
+		stage := wait.Spinning
+		if moved {
+			backoff.Reset()
+		} else {
+			stage = backoff.Next()
+			if stage == wait.Spinning {
+				continue
+			}
 		}
-		p.link = l
+		if began.IsZero() {
+			began = backoff.Since()
+		}
+		if stage == wait.Parking || t.ctx.Err() != nil || m.Closed.Load() || m.Group.Fault() != nil {
+			m.sleep(t)
+			break
+		}
+		// The peer may be sending too, and receive only once this rank has made room.
+		if !t.Kind().Receives() && !backoff.Since().IsZero() && m.driveInboxes(false) {
+			backoff.Reset()
+		} else if stage == wait.Yielding {
+			t.home.CPU = m.PreferredCPU
+			m.yield(&t.home)
+		}
 	}
-	// The tag holds the count and the type, from which a mismatch is explained.
-	tag := uint64(call.Count)<<8 | uint64(call.elem())
-	t, bytes := &p.transfer, call.bytes()
-	if sending {
-		p.send(t, p.link, unsafe.Slice((*byte)(call.Src), bytes), tag)
-	} else {
-		p.recv(t, p.link, unsafe.Slice((*byte)(call.Dst), bytes))
+	m.meter(t, began)
+}
+
+func (m *Messages) meter(t *Transfer, began time.Time) {
+	if !began.IsZero() && t.Root() != Any {
+		m.Meter.waited(t.Root(), time.Since(began))
 	}
-	if !t.Done && p.adaptive && p.link.Transport == SharedMemory && bytes <= transport.EagerLimit {
-		p.spinAdaptively(t)
+}
+
+func (m *Messages) driveInboxes(stays bool) (moved bool) {
+	for _, in := range m.inboxes() {
+		moved = in.drive(stays) || moved
 	}
-	if err := p.finish(t); err != nil {
-		return err
-	}
-	t.Buf = nil
-	if !sending && (t.Tag != tag || t.N != bytes) {
-		sent := Sign(Send, reduce.Type(t.Tag), 0, p.Rank, int(t.Tag>>8))
-		return p.disagree(peer, call.String(), sent.String())
-	}
-	p.calls.add(1)
-	p.bytes.add(bytes)
-	return nil
+	return moved
 }
 
 // spinAdaptively spins although ranks outnumber cores, for as long as that keeps
 // paying, and now and then when it does not. Two ranks that are running at the
 // same time can then exchange many messages in one time slice.
-func (p *PointToPoint) spinAdaptively(t *transfer) {
-	const polls, retryEvery = 4000, 16 // long enough for another core to schedule the peer
-	p.misses++
-	if p.misses%retryEvery != 1 {
-		return
+func (t *Transfer) spinAdaptively() (finished bool) {
+	const polls, retryEvery = 2000, 16 // long enough for another core to schedule the peer
+	l := t.lane
+	if !l.link.IsReady() || l.link.Transport != SharedMemory || l.misses.Add(1)%retryEvery != 1 {
+		return false
 	}
 	for range polls {
-		if _, err := p.link.Conn.Poll(); t.Done || err != nil {
-			p.misses = 0
+		l.drive(true)
+		if t.finished() {
+			l.misses.Store(0)
+			return true
+		}
+	}
+	return false
+}
+
+// sleep leaves a blocking call to the lanes' goroutines, and returns when it has ended.
+func (m *Messages) sleep(t *Transfer) {
+	if !m.handOver(t) {
+		return
+	}
+	defer m.unwatch(t)
+	defer m.Waits.Leave(m.Waits.Enter(context.Background(), t))
+	select {
+	case <-t.done:
+	case <-t.ctx.Done():
+		m.withdraw(t, m.cancelled(t.ctx, t))
+		<-t.done
+	}
+}
+
+// Wait returns when a started transfer or ctx has ended. Only such time counts toward
+// a receive's timeout.
+func (t *Transfer) Wait(ctx context.Context) {
+	if t.finished() {
+		<-t.done
+		return
+	}
+	m := t.messages
+	defer m.meter(t, time.Now())
+	defer m.Waits.Leave(m.Waits.Enter(ctx, t))
+	select {
+	case <-t.done:
+	case <-ctx.Done():
+	}
+}
+
+// handOver reports false if t has finished already.
+func (m *Messages) handOver(t *Transfer) bool {
+	t.dependents().Add(1)
+	if !t.state.CompareAndSwap(attended, handedOver) {
+		t.dependents().Add(-1)
+		return false
+	}
+	if t.lane != nil {
+		t.lane.handOver()
+	} else {
+		for _, in := range m.inboxes() {
+			in.handOver()
+		}
+	}
+	m.watch(t)
+	return true
+}
+
+// Totals yields each lane's peer, with its calls so far and their bytes.
+func (m *Messages) Totals(yield func(peer int, totals Totals) bool) {
+	for _, l := range m.lanes.Load().all {
+		if !yield(l.link.Peer, Totals{l.calls.Load(), l.bytes.Load()}) {
 			return
 		}
 	}
+}
+
+// Totals counts finished calls and their bytes.
+type Totals struct{ Calls, Bytes uint64 }
+
+// Counts returns the messages sent to a peer and received from it.
+func (m *Messages) Counts(peer int) (sent, received uint64) {
+	if table := m.table.Load(); table != nil {
+		if o := (*table)[peer].out.Load(); o != nil {
+			sent = o.calls.Load()
+		}
+		if in := (*table)[peer].in.Load(); in != nil {
+			received = in.calls.Load()
+		}
+	}
+	return sent, received
+}
+
+// Close ends the open calls and lets go of the links. It follows the setting of Closed.
+func (m *Messages) Close() {
+	m.opening.Lock()
+	close(m.closing)
+	m.opening.Unlock()
+
+	m.watchMu.Lock()
+	for _, t := range m.open {
+		m.closeOn(t)
+	}
+	m.open = nil
+	m.watchMu.Unlock()
+
+	for _, l := range m.lanes.Load().all {
+		l.mu.Lock()
+		l.stop(nil)
+		l.mu.Unlock()
+		l.rouse()
+	}
+	m.goroutines.Wait()
 }

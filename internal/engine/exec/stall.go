@@ -23,9 +23,7 @@ const (
 )
 
 func (d *driver) stall(since time.Time, peer int) stall {
-	if d.journal != nil {
-		d.journal.awaited.Store(int32(peer) + 1)
-	}
+	d.journal.awaited.Store(int32(peer) + 1)
 	return stall{d, peer, since, since}
 }
 
@@ -34,21 +32,20 @@ func (s *stall) report() {
 		return
 	}
 	s.latest = time.Now()
-	waited := s.latest.Sub(s.since)
-	if s.peer != s.Rank {
-		report := control.Stall{Call: s.call.String(), Peers: []int{s.peer}, Waited: waited, Timeout: s.ownTimeout}
-		if s.journal != nil {
-			report.Seq = s.journal.Started()
-		}
-		s.Group.Stalled(report)
-	}
-	if timeout, name := control.Limit(s.ownTimeout, s.Timeout); waited-stallGrace > timeout { // a sum would overflow for the longest timeouts
-		s.Group.Abort(fmt.Errorf("%v made no progress in %v (%s), waiting for rank %d", s.call, timeout, name, s.peer))
-	}
+	s.reportStall(control.Stall{Seq: s.journal.Started(), Call: s.call.String(), Waited: s.latest.Sub(s.since), Timeout: s.ownTimeout}, s.peer)
 }
 
-func (s *stall) end() {
-	if s.journal != nil {
-		s.journal.awaited.Store(0)
+func (s *stall) end() { s.journal.awaited.Store(0) }
+
+// reportStall is for a wait on one peer, which may be this rank or Any.
+func (e *Env) reportStall(s control.Stall, peer int) {
+	if peer != Any {
+		s.Peers = []int{peer}
+	}
+	if peer != e.Rank || s.Seq == 0 {
+		e.Group.Stalled(s)
+	}
+	if timeout, name := control.Limit(s.Timeout, e.Timeout); s.Waited-stallGrace > timeout { // a sum would overflow for the longest timeouts
+		e.Group.Abort(fmt.Errorf("%v made no progress in %v (%s), waiting for rank %d", s.Call, timeout, name, peer))
 	}
 }

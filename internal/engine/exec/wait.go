@@ -47,17 +47,22 @@ func (g *goal) met() bool {
 	return g.word.Load() >= g.value
 }
 
+// backoff returns the stages of a wait, which spins first if that can pay.
+func (e *Env) backoff(spins bool) wait.Backoff {
+	switch {
+	case e.Throttled: // yielding would use up the quota that the awaited rank needs
+		return wait.Backoff{}
+	case e.Oversubscribed:
+		return wait.Backoff{YieldFor: yieldFor, MinYields: oversubscribedYields}
+	case spins:
+		return wait.Backoff{YieldFor: yieldFor, Spins: pollSpins}
+	}
+	return wait.Backoff{YieldFor: yieldFor}
+}
+
 // wait returns when the goal is met or the call has to stop.
 func (d *driver) wait(g *goal) error {
-	backoff := wait.Backoff{YieldFor: yieldFor}
-	if d.Oversubscribed {
-		backoff.MinYields = oversubscribedYields
-	} else if len(d.open) > 0 { // otherwise the caller has spun on the flag
-		backoff.Spins = pollSpins
-	}
-	if d.Throttled { // yielding would use up the quota that the awaited rank needs
-		backoff = wait.Backoff{}
-	}
+	backoff := d.backoff(len(d.open) > 0) // otherwise the caller has spun on the flag
 	var began time.Time
 	defer func() {
 		if !began.IsZero() {
@@ -90,7 +95,7 @@ func (d *driver) wait(g *goal) error {
 		switch stage {
 		case wait.Spinning:
 		case wait.Yielding:
-			d.yield()
+			d.yield(&d.home)
 		case wait.Parking:
 			if err := d.park(g, &backoff); err != nil {
 				return err
@@ -103,12 +108,12 @@ func (d *driver) wait(g *goal) error {
 // yield offers the core to other threads and, where the peer or a sender may be
 // a goroutine of this process, the thread to other goroutines. Otherwise that
 // would only wake an idle thread to compete with the peers.
-func (d *driver) yield() {
-	if d.SharesRuntime || Background.Load() != 0 {
+func (e *Env) yield(home *wait.Home) {
+	if e.SharesRuntime || Background.Load() != 0 {
 		runtime.Gosched()
 	}
 	wait.Yield()
-	d.home.Yielded()
+	home.Yielded()
 }
 
 // park sleeps until the goal is met or some bytes move.
@@ -120,6 +125,8 @@ func (d *driver) park(g *goal, backoff *wait.Backoff) (err error) {
 	}
 	stall := d.stall(backoff.Since(), g.peer)
 	defer stall.end()
+	d.journal.parks.Add(1)
+	defer d.journal.parks.Add(1)
 	if g.region != nil {
 		defer g.region.CancelWake()
 	}

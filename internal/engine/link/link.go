@@ -12,7 +12,7 @@ import (
 )
 
 // Kind says what a connection carries. A pair of ranks has one of each at most,
-// so that every connection belongs to one queue of calls.
+// so that every connection has one driver.
 type Kind int
 
 // The kinds of connection.
@@ -22,6 +22,14 @@ const (
 	Downward
 	firstChannel // and the others after it, for channels that have ports of their own
 )
+
+// Between returns the kind that carries a rank's sends to peer, or its receives from it.
+func Between(rank, peer int, inbound bool) Kind {
+	if inbound != (rank < peer) {
+		return Upward
+	}
+	return Downward
+}
 
 // OnChannel returns the kind for a channel's messages, or Collectives for a negative one.
 func OnChannel(channel int) Kind {
@@ -124,10 +132,10 @@ func (t *Table) Get(peer int, kind Kind) *Link {
 		return l
 	case peer == t.rank:
 		// What is sent on one kind is received on the other.
-		queue := new(selfQueue)
-		l.Conn, l.Transport = &selfConn{selfQueue: queue}, "self"
+		own, other := newSelfPair()
+		l.Conn, l.Transport = own, "self"
 		close(l.Ready)
-		t.all[key{peer, Upward + Downward - kind}] = &Link{Peer: peer, Ready: l.Ready, Conn: &selfConn{selfQueue: queue}, Transport: l.Transport}
+		t.all[key{peer, Upward + Downward - kind}] = &Link{Peer: peer, Ready: l.Ready, Conn: other, Transport: l.Transport}
 	default:
 		go t.connect(l, kind)
 	}

@@ -8,38 +8,50 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// selfBuffered is how many short messages a rank can send itself before it receives.
+// selfBuffered is how many short messages a direction holds.
 const selfBuffered = 64
 
-// selfQueue holds a rank's messages to itself.
+// selfQueue holds one direction of a rank's messages to itself.
 type selfQueue struct {
-	mu             sync.Mutex
 	sent, received int
-	closed         bool
 	ring           [selfBuffered + 1]struct {
 		tag        uint64
 		data, copy []byte // data is copy, or the buffer of a send that is still open
 	}
 }
 
-// selfConn is the sending or the receiving end, with one request open at a time.
+type selfPair struct {
+	mu     sync.Mutex
+	closed bool
+	queues [2]selfQueue
+}
+
+// selfConn is one end, with one send and one receive open at a time.
 type selfConn struct {
-	*selfQueue
+	*selfPair
+	out, in    *selfQueue
 	send, recv *transport.Request
 	offset     int // into the message being received
+}
+
+func newSelfPair() (a, b *selfConn) {
+	p := new(selfPair)
+	return &selfConn{selfPair: p, out: &p.queues[0], in: &p.queues[1]}, &selfConn{selfPair: p, out: &p.queues[1], in: &p.queues[0]}
 }
 
 func (c *selfConn) Send(r *transport.Request) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	m := &c.ring[c.sent%len(c.ring)]
+	q := c.out
+	m := &q.ring[q.sent%len(q.ring)]
 	m.tag, m.data = r.Tag, r.Buf
-	c.sent++
-	c.send = r
-	if len(r.Buf) <= transport.EagerLimit && c.sent-c.received <= selfBuffered {
+	q.sent++
+	if len(r.Buf) <= transport.EagerLimit && q.sent-q.received <= selfBuffered {
 		m.copy = append(m.copy[:0], r.Buf...)
 		m.data = m.copy
 		r.Done = true
+	} else {
+		c.send = r
 	}
 }
 
@@ -52,13 +64,14 @@ func (c *selfConn) Poll() (moved bool, err error) {
 	switch {
 	case c.closed:
 		return false, errs.ErrClosed
-	case c.send != nil:
-		c.send.Done = c.send.Done || c.received == c.sent
-		return c.send.Done, nil
-	case c.recv == nil || c.received == c.sent:
+	case c.send != nil && c.out.received == c.out.sent:
+		c.send.Done = true
+		c.send = nil
+		return true, nil
+	case c.recv == nil || c.in.received == c.in.sent:
 		return false, nil
 	}
-	m, r := &c.ring[c.received%len(c.ring)], c.recv
+	m, r := &c.in.ring[c.in.received%len(c.in.ring)], c.recv
 	if len(m.data) <= len(r.Buf) {
 		c.offset += copy(r.Buf[c.offset:], m.data[c.offset:min(len(m.data), c.offset+piece)])
 		if c.offset < len(m.data) {
@@ -68,7 +81,7 @@ func (c *selfConn) Poll() (moved bool, err error) {
 	r.Tag, r.N = m.tag, len(m.data)
 	r.Done = true
 	m.data = nil
-	c.received++
+	c.in.received++
 	c.recv = nil
 	c.offset = 0
 	return true, nil

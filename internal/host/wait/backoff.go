@@ -65,8 +65,11 @@ func (b *Backoff) Since() time.Time { return b.since }
 
 // Nap returns how long a parked waiter should sleep when no descriptor will wake
 // it: a sixteenth of the time waited, which bounds the latency that naps add.
-func (b *Backoff) Nap() time.Duration {
-	return min(max(time.Since(b.since)/16, ShortestNap), LongestNap)
+func (b *Backoff) Nap() time.Duration { return Nap(b.since) }
+
+// Nap is [Backoff.Nap] for a wait that began at a given time.
+func Nap(since time.Time) time.Duration {
+	return min(max(time.Since(since)/16, ShortestNap), LongestNap)
 }
 
 // Idle is Next for a waiter that has no descriptors: it yields or naps itself.

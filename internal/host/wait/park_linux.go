@@ -3,6 +3,7 @@ package wait
 import (
 	"errors"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -20,6 +21,7 @@ type Parker struct {
 	raw    syscall.RawConn
 	ready  func(uintptr) bool
 	events [1]unix.EpollEvent
+	woken  atomic.Bool
 }
 
 // New returns a Parker, which holds one descriptor.
@@ -60,11 +62,19 @@ func (p *Parker) Sleep(watch []transport.Watch, limit time.Duration) {
 	}
 	if p.file.SetReadDeadline(time.Now().Add(limit)) != nil {
 		time.Sleep(min(limit, time.Millisecond))
-	} else {
+	} else if !p.woken.Load() {
 		_ = p.raw.Read(p.ready) // its only error is the deadline
 	}
+	p.woken.Store(false)
 	for _, w := range watch {
 		_ = unix.EpollCtl(p.epoll, unix.EPOLL_CTL_DEL, w.FD, nil) // a closed descriptor has left already
+	}
+}
+
+// Wake ends the current Sleep, or else the next. Any goroutine may call it.
+func (p *Parker) Wake() {
+	if !p.woken.Swap(true) {
+		_ = p.file.SetReadDeadline(time.Unix(1, 0)) // it fails only once nobody can sleep
 	}
 }
 

@@ -1,0 +1,267 @@
+package exec
+
+import (
+	"encoding/binary"
+	"math"
+	"slices"
+	"sync"
+)
+
+// message is one that has begun to arrive, and is not yet in its receiver's buffer.
+type message struct {
+	envelope
+	bytes   int
+	arrival uint64 // orders the unmatched ones of all peers
+
+	offer    int32
+	offered  bool    // and not yet accepted
+	charge   uint64  // its part of inbox.held
+	data     *[]byte // if its body came before its receiver
+	complete bool
+	receiver *Transfer
+}
+
+var spareMessages = sync.Pool{New: func() any { return new(message) }}
+
+// inbox receives one peer's messages. Its methods need the lane's lock.
+type inbox struct {
+	lane
+	frame   []byte   // for any frame but a body
+	filling *message // whose body is next
+
+	waiting    fifo[*message] // offers that need only room
+	toAccept   fifo[*message]
+	accepted   fifo[*message]
+	offers     int32
+	openOffers int
+
+	held         uint64 // the cost of the messages that are in memory, or on their way there
+	spent, limit uint64 // the sender's credit
+
+	// Messages.matching guards these.
+	receives  fifo[*Transfer]
+	unmatched fifo[*message]
+}
+
+func newInbox(m *Messages, peer int) *inbox {
+	in := &inbox{limit: window}
+	in.open(m, peer, true, in.advance)
+	return in
+}
+
+// advance reads one frame at most, so that a caller takes no message but its own.
+func (in *inbox) advance() (moved bool) {
+	if !in.receiving {
+		if in.frame == nil {
+			in.frame = make([]byte, in.wholeLimit)
+		}
+		in.receive(in.frame)
+	}
+	if !in.in.Done || in.sending && !in.out.Done {
+		moved = in.poll()
+	}
+	if in.conn != nil && in.in.Done {
+		in.receiving = false
+		in.seen++
+		moved = true
+		if !in.read(envelope(in.in.Tag), in.in.N) {
+			in.stop(errProtocol)
+		}
+	}
+	if in.sending || in.toAccept.len() > 0 {
+		moved = in.sendAccepts() || moved
+	}
+	return moved
+}
+
+func (in *inbox) sendAccepts() (moved bool) {
+	for in.conn != nil && (!in.sending || in.out.Done) {
+		in.sending = false
+		if in.toAccept.len() == 0 {
+			break
+		}
+		m := in.toAccept.take(0)
+		in.accepted.push(m)
+		in.openOffers--
+		in.limit = max(in.limit, in.spent+window-min(in.held, window))
+		in.sendWord(seal(frameAccept, 0, m.offer), in.limit)
+		moved = true
+	}
+	return moved
+}
+
+// read acts on a frame of n bytes, and reports whether the protocol allows it.
+func (in *inbox) read(e envelope, n int) bool {
+	if m := in.filling; m != nil {
+		if e.frame() != frameBody || n != m.bytes {
+			return false
+		}
+		in.filling, in.in.Buf = nil, nil
+		in.borrowed = false
+		m.complete = true
+		if m.receiver != nil {
+			in.deliver(m)
+		}
+		return true
+	}
+	switch f := e.frame(); {
+	case f == frameWhole && n <= len(in.frame):
+		return in.arrive(e, n)
+	case (f == frameHead || f == frameOffer) && n == len(in.word):
+		return in.arrive(e, int(min(binary.LittleEndian.Uint64(in.frame), math.MaxInt)))
+	case f == frameResume && in.accepted.len() > 0:
+		in.fill(in.accepted.take(0))
+		return true
+	}
+	return false
+}
+
+// arrive matches a new message, or keeps it for a later receive.
+func (in *inbox) arrive(e envelope, bytes int) bool {
+	if size := e.elem().Size(); size == 0 || bytes&(size-1) != 0 || e.tag() < 0 && e.tag() != plainTag || !in.permits(e, bytes) {
+		return false
+	}
+	t, m := in.matchMessage(in, e, bytes)
+	if t != nil && !in.fits(t, e, bytes) {
+		return true
+	}
+	if t != nil && e.frame() == frameWhole {
+		copy(t.buf, in.frame[:bytes])
+		in.received(t, e, bytes)
+		return true
+	}
+	if t != nil {
+		m = newMessage(e, bytes)
+		m.receiver = t
+	}
+	if e.frame() == frameOffer {
+		in.consider(m)
+		return true
+	}
+	if t == nil {
+		in.reserve(m)
+	}
+	if e.frame() == frameHead {
+		in.fill(m)
+		return true
+	}
+	m.data, m.complete = getBuffer(bytes), true
+	copy(*m.data, in.frame[:bytes])
+	return true
+}
+
+func newMessage(e envelope, bytes int) *message {
+	m := spareMessages.Get().(*message)
+	*m = message{envelope: e, bytes: bytes}
+	return m
+}
+
+// permits counts a message against the sender's bounds.
+func (in *inbox) permits(e envelope, bytes int) bool {
+	if e.frame() == frameOffer {
+		in.openOffers++
+		return in.openOffers <= maxOffers
+	}
+	in.spent += cost(bytes)
+	return bytes <= BufferedBytes && in.spent <= in.limit
+}
+
+func (in *inbox) reserve(m *message) {
+	m.charge = cost(m.bytes)
+	in.held += m.charge
+}
+
+func (in *inbox) consider(m *message) {
+	m.offer, m.offered = in.offers, true
+	in.offers++
+	if m.receiver != nil {
+		in.accept(m)
+	} else if m.bytes <= BufferedBytes {
+		in.waiting.push(m)
+		in.acceptWaiting()
+	}
+}
+
+func (in *inbox) accept(m *message) {
+	m.offered = false
+	in.toAccept.push(m)
+}
+
+func (in *inbox) acceptWaiting() {
+	for in.waiting.len() > 0 && in.held+cost(in.waiting.all()[0].bytes) <= window {
+		m := in.waiting.take(0)
+		in.reserve(m)
+		in.accept(m)
+	}
+}
+
+// fill posts the buffer for a message's body.
+func (in *inbox) fill(m *message) {
+	in.filling = m
+	if m.receiver != nil {
+		in.borrowed = true
+		in.receive(m.receiver.buf[:m.bytes])
+	} else {
+		m.data = getBuffer(m.bytes)
+		in.receive((*m.data)[:m.bytes])
+	}
+}
+
+// claim gives a message that came first to its receiver.
+func (in *inbox) claim(m *message, t *Transfer) {
+	if !in.fits(t, m.envelope, m.bytes) {
+		return
+	}
+	m.receiver = t
+	if m.complete {
+		in.deliver(m)
+	} else if m.offered {
+		if m.bytes <= BufferedBytes {
+			in.waiting.take(slices.Index(in.waiting.all(), m))
+		}
+		in.accept(m)
+		in.acceptWaiting()
+	}
+	in.sendAccepts()
+}
+
+// fits breaks the communicator unless a receive can take the message that it has matched.
+func (in *inbox) fits(t *Transfer, e envelope, bytes int) bool {
+	if e.elem() == t.elem() && (bytes == len(t.buf) || bytes < len(t.buf) && t.tag != plainTag) {
+		return true
+	}
+	kind := SendTagged
+	if e.tag() == plainTag {
+		kind = Send
+	}
+	sent := Sign(kind, e.elem(), 0, in.Rank, bytes/e.elem().Size())
+	err := in.disagree(in.link.Peer, t.String(), sent.withTag(e.tag()))
+	in.stop(nil)
+	in.Abandoned.Store(true)
+	t.finish(err)
+	return false
+}
+
+func (in *inbox) deliver(m *message) {
+	if m.data != nil {
+		copy(m.receiver.buf, (*m.data)[:m.bytes])
+		putBuffer(m.data)
+	}
+	in.held -= m.charge
+	in.received(m.receiver, m.envelope, m.bytes)
+	*m = message{}
+	spareMessages.Put(m)
+	in.acceptWaiting()
+}
+
+func (in *inbox) received(t *Transfer, e envelope, bytes int) {
+	if t.tag != plainTag {
+		t.status = Status{Rank: in.link.Peer, Tag: int(e.tag()), Count: t.Count}
+		if bytes < len(t.buf) {
+			t.status.Count = bytes / e.elem().Size()
+		}
+	}
+	in.calls.add(1)
+	in.bytes.add(bytes)
+	t.finish(nil)
+}
