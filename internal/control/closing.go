@@ -100,7 +100,7 @@ func (c *closing) Reconcile() error {
 	for _, peer := range slices.Sorted(maps.Keys(c.told)) {
 		if theirs, heard := c.heard[peer]; heard {
 			if own, other := c.difference(peer, c.told[peer], theirs); own != "" {
-				return errs.Mismatch(c.rank, own, peer, other)
+				return c.identify(errs.Mismatch(c.rank, own, peer, other))
 			}
 		}
 	}

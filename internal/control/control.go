@@ -27,6 +27,9 @@ type Config = rendezvous.Config
 // Store is a key-value store that all ranks share.
 type Store = rendezvous.Store
 
+// ErrStarting tells a Config.Replacement to Join, since the others still wait for its rank.
+var ErrStarting = rendezvous.ErrStarting
+
 type networkKey struct{}
 
 // WithNetwork makes a Join use network in place of TCP. It travels in the context
@@ -51,6 +54,13 @@ type Engine interface {
 	Incoming(peer, id int)
 }
 
+func complete(ctx context.Context, cfg *Config) error {
+	if network, ok := ctx.Value(networkKey{}).(mesh.Network); ok {
+		cfg.Network = network
+	}
+	return cfg.Complete()
+}
+
 // Join waits for all ranks, and returns the group of them all.
 func Join(ctx context.Context, cfg Config) (_ *Group, err error) {
 	defer func() {
@@ -59,10 +69,7 @@ func Join(ctx context.Context, cfg Config) (_ *Group, err error) {
 			err = fmt.Errorf("%w (here too: %w)", err, ended)
 		}
 	}()
-	if network, ok := ctx.Value(networkKey{}).(mesh.Network); ok {
-		cfg.Network = network
-	}
-	if err := cfg.Complete(); err != nil {
+	if err := complete(ctx, &cfg); err != nil {
 		return nil, err
 	}
 	met, err := rendezvous.Meet(ctx, cfg)

@@ -4,11 +4,13 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/control/mesh"
 	"github.com/weftccl/weft/internal/host/secure"
 )
 
@@ -27,14 +29,20 @@ type Group struct {
 	*closing  // Announce and Reconcile
 
 	job     *job
-	members []int // their ranks in the job; nil if those are the same
+	roster  mesh.Roster // that of Join, or of the latest Grow that it stems from
+	members []int       // their places in it; nil if those are their ranks
 	watched map[int]bool
+
+	// tentative marks a larger group that the members have not agreed on. One who
+	// leaves it may go on in another.
+	tentative bool
+	rounds    uint64 // of Grow
 }
 
-func (j *job) newGroup(id uint64, rank, size int, members []int) *Group {
-	g := &Group{job: j, members: members, watched: map[int]bool{}}
+func (j *job) newGroup(id uint64, rank, size int, roster mesh.Roster, members []int) *Group {
+	g := &Group{job: j, roster: roster, members: members, watched: map[int]bool{}}
 	g.member = newMember(id, rank, size, j.cfg, &j.mu)
-	g.host = g.Host
+	g.host, g.memberID = g.Host, g.ID
 	g.onEnd = g.ended
 	g.transmit = func(peer int, msg []byte) error { return j.Node.Send(g.jobRank(peer), msg) }
 	g.streams = newStreams(g.member)
@@ -64,21 +72,44 @@ func (g *Group) unwatch(peer int) {
 	}
 }
 
-func (g *Group) jobRank(rank int) int {
+// jobRank returns a member's number in the mesh.
+func (g *Group) jobRank(rank int) int { return g.roster.Number(g.Place(rank)) }
+
+// rankOf undoes jobRank, or returns -1.
+func (g *Group) rankOf(number int) int {
+	if number < g.size && g.jobRank(number) == number {
+		return number
+	}
+	for rank := range g.size {
+		if g.jobRank(rank) == number {
+			return rank
+		}
+	}
+	return -1
+}
+
+// Place returns a member's rank in the group of the Join or Grow that this one stems from.
+func (g *Group) Place(rank int) int {
 	if g.members == nil {
 		return rank
 	}
 	return g.members[rank]
 }
 
-// JobRank returns the rank that a member had when it joined.
-func (g *Group) JobRank(rank int) int { return g.jobRank(rank) }
+// ID returns a member's rank at Join, or the number that it got as a newcomer.
+func (g *Group) ID(rank int) int { return g.roster.ID(g.Place(rank)) }
+
+// Name returns a number that all members of this group have, and no other group.
+func (g *Group) Name() uint64 { return g.id }
+
+// Addrs returns where a member listens.
+func (g *Group) Addrs(rank int) []netip.AddrPort { return g.roster.Addrs(g.Place(rank)) }
 
 // Host returns the name of a member's host.
-func (g *Group) Host(rank int) string { return g.job.Table.Host(g.jobRank(rank)) }
+func (g *Group) Host(rank int) string { return g.roster.Host(g.Place(rank)) }
 
 // Info returns a member's Config.Info. The caller must not change it.
-func (g *Group) Info(rank int) []byte { return g.job.Table.Info(g.jobRank(rank)) }
+func (g *Group) Info(rank int) []byte { return g.roster.Info(g.Place(rank)) }
 
 // Key returns a secret for one purpose, the same on all members of this group.
 func (g *Group) Key(label string) [32]byte { return secure.Derive(g.job.Key, "group "+label, g.id) }
@@ -133,7 +164,7 @@ func (g *Group) Renumber(child *Group, err error) error {
 	case g.account() != nil && (rankErr == nil || rankErr.Rank != child.rank):
 		return g.Fault()
 	case rankErr == nil:
-		return errs.Mismatch(child.inParent[mismatch.Ranks[0]], mismatch.Calls[0], child.inParent[mismatch.Ranks[1]], mismatch.Calls[1])
+		return g.identify(errs.Mismatch(child.inParent[mismatch.Ranks[0]], mismatch.Calls[0], child.inParent[mismatch.Ranks[1]], mismatch.Calls[1]))
 	}
 	if inherited, ok := errors.AsType[parentError](rankErr.Cause); ok {
 		return inherited.error
@@ -177,14 +208,19 @@ func (g *Group) ended() {
 func (g *Group) Shrink(ctx context.Context, exclude []int) (*Group, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	survivors, err := g.agree(ctx, exclude)
+	survivors, err := g.agree(ctx, exclude, false)
 	if err != nil {
 		return nil, err
 	}
+	return g.smaller(survivors), nil
+}
+
+// smaller returns the group that was agreed on.
+func (g *Group) smaller(survivors []int) *Group {
 	for _, peer := range g.agreement.MayLive() {
 		g.job.Node.LeaveOut(g.jobRank(peer))
 	}
-	return g.child("shrink", 0, survivors), nil
+	return g.child("shrink", 0, survivors)
 }
 
 func (g *Group) child(how string, id uint64, ranks []int) *Group {
@@ -195,12 +231,20 @@ func (g *Group) child(how string, id uint64, ranks []int) *Group {
 	members := make([]int, len(ranks))
 	name := wire.Message(how)
 	for i, r := range ranks {
-		members[i] = g.jobRank(r)
+		members[i] = g.Place(r)
 		name = name.Int(r)
 	}
-	sum := secure.Derive(g.job.Key, string(name), g.id, id)
-	child := g.job.newGroup(binary.LittleEndian.Uint64(sum[:]), rank, len(members), members)
+	child := g.job.newGroup(g.childID(name, id), rank, len(members), g.roster, members)
 	child.inParent = slices.Clone(ranks)
+	return g.start(child)
+}
+
+func (g *Group) childID(name []byte, id uint64) uint64 {
+	sum := secure.Derive(g.job.Key, string(name), g.id, id)
+	return binary.LittleEndian.Uint64(sum[:])
+}
+
+func (g *Group) start(child *Group) *Group {
 	if g.closed { // the node may be gone
 		child.closed = true
 		child.end(errs.ErrClosed)

@@ -17,7 +17,7 @@ const (
 )
 
 // job routes the mesh's events to the groups from one Join. It numbers ranks as
-// Join did.
+// the mesh does.
 type job struct {
 	rendezvous.Job
 	cfg Config
@@ -26,6 +26,9 @@ type job struct {
 	mu     sync.Mutex
 	groups map[uint64]*Group
 	losses map[int]loss
+	nextID int // no member that this one has had is numbered as high
+
+	waiting map[int]waiter // by number; see lobby.go
 
 	early      map[uint64][]pendingMessage
 	earlyBytes int
@@ -48,13 +51,20 @@ type pendingMessage struct {
 // startJob returns the first group.
 func startJob(cfg Config, met rendezvous.Job) *Group {
 	j := &job{
-		Job: met, cfg: cfg,
+		Job: met, cfg: cfg, waiting: map[int]waiter{},
 		groups: map[uint64]*Group{}, losses: map[int]loss{}, early: map[uint64][]pendingMessage{}, leaveMessages: map[uint64][]byte{},
 	}
-	g := j.newGroup(0, cfg.Rank, cfg.Size, nil)
+	g := j.newGroup(j.Group, j.Rank, j.Len(), j.Roster, nil)
+	j.nextID = g.nextInRoster()
+	first := j.Table
+	if cfg.Newcomer {
+		first = new(mesh.Table)
+		j.meet(j.Roster)
+	}
 	j.add(g)
 	if j.Node != nil {
-		j.Node.Start(j.Table, j)
+		j.Node.Start(first, j)
+		j.OpenDoor(j)
 	}
 	return g
 }
@@ -67,7 +77,7 @@ func (j *job) add(g *Group) {
 	// The next member on this host is watched too, so that each process there has a
 	// watcher that can see it exit.
 	for i := 1; i < g.size; i++ {
-		if peer := (g.rank + i) % g.size; j.Table.SameHost(g.jobRank(peer), j.cfg.Rank) {
+		if peer := (g.rank + i) % g.size; g.roster.SameHost(g.Place(peer), g.Place(g.rank)) {
 			g.watch(peer)
 			break
 		}
@@ -80,6 +90,7 @@ func (j *job) add(g *Group) {
 	for rank, l := range j.losses {
 		g.change(rank, l)
 	}
+	j.tellWaiting(g)
 }
 
 // remove forgets a group but for its leave message.
@@ -90,6 +101,29 @@ func (j *job) remove(id uint64, leave []byte) {
 	if len(j.closed) > maxClosed {
 		delete(j.leaveMessages, j.closed[0])
 		j.closed = j.closed[1:]
+	}
+	if j.Node != nil && len(j.groups) > 0 {
+		j.forget(j.Node.Ended)
+	}
+}
+
+// forget drops those newcomers that are in no group and are done with, so that a job
+// can take replacements for ever.
+func (j *job) forget(done func(peer int) bool) {
+	unused := map[int]bool{}
+	for _, peer := range j.Node.Newcomers() {
+		unused[peer] = true
+	}
+	for _, g := range j.groups {
+		for rank := 0; rank < g.size && len(unused) > 0; rank++ {
+			delete(unused, g.jobRank(rank))
+		}
+	}
+	for peer := range unused {
+		if done(peer) {
+			j.Node.Forget(peer)
+			delete(j.losses, peer)
+		}
 	}
 }
 
@@ -103,7 +137,9 @@ func (j *job) Receive(from int, msg []byte) {
 func (j *job) route(from int, msg []byte) {
 	r := wire.Read(msg)
 	id, kind := r.Uint(), r.Below(kinds)
-	if g := j.groups[id]; g != nil {
+	if kind == kindNewcomer {
+		j.receiveNewcomer(from, r)
+	} else if g := j.groups[id]; g != nil {
 		if peer := r.Below(g.size); r.Err() == nil && peer != g.rank && g.jobRank(peer) == from {
 			g.receive(peer, kind, r)
 		}
@@ -125,7 +161,7 @@ func (j *job) Changed(rank int, state mesh.State, cause error) {
 }
 
 func (j *job) change(rank int, l loss) {
-	if j.losses[rank].state >= max(l.state, mesh.Parted) {
+	if j.losses[rank].state >= max(l.state, mesh.Parted) || !j.Node.Knows(rank) {
 		return
 	}
 	j.losses[rank] = l

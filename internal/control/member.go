@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -32,6 +34,7 @@ type member struct {
 
 	// The owner sets these.
 	host     func(rank int) string
+	memberID func(rank int) int
 	transmit func(peer int, msg []byte) error
 	refusing func(peer int) error // see mesh.Node.Refusing
 	started  func() uint64        // how many collectives this rank has
@@ -63,7 +66,8 @@ type departure struct {
 func newMember(id uint64, rank, size int, cfg Config, mu *sync.Mutex) *member {
 	return &member{
 		id: id, rank: rank, size: size, neighbours: overlay.Neighbours(rank, size), timeout: cfg.Timeout, log: cfg.Log,
-		done: make(chan struct{}), mu: mu, changed: sync.NewCond(mu), gone: map[int]departure{}, states: map[int]mesh.State{},
+		memberID: func(rank int) int { return rank },
+		done:     make(chan struct{}), mu: mu, changed: sync.NewCond(mu), gone: map[int]departure{}, states: map[int]mesh.State{},
 	}
 }
 
@@ -128,7 +132,15 @@ func (m *member) await(ctx context.Context, limit time.Duration, ready func() bo
 }
 
 func (m *member) rankError(rank int, cause error) *errs.RankError {
-	return &errs.RankError{Rank: rank, Host: m.host(rank), Cause: cause}
+	return &errs.RankError{Rank: rank, ID: m.memberID(rank), Host: m.host(rank), Cause: cause}
+}
+
+// identify fills in the IDs of a new mismatch. It does not write to one that others may have.
+func (m *member) identify(e *errs.MismatchError) *errs.MismatchError {
+	if ids := [2]int{m.memberID(e.Ranks[0]), m.memberID(e.Ranks[1])}; e.IDs != ids {
+		e.IDs = ids
+	}
+	return e
 }
 
 func (m *member) blame(rank int, cause error) { m.fail(m.rankError(rank, cause)) }
@@ -171,6 +183,9 @@ const (
 
 // fail ends the group and floods the reason.
 func (m *member) fail(err error) {
+	if e, ok := err.(*errs.MismatchError); ok { //nolint:errorlint // see below
+		m.identify(e)
+	}
 	if m.Err() != nil || m.failure != nil {
 		return
 	}
@@ -184,6 +199,8 @@ func (m *member) fail(err error) {
 		e, ok := err.(*errs.RankError) //nolint:errorlint // see above
 		if !ok || e.Rank < 0 || e.Rank >= m.size {
 			e = m.rankError(m.rank, err)
+		} else if e.ID != m.memberID(e.Rank) {
+			e = m.rankError(e.Rank, e.Cause)
 		}
 		err = e
 		m.failure = wire.Message{}.Int(failedRank).Int(e.Rank).Text(clip(fmt.Sprint(e.Cause)))
@@ -243,6 +260,19 @@ func (m *member) shown(rank int) int {
 		return m.inParent[rank]
 	}
 	return rank
+}
+
+// asMembers gives the IDs of some ranks, to follow their numbers, if those differ.
+func (m *member) asMembers(ranks []int) string {
+	if !slices.ContainsFunc(ranks, func(rank int) bool { return m.memberID(rank) != m.shown(rank) }) {
+		return ""
+	}
+	var ids []int
+	for _, rank := range ranks {
+		ids = append(ids, m.memberID(rank))
+	}
+	slices.Sort(ids)
+	return " (member" + strings.TrimPrefix(human.Ranks(ids), "rank") + ")"
 }
 
 // parentErr returns the failure of the parent of a group that has not opened.

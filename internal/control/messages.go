@@ -3,7 +3,6 @@ package control
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
@@ -25,6 +24,7 @@ const (
 	kindAgree
 	kindTally
 	kindProbe
+	kindNewcomer // for the job, whatever the group
 	kinds
 )
 
@@ -70,7 +70,7 @@ func (g *Group) noteDeath(death *errs.RankError) {
 // leaveMessage holds all that a member can still be asked for: why the group
 // failed, how it shrank, and the member's last calls.
 func (g *Group) leaveMessage() []byte {
-	return g.describe(latest, briefHistory).appendTo(g.message(kindLeave).Bytes(g.account()).Bytes(g.agreement.Decision()).Bool(g.shrunk))
+	return g.describe(latest, briefHistory).appendTo(g.message(kindLeave).Bytes(g.account()).Bytes(g.agreement.Decision()).Bool(g.shrunk || g.tentative))
 }
 
 func (g *Group) receiveLeave(peer int, r *wire.Reader) {
@@ -111,10 +111,7 @@ func (g *Group) depart(peer int, d departure) {
 
 // change acts on what the mesh found out about a rank of the job, if it is a member.
 func (g *Group) change(jobRank int, l loss) {
-	peer := jobRank
-	if g.members != nil {
-		peer = slices.Index(g.members, jobRank)
-	}
+	peer := g.rankOf(jobRank)
 	if peer < 0 {
 		return
 	}

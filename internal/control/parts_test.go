@@ -60,10 +60,10 @@ func TestShrinkerAlone(t *testing.T) {
 	m.states = map[int]mesh.State{1: mesh.Dead, 2: mesh.Silent}
 	s := newShrinker(m, func(...int) {})
 	m.mu.Lock()
-	if _, err := s.agree(t.Context(), nil); err == nil || !strings.Contains(err.Error(), "no majority") {
+	if _, err := s.agree(t.Context(), nil, false); err == nil || !strings.Contains(err.Error(), "no majority") {
 		t.Errorf("one of two went on: %v", err)
 	}
-	if survivors, err := s.agree(t.Context(), []int{2}); !slices.Equal(survivors, []int{0}) {
+	if survivors, err := s.agree(t.Context(), []int{2}, false); !slices.Equal(survivors, []int{0}) {
 		t.Errorf("got %v, %v", survivors, err)
 	}
 }

@@ -35,17 +35,27 @@ func (s *shrinker) receiveAgreement(peer int, msg []byte, r *wire.Reader) {
 	s.agreement.Relay()
 }
 
-// agree returns the survivors.
-func (s *shrinker) agree(ctx context.Context, exclude []int) (survivors []int, err error) {
+// checkUnused says why the group cannot have a successor now, if it cannot.
+func (s *shrinker) checkUnused() error {
+	switch {
+	case s.shrunk:
+		return errors.New("this communicator has been shrunk already, or grown; go on with the one that came of it")
+	case s.shrinking:
+		return errors.New("two calls to Shrink or Grow overlap")
+	}
+	return nil
+}
+
+// agree returns the survivors. See agree.Machine for growing.
+func (s *shrinker) agree(ctx context.Context, exclude []int, growing bool) (survivors []int, err error) {
 	switch bad := slices.IndexFunc(exclude, func(rank int) bool { return rank < 0 || rank >= s.size }); {
 	case bad >= 0:
 		return nil, fmt.Errorf("cannot exclude rank %d: the ranks are 0 to %d", exclude[bad], s.size-1)
-	case s.shrunk:
-		return nil, errors.New("this communicator has been shrunk already; shrink the one that came of it")
-	case s.shrinking:
-		return nil, errors.New("two calls to Shrink overlap")
+	case s.checkUnused() != nil:
+		return nil, s.checkUnused()
 	}
 	s.shrinking = true
+	s.agreement.Growing = growing
 	defer func() { s.shrinking = false }()
 	for _, rank := range exclude {
 		s.agreement.Drop(rank, agree.Listed)
@@ -57,7 +67,7 @@ func (s *shrinker) agree(ctx context.Context, exclude []int) (survivors []int, e
 		return survivors != nil || err != nil
 	}
 	for began := time.Now(); !s.await(ctx, stallPeriod, decided); {
-		waiting := "Shrink is waiting for " + human.Ranks(s.agreement.Awaited()) + ", or for ranks that are awaited there"
+		waiting := "Shrink is waiting for " + human.Ranks(s.agreement.Awaited()) + s.asMembers(s.agreement.Awaited()) + ", or for ranks that are awaited there"
 		switch waited := time.Since(began); {
 		case ctx.Err() != nil:
 			return nil, fmt.Errorf("%s: %w", waiting, context.Cause(ctx))
@@ -68,6 +78,9 @@ func (s *shrinker) agree(ctx context.Context, exclude []int) (survivors []int, e
 		}
 	}
 	s.shrunk = err == nil
+	if s.shrunk && s.agreement.Grown() && !growing {
+		return nil, errors.New("the others have gone on in a larger communicator, which this rank had given up")
+	}
 	return survivors, err
 }
 

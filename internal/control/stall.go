@@ -232,7 +232,10 @@ func (d *stalls) warn(s Stall, timeout time.Duration) {
 		slices.Sort(shown)
 		text = fmt.Sprintf("%s is waiting for %s", s.Call, human.Ranks(shown))
 	}
-	d.log.Warn(text, "waited", s.Waited.Round(100*time.Millisecond), "timeout", timeout)
+	if len(late) == 0 {
+		late = s.Peers
+	}
+	d.log.Warn(text+d.asMembers(late), "waited", s.Waited.Round(100*time.Millisecond), "timeout", timeout)
 }
 
 // followWaitChain follows who waits on whom. The rank at the end, which waits on

@@ -15,9 +15,20 @@ type RankError struct {
 	Rank  int // as numbered in the communicator that reports it
 	Host  string
 	Cause error
+	ID    int // the member's, which is the same in every communicator
 }
 
-func (e *RankError) Error() string { return fmt.Sprintf("rank %d on %s: %v", e.Rank, e.Host, e.Cause) }
+func (e *RankError) Error() string {
+	return fmt.Sprintf("rank %d on %s%s: %v", e.Rank, e.Host, Member(e.Rank, e.ID), e.Cause)
+}
+
+// Member gives a member's ID, to follow its rank, if the two differ.
+func Member(rank, id int) string {
+	if id == rank {
+		return ""
+	}
+	return fmt.Sprintf(" (member %d)", id)
+}
 
 func (e *RankError) Unwrap() error { return e.Cause }
 
@@ -25,6 +36,7 @@ func (e *RankError) Unwrap() error { return e.Cause }
 type MismatchError struct {
 	Ranks [2]int
 	Calls [2]string
+	IDs   [2]int // the members'
 }
 
 // Mismatch returns the error for two ranks' calls, with the lower rank first.
@@ -32,11 +44,12 @@ func Mismatch(a int, callA string, b int, callB string) *MismatchError {
 	if b < a {
 		return Mismatch(b, callB, a, callA)
 	}
-	return &MismatchError{Ranks: [2]int{a, b}, Calls: [2]string{callA, callB}}
+	return &MismatchError{Ranks: [2]int{a, b}, Calls: [2]string{callA, callB}, IDs: [2]int{a, b}}
 }
 
 func (e *MismatchError) Error() string {
-	return fmt.Sprintf("mismatched calls: rank %d called %s, but rank %d called %s", e.Ranks[0], e.Calls[0], e.Ranks[1], e.Calls[1])
+	return fmt.Sprintf("mismatched calls: rank %d%s called %s, but rank %d%s called %s",
+		e.Ranks[0], Member(e.Ranks[0], e.IDs[0]), e.Calls[0], e.Ranks[1], Member(e.Ranks[1], e.IDs[1]), e.Calls[1])
 }
 
 // ArgumentError reports a call that was refused before it started.

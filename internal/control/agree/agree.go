@@ -11,6 +11,9 @@
 // on listened only to the other survivors, so none of them can learn of an
 // earlier decision. They all decide the same. The one exception is a decision
 // that leaves the member itself out: acting on that only makes it stop.
+//
+// The same decision says whether the group has grown instead, so that a group has
+// one successor either way. It has if nobody is left out, and all were Growing.
 package agree
 
 import (
@@ -28,6 +31,9 @@ var ErrExcluded = errors.New("this rank has been left out of the smaller group")
 
 // Machine is one member's part. Its messages need reliable, ordered delivery.
 type Machine struct {
+	// Growing says that this member has a larger group ready to go on in.
+	Growing bool
+
 	rank, size int
 	send       func(to int, msg []byte)
 
@@ -35,6 +41,9 @@ type Machine struct {
 	ready    map[int]view // the latest in which each sender was ready
 	unmerged map[int]view // views whose merging would lose the majority
 	waiting  map[int]bool // who is owed the decision: senders, and neighbours in any view
+
+	growers map[int]bool // the senders that were ready and growing
+	grown   bool         // part of the decision
 
 	announced, readySent view // the latest sent to the neighbours, and to the parent
 	decided              view
@@ -47,7 +56,7 @@ type Machine struct {
 func New(rank, size int, send func(to int, msg []byte)) *Machine {
 	m := &Machine{
 		rank: rank, size: size, send: send,
-		view: view{}, ready: map[int]view{}, unmerged: map[int]view{}, waiting: map[int]bool{},
+		view: view{}, ready: map[int]view{}, unmerged: map[int]view{}, waiting: map[int]bool{}, growers: map[int]bool{},
 	}
 	for _, peer := range overlay.Neighbours(rank, size) {
 		m.waiting[peer] = true
@@ -68,6 +77,8 @@ func (m *Machine) Receive(from int, msg []byte) error {
 	if err != nil {
 		return err
 	}
+	grows := kind >= growing && len(v) == 0
+	kind %= growing
 	if kind != kindDecided {
 		m.waiting[from] = true
 	}
@@ -78,11 +89,11 @@ func (m *Machine) Receive(from int, msg []byte) error {
 		m.decided = v
 	case m.view[from] != 0:
 	case kind == kindDecided:
-		m.decided = v
+		m.decided, m.grown = v, grows
 	default:
 		m.unmerged[from] = v
 		if kind == kindReady {
-			m.ready[from] = v
+			m.ready[from], m.growers[from] = v, grows
 		}
 		m.mergeViews()
 	}
@@ -111,7 +122,17 @@ func (m *Machine) Decision() []byte {
 	if m.decided == nil {
 		return nil
 	}
-	return encode(kindDecided, m.decided)
+	return encode(kindIf(kindDecided, m.grown), m.decided)
+}
+
+// Grown reports whether the decision is to go on in the larger group.
+func (m *Machine) Grown() bool { return m.grown }
+
+func kindIf(kind int, grows bool) int {
+	if grows {
+		return kind + growing
+	}
+	return kind
 }
 
 // Relay passes the decision on, if there is one. It is what a member does
@@ -180,18 +201,20 @@ func (m *Machine) advance() error {
 			human.Ranks(v.upTo(Unreachable)), len(members), m.size)
 	}
 
-	m.awaited = slices.DeleteFunc(at(overlay.Children(index, len(members))...), func(child int) bool {
+	children := at(overlay.Children(index, len(members))...)
+	grows := m.Growing && len(v) == 0 && !slices.ContainsFunc(children, func(child int) bool { return !m.growers[child] })
+	m.awaited = slices.DeleteFunc(children, func(child int) bool {
 		return m.ready[child] != nil && maps.Equal(m.ready[child], v)
 	})
 	switch {
 	case len(m.awaited) > 0:
 	case index == 0:
-		m.decided = v
+		m.decided, m.grown = v, grows
 	default:
 		m.awaited = at(overlay.Parent(index))
 		if m.readySent == nil || !maps.Equal(m.readySent, v) {
 			m.readySent = v
-			m.send(m.awaited[0], encode(kindReady, v))
+			m.send(m.awaited[0], encode(kindIf(kindReady, grows), v))
 		}
 	}
 	return nil

@@ -56,6 +56,9 @@ const (
 	kindView    = iota // the sender holds it
 	kindReady          // so does everyone below the sender in its tree
 	kindDecided        // so did all of its survivors
+
+	// growing is added to the last two if all those members are Growing.
+	growing = 4
 )
 
 func encode(kind int, v view) []byte {
@@ -68,7 +71,10 @@ func encode(kind int, v view) []byte {
 
 func decode(b []byte, size int) (kind int, v view, err error) {
 	r := wire.Read(b)
-	kind = r.Below(kindDecided + 1)
+	kind = r.Below(growing + kindDecided + 1)
+	if kind%growing > kindDecided {
+		r.Reject()
+	}
 	v = view{}
 	for range r.Count() {
 		rank := r.Below(size)

@@ -121,7 +121,7 @@ func (l *link) reach(ctx context.Context, retry retryFunc) (net.Conn, error) {
 	l.mu.Lock()
 	known := l.known
 	l.mu.Unlock()
-	addrs := l.node.table.Addrs(l.rank)
+	addrs := l.contact().addrs
 	first := max(0, slices.IndexFunc(addrs, func(a netip.AddrPort) bool { return a.Addr() == known.WithZone("") }))
 	return l.node.reach(ctx, l.rank, slices.Concat(addrs[first:], addrs[:first]), known, retry)
 }
@@ -162,7 +162,7 @@ func (l *link) adopt(conn net.Conn, epoch uint64) bool {
 	}
 	if moved {
 		l.node.cfg.Log.Warn("a control connection stopped answering and moved to another rail",
-			"peer", l.rank, "host", l.node.table.Host(l.rank), "was", from, "using", addr)
+			"peer", l.contact().id, "host", l.contact().host, "was", from, "using", addr)
 	}
 	return true
 }
@@ -180,11 +180,11 @@ func (l *link) reconnect(conn net.Conn, cause error) {
 	if errors.Is(cause, secure.ErrDamaged) {
 		l.node.damageWarning.Do(func() {
 			l.node.cfg.Log.Warn("a control message was damaged on the way, and will be sent again; check NICs, cables and switches",
-				"peer", l.rank, "host", l.node.table.Host(l.rank), "address", l.known)
+				"peer", l.contact().id, "host", l.contact().host, "address", l.known)
 		})
 	}
 	if !l.ended() {
-		l.node.cfg.Log.Debug("lost a control connection", "peer", l.rank, "err", cause)
+		l.node.cfg.Log.Debug("lost a control connection", "peer", l.contact().id, "err", cause)
 		l.dial(l.backoff.pause(l.dialDelay()))
 	}
 }

@@ -127,7 +127,7 @@ func (l *link) checkProcess() {
 	if !needed {
 		return
 	}
-	switch peer := l.node.processes[l.rank]; {
+	switch peer := l.process(); {
 	case !peer.ended():
 	case met:
 		l.presumeEnded(Dead, fmt.Errorf("its process (pid %d) ended without closing", peer.pid))

@@ -34,8 +34,9 @@ type message struct {
 
 // link is everything that a node keeps for one peer.
 type link struct {
-	node *Node
-	rank int
+	node    *Node
+	rank    int      // the peer's number; see roster.go
+	learned *contact // nil for a peer in the node's table
 
 	// handlerMu is held, before mu, around each call to the handler.
 	handlerMu sync.Mutex

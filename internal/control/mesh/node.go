@@ -58,7 +58,7 @@ type Handler interface {
 
 // Config describes a node.
 type Config struct {
-	Rank        int
+	Rank        int        // this process's number; see roster.go
 	Key         secure.Key // the job's
 	Network     Network
 	Listeners   []net.Listener // the node owns them
@@ -91,9 +91,11 @@ type Node struct {
 
 	limitWarning, damageWarning sync.Once
 
-	mu    sync.Mutex
-	links map[int]*link
-	wg    sync.WaitGroup
+	mu      sync.Mutex
+	links   map[int]*link
+	learned map[int]*contact
+	others  []secure.ServerConfig // see Also
+	wg      sync.WaitGroup
 }
 
 // What a new connection is for.
@@ -112,15 +114,40 @@ func Serve(cfg Config) *Node {
 		started: make(chan struct{}),
 		drained: make(chan struct{}, 1),
 		links:   map[int]*link{},
+		learned: map[int]*contact{},
 	}
 	n.ctx, n.stop = context.WithCancel(context.Background())
 	own := n.target(cfg.Rank, nil)
 	n.stopAccept = secure.ServeAll(cfg.Listeners, secure.ServerConfig{
-		Lookup:  func(claim []byte) (secure.Key, bool) { return own.Key, bytes.Equal(claim, own.Claim) },
-		Admit:   func(conn net.Conn, _ []byte) { n.admit(conn) },
+		Lookup: func(claim []byte) (secure.Key, bool) {
+			if other := n.other(claim); other != nil {
+				return other.Lookup(claim)
+			}
+			return own.Key, bytes.Equal(claim, own.Claim)
+		},
+		Admit:   n.admit,
 		Dropped: n.dropped, Exhausted: n.exhausted,
 	})
 	return n
+}
+
+// Also has the node's listeners take the claims that cfg looks up, with cfg's keys.
+// Such a connection is closed once Admit returns, or with the node.
+func (n *Node) Also(cfg secure.ServerConfig) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.others = append(n.others, cfg)
+}
+
+func (n *Node) other(claim []byte) *secure.ServerConfig {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, cfg := range n.others {
+		if _, ok := cfg.Lookup(claim); ok {
+			return &cfg
+		}
+	}
+	return nil
 }
 
 func (n *Node) dropped(from net.Addr, cause error) {
@@ -139,9 +166,14 @@ func (n *Node) exhausted(cause error) {
 	}
 }
 
-func (n *Node) admit(conn net.Conn) {
+func (n *Node) admit(conn net.Conn, claim []byte) {
 	stop := context.AfterFunc(n.ctx, func() { _ = conn.Close() })
 	defer stop()
+	if other := n.other(claim); other != nil {
+		other.Admit(conn, claim)
+		_ = conn.Close()
+		return
+	}
 	_ = conn.SetDeadline(time.Now().Add(max(n.cfg.PeerTimeout, RequestTimeout)))
 	opening, err := wire.ReadFrame(conn, maxFrame)
 	r := wire.Read(opening)
@@ -156,8 +188,8 @@ func (n *Node) admit(conn net.Conn) {
 }
 
 func (n *Node) admitLink(conn net.Conn, idle bool, r *wire.Reader) bool {
-	from, epoch := r.Below(n.table.Len()), r.Uint()
-	if r.Err() != nil || from == n.cfg.Rank || conn.SetDeadline(time.Time{}) != nil {
+	from, epoch := ReadNumber(r), r.Uint()
+	if r.Err() != nil || from == n.cfg.Rank || !n.Knows(from) || conn.SetDeadline(time.Time{}) != nil {
 		return false
 	}
 	if idle {
@@ -170,7 +202,9 @@ func (n *Node) admitLink(conn net.Conn, idle bool, r *wire.Reader) bool {
 // watched already may still be waiting for the table, so until each is first heard
 // it is given at least startupTimeout.
 func (n *Node) Start(table *Table, handler Handler) {
+	n.mu.Lock()
 	n.table = table
+	n.mu.Unlock()
 	n.handler = handler
 	n.processes = visibleProcesses(table)
 	for _, l := range n.allLinks() {
@@ -232,7 +266,10 @@ func (n *Node) link(peer int) *link {
 	defer n.mu.Unlock()
 	l := n.links[peer]
 	if l == nil {
-		l = &link{node: n, rank: peer}
+		l = &link{node: n, rank: peer, learned: n.learned[peer]}
+		if l.learned == nil && peer >= firstNewcomer { // it is forgotten
+			return &link{node: n, rank: peer, learned: new(contact), state: Dead}
+		}
 		n.links[peer] = l
 	}
 	return l

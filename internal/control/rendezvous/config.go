@@ -39,6 +39,10 @@ type Store interface {
 type Config struct {
 	Rank, Size int
 
+	// Newcomer is a process that joins a running job, and has no Rank or Size. A
+	// Replacement is one that knows the job to have begun.
+	Newcomer, Replacement bool
+
 	// Addr is where rank 0 listens, as host:port. With a Store it only hints at
 	// the route, and at whether the job stays on loopback.
 	Addr  string
@@ -72,16 +76,13 @@ type Config struct {
 
 // Complete checks c and fills in its defaults. Calling it again changes nothing.
 func (c *Config) Complete() error {
-	switch {
-	case c.Size < 1 || c.Size > maxSize:
-		return fmt.Errorf("Config.Size is %d; set it to the number of ranks, from 1 to %d", c.Size, maxSize)
-	case c.Rank < 0 || c.Rank >= c.Size:
-		return fmt.Errorf("Config.Rank is %d, but a job of %d has ranks 0 to %d", c.Rank, c.Size, c.Size-1)
-	case c.Size > 1 && c.Addr == "" && c.Store == nil:
-		return fmt.Errorf("a job of %d ranks needs a place to meet; set Config.Addr (MASTER_ADDR and MASTER_PORT) or Config.Store", c.Size)
-	case c.Size > 1 && c.Store == nil && parseAddress(c.Addr).incomplete():
-		return fmt.Errorf("the rendezvous address %q is not host:port; give rank 0's, such as node0:29500", c.Addr)
-	case c.Timeout < 0 || c.PeerTimeout < 0:
+	if c.Newcomer {
+		c.Rank, c.Size = 0, 1
+	}
+	if err := c.CheckPlace(); err != nil {
+		return err
+	}
+	if c.Timeout < 0 || c.PeerTimeout < 0 {
 		return fmt.Errorf("the timeout is %v and the peer timeout is %v; neither may be negative", c.Timeout, c.PeerTimeout)
 	}
 	ports, err := netif.ParsePortRange(c.PortRange)
@@ -100,6 +101,24 @@ func (c *Config) Complete() error {
 	return nil
 }
 
+// CheckPlace checks Rank, Size and Addr.
+func (c Config) CheckPlace() error {
+	switch {
+	case c.Newcomer && c.Store == nil && parseAddress(c.Addr).incomplete():
+		return fmt.Errorf("Config.Addr is %q, and a newcomer needs the job's Config.Store or an address: the rendezvous address, or a member's, as host:port", c.Addr)
+	case c.Newcomer:
+	case c.Size < 1 || c.Size > maxSize:
+		return fmt.Errorf("Config.Size is %d; set it to the number of ranks, from 1 to %d", c.Size, maxSize)
+	case c.Rank < 0 || c.Rank >= c.Size:
+		return fmt.Errorf("Config.Rank is %d, but a job of %d has ranks 0 to %d", c.Rank, c.Size, c.Size-1)
+	case c.Size > 1 && c.Addr == "" && c.Store == nil:
+		return fmt.Errorf("a job of %d ranks needs a place to meet; set Config.Addr (MASTER_ADDR and MASTER_PORT) or Config.Store", c.Size)
+	case c.Size > 1 && c.Store == nil && parseAddress(c.Addr).incomplete():
+		return fmt.Errorf("the rendezvous address %q is not host:port; give rank 0's, such as node0:29500", c.Addr)
+	}
+	return nil
+}
+
 // tokenIsDefault reports whether the token is one that weft keeps for the user,
 // which other hosts have only if they share its file.
 func (c Config) tokenIsDefault() bool { return c.TokenSource != "" && c.TokenSource != tokenSetting }
@@ -112,9 +131,12 @@ func (c Config) secretSource() string {
 	return "its secret is from " + cmp.Or(c.TokenSource, tokenSetting)
 }
 
+// Alone reports whether the job is one rank that no other can find.
+func (c Config) Alone() bool { return c.Size == 1 && !c.Newcomer }
+
 // OnLoopback reports whether the job stays on this host's loopback interface. It
-// reads only Size and Addr.
-func (c Config) OnLoopback() bool { return c.Size == 1 || parseAddress(c.Addr).loopback() }
+// needs no complete Config.
+func (c Config) OnLoopback() bool { return c.Alone() || parseAddress(c.Addr).loopback() }
 
 // Toward returns the address of the rendezvous host, if the job leaves loopback and
 // that is known soon.
@@ -132,7 +154,7 @@ func (c Config) Toward(ctx context.Context) netip.Addr {
 // ReservePort keeps this process's listeners off the rendezvous port until
 // release is called. Ranks on rank 0's host open theirs before it listens there.
 func (c Config) ReservePort() (release func()) {
-	if c.Size == 1 || c.Store != nil {
+	if c.Alone() || c.Store != nil {
 		return func() {}
 	}
 	return netif.Reserve(parseAddress(c.Addr).port)

@@ -125,7 +125,7 @@ func (m *meeting) checkIn(ctx context.Context) (w welcome, err error) {
 	return w, fmt.Errorf("rank 0 is missing or out of reach (%s): %w", why.Error(), context.Cause(ctx))
 }
 
-var errStore = errors.New("reading rank 0's address from the store")
+var errStore = errors.New("reading the job's address from the store")
 
 func (m *meeting) findRoot(ctx context.Context) (ticket, error) {
 	if m.cfg.Store == nil {

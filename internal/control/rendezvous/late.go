@@ -1,14 +1,17 @@
 package rendezvous
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/weftccl/weft/internal/base/wire"
 	"github.com/weftccl/weft/internal/control/mesh"
@@ -18,10 +21,12 @@ import (
 
 // The rendezvous port closes when start-up ends, since the next Join or another
 // program may want it. A process that comes after that would wait out its timeout.
-// So rank 0 listens on at a port of its own, and gives that address to whoever
-// asks at the UDP port with the rendezvous port's number. A process that finds no
-// rendezvous asks there, checks in, and learns that start-up has failed or that its
-// rank is taken.
+// So rank 0 listens on at a port of its own, which is told to whoever asks at the
+// UDP port with the rendezvous port's number. A process that finds no rendezvous asks
+// there, checks in, and learns that start-up has failed or that its rank is taken.
+//
+// A newcomer asks there too, for any member. All the members of a host share that
+// port, so it outlives each of them.
 
 const (
 	// lateAfter is how long a rank looks for a rendezvous before it asks about an
@@ -123,18 +128,57 @@ func askWhere(ctx context.Context, addr netip.AddrPort, name []byte) []netip.Add
 	return nil
 }
 
-// tellWhere answers askWhere until conn is closed.
-func tellWhere(conn *net.UDPConn, name []byte, at []netip.AddrPort) {
-	request := make([]byte, len(name)+1)
+// tellWhere answers askWhere at those of addrs that it can get, with one of the
+// addresses that it has for the name.
+func tellWhere(addrs []netip.AddrPort, answers map[string][]netip.AddrPort) (stop func()) {
+	shared := net.ListenConfig{Control: func(_, _ string, c syscall.RawConn) error {
+		return c.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
+	}}
+	var sockets []*net.UDPConn
+	for _, addr := range addrs {
+		conn, _ := shared.ListenPacket(context.Background(), "udp", addr.String())
+		if udp, ok := conn.(*net.UDPConn); ok {
+			forkfd.Mark(udp)
+			sockets = append(sockets, udp)
+			go answerAt(udp, addr.Addr(), answers)
+		}
+	}
+	return func() { mesh.CloseAll(sockets) }
+}
+
+func answerAt(conn *net.UDPConn, asked netip.Addr, answers map[string][]netip.AddrPort) {
+	request := make([]byte, 16)
 	for {
 		n, from, err := conn.ReadFromUDPAddrPort(request)
 		if err != nil {
 			return
 		}
-		if bytes.Equal(request[:n], name) {
-			_, _ = conn.WriteToUDPAddrPort(mesh.AppendAddrs(nil, at), from)
+		if at := answers[string(request[:n])]; len(at) > 0 {
+			best := max(0, slices.IndexFunc(at, func(a netip.AddrPort) bool { return a.Addr() == asked }))
+			_, _ = conn.WriteToUDPAddrPort(mesh.AppendAddrs(nil, at[best:best+1]), from)
 		}
 	}
+}
+
+// answerQuestions has a member answer askWhere for as long as its node runs. t is
+// the ticket that it came by, if it came at the start.
+func (m *meeting) answerQuestions(t *ticket) {
+	if !m.onRealNetwork() {
+		return
+	}
+	answers := map[string][]netip.AddrPort{newcomerClaim: m.hello.Addrs}
+	var addrs []netip.AddrPort
+	if t != nil {
+		answers[string(t.name())] = m.Addrs(0)
+	}
+	if m.root != nil {
+		addrs = slices.Clone(t.addrs)
+	}
+	if m.port != 0 {
+		addrs = append(addrs, (&address{port: m.port}).at(slices.Concat(m.address.addrs, m.ownAddrs()))...)
+	}
+	slices.SortFunc(addrs, netip.AddrPort.Compare)
+	m.Node.OnClose(tellWhere(slices.Compact(addrs), answers))
 }
 
 // answerLatecomers goes on for as long as the job's node. After a failure that some
@@ -143,7 +187,9 @@ func (m *meeting) answerLatecomers(ctx context.Context, t ticket, n notice) {
 	switch {
 	case !m.onRealNetwork() || len(t.addrs) == 0:
 	case n.failure == nil:
-		m.Node.OnClose(m.serveLate(t, func(ctx context.Context, h *hello) *failure { return m.refuseTaken(ctx, n.table, h) }))
+		running, cancel := context.WithCancel(context.Background())
+		m.Node.OnClose(cancel)
+		m.Node.Also(m.lateServer(running, t, func(ctx context.Context, h *hello) *failure { return m.refuseTaken(ctx, n.table, h) }))
 	case errors.Is(ctx.Err(), context.Canceled): // the caller wants everything released
 	default:
 		if untold := m.root.untold(); len(untold) > 0 {
@@ -194,7 +240,7 @@ func (r *root) untold() map[int]bool {
 	return ranks
 }
 
-// serveLate answers check-ins of this job with what judge says. A port that it
+// serveLate runs a lateServer without a node. A port that it
 // cannot get only leaves latecomers to wait.
 func (m *meeting) serveLate(t ticket, judge func(context.Context, *hello) *failure) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
@@ -203,18 +249,21 @@ func (m *meeting) serveLate(t ticket, judge func(context.Context, *hello) *failu
 		own = []netip.Addr{t.addrs[0].Addr()} // start-up failed before it chose any
 	}
 	listeners, _ := mesh.ListenAll(ctx, m.cfg.Network, own[:1], 0)
-	var sockets []*net.UDPConn
-	for _, addr := range t.addrs {
-		if udp, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(addr)); err == nil {
-			forkfd.Mark(udp)
-			sockets = append(sockets, udp)
-			go tellWhere(udp, t.name(), mesh.AddrsOf(listeners))
-		}
+	stopTelling := tellWhere(t.addrs, map[string][]netip.AddrPort{string(t.name()): mesh.AddrsOf(listeners)})
+	stopAccept := secure.ServeAll(listeners, m.lateServer(ctx, t, judge))
+	return func() {
+		cancel()
+		stopTelling()
+		stopAccept()
 	}
+}
+
+// lateServer answers check-ins of this job with what judge says.
+func (m *meeting) lateServer(ctx context.Context, t ticket, judge func(context.Context, *hello) *failure) secure.ServerConfig {
 	m.root.mu.Lock()
 	jobID := m.root.jobID
 	m.root.mu.Unlock()
-	stopAccept := secure.ServeAll(listeners, t.server(m.cfg, func(conn net.Conn) {
+	return t.server(m.cfg, func(conn net.Conn) {
 		defer conn.Close()
 		h, err := readHello(ctx, conn)
 		switch {
@@ -224,10 +273,5 @@ func (m *meeting) serveLate(t ticket, judge func(context.Context, *hello) *failu
 		default:
 			_ = reply(ctx, conn, welcome{failure: judge(ctx, &h)})
 		}
-	}))
-	return func() {
-		cancel()
-		mesh.CloseAll(sockets)
-		stopAccept()
-	}
+	})
 }

@@ -1,6 +1,7 @@
 package rendezvous
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -13,7 +14,7 @@ import (
 
 // version changes whenever anything that ranks send each other does. The start
 // of a hello and the form of a refusal never change, so that it can be named.
-const version = 3
+const version = 4
 
 const maxHello = 64 << 10
 
@@ -30,6 +31,8 @@ type hello struct {
 	from, to netip.Addr
 
 	unreached string // in a repeated hello, why the rank cannot reach rank 0's node
+
+	name string // not sent; what to call a sender that has no rank
 }
 
 func (h *hello) encode() []byte {
@@ -74,7 +77,7 @@ func readAddr(r *wire.Reader) netip.Addr {
 	return addr
 }
 
-func (h *hello) who() string { return fmt.Sprintf("rank %d on %s", h.rank, h.Host) }
+func (h *hello) who() string { return cmp.Or(h.name, fmt.Sprint("rank ", h.rank)) + " on " + h.Host }
 
 // ofAnotherJob reports whether h names a job, and not the one with this id.
 func (h *hello) ofAnotherJob(id string) bool { return id != "" && h.jobID != "" && h.jobID != id }

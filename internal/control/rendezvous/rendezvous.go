@@ -4,6 +4,8 @@
 // salt that the job's key is made from. Once all are in, the table of ranks
 // spreads along a tree; so does a failure. Rank 0 therefore moves a fixed
 // number of bytes for each rank, and keeps no connection to any.
+//
+// A process can also be let into a job that has started; see door.go.
 package rendezvous
 
 import (
@@ -35,13 +37,19 @@ const (
 
 // Job is what a rendezvous gives each rank.
 type Job struct {
-	Node  *mesh.Node // not yet started; nil in a job of one rank
-	Table *mesh.Table
-	Key   secure.Key
+	Node *mesh.Node // not yet started; nil in a job of one rank
+	Key  secure.Key
+
+	// The rank's first group: its members, this one's place among them, and its id.
+	mesh.Roster
+	Rank  int
+	Group uint64
 
 	// Unreachable ends, with that as its cause, if two ranks turn out to have no
 	// way to each other. It is nil in a job of one rank.
 	Unreachable context.Context
+
+	meeting *meeting
 }
 
 // meeting is one rank's rendezvous in progress.
@@ -52,6 +60,11 @@ type meeting struct {
 	listeners []net.Listener // for the node
 	hello     hello
 	root      *root // on rank 0
+	number    int   // in the mesh
+
+	// What a member needs to take newcomers.
+	salt, secret []byte
+	port         uint16 // at which members answer by UDP; 0 for none
 
 	awaited atomic.Value           // a func() string that says what start-up waits for
 	sought  atomic.Pointer[ticket] // where this rank looks for the rendezvous
@@ -66,9 +79,9 @@ type meeting struct {
 
 // Meet returns once this rank has the table. cfg is complete.
 func Meet(ctx context.Context, cfg Config) (Job, error) {
-	if cfg.Size == 1 {
+	if cfg.Alone() {
 		table, err := mesh.ParseTable(mesh.EncodeTable([]mesh.Peer{{Host: cfg.Host, Info: cfg.Info}}))
-		return Job{Table: table, Key: secure.NewKey()}, cmp.Or(cfg.LocalErr, err)
+		return Job{Roster: mesh.Roster{Table: table}, Key: secure.NewKey()}, cmp.Or(cfg.LocalErr, err)
 	}
 	ctx, refuse := context.WithCancelCause(ctx)
 	defer refuse(nil)
@@ -76,7 +89,11 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 		fmt.Errorf("%w after %v (WEFT_TIMEOUT)", context.DeadlineExceeded, cfg.Timeout))
 	defer cancel()
 	defer cfg.ReservePort()()
-	m := &meeting{cfg: cfg, address: parseAddress(cfg.Addr)}
+	m := &meeting{cfg: cfg, address: parseAddress(cfg.Addr), number: cfg.Rank}
+	m.Rank = cfg.Rank
+	if cfg.Store == nil {
+		m.port = m.address.port
+	}
 	m.decided, m.announce = context.WithCancel(context.Background())
 	m.Unreachable, m.noteUnreachable = context.WithCancelCause(context.Background())
 	go m.remind(ctx)
@@ -101,6 +118,14 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 	}
 	err = cmp.Or(localErr, err)
 	if err == nil {
+		t := m.sought.Load()
+		if cfg.Token == "" {
+			m.secret = t.secret
+		}
+		m.answerQuestions(t)
+		if cfg.Rank == 0 {
+			m.publish(ctx)
+		}
 		m.checkNeighbours(ctx)
 		return m.Job, nil
 	}
@@ -110,7 +135,7 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 		mesh.CloseAll(m.listeners)
 	}
 	if f, ok := err.(*failure); ok && f.rank >= 0 { //nolint:errorlint // a wrapped one keeps its wrapper
-		err = &errs.RankError{Rank: f.rank, Host: f.host, Cause: errors.New(f.text)}
+		err = &errs.RankError{Rank: f.rank, ID: f.rank, Host: f.host, Cause: errors.New(f.text)}
 	}
 	return Job{}, err
 }
@@ -152,9 +177,10 @@ func (m *meeting) ownAddrs() (addrs []netip.Addr) {
 
 // serve makes the job's key, and the node.
 func (m *meeting) serve(salt []byte) {
+	m.salt, m.meeting = salt, m
 	m.Key = secure.Derive(secure.FromToken(m.cfg.Token), "job "+string(salt))
 	m.Node = mesh.Serve(mesh.Config{
-		Rank: m.cfg.Rank, Key: m.Key, Network: m.cfg.Network, Listeners: m.listeners,
+		Rank: m.number, Key: m.Key, Network: m.cfg.Network, Listeners: m.listeners,
 		PeerTimeout: m.cfg.PeerTimeout, Log: m.cfg.Log, Answer: m.answer,
 	})
 }
@@ -173,7 +199,7 @@ func (m *meeting) answer(node *mesh.Node, request []byte) []byte {
 			return m.root.comparePair(node, pair, nat, tried)
 		}
 	case askSpread:
-		if n, err := parseNotice(r.Rest(), m.cfg.Size); err == nil && n.table != nil {
+		if n, err := parseNotice(r.Rest(), m.cfg.Size); err == nil && n.table != nil && !m.cfg.Newcomer {
 			m.spread(node, n)
 			m.decide(n)
 		}
