@@ -26,6 +26,10 @@ type Config struct {
 	// Addr is then optional, and only shows which network to use.
 	Store Store
 
+	// Replacement says that this process stands in for a rank that has died, as
+	// `weft run --restarts` does. Join then acts as [JoinRunning] if the job has started.
+	Replacement bool `setting:"WEFT_REPLACEMENT"`
+
 	// Token is a secret that all the ranks share and prove to each other. If it is
 	// empty, Join takes WEFT_TOKEN, or else passes a random one through Store, or
 	// else uses the file ~/.weft/token, which it makes on first use.
@@ -106,8 +110,9 @@ type Config struct {
 }
 
 // Store is a key-value store that every rank of a job can reach, such as a
-// runtime's own. Rank 0 sets one key, and the others get it. Unless there is a
-// Token, whoever can read that key can join. Its methods are:
+// runtime's own. Rank 0 sets one key, and the others get it; a second key lists
+// members for [JoinRunning]. Unless there is a Token, whoever can read them can join.
+// Its methods are:
 //
 //	Set(ctx context.Context, key string, value []byte) error // creates or replaces a key
 //	Get(ctx context.Context, key string) ([]byte, error)     // waits for the key, and returns its latest value

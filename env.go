@@ -55,7 +55,7 @@ func findToken(job *control.Config) (err error) {
 	job.Token = cmp.Or(job.Token, settings.Clean(os.Getenv("WEFT_TOKEN")))
 	if job.Token != "" {
 		job.TokenSource = "WEFT_TOKEN"
-	} else if job.Size > 1 && job.Store == nil {
+	} else if !job.Alone() && job.Store == nil {
 		job.Token, job.TokenSource, err = launch.UserSecret()
 	}
 	return err

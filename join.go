@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"io"
+	"log/slog"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/weftccl/weft/internal/base/trace"
 	"github.com/weftccl/weft/internal/control"
@@ -25,13 +27,37 @@ import (
 // Join meets the job's other ranks, and returns once all have come. ctx bounds
 // start-up only. If cfg.Store is an io.Closer, Join closes it before it returns.
 func Join(ctx context.Context, cfg Config) (*Comm, error) {
+	return enter(ctx, "Join", cfg, func() (*engine.Comm, error) {
+		if cfg.Replacement {
+			if c, err := cfg.join(ctx, true); !errors.Is(err, control.ErrStarting) {
+				return c, err
+			}
+		}
+		return cfg.join(ctx, false)
+	})
+}
+
+// JoinRunning waits until a running job lets this process in with [Comm.Grow], and
+// returns the communicator that the members get. It ignores cfg.Rank and cfg.Size,
+// and needs the job's secret and settings. It finds the job through cfg.Store, or
+// else at cfg.Addr: the port of the rendezvous on any member's host, or any member's
+// [Comm.Addr]. Like Join, it closes the store.
+func JoinRunning(ctx context.Context, cfg Config) (*Comm, error) {
+	cfg.Replacement = false // it has no rank to fall back on
+	return enter(ctx, "JoinRunning", cfg, func() (*engine.Comm, error) { return cfg.join(ctx, true) })
+}
+
+func enter(ctx context.Context, call string, cfg Config, join func() (*engine.Comm, error)) (*Comm, error) {
 	if ctx == nil {
-		return nil, &ArgumentError{Call: "Join", Err: errNoContext}
+		return nil, &ArgumentError{Call: call, Err: errNoContext}
 	}
 	if store, ok := cfg.Store.(io.Closer); ok {
 		defer func() { _ = store.Close() }() // it has served its purpose either way
 	}
-	c, err := cfg.join(ctx)
+	c, err := join()
+	if wrong, ok := errors.AsType[*ArgumentError](err); ok && wrong.Call == "" {
+		wrong.Call = call
+	}
 	if err != nil {
 		return nil, cfg.explain(err)
 	}
@@ -51,13 +77,24 @@ func Join(ctx context.Context, cfg Config) (*Comm, error) {
 //  3. Rendezvous: meet the other ranks, and learn where each one runs.
 //  4. Plan: derive from that, and from a measurement of the network, plans that every rank gets alike.
 //  5. Engine: share memory within each host. Connections are made on first use.
-func (c Config) join(ctx context.Context) (*engine.Comm, error) {
+//
+// A newcomer takes the last three together with the members' Grow.
+func (c Config) join(ctx context.Context, newcomer bool) (*engine.Comm, error) {
 	// 1. Settings.
 	if c.Size == 0 && c.Addr == "" && c.Store == nil {
 		c.Size = 1
 	}
-	c.Log = c.logger().With("rank", c.Rank)
+	var id atomic.Pointer[int]
+	if newcomer {
+		c.Log = slog.New(newcomerLog{c.logger().Handler(), &id})
+	} else {
+		c.Log = c.logger().With("rank", c.Rank)
+	}
 	job := c.control()
+	job.Newcomer, job.Replacement = newcomer, newcomer && c.Replacement
+	if err := job.CheckPlace(); err != nil {
+		return nil, &ArgumentError{Err: err}
+	}
 	if err := errors.Join(ctx.Err(), job.Complete(), c.checkSettings()); err != nil {
 		return nil, err
 	}
@@ -76,25 +113,39 @@ func (c Config) join(ctx context.Context) (*engine.Comm, error) {
 	}
 	defer func() { _ = node.Release() }() // it closes something only when Join fails, with a better error
 	defer job.ReservePort()()
-	node.Trace, job.LocalErr = c.openTrace(job.Host)
+	if newcomer {
+		job.LocalErr = c.traceError(trace.Prepare(c.TraceDir))
+	} else {
+		node.Trace, job.LocalErr = c.openTrace(c.Rank, job.Host)
+	}
 	if job.LocalErr == nil {
 		node.Registry, job.LocalErr = c.openRegistry(ctx, placement, job)
 	}
-	var intro plan.Intro
 	if job.LocalErr == nil {
-		intro = placement.Describe(c.HostID, node.Registry)
-		job.Info = intro.Encode()
+		intro := placement.Describe(c.HostID, node.Registry)
+		job.Info, node.Hardware = intro.Encode(), intro.Hardware
 	}
 	job.LocalErr = c.given.Explain(job.LocalErr)
 
 	// 3. Rendezvous.
+	if newcomer {
+		return node.JoinRunning(ctx, job, func(given int) *trace.Writer {
+			id.Store(&given)
+			c.Log.Info("joined a running job")
+			w, err := c.openTrace(given, job.Host)
+			if err != nil {
+				c.Log.Warn("this member goes without a trace", "err", err)
+			}
+			return w
+		})
+	}
 	group, err := control.Join(ctx, job)
 	if err != nil {
 		return nil, err
 	}
 
 	// 4. Plan.
-	layout, err := node.Plan(ctx, group, intro.Hardware)
+	layout, err := node.Plan(ctx, group)
 	if err == nil && !c.NoMeasure {
 		layout, err = node.Measure(ctx, group, layout, job.OnLoopback())
 	}
@@ -127,15 +178,19 @@ func (c *Config) control() control.Config {
 	}
 }
 
-func (c *Config) openTrace(host string) (*trace.Writer, error) {
+func (c *Config) openTrace(id int, host string) (*trace.Writer, error) {
 	if c.TraceDir == "" {
 		return nil, nil
 	}
-	w, err := trace.Open(c.TraceDir, c.Rank, host)
-	if err != nil {
-		return nil, &transport.SettingError{Name: "WEFT_TRACE", Value: c.TraceDir, Err: err}
+	w, err := trace.Open(c.TraceDir, id, host)
+	return w, c.traceError(err)
+}
+
+func (c *Config) traceError(err error) error {
+	if err == nil {
+		return nil
 	}
-	return w, nil
+	return &transport.SettingError{Name: "WEFT_TRACE", Value: c.TraceDir, Err: err}
 }
 
 func (c *Config) placement() (*place.Placement, error) {

@@ -11,6 +11,9 @@ import (
 
 // Stats is what a communicator has done since it was made.
 type Stats struct {
+	// ID is this rank's [Member] ID.
+	ID int
+
 	// Calls counts the collectives. Bytes adds up their sizes: the length of a
 	// reduction or broadcast, and otherwise of one rank's block. A call with uneven
 	// blocks shows its bytes in Peers only.
@@ -33,6 +36,7 @@ type Stats struct {
 // PeerStats is this rank's dealings with one other.
 type PeerStats struct {
 	Rank int
+	ID   int // see [Member]
 	Host string
 
 	// Calls and Bytes count the sends and receives, plain and tagged.
@@ -64,7 +68,7 @@ func (c *Comm) Stats() Stats {
 	peers := map[int]*PeerStats{}
 	peer := func(rank int) *PeerStats {
 		if peers[rank] == nil {
-			peers[rank] = &PeerStats{Rank: rank, Host: e.Host(rank)}
+			peers[rank] = &PeerStats{Rank: rank, ID: e.ID(rank), Host: e.Host(rank)}
 		}
 		return peers[rank]
 	}
@@ -83,7 +87,7 @@ func (c *Comm) Stats() Stats {
 		}
 	}
 
-	s := Stats{Algorithms: e.Meter().Algorithms(), DeviceCounters: e.DeviceCounters()}
+	s := Stats{ID: e.ID(e.Rank()), Algorithms: e.Meter().Algorithms(), DeviceCounters: e.DeviceCounters()}
 	s.Calls, s.Bytes = e.Totals()
 	for _, rank := range slices.Sorted(maps.Keys(peers)) {
 		s.Peers = append(s.Peers, *peers[rank])

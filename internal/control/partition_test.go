@@ -222,8 +222,7 @@ func (l *lineage) record(c *cluster, g *Group, forebears []uint64, ended func(ra
 
 // train works and shrinks until ctx ends or it loses too many Shrinks. It reports
 // whether it lost.
-func (l *lineage) train(ctx context.Context, c *cluster, g *Group, rng *rand.Rand, ended func(int) bool) (last *Group, lost bool) {
-	var forebears []uint64
+func (l *lineage) train(ctx context.Context, c *cluster, g *Group, rng *rand.Rand, ended func(int) bool, forebears ...uint64) (last *Group, lost bool) {
 	for patience := 1 + rng.IntN(12); ctx.Err() == nil; {
 		time.Sleep(time.Duration(500+rng.IntN(rng.IntN(8000)+1)) * time.Millisecond)
 		if _, err := g.Exchange(ctx, nil); err == nil {

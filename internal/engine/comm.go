@@ -18,7 +18,9 @@ type Comm struct {
 	env     exec.Env
 	node    *Node
 	group   *control.Group
+	layout  *Layout
 	planner *plan.Planner
+	growing bool            // all its ranks came here from the same Grow, which lost members
 	region  *hostshm.Region // nil if no other rank shares memory with this one
 
 	executor    *exec.Executor

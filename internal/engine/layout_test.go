@@ -31,7 +31,7 @@ func TestARankWithAnotherPlanStopsTheJob(t *testing.T) {
 		if rank == odd {
 			ranks[1].NetMBs = 100
 		}
-		err = comparePlans(ctx, group, plan.New(ranks, plan.Options{}))
+		_, err = comparePlans(ctx, group, plan.New(ranks, plan.Options{}), notGrowing)
 		if err == nil && rank != odd {
 			_, err = group.Exchange(ctx, nil)
 		}

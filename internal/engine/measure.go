@@ -20,7 +20,7 @@ const probing link.Kind = -1
 // hosts and no labels. Its children keep the result. All members call it, after Plan.
 func (n *Node) Measure(ctx context.Context, group *control.Group, flat Layout, loopback bool) (Layout, error) {
 	p := flat.planner
-	if p.Hosts() < measure.MinHosts || len(n.fabric.Hosts) > 0 || p.WithoutNetwork() >= 0 {
+	if p.Hosts() < measure.MinHosts || len(flat.options.Fabric.Hosts) > 0 || p.WithoutNetwork() >= 0 {
 		return flat, nil
 	}
 	// Loopback is no network. Rank 0 speaks for all, since only some may know of it.
@@ -38,7 +38,7 @@ func (n *Node) Measure(ctx context.Context, group *control.Group, flat Layout, l
 	}}
 	job.Limit = min(5*time.Second, n.Timeout/2) // the others must not time out on a rank that waits
 	seen := map[uint64]bool{}
-	for rank, r := range n.ranks {
+	for rank, r := range flat.ranks {
 		if !seen[r.Host] {
 			seen[r.Host] = true
 			job.Ranks = append(job.Ranks, rank)
@@ -57,11 +57,10 @@ func (n *Node) Measure(ctx context.Context, group *control.Group, flat Layout, l
 	}
 	hosts := make([]measure.Host, len(job.Ranks))
 	for host, rank := range job.Ranks {
-		r, peer := n.ranks[rank], job.Ranks[(host+1)%len(hosts)]
+		r, peer := flat.ranks[rank], job.Ranks[(host+1)%len(hosts)]
 		hosts[host] = measure.Host{ID: r.Host, All: r.Hardware.Ports, Probed: p.Ports(rank, peer, sched.NoChannel)}
 	}
-	n.fabric = found.Fabric(hosts)
-	return n.layOut(n.ranks, nil), nil
+	return n.layOut(flat.ranks, flat.all, found.Fabric(hosts), nil), nil
 }
 
 func (n *Node) logMeasurement(job measure.Job, found measure.Network, failure error, took time.Duration) {

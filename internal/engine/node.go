@@ -21,15 +21,12 @@ type Node struct {
 	Trace    *trace.Writer // may be nil
 	Log      *slog.Logger
 	Timeout  time.Duration
-	CPUs     []int // that this rank may run on
+	CPUs     []int          // that this rank may run on
+	Hardware *plan.Hardware // of this rank's host
 
 	Transports   string // the setting, for messages
 	Algo         string
 	Reproducible bool
-
-	// Plan sets these.
-	ranks  []plan.RankInfo // the whole job's
-	fabric plan.Fabric
 
 	holders atomic.Int32 // besides its maker
 }

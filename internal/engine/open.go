@@ -18,7 +18,7 @@ import (
 
 // Open makes a job's first communicator, and takes over its group.
 func (n *Node) Open(ctx context.Context, group *control.Group, layout Layout) (*Comm, error) {
-	c, err := n.open(ctx, group, layout, nil, 0)
+	c, err := n.open(ctx, group, layout, origin{})
 	if err == nil && n.Algo != "" && !c.planner.Runs(n.Algo) {
 		err = &errs.SettingError{Name: "WEFT_ALGO", Value: n.Algo, Err: errors.New(
 			"this job cannot use it: the shared algorithms need all ranks on one host with shm, the host- ones need " +
@@ -27,13 +27,20 @@ func (n *Node) Open(ctx context.Context, group *control.Group, layout Layout) (*
 	return closeOnError(c, err)
 }
 
+// origin is what a communicator comes of.
+type origin struct {
+	parent  *Comm // if it is split or shrunk
+	id      uint64
+	growing intent
+}
+
 // open makes a communicator of a group, which it takes over. All the group's
 // members call it. With an error, the result is good only for Shrink and Close.
-func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, parent *Comm, id uint64) (*Comm, error) {
+func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, from origin) (*Comm, error) {
 	n.holders.Add(1)
-	rank := group.Rank()
-	c := &Comm{node: n, group: group, env: exec.Env{
-		Rank: rank, Size: group.Size(), Group: group, Timeout: n.Timeout, Log: n.Log, Trace: n.Trace, ID: id,
+	rank, parent := group.Rank(), from.parent
+	c := &Comm{node: n, group: group, layout: &layout, env: exec.Env{
+		Rank: rank, Size: group.Size(), Group: group, Timeout: n.Timeout, Log: n.Log, Trace: n.Trace, ID: from.id,
 		Links:          link.NewTable(rank, dialer{group, n.Registry, &layout}),
 		Oversubscribed: layout.planner.Oversubscribed(),
 	}}
@@ -52,7 +59,8 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, pa
 	c.collectives = queue{run: c.executor.Run, abandon: c.env.Abandon, waits: &c.messages.Waits}
 	group.Attach(controlCallbacks{&c.executor.Journal, c})
 
-	err := comparePlans(ctx, group, layout.planner)
+	var err error
+	c.growing, err = comparePlans(ctx, group, layout.planner, from.growing)
 	if err == nil {
 		c.region, err = n.shareMemory(ctx, group, &layout)
 	}
@@ -70,11 +78,16 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, pa
 
 func closeOnError(c *Comm, err error) (*Comm, error) {
 	if err != nil && c != nil {
-		c.env.Abandoned.Store(true)
-		_ = c.Close() // err says more
+		c.discard()
 		return nil, err
 	}
 	return c, err
+}
+
+// discard closes a communicator that no caller has had.
+func (c *Comm) discard() {
+	c.env.Abandoned.Store(true)
+	_ = c.Close() // why it is discarded says more
 }
 
 // dialer connects two members by the best transport that both have, on the ports
@@ -97,7 +110,7 @@ func (d dialer) Connect(ctx context.Context, peer int, kind link.Kind, side io.R
 	return d.registry.Connect(ctx, transport.Link{
 		Side: side, First: rank < peer,
 		Key:      d.group.Key(fmt.Sprintf("link %d %d %d", min(rank, peer), max(rank, peer), kind)),
-		Peer:     fmt.Sprintf("rank %d on %s", peer, d.group.Host(peer)),
+		Peer:     fmt.Sprintf("rank %d on %s%s", peer, d.group.Host(peer), errs.Member(peer, d.group.ID(peer))),
 		SameHost: planner.SameHost(rank, peer),
 		Devices:  d.devices(planner.Transport(rank), planner.Ports(rank, peer, kind.Channel())),
 	})

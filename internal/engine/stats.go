@@ -13,10 +13,30 @@ import (
 // These report on a communicator, and may be called from any goroutine.
 
 func (c *Comm) Host(rank int) string          { return c.group.Host(rank) }
+func (c *Comm) ID(rank int) int               { return c.group.ID(rank) }
+func (c *Comm) Waiting() int                  { return c.group.Waiting() }
 func (c *Comm) Planner() *plan.Planner        { return c.planner }
 func (c *Comm) Meter() *exec.Meter            { return &c.env.Meter }
 func (c *Comm) Links() []*link.Link           { return c.env.Links.Connected() }
 func (c *Comm) Totals() (calls, bytes uint64) { return c.executor.Journal.Totals() }
+
+// LocalRank counts the ranks before this one on its host.
+func (c *Comm) LocalRank(rank int) (before int) {
+	for other := range rank {
+		if c.planner.SameHost(other, rank) {
+			before++
+		}
+	}
+	return before
+}
+
+// Addr returns the best address of a rank's control listeners, if it has any.
+func (c *Comm) Addr(rank int) string {
+	if addrs := c.group.Addrs(rank); len(addrs) > 0 {
+		return addrs[0].String()
+	}
+	return ""
+}
 
 // PointToPoint yields the totals of the sends, and of the receives, of each peer so far.
 func (c *Comm) PointToPoint(yield func(peer int, totals exec.Totals) bool) { c.messages.Totals(yield) }

@@ -47,6 +47,7 @@ type record struct {
 		Seq                whole
 		Bytes              whole
 		Peer               *whole
+		PeerID             *whole `json:"peer_member"`
 	}
 }
 
@@ -153,6 +154,9 @@ func (h *header) add(l *record, visit func(*header, call)) error {
 	}
 	if l.Args.Peer != nil {
 		c.Peer = int(*l.Args.Peer)
+	}
+	if l.Args.PeerID != nil {
+		c.SetPeerID(int(*l.Args.PeerID))
 	}
 	c.Start = h.origin.Add(fromMicros(l.Ts))
 	c.End = c.Start.Add(fromMicros(l.Dur))

@@ -39,7 +39,12 @@ type Event struct {
 	Peer   int // the other rank or the root; negative if there is none
 
 	Start, End time.Time
+
+	peerShift int // from Peer to its member's ID
 }
+
+// SetPeerID gives the member that Peer stands for. A trace's rows are members.
+func (e *Event) SetPeerID(id int) { e.peerShift = id - e.Peer }
 
 // Writer writes one rank's trace. It is safe for concurrent use.
 type Writer struct {
@@ -77,8 +82,16 @@ func Open(dir string, rank int, host string) (*Writer, error) {
 	return w, nil
 }
 
+// Prepare makes the folder, if one is named, for a process that has no number yet.
+func Prepare(dir string) error {
+	if dir == "" {
+		return nil
+	}
+	return os.MkdirAll(dir, 0o777)
+}
+
 func createFresh(dir string, rank int) (*os.File, error) {
-	if err := os.MkdirAll(dir, 0o777); err != nil {
+	if err := Prepare(dir); err != nil {
 		return nil, err
 	}
 	name := fmt.Sprintf("rank-%d.json", rank)
@@ -143,6 +156,9 @@ func appendCall(b []byte, e *Event, rank, track int, start, took time.Duration) 
 	b = strconv.AppendInt(append(b, `,"bytes":`...), int64(e.Bytes), 10)
 	if e.Peer >= 0 {
 		b = strconv.AppendInt(append(b, `,"peer":`...), int64(e.Peer), 10)
+	}
+	if e.peerShift != 0 {
+		b = strconv.AppendInt(append(b, `,"peer_member":`...), int64(e.Peer+e.peerShift), 10)
 	}
 	if e.Detail != "" {
 		b = appendText(append(b, `,"detail":`...), e.Detail)

@@ -26,6 +26,7 @@ const (
 	SendTagged
 	RecvTagged
 	Split // an allgather that matches only another Split
+	Grow  // likewise
 	Batch // runs as the calls that it holds
 )
 
@@ -36,7 +37,7 @@ func (k Kind) String() string {
 	case k <= Batch:
 		return [...]string{
 			"AllToAllV", "AllGatherV", "ReduceScatterV", "GatherV", "ScatterV",
-			"Send", "Recv", "SendTagged", "RecvTagged", "Split", "Batch",
+			"Send", "Recv", "SendTagged", "RecvTagged", "Split", "Grow", "Batch",
 		}[k-AllToAllV]
 	}
 	return fmt.Sprintf("Kind(%d)", k)
@@ -50,7 +51,7 @@ func (k Kind) collective() sched.Collective {
 	switch {
 	case k.Uneven():
 		return [...]sched.Collective{sched.AllToAll, sched.AllGather, sched.ReduceScatter, sched.Gather, sched.Scatter}[k-AllToAllV]
-	case k == Split:
+	case k == Split || k == Grow:
 		return sched.AllGather
 	}
 	return sched.Collective(k)
@@ -91,7 +92,7 @@ func (s Signature) hash() uint64      { return Mix(Mix(uint64(s.Count)) ^ s.pack
 func (s Signature) String() string {
 	c := s.Kind().collective()
 	switch {
-	case c == sched.Barrier || s.Kind() == Split:
+	case c == sched.Barrier || s.Kind() == Split || s.Kind() == Grow:
 		return s.Kind().String()
 	case s.Kind() == Batch:
 		return fmt.Sprintf("Batch(%d calls)", s.Count)

@@ -16,6 +16,7 @@ import (
 
 // Group is what running a call needs from a control.Group.
 type Group interface {
+	ID(rank int) int
 	Fault() error
 	Died(peer int) bool
 	Finished(peer int) bool
@@ -75,7 +76,7 @@ func whyEnded(ctx context.Context) error {
 // giveUp breaks the communicator over a failure on this rank.
 func (e *Env) giveUp(cause error) error {
 	e.Group.Abort(cause)
-	return fmt.Errorf("weft: rank %d: %w", e.Rank, cause)
+	return fmt.Errorf("weft: rank %d%s: %w", e.Rank, errs.Member(e.Rank, e.Group.ID(e.Rank)), cause)
 }
 
 // disagree breaks the communicator over two calls that do not match.

@@ -98,5 +98,8 @@ func (t *Transfer) record() {
 	if t.Kind() == RecvTagged && t.err == nil {
 		event.Peer, event.Bytes = t.status.Rank, t.status.Count*t.elem().Size()
 	}
+	if event.Peer != Any {
+		event.SetPeerID(t.messages.Group.ID(event.Peer))
+	}
 	t.messages.Trace.Record(event)
 }

@@ -26,6 +26,7 @@ var Table = []Setting{
 	{"WEFT_PEER_TIMEOUT", own, duration, "30s"},
 	{"WEFT_TOKEN", own, secret, "found or made"},
 	{"WEFT_JOB_ID", own, text, "the launcher's"},
+	{"WEFT_REPLACEMENT", own, onOff, "0"},
 	{"WEFT_ENCRYPT", own, encryption.or("auto", "default"), "auto"},
 	{"WEFT_LOG", own, logLevel, "warn"},
 	{"WEFT_TRACE", own, traceFolder, "off"},
