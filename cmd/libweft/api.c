@@ -10,7 +10,7 @@
 #include "fpmode.h"
 
 struct error {
-  int rank;
+  int rank, member;
   char text[];
 };
 
@@ -19,10 +19,11 @@ static pthread_key_t error_key;
 
 __attribute__((constructor)) static void make_error_key(void) { pthread_key_create(&error_key, free); }
 
-void weft_set_error(const char *text, size_t size, int rank) {
+void weft_set_error(const char *text, size_t size, int rank, int member) {
   struct error *error = calloc(1, sizeof *error + size + 1);
   if (error) {
     error->rank = rank;
+    error->member = member;
     memcpy(error->text, text, size);
   }
   free(pthread_getspecific(error_key));
@@ -39,6 +40,11 @@ int weft_last_error_rank(void) {
   return error ? error->rank : -1;
 }
 
+int weft_last_error_member(void) {
+  const struct error *error = pthread_getspecific(error_key);
+  return error ? error->member : -1;
+}
+
 int64_t weft_store_set(const weft_store *store, const char *key, const void *value, size_t size) {
   return store->set(store->user, key, value, size);
 }
@@ -50,7 +56,7 @@ int64_t weft_store_get(const weft_store *store, const char *key, void *value, si
 void weft_call_back(weft_callback done, uintptr_t user, weft_result outcome) { done((void *)user, outcome); }
 
 static weft_result refuse_forked(void) {
-  weft_set_error(WEFT_FORKED_MESSAGE, strlen(WEFT_FORKED_MESSAGE), -1);
+  weft_set_error(WEFT_FORKED_MESSAGE, strlen(WEFT_FORKED_MESSAGE), -1, -1);
   return WEFT_ERR_FORKED;
 }
 
@@ -84,6 +90,15 @@ weft_result weft_join(const weft_config *config, weft_comm *comm, weft_mode mode
   return GO(weftJoin(&copy, comm, mode));
 }
 
+weft_result weft_join_running(const weft_config *config, weft_comm *comm, weft_mode mode) {
+  weft_config copy = config ? *config : (weft_config){0};
+  return GO(weftJoinRunning(&copy, comm, mode));
+}
+
+weft_result weft_grow(weft_comm comm, int count, weft_comm *larger, weft_mode mode) {
+  return GO(weftGrow(comm, count, larger, mode));
+}
+
 weft_result weft_split(weft_comm comm, int color, int key, weft_comm *part, weft_mode mode) {
   return GO(weftSplit(comm, color, key, part, mode));
 }
@@ -96,6 +111,8 @@ weft_result weft_abort(weft_comm comm, const char *cause) { return GO(weftAbort(
 weft_result weft_close(weft_comm comm) { return GO(weftClose(comm)); }
 int weft_rank(weft_comm comm) { return GO(weftRank(comm)); }
 int weft_size(weft_comm comm) { return GO(weftSize(comm)); }
+int weft_waiting(weft_comm comm) { return GO(weftWaiting(comm)); }
+weft_result weft_member(weft_comm comm, int rank, weft_member_info *member) { return GO(weftMember(comm, rank, for_go(member))); }
 weft_result weft_stats(weft_comm comm, char *json, size_t capacity) { return GO(weftStats(comm, for_go(json), capacity)); }
 
 weft_result weft_alloc(weft_comm comm, size_t bytes, void **data, weft_memory *memory) {

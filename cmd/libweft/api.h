@@ -9,7 +9,7 @@ typedef void (*weft_callback)(void *user, weft_result outcome);
 #pragma GCC visibility push(hidden)
 
 // Records this thread's error. The text need not end in NUL.
-void weft_set_error(const char *text, size_t size, int rank);
+void weft_set_error(const char *text, size_t size, int rank, int member);
 
 // Go cannot call a function pointer itself.
 void weft_call_back(weft_callback done, uintptr_t user, weft_result outcome);

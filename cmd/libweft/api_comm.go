@@ -19,7 +19,7 @@ import (
 // A comm is what a weft_comm stands for.
 type comm struct {
 	*weft.Comm
-	split atomic.Int64 // the request of its last started split, or 0
+	split atomic.Int64 // the request of its last started split or grow, or 0
 }
 
 // checkOrder refuses a collective while a started split is open. That runs on
@@ -30,7 +30,7 @@ func (c *comm) checkOrder() error {
 		return nil
 	}
 	if _, open := handles.Load(C.int64_t(split)); open {
-		return badArgument("request %d is a split of this communicator; wait for it before the next collective", split)
+		return badArgument("request %d is a split or a grow of this communicator; wait for it before the next collective", split)
 	}
 	c.split.CompareAndSwap(split, 0)
 	return nil
@@ -76,6 +76,19 @@ func create(out *C.weft_comm, mode C.weft_mode, f func(context.Context) (*weft.C
 
 //export weftJoin
 func weftJoin(config *C.weft_config, out *C.weft_comm, mode C.weft_mode) C.weft_result {
+	return join(config, out, mode, weft.Join)
+}
+
+//export weftJoinRunning
+func weftJoinRunning(config *C.weft_config, out *C.weft_comm, mode C.weft_mode) C.weft_result {
+	config.size = 0 // which asks the launcher
+	if config.address != nil || config.store != nil {
+		config.size = 1
+	}
+	return join(config, out, mode, weft.JoinRunning)
+}
+
+func join(config *C.weft_config, out *C.weft_comm, mode C.weft_mode, enter func(context.Context, weft.Config) (*weft.Comm, error)) C.weft_result {
 	cfg, err := readConfig(config)
 	if err != nil {
 		return outcome(err)
@@ -84,7 +97,7 @@ func weftJoin(config *C.weft_config, out *C.weft_comm, mode C.weft_mode) C.weft_
 		if store, ok := cfg.Store.(*callerStore); ok {
 			defer store.detach()
 		}
-		return weft.Join(ctx, cfg)
+		return enter(ctx, cfg)
 	})
 }
 
@@ -133,11 +146,21 @@ func withOverrides(list **C.char) (func(string) string, error) {
 
 //export weftSplit
 func weftSplit(handle C.weft_comm, color, key C.int, out *C.weft_comm, mode C.weft_mode) C.weft_result {
+	return derive(handle, out, mode, func(ctx context.Context, c *comm) (*weft.Comm, error) { return c.Split(ctx, int(color), int(key)) })
+}
+
+//export weftGrow
+func weftGrow(handle C.weft_comm, count C.int, out *C.weft_comm, mode C.weft_mode) C.weft_result {
+	return derive(handle, out, mode, func(ctx context.Context, c *comm) (*weft.Comm, error) { return c.Grow(ctx, int(count)) })
+}
+
+// derive runs a collective that makes a communicator.
+func derive(handle C.weft_comm, out *C.weft_comm, mode C.weft_mode, f func(context.Context, *comm) (*weft.Comm, error)) C.weft_result {
 	return withComm(handle, func(c *comm) C.weft_result {
 		if err := c.checkOrder(); err != nil {
 			return outcome(err)
 		}
-		result := create(out, mode, func(ctx context.Context) (*weft.Comm, error) { return c.Split(ctx, int(color), int(key)) })
+		result := create(out, mode, func(ctx context.Context) (*weft.Comm, error) { return f(ctx, c) })
 		if result > 0 {
 			c.split.Store(int64(result))
 		}
@@ -189,6 +212,33 @@ func weftRank(handle C.weft_comm) C.weft_result {
 //export weftSize
 func weftSize(handle C.weft_comm) C.weft_result {
 	return withComm(handle, func(c *comm) C.weft_result { return C.weft_result(c.Size()) })
+}
+
+//export weftWaiting
+func weftWaiting(handle C.weft_comm) C.weft_result {
+	return withComm(handle, func(c *comm) C.weft_result { return C.weft_result(c.Waiting()) })
+}
+
+//export weftMember
+func weftMember(handle C.weft_comm, rank C.int, out *C.weft_member_info) C.weft_result {
+	return withComm(handle, func(c *comm) C.weft_result {
+		m := c.Member(int(rank))
+		switch {
+		case out == nil:
+			return outcome(badArgument("the place for the member is NULL"))
+		case m.ID < 0:
+			return outcome(badArgument("there is no rank %d: the ranks are 0 to %d", rank, c.Size()-1))
+		}
+		*out = C.weft_member_info{id: C.int(m.ID), local_rank: C.int(m.LocalRank)}
+		copyText(out.host[:], m.Host)
+		copyText(out.address[:], c.Addr(int(rank)))
+		return C.WEFT_OK
+	})
+}
+
+// copyText leaves the last byte of a zeroed array for the NUL.
+func copyText(dst []C.char, text string) {
+	copy(unsafe.Slice((*byte)(unsafe.Pointer(&dst[0])), len(dst)-1), text)
 }
 
 //export weftStats

@@ -55,16 +55,18 @@ func outcome(err error) C.weft_result {
 	if err == nil {
 		return C.WEFT_OK
 	}
-	code, rank := C.WEFT_ERR_FAILED, -1
+	code := C.WEFT_ERR_FAILED
+	rank, member := -1, -1
 	if _, ok := errors.AsType[*weft.MismatchError](err); ok {
 		code = C.WEFT_ERR_MISMATCH
 	} else if guilty, ok := errors.AsType[*weft.RankError](err); ok {
-		code, rank = C.WEFT_ERR_RANK, guilty.Rank
+		code = C.WEFT_ERR_RANK
+		rank, member = guilty.Rank, guilty.ID
 	} else if errors.As(err, new(*weft.ArgumentError)) {
 		code = C.WEFT_ERR_ARGUMENT
 	}
 	text := err.Error()
-	C.weft_set_error((*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text)), C.int(rank))
+	C.weft_set_error((*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text)), C.int(rank), C.int(member))
 	return C.weft_result(code)
 }
 

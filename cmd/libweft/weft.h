@@ -35,6 +35,8 @@ enum {
 const char *weft_last_error(void);
 // The rank at fault if that error was WEFT_ERR_RANK, and otherwise -1.
 int weft_last_error_rank(void);
+// That rank's member id, or -1.
+int weft_last_error_member(void);
 
 typedef enum {
   WEFT_BLOCK, // return when finished
@@ -101,6 +103,13 @@ weft_result weft_join(const weft_config *config, weft_comm *comm, weft_mode mode
 weft_result weft_split(weft_comm comm, int color, int key, weft_comm *part, weft_mode mode);
 // Makes a communicator without the ranks that failed and those listed. It works on a broken one.
 weft_result weft_shrink(weft_comm comm, const int *exclude, size_t count, weft_comm *rest, weft_mode mode);
+// Waits until a running job lets this process in with weft_grow. It ignores rank
+// and size. With neither an address nor a store, they come from the launcher.
+weft_result weft_join_running(const weft_config *config, weft_comm *comm, weft_mode mode);
+// Makes a communicator of the members and then count processes that wait in
+// weft_join_running. Like weft_split it is a collective; like weft_shrink it leaves
+// out members that are lost. Cancelling it on any rank leaves comm sound.
+weft_result weft_grow(weft_comm comm, int count, weft_comm *larger, weft_mode mode);
 // Fails every open and later call, here and on the peers, with this cause.
 weft_result weft_abort(weft_comm comm, const char *cause);
 // Frees a communicator, broken or not. Open requests fail.
@@ -109,6 +118,17 @@ weft_result weft_close(weft_comm comm);
 // These return a number from 0, or an error.
 int weft_rank(weft_comm comm);
 int weft_size(weft_comm comm);
+int weft_waiting(weft_comm comm); // in weft_join_running; it does not block
+
+// The process behind a rank. Texts that are too long are cut.
+typedef struct {
+  int id;         // its rank at the join, or the next unused number; it never changes
+  int local_rank; // among this communicator's ranks on its host
+  char host[256];
+  char address[128]; // for weft_join_running, while it runs
+} weft_member_info;
+
+weft_result weft_member(weft_comm comm, int rank, weft_member_info *member);
 
 // Returns the length of the communicator's Stats as JSON, or an error. It writes
 // the text and a NUL only if both fit.

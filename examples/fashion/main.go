@@ -1,6 +1,7 @@
 // Command fashion trains a small network on Fashion-MNIST, data-parallel, and
-// carries on when a rank dies.
+// carries on when a rank dies, with a replacement if one comes.
 //
+//	weft run -n 4 --restarts 1 ./fashion -kill-rank 2
 //	weft run -n 4 --keep-going ./fashion -kill-rank 2
 package main
 
@@ -12,6 +13,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/weftccl/weft"
 )
@@ -22,6 +24,7 @@ type options struct {
 	data                     string
 	epochs, batch, bucketKiB int
 	killRank, killStep       int
+	wait                     time.Duration
 }
 
 func main() {
@@ -32,6 +35,7 @@ func main() {
 	flag.IntVar(&o.bucketKiB, "bucket", 32, "`KiB` of gradients that start an allreduce")
 	flag.IntVar(&o.killRank, "kill-rank", -1, "this `rank` kills itself, to show the others carry on")
 	flag.IntVar(&o.killStep, "kill-step", 200, "the `step` at which it does")
+	flag.DurationVar(&o.wait, "wait", 3*time.Second, "how long to wait for a replacement before training on without it")
 	flag.Parse()
 	if err := run(o); err != nil {
 		fmt.Fprintln(os.Stderr, "fashion:", err)
@@ -58,12 +62,12 @@ func run(o options) error {
 	if err != nil {
 		return err
 	}
-	c, err := weft.Join(ctx, cfg)
+	c, err := weft.Join(ctx, cfg) // in a replacement, this is JoinRunning
 	if err != nil {
 		return err
 	}
-	t := newTrainer(o, c, train, test)
-	if c.Rank() == o.killRank {
+	t := newTrainer(o, c, cfg.Size, train, test)
+	if c.Member(c.Rank()).ID == o.killRank {
 		t.beforeStep = func(step int) {
 			if step == o.killStep {
 				_ = syscall.Kill(os.Getpid(), syscall.SIGKILL) // a process may always signal itself

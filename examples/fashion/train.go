@@ -18,6 +18,7 @@ const (
 	learningRate = 0.05
 	momentum     = 0.9
 	reportEvery  = 50 // steps
+	lookEvery    = 10 // steps between looks for newcomers
 )
 
 // trainer is one rank. The ranks split every batch between them, so the
@@ -32,11 +33,14 @@ type trainer struct {
 	gradients *bucket.Gradients
 	step      int // the steps done
 
+	fullSize int  // that the job began with
+	bereft   bool // it has lost a rank, and not yet waited for another
+
 	beforeStep func(step int)
 }
 
-func newTrainer(o options, c *weft.Comm, train, test dataset) *trainer {
-	t := &trainer{options: o, c: c, train: train, test: test, beforeStep: func(int) {}}
+func newTrainer(o options, c *weft.Comm, fullSize int, train, test dataset) *trainer {
+	t := &trainer{options: o, c: c, fullSize: fullSize, train: train, test: test, beforeStep: func(int) {}}
 	var lengths []int
 	t.model, lengths = newModel(rand.New(rand.NewPCG(1, 0)), pixels, 128, 128, 64, classes)
 	t.velocity = make([]float32, len(t.model.parameters))
@@ -44,10 +48,14 @@ func newTrainer(o options, c *weft.Comm, train, test dataset) *trainer {
 	return t
 }
 
-// run trains to the end, with whichever ranks live that long.
+// run trains to the end, with whichever ranks it has. Every new communicator starts at
+// resume, on members and newcomers alike.
 func (t *trainer) run(ctx context.Context) error {
 	for {
 		err := t.resume(ctx)
+		if errors.Is(err, errNewRanks) {
+			continue
+		}
 		if lost, ok := errors.AsType[*weft.RankError](err); !ok || lost.Rank == t.c.Rank() {
 			return err
 		}
@@ -61,6 +69,7 @@ func (t *trainer) run(ctx context.Context) error {
 		if survivors.Size() == broken.Size() {
 			return err // nobody died, so it would fail again
 		}
+		t.bereft = true
 		t.report("%v\ncarrying on with %d ranks", err, t.c.Size())
 	}
 }
@@ -74,6 +83,11 @@ func (t *trainer) resume(ctx context.Context) error {
 	start, first := time.Now(), t.step
 	var order []int
 	for t.step < steps {
+		if t.step == first || t.step%lookEvery == 0 {
+			if err := t.admit(ctx); err != nil {
+				return err
+			}
+		}
 		t.beforeStep(t.step)
 		if order == nil || t.step%perEpoch == 0 {
 			order = rand.New(rand.NewPCG(2, uint64(t.step/perEpoch))).Perm(len(t.train.labels))
@@ -90,6 +104,35 @@ func (t *trainer) resume(ctx context.Context) error {
 		}
 	}
 	return t.evaluate(ctx)
+}
+
+var errNewRanks = errors.New("the ranks have changed")
+
+// admit lets newcomers in, and then returns errNewRanks. Rank 0 decides how many, since
+// the ranks hear of them at different times.
+func (t *trainer) admit(ctx context.Context) error {
+	count := []int{t.c.Waiting()}
+	if t.bereft && t.wait > 0 {
+		count[0] = max(count[0], t.fullSize-t.c.Size())
+	}
+	if err := weft.Broadcast(ctx, t.c, count, 0); err != nil || count[0] == 0 {
+		return err
+	}
+	t.bereft = false
+	waiting, cancel := context.WithTimeout(ctx, max(t.wait, time.Second))
+	defer cancel()
+	next, err := t.c.Grow(waiting, count[0])
+	if errors.Is(err, context.DeadlineExceeded) {
+		return nil // nobody came, and the communicator is as it was
+	}
+	if err != nil {
+		return err
+	}
+	old := t.c
+	t.c = next
+	_ = old.Close() // the next calls show any fault
+	t.report("training with %d ranks from step %d", t.c.Size(), t.step)
+	return errNewRanks
 }
 
 // share returns this rank's part of some examples.
@@ -109,6 +152,7 @@ func (t *trainer) update(rate float32) {
 
 // agree copies the state of the rank that is furthest on to all. When a rank
 // dies, the last allreduce may have succeeded on some survivors and not on others.
+// A newcomer is at step 0.
 func (t *trainer) agree(ctx context.Context) error {
 	steps := make([]int, t.c.Size())
 	if err := weft.AllGather(ctx, t.c, steps, []int{t.step}); err != nil {

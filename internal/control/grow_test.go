@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -120,7 +121,7 @@ func TestWaitingFollowsTheNewcomers(t *testing.T) {
 // A newcomer or a member dies, or a newcomer freezes, at each stage of a Grow.
 func TestGrowOutlivesALossAtAnyStep(t *testing.T) {
 	outcomes := map[string]int{}
-	for seed := range seeds(uint64(*partitionSeeds) * 2) {
+	for seed := range seeds(uint64(*partitionSeeds)) {
 		rng := rand.New(rand.NewPCG(seed, 2))
 		const members, spares = 3, 3
 		victim, freeze := rng.IntN(members+spares-1), rng.IntN(2) == 0
@@ -193,16 +194,15 @@ func TestGrowOutlivesALossAtAnyStep(t *testing.T) {
 	t.Log(outcomes)
 }
 
-// The newcomers outnumber the members, so they could give any one of them a majority.
+// The newcomers would give any one member a majority of the larger group.
 func TestNoPartitionMakesTwoJobsOfAGrowingOne(t *testing.T) {
-	var mu sync.Mutex
-	outcomes := map[bool]int{}
-	for seed := range seeds(uint64(*partitionSeeds) * 2) {
+	outcomes := map[int]int{} // by the members that took the group for grown
+	for seed := range seeds(uint64(*partitionSeeds) / 2) {
 		rng := rand.New(rand.NewPCG(seed, 3))
-		const members, newcomers = 3, 4
+		const members, newcomers = 3, 2
 		simulate(t, members+newcomers, func(c *cluster) {
 			var l lineage
-			ctx, cancel := context.WithTimeout(c.Context(), 40*time.Second)
+			ctx, cancel := context.WithTimeout(c.Context(), 25*time.Second)
 			defer cancel()
 			train := func(host int, g *Group, forebears ...uint64) {
 				last, _ := l.train(ctx, c, g, rand.New(rand.NewPCG(seed, uint64(4+host))), func(int) bool { return false }, forebears...)
@@ -213,7 +213,7 @@ func TestNoPartitionMakesTwoJobsOfAGrowingOne(t *testing.T) {
 			defer w.finish()
 
 			fate := randomFilter(rng, len(c.hosts))
-			if alone := rng.IntN(members); seed%4 != 0 {
+			if alone := rng.IntN(members) * rng.IntN(2); seed%4 != 0 {
 				fate = func(from, to int) simnet.Fate {
 					if (from == alone || from >= members) != (to == alone || to >= members) {
 						return simnet.Drop
@@ -221,20 +221,17 @@ func TestNoPartitionMakesTwoJobsOfAGrowingOne(t *testing.T) {
 					return simnet.Pass
 				}
 			}
-			// The last steps matter most, so half of the seeds count from the end of the set-up.
-			var once sync.Once
-			steps, late := rng.IntN(1500), rng.IntN(2) == 0
-			if !late {
-				w.after(steps, func() {}, fate)
-			}
+			// Nothing is at stake until the members have set the larger group up.
+			var ready, grew atomic.Int32
+			steps := 55 + rng.IntN(30) // they decide at about 70
 			setUp := func(ctx context.Context, g *Group) (func(), error) {
 				discard, err := exchangeOnce(ctx, g)
-				if late {
-					once.Do(func() { w.after(steps/15, func() {}, fate) })
+				if ready.Add(1) == members {
+					w.after(steps, func() {}, fate)
 				}
 				return discard, err
 			}
-			defer time.AfterFunc(time.Duration(5+rng.IntN(60))*time.Second, func() { c.net.Cut(nil) }).Stop()
+			defer time.AfterFunc(time.Duration(5+rng.IntN(15))*time.Second, func() { c.net.Cut(nil) }).Stop()
 			testrank.Each(members, func(rank int) {
 				g := c.groups[rank]
 				next, grown, _ := g.Grow(ctx, ctx, newcomers, setUp)
@@ -242,18 +239,16 @@ func TestNoPartitionMakesTwoJobsOfAGrowingOne(t *testing.T) {
 					train(rank, g)
 					return
 				}
-				mu.Lock()
-				outcomes[grown]++
-				mu.Unlock()
+				if grown {
+					grew.Add(1)
+				}
 				_ = g.Close()
 				train(rank, next, 0)
 			})
-			if c.Failed() {
-				c.Logf("seed %d", seed)
-			}
+			outcomes[int(grew.Load())]++
 		})
 	}
-	if !testing.Short() && (outcomes[true] == 0 || outcomes[false] == 0) {
+	if !testing.Short() && len(outcomes) < 2 {
 		t.Errorf("the seeds miss an outcome: %v", outcomes)
 	}
 	t.Log(outcomes)

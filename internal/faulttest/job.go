@@ -46,9 +46,10 @@ type Options struct {
 
 // Job is a running job. Its methods fail the test, on the test's goroutine.
 type Job struct {
-	Ranks []*Rank
-	Port  int
-	tb    testing.TB
+	Ranks   []*Rank
+	Port    int
+	tb      testing.TB
+	options Options
 }
 
 // Rank is one process of a job.
@@ -74,22 +75,36 @@ func Start(tb testing.TB, o Options) *Job {
 		o.Master = o.Hosts[0].Addr("eth0")
 	}
 	o.MaxBytes = cmp.Or(o.MaxBytes, 1<<20)
+	j.options = o
 	for rank := range o.Size {
-		env := slices.Concat(testrank.Env(rank, o.Size, o.Master, j.Port), o.Env)
-		if o.RankEnv != nil {
-			env = append(env, o.RankEnv(rank)...)
-		}
-		argv := testrank.Argv(tb, cmp.Or(o.Program, "worker"), append(env, testrank.Param(tb, o.Role))...)
-		if o.Wrap != nil {
-			argv = append(o.Wrap(rank), argv...)
-		}
-		cmd := &netns.Cmd{Cmd: exec.Command(argv[0], argv[1:]...)}
-		if len(o.Hosts) > 0 {
-			cmd = o.Hosts[rank%len(o.Hosts)].Exec(argv...)
-		}
-		j.start(cmd)
+		j.launch(rank)
 	}
 	return j
+}
+
+// Replace starts a process as `weft run --restarts` does for a rank that has died.
+func (j *Job) Replace(rank int) *Rank {
+	j.tb.Helper()
+	j.launch(rank, "WEFT_REPLACEMENT=1")
+	return j.Ranks[len(j.Ranks)-1]
+}
+
+func (j *Job) launch(rank int, more ...string) {
+	tb, o := j.tb, j.options
+	tb.Helper()
+	env := slices.Concat(testrank.Env(rank, o.Size, o.Master, j.Port), o.Env, more)
+	if o.RankEnv != nil {
+		env = append(env, o.RankEnv(rank)...)
+	}
+	argv := testrank.Argv(tb, cmp.Or(o.Program, "worker"), append(env, testrank.Param(tb, o.Role))...)
+	if o.Wrap != nil {
+		argv = append(o.Wrap(rank), argv...)
+	}
+	cmd := &netns.Cmd{Cmd: exec.Command(argv[0], argv[1:]...)}
+	if len(o.Hosts) > 0 {
+		cmd = o.Hosts[rank%len(o.Hosts)].Exec(argv...)
+	}
+	j.start(cmd)
 }
 
 func (j *Job) must(err error) {
@@ -135,6 +150,9 @@ func (r *Rank) Status() Status {
 	defer r.mu.Unlock()
 	return r.status
 }
+
+// Pid returns the process's id.
+func (r *Rank) Pid() int { return r.cmd.Process.Pid }
 
 // Log returns the rank's standard error so far.
 func (r *Rank) Log() string { return r.log.String() }

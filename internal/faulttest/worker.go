@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -24,6 +25,7 @@ type Role struct {
 	Workload
 	Pause   time.Duration // between steps
 	Elastic bool          // after a RankError, shrink and go on
+	Regrow  bool          // and wait for replacements first
 }
 
 // Failure is an error that a rank got.
@@ -42,6 +44,9 @@ type Status struct {
 	Failures   []Failure
 	Wrong      bool
 	Commands   int // carried out
+	Waiting    int
+	Usage      Usage
+	Pids       []int // sorted; with Regrow, of the ranks that it last finished a step with
 }
 
 // Main is the TestMain of a package that starts jobs.
@@ -58,11 +63,12 @@ var work = testrank.WithParam(func(role Role) error {
 
 type worker struct {
 	Role
-	status   Status
-	comm     atomic.Pointer[weft.Comm]
-	stopping atomic.Bool
-	idling   atomic.Bool
-	commands atomic.Int64
+	status    Status
+	comm      atomic.Pointer[weft.Comm]
+	stopping  atomic.Bool
+	idling    atomic.Bool
+	measuring atomic.Bool
+	commands  atomic.Int64
 }
 
 func (w *worker) report() {
@@ -89,6 +95,9 @@ func (w *worker) run() error {
 		return err
 	}
 	c, err := weft.Join(ctx, cfg)
+	if err == nil && w.Regrow {
+		return w.runAtSize(ctx, c, cfg.Size)
+	}
 	var step int64
 	for err == nil {
 		w.comm.Store(c)
@@ -105,6 +114,46 @@ func (w *worker) run() error {
 		}
 	}
 	return err
+}
+
+// runAtSize trains only with all ranks there. What follows a new communicator depends
+// on nothing but its size, so it is the same on members and newcomers.
+func (w *worker) runAtSize(ctx context.Context, c *weft.Comm, size int) error {
+	var step int64
+	for {
+		var next *weft.Comm
+		var err error
+		if c.Size() < size {
+			next, err = c.Grow(ctx, size-c.Size())
+		} else if step, err = w.resume(ctx, c, step); err == nil {
+			return c.Close()
+		} else if errors.As(err, new(*weft.RankError)) {
+			next, err = c.Shrink(ctx)
+		}
+		if err != nil {
+			return err
+		}
+		_ = c.Close()
+		c = next
+	}
+}
+
+// resume goes on from the furthest step of any rank.
+func (w *worker) resume(ctx context.Context, c *weft.Comm, step int64) (next int64, _ error) {
+	steps, pids := []int64{step}, make([]int, c.Size())
+	if err := weft.AllReduce(ctx, c, steps, steps, weft.Max); err != nil {
+		return step, err
+	}
+	if err := w.Step(ctx, c, steps[0]); err != nil {
+		return step, err
+	}
+	if err := weft.AllGather(ctx, c, pids, []int{os.Getpid()}); err != nil {
+		return step, err
+	}
+	slices.Sort(pids)
+	w.status.Size, w.status.Pids = c.Size(), pids
+	w.report()
+	return w.train(ctx, c, steps[0]+1)
 }
 
 // train runs steps until any rank has been told to stop.
@@ -129,6 +178,10 @@ func (w *worker) train(ctx context.Context, c *weft.Comm, step int64) (next int6
 		w.status.Longest = max(w.status.Longest, time.Since(began))
 		if time.Since(reported) > 20*time.Millisecond {
 			reported = time.Now()
+			w.status.Waiting = c.Waiting()
+			if w.measuring.Swap(false) {
+				w.status.Usage.measure()
+			}
 			w.report()
 		}
 	}
@@ -149,6 +202,7 @@ const (
 	stop       = "stop"
 	fork       = "fork" // leave a child that holds all its sockets, for a minute at most
 	idle       = "idle" // stay alive, and make no more calls
+	measure    = "measure"
 	abort      = "abort"
 	cancelCall = "cancel"
 )
@@ -158,6 +212,8 @@ func (w *worker) readCommands(cancel context.CancelCauseFunc) {
 		switch command, cause, _ := strings.Cut(lines.Text(), " "); command {
 		case stop:
 			w.stopping.Store(true)
+		case measure:
+			w.measuring.Store(true)
 		case idle:
 			w.idling.Store(true)
 		case abort:

@@ -218,6 +218,40 @@ static void bad_arguments(weft_comm c) {
   CHECK(weft_last_error_rank() == -1);
 }
 
+// Rank 0 comes in again as a newcomer, in place of its first self.
+static void growing(int rank) {
+  weft_comm first, c, larger;
+  weft_member_info member;
+  OK(weft_join(&(weft_config){.rank = rank, .size = N, .store = &store, .settings = settings}, &first, WEFT_BLOCK));
+  FAILS(weft_grow(first, -1, &larger, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "newcomers");
+  FAILS(weft_member(first, N, &member), WEFT_ERR_ARGUMENT, "no rank 3");
+  FAILS(weft_member(first, 0, NULL), WEFT_ERR_ARGUMENT, "NULL");
+  weft_result in_vain = weft_grow(first, 1, &larger, WEFT_START);
+  FAILS(weft_barrier(first, WEFT_START), WEFT_ERR_ARGUMENT, "or a grow");
+  pthread_barrier_wait(&together);
+  if (rank == 2) OK(weft_cancel(in_vain));
+  FAILS(in_vain, WEFT_ERR_FAILED, "gave up waiting");
+  CHECK(weft_waiting(first) == 0);
+  OK(weft_split(first, rank ? 0 : -1, 0, &c, WEFT_BLOCK));
+  OK(weft_close(first));
+  if (rank == 0) {
+    OK(weft_join_running(&(weft_config){.store = &store, .settings = settings}, &larger, WEFT_BLOCK));
+  } else {
+    while (weft_waiting(c) != 1) usleep(1000);
+    OK(weft_grow(c, 1, &larger, WEFT_BLOCK));
+    OK(weft_close(c));
+  }
+  CHECK(weft_rank(larger) == (rank + 2) % N);
+  transfers(larger, weft_rank(larger), WEFT_BLOCK);
+  OK(weft_member(larger, 2, &member));
+  CHECK(member.id == 3 && member.local_rank == 2 && *member.host && strstr(member.address, "127.0.0.1:"));
+  pthread_barrier_wait(&together);
+  if (rank == 0) OK(weft_abort(larger, "out of milk"));
+  FAILS(weft_barrier(larger, WEFT_BLOCK), WEFT_ERR_RANK, "out of milk");
+  CHECK(weft_last_error_rank() == 2 && weft_last_error_member() == 3);
+  OK(weft_close(larger));
+}
+
 static void *run_rank(void *argument) {
   int rank = (int)(intptr_t)argument;
   weft_comm c, part, rest;
@@ -264,6 +298,7 @@ static void *run_rank(void *argument) {
   if (rank != 1) OK(weft_close(rest));
   OK(weft_close(c));
   FAILS(weft_close(c), WEFT_ERR_ARGUMENT, "not an open communicator");
+  growing(rank);
   return NULL;
 }
 
@@ -275,6 +310,10 @@ int main(void) {
   FAILS(lonely, WEFT_ERR_FAILED, "cancel");
   FAILS(weft_join(&(weft_config){.size = 1, .settings = (const char *[]){"WEFT_LOG", NULL}}, &c, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "NAME=value");
   FAILS(weft_join(&(weft_config){.size = 2, .store = &(weft_store){0}}, &c, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "set and get");
+  FAILS(weft_join(&(weft_config){.rank = 2, .size = 2, .address = "127.0.0.1:1"}, &c, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "Rank is 2");
+  FAILS(weft_join(&(weft_config){.size = -1}, &c, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "Size is -1");
+  FAILS(weft_join(&(weft_config){.size = 2, .address = "127.0.0.1"}, &c, WEFT_START), WEFT_ERR_ARGUMENT, "not host:port");
+  FAILS(weft_join_running(&(weft_config){.address = "127.0.0.1"}, &c, WEFT_BLOCK), WEFT_ERR_ARGUMENT, "host:port");
   setenv("WEFT_TIMEOUT", "soon", 1); // after the library was loaded; the ranks override it
   FAILS(weft_join(NULL, &c, WEFT_BLOCK), WEFT_ERR_FAILED, "WEFT_TIMEOUT=\"soon\"");
 

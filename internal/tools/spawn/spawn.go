@@ -14,6 +14,7 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -23,6 +24,9 @@ import (
 const (
 	// maxRanks keeps a mistyped count from exhausting the host's processes.
 	maxRanks = 4096
+
+	// replacement tells Join that the job may have started.
+	replacement = "WEFT_REPLACEMENT"
 
 	// reportTime lets survivors print what they know of a failure before they are stopped.
 	reportTime = time.Second
@@ -38,6 +42,8 @@ type Job struct {
 	Env []string
 	// KeepGoing lets the other ranks live when one fails.
 	KeepGoing bool
+	// Restarts is how many failed ranks are replaced, in all, while others run.
+	Restarts int
 	// PlainStdout leaves the rank prefix off standard output.
 	PlainStdout bool
 
@@ -55,10 +61,13 @@ type Failure struct {
 func (f *Failure) Error() string { return f.cause }
 
 // Run starts the ranks, passes this process's signals on to them, and waits
-// for all of them. If any fails, the error is the first [Failure].
+// for all of them. If any fails and is not replaced, the error is the first [Failure].
 func (j Job) Run(ctx context.Context) error {
 	if j.Ranks < 1 || j.Ranks > maxRanks {
 		return fmt.Errorf("cannot start %d ranks: choose from 1 to %d", j.Ranks, maxRanks)
+	}
+	if j.Restarts < 0 {
+		return fmt.Errorf("cannot restart ranks %d times: choose 0 or more", j.Restarts)
 	}
 	port, err := ReservePort()
 	if err != nil {
@@ -78,11 +87,11 @@ func (j Job) Run(ctx context.Context) error {
 	}
 	defer signal.Stop(signals)
 
-	g := &group{job: j, live: map[int]*os.Process{}, exits: make(chan exit, j.Ranks)}
+	g := &group{job: j, live: map[int]*os.Process{}, exits: make(chan exit, j.Ranks), restarts: j.Restarts}
 	defer g.output.finish()
-	env := j.environment(port.Number)
+	g.env = j.environment(port.Number)
 	for rank := range j.Ranks {
-		if err := g.start(rank, env); err != nil {
+		if err := g.start(rank); err != nil {
 			g.first = startFailure(rank, err)
 			g.stop(0)
 			break
@@ -97,6 +106,7 @@ func (j Job) environment(port int) []string {
 	if settings.Clean(os.Getenv("WEFT_TOKEN")) == "" {
 		env = append(env, "WEFT_TOKEN="+rand.Text())
 	}
+	env = slices.DeleteFunc(env, func(entry string) bool { return strings.HasPrefix(entry, replacement+"=") }) // an outer job's
 	env = append(env, j.Env...)
 	if os.Getenv("TORCHELASTIC_USE_AGENT_STORE") != "" {
 		// An outer torchrun's store is not at our port.
@@ -121,11 +131,13 @@ func startFailure(rank int, err error) *Failure {
 // group is a running job.
 type group struct {
 	job    Job
+	env    []string
 	live   map[int]*os.Process
 	exits  chan exit
 	output output
 	first  *Failure
 
+	restarts   int // left; none once the job is ending
 	stopping   bool
 	term, kill <-chan time.Time
 }
@@ -135,7 +147,7 @@ type exit struct {
 	failure *Failure
 }
 
-func (g *group) start(rank int, env []string) error {
+func (g *group) start(rank int, more ...string) error {
 	prefix := fmt.Sprintf("[%d] ", rank)
 	stderr, err := g.output.pipe(g.job.Stderr, prefix)
 	if err != nil {
@@ -152,7 +164,7 @@ func (g *group) start(rank int, env []string) error {
 	defer stdout.Close()
 
 	cmd := exec.Command(g.job.Command[0], g.job.Command[1:]...)
-	cmd.Env = append(slices.Clip(env), "RANK="+strconv.Itoa(rank), "LOCAL_RANK="+strconv.Itoa(rank))
+	cmd.Env = slices.Concat(g.env, more, []string{"RANK=" + strconv.Itoa(rank), "LOCAL_RANK=" + strconv.Itoa(rank)})
 	cmd.Stdout, cmd.Stderr = stdout, stderr
 	if rank == 0 && g.job.Stdin != nil {
 		cmd.Stdin = g.job.Stdin
@@ -192,6 +204,9 @@ func (g *group) wait(ctx context.Context, signals <-chan os.Signal) error {
 				sig = syscall.SIGKILL // a second Ctrl-C does not ask
 			}
 			interrupted = interrupted || sig == syscall.SIGINT
+			if sig != syscall.SIGUSR1 && sig != syscall.SIGUSR2 {
+				g.restarts = 0
+			}
 			g.signal(sig.(syscall.Signal))
 		case <-cancelled:
 			cancelled = nil
@@ -219,6 +234,10 @@ func (g *group) reap(e exit) {
 		_ = syscall.Kill(-pid, syscall.SIGKILL) // its orphans, if it left any
 	}
 	if e.failure == nil {
+		g.restarts = 0
+		return
+	}
+	if g.replace(e) {
 		return
 	}
 	if g.first == nil {
@@ -229,6 +248,22 @@ func (g *group) reap(e exit) {
 	} else if len(g.live) > 0 {
 		g.output.write(g.job.Stderr, fmt.Appendf(nil, "weft: %v; %d still running\n", e.failure, len(g.live)))
 	}
+}
+
+// replace starts another process for a rank that has failed, if there is a job left
+// for it to join.
+func (g *group) replace(e exit) bool {
+	if g.restarts == 0 || g.stopping || len(g.live) == 0 {
+		return false
+	}
+	g.restarts--
+	err := g.start(e.rank, replacement+"=1")
+	outcome := fmt.Sprintf("replaced it (restart %d of %d)", g.job.Restarts-g.restarts, g.job.Restarts)
+	if err != nil {
+		outcome = startFailure(e.rank, err).Error()
+	}
+	g.output.write(g.job.Stderr, fmt.Appendf(nil, "weft: %v; %s\n", e.failure, outcome))
+	return err == nil
 }
 
 // stop begins to end the job after the delay.

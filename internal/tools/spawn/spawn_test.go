@@ -49,6 +49,25 @@ func TestEnvironment(t *testing.T) {
 	wantLines(t, out, "[0] 0 0 2 127.0.0.1 False\n", "[1] 1 1 2 127.0.0.1 False\n")
 }
 
+func TestRestarts(t *testing.T) {
+	t.Setenv("WEFT_REPLACEMENT", "1")
+	// Rank 0 dies twice. Rank 1 runs until the third process has come.
+	const script = `echo "$RANK ${WEFT_REPLACEMENT:-first}"
+		if [ $RANK = 1 ]; then until [ -e $DIR/3 ]; do sleep 0.01; done; exit; fi
+		for life in 1 2 3; do mkdir $DIR/$life 2>/dev/null && break; done
+		[ $life = 3 ] || kill -9 $$`
+	out, status := shell(t.Context(), t, Job{Ranks: 2, Restarts: 2}, script)
+	wantLines(t, out, "[0] 0 1\n", "[0] 0 1\n", "[0] 0 first\n", "[1] 1 first\n")
+	if status != 0 {
+		t.Errorf("a job whose ranks were replaced has status %d", status)
+	}
+	for _, job := range []Job{{Ranks: 2, Restarts: 1}, {Ranks: 1, Restarts: 5}} {
+		if out, status := shell(t.Context(), t, job, script); status != 137 || len(out) != 2*job.Ranks-1 {
+			t.Errorf("%d ranks and %d restarts: status %d, output %q", job.Ranks, job.Restarts, status, out)
+		}
+	}
+}
+
 func TestToken(t *testing.T) {
 	tokens := func() []string {
 		out, _ := shell(t.Context(), t, Job{Ranks: 2, PlainStdout: true}, `echo $WEFT_TOKEN`)
