@@ -34,7 +34,7 @@ type trainer struct {
 	step      int // the steps done
 
 	fullSize int  // that the job began with
-	bereft   bool // it has lost a rank, and not yet waited for another
+	lostRank bool // it has lost a rank, and not yet waited for another
 
 	beforeStep func(step int)
 }
@@ -69,7 +69,7 @@ func (t *trainer) run(ctx context.Context) error {
 		if survivors.Size() == broken.Size() {
 			return err // nobody died, so it would fail again
 		}
-		t.bereft = true
+		t.lostRank = true
 		t.report("%v\ncarrying on with %d ranks", err, t.c.Size())
 	}
 }
@@ -112,13 +112,13 @@ var errNewRanks = errors.New("the ranks have changed")
 // the ranks hear of them at different times.
 func (t *trainer) admit(ctx context.Context) error {
 	count := []int{t.c.Waiting()}
-	if t.bereft && t.wait > 0 {
+	if t.lostRank && t.wait > 0 {
 		count[0] = max(count[0], t.fullSize-t.c.Size())
 	}
 	if err := weft.Broadcast(ctx, t.c, count, 0); err != nil || count[0] == 0 {
 		return err
 	}
-	t.bereft = false
+	t.lostRank = false
 	waiting, cancel := context.WithTimeout(ctx, max(t.wait, time.Second))
 	defer cancel()
 	next, err := t.c.Grow(waiting, count[0])

@@ -28,7 +28,7 @@ type job struct {
 	losses map[int]loss
 	nextID int // no member that this one has had is numbered as high
 
-	waiting map[int]waiter // by number; see lobby.go
+	waiting map[int]waiter // by number; see waitlist.go
 
 	early      map[uint64][]pendingMessage
 	earlyBytes int
@@ -64,7 +64,7 @@ func startJob(cfg Config, met rendezvous.Job) *Group {
 	j.add(g)
 	if j.Node != nil {
 		j.Node.Start(first, j)
-		j.OpenDoor(j)
+		j.AcceptNewcomers(j)
 	}
 	return g
 }

@@ -136,7 +136,7 @@ func (w *waiter) lookup(claim []byte) (secure.Key, bool) {
 	defer w.mu.Unlock()
 	// Until the store has been read, a job without a token has no key here.
 	known := w.cfg.Store == nil || w.cfg.Token != "" || len(w.m.secret) > 0
-	return w.m.doorKey(), known && bytes.Equal(claim, invitationClaim(w.m.number))
+	return w.m.newcomerKey(), known && bytes.Equal(claim, invitationClaim(w.m.number))
 }
 
 // accept takes an invitation, unless it has another.
@@ -256,7 +256,7 @@ func (w *waiter) dial(ctx context.Context, l listing) (net.Conn, error) {
 	for _, i := range rand.Perm(len(l.members)) {
 		addrs = append(addrs, mesh.Dialable(l.members[i], w.hello.Addrs)...)
 	}
-	conn, _, err := secure.Dial(ctx, mesh.Target(w.cfg.Network, addrs, w.m.doorKey(), append([]byte(newcomerClaim), l.name...)))
+	conn, _, err := secure.Dial(ctx, mesh.Target(w.cfg.Network, addrs, w.m.newcomerKey(), append([]byte(newcomerClaim), l.name...)))
 	return conn, err
 }
 

@@ -5,7 +5,7 @@
 // spreads along a tree; so does a failure. Rank 0 therefore moves a fixed
 // number of bytes for each rank, and keeps no connection to any.
 //
-// A process can also be let into a job that has started; see door.go.
+// A process can also be let into a job that has started; see admission.go.
 package rendezvous
 
 import (

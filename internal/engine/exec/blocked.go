@@ -70,17 +70,17 @@ func (m *Messages) Blocked(among func(rank int) bool) (b control.Blocked) {
 			}
 		}
 	}
-	for _, l := range m.lanes.Load().all {
-		if !l.mu.TryLock() { // a connection may be waiting for the group's lock
+	for _, box := range m.mailboxes.Load().all {
+		if !box.mu.TryLock() { // a connection may be waiting for the group's lock
 			b.Moving = true
 			break
 		}
-		b.Changes += l.moves
-		if among(l.link.Peer) {
-			b.InFlight += l.posted - l.seen
-			b.Moving = b.Moving || l.conn == nil || l.sending
+		b.Changes += box.moves
+		if among(box.link.Peer) {
+			b.InFlight += box.posted - box.seen
+			b.Moving = b.Moving || box.conn == nil || box.sending
 		}
-		l.mu.Unlock()
+		box.mu.Unlock()
 	}
 	return b
 }

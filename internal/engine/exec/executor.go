@@ -14,7 +14,7 @@
 //
 // A call with uneven blocks first exchanges their lengths, and takes step 3 for each tile
 // (uneven.go). The long blocks of an AllToAllV have no schedule (alltoallv.go),
-// and nor has a send or a receive (p2p.go). A batch, or a scaled call, becomes plain calls
+// and nor has a send or a receive (messages.go). A batch, or a scaled call, becomes plain calls
 // before step 1 (pack.go).
 package exec
 

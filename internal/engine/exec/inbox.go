@@ -23,9 +23,9 @@ type message struct {
 
 var spareMessages = sync.Pool{New: func() any { return new(message) }}
 
-// inbox receives one peer's messages. Its methods need the lane's lock.
+// inbox receives one peer's messages. Its methods need the mailbox's lock.
 type inbox struct {
-	lane
+	mailbox
 	frame   []byte   // for any frame but a body
 	filling *message // whose body is next
 

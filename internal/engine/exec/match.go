@@ -6,7 +6,7 @@ import (
 )
 
 // matching pairs receives with messages: each takes the oldest of the other kind
-// that suits it. Its lock comes after a lane's.
+// that suits it. Its lock comes after a mailbox's.
 type matching struct {
 	matchMu sync.Mutex
 	fromAny fifo[*Transfer] // the other receives are in their inboxes
@@ -33,7 +33,7 @@ func (m *Messages) matchMessage(in *inbox, e envelope, bytes int) (*Transfer, *m
 		t := list.take(i)
 		t.list = nil
 		if t.ctx.Err() == nil {
-			t.matched = &in.lane
+			t.matched = &in.mailbox
 			return t, nil
 		}
 		t.finish(m.cancelled(t.ctx, t))
@@ -63,7 +63,7 @@ func (m *Messages) matchReceive(t *Transfer, from *inbox) (source *inbox, found 
 		}
 	}
 	if found != nil {
-		t.matched = &source.lane
+		t.matched = &source.mailbox
 		return source, source.unmatched.take(at)
 	}
 	m.events++
@@ -86,8 +86,8 @@ func (m *Messages) withdraw(t *Transfer, err error) bool {
 	return true
 }
 
-// carrier returns the lane that moves t's data, or nil for a receive that has not matched.
-func (m *Messages) carrier(t *Transfer) *lane {
+// carrier returns the mailbox that moves t's data, or nil for a receive that has not matched.
+func (m *Messages) carrier(t *Transfer) *mailbox {
 	m.matchMu.Lock()
 	defer m.matchMu.Unlock()
 	return t.matched

@@ -5,9 +5,9 @@ import (
 	"slices"
 )
 
-// outbox sends messages to one peer, a frame at a time. Its methods need the lane's lock.
+// outbox sends messages to one peer, a frame at a time. Its methods need the mailbox's lock.
 type outbox struct {
-	lane
+	mailbox
 	queued, offered, accepted fifo[*Transfer]
 
 	current *Transfer // whose data is being sent, or is next

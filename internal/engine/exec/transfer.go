@@ -28,14 +28,14 @@ type Transfer struct {
 	tag      int32
 	buf      []byte
 	timeout  time.Duration
-	lane     *lane     // nil for a receive from any rank
+	mailbox  *mailbox  // nil for a receive from any rank
 	began    time.Time // if it is traced
 	offer    int32
 
 	// Messages.matching guards these.
 	list    *fifo[*Transfer] // that holds it until it matches
 	order   uint64
-	matched *lane
+	matched *mailbox
 
 	state    atomic.Uint32
 	started  bool
@@ -64,13 +64,13 @@ func (t *Transfer) finished() bool { return t.state.Load() == finished }
 
 // dependents returns the count that t is in while it is handed over.
 func (t *Transfer) dependents() *atomic.Int32 {
-	if t.lane == nil {
+	if t.mailbox == nil {
 		return &t.messages.anyDependents
 	}
-	return &t.lane.dependents
+	return &t.mailbox.dependents
 }
 
-// finish is called once: under the lock of the lane that has t, or else of the matching.
+// finish is called once: under the lock of the mailbox that has t, or else of the matching.
 func (t *Transfer) finish(err error) {
 	t.err = err
 	t.buf = nil

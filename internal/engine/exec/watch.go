@@ -34,7 +34,7 @@ type watcher struct {
 type (
 	transferWatch struct{ age, waited, unwaited, cancelled time.Duration }
 
-	laneWatch struct {
+	mailboxWatch struct {
 		moves    uint64
 		still    time.Duration // since it moved
 		lost     error
@@ -101,12 +101,12 @@ func (m *Messages) round(passed time.Duration, report bool) (next time.Duration)
 	m.watchMu.Lock()
 	defer m.watchMu.Unlock()
 	// All the inboxes as one, for receives from any rank.
-	inboxes := laneWatch{still: math.MaxInt64}
-	for _, l := range m.lanes.Load().all {
-		if l.needed() {
-			l.look(passed)
-			if l.inbound {
-				inboxes.still = min(inboxes.still, l.watched.still)
+	inboxes := mailboxWatch{still: math.MaxInt64}
+	for _, box := range m.mailboxes.Load().all {
+		if box.needed() {
+			box.look(passed)
+			if box.inbound {
+				inboxes.still = min(inboxes.still, box.watched.still)
 			}
 		}
 	}
@@ -116,8 +116,8 @@ func (m *Messages) round(passed time.Duration, report bool) (next time.Duration)
 		carrier := m.carrier(t)
 		if carrier != nil {
 			w = &carrier.watched
-		} else if t.lane != nil {
-			w = &t.lane.watched
+		} else if t.mailbox != nil {
+			w = &t.mailbox.watched
 		}
 		t.tick(passed, w.still, carrier != nil)
 		if !t.finished() {
@@ -132,18 +132,18 @@ func (m *Messages) round(passed time.Duration, report bool) (next time.Duration)
 	return next
 }
 
-// look drives the lane too, so that data which has come is not mistaken for a stall.
-func (l *lane) look(passed time.Duration) {
-	l.mu.Lock()
-	moved := l.step()
-	w := &l.watched
+// look drives the mailbox too, so that data which has come is not mistaken for a stall.
+func (box *mailbox) look(passed time.Duration) {
+	box.mu.Lock()
+	moved := box.step()
+	w := &box.watched
 	w.still += passed
-	if w.moves != l.moves || w.lost == nil && l.lost != nil {
+	if w.moves != box.moves || w.lost == nil && box.lost != nil {
 		w.still = 0
 	}
-	w.moves, w.lost = l.moves, l.lost
+	w.moves, w.lost = box.moves, box.lost
 	w.reported = false
-	l.unlock(moved)
+	box.unlock(moved)
 }
 
 func (t *Transfer) tick(passed, still time.Duration, moving bool) {
@@ -167,7 +167,7 @@ func (t *Transfer) tick(passed, still time.Duration, moving bool) {
 
 // check ends t if it cannot finish. A standing receive, which has not matched and
 // which nobody waits for, ends alone and has no timeout.
-func (m *Messages) check(t *Transfer, w *laneWatch, standing, report bool) {
+func (m *Messages) check(t *Transfer, w *mailboxWatch, standing, report bool) {
 	stalled := min(t.watched.age, w.still)
 	fault := m.Group.Fault()
 	switch {
@@ -182,9 +182,9 @@ func (m *Messages) check(t *Transfer, w *laneWatch, standing, report bool) {
 			m.fail(t, func() error { return m.Group.GiveUp(0) })
 		}
 	case w.lost != nil && !standing:
-		cmp.Or(t.lane, m.carrier(t)).blame()
+		cmp.Or(t.mailbox, m.carrier(t)).blame()
 	case !report:
-	case standing || t.lane == nil:
+	case standing || t.mailbox == nil:
 		m.checkSenders(t, stalled)
 	}
 	if report && !t.finished() && t.watched.waited >= stallEvery && (!w.reported || t.waiters.Load() > 0 || t.timeout != 0) {
@@ -198,11 +198,11 @@ func (m *Messages) check(t *Transfer, w *laneWatch, standing, report bool) {
 func (m *Messages) checkSenders(t *Transfer, stalled time.Duration) {
 	for _, in := range m.inboxes() {
 		w := &in.watched
-		if (t.lane == nil || t.lane == &in.lane) && w.lost != nil && w.still > lossGrace && !m.Group.Finished(in.link.Peer) {
+		if (t.mailbox == nil || t.mailbox == &in.mailbox) && w.lost != nil && w.still > lossGrace && !m.Group.Finished(in.link.Peer) {
 			in.blame()
 		}
 	}
-	if t.lane != nil && stalled >= stallEvery {
+	if t.mailbox != nil && stalled >= stallEvery {
 		if err := m.Group.Departed(t.Root()); err != nil {
 			m.withdraw(t, err)
 		}
@@ -211,16 +211,16 @@ func (m *Messages) checkSenders(t *Transfer, stalled time.Duration) {
 
 // blame breaks the communicator over a lost link. Finding the cause may take long, so
 // that has a goroutine of its own, and a later round ends the calls.
-func (l *lane) blame() {
-	if l.watched.blamed {
+func (box *mailbox) blame() {
+	if box.watched.blamed {
 		return
 	}
-	l.watched.blamed = true
-	lost := l.watched.lost
-	l.goroutines.Go(func() {
-		d := driver{Env: l.Env, ctx: context.Background()}
-		if d.connected(l.link) == nil {
-			_ = l.Group.Blame(l.link.Peer, lost, d.impatience())
+	box.watched.blamed = true
+	lost := box.watched.lost
+	box.goroutines.Go(func() {
+		d := driver{Env: box.Env, ctx: context.Background()}
+		if d.connected(box.link) == nil {
+			_ = box.Group.Blame(box.link.Peer, lost, d.impatience())
 		}
 	})
 }
@@ -244,11 +244,11 @@ func (m *Messages) fail(t *Transfer, breakWith func() error) {
 	if m.withdraw(t, err) || t.finished() {
 		return
 	}
-	l := m.carrier(t)
-	l.mu.Lock()
-	defer l.unlock(true)
+	box := m.carrier(t)
+	box.mu.Lock()
+	defer box.unlock(true)
 	if !t.finished() {
-		l.stop(nil)
+		box.stop(nil)
 		t.finish(err)
 	}
 }

@@ -24,7 +24,7 @@ const SharedMemory = shmem.Transport
 // which no other matches. Its methods are safe for concurrent use.
 //
 // Each call is a [Transfer]. A send goes to its peer's outbox, and a receive is paired
-// with a message from an inbox (match.go). Both are lanes (lane.go), which speak the
+// with a message from an inbox (match.go). Both are mailboxes (mailbox.go), which speak the
 // protocol of frame.go. A call that nobody is driving is watched (watch.go).
 type Messages struct {
 	*Env
@@ -32,9 +32,9 @@ type Messages struct {
 	watcher
 	Waits Waits
 
-	table      atomic.Pointer[[]peerLanes] // made on first use
-	lanes      atomic.Pointer[laneList]
-	opening    sync.Mutex // orders Close with new lanes
+	table      atomic.Pointer[[]peerMailboxes] // made on first use
+	mailboxes  atomic.Pointer[mailboxList]
+	opening    sync.Mutex // orders Close with new mailboxes
 	closing    chan struct{}
 	goroutines sync.WaitGroup
 
@@ -42,27 +42,27 @@ type Messages struct {
 	adaptive      bool
 }
 
-type peerLanes struct {
+type peerMailboxes struct {
 	out atomic.Pointer[outbox]
 	in  atomic.Pointer[inbox]
 }
 
-type laneList struct {
-	all     []*lane
+type mailboxList struct {
+	all     []*mailbox
 	inboxes []*inbox
 }
 
 // NewMessages returns one that has no connection or goroutine yet.
 func NewMessages(env *Env) *Messages {
 	m := &Messages{Env: env, closing: make(chan struct{}), adaptive: env.Oversubscribed && tuning.AdaptiveSpin.On()}
-	m.lanes.Store(new(laneList))
+	m.mailboxes.Store(new(mailboxList))
 	return m
 }
 
-func (m *Messages) inboxes() []*inbox { return m.lanes.Load().inboxes }
+func (m *Messages) inboxes() []*inbox { return m.mailboxes.Load().inboxes }
 
-// peer returns a peer's lanes, of which the one asked for is nil only after Close.
-func (m *Messages) peer(peer int, inbound bool) *peerLanes {
+// peer returns a peer's mailboxes, of which the one asked for is nil only after Close.
+func (m *Messages) peer(peer int, inbound bool) *peerMailboxes {
 	if table := m.table.Load(); table != nil {
 		if p := &(*table)[peer]; inbound && p.in.Load() != nil || !inbound && p.out.Load() != nil {
 			return p
@@ -71,24 +71,24 @@ func (m *Messages) peer(peer int, inbound bool) *peerLanes {
 	m.opening.Lock()
 	defer m.opening.Unlock()
 	if m.Closed.Load() {
-		return new(peerLanes)
+		return new(peerMailboxes)
 	}
 	if m.table.Load() == nil {
-		m.table.Store(new(make([]peerLanes, m.Size)))
+		m.table.Store(new(make([]peerMailboxes, m.Size)))
 	}
-	p, list := &(*m.table.Load())[peer], *m.lanes.Load()
+	p, list := &(*m.table.Load())[peer], *m.mailboxes.Load()
 	// An inbox is listed before it can be read, so that no receive from any rank misses it.
 	m.matchMu.Lock()
 	defer m.matchMu.Unlock()
 	if p.in.Load() == nil && (inbound || peer == m.Rank) {
 		p.in.Store(newInbox(m, peer))
-		list.all, list.inboxes = append(list.all, &p.in.Load().lane), append(list.inboxes, p.in.Load())
+		list.all, list.inboxes = append(list.all, &p.in.Load().mailbox), append(list.inboxes, p.in.Load())
 	}
 	if p.out.Load() == nil && !inbound {
 		p.out.Store(newOutbox(m, peer))
-		list.all = append(list.all, &p.out.Load().lane)
+		list.all = append(list.all, &p.out.Load().mailbox)
 	}
-	m.lanes.Store(&list)
+	m.mailboxes.Store(&list)
 	return p
 }
 
@@ -109,9 +109,9 @@ func (m *Messages) Do(ctx context.Context, call *Call) (Status, error) {
 		m.attend(t)
 	}
 	status, err := t.Result()
-	if err == nil { // a stopped lane may still list one that failed
+	if err == nil { // a stopped mailbox may still list one that failed
 		t.messages, t.ctx = nil, nil
-		t.lane, t.matched = nil, nil
+		t.mailbox, t.matched = nil, nil
 		t.statusTo = nil
 		spareTransfers.Put(t)
 	}
@@ -122,8 +122,8 @@ func (m *Messages) Do(ctx context.Context, call *Call) (Status, error) {
 func (m *Messages) Start(ctx context.Context, call *Call) (*Transfer, error) {
 	t, err := m.begin(ctx, call, true)
 	if err == nil && !t.finished() {
-		if t.lane != nil {
-			t.lane.fresh.Store(true)
+		if t.mailbox != nil {
+			t.mailbox.fresh.Store(true)
 		}
 		m.handOver(t)
 	}
@@ -147,7 +147,7 @@ func (m *Messages) begin(ctx context.Context, call *Call, started bool) (*Transf
 	defer o.unlock(true)
 	ahead := o.sendAhead(call)
 	t := m.newTransfer(ctx, call, started)
-	t.lane, t.matched = &o.lane, &o.lane
+	t.mailbox, t.matched = &o.mailbox, &o.mailbox
 	if !ahead {
 		o.queued.push(t)
 		return t, nil
@@ -168,7 +168,7 @@ func (m *Messages) beginReceive(ctx context.Context, call *Call, started bool) (
 		if from == nil {
 			return nil, errs.ErrClosed
 		}
-		t.lane = &from.lane
+		t.mailbox = &from.mailbox
 	}
 	if in, found := m.matchReceive(t, from); found != nil {
 		in.mu.Lock()
@@ -228,12 +228,12 @@ func (m *Messages) cancelled(ctx context.Context, call fmt.Stringer) error {
 
 // attend returns when a blocking call has ended.
 func (m *Messages) attend(t *Transfer) {
-	if m.adaptive && t.lane != nil && t.bytes() <= transport.EagerLimit && t.spinAdaptively() {
+	if m.adaptive && t.mailbox != nil && t.bytes() <= transport.EagerLimit && t.spinAdaptively() {
 		return
 	}
 	var began time.Time
 	for backoff := m.backoff(true); ; {
-		moved := t.lane != nil && t.lane.drive(true) || t.lane == nil && m.driveInboxes(true)
+		moved := t.mailbox != nil && t.mailbox.drive(true) || t.mailbox == nil && m.driveInboxes(true)
 		if t.finished() {
 			break
 		}
@@ -282,21 +282,21 @@ func (m *Messages) driveInboxes(stays bool) (moved bool) {
 // same time can then exchange many messages in one time slice.
 func (t *Transfer) spinAdaptively() (finished bool) {
 	const polls, retryEvery = 2000, 16 // long enough for another core to schedule the peer
-	l := t.lane
-	if !l.link.IsReady() || l.link.Transport != SharedMemory || l.misses.Add(1)%retryEvery != 1 {
+	box := t.mailbox
+	if !box.link.IsReady() || box.link.Transport != SharedMemory || box.misses.Add(1)%retryEvery != 1 {
 		return false
 	}
 	for range polls {
-		l.drive(true)
+		box.drive(true)
 		if t.finished() {
-			l.misses.Store(0)
+			box.misses.Store(0)
 			return true
 		}
 	}
 	return false
 }
 
-// sleep leaves a blocking call to the lanes' goroutines, and returns when it has ended.
+// sleep leaves a blocking call to the mailboxes' goroutines, and returns when it has ended.
 func (m *Messages) sleep(t *Transfer) {
 	if !m.handOver(t) {
 		return
@@ -334,8 +334,8 @@ func (m *Messages) handOver(t *Transfer) bool {
 		t.dependents().Add(-1)
 		return false
 	}
-	if t.lane != nil {
-		t.lane.handOver()
+	if t.mailbox != nil {
+		t.mailbox.handOver()
 	} else {
 		for _, in := range m.inboxes() {
 			in.handOver()
@@ -345,10 +345,10 @@ func (m *Messages) handOver(t *Transfer) bool {
 	return true
 }
 
-// Totals yields each lane's peer, with its calls so far and their bytes.
+// Totals yields each mailbox's peer, with its calls so far and their bytes.
 func (m *Messages) Totals(yield func(peer int, totals Totals) bool) {
-	for _, l := range m.lanes.Load().all {
-		if !yield(l.link.Peer, Totals{l.calls.Load(), l.bytes.Load()}) {
+	for _, box := range m.mailboxes.Load().all {
+		if !yield(box.link.Peer, Totals{box.calls.Load(), box.bytes.Load()}) {
 			return
 		}
 	}
@@ -383,11 +383,11 @@ func (m *Messages) Close() {
 	m.open = nil
 	m.watchMu.Unlock()
 
-	for _, l := range m.lanes.Load().all {
-		l.mu.Lock()
-		l.stop(nil)
-		l.mu.Unlock()
-		l.rouse()
+	for _, box := range m.mailboxes.Load().all {
+		box.mu.Lock()
+		box.stop(nil)
+		box.mu.Unlock()
+		box.rouse()
 	}
 	m.goroutines.Wait()
 }

@@ -73,7 +73,7 @@ func (m *meeting) jobName() []byte {
 	return name[:8]
 }
 
-func (m *meeting) doorKey() secure.Key { return listing{secret: m.secret}.key(m.cfg.Token) }
+func (m *meeting) newcomerKey() secure.Key { return listing{secret: m.secret}.key(m.cfg.Token) }
 
 // publish lists the members in the store. The job runs without that.
 func (m *meeting) publish(ctx context.Context) {
@@ -109,8 +109,8 @@ func ReadNewcomer(r *wire.Reader) Newcomer {
 	return Newcomer{mesh.ReadNumber(r), mesh.ReadAddrs(r), r.Uint(), time.Duration(r.Below(1 << 62)), r.Bool()}
 }
 
-// Lobby is the part of a member that keeps track of newcomers.
-type Lobby interface {
+// Waitlist is the part of a member that keeps track of newcomers.
+type Waitlist interface {
 	// Note takes news of one, and reports whether there is room for it.
 	Note(Newcomer) bool
 
@@ -138,20 +138,20 @@ func parseReceipt(b []byte) (receipt, error) {
 	return receipt{kept: r.Bool(), beat: time.Duration(r.Below(int(maxBeat) + 1)), listing: readListing(r)}, r.Err()
 }
 
-// OpenDoor lets newcomers check in with this member, for as long as its node runs.
-func (j Job) OpenDoor(lobby Lobby) {
+// AcceptNewcomers lets newcomers check in with this member, for as long as its node runs.
+func (j Job) AcceptNewcomers(waitlist Waitlist) {
 	m := j.meeting
-	key, named := m.doorKey(), append([]byte(newcomerClaim), m.jobName()...)
+	key, named := m.newcomerKey(), append([]byte(newcomerClaim), m.jobName()...)
 	j.Node.Also(secure.ServerConfig{
 		Lookup: func(claim []byte) (secure.Key, bool) {
 			return key, string(claim) == newcomerClaim || bytes.Equal(claim, named)
 		},
-		Admit: func(conn net.Conn, _ []byte) { m.attend(conn, lobby) },
+		Admit: func(conn net.Conn, _ []byte) { m.attend(conn, waitlist) },
 	})
 }
 
 // attend vouches for a newcomer for as long as it beats.
-func (m *meeting) attend(conn net.Conn, lobby Lobby) {
+func (m *meeting) attend(conn net.Conn, waitlist Waitlist) {
 	h, err := readHello(context.Background(), conn)
 	if err != nil {
 		return
@@ -169,7 +169,7 @@ func (m *meeting) attend(conn net.Conn, lobby Lobby) {
 		if !noted.IsZero() {
 			n.Version++
 			n.Gone = true
-			lobby.Note(n)
+			waitlist.Note(n)
 		}
 	}()
 	for kept := true; kept; {
@@ -181,11 +181,11 @@ func (m *meeting) attend(conn net.Conn, lobby Lobby) {
 			return
 		}
 		answer := receipt{beat: min(n.Lease/4, maxBeat), listing: listing{name: m.jobName()}}
-		answer.members, kept = lobby.Members()
+		answer.members, kept = waitlist.Members()
 		if kept && time.Since(noted) >= n.Lease/4 {
 			n.Number, n.Version = number, 2*count
 			noted = time.Now()
-			kept = lobby.Note(n)
+			kept = waitlist.Note(n)
 		}
 		answer.kept = kept
 		if wire.WriteFrame(conn, answer.encode()) != nil {
@@ -224,7 +224,7 @@ var ErrGone = errors.New("the newcomer has gone")
 // Invite fails if the newcomer does not answer, or another group holds it.
 func (j Job) Invite(ctx context.Context, n Newcomer) (*Invitation, error) {
 	m := j.meeting
-	conn, _, err := secure.Dial(ctx, mesh.Target(m.cfg.Network, mesh.Dialable(n.Addrs, m.hello.Addrs), m.doorKey(), invitationClaim(n.Number)))
+	conn, _, err := secure.Dial(ctx, mesh.Target(m.cfg.Network, mesh.Dialable(n.Addrs, m.hello.Addrs), m.newcomerKey(), invitationClaim(n.Number)))
 	if tried := dialError(err); len(tried) > 0 && !slices.ContainsFunc(tried, func(a secure.Attempt) bool { return !a.Refused }) {
 		return nil, fmt.Errorf("%w: %w", ErrGone, err)
 	}

@@ -12,24 +12,24 @@ import (
 )
 
 const (
-	// A lane's goroutine stays away for a pause after a caller has driven the lane.
+	// A mailbox's goroutine stays away for a pause after a caller has driven the mailbox.
 	// The pause grows while callers keep coming, and nothing depends on the goroutine.
 	shortestPause, longestPause = time.Millisecond, 16 * time.Millisecond
 
 	idleSleep = time.Second
 )
 
-// lane is this rank's end of the messages to one peer, or from it, on a link of their
+// mailbox is this rank's end of the messages to one peer, or from it, on a link of their
 // own. A blocking call drives it until that call would park. At other times the
-// lane's own goroutine does.
-type lane struct {
+// mailbox's own goroutine does.
+type mailbox struct {
 	*Messages
 	link    *link.Link
 	inbound bool
 	advance func() (moved bool) // the inbox's or the outbox's; needs mu and conn
 
 	mu           sync.Mutex
-	conn         transport.Conn // nil until it is ready, and once the lane has stopped
+	conn         transport.Conn // nil until it is ready, and once the mailbox has stopped
 	stopped      bool
 	lost         error // why, if the link failed
 	wholeLimit   int
@@ -50,91 +50,91 @@ type lane struct {
 	wake       chan struct{}
 	parked     atomic.Pointer[wait.Parker]
 
-	watched laneWatch
+	watched mailboxWatch
 }
 
-func (l *lane) open(m *Messages, peer int, inbound bool, advance func() bool) {
-	l.Messages, l.inbound = m, inbound
-	l.link = m.Links.Get(peer, link.Between(m.Rank, peer, inbound))
-	l.advance = advance
-	l.wake = make(chan struct{}, 1)
-	m.goroutines.Go(l.serve)
+func (box *mailbox) open(m *Messages, peer int, inbound bool, advance func() bool) {
+	box.Messages, box.inbound = m, inbound
+	box.link = m.Links.Get(peer, link.Between(m.Rank, peer, inbound))
+	box.advance = advance
+	box.wake = make(chan struct{}, 1)
+	m.goroutines.Go(box.serve)
 }
 
-func (l *lane) send(e envelope, buf []byte) {
-	l.out.Buf, l.out.Tag = buf, uint64(e)
-	l.out.Done = false
-	l.sending = true
-	l.posted++
-	l.conn.Send(&l.out)
+func (box *mailbox) send(e envelope, buf []byte) {
+	box.out.Buf, box.out.Tag = buf, uint64(e)
+	box.out.Done = false
+	box.sending = true
+	box.posted++
+	box.conn.Send(&box.out)
 }
 
-func (l *lane) sendWord(e envelope, word uint64) {
-	binary.LittleEndian.PutUint64(l.word[:], word)
-	l.send(e, l.word[:])
+func (box *mailbox) sendWord(e envelope, word uint64) {
+	binary.LittleEndian.PutUint64(box.word[:], word)
+	box.send(e, box.word[:])
 }
 
-func (l *lane) receive(buf []byte) {
-	l.in.Buf = buf
-	l.in.Done = false
-	l.receiving = true
-	l.conn.Recv(&l.in)
+func (box *mailbox) receive(buf []byte) {
+	box.in.Buf = buf
+	box.in.Done = false
+	box.receiving = true
+	box.conn.Recv(&box.in)
 }
 
 // poll reports whether bytes moved. An error is final, so one that comes with a
 // finished request can wait for the next poll.
-func (l *lane) poll() bool {
-	moved, err := l.conn.Poll()
-	if err != nil && (!l.sending || !l.out.Done) && (!l.receiving || !l.in.Done) {
-		l.stop(err)
+func (box *mailbox) poll() bool {
+	moved, err := box.conn.Poll()
+	if err != nil && (!box.sending || !box.out.Done) && (!box.receiving || !box.in.Done) {
+		box.stop(err)
 	}
 	return moved
 }
 
-// stop ends the lane, which then touches no call or buffer. lost may be nil.
-func (l *lane) stop(lost error) {
-	if l.stopped {
+// stop ends the mailbox, which then touches no call or buffer. lost may be nil.
+func (box *mailbox) stop(lost error) {
+	if box.stopped {
 		return
 	}
-	l.stopped, l.lost = true, lost
-	l.conn = nil
-	if l.borrowed {
-		l.link.Abort()
+	box.stopped, box.lost = true, lost
+	box.conn = nil
+	if box.borrowed {
+		box.link.Abort()
 	}
 }
 
-// step advances the lane once. It needs mu.
-func (l *lane) step() bool {
-	if l.conn == nil || !l.advance() {
+// step advances the mailbox once. It needs mu.
+func (box *mailbox) step() bool {
+	if box.conn == nil || !box.advance() {
 		return false
 	}
-	l.moves++
+	box.moves++
 	return true
 }
 
-// drive is step for any goroutine but the lane's own. A caller that will be back
+// drive is step for any goroutine but the mailbox's own. A caller that will be back
 // for more says so with stays.
-func (l *lane) drive(stays bool) bool {
-	if !l.mu.TryLock() {
+func (box *mailbox) drive(stays bool) bool {
+	if !box.mu.TryLock() {
 		return false
 	}
-	l.visited = l.visited || stays
-	moved := l.step()
-	l.unlock(moved)
+	box.visited = box.visited || stays
+	moved := box.step()
+	box.unlock(moved)
 	return moved
 }
 
-// unlock wakes the lane's goroutine if what that sleeps on may be out of date.
-func (l *lane) unlock(changed bool) {
-	l.mu.Unlock()
-	if changed && l.parked.Load() != nil {
-		l.rouse()
+// unlock wakes the mailbox's goroutine if what that sleeps on may be out of date.
+func (box *mailbox) unlock(changed bool) {
+	box.mu.Unlock()
+	if changed && box.parked.Load() != nil {
+		box.rouse()
 	}
 }
 
-func (l *lane) rouse() {
-	signal(l.wake)
-	if parker := l.parked.Load(); parker != nil {
+func (box *mailbox) rouse() {
+	signal(box.wake)
+	if parker := box.parked.Load(); parker != nil {
 		parker.Wake()
 	}
 }
@@ -146,46 +146,46 @@ func signal(c chan struct{}) {
 	}
 }
 
-// handOver makes the lane's goroutine take over at once.
-func (l *lane) handOver() {
-	l.mu.Lock()
-	l.visited = false
-	l.mu.Unlock()
-	l.rouse()
+// handOver makes the mailbox's goroutine take over at once.
+func (box *mailbox) handOver() {
+	box.mu.Lock()
+	box.visited = false
+	box.mu.Unlock()
+	box.rouse()
 }
 
-func (l *lane) needed() bool {
-	return l.dependents.Load() > 0 || l.inbound && l.anyDependents.Load() > 0
+func (box *mailbox) needed() bool {
+	return box.dependents.Load() > 0 || box.inbound && box.anyDependents.Load() > 0
 }
 
-// serve is the lane's goroutine. An inbox is read even with no receive open, since
+// serve is the mailbox's goroutine. An inbox is read even with no receive open, since
 // that is what buffers a message on any transport.
-func (l *lane) serve() {
+func (box *mailbox) serve() {
 	select {
-	case <-l.link.Ready:
-	case <-l.closing:
+	case <-box.link.Ready:
+	case <-box.closing:
 		return
 	}
-	l.mu.Lock()
-	if l.link.Err != nil {
-		l.stop(l.link.Err)
-	} else if !l.stopped {
-		l.conn, l.wholeLimit = l.link.Conn, wholeLimit(l.link.Transport)
+	box.mu.Lock()
+	if box.link.Err != nil {
+		box.stop(box.link.Err)
+	} else if !box.stopped {
+		box.conn, box.wholeLimit = box.link.Conn, wholeLimit(box.link.Transport)
 	}
-	l.mu.Unlock()
+	box.mu.Unlock()
 
-	s := server{lane: l, timer: time.NewTimer(idleSleep), home: wait.Home{CPU: l.PreferredCPU}, active: time.Now()}
+	s := server{mailbox: box, timer: time.NewTimer(idleSleep), home: wait.Home{CPU: box.PreferredCPU}, active: time.Now()}
 	defer s.close()
 	for pause := shortestPause; ; {
-		l.mu.Lock()
-		stopped, visited := l.stopped, l.visited
-		l.visited = false
-		l.mu.Unlock()
-		switch needed := l.needed(); {
+		box.mu.Lock()
+		stopped, visited := box.stopped, box.visited
+		box.visited = false
+		box.mu.Unlock()
+		switch needed := box.needed(); {
 		case stopped:
 			return
-		case !needed && !l.inbound:
-			<-l.wake
+		case !needed && !box.inbound:
+			<-box.wake
 		case visited && needed:
 			s.rest(shortestPause)
 		case visited:
@@ -198,9 +198,9 @@ func (l *lane) serve() {
 	}
 }
 
-// server is what a lane's goroutine keeps to itself.
+// server is what a mailbox's goroutine keeps to itself.
 type server struct {
-	*lane
+	*mailbox
 	timer  *time.Timer
 	parker *wait.Parker
 	watch  []transport.Watch
@@ -216,7 +216,7 @@ func (s *server) rest(limit time.Duration) {
 	}
 }
 
-// work drives the lane until it has slept once, or is better left to callers.
+// work drives the mailbox until it has slept once, or is better left to callers.
 func (s *server) work(needed bool) {
 	Background.Add(1)
 	backoff := s.backoff(true)
