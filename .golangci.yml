@@ -66,8 +66,8 @@ linters:
           files: ["!$test", "${base-path}/{internal/{host,base},transport,graph}/**"]
           deny:
             - { pkg: github.com/weftccl/weft/internal/sched, desc: a higher layer }
-        transports:
-          files: ["!$test", "${base-path}/{internal/{host,base}/**,transport/*.go,graph/**}"]
+        transports: # the back ends import the contract, so it cannot import them
+          files: ["!$test", "${base-path}/{internal/{host,base},graph}/**"]
           deny:
             - { pkg: github.com/weftccl/weft/transport/, desc: a higher layer }
         host:
