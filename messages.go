@@ -8,9 +8,11 @@ import (
 )
 
 const (
-	// AnyRank and AnyTag, in a [RecvTagged], match every sender and every tag.
+	// AnyRank matches every sender in a [RecvTagged].
 	AnyRank = exec.Any
-	AnyTag  = exec.Any
+
+	// AnyTag matches every tag there.
+	AnyTag = exec.Any
 
 	// MaxTag is the highest tag. The lowest is 0.
 	MaxTag = math.MaxInt32

@@ -281,7 +281,7 @@ func TestUnevenArgumentsAreChecked(t *testing.T) {
 			}),
 		} {
 			if _, ok := errors.AsType[*weft.ArgumentError](got); !ok || !strings.Contains(got.Error(), want) {
-				err = errors.Join(err, fmt.Errorf("got %v, want %q", got, want))
+				err = errors.Join(err, fmt.Errorf("got %w, want %q", got, want))
 			}
 		}
 		return err

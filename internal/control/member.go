@@ -184,7 +184,7 @@ const (
 // fail ends the group and floods the reason.
 func (m *member) fail(err error) {
 	if e, ok := err.(*errs.MismatchError); ok { //nolint:errorlint // see below
-		m.identify(e)
+		err = m.identify(e)
 	}
 	if m.Err() != nil || m.failure != nil {
 		return

@@ -181,7 +181,7 @@ func (m *meeting) checkNeighbours(ctx context.Context) {
 	}
 	var all sync.WaitGroup
 	for _, peer := range overlay.Neighbours(m.cfg.Rank, m.cfg.Size) {
-		if peer != 0 && !m.Table.SameHost(peer, m.cfg.Rank) && (m.nearNAT(peer) || m.lacksRoute(peer)) {
+		if peer != 0 && !m.SameHost(peer, m.cfg.Rank) && (m.nearNAT(peer) || m.lacksRoute(peer)) {
 			all.Go(func() { m.checkPair(ctx, peer) })
 		}
 	}
@@ -190,12 +190,12 @@ func (m *meeting) checkNeighbours(ctx context.Context) {
 
 // nearNAT reports whether this rank is behind a NAT, or has the peer's best address.
 func (m *meeting) nearNAT(peer int) bool {
-	own, theirs := m.Table.Addrs(m.cfg.Rank), m.Table.Addrs(peer)
+	own, theirs := m.Addrs(m.cfg.Rank), m.Addrs(peer)
 	return !hasAddr(m.hello.Addrs, own[len(own)-1].Addr()) || len(theirs) > 0 && hasAddr(own, theirs[0].Addr())
 }
 
 func (m *meeting) lacksRoute(peer int) bool {
-	addrs := mesh.Dialable(m.Table.Addrs(peer), m.hello.Addrs)
+	addrs := mesh.Dialable(m.Addrs(peer), m.hello.Addrs)
 	return !slices.ContainsFunc(addrs, func(a netip.AddrPort) bool { return netif.Source(a.Addr()).IsValid() })
 }
 
@@ -209,12 +209,12 @@ const (
 // checkPair reports to rank 0 whether this rank reaches peer. If it does not, it
 // waits a little for the peer's report.
 func (m *meeting) checkPair(ctx context.Context, peer int) {
-	tried := m.tryRank(ctx, peer, m.Table.Addrs(peer))
+	tried := m.tryRank(ctx, peer, m.Addrs(peer))
 	request := wire.Message{}.Int(askPair).Int(m.cfg.Rank).Int(peer).Bool(m.nearNAT(peer)).Text(tried)
 	ctx, cancel := context.WithTimeout(ctx, reachTimeout+time.Second)
 	defer cancel()
 	for pause := time.Duration(0); secure.Sleep(ctx, pause); pause = 200 * time.Millisecond {
-		answer, err := m.Node.Call(ctx, 0, m.Table.Addrs(0), request)
+		answer, err := m.Node.Call(ctx, 0, m.Addrs(0), request)
 		r := wire.Read(answer)
 		verdict := r.Uint()
 		if verdict == pairCannot {

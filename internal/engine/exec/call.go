@@ -64,7 +64,7 @@ func (k Kind) PointToPoint() bool { return Send <= k && k <= RecvTagged }
 func (k Kind) Receives() bool { return k == Recv || k == RecvTagged }
 
 const (
-	// Any, as a receive's peer or tag, matches all.
+	// Any matches all, as a receive's peer or tag.
 	Any = control.AnyRank
 
 	plainTag = -2 // of a Send or Recv
