@@ -326,7 +326,7 @@ func TestErrorsLogsTracesAndStatsGiveTheMember(t *testing.T) {
 	if text, err := os.ReadFile(filepath.Join(dir, "rank-2.json")); err != nil || !strings.Contains(string(text), `"peer":0,"peer_member":1`) {
 		t.Errorf("%v: %s", err, text)
 	}
-	if !strings.Contains(log.String(), "rank=2 ") {
+	if !strings.Contains(log.String(), `running job" rank=2`) {
 		t.Errorf("the newcomer's log lacks its ID:\n%s", &log)
 	}
 }

@@ -77,7 +77,7 @@ func countTraffic(t *testing.T, n int, algo string, bytes int) map[string]int {
 		r.host = network.Host(rank)
 		r.comm, err = weft.Join(control.WithNetwork(ctx, r.host), weft.Config{
 			Rank: rank, Size: n, Addr: netip.AddrPortFrom(simnet.Addr(0, 0), 29500).String(),
-			HostID: fmt.Sprint(rank), Algo: algo, Log: slog.New(slog.DiscardHandler),
+			HostID: fmt.Sprint(rank), Algo: algo, NoMeasure: true, Log: slog.New(slog.DiscardHandler),
 			Transports: []string{mem.Name()}, Plugins: []transport.Transport{metered{mem, r}},
 		})
 		return err

@@ -36,7 +36,8 @@ func startGrowing(c *cluster, members int, admitted func(host int, g *Group)) *g
 	store := new(testrank.Store)
 	config := func(host int) Config {
 		cfg := c.config(host)
-		cfg.Size, cfg.Store, cfg.Addr = members, store, ""
+		cfg.Size = members
+		cfg.Store, cfg.Addr = store, ""
 		return cfg
 	}
 	w := &growing{cluster: c, members: members}

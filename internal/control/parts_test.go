@@ -49,7 +49,7 @@ func TestAStallFindsAMismatchAndFloodsIt(t *testing.T) {
 	asked.receiveQuery(0, wire.Read(fromFirst[1]))
 	asker.receiveReport(1, wire.Read(fromSecond[0]))
 	_ = second.receiveFailure(wire.Read(fromFirst[1]))
-	want := &errs.MismatchError{Ranks: [2]int{0, 1}, Calls: [2]string{"Reduce", "Scatter"}}
+	want := errs.Mismatch(0, "Reduce", 1, "Scatter")
 	if !reflect.DeepEqual(first.Err(), want) || !reflect.DeepEqual(second.Err(), want) {
 		t.Errorf("got %v and %v", first.Err(), second.Err())
 	}

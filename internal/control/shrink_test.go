@@ -54,6 +54,7 @@ func TestShrinkDropsTheDeadWithoutAMajority(t *testing.T) {
 	for _, dead := range [][]int{{}, {0}, {5}, {0, 1, 3, 4, 6, 7}, {0, 1, 2, 4, 5, 7}} {
 		simulate(t, 9, func(c *cluster) {
 			c.join(nil)
+			time.Sleep(time.Second) // Join waits only for the connections of its tree
 			for _, rank := range dead {
 				c.hosts[rank].Kill()
 			}

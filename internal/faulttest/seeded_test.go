@@ -130,6 +130,7 @@ func (s *scenario) inject(c *weft.Comm, cancel context.CancelCauseFunc) {
 	switch s.fault {
 	case "kill":
 		s.hosts[s.victim].Kill()
+		defer cancel(errInjected) // or its goroutines would wait out the peer timeout
 		fallthrough
 	case "break":
 		s.mu.Lock()

@@ -39,7 +39,7 @@ def test_mismatch_shows_both_calls(ranks):
 
 def test_a_bool_does_not_match_a_byte(ranks):
     def body(rank):
-        with pytest.raises(MismatchError, match="x bool.*x uint8"):
+        with pytest.raises(MismatchError, match=r"x bool.*x uint8"):
             dist.all_reduce(torch.ones(3, dtype=[torch.bool, torch.uint8][rank]))
 
     ranks(2, body)

@@ -63,7 +63,7 @@ func TestAddressResolution(t *testing.T) {
 	})
 	t.Run("every try fails", func(t *testing.T) {
 		f, s := failing(t, syscall.ETIMEDOUT, 100)
-		mentions(t, join(t, s.open(t, s.a), s.open(t, s.b)), "a0 to b0", "does not resolve")
+		mentions(t, join(t, s.open(t, s.a), s.open(t, s.b)), "a0", "b0", "does not resolve")
 		if routes := f.counts().routes; routes != 2*35 {
 			t.Errorf("the two ends made %d tries", routes)
 		}

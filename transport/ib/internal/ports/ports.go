@@ -79,13 +79,14 @@ func Read(root fs.FS, adapter string, number int, rule GIDRule) Port {
 	if _, name, ok := strings.Cut(state, ":"); ok {
 		state = strings.TrimSpace(name)
 	}
+	active, known := strings.EqualFold(state, "ACTIVE"), p.Ethernet || strings.EqualFold(layer, "InfiniBand")
 	switch {
 	case strings.Contains(text(root, adaptersDir, adapter, "node_type"), "RNIC"):
 		p.Problem = errors.New("iWARP adapters are not supported")
-	case !p.Ethernet && !strings.EqualFold(layer, "InfiniBand"):
-		p.Problem = fmt.Errorf("the link layer %q is neither InfiniBand nor Ethernet", layer)
-	case !strings.EqualFold(state, "ACTIVE"):
+	case !active && (known || layer == ""):
 		p.Problem = fmt.Errorf("%w (%s)", ErrDown, cmp.Or(state, "state unknown"))
+	case !known:
+		p.Problem = fmt.Errorf("the link layer %q is neither InfiniBand nor Ethernet", layer)
 	default:
 		p.Problem = gidErr
 	}
