@@ -70,13 +70,16 @@ func soakReplacements(tb testing.TB, size, kills int, env ...string) (t tally, f
 		}
 	}
 
-	// A connection that is being made, or has yet to time out, is no leak.
+	// A connection that is being made, or has yet to time out, is no leak. Buffers grow
+	// with a communicator's age, up to their bounds, so each sample is of a new one.
 	grown := func() bool {
 		return last.Descriptors > first.Descriptors+size || last.Goroutines > first.Goroutines+2*size || last.Heap > first.Heap+1<<20 || last.Mapped > first.Mapped+size
 	}
 	last = j.Usage(spared)
 	for deadline := time.Now().Add(faulttest.Timeout); grown() && time.Now().Before(deadline); last = j.Usage(spared) {
 		time.Sleep(time.Second)
+		j.replace(0)
+		j.awaitTraining()
 	}
 	if grown() {
 		tb.Errorf("the rank that saw every kill has grown from %+v to %+v", first, last)

@@ -27,7 +27,7 @@ func (u *Usage) measure() {
 // Usage measures a rank that is running steps, once it has made its connections.
 func (j *Job) Usage(r *Rank) Usage {
 	j.tb.Helper()
-	j.Advance([]*Rank{r}, 60)
+	j.Advance([]*Rank{r}, 300)
 	asked := r.Status().Usage.Asked
 	r.Tell(measure)
 	j.Await([]*Rank{r}, "measuring itself", func(r *Rank) bool { return r.Status().Usage.Asked > asked })
