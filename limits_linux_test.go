@@ -106,3 +106,26 @@ func outgrow(ctx context.Context, c *weft.Comm) error {
 	}
 	return nil
 }
+
+// Go clears memory that it has used before, and those pages count against the limit too.
+func TestAllocAgainUnderAMemoryLimit(t *testing.T) {
+	if testing.Short() {
+		t.Skip("the race detector's memory would count")
+	}
+	limited(t, inCgroup(t, "memory", "memory.limit_in_bytes", "200M", "memory.max", "200M"), "reallocate")
+}
+
+// reallocate has rank 0 take over half of the limit, in turn.
+func reallocate(ctx context.Context, c *weft.Comm) error {
+	for i := 0; i < 3 && c.Rank() == 0; i++ {
+		_, free, err := weft.Alloc[byte](c, 110<<20)
+		if err != nil {
+			return err
+		}
+		if err := free.Close(); err != nil {
+			return err
+		}
+		runtime.GC()
+	}
+	return c.Barrier(ctx)
+}

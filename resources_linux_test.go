@@ -67,6 +67,7 @@ func TestMain(m *testing.M) {
 		"collectives": testjob.Role(trials(0, 1, 1037, 300_007)),
 		"allocations": testjob.Role(noAllocations),
 		"exhaust":     testjob.Role(exhaust),
+		"reallocate":  testjob.Role(reallocate),
 		"outgrow":     testjob.Role(outgrow),
 		"late":        testjob.Role(waitingRankParks),
 		"send last":   sendLast,

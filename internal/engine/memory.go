@@ -135,7 +135,7 @@ func (c *Comm) allocate(bytes int) ([]byte, io.Closer, error) {
 	}
 	// The allocator aligns a whole number of cache lines. Pages count against a
 	// limit only once they are written.
-	buf := make([]byte, bytes+-bytes&(sched.PartAlign-1))[:bytes:bytes]
+	buf := hostshm.Uncleared(bytes + -bytes&(sched.PartAlign-1))[:bytes:bytes]
 	const step = 4 << 20
 	for done := 0; done < bytes; done += step {
 		if err := cgroup.Own().CheckMemory(bytes - done); err != nil {

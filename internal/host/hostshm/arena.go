@@ -81,7 +81,7 @@ func (a *Arena) Alloc(bytes int) (*Buffer, error) {
 	if err := shmem.Reserve(a.fd, extent.Offset, extent.Bytes); err != nil {
 		return nil, fmt.Errorf("reserving %d bytes of shared memory: %w", bytes, err)
 	}
-	heap := make([]byte, int(extent.Bytes)+pageSize)
+	heap := Uncleared(int(extent.Bytes) + pageSize)
 	skip := -int(uintptr(unsafe.Pointer(&heap[0]))) & (pageSize - 1)
 	b := &Buffer{arena: a, extent: extent, pages: heap[skip:][:extent.Bytes]}
 	if err := share(b.pages, a.fd, extent); err != nil {
