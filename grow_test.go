@@ -5,17 +5,21 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/internal/testing/testrank"
+	"github.com/weftccl/weft/transport"
 )
 
 // elastic is a job of goroutines whose ranks come and go.
@@ -328,5 +332,112 @@ func TestErrorsLogsTracesAndStatsGiveTheMember(t *testing.T) {
 	}
 	if !strings.Contains(log.String(), `running job" rank=2`) {
 		t.Errorf("the newcomer's log lacks its ID:\n%s", &log)
+	}
+}
+
+func TestAJobOfOneRankGrows(t *testing.T) {
+	for name, cfg := range map[string]weft.Config{
+		"the store":   {Addr: "127.0.0.1:1", Store: new(testrank.Store)},
+		"the address": {Addr: testrank.Addr(t)},
+	} {
+		t.Run(name, func(t *testing.T) {
+			e := startElastic(t, 1, cfg)
+			newcomer := e.apply(e.ctx, nil)
+			e.awaitWaiting(1)
+			e.grow(newcomer)
+			e.wantMembers(0, 1)
+			e.drop(0)
+			e.grow(e.apply(e.ctx, nil))
+			e.wantMembers(1, 2)
+		})
+	}
+}
+
+// mortalStore fails once it is gone, as one on a lost host does.
+type mortalStore struct {
+	testrank.Store
+	gone, missed atomic.Bool
+}
+
+func (s *mortalStore) Set(ctx context.Context, key string, value []byte) error {
+	if s.gone.Load() {
+		return net.ErrClosed
+	}
+	return s.Store.Set(ctx, key, value)
+}
+
+func (s *mortalStore) Get(ctx context.Context, key string) ([]byte, error) {
+	if s.gone.Load() {
+		s.missed.Store(true)
+		return nil, net.ErrClosed
+	}
+	return s.Store.Get(ctx, key)
+}
+
+func TestAJobOfOneRankStartsEvenIfItCannotListen(t *testing.T) {
+	taken, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer taken.Close()
+	addr := taken.Addr().String()
+	_, port, _ := net.SplitHostPort(addr)
+	plugin := faultconn.New(faultconn.Options{}) // sockets would need a port too
+	gone := new(mortalStore)
+	gone.gone.Store(true)
+	t.Setenv("WEFT_TOKEN", "")
+	t.Setenv("HOME", os.DevNull)
+	t.Setenv("TMPDIR", os.DevNull)
+	for name, c := range map[string]struct {
+		cfg     weft.Config
+		listens bool
+	}{
+		"no address":       {weft.Config{}, false},
+		"no secret":        {weft.Config{Addr: addr}, false},
+		"no port in range": {weft.Config{Addr: addr, Token: "ours", PortRange: port + "-" + port, Plugins: []transport.Transport{plugin}, Transports: []string{plugin.Name()}}, false},
+		"a taken port":     {weft.Config{Addr: addr, Token: "ours"}, true},
+		"a failing store":  {weft.Config{Addr: addr, Store: gone}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var log testenv.Log
+			c.cfg.Log = log.Logger()
+			e := startElastic(t, 1, c.cfg)
+			e.wantMembers(0)
+			next, err := e.comms[0].Grow(e.ctx, 0)
+			_ = next.Close()
+			if (err == nil) != c.listens || strings.Contains(log.String(), "WARN") {
+				t.Errorf("Grow returned %v, and the log is:\n%s", err, &log)
+			}
+		})
+	}
+}
+
+// countedOpens counts how often its transport is opened.
+type countedOpens struct {
+	transport.Transport
+	opens *atomic.Int32
+}
+
+func (c countedOpens) Open(ctx context.Context, env transport.Env) (transport.Endpoint, error) {
+	c.opens.Add(1)
+	return c.Transport.Open(ctx, env)
+}
+
+func TestGrowReusesTransportsAndRegistrations(t *testing.T) {
+	var opens, registered atomic.Int32
+	plugin := countedOpens{adapter{Transport: faultconn.New(faultconn.Options{}), open: &registered}, &opens}
+	e := startElastic(t, 2, weft.Config{Addr: testrank.Addr(t), Plugins: []transport.Transport{plugin}, Transports: []string{plugin.Name()}})
+	e.each(func(_ int, c *weft.Comm) error {
+		_, err := weft.Register(c, make([]byte, 64))
+		return err
+	})
+	e.grow(e.apply(e.ctx, nil)) // which closes the old communicators
+	e.wantMembers(0, 1, 2)
+	if opens.Load() != 3 || registered.Load() != 2 {
+		t.Errorf("3 ranks opened the transport %d times, and %d of 2 registrations are open", opens.Load(), registered.Load())
+	}
+	e.closeAll()
+	if n := registered.Load(); n != 0 {
+		t.Errorf("%d registrations outlive the job", n)
 	}
 }

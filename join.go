@@ -33,7 +33,15 @@ func Join(ctx context.Context, cfg Config) (*Comm, error) {
 				return c, err
 			}
 		}
-		return cfg.join(ctx, false)
+		c, err := cfg.join(ctx, false)
+		if err != nil && cfg.Size == 1 && !cfg.control().Alone() {
+			// Only growing needs a secret and a network. Any other error comes again.
+			cfg.logger().Info("this job of one rank does not listen, and cannot grow", "rank", 0, "cause", err)
+			alone := cfg
+			alone.Addr, alone.Store = "", nil
+			return alone.join(ctx, false)
+		}
+		return c, err
 	})
 }
 
@@ -164,7 +172,7 @@ func (c *Config) control() control.Config {
 		host += " (" + c.HostID + ")"
 	}
 	return control.Config{
-		Rank: c.Rank, Size: c.Size, Addr: c.Addr, Token: c.Token, JobID: c.JobID,
+		Rank: c.Rank, Size: c.Size, Addr: c.Addr, Token: c.Token, JobID: c.JobID, Findable: c.Addr != "" || c.Store != nil,
 		Store: launch.Network{Ifname: c.SocketIfname, PortRange: c.PortRange}.Confine(c.Store),
 		Host:  host, Ifname: c.SocketIfname, PortRange: c.PortRange, Log: c.Log,
 		Timeout: c.Timeout, PeerTimeout: c.PeerTimeout,

@@ -62,7 +62,7 @@ func (g *Group) CanGrow() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.job.Node == nil {
-		return errors.New("a job that began with one rank does not listen for others; begin with two or more")
+		return errors.New("this job of one rank does not listen for others; give Join a Config.Addr or a Config.Store or, if it had one, see why with WEFT_LOG=info")
 	}
 	return g.checkUnused()
 }

@@ -33,7 +33,7 @@ func (g *Group) Waiting() int {
 	if g.closed {
 		return 0
 	}
-	return len(g.job.waiters())
+	return min(len(g.job.waiters()), MaxWaiting) // which Grow takes
 }
 
 // waiters returns those that wait, the earliest first.

@@ -57,7 +57,9 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> int:
     functions, comm, settings = _StoreFunctions(store), ctypes.c_int64(), (ctypes.c_char_p * 2)()
     if not os.environ.get("WEFT_TIMEOUT"):
         settings[0] = f"WEFT_TIMEOUT={timeout.total_seconds():f}s".encode()
-    config = _abi.Config(rank, size, _address(store), ctypes.pointer(functions.table), settings)
+    config = _abi.Config(rank, size, None, None, settings)
+    if size > 1:  # with these, one rank would listen for newcomers, which PyTorch cannot take
+        config.address, config.store = _address(store), ctypes.pointer(functions.table)
 
     lent, result = (functions, comm), 0
     _unfinished.append(lent)

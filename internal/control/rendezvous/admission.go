@@ -75,17 +75,23 @@ func (m *meeting) jobName() []byte {
 
 func (m *meeting) newcomerKey() secure.Key { return listing{secret: m.secret}.key(m.cfg.Token) }
 
+const notListed = "cannot list the members in the store, so a newcomer may not find the job there"
+
+func (m *meeting) publishOrWarn(ctx context.Context) {
+	if err := m.publish(ctx); err != nil {
+		m.cfg.Log.Warn(notListed, "err", err)
+	}
+}
+
 // publish lists the members in the store. The job runs without that.
-func (m *meeting) publish(ctx context.Context) {
+func (m *meeting) publish(ctx context.Context) error {
 	if m.cfg.Store == nil {
-		return
+		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, mesh.RequestTimeout)
 	defer cancel()
 	l := listing{m.jobName(), m.secret, Sample(m.Len(), m.Addrs)}
-	if err := m.cfg.Store.Set(ctx, membersKey, hex.AppendEncode(nil, l.appendTo(nil))); err != nil {
-		m.cfg.Log.Warn("cannot list the members in the store, so a newcomer may not find the job there", "err", err)
-	}
+	return m.cfg.Store.Set(ctx, membersKey, hex.AppendEncode(nil, l.appendTo(nil)))
 }
 
 // Newcomer is what members know of a process that waits.

@@ -43,6 +43,9 @@ type Config struct {
 	// Replacement is one that knows the job to have begun.
 	Newcomer, Replacement bool
 
+	// Findable has a job of one rank listen for newcomers, as any larger one does.
+	Findable bool
+
 	// Addr is where rank 0 listens, as host:port. With a Store it only hints at
 	// the route, and at whether the job stays on loopback.
 	Addr  string
@@ -132,7 +135,7 @@ func (c Config) secretSource() string {
 }
 
 // Alone reports whether the job is one rank that no other can find.
-func (c Config) Alone() bool { return c.Size == 1 && !c.Newcomer }
+func (c Config) Alone() bool { return c.Size == 1 && !c.Newcomer && !c.Findable }
 
 // OnLoopback reports whether the job stays on this host's loopback interface. It
 // needs no complete Config.

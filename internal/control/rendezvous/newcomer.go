@@ -87,7 +87,7 @@ func (a *Applicant) await(ctx context.Context) (Job, error) {
 	m.serve(admitted.salt)
 	m.answerQuestions(nil)
 	if m.Rank == m.Len()-1 {
-		m.publish(ctx)
+		m.publishOrWarn(ctx)
 	}
 	return m.Job, nil
 }

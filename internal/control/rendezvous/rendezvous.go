@@ -37,7 +37,7 @@ const (
 
 // Job is what a rendezvous gives each rank.
 type Job struct {
-	Node *mesh.Node // not yet started; nil in a job of one rank
+	Node *mesh.Node // not yet started; nil in a job that is Alone
 	Key  secure.Key
 
 	// The rank's first group: its members, this one's place among them, and its id.
@@ -46,7 +46,7 @@ type Job struct {
 	Group uint64
 
 	// Unreachable ends, with that as its cause, if two ranks turn out to have no
-	// way to each other. It is nil in a job of one rank.
+	// way to each other. It is nil in a job that is Alone.
 	Unreachable context.Context
 
 	meeting *meeting
@@ -96,6 +96,9 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 	}
 	m.decided, m.announce = context.WithCancel(context.Background())
 	m.Unreachable, m.noteUnreachable = context.WithCancelCause(context.Background())
+	if cfg.Size == 1 {
+		return m.startWithOne(ctx)
+	}
 	go m.remind(ctx)
 	_ = m.address.resolve(ctx) // a name may appear only once rank 0's host is up
 
@@ -124,7 +127,7 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 		}
 		m.answerQuestions(t)
 		if cfg.Rank == 0 {
-			m.publish(ctx)
+			m.publishOrWarn(ctx)
 		}
 		m.checkNeighbours(ctx)
 		return m.Job, nil
@@ -138,6 +141,31 @@ func Meet(ctx context.Context, cfg Config) (Job, error) {
 		err = &errs.RankError{Rank: f.rank, ID: f.rank, Host: f.host, Cause: errors.New(f.text)}
 	}
 	return Job{}, err
+}
+
+// startWithOne has nobody to meet, so it leaves the rendezvous port alone and listens
+// only for newcomers.
+func (m *meeting) startWithOne(ctx context.Context) (Job, error) {
+	resolving, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	_ = m.address.resolve(resolving) // it only shows which network to use
+	err := m.prepare(ctx)
+	if err == nil {
+		m.Table, err = mesh.ParseTable(mesh.EncodeTable([]mesh.Peer{m.hello.Peer}))
+	}
+	if err != nil {
+		mesh.CloseAll(m.listeners)
+		return Job{}, err
+	}
+	if m.cfg.Token == "" {
+		m.secret = []byte(rand.Text())
+	}
+	m.serve([]byte(rand.Text()))
+	m.answerQuestions(nil)
+	if err := m.publish(ctx); err != nil {
+		m.cfg.Log.Info(notListed, "err", err) // few such jobs mean to grow
+	}
+	return m.Job, nil
 }
 
 // prepare opens the node's listeners. It leaves a hello to send, even if it fails.
