@@ -412,6 +412,26 @@ func TestAJobOfOneRankStartsEvenIfItCannotListen(t *testing.T) {
 	}
 }
 
+func TestAWaitingNewcomerOutlivesTheStore(t *testing.T) {
+	store := new(mortalStore)
+	e := startElastic(t, 1, weft.Config{Addr: "127.0.0.1:1", Store: store, PeerTimeout: 3 * time.Second})
+	e.grow(e.apply(e.ctx, func(cfg *weft.Config) { cfg.Store = readOnlyStore{store} })) // so only rank 0 is listed
+	newcomer := e.apply(e.ctx, nil)
+	e.awaitWaiting(1)
+	store.gone.Store(true)
+	e.drop(0)
+	e.replace(func(c *weft.Comm) (*weft.Comm, error) { return c.Shrink(e.ctx) })
+	for !store.missed.Load() && e.ctx.Err() == nil {
+		time.Sleep(5 * time.Millisecond)
+	}
+	e.grow(newcomer)
+	e.wantMembers(1, 2)
+}
+
+type readOnlyStore struct{ weft.Store }
+
+func (readOnlyStore) Set(context.Context, string, []byte) error { return errors.ErrUnsupported }
+
 // countedOpens counts how often its transport is opened.
 type countedOpens struct {
 	transport.Transport

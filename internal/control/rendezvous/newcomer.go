@@ -32,9 +32,10 @@ const memberTimeout = 5 * time.Second
 
 // Applicant is a process that wants to be let into a running job.
 type Applicant struct {
-	cfg   Config
-	known listing   // the latest from a member
-	heard time.Time // when the job was last known to run
+	cfg    Config
+	secret []byte    // from the store
+	known  listing   // the latest from a member
+	heard  time.Time // when the job was last known to run
 }
 
 // Apply returns an applicant. cfg is complete.
@@ -221,17 +222,7 @@ func (w *waiter) findMember(ctx context.Context, others bool) (net.Conn, error) 
 
 func (w *waiter) lookUp(ctx context.Context) (listing, error) {
 	if w.cfg.Store != nil {
-		text, err := w.cfg.Store.Get(ctx, membersKey)
-		if err != nil {
-			return listing{}, fmt.Errorf("%w: %w", errStore, err)
-		}
-		b, err := hex.AppendDecode(nil, bytes.TrimSpace(text))
-		r := wire.Read(b)
-		l := readListing(r)
-		if err != nil || r.Err() != nil {
-			return l, fmt.Errorf("%w: its key %s does not list members", errStore, membersKey)
-		}
-		return l, nil
+		return w.readStore(ctx)
 	}
 	// The address is a member's own, or else has the port of the rendezvous.
 	err := w.m.address.resolve(ctx)
@@ -246,6 +237,31 @@ func (w *waiter) lookUp(ctx context.Context) (listing, error) {
 		err = nil // the name may have gone with its host
 	}
 	return listing{members: [][]netip.AddrPort{slices.Concat(told, given)}}, err
+}
+
+// readStore can do without the store once a member has answered, since the store may
+// have gone with a member's host.
+func (w *waiter) readStore(ctx context.Context) (listing, error) {
+	if len(w.known.members) > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, time.Second)
+		defer cancel()
+	}
+	text, err := w.cfg.Store.Get(ctx, membersKey)
+	switch {
+	case err != nil && len(w.known.members) > 0:
+		return listing{w.known.name, w.secret, w.known.members}, nil
+	case err != nil:
+		return listing{}, fmt.Errorf("%w: %w", errStore, err)
+	}
+	b, err := hex.AppendDecode(nil, bytes.TrimSpace(text))
+	r := wire.Read(b)
+	l := readListing(r)
+	if err != nil || r.Err() != nil {
+		return l, fmt.Errorf("%w: its key %s does not list members", errStore, membersKey)
+	}
+	w.secret = l.secret
+	return l, nil
 }
 
 // dial starts with a random member, which spreads newcomers out.
