@@ -53,7 +53,8 @@ func (c *Comm) Waiting() int {
 // like one that has been shrunk, it cannot shrink or grow again.
 //
 // A newcomer that dies or freezes is left out, and Grow waits for another. If too
-// few have come when ctx ends on any rank, Grow fails on all, and c is as it was.
+// few have come when ctx ends on any rank, Grow fails on all, and c is as it was,
+// provided that all have called Grow within 3 s of that.
 //
 // Members that are lost, before or during the call, are left out as by [Comm.Shrink].
 // Grow then returns the survivors alone if too few newcomers come, or if some of the

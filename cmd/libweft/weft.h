@@ -108,7 +108,8 @@ weft_result weft_shrink(weft_comm comm, const int *exclude, size_t count, weft_c
 weft_result weft_join_running(const weft_config *config, weft_comm *comm, weft_mode mode);
 // Makes a communicator of the members and then count processes that wait in
 // weft_join_running. Like weft_split it is a collective; like weft_shrink it leaves
-// out members that are lost. Cancelling it on any rank leaves comm sound.
+// out members that are lost. Cancelling it on any rank leaves comm sound, if all
+// have called it within 3 s of that.
 weft_result weft_grow(weft_comm comm, int count, weft_comm *larger, weft_mode mode);
 // Fails every open and later call, here and on the peers, with this cause.
 weft_result weft_abort(weft_comm comm, const char *cause);
