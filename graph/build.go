@@ -250,6 +250,9 @@ func (b *builder) find(from int, kind Kind, id string) int {
 	return -1
 }
 
+// maxSideLinks bounds the search for a path, which has to try every one. Real hosts have a few.
+const maxSideLinks = 32
+
 // linkSwitches enters the side links between PCI switches.
 func (b *builder) linkSwitches() {
 	linked := map[[2]int]bool{}
@@ -259,6 +262,10 @@ func (b *builder) linkSwitches() {
 			pair := [2]int{min(from, to), max(from, to)}
 			if to < 0 || to == from || linked[pair] {
 				continue
+			}
+			if len(linked) == maxSideLinks {
+				b.warnf(from, "more side links between switches than the limit of %d; the rest are left out", maxSideLinks)
+				return
 			}
 			linked[pair] = true
 			b.sideEnds = append(b.sideEnds, from, to)

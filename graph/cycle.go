@@ -87,14 +87,20 @@ func (h *hostClass) tightestArcs(legs []ratedLeg, capacity []int64) []int {
 		for use := range h.g.uses(1, leg.Paths) {
 			load[use.Link] += use.Weight
 		}
+		var last [2]int64 // most arcs are like the one before, and need no look-up
+		var into int64
 		for arc, group := range groups {
-			if key := [2]int64{group, load[arc]}; load[arc] > 0 {
+			if load[arc] == 0 {
+				continue
+			}
+			if key := [2]int64{group, load[arc]}; key != last {
 				if split[key] == 0 {
 					made++
 					split[key] = made
 				}
-				groups[arc] = split[key]
+				last, into = key, split[key]
 			}
+			groups[arc] = into
 		}
 	}
 	narrowest := map[int64]int{}

@@ -122,3 +122,15 @@ func BenchmarkPlanAtTheLimits(b *testing.B) {
 		})
 	}
 }
+
+func TestSideLinksAreBounded(t *testing.T) {
+	var switches string
+	for i := range 40 {
+		switches += fmt.Sprintf(`<pci busid="0000:%02x:00.0" class="0x060400"><pcilink target="0000:%02x:00.0"/></pci>`, i, i+1)
+	}
+	g := numaMachine(t, switches)
+	wantNote(t, g, "pci:0000:20:00.0", "limit of 32", true)
+	if got := len(g.Links) - len(g.Of(graph.PCI)); got != 32 {
+		t.Errorf("got %d side links", got)
+	}
+}

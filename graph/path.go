@@ -56,7 +56,7 @@ func (g *Graph) PathsTo(from int, to []int) []Path {
 	paths := make([]Path, len(to))
 	for i, node := range to {
 		paths[i] = Path{From: from, Class: DIS}
-		if s := best[node]; s != nil {
+		if s := best.to(node); s != nil {
 			paths[i] = Path{From: from, Class: s.class, GBs: s.gbs, Links: slices.Grow([]int(nil), s.hops)[:s.hops]}
 			for ; s.before != nil; s = s.before {
 				paths[i].Links[s.hops-1] = s.link
@@ -81,8 +81,25 @@ func (s *step) visits(node int) bool {
 	return s != nil
 }
 
+// reached holds the best path to some nodes. A search of a large graph meets few of them,
+// and a pointer for each would keep the collector busy.
+type reached struct {
+	index []int32 // by node, into steps
+	steps []*step // the first is nil
+}
+
+func (r *reached) to(node int) *step { return r.steps[r.index[node]] }
+
+func (r *reached) set(s *step) {
+	if r.index[s.at] == 0 {
+		r.index[s.at] = int32(len(r.steps))
+		r.steps = append(r.steps, nil)
+	}
+	r.steps[r.index[s.at]] = s
+}
+
 // search returns the best path to each node on the way to the wanted ones.
-func (g *Graph) search(from int, wanted []int) []*step {
+func (g *Graph) search(from int, wanted []int) *reached {
 	leadsOn := make([]bool, len(g.Nodes)) // going down or across to the node can be of use
 	for _, node := range slices.Concat(wanted, g.sideEnds) {
 		for ; !leadsOn[node] && g.Nodes[node].Up >= 0; node = g.Links[g.Nodes[node].Up].From {
@@ -90,11 +107,11 @@ func (g *Graph) search(from int, wanted []int) []*step {
 		}
 		leadsOn[node] = true
 	}
-	best := make([]*step, len(g.Nodes))
-	best[from] = &step{at: from, gbs: math.Inf(1)}
+	best := &reached{index: make([]int32, len(g.Nodes)), steps: []*step{nil}}
+	best.set(&step{at: from, gbs: math.Inf(1)})
 	queued := make([]bool, len(g.Nodes))
 	for queue := []int{from}; len(queue) > 0; queue = queue[1:] {
-		here := best[queue[0]]
+		here := best.to(queue[0])
 		queued[here.at] = false
 		for _, l := range g.adjacent[here.at] {
 			link := &g.Links[l]
@@ -109,11 +126,11 @@ func (g *Graph) search(from int, wanted []int) []*step {
 			if !link.Internal {
 				gbs = min(gbs, link.GBs)
 			}
-			if old := best[to]; class == DIS || old != nil &&
+			if old := best.to(to); class == DIS || old != nil &&
 				(cmp.Or(cmp.Compare(class, old.class), cmp.Compare(old.gbs, gbs), here.hops+1-old.hops) >= 0 || here.visits(to)) {
 				continue
 			}
-			best[to] = &step{before: here, at: to, link: l, hops: here.hops + 1, class: class, gbs: gbs}
+			best.set(&step{before: here, at: to, link: l, hops: here.hops + 1, class: class, gbs: gbs})
 			if !queued[to] {
 				queued[to] = true
 				queue = append(queue, to)
