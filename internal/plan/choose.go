@@ -177,14 +177,19 @@ func (p *Planner) Runs(name string) bool {
 	if len(p.ranks) == 1 {
 		return true
 	}
-	runs := false
+	return anyNamed(name, p.Layout.Supports) && (!p.reproducible || KeepsOrder(name))
+}
+
+// KeepsOrder reports whether a reproducible job may be bound to the named algorithm.
+func KeepsOrder(name string) bool {
+	return !anyNamed(name, func(a *sched.Algorithm, c sched.Collective) bool { return c.Reduces() && !a.Ordered })
+}
+
+func anyNamed(name string, holds func(*sched.Algorithm, sched.Collective) bool) bool {
 	for c := range sched.Collective(sched.Collectives) {
-		for _, a := range sched.Algorithms[c] {
-			if a.Name == name && p.breaksOrder(a, c) {
-				return false
-			}
-			runs = runs || a.Name == name && p.Layout.Supports(a, c)
+		if slices.ContainsFunc(sched.Algorithms[c], func(a *sched.Algorithm) bool { return a.Name == name && holds(a, c) }) {
+			return true
 		}
 	}
-	return runs
+	return false
 }

@@ -40,7 +40,7 @@ func CheckJob(ctx context.Context, launched launch.Job, environ []string, progre
 		return local
 	}
 	hostname, _ := os.Hostname()
-	cfg.TraceDir = "" // the measurements are no part of the user's job
+	cfg.TraceDir, cfg.PlanFile = "", "" // the measurements are no part of the user's job
 	cfg.Timeout = cmp.Or(cfg.Timeout, jobTimeout)
 	me := host{Name: cmp.Or(cfg.HostID, hostname), Rank: cfg.Rank, Ports: portsOf(list), Findings: local.Findings}
 

@@ -9,10 +9,13 @@ import (
 	"path/filepath"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/control/mesh"
 	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/launch"
+	"github.com/weftccl/weft/internal/plan"
 )
 
 // checkStart tries what Join needs besides devices.
@@ -29,8 +32,16 @@ func (r *Report) checkStart(ctx context.Context, cfg weft.Config) {
 			r.add("trace", Problem, "name a folder that can be written in WEFT_TRACE, or unset it", "no trace can be written in %s: %v", cfg.TraceDir, err)
 		}
 	}
+	if cfg.PlanFile != "" && cfg.Rank == 0 {
+		if err := canSave(cfg.PlanFile); err != nil {
+			r.add("plan", Problem, "name a file in a folder that can be written in WEFT_PLAN_FILE, or unset it", "no plan can be saved as %s: %v", cfg.PlanFile, err)
+		}
+	}
 	if cfg.Size > 1 {
 		return // its own Join shows the rest
+	}
+	if cfg.Reproducible && !plan.KeepsOrder(cfg.Algo) {
+		r.add("settings", Problem, "unset one of them", "WEFT_ALGO=%s does not reduce in rank order, as WEFT_REPRODUCIBLE demands", cfg.Algo)
 	}
 	if _, err := netif.Choose(netif.Options{Loopback: true}); err != nil {
 		r.add(deviceCheck, Problem, "bring it up with `ip link set lo up`", "a job within this host cannot start: %v", err)
@@ -45,6 +56,21 @@ func canWriteIn(dir string) error {
 	if _, err := os.Lstat(dir); errors.Is(err, fs.ErrNotExist) && filepath.Dir(dir) != dir {
 		return canWriteIn(filepath.Dir(dir))
 	}
+	return tryFile(dir)
+}
+
+// canSave follows Join, which makes no folder for a plan, and appends to what is no plain file.
+func canSave(path string) error {
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		return unix.EISDIR
+	}
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return unix.Access(path, unix.W_OK)
+	}
+	return tryFile(filepath.Dir(path))
+}
+
+func tryFile(dir string) error {
 	file, err := os.CreateTemp(dir, "weft-doctor")
 	if err != nil {
 		return err

@@ -70,3 +70,20 @@ func TestOneRanksSettingIsTheJobsProblem(t *testing.T) {
 		})
 	}
 }
+
+func TestSettingsThatStopJoinLateAreProblems(t *testing.T) {
+	dir := t.TempDir()
+	for environ, want := range map[string]string{
+		"WEFT_PLAN_FILE=" + dir + "/plan.svg":         "",
+		"WEFT_PLAN_FILE=/dev/null":                    "",
+		"WEFT_PLAN_FILE=" + dir:                       "no plan can be saved",
+		"WEFT_PLAN_FILE=" + dir + "/missing/plan.svg": "no plan can be saved",
+		"WEFT_ALGO=ring WEFT_REPRODUCIBLE=1":          "rank order",
+		"WEFT_ALGO=star WEFT_REPRODUCIBLE=1":          "",
+	} {
+		wantProblem(t, CheckHost(t.Context(), append(strings.Fields(environ), noFiles, "WEFT_TOKEN=set", "WEFT_SOCKET_IFNAME=lo")), want)
+	}
+	if left, _ := os.ReadDir(dir); len(left) > 0 {
+		t.Errorf("the check left %v", left)
+	}
+}
