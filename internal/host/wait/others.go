@@ -22,7 +22,7 @@ func Used() Usage {
 
 var (
 	atWork = regexp.MustCompile(`^goroutine \d+ [^\[]*\[(running|runnable|preempted|sleep)`)
-	ours   = regexp.MustCompile(`\ncreated by github.com/weftccl/weft/(transport|internal/(control|engine|host|base))|engine/exec\.\(\*(lane\)\.serve|Messages\)\.keepWatch)|weft/(transport|internal/control)\S*\(`)
+	ours   = regexp.MustCompile(`\ncreated by github.com/weftccl/weft/(transport|internal/(control|engine|host|base))|engine/exec\.\(\*(mailbox\)\.serve|Messages\)\.keepWatch)|weft/(transport|internal/control)\S*\(`)
 )
 
 // OthersAtWork reports whether the program shows signs of going on without the calls
