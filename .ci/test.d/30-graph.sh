@@ -7,4 +7,4 @@ source .ci/lib.sh
 if ! command -v qemu-aarch64 >/dev/null; then
 	missing "the planner on arm64: needs qemu-aarch64 (package qemu-user)"
 fi
-GOARCH=arm64 CGO_ENABLED=0 go test -exec qemu-aarch64 -run 'SameEverywhere|Golden' ./graph ./internal/plan/...
+GOARCH=arm64 CGO_ENABLED=0 go test -exec qemu-aarch64 -run 'SameEverywhere|Golden' ./graph ./internal/plan

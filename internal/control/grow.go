@@ -235,7 +235,7 @@ func (g *Group) invite(ctx context.Context, n int) []*rendezvous.Invitation {
 			if errors.Is(err, rendezvous.ErrGone) {
 				w.Version++
 				w.Gone = true
-				j.Note(w.Newcomer)
+				j.Update(w.Newcomer)
 			}
 			mu.Lock()
 			defer mu.Unlock()

@@ -49,11 +49,11 @@ func (j *job) expire() {
 	maps.DeleteFunc(j.waiting, func(_ int, w waiter) bool { return now.After(w.until) })
 }
 
-// Note takes news of a newcomer that has checked in here.
-func (j *job) Note(n rendezvous.Newcomer) bool {
+// Update takes news of a newcomer that has checked in here.
+func (j *job) Update(n rendezvous.Newcomer) bool {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return j.note(n, -1)
+	return j.update(n, -1)
 }
 
 // Members describes the largest group, of the sound ones if there are any.
@@ -75,12 +75,12 @@ func (j *job) Members() (sample [][]netip.AddrPort, sound bool) {
 
 func (j *job) receiveNewcomer(from int, r *wire.Reader) {
 	if n := rendezvous.ReadNewcomer(r); r.Err() == nil {
-		j.note(n, from)
+		j.update(n, from)
 	}
 }
 
-// note keeps and floods what is new. It reports false if there is no room.
-func (j *job) note(n rendezvous.Newcomer, from int) bool {
+// update keeps and floods what is new. It reports false if there is no room.
+func (j *job) update(n rendezvous.Newcomer, from int) bool {
 	w, known := j.waiting[n.Number]
 	if !known {
 		j.expire()

@@ -22,7 +22,7 @@ func (n *Node) Open(ctx context.Context, group *control.Group, layout Layout) (*
 	if err == nil && n.Algo != "" && !c.planner.Runs(n.Algo) {
 		err = &errs.SettingError{Name: "WEFT_ALGO", Value: n.Algo, Err: errors.New(
 			"this job cannot use it: the shared algorithms need all ranks on one host with shm, the host- ones need " +
-				"several hosts with shm, and WEFT_REPRODUCIBLE needs direct, star, shared, shared-star or shared-split")}
+				"several hosts with shm, and WEFT_REPRODUCIBLE needs direct, star, shared, shared-star, shared-split or host-chain")}
 	}
 	return closeOnError(c, err)
 }

@@ -77,7 +77,7 @@ def test_reductions(ranks, device, n):
             finish(dist.reduce_scatter(part, parts, op, async_op=async_op))
             same(part, want.chunk(n)[rank])
 
-            rows = [0] * (n - 2) + [1, 2 * n - 1]
+            rows = [0] * (n - 2) + [1, 2 * n - 1] if n > 1 else [2]
             part, parts = layout(make(9, rows[rank], 3)), list(layout(inputs[rank]).split(rows))
             finish(dist.reduce_scatter(part, parts, op, async_op=async_op))
             same(part, want.split(rows)[rank])

@@ -117,8 +117,8 @@ func ReadNewcomer(r *wire.Reader) Newcomer {
 
 // Waitlist is the part of a member that keeps track of newcomers.
 type Waitlist interface {
-	// Note takes news of one, and reports whether there is room for it.
-	Note(Newcomer) bool
+	// Update takes news of one, and reports whether there is room for it.
+	Update(Newcomer) bool
 
 	// Members returns a Sample, and whether they are in a communicator that works.
 	Members() (sample [][]netip.AddrPort, sound bool)
@@ -170,12 +170,12 @@ func (m *meeting) attend(conn net.Conn, waitlist Waitlist) {
 		return
 	}
 	n := Newcomer{Addrs: h.Addrs, Lease: m.cfg.PeerTimeout}
-	var noted time.Time
+	var updated time.Time
 	defer func() {
-		if !noted.IsZero() {
+		if !updated.IsZero() {
 			n.Version++
 			n.Gone = true
-			waitlist.Note(n)
+			waitlist.Update(n)
 		}
 	}()
 	for kept := true; kept; {
@@ -188,10 +188,10 @@ func (m *meeting) attend(conn net.Conn, waitlist Waitlist) {
 		}
 		answer := receipt{beat: min(n.Lease/4, maxBeat), listing: listing{name: m.jobName()}}
 		answer.members, kept = waitlist.Members()
-		if kept && time.Since(noted) >= n.Lease/4 {
+		if kept && time.Since(updated) >= n.Lease/4 {
 			n.Number, n.Version = number, 2*count
-			noted = time.Now()
-			kept = waitlist.Note(n)
+			updated = time.Now()
+			kept = waitlist.Update(n)
 		}
 		answer.kept = kept
 		if wire.WriteFrame(conn, answer.encode()) != nil {
