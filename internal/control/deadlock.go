@@ -32,6 +32,7 @@ type Blocked struct {
 	Moving  bool // a wait may end with no other rank's help
 
 	Peers      []int // those of the sends and receives
+	Open       []int // and of all started ones, since a goroutine may wait for one unseen
 	Collective bool  // the latest is stalled too,
 	Awaited    int   // on this rank
 	Call       string
@@ -122,6 +123,7 @@ func (g *Group) explore(p *probe) {
 		v.call = clip(b.Call)
 	}
 	p.visits = append(p.visits, v)
+	b.Peers = append(b.Peers, b.Open...)
 	p.everyone = p.everyone || slices.Contains(b.Peers, AnyRank)
 	places := p.places()
 	known := func(rank int) bool { _, ok := places[rank]; return ok || rank == AnyRank }
@@ -184,10 +186,10 @@ func (g *Group) confirm(p *probe) {
 	}
 }
 
-// waitsElsewhere reports whether a caller is in another communicator, and so may come to this one.
+// waitsElsewhere reports whether a call is open on another communicator, whose caller may come to this one.
 func (g *Group) waitsElsewhere() bool {
 	for _, other := range g.job.groups {
-		if b, _ := other.blocked(noRank); other != g && b.Waiting {
+		if b, _ := other.blocked(noRank); other != g && (b.Waiting || b.Collective || len(b.Open) > 0) {
 			return true
 		}
 	}
@@ -197,14 +199,14 @@ func (g *Group) waitsElsewhere() bool {
 // verdict names a rank on the cycle or, since a wait for any rank needs no cycle, one that has closed.
 func (p *probe) verdict(size int) (rank int, cause error) {
 	places := p.places()
-	for rank := range size {
-		if _, visited := places[rank]; p.everyone && !visited {
-			return rank, errors.New("it has closed the communicator, which leaves a deadlock of " + p.String())
-		}
-	}
 	at := p.visits[0]
 	for range p.visits {
 		at = p.visits[places[at.next]]
+	}
+	for rank := range size {
+		if _, visited := places[rank]; p.everyone && at.next == at.rank && !visited {
+			return rank, errors.New("it has closed the communicator, which leaves a deadlock of " + p.String())
+		}
 	}
 	return at.rank, errors.New("deadlock of " + p.String() + "; change the order of the calls on one rank, or use the Start calls or a batch")
 }

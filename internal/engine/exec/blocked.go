@@ -70,12 +70,18 @@ func (m *Messages) Blocked(among func(rank int) bool) (b control.Blocked) {
 			}
 		}
 	}
+	if m.anyDependents.Load() > 0 {
+		b.Open = append(b.Open, Any)
+	}
 	for _, box := range m.mailboxes.Load().all {
 		if !box.mu.TryLock() { // a connection may be waiting for the group's lock
 			b.Moving = true
 			break
 		}
 		b.Changes += box.moves
+		if box.dependents.Load() > 0 {
+			b.Open = append(b.Open, box.link.Peer)
+		}
 		if among(box.link.Peer) {
 			b.InFlight += box.posted - box.seen
 			b.Moving = b.Moving || box.conn == nil || box.sending
