@@ -36,8 +36,14 @@ cross_build() (
 	xargs go test -exec true <<<"$packages"
 )
 
+# These packages compute on one goroutine, and are slow under the detector.
+race() {
+	go list ./... | grep -Ev '/(graph.*|plan|plan/place|planview|sched|agree|base/reduce.*|conventions)$' |
+		xargs go test -timeout 15m -race -short
+}
+
 step "tests" test_modules
-step "race detector" go test -timeout 15m -race -short ./...
+step "race detector" race
 step "cross-builds" cross_build
 for script in .ci/test.d/*.sh; do
 	if [ -e "$script" ]; then step "$script" bash -euo pipefail "$script"; fi

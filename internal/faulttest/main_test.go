@@ -76,7 +76,7 @@ func onEveryPath(t *testing.T, f func(*testing.T, path)) {
 
 // several runs n cases a few at a time, since they mostly wait.
 func several(n int, f func(i int)) {
-	const width = 12
+	const width = 13 // no multiple of the kinds of case, some of which wait longer
 	testrank.Each(width, func(first int) {
 		for i := first; i < n; i += width {
 			f(i)
