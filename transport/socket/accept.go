@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"net"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -104,6 +105,7 @@ func (c *conn) takeSession(streams []provedConn, h hello) {
 		c.unreported = nil
 	}
 	for _, st := range streams {
+		c.markReached(addrOf(st.RemoteAddr()).Addr())
 		_ = binary.Write(st, order, w) // it fits the kernel's buffer, and the session will meet any error again
 	}
 	s, err := c.newSession(streams, w.WithinHost)
@@ -116,5 +118,15 @@ func (c *conn) takeSession(streams []provedConn, h hello) {
 		c.starve(err)
 	default:
 		c.e.dropped(nil, err)
+	}
+}
+
+// markReached records an address that the peer has dialled from. This end may never
+// dial it until the peer has closed, and must then believe the answer.
+func (c *conn) markReached(from netip.Addr) {
+	for _, p := range c.paths {
+		if slices.ContainsFunc(p.addrs, func(a addrPair) bool { return a.to.Addr().WithZone("") == from.WithZone("") }) {
+			p.worked.Store(true)
+		}
 	}
 }

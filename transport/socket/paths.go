@@ -18,7 +18,7 @@ type path struct {
 	tier  int        // the lowest tier that works is used
 
 	down   atomic.Bool // the last dial failed
-	worked atomic.Bool // some dial succeeded
+	worked atomic.Bool // a dial has succeeded, from either end
 }
 
 // The first tiers count the ends that the plan did not choose. Then come the

@@ -252,3 +252,16 @@ func TestAResetWakesASleepingDriver(t *testing.T) {
 		}
 	})
 }
+
+// The peer's goodbye is lost in a reset, and its process runs on.
+func TestCloseEndsOnceThePeerHasForgottenTheConnection(t *testing.T) {
+	eachWay(t, func(t *testing.T, a, b *conn) {
+		b.resetStream(0)
+		b.release()
+		ctx, cancel := context.WithTimeout(t.Context(), hung)
+		defer cancel()
+		if err := a.Close(ctx); err != nil || ctx.Err() != nil {
+			t.Errorf("Close gave %v, and its context %v", err, ctx.Err())
+		}
+	})
+}
