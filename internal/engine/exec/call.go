@@ -163,6 +163,14 @@ func (c *Call) wireTag() int32 {
 	return c.Tag
 }
 
+// exactStatus is that of a receive whose message had its peer, tag and length.
+func (c *Call) exactStatus() Status {
+	if c.Kind() == Recv {
+		return Status{}
+	}
+	return Status{Rank: c.Root(), Tag: int(c.Tag), Count: c.Count}
+}
+
 // buffer returns the memory of a send or a receive.
 func (c *Call) buffer() []byte {
 	if c.Kind().Receives() {

@@ -49,9 +49,9 @@ var errProtocol = errors.New("it broke the protocol for messages")
 // wholeLimit is the longest message for which a copy costs less than a second frame.
 func wholeLimit(transportName string) int {
 	if transportName == SharedMemory {
-		return 1 << 10
+		return 4 << 10
 	}
-	return 32 << 10
+	return 128 << 10
 }
 
 // envelope is a frame's transport.Request.Tag.

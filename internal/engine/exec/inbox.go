@@ -51,12 +51,7 @@ func newInbox(m *Messages, peer int) *inbox {
 
 // advance reads one frame at most, so that a caller takes no message but its own.
 func (in *inbox) advance() (moved bool) {
-	if !in.receiving {
-		if in.frame == nil {
-			in.frame = make([]byte, in.wholeLimit)
-		}
-		in.receive(in.frame)
-	}
+	in.expectFrame()
 	if !in.in.Done || in.sending && !in.out.Done {
 		moved = in.poll()
 	}
@@ -72,6 +67,46 @@ func (in *inbox) advance() (moved bool) {
 		moved = in.sendAccepts() || moved
 	}
 	return moved
+}
+
+func (in *inbox) expectFrame() {
+	if in.receiving {
+		return
+	}
+	if in.frame == nil {
+		in.frame = make([]byte, in.wholeLimit)
+	}
+	in.receive(in.frame)
+}
+
+// receiveNext spins for the next frame, and takes it if it is just what a blocking receive
+// asks for and nothing else has a claim. Matching would take as long as the message's trip.
+func (in *inbox) receiveNext(call *Call) (taken bool) {
+	if !in.mu.TryLock() {
+		return false
+	}
+	defer in.unlock(true)
+	buf := call.buffer()
+	if in.conn == nil || len(buf) > in.wholeLimit || in.filling != nil || in.sending || in.toAccept.len() > 0 || !in.nothingToMatch(in) {
+		return false
+	}
+	in.visited = true
+	in.expectFrame()
+	want := seal(frameWhole, call.elem(), call.wireTag())
+	for i := 0; i < pollSpins && !in.in.Done && in.conn != nil; i++ {
+		in.poll()
+	}
+	if in.conn == nil || !in.in.Done || envelope(in.in.Tag) != want || in.in.N != len(buf) || call.wireTag() == Any || in.spent+cost(len(buf)) > in.limit {
+		return false
+	}
+	copy(buf, in.frame)
+	in.receiving = false
+	in.spent += cost(len(buf))
+	in.seen++
+	in.moves++
+	in.calls.add(1)
+	in.bytes.add(len(buf))
+	return true
 }
 
 func (in *inbox) sendAccepts() (moved bool) {

@@ -101,6 +101,14 @@ func (m *Messages) Incoming(peer int, kind link.Kind) {
 
 // Do runs a call on this goroutine, for as long as it need not sleep.
 func (m *Messages) Do(ctx context.Context, call *Call) (Status, error) {
+	if err := m.admit(ctx, call); err != nil {
+		return Status{}, err
+	}
+	if m.spinsFirst(call) {
+		if in := m.peer(call.Root(), true).in.Load(); in != nil && in.receiveNext(call) {
+			return call.exactStatus(), nil
+		}
+	}
 	t, err := m.begin(ctx, call, false)
 	if err != nil {
 		return Status{}, err
@@ -118,8 +126,16 @@ func (m *Messages) Do(ctx context.Context, call *Call) (Status, error) {
 	return status, err
 }
 
+// spinsFirst reports whether a blocking call may try inbox.receiveNext.
+func (m *Messages) spinsFirst(call *Call) bool {
+	return call.Kind().Receives() && call.Root() != Any && call.Status == nil && m.Trace == nil && !m.Oversubscribed && !m.Throttled
+}
+
 // Start begins a call in the background.
 func (m *Messages) Start(ctx context.Context, call *Call) (*Transfer, error) {
+	if err := m.admit(ctx, call); err != nil {
+		return nil, err
+	}
 	t, err := m.begin(ctx, call, true)
 	if err == nil && !t.finished() {
 		if t.mailbox != nil {
@@ -131,11 +147,6 @@ func (m *Messages) Start(ctx context.Context, call *Call) (*Transfer, error) {
 }
 
 func (m *Messages) begin(ctx context.Context, call *Call, started bool) (*Transfer, error) {
-	if ctx.Err() != nil || m.Closed.Load() || m.Group.Fault() != nil {
-		if err := m.admit(ctx, call); err != nil {
-			return nil, err
-		}
-	}
 	if call.Kind().Receives() {
 		return m.beginReceive(ctx, call, started)
 	}
@@ -200,6 +211,9 @@ func (m *Messages) newTransfer(ctx context.Context, call *Call, started bool) (t
 
 // admit returns the reason not to start a call, if there is one.
 func (m *Messages) admit(ctx context.Context, call *Call) (err error) {
+	if ctx.Err() == nil && !m.Closed.Load() && m.Group.Fault() == nil {
+		return nil
+	}
 	receives := call.Kind().Receives()
 	w := control.Wait{Peer: m.Rank}
 	if !receives {
