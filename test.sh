@@ -10,7 +10,7 @@ source .ci/lib.sh
 
 case $* in
 "") ;;
-quick | -quick | --quick) exec go test -short ./... ;;
+quick | -quick | --quick) exec go test -short -p 3 ./... ;;
 *)
 	echo "usage: ./test.sh [quick]" >&2
 	exit 2

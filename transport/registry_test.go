@@ -249,7 +249,7 @@ func TestSettingErrorIsNeverAFallBack(t *testing.T) {
 	if !errors.Is(a.err, cause) {
 		t.Errorf("got %v", a.err)
 	}
-	wantText(t, b.err, "WEFT_NET_PLUGIN")
+	wantText(t, b.err, "a setting cannot be met at rank 0", "WEFT_NET_PLUGIN")
 }
 
 func TestFallbackWorksWhileSideIsInUse(t *testing.T) {

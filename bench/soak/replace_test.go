@@ -90,6 +90,9 @@ func soakReplacements(tb testing.TB, size, kills int, env ...string) (t tally, f
 }
 
 func TestReplacements(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it starts many processes")
+	}
 	for _, transports := range []string{"shm", "socket"} {
 		t.Run(transports, func(t *testing.T) {
 			done, first, last := soakReplacements(t, 4, 6, "WEFT_TRANSPORT="+transports)

@@ -107,7 +107,7 @@ func (n *network) admit(side net.Conn, claim []byte) {
 	if err == nil {
 		err = s.enter(ctx, int(claim[claimIndex]), l)
 	}
-	if errs.IsSetting(err) && s.refuse != nil {
+	if misconfigured(err) && s.refuse != nil {
 		s.refuse(err)
 	} else if err != nil {
 		n.Log.Info("a connection failed while it was set up", "remote", side.RemoteAddr(), "cause", err)
@@ -123,7 +123,7 @@ func (n *network) dial(ctx context.Context, device int, h handle, index int) (l 
 		if tried, ok := errors.AsType[secure.DialError](err); ok && !slices.ContainsFunc(tried, mayAdmit) {
 			return true, fmt.Errorf("the peer turned the connection away (is WEFT_TOKEN the same on both?): %w", err)
 		}
-		return err == nil || errs.IsSetting(err), err
+		return err == nil || misconfigured(err), err
 	})
 	if err != nil && ctx.Err() != nil {
 		err = fmt.Errorf("no connection in %v (is the peer alive, and WEFT_SOCKET_IFNAME right?): %w", n.Timeout, err)
@@ -211,3 +211,6 @@ func (l *link) confirm(ctx context.Context, post func(*transport.Request)) error
 	}
 	return err
 }
+
+// misconfigured reports whether a setting at either end is at fault, which no retry mends.
+func misconfigured(err error) bool { return errs.IsSetting(err) || errors.Is(err, errs.ErrPeerSetting) }

@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"sync"
 
-	"github.com/weftccl/weft/internal/base/errs"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -60,7 +59,7 @@ func Answer(log *slog.Logger, name string, call func() error) (result Result) {
 	switch {
 	case errors.Is(err, errMisuse):
 		return InternalError
-	case errs.IsSetting(err):
+	case misconfigured(err):
 		return InvalidUsage
 	default:
 		return SystemError

@@ -66,6 +66,9 @@ func TestLargeJobsKeepToFewPeers(t *testing.T) {
 
 // Every job must have a plan for every call, with a sane predicted time.
 func TestEveryJobHasAPlan(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it plans many jobs")
+	}
 	rng := rand.New(rand.NewPCG(4, 4))
 	for _, n := range []int{1, 2, 3, 17, 256, 5000, 131_072} {
 		for _, hosts := range []int{1, 3, n} {

@@ -155,6 +155,9 @@ func TestBytesOnEachNIC(t *testing.T) {
 }
 
 func TestVeryLargeJobsUseEveryNIC(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it plans for 16,384 ranks")
+	}
 	const nics = 8
 	p := New(on(withNICs(t, slices.Repeat([]uint32{25_000}, nics)...), uniform(2048, nics)), Options{})
 	for _, collective := range []sched.Collective{sched.AllGather, sched.ReduceScatter} {

@@ -73,6 +73,9 @@ func (e *SettingError) Error() string { return fmt.Sprintf("%s=%q: %v", e.Name, 
 
 func (e *SettingError) Unwrap() error { return e.Err }
 
+// ErrPeerSetting says that the other end of a link had a *SettingError.
+var ErrPeerSetting = errors.New("a setting cannot be met")
+
 // IsSetting reports whether err wraps a *SettingError.
 func IsSetting(err error) bool {
 	_, ok := errors.AsType[*SettingError](err)

@@ -245,6 +245,9 @@ func TestATakenRankIsToldAfterTheJobHasStarted(t *testing.T) {
 
 // Only a process's latest failure is kept, so these run one at a time.
 func TestALatecomerHearsThatStartUpFailed(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it waits for seconds")
+	}
 	for name, place := range places(t) {
 		t.Run(name, func(t *testing.T) {
 			defer forgetFailure()

@@ -34,6 +34,9 @@ func everyCall(ctx context.Context, c *weft.Comm) error {
 
 // No switch joins the rails, though they share one subnet.
 func TestRailOnlyNetwork(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it starts many hosts")
+	}
 	const hosts, rails = 3, 2
 	const topology = `<system><cpu numaid="0"><nic><net name="eth0"/></nic></cpu><cpu numaid="1"><nic><net name="eth1"/></nic></cpu></system>`
 	file := filepath.Join(t.TempDir(), "topo.xml")

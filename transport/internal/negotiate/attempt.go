@@ -46,8 +46,9 @@ const (
 )
 
 type outcome struct {
-	Result result
-	Reason string
+	Result  result
+	Reason  string
+	Setting bool // of that end's is the cause
 }
 
 // attempt runs one transport's Connect, and agrees with the peer on how it went.
@@ -85,6 +86,8 @@ func (l *Link[C]) attempt(ctx context.Context, id, name string, rest []candidate
 		return none, gaveUp, err
 	case max(mine.Result, theirs.Result) <= interrupted:
 		return none, gaveUp, errors.New("the peer failed and gave no reason")
+	case theirs.Setting:
+		return none, gaveUp, fmt.Errorf("%w at %s: %s", errs.ErrPeerSetting, l.Peer, clip(theirs.Reason))
 	case theirs.Result > mine.Result:
 		err = fmt.Errorf("at %s: %s", l.Peer, clip(theirs.Reason))
 		if localErr != nil && !errors.Is(localErr, errPeerFailed) && !errors.Is(localErr, context.Canceled) {
@@ -103,13 +106,13 @@ func classify(ctx context.Context, err, cause error) outcome {
 	case err == nil:
 		return outcome{Result: connected}
 	case ctx.Err() != nil || errs.IsSetting(err) || errors.Is(err, syscall.EMFILE): // every transport needs descriptors
-		return outcome{gaveUp, clip(err.Error())}
+		return outcome{gaveUp, clip(err.Error()), errs.IsSetting(err)}
 	case errors.Is(cause, errPeerFailed):
 		return outcome{Result: interrupted}
 	case errors.Is(err, ErrNotApplicable):
-		return outcome{declined, clip(err.Error())}
+		return outcome{Result: declined, Reason: clip(err.Error())}
 	default:
-		return outcome{failed, clip(err.Error())}
+		return outcome{Result: failed, Reason: clip(err.Error())}
 	}
 }
 
