@@ -86,10 +86,11 @@ func (l *Link[C]) attempt(ctx context.Context, id, name string, rest []candidate
 		return none, gaveUp, err
 	case max(mine.Result, theirs.Result) <= interrupted:
 		return none, gaveUp, errors.New("the peer failed and gave no reason")
-	case theirs.Setting:
-		return none, gaveUp, fmt.Errorf("%w at %s: %s", errs.ErrPeerSetting, l.Peer, clip(theirs.Reason))
 	case theirs.Result > mine.Result:
 		err = fmt.Errorf("at %s: %s", l.Peer, clip(theirs.Reason))
+		if theirs.Setting {
+			err = fmt.Errorf("%w %w", errs.ErrPeerSetting, err)
+		}
 		if localErr != nil && !errors.Is(localErr, errPeerFailed) && !errors.Is(localErr, context.Canceled) {
 			// The peer may only have been quicker to report what began here.
 			err = fmt.Errorf("%w (here: %w)", err, localErr)
