@@ -1,9 +1,9 @@
 package wait
 
 import (
-	"bytes"
-	"regexp"
 	"runtime"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -20,15 +20,28 @@ func Used() Usage {
 	return Usage{time.Since(processStart), time.Duration(usage.Utime.Nano() + usage.Stime.Nano())}
 }
 
-var (
-	atWork = regexp.MustCompile(`^goroutine \d+ [^\[]*\[(running|runnable|preempted|sleep)`)
-	ours   = regexp.MustCompile(`\ncreated by github.com/weftccl/weft/(transport|internal/(control|engine|host|base))|engine/exec\.\(\*(mailbox\)\.serve|Messages\)\.keepWatch)|weft/(transport|internal/control)\S*\(`)
+// Parts of a goroutine's stack trace. A regular expression would be so slow on many
+// goroutines as to pass for the program's own work.
+const module = "github.com/weftccl/weft"
 
-	inSystem = regexp.MustCompile(`^goroutine \d+ [^\[]*\[(syscall|IO wait)`)
-	standing = regexp.MustCompile(`weftccl/weft/(transport|internal/(control|engine|host|base))|signal\.signal_recv\(|\(\*FD\)\.Accept\(`)
+var (
+	atWork   = []string{"[running", "[runnable", "[preempted", "[sleep"}
+	inSystem = []string{"[syscall", "[IO wait"}
+
+	ours = []string{
+		module + "/transport", module + "/internal/control", "exec.(*mailbox).", "exec.(*Messages).keepWatch",
+		"created by " + module + "/internal/engine", "created by " + module + "/internal/host", "created by " + module + "/internal/base",
+	}
+	standing = []string{
+		module + "/transport", module + "/internal/control", module + "/internal/engine", module + "/internal/host", module + "/internal/base",
+		"signal.signal_recv(", "(*FD).Accept(",
+	}
 
 	// These wait in the control plane, where the search does not follow them.
-	regrouping = regexp.MustCompile(`\ngithub.com/weftccl/weft\.(Join|JoinRunning|\(\*Comm\)\.(Split|Shrink|Grow|Close))\(`)
+	regrouping = []string{
+		module + ".Join(", module + ".JoinRunning(",
+		module + ".(*Comm).Split(", module + ".(*Comm).Shrink(", module + ".(*Comm).Grow(", module + ".(*Comm).Close(",
+	}
 )
 
 // OthersAtWork reports whether the program shows signs of going on without the calls
@@ -40,15 +53,16 @@ func OthersAtWork(since Usage) bool {
 	}
 	stacks := make([]byte, 4<<20)
 	n := runtime.Stack(stacks, true)
-	for _, stack := range bytes.Split(stacks[:n], []byte("\n\n"))[1:] { // the first is this one's
-		if busy(stack) {
-			return true
-		}
-	}
-	return n == len(stacks)
+	others := strings.Split(string(stacks[:n]), "\n\n")[1:] // the first is this one's
+	return n == len(stacks) || slices.ContainsFunc(others, busy)
 }
 
 // busy reports whether a goroutine is the program's, and may go on by itself.
-func busy(stack []byte) bool {
-	return atWork.Match(stack) && !ours.Match(stack) || inSystem.Match(stack) && !standing.Match(stack) || regrouping.Match(stack)
+func busy(stack string) bool {
+	state, _, _ := strings.Cut(stack, "\n")
+	return hasAny(state, atWork) && !hasAny(stack, ours) || hasAny(state, inSystem) && !hasAny(stack, standing) || hasAny(stack, regrouping)
+}
+
+func hasAny(text string, parts []string) bool {
+	return slices.ContainsFunc(parts, func(part string) bool { return strings.Contains(text, part) })
 }

@@ -16,7 +16,7 @@ func TestWhichGoroutinesAreBusy(t *testing.T) {
 		"[IO wait]:" + weft + "/internal/host/wait.(*Parker).Sleep(0x1)" + weft + ".(*Comm).Do(0x1)": false,
 		"[runnable]:" + weft + "/internal/engine/exec.(*mailbox).serve(0x1)":                         false,
 	} {
-		if got := busy([]byte("goroutine 7 " + stack)); got != want {
+		if got := busy("goroutine 7 " + stack); got != want {
 			t.Errorf("busy is %v for %s", got, stack)
 		}
 	}
