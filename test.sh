@@ -42,9 +42,25 @@ race() {
 		xargs go test -timeout 15m -race -short
 }
 
+# The cross-builds take the processor time that waiting tests leave.
+cross_log=$(mktemp)
+(
+	renice -n 19 -p "$(exec sh -c 'echo $PPID')" >/dev/null # macOS's bash has no BASHPID
+	cross_build
+) >"$cross_log" 2>&1 &
+cross=$!
+trap 'rm -f "$cross_log"' EXIT
+
+finish_cross_build() {
+	local status=0
+	wait "$cross" || status=$?
+	cat "$cross_log"
+	return $status
+}
+
 step "tests" test_modules
 step "race detector" race
-step "cross-builds" cross_build
+step "cross-builds" finish_cross_build
 for script in .ci/test.d/*.sh; do
 	if [ -e "$script" ]; then step "$script" bash -euo pipefail "$script"; fi
 done
