@@ -135,7 +135,7 @@ func TestGrowOutlivesALossAtAnyStep(t *testing.T) {
 				time.Sleep(3 * testPeerTimeout)
 				for g.Fault() != nil && host != victim {
 					next, err := g.Shrink(c.Context(), nil)
-					if err != nil && freeze && victim < members && g.Size() > members && strings.Contains(err.Error(), "no majority") {
+					if err != nil && victim < members && g.Size() > members && strings.Contains(err.Error(), "no majority") {
 						// At the last step, for all that these know, it has gone on with the newcomers.
 						next, err = g.Shrink(c.Context(), []int{victim, members, members + 1})
 					}

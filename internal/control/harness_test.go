@@ -113,6 +113,7 @@ func (c *cluster) join(edit func(*Config)) {
 	for rank, g := range c.groups {
 		g.Attach(c.engines[rank])
 	}
+	time.Sleep(250 * time.Millisecond) // Join waits only for the connections of its tree
 }
 
 // isolate cuts the listed hosts off from the others.

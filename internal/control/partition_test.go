@@ -124,7 +124,9 @@ func TestHalfIsEnoughOnlyAfterADeath(t *testing.T) {
 		c.join(nil)
 		c.hosts[0].Kill()
 		c.isolate(1)
-		c.shrink([]int{0, 1}, nil)
+		if err := errors.Join(c.shrink([]int{0, 1}, nil)...); err != nil {
+			c.Fatal(err)
+		}
 		c.wantSurvivors(0, 1)
 	})
 }

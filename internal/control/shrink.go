@@ -15,6 +15,9 @@ import (
 	"github.com/weftccl/weft/internal/control/rendezvous"
 )
 
+// majorityGrace is how long a member that lacks a majority listens for better news.
+const majorityGrace = 500 * time.Millisecond
+
 // shrinker drives the agreement on who is left.
 type shrinker struct {
 	*member
@@ -60,7 +63,11 @@ func (s *shrinker) agree(ctx context.Context, exclude []int, growing bool) (surv
 	for _, rank := range exclude {
 		s.agreement.Drop(rank, agree.Listed)
 	}
+	return s.awaitDecision(ctx, growing)
+}
 
+// awaitDecision steps the agreement until it has an outcome.
+func (s *shrinker) awaitDecision(ctx context.Context, growing bool) (survivors []int, err error) {
 	var reminder rendezvous.Reminder
 	decided := func() bool {
 		survivors, err = s.step()
@@ -75,6 +82,13 @@ func (s *shrinker) agree(ctx context.Context, exclude []int, growing bool) (surv
 			return nil, fmt.Errorf("%s: %w after %v (WEFT_TIMEOUT)", waiting, context.DeadlineExceeded, s.timeout)
 		case reminder.Due(waited, s.timeout):
 			s.log.Warn(waiting, "waited", waited.Round(time.Second))
+		}
+	}
+	if errors.Is(err, agree.ErrNoMajority) {
+		// Its new neighbours may have seen the unreachable ranks die.
+		s.await(ctx, majorityGrace, func() bool { return decided() && !errors.Is(err, agree.ErrNoMajority) })
+		if survivors == nil && err == nil {
+			return s.awaitDecision(ctx, growing)
 		}
 	}
 	s.shrunk = err == nil

@@ -54,7 +54,6 @@ func TestShrinkDropsTheDeadWithoutAMajority(t *testing.T) {
 	for _, dead := range [][]int{{}, {0}, {5}, {0, 1, 3, 4, 6, 7}, {0, 1, 2, 4, 5, 7}} {
 		simulate(t, 9, func(c *cluster) {
 			c.join(nil)
-			time.Sleep(time.Second) // Join waits only for the connections of its tree
 			for _, rank := range dead {
 				c.hosts[rank].Kill()
 			}
@@ -64,6 +63,22 @@ func TestShrinkDropsTheDeadWithoutAMajority(t *testing.T) {
 			c.wantSurvivors(dead...)
 		})
 	}
+}
+
+// Each survivor has seen four of the deaths, and then turns only to the other two.
+func TestSurvivorsPoolTheDeathsThatTheySaw(t *testing.T) {
+	simulate(t, 9, func(c *cluster) {
+		c.join(nil)
+		dead := []int{0, 1, 3, 4, 6, 7}
+		for _, rank := range dead {
+			c.hosts[rank].Kill()
+		}
+		time.Sleep(time.Second)
+		if err := errors.Join(c.shrink(dead, nil)...); err != nil {
+			c.Fatal(err)
+		}
+		c.wantSurvivors(dead...)
+	})
 }
 
 func TestDeathsThatNoSurvivorSawMustBeListed(t *testing.T) {

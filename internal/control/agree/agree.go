@@ -29,6 +29,9 @@ import (
 // ErrExcluded is the outcome for a member that is left out.
 var ErrExcluded = errors.New("this rank has been left out of the smaller group")
 
+// ErrNoMajority is the outcome, for now, of a member that can reach too few others.
+var ErrNoMajority = errors.New("no majority")
+
 // Machine is one member's part. Its messages need reliable, ordered delivery.
 type Machine struct {
 	// Growing says that this member has a larger group ready to go on in.
@@ -197,8 +200,8 @@ func (m *Machine) advance() error {
 	case v[m.rank] != 0:
 		return ErrExcluded
 	case !v.hasMajority(m.size):
-		return fmt.Errorf("no majority: %s cannot be reached, and only %d of %d ranks can go on; if they are not running, list them as excluded",
-			human.Ranks(v.upTo(Unreachable)), len(members), m.size)
+		return fmt.Errorf("%w: %s cannot be reached, and only %d of %d ranks can go on; if they are not running, list them as excluded",
+			ErrNoMajority, human.Ranks(v.upTo(Unreachable)), len(members), m.size)
 	}
 
 	children := at(overlay.Children(index, len(members))...)
