@@ -183,12 +183,8 @@ func (g *Group) round(ctx, wanted context.Context, n int) (*Group, error) {
 	g.mu.Unlock()
 
 	switch {
-	case all.giveUp != "" && wanted.Err() != nil:
-		return nil, fmt.Errorf("%w, with %d of %d there: %w", ErrNoNewcomers, g.Waiting(), n, context.Cause(wanted))
-	case all.giveUp != "" && all.timedOut: // one member's deadline is every member's
-		return nil, fmt.Errorf("%w, with %d of %d there: %s: %w", ErrNoNewcomers, g.Waiting(), n, all.giveUp, context.DeadlineExceeded)
 	case all.giveUp != "":
-		return nil, fmt.Errorf("%w, with %d of %d there: %s: %w", ErrNoNewcomers, g.Waiting(), n, all.giveUp, context.Canceled)
+		return nil, fmt.Errorf("%w, with %d of %d there: %w", ErrNoNewcomers, g.Waiting(), n, all.whyGivenUp(wanted))
 	case larger == nil:
 		return nil, g.Err()
 	}
@@ -291,6 +287,18 @@ func (g *Group) propose(wanted context.Context, invited []*rendezvous.Invitation
 // nextInRoster needs no search, since the last newcomers have the highest IDs. A
 // group that grew by none may not, but then its members' nextID says so.
 func (g *Group) nextInRoster() int { return g.roster.ID(g.roster.Len()-1) + 1 }
+
+// whyGivenUp prefers this member's own cause.
+func (p proposal) whyGivenUp(wanted context.Context) error {
+	switch {
+	case wanted.Err() != nil:
+		return context.Cause(wanted)
+	case p.timedOut: // one member's deadline is every member's
+		return fmt.Errorf("%s: %w", p.giveUp, context.DeadlineExceeded)
+	default:
+		return fmt.Errorf("%s: %w", p.giveUp, context.Canceled)
+	}
+}
 
 func (p proposal) encode() []byte {
 	if p.nextID == 0 && p.giveUp == "" && len(p.newcomers) == 0 {

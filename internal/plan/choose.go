@@ -168,8 +168,10 @@ func (p *Planner) thrifty(admitted []*sched.Algorithm, c sched.Collective, class
 }
 
 func (p *Planner) breaksOrder(a *sched.Algorithm, c sched.Collective) bool {
-	return p.reproducible && c.Reduces() && !a.Ordered
+	return p.reproducible && reorders(a, c)
 }
+
+func reorders(a *sched.Algorithm, c sched.Collective) bool { return c.Reduces() && !a.Ordered }
 
 // Runs reports whether the named algorithm can be bound: some collective of this
 // job can use it, and it does not break a reproducible job's order.
@@ -182,7 +184,7 @@ func (p *Planner) Runs(name string) bool {
 
 // KeepsOrder reports whether a reproducible job may be bound to the named algorithm.
 func KeepsOrder(name string) bool {
-	return !anyNamed(name, func(a *sched.Algorithm, c sched.Collective) bool { return c.Reduces() && !a.Ordered })
+	return !anyNamed(name, reorders)
 }
 
 func anyNamed(name string, holds func(*sched.Algorithm, sched.Collective) bool) bool {

@@ -248,11 +248,16 @@ func (n *Node) Withdraw(peer int) {
 	}
 }
 
+// linkIfAny is link, but makes none.
+func (n *Node) linkIfAny(peer int) *link {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.links[peer]
+}
+
 // Linked reports whether this rank and peer have had to do with each other.
 func (n *Node) Linked(peer int) bool {
-	n.mu.Lock()
-	l := n.links[peer]
-	n.mu.Unlock()
+	l := n.linkIfAny(peer)
 	if l == nil {
 		return false
 	}

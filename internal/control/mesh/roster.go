@@ -142,9 +142,7 @@ func (n *Node) Forget(peer int) {
 
 // Ended reports whether nothing more can come of a link to peer, or there is none.
 func (n *Node) Ended(peer int) bool {
-	n.mu.Lock()
-	l := n.links[peer]
-	n.mu.Unlock()
+	l := n.linkIfAny(peer)
 	if l == nil {
 		return true
 	}

@@ -62,20 +62,25 @@ var errClosedInCall = errors.New("it closed the communicator with a call still o
 // Abandon breaks the communicator over a call whose context has ended. The peers
 // cannot finish that call, and must not take the next one for it.
 func (e *Env) Abandon(ctx context.Context, call Signature) error {
-	return e.giveUp(fmt.Errorf("gave up %v: %w", call, whyEnded(ctx)))
+	return e.giveUp(gaveUp(ctx, call))
 }
 
-func whyEnded(ctx context.Context) error {
+// gaveUp describes a call whose context has ended.
+func gaveUp(ctx context.Context, call fmt.Stringer) error {
 	err := context.Cause(ctx)
 	if !errors.Is(err, ctx.Err()) {
 		err = fmt.Errorf("%w: %w", ctx.Err(), err)
 	}
-	return err
+	return fmt.Errorf("gave up %v: %w", call, err)
 }
 
 // giveUp breaks the communicator over a failure on this rank.
 func (e *Env) giveUp(cause error) error {
 	e.Group.Abort(cause)
+	return e.onThisRank(cause)
+}
+
+func (e *Env) onThisRank(cause error) error {
 	return fmt.Errorf("weft: rank %d%s: %w", e.Rank, errs.Member(e.Rank, e.Group.ID(e.Rank)), cause)
 }
 

@@ -87,7 +87,7 @@ func (in *inbox) receiveNext(call *Call) (taken bool) {
 	}
 	defer in.unlock(true)
 	buf := call.buffer()
-	if in.conn == nil || len(buf) > in.wholeLimit || in.filling != nil || in.sending || in.toAccept.len() > 0 || !in.nothingToMatch(in) {
+	if in.conn == nil || len(buf) > in.wholeLimit || in.filling != nil || in.sending || in.toAccept.len() > 0 || !in.nothingToMatch() {
 		return false
 	}
 	in.visited = true

@@ -72,11 +72,11 @@ func (m *Messages) matchReceive(t *Transfer, from *inbox) (source *inbox, found 
 	return nil, nil
 }
 
-// nothingToMatch reports whether no message of an inbox, and no receive for one, is waiting.
-func (m *Messages) nothingToMatch(in *inbox) bool {
-	m.matchMu.Lock()
-	defer m.matchMu.Unlock()
-	return in.receives.len()+in.unmatched.len()+m.fromAny.len() == 0
+// nothingToMatch reports whether no message of the inbox, and no receive for one, is waiting.
+func (in *inbox) nothingToMatch() bool {
+	in.matchMu.Lock()
+	defer in.matchMu.Unlock()
+	return in.receives.len()+in.unmatched.len()+in.fromAny.len() == 0
 }
 
 // withdraw ends a receive that has not matched, which harms nothing else. It reports

@@ -237,7 +237,7 @@ func (m *Messages) admit(ctx context.Context, call *Call) (err error) {
 
 // cancelled is the error of a receive that is withdrawn because its context has ended.
 func (m *Messages) cancelled(ctx context.Context, call fmt.Stringer) error {
-	return fmt.Errorf("weft: rank %d%s: gave up %v: %w", m.Rank, errs.Member(m.Rank, m.Group.ID(m.Rank)), call, whyEnded(ctx))
+	return m.onThisRank(gaveUp(ctx, call))
 }
 
 // attend returns when a blocking call has ended.
