@@ -72,6 +72,8 @@ type Device struct {
 	PathGBs float64 // GBs, limited by the narrowest link between it and this rank
 	Near    bool    // it carries this rank's links that name no Devices
 
+	GPU GPUAccess // 0 unless the endpoint is a [GPURegistrar]
+
 	Used   bool
 	Reason string // why it is used or passed over
 
@@ -190,6 +192,10 @@ type Request struct {
 	N int
 
 	Done bool
+
+	// GPU says that Buf is GPU memory, which the CPU must never touch. Unless it is
+	// empty, it lies inside one registration. See [GPUCarrier].
+	GPU bool
 
 	next *Request
 }
