@@ -62,7 +62,7 @@ func compare(t *testing.T, args string) (string, error) {
 func TestBadFlags(t *testing.T) {
 	for args, want := range map[string]string{
 		"--suite fast": `--suite "fast"`, "-t ib": `--transport "ib"`, "--peers nccl": `--peers "nccl"`,
-		"-r 0": "1 round", "-n 1": "2 ranks", "-s alloc -t socket": "nothing to measure",
+		"-d int8": `--type "int8"`, "-r 0": "1 round", "-n 1": "2 ranks", "-s alloc -t socket": "nothing to measure",
 		"--revision no-such-commit --weft weft": `--revision "no-such-commit"`,
 	} {
 		if _, err := compare(t, args); err == nil || !strings.Contains(err.Error(), want) {
@@ -81,6 +81,19 @@ func TestRevision(t *testing.T) {
 	printed, err := compare(t, "--revision HEAD -r 1 --loop-time 0s --sizes 8")
 	if err != nil || strings.Count(printed, "\n| revision ") != len(transports) {
 		t.Errorf("%v\n%s", err, printed)
+	}
+}
+
+func TestTrainingInputs(t *testing.T) {
+	if testing.Short() {
+		t.Skip("runs a real peer")
+	}
+	printed, err := compare(t, "-t shm -r 1 --loop-time 0s --sizes 5000 --peers intelmpi -c allreduce,allgather,reducescatter -d bfloat16 --rewrite")
+	if err != nil && strings.Contains(err.Error(), "not on the PATH") {
+		testenv.Missing(t, "%v", err)
+	}
+	if err != nil || !strings.Contains(printed, "of bfloat16, inputs rewritten") || strings.Contains(printed, "none") {
+		t.Fatalf("%v\n%s", err, printed)
 	}
 }
 

@@ -23,6 +23,8 @@ type options struct {
 	suites, transports, collectives, peers, algos []string
 	ranks                                         []int
 	sizes                                         human.SizeList
+	typ                                           string
+	rewrite                                       bool
 
 	rounds, loops    int
 	loopTime, budget time.Duration
@@ -48,7 +50,7 @@ func newCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "compare",
 		Short: "Run weft beside tuned MPI libraries and Gloo",
-		Long: `Run weft beside tuned MPI libraries and Gloo, on float32 sums, with results checked.
+		Long: `Run weft beside tuned MPI libraries and Gloo, on sums, with results checked.
 
 Each round runs weft, with default settings, and each setting of each peer, in
 an order that alternates. A cell's ratio is the median over the rounds of the
@@ -68,6 +70,7 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 .ci/run installs them.`,
 		Example: `  go run ./bench/compare
   go run ./bench/compare -t shm -n 4 --sizes 8,64K --peers openmpi4 --rounds 3
+  go run ./bench/compare -t shm -c allreduce,allgather,reducescatter -d bfloat16 --rewrite
   go run ./bench/compare --suite all --budget 12m --json all.json
   go run ./bench/compare --revision main --rounds 21
   go run ./bench/compare --from all.json --chart chart.svg`,
@@ -84,6 +87,8 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 	flags.IntSliceVarP(&o.ranks, "ranks", "n", nil, "rank counts (default: the suite's)")
 	flags.StringSliceVarP(&o.collectives, "collective", "c", nil, "collectives (default: the suite's)")
 	flags.Var(&o.sizes, "sizes", "sizes, as in 8,64K,16M (default: the suite's)")
+	flags.StringVarP(&o.typ, "type", "d", types[0], "the elements: "+strings.Join(types, " or "))
+	flags.BoolVar(&o.rewrite, "rewrite", false, "rewrite the inputs before each call, as training does")
 	flags.StringSliceVar(&o.peers, "peers", nil, "of "+strings.Join(peerNames, ", ")+" (default: those installed)")
 	flags.StringVar(&o.revision, "revision", "", "compare with weft at this git revision, or with this binary of it")
 	flags.StringSliceVar(&o.algos, "algos", sched.Algos(), "algorithms for the planner suite")

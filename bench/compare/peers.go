@@ -104,7 +104,8 @@ func (r *runner) addIntelMPI(ctx context.Context, tools string) error {
 	}
 	p.version = "Intel MPI " + string(m[1])
 	lib := tools + "/intelmpi/lib"
-	return r.compile(ctx, p, []string{"cc", "-I" + tools + "/mpich/include"}, lib+"/libmpi.so.12", "-Wl,-rpath,"+lib)
+	const bfloat16 = "-DBFLOAT16=0x4c000247" // Intel's MPIX_C_BF16, which MPICH numbers otherwise
+	return r.compile(ctx, p, []string{"cc", "-I" + tools + "/mpich/include", bfloat16}, lib+"/libmpi.so.12", "-Wl,-rpath,"+lib)
 }
 
 func (r *runner) compile(ctx context.Context, p peer, compiler []string, linkFlags ...string) error {
@@ -118,15 +119,28 @@ var keepHeap = []string{"MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=4294967296
 
 // settings lists the ways to run the peer that win in some cell.
 func (p peer) settings(t *table) []contender {
-	switch p.name {
-	case "intelmpi":
+	switch {
+	case p.name == "intelmpi":
 		return p.intelMPI(t)
-	case "mpich":
+	case p.name == "mpich":
 		return p.mpich(t)
-	case "gloo":
+	case t.Type == "bfloat16": // Open MPI has no such type, nor has Gloo's program
+		return nil
+	case p.name == "gloo":
 		return p.gloo(t)
 	}
 	return p.openMPI(t)
+}
+
+// peerOptions returns those of mpi_bench.c.
+func (t *table) peerOptions() (options []string) {
+	if t.Rewrite {
+		options = append(options, "--rewrite")
+	}
+	if t.Type == "bfloat16" {
+		options = append(options, "--bfloat16")
+	}
+	return options
 }
 
 func (t *table) oversubscribed() bool { return t.Ranks > runtime.NumCPU() }
@@ -226,8 +240,8 @@ func (p peer) mpich(t *table) []contender {
 }
 
 func (p peer) gloo(t *table) []contender {
-	if t.Transport != "socket" {
-		return nil // it has nothing but TCP
+	if t.Transport != "socket" || t.Rewrite {
+		return nil // it has nothing but TCP, and its program rewrites nothing
 	}
 	env := keepHeap
 	if !t.oversubscribed() && runtime.NumCPU() <= 4 {

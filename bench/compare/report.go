@@ -55,6 +55,12 @@ func (t *table) title() string {
 	if len(t.Collectives) == 1 {
 		what = t.Collectives[0]
 	}
+	if t.Type != types[0] {
+		what += " of " + t.Type
+	}
+	if t.Rewrite {
+		what += ", inputs rewritten"
+	}
 	return fmt.Sprintf("%s, %s, %d ranks, against %s", what, t.Transport, t.Ranks, t.Against)
 }
 
@@ -182,7 +188,7 @@ func (r results) writeChart(path string) error {
 	most := 0.0
 	for _, t := range r.Tables {
 		cells := t.row("allreduce")
-		if t.Against != againstPeers || len(cells) == 0 || len(panels) == 2 {
+		if t.Against != againstPeers || t.Type != types[0] || len(cells) == 0 || len(panels) == 2 {
 			continue
 		}
 		medium := map[string]string{"shm": "Shared memory", "socket": "TCP on loopback"}[t.Transport]

@@ -62,7 +62,8 @@ func (r *runner) setup() string {
 }
 
 func weftContender(t *table, name, binary string, flags ...string) contender {
-	c := contender{name: name, command: append([]string{binary, "bench", "-n", strconv.Itoa(t.Ranks)}, flags...), isWeft: true}
+	command := []string{binary, "bench", "-n", strconv.Itoa(t.Ranks), "--type", t.Type, fmt.Sprint("--rewrite=", t.Rewrite)}
+	c := contender{name: name, command: append(command, flags...), isWeft: true}
 	if t.Transport != "shm" { // which weft must pick by itself
 		c.env = []string{"WEFT_TRANSPORT=" + t.Transport}
 	}
@@ -190,7 +191,7 @@ func (r *runner) runOnce(ctx context.Context, t *table, c contender) error {
 
 // runPeer returns the times of the cells that the peer finished, in order.
 func (r *runner) runPeer(ctx context.Context, t *table, c contender, cells []*cell) (times []float64, err error) {
-	args := []string{fmt.Sprint(r.loopTime.Seconds()), strconv.Itoa(r.loops)}
+	args := append(t.peerOptions(), fmt.Sprint(r.loopTime.Seconds()), strconv.Itoa(r.loops))
 	for _, cell := range cells {
 		args = append(args, fmt.Sprintf("%s:%d", cell.Collective, cell.Size))
 	}

@@ -18,6 +18,7 @@ const (
 var (
 	transports  = []string{"shm", "socket"}
 	collectives = []string{"allreduce", "broadcast", "reduce", "allgather", "reducescatter", "alltoall", "barrier", "pingpong"}
+	types       = []string{"float32", "bfloat16"}
 	sizes       = []human.Size{8, kib, 64 * kib, mib, 16 * mib, 128 * mib}
 )
 
@@ -71,7 +72,7 @@ func (o *options) tables() (tables []*table, err error) {
 		names = append(names, s.name)
 	}
 	err = errors.Join(among("--suite", o.suites, names), among("--transport", o.transports, transports),
-		among("--collective", o.collectives, collectives), among("--peers", o.peers, peerNames))
+		among("--collective", o.collectives, collectives), among("--type", []string{o.typ}, types), among("--peers", o.peers, peerNames))
 	if o.rounds < 1 || o.loops < 1 || len(o.ranks) > 0 && slices.Min(o.ranks) < 2 {
 		err = errors.Join(err, errors.New("want at least 1 round, 1 loop and 2 ranks"))
 	}
@@ -89,6 +90,9 @@ func (o *options) tables() (tables []*table, err error) {
 		s.sizes = either(o.sizes, s.sizes)
 		tables = append(tables, s.tables(o.transports)...)
 	}
+	for _, t := range tables {
+		t.Type, t.Rewrite = o.typ, o.rewrite
+	}
 	if len(tables) == 0 {
 		return nil, errors.New("these flags select nothing to measure")
 	}
@@ -101,7 +105,7 @@ func (s suite) tables(transports []string) (tables []*table) {
 			if s.against == againstPlain && transport != "shm" {
 				continue
 			}
-			t := &table{Against: s.against, Transport: transport, Ranks: ranks, Collectives: s.collectives, Sizes: s.sizes}
+			t := &table{Against: s.against, Transport: transport, Ranks: ranks, Type: types[0], Collectives: s.collectives, Sizes: s.sizes}
 			for _, name := range s.collectives {
 				sizes := s.sizes
 				if name == "barrier" {

@@ -14,6 +14,8 @@ type table struct {
 	Against     rivalry      `json:"against"`
 	Transport   string       `json:"transport"`
 	Ranks       int          `json:"ranks"`
+	Type        string       `json:"type"`
+	Rewrite     bool         `json:"rewrite,omitempty"` // the inputs, before each call
 	Rounds      int          `json:"rounds"`
 	Collectives []string     `json:"collectives"`
 	Sizes       []human.Size `json:"sizes"`

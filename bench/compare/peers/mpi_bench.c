@@ -1,9 +1,9 @@
 /*
- * Times and checks MPI's collectives on float32, out of place, by the method
- * of `weft bench`.
+ * Times and checks MPI's collectives, out of place, by the method of
+ * `weft bench`.
  *
  *   mpicc -O2 -o mpi_bench mpi_bench.c
- *   mpirun -n 2 ./mpi_bench LOOP_SECONDS LOOPS allreduce:8 allgather:65536 ...
+ *   mpirun -n 2 ./mpi_bench [--rewrite] [--bfloat16] LOOP_SECONDS LOOPS allreduce:8 allgather:65536 ...
  *
  * For each COLLECTIVE:BYTES, rank 0 prints the microseconds a call: the slowest
  * rank's mean over a loop of back-to-back calls, median of LOOPS loops. Every
@@ -23,13 +23,21 @@
 #define ALL_RANKS (-1)
 #define WORLD MPI_COMM_WORLD
 
+#if !defined(BFLOAT16) && defined(MPIX_BFLOAT16)
+#define BFLOAT16 MPIX_BFLOAT16
+#endif
+
 enum collective { ALLREDUCE, REDUCE, BROADCAST, PINGPONG, BARRIER, ALLGATHER, REDUCESCATTER, ALLTOALL, KINDS };
 
 static const char *const names[KINDS] = {"allreduce", "reduce",    "broadcast",     "pingpong",
                                          "barrier",   "allgather", "reducescatter", "alltoall"};
 
 static int rank, ranks;
-static float *in, *out;
+static MPI_Datatype type;
+static int width = sizeof(float); /* of an element */
+static int rewrite;               /* the inputs before each call, and time the calls one by one */
+static char *in, *out;
+static char (*patterns)[PERIOD * sizeof(float)]; /* of this rank's input blocks */
 /* Changes every input, so that an earlier result is a wrong one. */
 static int generation;
 
@@ -49,10 +57,10 @@ static int blocks(enum collective kind) { return kind >= ALLGATHER ? ranks : 1; 
 static struct cell parse_cell(const char *arg) {
     char name[16], extra;
     long long bytes;
-    if (sscanf(arg, "%15[a-z]:%12lld%c", name, &bytes, &extra) == 2 && bytes >= 0 && bytes / 4 <= INT_MAX)
+    if (sscanf(arg, "%15[a-z]:%12lld%c", name, &bytes, &extra) == 2 && bytes >= 0 && bytes / width <= INT_MAX)
         for (enum collective kind = 0; kind < KINDS; kind++)
             if (!strcmp(name, names[kind])) {
-                int count = (int)(bytes / 4 / blocks(kind));
+                int count = (int)(bytes / width / blocks(kind));
                 return (struct cell){kind, kind == BARRIER ? 0 : count ? count : bytes > 0};
             }
     die("not COLLECTIVE:BYTES", arg);
@@ -60,39 +68,46 @@ static struct cell parse_cell(const char *arg) {
 }
 
 /* Inputs are small whole numbers, so a sum is exact in any order. */
-static void make_pattern(float *pattern, int origin, int block) {
+static int input(int origin, int block, int i) {
+    return (i + 7 * block + 3 * origin + generation) % (type == MPI_FLOAT ? 251 : 256 / ranks) + 1;
+}
+
+static void make_pattern(char *pattern, int origin, int block) {
     for (int i = 0; i < PERIOD; i++) {
-        int base = (i + 7 * block + generation) % 251 + 1;
-        pattern[i] = (float)(origin == ALL_RANKS ? ranks * base + ranks * (ranks - 1) / 2 : base + origin);
+        float value = 0;
+        for (int r = 0; r < ranks; r++)
+            value += origin == r || origin == ALL_RANKS ? (float)input(r, block, i) : 0;
+        /* A bfloat16 is the upper half of a float, which lies last. */
+        memcpy(pattern + i * width, (char *)&value + sizeof value - width, (size_t)width);
     }
 }
 
-static size_t period_bytes(long left) { return sizeof(float) * (size_t)(left < PERIOD ? left : PERIOD); }
-
-static void fill(float *p, int count, int origin, int block) {
-    float pattern[PERIOD];
-    make_pattern(pattern, origin, block);
-    for (long i = 0; i < count; i += PERIOD)
-        memcpy(p + i, pattern, period_bytes(count - i));
-}
+static size_t period_bytes(long left) { return (size_t)(width * (left < PERIOD ? left : PERIOD)); }
 
 static void expect(struct cell c, int at, int origin, int block) {
-    float pattern[PERIOD];
+    char pattern[sizeof *patterns];
     make_pattern(pattern, origin, block);
     for (long i = 0; i < c.count; i += PERIOD)
-        if (memcmp(out + (long)at * c.count + i, pattern, period_bytes(c.count - i)))
+        if (memcmp(out + ((long)at * c.count + i) * width, pattern, period_bytes(c.count - i)))
             die("wrong result", names[c.kind]);
+}
+
+static int input_blocks(enum collective kind) {
+    return kind == BROADCAST ? rank == 0 : kind == ALLGATHER ? 1 : blocks(kind);
+}
+
+static void write_inputs(struct cell c) {
+    char *to = c.kind == BROADCAST ? out : in;
+    for (long b = 0; b < input_blocks(c.kind); b++)
+        for (long i = 0; i < c.count; i += PERIOD)
+            memcpy(to + (b * c.count + i) * width, patterns[b], period_bytes(c.count - i));
 }
 
 static void new_inputs(struct cell c) {
     generation++;
-    if (c.kind == BROADCAST) {
-        if (rank == 0)
-            fill(out, c.count, 0, 0);
-        return;
-    }
-    for (int b = 0; b < (c.kind == ALLGATHER ? 1 : blocks(c.kind)); b++)
-        fill(in + (long)b * c.count, c.count, rank, b);
+    for (int b = 0; b < input_blocks(c.kind); b++)
+        make_pattern(patterns[b], rank, b);
+    write_inputs(c);
 }
 
 static void check(struct cell c) {
@@ -115,10 +130,10 @@ static void round_trip(int count) {
     if (peer == ranks)
         return;
     if (rank < peer)
-        MPI_Send(in, count, MPI_FLOAT, peer, 0, WORLD);
-    MPI_Recv(out, count, MPI_FLOAT, peer, 0, WORLD, MPI_STATUS_IGNORE);
+        MPI_Send(in, count, type, peer, 0, WORLD);
+    MPI_Recv(out, count, type, peer, 0, WORLD, MPI_STATUS_IGNORE);
     if (rank > peer)
-        MPI_Send(out, count, MPI_FLOAT, peer, 0, WORLD);
+        MPI_Send(out, count, type, peer, 0, WORLD);
 }
 
 #define REPEAT(call)                 \
@@ -126,24 +141,40 @@ static void round_trip(int count) {
         call;                        \
     break
 
-/* Returns the slowest rank's seconds a call, the same value on all ranks. */
-static double time_calls(struct cell c, long calls) {
+/* This is all that is timed. */
+static void repeat(struct cell c, long calls) {
     int n = c.count;
-    MPI_Barrier(WORLD);
-    double start = MPI_Wtime();
     switch (c.kind) {
-    case ALLREDUCE: REPEAT(MPI_Allreduce(in, out, n, MPI_FLOAT, MPI_SUM, WORLD));
-    case REDUCE: REPEAT(MPI_Reduce(in, out, n, MPI_FLOAT, MPI_SUM, 0, WORLD));
-    case BROADCAST: REPEAT(MPI_Bcast(out, n, MPI_FLOAT, 0, WORLD));
-    case ALLGATHER: REPEAT(MPI_Allgather(in, n, MPI_FLOAT, out, n, MPI_FLOAT, WORLD));
-    case REDUCESCATTER: REPEAT(MPI_Reduce_scatter_block(in, out, n, MPI_FLOAT, MPI_SUM, WORLD));
-    case ALLTOALL: REPEAT(MPI_Alltoall(in, n, MPI_FLOAT, out, n, MPI_FLOAT, WORLD));
+    case ALLREDUCE: REPEAT(MPI_Allreduce(in, out, n, type, MPI_SUM, WORLD));
+    case REDUCE: REPEAT(MPI_Reduce(in, out, n, type, MPI_SUM, 0, WORLD));
+    case BROADCAST: REPEAT(MPI_Bcast(out, n, type, 0, WORLD));
+    case ALLGATHER: REPEAT(MPI_Allgather(in, n, type, out, n, type, WORLD));
+    case REDUCESCATTER: REPEAT(MPI_Reduce_scatter_block(in, out, n, type, MPI_SUM, WORLD));
+    case ALLTOALL: REPEAT(MPI_Alltoall(in, n, type, out, n, type, WORLD));
     case PINGPONG: REPEAT(round_trip(n));
     default: REPEAT(MPI_Barrier(WORLD));
     }
-    double mine = (MPI_Wtime() - start) / (double)calls, slowest;
-    MPI_Allreduce(&mine, &slowest, 1, MPI_DOUBLE, MPI_MAX, WORLD);
-    return slowest;
+}
+
+/* The slowest rank's seconds a call, the same on all ranks. */
+struct timing {
+    double in_call, elapsed; /* the second with any rewriting of inputs */
+};
+
+static struct timing time_calls(struct cell c, long calls) {
+    long batch = rewrite ? 1 : calls;
+    double in_call = 0, begin = MPI_Wtime();
+    for (long done = 0; done < calls; done += batch) {
+        if (rewrite)
+            write_inputs(c);
+        MPI_Barrier(WORLD);
+        double start = MPI_Wtime();
+        repeat(c, batch);
+        in_call += MPI_Wtime() - start;
+    }
+    double slowest[2] = {in_call, rewrite ? MPI_Wtime() - begin : in_call};
+    MPI_Allreduce(MPI_IN_PLACE, slowest, 2, MPI_DOUBLE, MPI_MAX, WORLD);
+    return (struct timing){slowest[0] / (double)calls, slowest[1] / (double)calls};
 }
 
 static int by_value(const void *a, const void *b) {
@@ -158,34 +189,53 @@ static double measure(struct cell c, double warmup, double loop_seconds, int loo
     time_calls(c, 1);
     double each, seconds[MAX_LOOPS];
     for (long calls = 1;; calls *= 2) {
-        each = time_calls(c, calls);
+        each = time_calls(c, calls).elapsed;
         if (each * (double)calls >= warmup * loop_seconds || calls >= MAX_CALLS)
             break;
     }
     for (int i = 0; i < loops; i++) {
         new_inputs(c);
-        seconds[i] = each = time_calls(c, each * MAX_CALLS > loop_seconds ? (long)(loop_seconds / each) + 1 : MAX_CALLS);
+        struct timing took = time_calls(c, each * MAX_CALLS > loop_seconds ? (long)(loop_seconds / each) + 1 : MAX_CALLS);
+        seconds[i] = took.in_call;
+        each = took.elapsed;
         check(c);
     }
     qsort(seconds, (size_t)loops, sizeof seconds[0], by_value);
     return (seconds[loops / 2] + seconds[(loops - 1) / 2]) / 2 / (c.kind == PINGPONG ? 2 : 1);
 }
 
+static void set_option(const char *name) {
+    if (!strcmp(name, "--rewrite")) {
+        rewrite = 1;
+#ifdef BFLOAT16
+    } else if (!strcmp(name, "--bfloat16")) {
+        type = (MPI_Datatype)BFLOAT16;
+        width = 2;
+#endif
+    } else {
+        die("no such option with this library", name);
+    }
+}
+
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);
+    type = MPI_FLOAT;
+    for (; argc > 1 && argv[1][0] == '-'; argc--, argv++)
+        set_option(argv[1]);
     int loops = argc > 3 ? atoi(argv[2]) : 0;
     if (loops < 1 || loops > MAX_LOOPS)
-        die("usage", "mpi_bench LOOP_SECONDS LOOPS COLLECTIVE:BYTES...");
+        die("usage", "mpi_bench [--rewrite] [--bfloat16] LOOP_SECONDS LOOPS COLLECTIVE:BYTES...");
 
     size_t most = sizeof(float);
     for (int a = 3; a < argc; a++) {
         struct cell c = parse_cell(argv[a]);
-        size_t bytes = sizeof(float) * (size_t)c.count * (size_t)blocks(c.kind);
+        size_t bytes = (size_t)width * (size_t)c.count * (size_t)blocks(c.kind);
         most = bytes > most ? bytes : most;
     }
-    if (posix_memalign((void **)&in, 4096, most) || posix_memalign((void **)&out, 4096, most))
+    patterns = calloc((size_t)ranks, sizeof *patterns);
+    if (!patterns || posix_memalign((void **)&in, 4096, most) || posix_memalign((void **)&out, 4096, most))
         die("no memory", "choose a smaller size");
 
     enum collective last = KINDS;
