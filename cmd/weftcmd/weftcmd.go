@@ -52,7 +52,13 @@ func newRootCommand() *cobra.Command {
 	return root
 }
 
+// release is set by the linker in the Python package, whose source has no Git history.
+var release string
+
 func version() string {
+	if release != "" {
+		return release
+	}
 	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
 		return info.Main.Version
 	}

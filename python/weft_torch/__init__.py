@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store
 
+__version__ = "0.2.0"
 __all__ = ["MismatchError", "RankError", "WeftError", "register"]
 
 
