@@ -32,7 +32,7 @@ func Module() string {
 	for i, name := range Entries() {
 		e := entry{kernel: kernels[i], writer: new(writer), width: registerWidth(kernels[i].size)}
 		e.write()
-		fmt.Fprintf(&text, "\n.visible .entry %s(.param .align 8 .b8 %s[%d])\n.maxntid %d\n{\n%s}\n",
+		fmt.Fprintf(&text, "\n.visible .entry %s(.param .align 8 .b8 %s[%d])\n.maxntid %d\n.minnctapersm 2\n{\n%s}\n",
 			name, parameterName, unsafe.Sizeof(parameter{}), blockThreads, e.text.String())
 	}
 	return text.String()
