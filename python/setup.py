@@ -1,7 +1,7 @@
 """Builds the Go library, the weft command and the C++ extension. The rest is in pyproject.toml."""
 
 # setuptools has no annotations.
-# mypy: allow-subclassing-any, disable-error-code="import-untyped"
+# mypy: allow-subclassing-any, disable-error-code="import-untyped, import-not-found"
 
 import functools
 import os
@@ -127,7 +127,9 @@ class BuildCommand(build_scripts):
     """The command is the Go program itself, so it runs whatever state PyTorch is in."""
 
     def run(self) -> None:
-        release = f"-X=github.com/weftccl/weft/cmd/weftcmd.release={self.distribution.get_version()}"
+        release = (
+            f"-X=github.com/weftccl/weft/cmd/weftcmd.release={self.distribution.get_version()}"
+        )
         # As a position-independent program, it shares the library's compiled packages.
         go_build("./cmd/weft", "pie", Path(self.build_dir, "weft").resolve(), release)
 

@@ -19,7 +19,7 @@ shown() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{//!p}" "$old/$2"; }
 both_print() { test "$("$scratch/weft" run -n 2 "$2" | grep -cF "$1")" = 2; }
 
 go build -o "$scratch" ./cmd/weft
-go build -buildmode=c-shared -o "$scratch/libweft.so" ./cmd/libweft
+go build -trimpath -buildmode=c-shared -o "$scratch/libweft.so" ./cmd/libweft
 cd "$scratch/user"
 
 shown c docs/c-api.md | cc -x c - -I"$old/cmd/libweft" -L"$scratch" -lweft -Wl,-rpath,"$scratch" -o sum

@@ -10,8 +10,10 @@ if [ ! -x "$python" ]; then
 fi
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch" python/build python/*.egg-info' EXIT
+# The tests of installing build the extension three times more.
+if [ -x "$WEFT_TOOLS/torch/bin/ccache" ]; then export CXX="$WEFT_TOOLS/torch/bin/ccache ${CXX:-c++}"; fi
 
 "$python" -m pip -q wheel --no-index --no-deps --no-build-isolation -w "$scratch" ./python
 "$python" -m pip -q install --no-index --no-deps --root-user-action ignore --target "$scratch/site" "$scratch"/*.whl
-cp -r python/tests "$scratch"
-(cd "$scratch" && PYTHONPATH=$scratch/site "$python" -m pytest -q tests "$@")
+export PYTHONPATH=$scratch/site PATH=$scratch/site/bin:$PATH
+"$python" -m pytest -q python/tests "$@"

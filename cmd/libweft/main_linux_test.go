@@ -22,7 +22,7 @@ func TestMain(m *testing.M) {
 
 var buildLibrary = sync.OnceValues(func() (string, error) {
 	file := filepath.Join(buildDir, "libweft.so")
-	if out, err := exec.Command("go", "build", "-buildmode=c-shared", "-o", file, ".").CombinedOutput(); err != nil {
+	if out, err := exec.Command("go", "build", "-trimpath", "-buildmode=c-shared", "-o", file, ".").CombinedOutput(); err != nil {
 		return "", fmt.Errorf("%w\n%s", err, out)
 	}
 	return file, nil
