@@ -65,6 +65,8 @@ type GPU interface {
 	// 32 bytes that are aligned to 32, zeroed, and used for nothing else.
 	Hold(s Stream, released *atomic.Uint32) error
 
+	// Alloc returns memory that starts on a page, and is not zeroed. Free, Unpin, Unimport and a
+	// device's first Open wait for all its streams.
 	Alloc(bytes int) (uintptr, error)
 	Free(address uintptr) error
 
@@ -93,7 +95,8 @@ type GPU interface {
 	Reached(e Event) (bool, error)
 	DestroyEvent(e Event) error
 
-	// Copy copies rows of so many bytes, between any memory that the device reaches.
+	// Copy copies rows of so many bytes, between any memory that the device reaches. One side
+	// must be device memory, or the driver would make the caller wait.
 	Copy(s Stream, dst uintptr, dstStride int, src uintptr, srcStride, bytes, rows int) error
 
 	// Signal stores a 32-bit word once the stream's earlier work can be seen from everywhere, and then
