@@ -41,6 +41,9 @@ type Driver interface {
 	// is there instead: host memory, pinned or not, or the end of an allocation. It needs no context.
 	Locate(address uintptr, bytes int) (ordinal int, err error)
 
+	// StreamDevice returns a stream's device. That of a default stream is the thread's current one.
+	StreamDevice(s Stream) (ordinal int, err error)
+
 	// Open retains a device's primary context, and loads every kernel, so that no launch has to.
 	Open(ordinal int) (GPU, error)
 }

@@ -61,20 +61,15 @@ func (g *gpu) capturing(s Stream) (bool, error) {
 	return g.out == captureActive, nil
 }
 
-// owns goes by the stream's context, since cuStreamGetDevice is not allowed during a capture.
 func (g *gpu) owns(s Stream) error {
 	if err := g.call(g.streamContext, uintptr(s), g.result()); err != nil || g.out == g.dev.context {
 		return err
 	}
-	if err := g.call(g.pushContext, g.out); err != nil {
+	ordinal, err := g.driver.StreamDevice(s)
+	if err != nil || ordinal == g.dev.Ordinal {
 		return err
 	}
-	handle, err := g.get(g.contextDevice)
-	g.try(g.popContext, g.result())
-	if err != nil || handle == g.dev.handle {
-		return err
-	}
-	return fmt.Errorf("the stream belongs to GPU %d, not to GPU %d: pass a stream of the buffers' device", handle, g.dev.Ordinal)
+	return fmt.Errorf("the stream belongs to GPU %d, not to GPU %d: pass a stream of the buffers' device", ordinal, g.dev.Ordinal)
 }
 
 func (g *gpu) Hold(s Stream, released *atomic.Uint32) error {

@@ -68,7 +68,8 @@ func (l *library) bind(lib dl.Library) error {
 		}
 	}
 	l.loadFunction = function{"cuFuncLoad", lib.Symbol("cuFuncLoad")}
-	if l.semPost = cmp.Or(dl.Process.Symbol("sem_post"), lib.Symbol("sem_post")); l.semPost == 0 {
+	l.semPost = cmp.Or(dl.Process.Symbol("sem_post"), lib.Symbol("sem_post"))
+	if l.semPost == 0 {
 		return errors.New("the C library has no sem_post")
 	}
 	return nil

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -88,4 +90,24 @@ func readable(address uintptr) bool {
 	defer w.Close()
 	_, err = w.Write(unsafe.Slice(dl.At[byte](address, 0), 1))
 	return !errors.Is(err, unix.EFAULT)
+}
+
+// StreamDevice goes by the stream's context, since cuStreamGetDevice is not allowed during a capture.
+func (d *driver) StreamDevice(s Stream) (int, error) {
+	q := d.newQuery()
+	defer d.queries.Put(q)
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := q.call(q.streamContext, uintptr(s), q.result()); err != nil {
+		return 0, fmt.Errorf("the stream has no device: pass one that was made on a GPU, or make a GPU current on this thread: %w", err)
+	}
+	if err := q.call(q.pushContext, q.out); err != nil {
+		return 0, err
+	}
+	handle, err := q.get(q.contextDevice)
+	q.try(q.popContext, q.result())
+	if err != nil {
+		return 0, err
+	}
+	return slices.IndexFunc(d.devices, func(dev *device) bool { return dev.handle == handle }), nil
 }

@@ -109,6 +109,20 @@ func checkWork(w *ptx.Work) error {
 		return fmt.Errorf("%d bytes are not whole elements", w.Bytes)
 	case w.Routine == ptx.Scale && len(w.Weights) == 0, w.Routine == ptx.Mean && len(w.Weights) > 0 && len(w.Weights) < len(w.From):
 		return errors.New("too few weights")
+	case misaligned(w):
+		return fmt.Errorf("an operand is not aligned for %v", w.Type)
 	}
 	return nil
+}
+
+func misaligned(w *ptx.Work) bool {
+	bits := w.To[0] | w.To[1] | w.Out[0] | w.Out[1]
+	for _, from := range w.From {
+		bits |= from[0] | from[1]
+	}
+	size := w.Type.Size()
+	if w.Type == reduce.Complex64 || w.Type == reduce.Complex128 {
+		size /= 2
+	}
+	return bits%uintptr(size) != 0
 }

@@ -117,7 +117,7 @@ func (r *runner) launch(op *operation) error {
 	if selector != nil {
 		version = selector.Load()
 	}
-	if w.Routine == ptx.Poison && version == 0 || w.Routine != ptx.Poison && version > 1 {
+	if w.Routine == ptx.Poison && selector != nil && version == 0 || w.Routine != ptx.Poison && version > 1 {
 		return nil
 	}
 	if w.Routine == ptx.Poison {

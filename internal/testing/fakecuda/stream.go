@@ -157,6 +157,16 @@ func (g *gpu) stream(h cuda.Stream) (*stream, error) {
 	}
 }
 
+// StreamDevice takes no thread to have a current device.
+func (d *Driver) StreamDevice(h cuda.Stream) (int, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if s := d.streams[h]; s != nil {
+		return s.ordinal, nil
+	}
+	return 0, errors.New("the stream has no device: pass one that was made on a GPU, or make a GPU current on this thread")
+}
+
 func (g *gpu) NewStream() (cuda.Stream, error) {
 	d := g.lock()
 	defer d.unlock()

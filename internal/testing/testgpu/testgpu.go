@@ -22,6 +22,13 @@ import (
 // Real reports whether the tests are to run on the machine's GPUs.
 func Real() bool { return os.Getenv("TESTGPU") == "real" }
 
+// Streams that share a hardware queue hold each other up, and by default there are only 8.
+func init() {
+	if Real() {
+		_ = os.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+	}
+}
+
 // Use installs a stand-in for the test and its children, and returns it. On real GPUs it returns nil.
 func Use(tb testing.TB) *fakecuda.Driver {
 	tb.Helper()
