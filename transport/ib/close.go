@@ -88,6 +88,7 @@ func (c *conn) leave(ctx context.Context) (err error) {
 		err = errors.Join(err, last.close(ctx))
 	}
 	c.mu.Lock()
+	c.dropLoopback()
 	c.forgetPath()
 	c.mu.Unlock()
 	if failure == nil {

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/transport"
@@ -53,6 +54,9 @@ type conn struct {
 	closing  bool
 	wakeup   wait.Event // wakes the driver
 	signaled bool       // spares a system call on wakeup
+
+	loopback  loopback
+	stalledAt time.Time
 }
 
 var _ transport.Meter = (*conn)(nil)
@@ -72,6 +76,7 @@ func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.
 		side: newSide(link.Side, 2*e.fallbackTime()), chosen: link.Chosen(e.devices),
 		pins: map[*adapter]*pinned{}, wake: make(chan struct{}, 1), supervised: make(chan struct{}),
 	}
+	c.loopback.conn = c
 	if !link.First {
 		c.end = 1
 	}
@@ -132,7 +137,7 @@ func (c *conn) Poll() (bool, error) {
 	c.polled = true
 	moved := c.advance(true)
 	moved = c.session.Reap() || moved
-	if c.err != nil && !moved && !c.session.OnlyUnread() {
+	if c.err != nil && !moved && !c.session.OnlyUnread() && !c.session.Flushing() {
 		c.reported = true
 		return false, c.err
 	}
@@ -154,6 +159,9 @@ func (c *conn) Arm(watch []transport.Watch) (_ []transport.Watch, ok bool) {
 	if c.path != nil {
 		watch, ok = c.path.arm(watch)
 	}
+	if ok && c.session.Flushing() {
+		watch, ok = c.loopback.arm(watch)
+	}
 	return watch, ok && !c.session.Starved()
 }
 
@@ -165,6 +173,7 @@ func (c *conn) progress() {
 		c.advanceForDriver()
 	}
 	c.polled = false
+	c.limitStall()
 }
 
 func (c *conn) portChanged() {
@@ -201,7 +210,8 @@ func (c *conn) advanceForDriver() {
 // pathFailed asks for a repair, unless another path would fail the same way.
 func (c *conn) pathFailed(err error) {
 	completion, failed := errors.AsType[*verbs.CompletionError](err)
-	if errors.Is(err, flow.ErrProtocol) || failed && !completion.Status.OfPath() {
+	final := errors.Is(err, flow.ErrProtocol) || errors.Is(err, flow.ErrUnregistered) || errors.Is(err, errNoLoopback)
+	if final || failed && !completion.Status.OfPath() {
 		c.fail(err)
 		return
 	}
@@ -210,12 +220,13 @@ func (c *conn) pathFailed(err error) {
 	c.wakeSupervisor()
 }
 
-// fail ends the connection. The path goes first, so that no adapter holds a
-// buffer when the driver hears of it.
+// fail ends the connection. The path goes first, and Poll waits for the loopback, so
+// that no adapter holds a buffer when the driver hears of it.
 func (c *conn) fail(err error) {
 	c.dropPath()
 	if c.err == nil {
 		c.err = fmt.Errorf("verbs connection to %s: %w", c.link.Peer, err)
+		c.attachLoopback() // what the ring holds may still be received
 	}
 	c.wakeDriver()
 	c.wakeSupervisor()
@@ -223,6 +234,7 @@ func (c *conn) fail(err error) {
 
 // dropPath takes in what has arrived, which a peer that has gone cannot send again.
 func (c *conn) dropPath() {
+	c.dropLoopback()
 	if c.path == nil {
 		return
 	}

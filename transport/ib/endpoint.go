@@ -117,6 +117,11 @@ func (e *endpoint) start(found []ports.Port, library string, place func([]transp
 		e.log.Warn("passing over an active RDMA port", "port", p.String(), "cause", p.Problem)
 	}
 	e.devices = describe(found, e.log)
+	for _, p := range e.ports {
+		d := &e.devices[p.device]
+		d.GPU = p.adapter.gpu
+		d.Details["gpudirect"] = d.GPU.String()
+	}
 	e.place(place)
 	if err := e.makePool(); err != nil {
 		return err
@@ -139,7 +144,9 @@ func (e *endpoint) place(place func([]transport.Device)) {
 		e.devices[p.device] = d
 		p.near = d.Near
 		p.gbs = cmp.Or(d.PathGBs, d.GBs, ports.Assumed.GBs())
-		p.adapter.inUse = p.adapter.inUse || d.Near
+		if d.Near {
+			p.adapter.role = fully
+		}
 	}
 	if len(late) == 0 {
 		return

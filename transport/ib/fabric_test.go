@@ -35,9 +35,9 @@ type fabric struct {
 // These mirror the C file.
 type (
 	portSpec  struct{ ethernet, lid, mtu, width, speed, speedEx, portSpeed, maxMessage, flags, network, ece int }
-	counts    struct{ objects, misuses, sends, polls, otherCalls, writes, signaled, inlined, plain, relaxed, longest, routes, registrations int }
+	counts    struct{ objects, misuses, sends, polls, otherCalls, writes, signaled, inlined, plain, relaxed, longest, routes, registrations, dmabufs, reads int }
 	connected struct{ mtu, global, dlid, gidIndex, sl, tc, pkey, timeout, retries, ece int }
-	system    struct{ needsForkInit, tooLate, hugePages, routeError, routeFailures int }
+	system    struct{ needsForkInit, tooLate, hugePages, routeError, routeFailures, dmabufError int }
 )
 
 const (

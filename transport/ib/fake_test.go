@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/weftccl/weft/internal/base/wire"
+	"github.com/weftccl/weft/internal/testing/fakegpu"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
@@ -29,9 +30,13 @@ func TestConformance(t *testing.T) {
 		s := newFabric(t, "OLD", 0).rails(Options{NoInline: true}, 1)
 		transporttest.Run(t, s.a, transporttest.Options{Peer: s.b})
 	})
+	t.Run("GPUOnOneRail", func(t *testing.T) {
+		s := newFabric(t, "NEW", 0).rails(Options{}, 1)
+		transporttest.RunGPU(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, AllocGPU: fakegpu.Alloc})
+	})
 	t.Run("LaggingRails", func(t *testing.T) {
 		s := newFabric(t, "NEW", 1).rails(Options{QueuePairs: 2}, 2)
-		transporttest.Run(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, Messages: 300})
+		transporttest.Run(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, Messages: 300, AllocGPU: fakegpu.Alloc})
 	})
 }
 
@@ -232,7 +237,7 @@ func TestLongestWrite(t *testing.T) {
 	}{
 		"staged":         {want: flow.ChunkSize},
 		"without a copy": {registered: true, want: 1 << 20},
-		"split":          {maxMessage: 100_000, registered: true, want: 100_000},
+		"split":          {maxMessage: 100_000, registered: true, want: 100_000 &^ 127},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFabric(t, "NEW", 0)

@@ -5,7 +5,8 @@
 // A connection stripes over the ports nearest to its two ranks. When one fails
 // it moves to other ports, or to the next transport, and moves back later.
 // Memory registered through [transport.Registrar] is sent and received without
-// a copy; all other memory is staged.
+// a copy; all other host memory is staged. GPU memory, registered through
+// [transport.GPURegistrar], is touched by the adapters alone.
 package ib
 
 import (

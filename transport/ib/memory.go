@@ -69,7 +69,7 @@ func (e *endpoint) stagingKeys(a *adapter) (_ flow.Keys, err error) {
 }
 
 func (e *endpoint) adaptersInUse() []*adapter {
-	return filter(e.adapters, func(a *adapter) bool { return a.inUse })
+	return filter(e.adapters, func(a *adapter) bool { return a.role == fully })
 }
 
 // mapMemory rounds up to whole pages, which is what the kernel locks.
@@ -82,7 +82,7 @@ func mapMemory(size int) ([]byte, error) {
 	return mem, nil
 }
 
-// pinned is memory registered with one adapter, and counted as locked.
+// pinned is memory registered with one adapter, of which size counts as locked.
 type pinned struct {
 	region   *verbs.Region
 	endpoint *endpoint

@@ -123,6 +123,14 @@ func (u *usage) gbs(p *pair) float64 {
 	return min(p.address[0].GBs/float64(u[0][p.port[0]]), p.address[1].GBs/float64(u[1][p.port[1]]))
 }
 
+// peer describes the other end of p to a queue pair at that end, but for its numbers.
+func (p *pair) peer(end int, portNumber int, opts *Options) verbs.Peer {
+	return verbs.Peer{
+		Route: p.route(end, portNumber, opts), MTU: min(p.address[0].MTU, p.address[1].MTU),
+		Timeout: cmp.Or(opts.Timeout, defaultTimeout), Retry: opts.retries(),
+	}
+}
+
 // route gives the way from that end of p to the other.
 func (p *pair) route(end int, portNumber int, opts *Options) verbs.Route {
 	near, far := p.address[end], p.address[1-end]

@@ -75,7 +75,7 @@ func (p *railPath) Room(qp int) bool {
 
 func (p *railPath) Post(w *flow.Write) {
 	q := p.queues[w.QP]
-	p.write = verbs.Write{Src: w.Src, LKey: w.LocalKey, Addr: w.Addr, RKey: w.RemoteKey}
+	p.write = verbs.Write{Src: w.Src, LKey: w.LocalKey, Addr: w.Addr, RKey: w.RemoteKey, NoInline: w.GPU}
 	if w.WithImm && q.rail.adaptive && len(w.Src) > adaptiveThreshold {
 		// Switches reorder only plain writes, so the immediate follows by itself.
 		p.post(q, 0)

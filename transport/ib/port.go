@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/ports"
 	"github.com/weftccl/weft/transport/ib/internal/verbs"
 )
@@ -20,11 +21,21 @@ type adapter struct {
 	name   string
 	index  int
 	device *verbs.Device
-	inUse  bool // it gets the registered buffers; under the endpoint's registering
+	gpu    transport.GPUAccess
+	role   role // under the endpoint's registering
 
 	mu      sync.Mutex
 	staging *pinned // nil until first used
 }
+
+// role says which registered buffers an adapter gets.
+type role int
+
+const (
+	standingBy role = iota // none
+	asSpare                // those of GPUs, which cannot be staged
+	fully                  // all
+)
 
 func (a *adapter) close() error {
 	var err error
@@ -117,7 +128,7 @@ func (e *endpoint) addPort(lib *verbs.Library, found *ports.Port, device int) er
 			return err
 		}
 		i = len(e.adapters)
-		e.adapters = append(e.adapters, &adapter{name: found.Adapter, index: i, device: device})
+		e.adapters = append(e.adapters, &adapter{name: found.Adapter, index: i, device: device, gpu: gpuAccess(e.machine.tree(), device)})
 	}
 	p := &port{adapter: e.adapters[i], number: found.Number, device: device}
 	if found.Problem == nil {

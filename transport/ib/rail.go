@@ -3,7 +3,6 @@
 package ib
 
 import (
-	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -23,6 +22,8 @@ const (
 	inlineSize = 188 // with its headers, a work request of four cache lines on mlx5
 
 	adaptiveThreshold = 8192
+
+	queueMemory = 64 << 10 // a guess at what the provider pins for each queue pair
 )
 
 // errUnresolved is the one failure of a connect that may clear by itself, as when ARP is slow.
@@ -75,7 +76,7 @@ type railEnd struct {
 func (r *rail) open(c *conn, queues int) (_ railEnd, err error) {
 	e, a := c.endpoint, r.port.adapter
 	if r.pair.preferred {
-		e.use(a)
+		e.use(a, fully)
 	}
 	if r.qp.Pool, err = e.stagingKeys(a); err != nil {
 		return railEnd{}, err
@@ -83,7 +84,6 @@ func (r *rail) open(c *conn, queues int) (_ railEnd, err error) {
 	if r.qp.Session, err = c.keysFor(a); err != nil {
 		return railEnd{}, err
 	}
-	const queueMemory = 64 << 10 // a guess at what the provider pins for each
 	if r.cq, err = a.device.NewCQ(queues * (sendDepth + recvDepth)); err != nil {
 		return railEnd{}, e.explainLimit(err, queues*queueMemory)
 	}
@@ -115,17 +115,12 @@ func (r *rail) open(c *conn, queues int) (_ railEnd, err error) {
 // connect joins the queues to the peer's. It asks for the peer's options, of which
 // the adapter accepts those that it has.
 func (r *rail) connect(c *conn, far railEnd) error {
-	opts := &c.endpoint.opts
 	if len(far.Queues) != len(r.queues) {
 		return fmt.Errorf("the peer made %d queue pairs, not %d", len(far.Queues), len(r.queues))
 	}
 	r.qp.PeerAddr, r.qp.PeerKey = far.Addr, far.Key
-	peer := verbs.Peer{
-		Route:   r.pair.route(c.end, r.port.number, opts),
-		MTU:     min(r.pair.address[0].MTU, r.pair.address[1].MTU),
-		SendPSN: r.psn, RecvPSN: far.PSN,
-		Timeout: cmp.Or(opts.Timeout, defaultTimeout), Retry: opts.retries(),
-	}
+	peer := r.pair.peer(c.end, r.port.number, &c.endpoint.opts)
+	peer.SendPSN, peer.RecvPSN = r.psn, far.PSN
 	for i, q := range r.queues {
 		peer.QPNum = far.Queues[i]
 		if far.ECE.Options != 0 {

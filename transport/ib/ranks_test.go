@@ -39,6 +39,8 @@ type setup struct {
 	a, b     transport.Transport // each one's "ib"
 	fallback transport.Transport // that both have, unless nil
 	place    func([]transport.Device)
+
+	peerTimeout time.Duration
 }
 
 func (s setup) connect(tb testing.TB) (a, b *rank) {
@@ -56,7 +58,7 @@ func (s setup) open(tb testing.TB, ib transport.Transport) *rank {
 	}
 	r := &rank{log: new(testenv.Log)}
 	var err error
-	r.registry, err = transport.Open(tb.Context(), transport.Env{Log: r.log.Logger(), Place: s.place, Loopback: true}, transports, nil)
+	r.registry, err = transport.Open(tb.Context(), transport.Env{Log: r.log.Logger(), Place: s.place, Loopback: true, PeerTimeout: s.peerTimeout}, transports, nil)
 	must(tb, err)
 	tb.Cleanup(func() {
 		if err := r.registry.Close(); err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/ib/internal/flow"
 )
 
@@ -21,11 +22,16 @@ var errDeregistered = errors.New("a buffer's registration was closed while it wa
 type registration struct {
 	endpoint *endpoint
 	region   flow.Region
+	gpu      transport.GPUMemory // with a descriptor of its own
 	pins     []*pinned
 }
 
+func (e *endpoint) newRegistration(buf []byte) *registration {
+	return &registration{endpoint: e, region: flow.Region{Buf: buf, Pinned: make([]atomic.Pointer[flow.Pinned], len(e.adapters))}}
+}
+
 func (e *endpoint) Register(buf []byte) (io.Closer, error) {
-	r := &registration{endpoint: e, region: flow.Region{Buf: buf, Pinned: make([]atomic.Pointer[flow.Pinned], len(e.adapters))}}
+	r := e.newRegistration(buf)
 	if err := r.open(); err != nil {
 		return nil, fmt.Errorf("registering %s: %w", inUnits(uint64(len(buf))), err)
 	}
@@ -41,7 +47,7 @@ func (r *registration) open() error {
 	}
 	e.registering.Lock()
 	defer e.registering.Unlock()
-	adapters := e.adaptersInUse()
+	adapters := filter(e.adapters, func(a *adapter) bool { return a.role >= r.needs() })
 	for i, a := range adapters {
 		if err := r.pinOn(a, len(adapters)-i); err != nil {
 			return errors.Join(err, r.unpin())
@@ -52,17 +58,26 @@ func (r *registration) open() error {
 	return nil
 }
 
-// use gives an adapter the registered buffers, once a link prefers one of its ports.
-func (e *endpoint) use(a *adapter) {
+// needs is the least role in which an adapter gets r.
+func (r *registration) needs() role {
+	if r.region.GPU {
+		return asSpare
+	}
+	return fully
+}
+
+// use gives an adapter the registered buffers that go with a new role.
+func (e *endpoint) use(a *adapter, next role) {
 	e.registering.Lock()
 	defer e.registering.Unlock()
-	if a.inUse {
-		return
-	}
-	a.inUse = true
+	last := a.role
+	a.role = max(last, next)
 	for r := range e.registrations {
+		if r.needs() <= last || r.needs() > next {
+			continue
+		}
 		if err := r.pinOn(a, 1); err != nil {
-			e.log.Warn("a buffer could not be registered with one more adapter, so its data is copied there", "cause", err)
+			e.log.Warn("a buffer could not be registered with one more adapter, so it does not move directly there", "gpu", r.region.GPU, "cause", err)
 		}
 	}
 }
@@ -71,6 +86,9 @@ func (e *endpoint) use(a *adapter) {
 // page belongs to the heap, which the child needs. Hiding part of a huge page gives
 // EINVAL. What is left at each end is staged.
 func (r *registration) pinOn(a *adapter, times int) error {
+	if r.region.GPU {
+		return r.pinGPU(a)
+	}
 	unit := 1
 	if r.endpoint.hidesPages {
 		unit = unix.Getpagesize()
@@ -83,15 +101,19 @@ func (r *registration) pinOn(a *adapter, times int) error {
 		}
 		var p *pinned
 		if p, err = r.endpoint.pin(a, buf, times); err == nil {
-			r.pins = append(r.pins, p)
-			from := flow.Address(buf)
-			r.region.Pinned[a.index].Store(&flow.Pinned{From: from, To: from + uint64(len(buf)), Keys: p.keys()})
+			r.add(a, buf, p)
 		}
 		if !errors.Is(err, syscall.EINVAL) {
 			break
 		}
 	}
 	return err
+}
+
+func (r *registration) add(a *adapter, part []byte, p *pinned) {
+	r.pins = append(r.pins, p)
+	from := flow.Address(part)
+	r.region.Pinned[a.index].Store(&flow.Pinned{From: from, To: from + uint64(len(part)), Keys: p.keys()})
 }
 
 // wholeUnits returns the part of buf that starts and ends at multiples of unit.
@@ -101,7 +123,7 @@ func wholeUnits(buf []byte, unit int) []byte {
 }
 
 // Close leaves no adapter on the buffer's pages, so the caller may replace them. A
-// request that is open on the buffer carries on through staging, on a new path.
+// request that is open on a host buffer carries on through staging, on a new path.
 func (r *registration) Close() error {
 	e := r.endpoint
 	e.registering.Lock()
@@ -119,6 +141,10 @@ func (r *registration) unpin() (err error) {
 		err = errors.Join(err, p.Close())
 	}
 	r.pins = nil
+	if r.gpu.Exported {
+		r.gpu.Exported = false
+		err = errors.Join(err, unix.Close(r.gpu.FD))
+	}
 	return err
 }
 

@@ -309,6 +309,9 @@ func (r *round) resume(ctx context.Context, rails []*rail) error {
 }
 
 func (r *round) makePath(ctx context.Context, rails []*rail) (path, error) {
+	for _, rail := range rails {
+		r.endpoint.use(rail.port.adapter, asSpare)
+	}
 	if len(rails) > 0 {
 		return newRailPath(rails, r.meter.counter), nil
 	}

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	protocolVersion = 3
+	protocolVersion = 4
 
 	// What a peer may say.
 	maxMessage = 1 << 20

@@ -234,6 +234,8 @@ func (c *conn) install(next path, peer flow.Position) error {
 		return err
 	}
 	c.path = next
+	c.loopback.path, _ = next.(*railPath)
+	c.attachLoopback()
 	c.fault = nil
 	c.meter.follow(next)
 	if err := next.outage(); err != nil {

@@ -48,6 +48,14 @@ func newRequest(length int) *request {
 	return r
 }
 
+// contents is Buf as the CPU may see it.
+func (r *request) contents() []byte {
+	if r.GPU {
+		return r.padded[guardLength:][:len(r.Buf)]
+	}
+	return r.Buf
+}
+
 // payload returns the bytes of the message with this number.
 func payload(number, length int) []byte {
 	var seed [32]byte
@@ -62,10 +70,14 @@ func tagOf(number int) uint64 { return ^(uint64(number) * 0x9E3779B97F4A7C15) }
 
 func (e *end) send(number, length int) *request {
 	r := newRequest(length)
-	copy(r.Buf, payload(number, length))
+	e.sendFrom(r, number)
+	return r
+}
+
+func (e *end) sendFrom(r *request, number int) {
+	copy(r.contents(), payload(number, len(r.Buf)))
 	r.Tag = tagOf(number)
 	e.postSend(r)
-	return r
 }
 
 func (e *end) postSend(r *request) {
@@ -73,7 +85,7 @@ func (e *end) postSend(r *request) {
 	e.sends = append(e.sends, r)
 	e.Send(&r.Request)
 	if r.Done {
-		clear(r.Buf)
+		clear(r.contents())
 	}
 }
 
@@ -102,7 +114,7 @@ func (r *request) verify(number, length int) error {
 		return fmt.Errorf("message %d of %d bytes: Tag is %#x, want %#x", number, length, r.Tag, tagOf(number))
 	case !bytes.HasPrefix(r.padded, guard) || !bytes.HasSuffix(r.padded, guard):
 		return fmt.Errorf("message %d of %d bytes was written outside a buffer of %d", number, length, len(r.Buf))
-	case length <= len(r.Buf) && !bytes.Equal(r.Buf[:length], payload(number, length)):
+	case length <= len(r.Buf) && !bytes.Equal(r.contents()[:length], payload(number, length)):
 		return fmt.Errorf("message %d of %d bytes arrived with the wrong contents", number, length)
 	}
 	return nil
@@ -113,7 +125,7 @@ func (r *request) verify(number, length int) error {
 func (e *end) busy() (bool, error) {
 	e.sends = slices.DeleteFunc(e.sends, func(r *request) bool {
 		if r.Done {
-			clear(r.Buf)
+			clear(r.contents())
 		}
 		return r.Done
 	})

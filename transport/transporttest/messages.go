@@ -265,14 +265,20 @@ func (f *fixture) staysAsleep(what string, e *end) {
 	f.Errorf("%s woke its driver %d times in a row, which burns a core", what, tolerated)
 }
 
-func checkAllocations(f *fixture) {
+func checkAllocations(f *fixture) { f.countAllocations(nil, nil) }
+
+func (f *fixture) allocationLengths() []int {
+	return []int{8, transport.EagerLimit, min(f.Large, 300_000)}
+}
+
+func (f *fixture) countAllocations(from, to *gpuArena) {
 	if raceDetector {
 		f.Skip("the race detector makes sync.Pool drop its items")
 	}
 	a, b := f.pair()
 	watch := make([]transport.Watch, 0, 256)
-	for _, length := range []int{8, transport.EagerLimit, min(f.Large, 300_000)} {
-		send, recv := newRequest(length), newRequest(length)
+	for _, length := range f.allocationLengths() {
+		send, recv := from.request(length), to.request(length)
 		var err error
 		exchange := func() {
 			send.Done, recv.Done = false, false

@@ -43,6 +43,10 @@ type Options struct {
 
 	// Env is given to both ends. If it is nil, they keep to loopback.
 	Env *transport.Env
+
+	// AllocGPU turns on the checks of GPU memory. It returns some that lasts until
+	// the test ends, and a view of the same bytes that the CPU may use.
+	AllocGPU func(tb testing.TB, size int) (m transport.GPUMemory, view []byte)
 }
 
 func (o Options) withDefaults(tr transport.Transport) Options {
@@ -62,10 +66,20 @@ func (o Options) withDefaults(tr transport.Transport) Options {
 	return o
 }
 
-var checks = []struct {
+type check struct {
 	name string
 	run  func(*fixture)
-}{
+}
+
+var gpuChecks = []check{
+	{"MovesGPUMemory", checkGPU},
+	{"DropsWhatDoesNotFitAGPU", checkGPUTruncation},
+	{"DeliversToAGPUAfterThePeerClosed", checkGPUAfterPeerClosed},
+	{"FailsWithoutAGPURegistration", checkGPUDeregistered},
+	{"AllocatesNothingForAGPU", checkGPUAllocations},
+}
+
+var checks = []check{
 	{"DescribesItself", checkDescription},
 	{"CarriesEveryLength", checkLengths},
 	{"MatchesInPostingOrder", checkOrder},
@@ -92,6 +106,20 @@ var checks = []struct {
 // Run checks tr, with a subtest for each behaviour. It counts the process's
 // allocations, goroutines and descriptors, so no other test may run beside it.
 func Run(t *testing.T, tr transport.Transport, opts Options) {
+	t.Helper()
+	run(t, tr, opts, checks)
+	if opts.AllocGPU != nil {
+		RunGPU(t, tr, opts)
+	}
+}
+
+// RunGPU is the part of Run that needs [Options.AllocGPU].
+func RunGPU(t *testing.T, tr transport.Transport, opts Options) {
+	t.Helper()
+	run(t, tr, opts, gpuChecks)
+}
+
+func run(t *testing.T, tr transport.Transport, opts Options, checks []check) {
 	t.Helper()
 	for _, check := range checks {
 		t.Run(check.name, func(t *testing.T) { check.run(newFixture(t, tr, opts)) })

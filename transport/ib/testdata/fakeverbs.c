@@ -2,8 +2,11 @@
 // in for hardware that Soft-RoCE cannot imitate, and is stricter than Soft-RoCE:
 // what a real adapter would refuse or drop fails here too.
 //
+// GPU memory is a shared mapping that the CPU may not touch. What an adapter writes
+// to it shows only once that adapter has read from it.
+//
 // With -DOLD it is rdma-core 27: no active_speed_ex, ECE, ibv_query_port_speed,
-// ibv_is_fork_initialized or ibv_reg_mr_iova2. Tests steer it through the fake_ functions.
+// ibv_is_fork_initialized, ibv_reg_mr_iova2 or dma-buf. Tests steer it through the fake_ functions.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -12,6 +15,7 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -27,6 +31,19 @@ struct spec {
 	long ethernet, lid, mtu, width, speed, speed_ex, port_speed, max_message, flags, network, ece;
 };
 
+struct mr {
+	struct ibv_mr mr;
+	char *gpu; // the adapter's own mapping, or NULL for host memory
+};
+
+// A write to GPU memory that is still crossing PCIe.
+struct crossing {
+	struct crossing *next;
+	char *to;
+	size_t length;
+	char data[];
+};
+
 struct port {
 	struct ibv_device device;
 	struct spec spec;
@@ -34,6 +51,7 @@ struct port {
 	union ibv_gid gids[16];
 	struct ibv_qp_attr last; // of the last queue pair to be connected
 	long last_ece;
+	struct crossing *crossing, *last_crossing;
 };
 
 struct context {
@@ -76,12 +94,14 @@ static unsigned port_count, serial, seed;
 // What fake_count reports.
 static struct {
 	long objects, misuses, sends, polls, other_calls, writes, signaled, inlined, plain, relaxed, longest, routes, registrations;
+	long dmabufs, reads;
 } count;
 
 // What fake_system sets.
 static struct system {
 	long needs_fork_init, too_late, huge_pages; // huge_pages: the size of those behind callers' buffers
 	long route_error, route_failures;           // the next transitions to RTR fail so
+	long dmabuf_error;
 } sys;
 
 static int fork_safe;
@@ -126,6 +146,29 @@ static int covers(uint32_t key, struct ibv_pd *pd, uint64_t addr, size_t length)
 	       addr + length <= (uintptr_t)mr->addr + mr->length;
 }
 
+// bytes_at is where the adapter finds an address that the key covers.
+static char *bytes_at(uint32_t key, uint64_t addr) {
+	struct mr *m = (void *)mrs[key % MAX];
+	return m->gpu ? m->gpu + (addr - (uintptr_t)m->mr.addr) : (char *)addr;
+}
+
+static void store(struct port *p, uint32_t key, uint64_t addr, const char *data, size_t length) {
+	char *to = bytes_at(key, addr);
+	if (to == (char *)addr) return (void)memcpy(to, data, length);
+	struct crossing *c = malloc(sizeof *c + length);
+	*c = (struct crossing){.to = to, .length = length};
+	memcpy(c->data, data, length);
+	*(p->crossing ? &p->last_crossing->next : &p->crossing) = c;
+	p->last_crossing = c;
+}
+
+static void flush(struct port *p) {
+	for (struct crossing *c; (c = p->crossing); free(c)) {
+		memcpy(c->to, c->data, c->length);
+		p->crossing = c->next;
+	}
+}
+
 // The fabric.
 
 static void complete(struct qp *q, struct ibv_wc wc, unsigned frees) {
@@ -168,7 +211,17 @@ static enum ibv_wc_status deliver(struct qp *q, struct work *w) {
 	int cut = port_of(q)->link == CUT || port_of(to)->link == CUT;
 	if (cut && q->executed % 2) return IBV_WC_RETRY_EXC_ERR;
 	if (length && !covers(w->wr.wr.rdma.rkey, to->qp.pd, w->wr.wr.rdma.remote_addr, length)) return IBV_WC_REM_ACCESS_ERR;
-	if (length) memcpy((void *)w->wr.wr.rdma.remote_addr, inlined ? w->data : (void *)w->sge.addr, length);
+	uint32_t rkey = w->wr.wr.rdma.rkey;
+	uint64_t remote = w->wr.wr.rdma.remote_addr;
+	if (w->wr.opcode == IBV_WR_RDMA_READ) {
+		int readable = to->attr.qp_access_flags & IBV_ACCESS_REMOTE_READ && length && bytes_at(rkey, remote) != (char *)remote;
+		if (!readable || inlined) return misuse("bad read"), IBV_WC_REM_ACCESS_ERR;
+		count.reads++;
+		flush(port_of(to));
+		memcpy(bytes_at(w->sge.lkey, w->sge.addr), bytes_at(rkey, remote), length);
+	} else if (length) {
+		store(port_of(to), rkey, remote, inlined ? w->data : bytes_at(w->sge.lkey, w->sge.addr), length);
+	}
 	if (w->wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
 		if (!to->receives) return misuse("no receive is posted"), IBV_WC_RNR_RETRY_EXC_ERR;
 		to->receives--;
@@ -362,21 +415,39 @@ static void advise(void *addr, size_t length, int advice) {
 	if (fork_safe) madvise((char *)addr - offset, length + offset, advice);
 }
 
+enum { HOST_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE, GPU_ACCESS = HOST_ACCESS | IBV_ACCESS_REMOTE_READ };
+
+static struct ibv_mr *new_mr(struct ibv_pd *pd, void *addr, size_t length, char *gpu) {
+	count.registrations++;
+	struct mr *m = make(sizeof *m);
+	*m = (struct mr){{.pd = pd, .addr = addr, .length = length}, gpu};
+	m->mr.lkey = m->mr.rkey = enter(mrs, m);
+	pd->handle++;
+	return &m->mr;
+}
+
+// gpu_mr maps a file, or else the pages behind addr, as a peer-memory module finds them.
+static struct ibv_mr *gpu_mr(struct ibv_pd *pd, void *addr, size_t length, int access, int fd, uint64_t offset) {
+	if (access != GPU_ACCESS || ((uintptr_t)addr | length | offset) % getpagesize()) return errno = misuse("bad GPU registration"), NULL;
+	char *gpu = fd < 0 ? mremap(addr, 0, length, MREMAP_MAYMOVE) : mmap(NULL, length, PROT_NONE, MAP_SHARED, fd, offset);
+	return gpu == MAP_FAILED || mprotect(gpu, length, PROT_READ | PROT_WRITE) ? NULL : new_mr(pd, addr, length, gpu);
+}
+
+static int on_gpu(void *addr) { return process_vm_readv(getpid(), &(struct iovec){&(char){0}, 1}, 1, &(struct iovec){addr, 1}, 1, 0) < 0 && errno == EFAULT; }
+
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access) {
 	LOCKED;
-	if (!length || access != (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)) return errno = misuse("bad registration"), NULL;
+	if (length && on_gpu(addr)) return gpu_mr(pd, addr, length, access, -1, 0);
+	if (!length || access != HOST_ACCESS) return errno = misuse("bad registration"), NULL;
 	if (fork_safe && sys.huge_pages && ((uintptr_t)addr | length) % sys.huge_pages) return errno = EINVAL, NULL;
 	advise(addr, length, MADV_DONTFORK);
-	count.registrations++;
-	struct ibv_mr *mr = make(sizeof *mr);
-	*mr = (struct ibv_mr){.pd = pd, .addr = addr, .length = length};
-	mr->lkey = mr->rkey = enter(mrs, mr);
-	pd->handle++;
-	return mr;
+	return new_mr(pd, addr, length, NULL);
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr) {
 	LOCKED;
+	char *gpu = ((struct mr *)mr)->gpu;
+	if (gpu) flush(context_of(mr->pd->context)->port), munmap(gpu, mr->length);
 	advise(mr->addr, mr->length, MADV_DOFORK);
 	mrs[mr->lkey % MAX] = NULL;
 	mr->pd->handle--;
@@ -387,6 +458,13 @@ int ibv_dereg_mr(struct ibv_mr *mr) {
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access) {
 	if (access & IBV_ACCESS_RELAXED_ORDERING) __atomic_add_fetch(&count.relaxed, 1, __ATOMIC_RELAXED);
 	return ibv_reg_mr(pd, addr, iova == (uintptr_t)addr ? length : 0, access & ~IBV_ACCESS_RELAXED_ORDERING);
+}
+
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access) {
+	LOCKED;
+	if (sys.dmabuf_error || fd < 0) return errno = sys.dmabuf_error ?: EBADF, NULL;
+	count.dmabufs++;
+	return gpu_mr(pd, (void *)iova, length, access & ~IBV_ACCESS_RELAXED_ORDERING, fd, offset);
 }
 
 int ibv_query_port_speed(struct ibv_context *c, uint32_t number, uint64_t *speed) {
@@ -482,6 +560,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
 		count.routes++;
 		if (sys.route_failures > 0) return sys.route_failures--, sys.route_error;
 		attr->pkey_index = q->attr.pkey_index;
+		attr->qp_access_flags = q->attr.qp_access_flags;
 		port_of(q)->last_ece = q->ece = q->asked_ece & port_of(q)->spec.ece;
 	}
 	if (attr->qp_state == IBV_QPS_RTS) {
@@ -496,6 +575,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
 
 int ibv_destroy_qp(struct ibv_qp *qp) {
 	LOCKED;
+	flush(port_of((void *)qp));
 	qps[qp->qp_num % MAX] = NULL;
 	((struct cq *)qp->send_cq)->users--;
 	qp->pd->handle--;

@@ -61,7 +61,7 @@ func TestResumesFromAnyPoint(t *testing.T) {
 // and that many bytes. None may crash it or reach outside a buffer.
 func FuzzPeer(f *testing.F) {
 	frame, g := make([]byte, headerSize), make([]byte, grantSize)
-	order.PutUint64(frame[8:], 5000)
+	order.PutUint64(frame[8:], 5000|byGrant)
 	(&grant{size: 5000}).put(g)
 	f.Add(append(append([]byte{immFrame, 0, headerSize}, frame...), immPiece, 0, 0, immCount, 1, 0))
 	f.Add(append([]byte{immGrant, 0, grantSize}, g...))

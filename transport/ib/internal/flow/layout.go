@@ -19,6 +19,9 @@ const (
 	grantSize  = 40
 	lineSize   = 64
 
+	// gpuLine is what no write may split: NCCL's LL128 reads a buffer while it fills.
+	gpuLine = 128
+
 	// MaxUnanswered is the most immediates that a queue pair can get before its
 	// owner has answered any: frames, counts, grants and pieces.
 	MaxUnanswered = 2*window + 2*maxGrants
@@ -47,15 +50,18 @@ func (l Layout) Size() int { return l.inRing() + l.ringSpan() }
 // eager is the longest message that travels inside its frame.
 func (l Layout) eager() int { return max(transport.EagerLimit, int(l)/4) }
 
-func (l Layout) frameSize(length int) int {
-	if length > l.eager() {
-		length = 0
-	}
-	return (headerSize + length + lineSize - 1) &^ (lineSize - 1)
-}
+// byGrant is set in the length of a frame that does not hold its message.
+const byGrant = 1 << 63
+
+// extent is a message's length, and the bytes of it in its frame: all or none.
+type extent struct{ length, framed int }
+
+func (e extent) inFrame() bool { return e.framed == e.length }
+
+func (e extent) frameSize() int { return (headerSize + e.framed + lineSize - 1) &^ (lineSize - 1) }
 
 // ringSpan leaves room past the ring's end, so that no frame has to wrap.
-func (l Layout) ringSpan() int { return int(l) + l.frameSize(l.eager()) }
+func (l Layout) ringSpan() int { return int(l) + extent{framed: l.eager()}.frameSize() }
 
 func (l Layout) offset(position uint64) int { return int(position & uint64(l-1)) }
 

@@ -56,7 +56,8 @@ func (c *chunks) put(chunk []byte) {
 // so the addresses cannot come to mean other pages while it is listed.
 type Region struct {
 	Buf    []byte
-	Pinned []atomic.Pointer[Pinned] // by QP.Adapter; nil where it is staged
+	GPU    bool
+	Pinned []atomic.Pointer[Pinned] // by QP.Adapter; nil where the adapter does not reach it
 }
 
 // Pinned is the part of a region that one adapter can reach.
@@ -81,9 +82,9 @@ func (r *Region) reach(qp *QP, buf []byte) (part []byte, _ Keys, direct bool) {
 	}
 }
 
-// Forget has the open messages staged from here on, in place of using r, which is
-// no longer listed. It reports whether the wire may still touch r. If so, r's pages
-// must stay as they are until the wire is detached.
+// Forget has the open messages do without r, which is no longer listed: those in host
+// memory are staged from here on. It reports whether an adapter may still touch r. If
+// so, r's pages must stay as they are until the wire and the loopback are detached.
 func (s *Session) Forget(r *Region) (inUse bool) {
 	for i := range window {
 		if m := &s.tx.messages[i]; m.region == r {
@@ -95,7 +96,7 @@ func (s *Session) Forget(r *Region) (inUse bool) {
 			inUse = inUse || m.asked > m.have
 		}
 	}
-	return inUse && !s.qps[0].AnyMemory
+	return inUse && (r.GPU || !s.qps[0].AnyMemory)
 }
 
 // Regions lists the registered buffers. It is safe for concurrent use.
@@ -125,11 +126,16 @@ func (t *Regions) all() []*Region {
 	return nil
 }
 
-// find returns a region that holds all of buf, or nil.
-func (t *Regions) find(buf []byte) *Region {
+// ReachGPU reports whether the adapter reaches every region of GPU memory.
+func (t *Regions) ReachGPU(adapter int) bool {
+	return !slices.ContainsFunc(t.all(), func(r *Region) bool { return r.GPU && r.Pinned[adapter].Load() == nil })
+}
+
+// find returns a region of that kind that holds all of buf, or nil.
+func (t *Regions) find(buf []byte, gpu bool) *Region {
 	start := Address(buf)
 	for _, r := range t.all() {
-		if base := Address(r.Buf); start >= base && start+uint64(len(buf)) <= base+uint64(len(r.Buf)) {
+		if base := Address(r.Buf); r.GPU == gpu && start >= base && start+uint64(len(buf)) <= base+uint64(len(r.Buf)) {
 			return r
 		}
 	}

@@ -1,10 +1,6 @@
 package flow
 
-import (
-	"math"
-
-	"github.com/weftccl/weft/transport"
-)
+import "github.com/weftccl/weft/transport"
 
 type receiver struct {
 	waiting  transport.Queue // buffers that have no message yet
@@ -25,6 +21,9 @@ type receiver struct {
 	granted, retired uint64    // counts of grants
 	load             []float64 // bytes granted over weight, by queue pair
 	chunks           int
+
+	toGPU    int // messages that are matched to GPU memory and not yet received
+	flushing int // tokens that the loopback holds
 }
 
 type incoming struct {
@@ -32,9 +31,10 @@ type incoming struct {
 	region  *Region
 	at      uint64 // ring position of its frame
 	tag     uint64
-	length  int
-	asked   int // bytes granted
-	have    int // bytes in the buffer, or dropped
+	extent
+	toGPU bool
+	asked int // bytes granted
+	have  int // bytes in the buffer, or dropped
 }
 
 type piece struct {
@@ -42,30 +42,47 @@ type piece struct {
 	dst     []byte // its place in the caller's buffer
 	chunk   []byte // where it lands first, unless nil
 	qp      int
-	landed  bool
+	state   pieceState
 }
+
+// A piece in host memory is visible as soon as it lands.
+type pieceState uint8
+
+const (
+	due pieceState = iota
+	landed
+	flushing
+	visible
+)
 
 func (s *Session) frameArrived() error {
 	rx := &s.rx
 	frame := s.mem[s.layout.inRing()+s.layout.offset(rx.head):]
 	tag, length := order.Uint64(frame), order.Uint64(frame[8:])
-	if rx.arrived-rx.received == window || length > math.MaxInt {
-		return violation("message %d, of %d bytes, with %d unread", rx.arrived, length, rx.arrived-rx.received)
+	e := extent{length: int(length &^ byGrant)}
+	if length&byGrant == 0 {
+		e.framed = e.length
 	}
-	rx.messages[rx.arrived%window] = incoming{at: rx.head, tag: tag, length: int(length)}
-	if int(length) <= s.layout.eager() {
-		s.qps[0].Counter.Received.Add(length)
+	if rx.arrived-rx.received == window || e.framed > s.layout.eager() {
+		return violation("message %d, of %d bytes, with %d unread", rx.arrived, e.length, rx.arrived-rx.received)
 	}
-	rx.head += uint64(s.layout.frameSize(int(length)))
+	rx.messages[rx.arrived%window] = incoming{at: rx.head, tag: tag, extent: e}
+	s.qps[0].Counter.Received.Add(uint64(e.framed))
+	rx.head += uint64(e.frameSize())
 	rx.arrived++
 	return nil
+}
+
+// framed returns the bytes of m that are in its frame.
+func (s *Session) framed(m *incoming) []byte {
+	return s.mem[s.layout.inRing()+s.layout.offset(m.at)+headerSize:][:m.framed]
 }
 
 // awaited returns the piece that an immediate names, or nil if none is due.
 func (s *Session) awaited(value uint32) *piece {
 	rx := &s.rx
 	n := rx.retired + uint64((value-uint32(rx.retired))&immMask)
-	if p := &rx.pieces[n%maxGrants]; n < rx.granted && !p.landed {
+	if p := &rx.pieces[n%maxGrants]; n < rx.granted && p.state == due {
 		return p
 	}
 	return nil
@@ -76,7 +93,10 @@ func (s *Session) pieceArrived(value uint32) error {
 	if p == nil {
 		return violation("piece %d was not granted", value)
 	}
-	p.landed = true
+	p.state = visible
+	if p.message.toGPU {
+		p.state = landed
+	}
 	s.qps[p.qp].Counter.Received.Add(uint64(len(p.dst)))
 	return nil
 }
@@ -89,21 +109,24 @@ func (s *Session) match() {
 		switch buf := m.request.Buf; {
 		case m.length > len(buf):
 			m.asked, m.have = m.length, m.length
-		case m.length <= s.layout.eager():
-			copy(buf[:m.length], s.mem[s.layout.inRing()+s.layout.offset(m.at)+headerSize:])
+		case m.request.GPU && m.length > 0:
+			m.toGPU = true
+			rx.toGPU++
+		case m.inFrame():
+			copy(buf, s.framed(m))
 			m.asked, m.have = m.length, m.length
 		default:
-			m.region = s.regions.find(buf[:m.length])
+			m.region = s.regions.find(buf[:m.length], false)
 		}
 		s.moved = true
 	}
 }
 
-// retire takes in landed pieces, in order so that what a message has is always a
+// retire takes in visible pieces, in order so that what a message has is always a
 // prefix, and then finishes the messages that are whole.
 func (s *Session) retire() {
 	rx := &s.rx
-	for ; rx.retired < rx.granted && rx.pieces[rx.retired%maxGrants].landed; rx.retired++ {
+	for ; rx.retired < rx.granted && rx.pieces[rx.retired%maxGrants].state == visible; rx.retired++ {
 		p := &rx.pieces[rx.retired%maxGrants]
 		copy(p.dst, p.chunk)
 		p.message.have += len(p.dst)
@@ -119,8 +142,11 @@ func (s *Session) retire() {
 		m.request.Tag, m.request.N = m.tag, m.length
 		s.finished.Push(m.request)
 		m.request, m.region = nil, nil
-		rx.untoldBytes += s.layout.frameSize(m.length)
-		rx.urgent = rx.urgent || m.length > s.layout.eager()
+		if m.toGPU {
+			rx.toGPU--
+		}
+		rx.untoldBytes += m.frameSize()
+		rx.urgent = rx.urgent || !m.inFrame()
 	}
 	rx.asking = max(rx.asking, rx.received)
 }
@@ -137,7 +163,7 @@ func (s *Session) postGrants() {
 	rx := &s.rx
 	for rx.asking < rx.matched && rx.granted-rx.retired < maxGrants {
 		m := &rx.messages[rx.asking%window]
-		if m.asked == m.length {
+		if m.asked == m.length || m.inFrame() {
 			rx.asking++
 			continue
 		}
@@ -147,6 +173,11 @@ func (s *Session) postGrants() {
 		p := piece{message: m, qp: rx.leastLoaded()}
 		qp := &s.qps[p.qp]
 		dst, keys, direct := m.region.reach(qp, m.request.Buf[m.asked:m.length])
+		if m.toGPU {
+			if keys, direct = s.gpuKeys(&m.region, m.request.Buf[:m.length], qp); !direct {
+				return
+			}
+		}
 		p.dst = dst[:min(len(dst), pieceSize(m.length, len(s.qps), direct))]
 		addr := Address(p.dst)
 		if !direct {

@@ -30,8 +30,8 @@ type outgoing struct {
 	request *transport.Request
 	region  *Region
 	at      uint64 // ring position of its frame
-	length  int
-	writes  int // how many of its pieces the adapter may still read
+	extent
+	writes int // how many of its pieces the adapter may still read
 }
 
 type pieceWrite struct {
@@ -55,20 +55,25 @@ func (s *Session) admit() bool {
 	if r == nil || tx.admitted-min(tx.acked, tx.finished) == window {
 		return false
 	}
-	size := uint64(s.layout.frameSize(len(r.Buf)))
+	e := extent{length: len(r.Buf)}
+	if e.length <= s.layout.eager() && !r.GPU {
+		e.framed = e.length
+	}
+	size := uint64(e.frameSize())
 	if tx.acked < tx.admitted && tx.head+size-tx.messages[tx.acked%window].at > uint64(s.layout) {
 		return false
 	}
 	tx.waiting.Pop()
 	m := &tx.messages[tx.admitted%window]
-	*m = outgoing{request: r, at: tx.head, length: len(r.Buf)}
+	*m = outgoing{request: r, at: tx.head, extent: e}
 	frame := s.mem[outRing+s.layout.offset(tx.head):]
 	order.PutUint64(frame, r.Tag)
-	order.PutUint64(frame[8:], uint64(m.length))
-	if m.length <= s.layout.eager() {
+	if m.inFrame() {
+		order.PutUint64(frame[8:], uint64(m.length))
 		copy(frame[headerSize:], r.Buf)
 	} else {
-		m.region = s.regions.find(r.Buf)
+		order.PutUint64(frame[8:], uint64(m.length)|byGrant)
+		m.region = s.regions.find(r.Buf, r.GPU)
 	}
 	tx.head += size
 	tx.admitted++
@@ -79,13 +84,9 @@ func (s *Session) postFrames() {
 	tx := &s.tx
 	for (tx.posted < tx.admitted || s.admit()) && s.wire.Room(0) {
 		m := &tx.messages[tx.posted%window]
-		size := headerSize
-		if m.length <= s.layout.eager() {
-			size += m.length
-			s.qps[0].Counter.Sent.Add(uint64(m.length))
-		}
+		s.qps[0].Counter.Sent.Add(uint64(m.framed))
 		offset := s.layout.offset(m.at)
-		s.post(immFrame, outRing+offset, s.layout.inRing()+offset, size)
+		s.post(immFrame, outRing+offset, s.layout.inRing()+offset, headerSize+m.framed)
 		tx.posted++
 	}
 }
@@ -97,7 +98,7 @@ func (s *Session) serveGrants() error {
 	for tx.served < tx.granted && tx.busy != 1<<maxWrites-1 {
 		g := readGrant(s.mem[inGrants+grantOffset(tx.served):])
 		m := &tx.messages[g.message%window]
-		if g.message < max(tx.acked, tx.finished) || g.message >= tx.posted || m.length <= s.layout.eager() ||
+		if g.message < max(tx.acked, tx.finished) || g.message >= tx.posted || m.inFrame() ||
 			int(g.qp) >= len(s.qps) || g.size == 0 || g.size > maxPiece || int(g.size) <= tx.partial ||
 			g.offset > uint64(m.length) || uint64(g.size) > uint64(m.length)-g.offset {
 			return violation("a grant for %d bytes at %d of message %d", g.size, g.offset, g.message)
@@ -107,7 +108,12 @@ func (s *Session) serveGrants() error {
 			break
 		}
 		src := m.request.Buf[g.offset:][tx.partial:g.size]
-		src, keys, direct := m.region.reach(qp, src[:min(len(src), qp.MaxWrite)])
+		src, keys, direct := m.region.reach(qp, src[:min(len(src), qp.MaxWrite&^(gpuLine-1))])
+		if m.request.GPU {
+			if keys, direct = s.gpuKeys(&m.region, m.request.Buf, qp); !direct {
+				break
+			}
+		}
 		var chunk []byte
 		if !direct {
 			chunk = s.take(&s.pool.out, &tx.chunks)
@@ -123,7 +129,7 @@ func (s *Session) serveGrants() error {
 		m.writes++
 		s.write = Write{
 			QP: int(g.qp), Src: src, LocalKey: keys.Local, Addr: g.addr + uint64(tx.partial), RemoteKey: g.key,
-			Imm: makeImm(immPiece, tx.served), Token: uint32(slot) + 1,
+			Imm: makeImm(immPiece, tx.served), Token: uint32(slot) + 1, GPU: m.request.GPU,
 		}
 		tx.partial += len(src)
 		if tx.partial == int(g.size) {
@@ -180,7 +186,7 @@ func (s *Session) endWrite(token uint32) {
 func (s *Session) finishSends() {
 	for tx := &s.tx; tx.finished < tx.admitted; tx.finished++ {
 		m := &tx.messages[tx.finished%window]
-		buffered := m.length <= s.layout.eager() && tx.finished < tx.left
+		buffered := m.inFrame() && tx.finished < tx.left
 		if !buffered && (tx.finished >= tx.acked || m.writes > 0) {
 			return
 		}

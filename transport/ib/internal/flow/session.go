@@ -8,11 +8,15 @@
 // otherwise a staging chunk. The count of messages received goes back with other
 // traffic, or alone when it must. It frees the ring and finishes long sends.
 //
+// The CPU never touches GPU memory. A message from it is granted whatever its length.
+// One to it is flushed by a Loopback, which also copies it out of its frame.
+//
 // The sender keeps each frame until it is counted, and the receiver knows which
 // pieces it lacks. So the two ends resume on a new wire from one Position each.
 package flow
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -30,6 +34,8 @@ type Session struct {
 	qps   []QP
 	write Write // kept here so that passing it to the wire allocates nothing
 
+	loopback Loopback // nil where no adapter serves the session
+
 	tx sender
 	rx receiver
 
@@ -37,6 +43,8 @@ type Session struct {
 	pieces   uint64 // written or retired, over all wires
 	moved    bool
 	starved  bool // waiting for a chunk that another session holds
+	stalled  bool
+	refusal  error // of a request; no other wire would mend it
 }
 
 // NewSession makes a session in mem, which has layout.Size() bytes that every
@@ -99,11 +107,18 @@ func (s *Session) Recv(r *transport.Request) { s.rx.waiting.Push(r) }
 func (s *Session) Advance(poll bool) (moved bool, err error) {
 	s.moved = false
 	s.starved = false
+	s.stalled = false
 	if s.wire != nil && poll {
 		err = s.wire.Poll(s)
 	}
+	if s.Flushing() && poll && err == nil {
+		err = s.loopback.Poll(s)
+	}
 	s.match()
 	s.retire()
+	if s.rx.toGPU > 0 && err == nil {
+		err = s.postFlushes()
+	}
 	if s.wire != nil && err == nil {
 		// Frames and grants go first, as they carry the count at no extra cost.
 		s.postFrames()
@@ -117,7 +132,7 @@ func (s *Session) Advance(poll bool) (moved bool, err error) {
 		}
 	}
 	s.finishSends()
-	return s.moved, err
+	return s.moved, cmp.Or(s.refusal, err)
 }
 
 // Reap sets Done on the requests that have finished, and says if there were any.

@@ -28,6 +28,7 @@ type Write struct {
 	LocalKey  uint32
 	Addr      uint64
 	RemoteKey uint32
+	GPU       bool // the CPU must not read Src
 
 	Imm     uint32
 	WithImm bool   // pass Imm to the peer's Arrived once the bytes are there

@@ -167,6 +167,7 @@ const (
 const (
 	accessLocalWrite      = 1 << 0
 	accessRemoteWrite     = 1 << 1
+	accessRemoteRead      = 1 << 2
 	accessRelaxedOrdering = 1 << 20
 
 	forkUnneeded = 2
@@ -195,6 +196,7 @@ const (
 
 	wrRDMAWrite        = 0
 	wrRDMAWriteWithImm = 1
+	wrRDMARead         = 4
 
 	sendSignaled = 1 << 1
 	sendInline   = 1 << 3

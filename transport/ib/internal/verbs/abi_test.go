@@ -51,7 +51,7 @@ var constants = map[string]int{
 
 	"IBV_PORT_ACTIVE": PortActive, "IBV_LINK_LAYER_ETHERNET": LinkLayerEthernet, "IBV_QPF_GRH_REQUIRED": FlagGRHRequired,
 	"IBV_ACCESS_LOCAL_WRITE": accessLocalWrite, "IBV_ACCESS_REMOTE_WRITE": accessRemoteWrite,
-	"IBV_ACCESS_RELAXED_ORDERING": accessRelaxedOrdering,
+	"IBV_ACCESS_RELAXED_ORDERING": accessRelaxedOrdering, "IBV_ACCESS_REMOTE_READ": accessRemoteRead,
 
 	"IBV_FORK_UNNEEDED": forkUnneeded,
 
@@ -62,7 +62,7 @@ var constants = map[string]int{
 	"IBV_QP_MAX_QP_RD_ATOMIC": qpMaxQPRdAtomic, "IBV_QP_MIN_RNR_TIMER": qpMinRNRTimer, "IBV_QP_SQ_PSN": qpSQPSN,
 	"IBV_QP_MAX_DEST_RD_ATOMIC": qpMaxDestRdAtomic, "IBV_QP_DEST_QPN": qpDestQPN,
 
-	"IBV_WR_RDMA_WRITE": wrRDMAWrite, "IBV_WR_RDMA_WRITE_WITH_IMM": wrRDMAWriteWithImm,
+	"IBV_WR_RDMA_WRITE": wrRDMAWrite, "IBV_WR_RDMA_WRITE_WITH_IMM": wrRDMAWriteWithImm, "IBV_WR_RDMA_READ": wrRDMARead,
 	"IBV_SEND_SIGNALED": sendSignaled, "IBV_SEND_INLINE": sendInline,
 
 	"IBV_WC_SUCCESS": int(Success), "IBV_WC_LOC_QP_OP_ERR": int(localQPError), "IBV_WC_WR_FLUSH_ERR": int(flushed),

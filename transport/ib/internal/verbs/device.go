@@ -138,39 +138,3 @@ func (d *Device) Watch(handle func(Event)) error {
 	})
 	return nil
 }
-
-// Region is registered memory that peers may write to.
-type Region struct {
-	LKey, RKey uint32
-
-	lib *Library
-	mr  uintptr
-	pin runtime.Pinner
-}
-
-// Register pins buf until the region is closed. With relaxed, and a library
-// that knows the flag, the adapter may reorder its writes to the region.
-func (d *Device) Register(buf []byte, relaxed bool) (*Region, error) {
-	r := &Region{lib: d.lib}
-	r.pin.Pin(unsafe.SliceData(buf))
-	addr, length := uintptr(unsafe.Pointer(unsafe.SliceData(buf))), uintptr(len(buf))
-	const access = accessLocalWrite | accessRemoteWrite
-	var err error
-	if relaxed && d.lib.funcs["ibv_reg_mr_iova2"] != 0 {
-		r.mr, err = d.lib.create("ibv_reg_mr_iova2", d.pd, addr, length, addr, access|accessRelaxedOrdering)
-	} else {
-		r.mr, err = d.lib.create("ibv_reg_mr", d.pd, addr, length, access)
-	}
-	if err != nil {
-		r.pin.Unpin()
-		return nil, err
-	}
-	r.LKey, r.RKey = *dl.At[uint32](r.mr, mrLKey), *dl.At[uint32](r.mr, mrRKey)
-	return r, nil
-}
-
-// Close ends the adapter's access to the memory.
-func (r *Region) Close() error {
-	defer r.pin.Unpin()
-	return r.lib.do("ibv_dereg_mr", r.mr)
-}

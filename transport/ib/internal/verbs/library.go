@@ -24,7 +24,7 @@ const (
 		ibv_query_port ibv_query_gid ibv_get_async_event ibv_ack_async_event
 		ibv_alloc_pd ibv_dealloc_pd ibv_reg_mr ibv_dereg_mr ibv_create_qp ibv_modify_qp ibv_destroy_qp
 		ibv_create_comp_channel ibv_destroy_comp_channel ibv_create_cq ibv_destroy_cq ibv_get_cq_event ibv_ack_cq_events`
-	optional = "ibv_reg_mr_iova2 ibv_query_port_speed ibv_is_fork_initialized ibv_query_ece ibv_set_ece"
+	optional = "ibv_reg_mr_iova2 ibv_reg_dmabuf_mr ibv_query_port_speed ibv_is_fork_initialized ibv_query_ece ibv_set_ece"
 )
 
 // Library is a loaded libibverbs. Set-up calls find their function by name; the

@@ -35,7 +35,8 @@ type QPConfig struct {
 	CQ                   *CQ
 	Port, PKeyIndex      int
 	SendDepth, RecvDepth int
-	Inline               int // a wish: an adapter that refuses it gets none
+	Inline               int  // a wish: an adapter that refuses it gets none
+	Readable             bool // the far end may read as well as write
 }
 
 // NewQP makes a queue pair that is ready for PostReceives and Connect.
@@ -59,8 +60,12 @@ func (d *Device) NewQP(cfg QPConfig) (*QP, error) {
 		postSend: *dl.At[uintptr](d.context, contextPostSend), postRecv: *dl.At[uintptr](d.context, contextPostRecv),
 	}
 	q.pin.Pin(q)
+	access := uint32(accessRemoteWrite)
+	if cfg.Readable {
+		access |= accessRemoteRead
+	}
 	err = q.modify("INIT", qpPkeyIndex|qpPort|qpAccessFlags, &qpAttr{
-		qpState: qpsInit, pkeyIndex: uint16(cfg.PKeyIndex), portNum: uint8(cfg.Port), qpAccessFlags: accessRemoteWrite,
+		qpState: qpsInit, pkeyIndex: uint16(cfg.PKeyIndex), portNum: uint8(cfg.Port), qpAccessFlags: access,
 	})
 	if err != nil {
 		q.Close()
@@ -118,7 +123,7 @@ func (q *QP) modify(state string, mask uintptr, attr *qpAttr) error {
 	return check("ibv_modify_qp to "+state, q.lib.call("ibv_modify_qp", q.qp, uintptr(unsafe.Pointer(attr)), mask|qpState))
 }
 
-// Write is one RDMA write.
+// Write is one RDMA write, or read.
 type Write struct {
 	ID       uint64
 	Src      []byte // registered under LKey
@@ -128,6 +133,8 @@ type Write struct {
 	Imm      uint32
 	WithImm  bool // it takes a receive at the far end, which completes with Imm
 	Signaled bool // it completes at the near end even if it succeeds
+	NoInline bool // the CPU must not read Src
+	Read     bool // it goes the other way, and fills Src
 }
 
 // Queue adds w to the batch that Flush posts. A full batch is posted at once.
@@ -144,9 +151,12 @@ func (q *QP) Queue(w *Write) error {
 	if len(w.Src) > 0 {
 		*s = sge{addr: uintptr(unsafe.Pointer(&w.Src[0])), length: uint32(len(w.Src)), lkey: w.LKey}
 		wr.sgList, wr.numSGE = uintptr(unsafe.Pointer(s)), 1
-		if len(w.Src) <= q.MaxInline {
+		if len(w.Src) <= q.MaxInline && !w.NoInline && !w.Read {
 			wr.sendFlags = sendInline
 		}
+	}
+	if w.Read {
+		wr.opcode = wrRDMARead
 	}
 	if w.WithImm {
 		wr.opcode = wrRDMAWriteWithImm
