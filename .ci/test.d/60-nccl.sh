@@ -14,6 +14,7 @@ build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
 go build -buildmode=c-shared -o "$build/libnccl-net-weft.so" ./cmd/libweft
 cc -O2 -DVERSION=12 -Icmd/libweft -o "$build/host" cmd/libweft/testdata/nccl_host.c -pthread -ldl
+cc -shared -fPIC -o "$build/dmabuf.so" transport/ib/testdata/dmabuf.c -l:libibverbs.so.1
 
 RDMA_VM_DEVICES=1 RDMA_VM_PCI=1 RDMA_VM_TIMEOUT=300 .ci/rdma-vm bash -euo pipefail -c '
 	host() { "$0/host" "$0/libnccl-net-weft.so" "$@"; }
@@ -21,4 +22,5 @@ RDMA_VM_DEVICES=1 RDMA_VM_PCI=1 RDMA_VM_TIMEOUT=300 .ci/rdma-vm bash -euo pipefa
 	WEFT_TRANSPORT=socket host devices | grep "^weft rail0 [1-9][0-9]* /sys/devices/pci"
 	host open-requests 2>&1 | grep "connected.* transport=ib"
 	[ "$(cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts)" -gt 32 ]
+	LD_PRELOAD=$0/dmabuf.so host gpu
 ' "$build"

@@ -20,6 +20,7 @@ enum {
   NET_MAX_REQUESTS = 32,  // open on one connection
   NET_HOST_MEMORY = 1,
   NET_GPU_MEMORY = 2,
+  NET_DMABUF = 4,  // only among a device's memory_kinds
 };
 
 enum { NET_LOG_WARN = 2, NET_LOG_INFO = 3, NET_LOG_TRACE = 5 };
@@ -91,11 +92,15 @@ typedef net_result net_recv_v9(void *comm, int n, void **data, size_t *sizes, in
 typedef net_result net_recv_v10(void *comm, int n, void **data, size_t *sizes, int *tags, void **regions,
                                 void **profiles, void **request);
 
+// offset is that of the page in which data starts. The caller closes fd at once.
+typedef net_result net_register_dmabuf(void *comm, void *data, size_t size, int kind, uint64_t offset, int fd,
+                                       void **region);
+
 // The run of entries that every table has after connect.
 #define NET_DATA_ENTRIES(send_type, recv_type)                                                        \
   net_result (*accept)(void *listener, void **comm, void **offload);                                  \
   net_result (*register_memory)(void *comm, void *data, size_t size, int kind, void **region);        \
-  void *register_dmabuf; /* optional */                                                               \
+  net_register_dmabuf *register_dmabuf; /* optional */                                                \
   net_result (*deregister_memory)(void *comm, void *region);                                          \
   send_type *isend;                                                                                   \
   recv_type *irecv;                                                                                   \

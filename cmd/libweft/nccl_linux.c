@@ -32,7 +32,7 @@ static net_result refuse(net_result result, const char *why) {
   REQUIRE_PARENT();                  \
   REQUIRE(condition, NET_INTERNAL_ERROR, "an argument is NULL")
 
-static net_result post(struct weft_queue *q, bool sending, void *data, size_t size, void **request) {
+static net_result post(struct weft_queue *q, bool sending, void *data, size_t size, void *region, void **request) {
   REQUIRE_ARGUMENTS(q && request && (data || size == 0));
   *request = NULL;
   REQUIRE(q->sending == sending, NET_INTERNAL_ERROR, "the connection goes the other way");
@@ -44,6 +44,7 @@ static net_result post(struct weft_queue *q, bool sending, void *data, size_t si
     if (r->open) continue;
     r->data = data;
     r->size = size < INT_MAX ? size : INT_MAX;
+    r->gpu = (uintptr_t)region & WEFT_GPU_REGION;
     r->result = WEFT_IN_PROGRESS;
     r->open = true;
     r->queue = q;
@@ -77,21 +78,21 @@ static net_result test(void *request, int *done, int *size) {
 
 // Tags choose among the buffers of a grouped receive, and each group has one.
 static net_result send_v9(void *comm, void *data, size_t size, int tag, void *region, void **request) {
-  return post(comm, true, data, size, request);
+  return post(comm, true, data, size, region, request);
 }
 
 static net_result send_v8(void *comm, void *data, int size, int tag, void *region, void **request) {
-  return post(comm, true, data, size, request);
+  return post(comm, true, data, size, region, request);
 }
 
 static net_result send_v10(void *comm, void *data, size_t size, int tag, void *region, void *profile, void **request) {
-  return post(comm, true, data, size, request);
+  return post(comm, true, data, size, region, request);
 }
 
 static net_result recv_v9(void *comm, int n, void **data, size_t *sizes, int *tags, void **regions, void **request) {
   REQUIRE_ARGUMENTS(data && sizes);
   REQUIRE(n == 1, NET_INTERNAL_ERROR, "a receive must have exactly one buffer");
-  return post(comm, false, data[0], sizes[0], request);
+  return post(comm, false, data[0], sizes[0], regions ? regions[0] : NULL, request);
 }
 
 static net_result recv_v8(void *comm, int n, void **data, int *sizes, int *tags, void **regions, void **request) {
@@ -105,7 +106,7 @@ static net_result recv_v10(void *comm, int n, void **data, size_t *sizes, int *t
   return recv_v9(comm, n, data, sizes, tags, regions, request);
 }
 
-// Host memory is visible as soon as a receive is done.
+// The transport has flushed a receive into GPU memory before test reports it done.
 static net_result flush(void *comm, int n, void **data, int *sizes, void **regions, void **request) {
   REQUIRE_ARGUMENTS(request);
   *request = NULL;
@@ -138,7 +139,7 @@ static net_result devices(int *count) {
     struct weft_device d = {0};                                                                                 \
     net_result result = weftNetDevice(device, &d);                                                              \
     *out = (net_properties_##version){.name = d.name, .pci_path = d.pci_path, .guid = device, .mbps = d.mbps,   \
-                                      .port = d.port, .memory_kinds = NET_HOST_MEMORY, .max_comms = 1 << 16,    \
+                                      .port = d.port, .memory_kinds = d.memory_kinds, .max_comms = 1 << 16,     \
                                       .max_grouped_receives = 1, __VA_ARGS__};                                  \
     return result;                                                                                              \
   }
@@ -176,10 +177,15 @@ static net_result accept_peer(void *listener, void **comm, void **offload) {
   return weftNetAccept((uintptr_t)listener, (uintptr_t *)comm);
 }
 
+static net_result register_dmabuf(void *comm, void *data, size_t size, int kind, uint64_t offset, int fd, void **region) {
+  REQUIRE_ARGUMENTS(region && (data || size == 0));
+  if (kind == NET_HOST_MEMORY) return weftNetRegister(comm, data, size, (uintptr_t *)region);
+  REQUIRE(kind == NET_GPU_MEMORY, NET_INTERNAL_ERROR, "only host and GPU memory can be registered");
+  return weftNetRegisterGPU(comm, data, size, offset, fd, (uintptr_t *)region);
+}
+
 static net_result register_memory(void *comm, void *data, size_t size, int kind, void **region) {
-  REQUIRE_ARGUMENTS(region);
-  REQUIRE(kind == NET_HOST_MEMORY, NET_INTERNAL_ERROR, "only host memory can be registered");
-  return weftNetRegister(comm, data, size, (uintptr_t *)region);
+  return register_dmabuf(comm, data, size, kind, 0, -1, region);
 }
 
 static net_result deregister_memory(void *comm, void *region) {
@@ -200,7 +206,7 @@ static net_result close_listen(void *listener) {
 #define COMMON                                                                                          \
   .name = weftNetPlugin, .devices = devices, .accept = accept_peer, .register_memory = register_memory, \
   .deregister_memory = deregister_memory, .iflush = flush, .test = test, .close_send = close_comm,      \
-  .close_recv = close_comm, .close_listen = close_listen
+  .close_recv = close_comm, .close_listen = close_listen, .register_dmabuf = register_dmabuf
 #define SINCE_V11 \
   .init = init_v11, .listen = listen_v11, .connect = connect_v11, .isend = send_v10, .irecv = recv_v10, .finalize = finalize
 

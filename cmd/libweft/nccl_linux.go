@@ -13,6 +13,7 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/ncclexport"
+	"github.com/weftccl/weft/transport"
 )
 
 // These fail to compile if C and Go disagree on the shared memory.
@@ -20,6 +21,8 @@ var (
 	_ [unsafe.Sizeof(ncclexport.Queue{})]byte            = [C.sizeof_struct_weft_queue]byte{}
 	_ [unsafe.Offsetof(ncclexport.Queue{}.Order)]byte    = [unsafe.Offsetof(C.struct_weft_queue{}.order)]byte{}
 	_ [unsafe.Offsetof(ncclexport.Request{}.Result)]byte = [unsafe.Offsetof(C.struct_weft_request{}.result)]byte{}
+	_ [unsafe.Offsetof(ncclexport.Request{}.GPU)]byte    = [unsafe.Offsetof(C.struct_weft_request{}.gpu)]byte{}
+	_ [ncclexport.GPURegion]byte                         = [C.WEFT_GPU_REGION]byte{}
 	_ [ncclexport.InProgress]byte                        = [C.WEFT_IN_PROGRESS]byte{}
 )
 
@@ -86,7 +89,13 @@ func weftNetDevice(number C.int, out *C.struct_weft_device) C.int {
 		d, _, err := netPlugin.Device(int(number))
 		*out = C.struct_weft_device{
 			name: lastingString(d.Name), pci_path: lastingString(d.PCIPath),
-			mbps: C.int(math.Round(d.GBs * 8000)), port: C.int(d.Port),
+			mbps: C.int(math.Round(d.GBs * 8000)), port: C.int(d.Port), memory_kinds: C.NET_HOST_MEMORY,
+		}
+		if d.GPU&transport.PeerMemory != 0 {
+			out.memory_kinds |= C.NET_GPU_MEMORY
+		}
+		if d.GPU&transport.DMABuf != 0 {
+			out.memory_kinds |= C.NET_DMABUF
 		}
 		return err
 	})
@@ -124,6 +133,16 @@ func weftNetAccept(listener C.uintptr_t, comm *C.uintptr_t) C.int {
 func weftNetRegister(comm, data unsafe.Pointer, size C.size_t, region *C.uintptr_t) C.int {
 	return answerNCCL("regMr", func() error {
 		id, err := netPlugin.Register((*ncclexport.Queue)(comm), unsafe.Slice((*byte)(data), size))
+		*region = C.uintptr_t(id)
+		return err
+	})
+}
+
+//export weftNetRegisterGPU
+func weftNetRegisterGPU(comm, data unsafe.Pointer, size C.size_t, offset C.uint64_t, fd C.int, region *C.uintptr_t) C.int {
+	return answerNCCL("regMr", func() error {
+		m := transport.GPUMemory{Buf: unsafe.Slice((*byte)(data), size), Exported: fd >= 0, FD: int(fd), Offset: uint64(offset)}
+		id, err := netPlugin.RegisterGPU((*ncclexport.Queue)(comm), m)
 		*region = C.uintptr_t(id)
 		return err
 	})

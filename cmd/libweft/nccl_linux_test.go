@@ -116,7 +116,7 @@ func TestEveryTableKeepsTheRules(t *testing.T) {
 			"forks":         {"WARN NET/weft: weft cannot run in a process forked"},
 			"errors": {
 				"device 99 of 1", "does not use weft as its network", "no such connection", "turned the connection away",
-				"only host memory", "exactly one buffer", "goes the other way",
+				"only host and GPU memory", "socket, which cannot carry GPU memory; NCCL_NET_GDR_LEVEL", "exactly one buffer", "goes the other way",
 				"message_bytes=8 receive_bytes=7", "message_bytes=2097152 receive_bytes=2097151", "the peer closed the connection",
 			},
 		}

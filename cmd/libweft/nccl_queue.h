@@ -7,12 +7,13 @@
 
 #include "nccl_abi.h"
 
-enum { WEFT_IN_PROGRESS = 7 };
+enum { WEFT_IN_PROGRESS = 7, WEFT_GPU_REGION = 1 };
 
 struct weft_request {
   void *data;
   uint64_t size;
   int32_t result;  // atomic
+  bool gpu;
   // Only NCCL's thread uses the rest.
   bool open;
   struct weft_queue *queue;
@@ -32,7 +33,7 @@ struct weft_queue {
 
 struct weft_device {
   const char *name, *pci_path;
-  int mbps, port;
+  int mbps, port, memory_kinds;
 };
 
 __attribute__((visibility("hidden"))) void weft_net_log(int level, const char *text);

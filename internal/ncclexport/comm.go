@@ -156,7 +156,7 @@ func (c *comm) take() (piece, bool) {
 			c.bulkDialer.Go(c.dialBulk)
 		}
 	}
-	return piece{transport.Request{Buf: m.buf}, m}, true
+	return piece{transport.Request{Buf: m.buf, GPU: r.GPU}, m}, true
 }
 
 // spread hands out the pieces of m. If it does not fit, they are dropped.

@@ -4,6 +4,7 @@ package ncclexport
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"sync"
 	"unsafe"
@@ -23,10 +24,14 @@ type memory struct {
 	pins    map[span]*pin
 }
 
+// GPURegion is set in the id of a registration of GPU memory, where C finds it.
+const GPURegion = 1
+
 // A span is a range of addresses, as one endpoint has it.
 type span struct {
 	endpoint transport.Endpoint
 	from, to uintptr
+	kind     uintptr // 0 or GPURegion
 }
 
 // A region is one of NCCL's registrations.
@@ -46,7 +51,26 @@ func (p *Plugin) Register(q *Queue, buf []byte) (id uintptr, err error) {
 	if err != nil {
 		return 0, err
 	}
-	return p.memory.register(c, buf), nil
+	return p.memory.register(c, buf, 0, func() (io.Closer, error) { return c.pin(buf), nil })
+}
+
+// RegisterGPU fails where Register would leave the data to be copied.
+func (p *Plugin) RegisterGPU(q *Queue, gpu transport.GPUMemory) (id uintptr, err error) {
+	c, err := p.comm(q)
+	if err != nil {
+		return 0, err
+	}
+	l := c.lead.link
+	registrar, registers := l.endpoint.(transport.GPURegistrar)
+	if _, carries := l.conn.(transport.GPUCarrier); !registers || !carries {
+		err = fmt.Errorf("the connection to %s uses the transport %s, which cannot carry GPU memory", l.peer, l.transport)
+	} else {
+		id, err = p.memory.register(c, gpu.Buf, GPURegion, func() (io.Closer, error) { return registrar.RegisterGPU(gpu) })
+	}
+	if err != nil {
+		return 0, fmt.Errorf("%w; NCCL_NET_GDR_LEVEL=LOC has NCCL stage through the host", err)
+	}
+	return id, nil
 }
 
 // Deregister lets go of a buffer. When NCCL aborts, it frees its buffers before
@@ -71,9 +95,9 @@ func (p *Plugin) Deregister(q *Queue, id uintptr) error {
 	return m.deregister(id)
 }
 
-func (m *memory) register(c *comm, buf []byte) (id uintptr) {
+func (m *memory) register(c *comm, buf []byte, kind uintptr, open func() (io.Closer, error)) (id uintptr, _ error) {
 	from := uintptr(unsafe.Pointer(unsafe.SliceData(buf)))
-	s := span{c.lead.link.endpoint, from, from + uintptr(len(buf))}
+	s := span{c.lead.link.endpoint, from, from + uintptr(len(buf)), kind}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.pins == nil {
@@ -81,13 +105,18 @@ func (m *memory) register(c *comm, buf []byte) (id uintptr) {
 		m.regions = map[uintptr]region{}
 	}
 	if m.pins[s] == nil {
-		m.pins[s] = &pin{closer: c.pin(buf)}
+		closer, err := open()
+		if err != nil {
+			return 0, err
+		}
+		m.pins[s] = &pin{closer: closer}
 	}
 	m.pins[s].regions++
-	c.network.Log.Info("registered", "bytes", len(buf), "connections", m.pins[s].regions)
+	c.network.Log.Info("registered", "bytes", len(buf), "connections", m.pins[s].regions, "gpu", kind == GPURegion)
 	m.lastID++
-	m.regions[m.lastID] = region{s, c}
-	return m.lastID
+	id = m.lastID<<1 | kind
+	m.regions[id] = region{s, c}
+	return id, nil
 }
 
 func (c *comm) pin(buf []byte) io.Closer {

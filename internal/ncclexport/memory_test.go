@@ -4,9 +4,12 @@ package ncclexport
 
 import (
 	"context"
+	"errors"
 	"io"
+	"strings"
 	"testing"
 
+	"github.com/weftccl/weft/internal/testing/fakegpu"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 )
@@ -16,6 +19,7 @@ type pinCounter struct {
 	transport.Transport
 	transport.Endpoint
 	made, live int
+	refusal    error // of GPU memory
 }
 
 type closerFunc func() error
@@ -31,6 +35,40 @@ func (k *pinCounter) Register([]byte) (io.Closer, error) {
 	k.made++
 	k.live++
 	return closerFunc(func() error { k.live--; return nil }), nil
+}
+
+func (k *pinCounter) RegisterGPU(m transport.GPUMemory) (io.Closer, error) {
+	if k.refusal != nil {
+		return nil, k.refusal
+	}
+	return k.Register(m.Buf)
+}
+
+type gpuConn struct{ transport.Conn }
+
+func (gpuConn) CarriesGPU() bool { return true }
+
+func (k *pinCounter) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
+	conn, err := k.Endpoint.Connect(ctx, link)
+	return gpuConn{conn}, err
+}
+
+func TestGPURegistrationIsSharedOrAnError(t *testing.T) {
+	k := &pinCounter{Transport: faultconn.New(faultconn.Options{}), refusal: errors.New("no room in BAR1")}
+	p := start(t, Options{Transports: []transport.Transport{k}})
+	out, in := connect(t, p, p)
+	pool, _ := fakegpu.Alloc(t, 1<<20)
+	if _, err := p.RegisterGPU(out, pool); !errors.Is(err, k.refusal) || !strings.Contains(err.Error(), "NCCL_NET_GDR_LEVEL") {
+		t.Errorf("got %v, want the refusal and a remedy", err)
+	}
+	k.refusal = nil
+	first, second, host := must(p.RegisterGPU(out, pool)), must(p.RegisterGPU(in, pool)), must(p.Register(in, mapped(t, 8)))
+	if k.made != 2 || first&second&GPURegion == 0 || host&GPURegion != 0 {
+		t.Errorf("%d registrations, with the ids %d, %d and %d", k.made, first, second, host)
+	}
+	if err := errors.Join(p.Deregister(out, first), p.Deregister(in, second)); err != nil || k.live != 1 {
+		t.Errorf("%v, with %d registrations live", err, k.live)
+	}
 }
 
 func TestConnectionsShareARegistration(t *testing.T) {

@@ -117,7 +117,7 @@ func (n *network) findDevices() error {
 	n.registries = map[int]func() (*transport.Registry, error){}
 	n.addRegistry(tunnels, n.env(nil), []transport.Transport{n.TCP}, nil)
 	for i, d := range n.devices {
-		n.Log.Info("device", "number", i, "transport", best, "name", d.Name, "gbs", d.GBs, "pci", d.PCIPath)
+		n.Log.Info("device", "number", i, "transport", best, "name", d.Name, "gbs", d.GBs, "pci", d.PCIPath, "gpudirect", d.GPU)
 		n.addRegistry(i, n.env(preferring(d)), n.Transports, n.Only)
 	}
 	return nil

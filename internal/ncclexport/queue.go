@@ -43,5 +43,6 @@ type Request struct {
 	Data   unsafe.Pointer
 	Size   uint64       // of Data; once finished, of the message
 	Result atomic.Int32 // written last
-	_      [44]byte     // C's own
+	GPU    bool         // Data is GPU memory
+	_      [43]byte     // C's own
 }

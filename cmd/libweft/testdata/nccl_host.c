@@ -120,6 +120,39 @@ static void open_requests(void *context) {
   close_pair(&p);
 }
 
+// to_gpu moves an end to memory that the CPU cannot touch, and returns a view of it.
+static char *to_gpu(struct end *e) {
+  OK(net->deregister_memory(e->comm, e->region));
+  int fd = memfd_create("gpu", 0);
+  CHECK(ftruncate(fd, e->size) == 0 && mmap(e->buffer, e->size, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, 0) == e->buffer);
+  char *view = mmap(NULL, e->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  OK(net->register_dmabuf(e->comm, e->buffer, e->size, NET_GPU_MEMORY, 0, fd, &e->region));
+  close(fd);
+  return view;
+}
+
+// Host to GPU, as under NCCL's LL protocol, and then GPU to GPU.
+static void gpu(void *context) {
+  JOIN(net_properties_v, VERSION) properties;
+  OK(net->properties(0, &properties));
+  CHECK(properties.memory_kinds == (NET_HOST_MEMORY | NET_DMABUF));
+  struct pair p = connect_pair(context, MIB / 4);
+  char *from = p.out.buffer, *to = to_gpu(&p.in);
+  static const size_t sizes[] = {0, 1, 128, 4096, 200000};
+  for (size_t n = 0; n < 10; n++) {
+    if (n == 5) from = to_gpu(&p.out);
+    int size = sizes[n % 5];
+    fill(from, n, size);
+    void *send = send_from(&p.out, 0, size), *flush = &flush;
+    CHECK(await(recv_into(&p.in, 0, p.in.size)) == size && await(send) == size);
+    OK(net->iflush(p.in.comm, 1, (void **)&p.in.buffer, &size, &p.in.region, &flush));
+    CHECK(flush == NULL);
+    verify(to, n, size);
+  }
+  recv_into(&p.in, 0, p.in.size);  // left open, as by an abort
+  close_pair(&p);
+}
+
 static void threads(void *context) {
   pthread_t ids[3];
   for (int i = 0; i < 3; i++) CHECK(pthread_create(&ids[i], NULL, exchange_once, context) == 0);
@@ -141,7 +174,8 @@ static void errors(void *context) {
 
   struct pair p = connect_pair(context, WINDOW * SLOT);
   exchange(&p, 45);
-  CHECK(net->register_memory(p.in.comm, handle, 8, NET_GPU_MEMORY, &out) == NET_INTERNAL_ERROR);
+  CHECK(net->register_memory(p.in.comm, handle, 8, NET_GPU_MEMORY, &out) == NET_SYSTEM_ERROR);
+  CHECK(net->register_memory(p.in.comm, handle, 8, 8, &out) == NET_INTERNAL_ERROR);
   CHECK(try_recv(&p.in, 2, 0, 8, &out) == NET_INTERNAL_ERROR && try_send(&p.in, 0, 8, &out) == NET_INTERNAL_ERROR);
   for (size_t size = 8; size <= SLOT; size *= 64) {
     p.in.buffer[size - 1] = 'x';
@@ -349,6 +383,7 @@ int main(int argc, char **argv) {
       {"aborts", aborts},           {"forks", forks},
       {"resets", survive_resets},   {"sink", sink},
       {"source", source},           {"waiting", waiting},
+      {"gpu", gpu},
       {"contexts", contexts, true}, {"late-setting", late_setting, true},
       {"unload", unload, true},     {"capture", capture, true},
   };
