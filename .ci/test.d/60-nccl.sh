@@ -12,7 +12,7 @@ fi
 
 build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
-go build -buildmode=c-shared -o "$build/libnccl-net-weft.so" ./cmd/libweft
+go build -trimpath -buildmode=c-shared -o "$build/libnccl-net-weft.so" ./cmd/libweft
 cc -O2 -DVERSION=12 -Icmd/libweft -o "$build/host" cmd/libweft/testdata/nccl_host.c -pthread -ldl
 cc -shared -fPIC -o "$build/dmabuf.so" transport/ib/testdata/dmabuf.c -l:libibverbs.so.1
 
