@@ -229,6 +229,14 @@ func sweep(w io.Writer) {
 			if p.OneRegion() {
 				fmt.Fprint(w, p.Mapped().Tile, formatSchedule(p.Build(p.Mapped(), rng.IntN(n), 0, false)))
 			}
+			if g := p.OnGPUs(); g != nil {
+				for c := range sched.Barrier {
+					for _, class := range []int{16, 26} {
+						chosen := g.Choose(c, class, class > 16)
+						fmt.Fprint(w, OnGPUsFrom, OnOwnGPUsFrom, chosen.Tile, formatSchedule(g.Layout.Build(chosen, n-1, 0, false)))
+					}
+				}
+			}
 			for c := range sched.Collective(sched.Collectives) {
 				for class := range SizeClasses {
 					fmt.Fprint(w, p.Estimates(c, 3<<class/4))

@@ -17,6 +17,8 @@ type Layout struct {
 	// Region sizes the largest group's shared region. The others differ only in Ranks.
 	Region hostshm.Geometry
 
+	onGPUs bool // see OnGPUs
+
 	n        int
 	order    []int // ranks in ring order
 	position []int // each rank's index in order

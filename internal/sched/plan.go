@@ -23,6 +23,7 @@ type Plan struct {
 
 	algorithm *Algorithm
 	rounds    int
+	meets     bool // a barrier is added, to bring it into lockstep
 	acrossHostsPlan
 }
 
@@ -72,7 +73,7 @@ type shape struct {
 	frames  int // open tiles, where that is fewer than depth
 	staging int // blocks in a staging buffer
 
-	inline, lockstep bool // see Plan
+	inline, lockstep, meets bool // see Plan
 	acrossHostsPlan
 }
 
@@ -98,7 +99,18 @@ func (l *Layout) shape(a *Algorithm, c Collective, bytes int) shape {
 	if a.Medium == Region {
 		s.partBytes = regionPart
 	}
+	if l.onGPUs {
+		s.partBytes = l.Region.StagingBytes
+		if !s.lockstep {
+			s.lockstep, s.meets = true, true
+			s.rounds += 2
+		}
+	}
 	s.partBytes = cmp.Or(s.partBytes, messagePart)
+	if a.Medium == Messages {
+		_, open := l.Window()
+		s.partBytes = min(s.partBytes, max(PartAlign, open/(s.parts*c.rowSegments(l.n)*cmp.Or(s.frames, s.depth))))
+	}
 	if s.scratch > 0 {
 		s.partBytes = min(s.partBytes, ScratchBytes/(s.scratch*cmp.Or(s.frames, s.depth)))
 	}
@@ -134,7 +146,7 @@ func (l *Layout) Plan(a *Algorithm, c Collective, bytes int) Plan {
 		Collective: c, Algo: a.Name,
 		Tile: max(s.partBytes, PartAlign) * s.parts, Parts: s.parts, Depth: 1,
 		Shared: s.staging > 0, Inline: s.inline, Lockstep: s.lockstep,
-		algorithm: a, rounds: s.rounds, acrossHostsPlan: s.acrossHostsPlan,
+		algorithm: a, rounds: s.rounds, meets: s.meets, acrossHostsPlan: s.acrossHostsPlan,
 	}
 	if s.inline {
 		p.Tile = bytes
@@ -148,5 +160,8 @@ func (l *Layout) Plan(a *Algorithm, c Collective, bytes int) Plan {
 func (l *Layout) Build(p Plan, rank, root int, inPlace bool) *Schedule {
 	b := builder{Layout: l, plan: p, rank: rank, root: root, inPlace: inPlace, channel: NoChannel}
 	p.algorithm.method(p.Collective).build(&b)
+	if p.meets {
+		b.meet()
+	}
 	return b.finish()
 }

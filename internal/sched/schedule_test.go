@@ -95,6 +95,13 @@ func TestEveryScheduleIsRight(t *testing.T) {
 				if l.OneRegion() {
 					prove(t, rng, l, Mapped, AllReduce, 1<<30, 2)
 				}
+				if l.OneRegion() && n <= 16 {
+					for c := range Barrier {
+						for _, a := range GPUAlgorithms(c) {
+							prove(t, rng, l.OnGPUs(), a, c, 1<<30, 4)
+						}
+					}
+				}
 			}
 		})
 	}

@@ -69,18 +69,11 @@ func newArena(fd, regionBytes int, used *atomic.Int64) *Arena {
 func (a *Arena) Alloc(bytes int) (*Buffer, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.fd < 0 {
-		return nil, os.ErrClosed
+	extent, err := a.reserve(bytes)
+	if err != nil {
+		return nil, err
 	}
 	pageSize := os.Getpagesize()
-	size := int64(roundUp(bytes, pageSize))
-	extent := Extent{a.start + a.used.Add(size) - size, size}
-	if extent.Offset < a.start || extent.Offset > shmem.MaxFileSize()-size {
-		return nil, ErrFull
-	}
-	if err := shmem.Reserve(a.fd, extent.Offset, extent.Bytes); err != nil {
-		return nil, fmt.Errorf("reserving %d bytes of shared memory: %w", bytes, err)
-	}
 	heap := Uncleared(int(extent.Bytes) + pageSize)
 	skip := -int(uintptr(unsafe.Pointer(&heap[0]))) & (pageSize - 1)
 	b := &Buffer{arena: a, extent: extent, pages: heap[skip:][:extent.Bytes]}
@@ -91,6 +84,38 @@ func (a *Arena) Alloc(bytes int) (*Buffer, error) {
 	live.Store(b, nil)
 	a.buffers = append(a.buffers, b)
 	return b, nil
+}
+
+func (a *Arena) reserve(bytes int) (Extent, error) {
+	if a.fd < 0 {
+		return Extent{}, os.ErrClosed
+	}
+	size := int64(roundUp(bytes, os.Getpagesize()))
+	extent := Extent{a.start + a.used.Add(size) - size, size}
+	if extent.Offset < a.start || extent.Offset > shmem.MaxFileSize()-size {
+		return Extent{}, ErrFull
+	}
+	if err := shmem.Reserve(a.fd, extent.Offset, extent.Bytes); err != nil {
+		return Extent{}, fmt.Errorf("reserving %d bytes of shared memory: %w", bytes, err)
+	}
+	return extent, nil
+}
+
+// Reserve returns the offset of zeroed memory that lasts as long as the file.
+func (a *Arena) Reserve(bytes int) (offset int64, err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	extent, err := a.reserve(bytes)
+	return extent.Offset, err
+}
+
+// Attach maps what any local rank has reserved. The mapping outlives the arena.
+func (a *Arena) Attach(offset int64, bytes int) (memory []byte, detach func(), err error) {
+	if offset < a.start {
+		return nil, nil, fmt.Errorf("no memory is reserved at %d", offset)
+	}
+	memory, err = mapExtent(a.fd, Extent{offset, int64(bytes)})
+	return memory, func() { unmap(memory) }, err
 }
 
 // Close gives the memory back. Mem then reads as zeros.
