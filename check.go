@@ -56,7 +56,9 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 		return badRoot(call, n)
 	case call.Timeout < 0:
 		return fmt.Errorf("the timeout is %v; pass a positive one, or 0 for the communicator's", call.Timeout)
-	case op != Sum && reduce.For(reduce.Type(elem), reduce.Op(op)) == nil: // every type has Sum
+	case reduce.Type(elem).IsOpaque() && shapes[call.Kind].op:
+		return fmt.Errorf("%v cannot be reduced; convert it to one of weft's types", elem)
+	case op != Sum && reduce.For(reduce.Type(elem), reduce.Op(op)) == nil: // every other type has Sum
 		return badOp(call)
 	case call.Scale.set && shapes[call.Kind].op:
 		if err := checkScale(call); err != nil {

@@ -50,6 +50,34 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 	return wrap(c.engine.Split(ctx, color, key))
 }
 
+// Subgroup returns a communicator of the listed ranks of c, numbered in that order.
+// Only they call it, with the same list. Unlike [Comm.Split] it is no collective of c,
+// and works even if c is broken. The new one works and closes independently of c.
+func (c *Comm) Subgroup(ctx context.Context, ranks ...int) (*Comm, error) {
+	err := c.usable(ctx)
+	if err == nil {
+		err = c.checkMembers(ranks)
+	}
+	if err != nil {
+		return nil, &ArgumentError{Call: "Subgroup", Err: err}
+	}
+	return wrap(c.engine.Subgroup(ctx, ranks))
+}
+
+func (c *Comm) checkMembers(ranks []int) error {
+	listed := map[int]bool{}
+	for _, rank := range ranks {
+		if rank < 0 || rank >= c.Size() || listed[rank] {
+			return fmt.Errorf("cannot take rank %d: list some of the ranks 0 to %d, each once", rank, c.Size()-1)
+		}
+		listed[rank] = true
+	}
+	if !listed[c.Rank()] {
+		return fmt.Errorf("rank %d is not listed; only the members call it", c.Rank())
+	}
+	return nil
+}
+
 // Shrink gives the surviving ranks a new communicator, in their old order. It
 // works whether or not c is broken. All the survivors call it; they agree to
 // leave out the ranks found dead and those that any of them lists. Ranks that

@@ -108,6 +108,10 @@ const (
 	TypeComplex128 = Type(reduce.Complex128)
 	TypeBool       = Type(reduce.Bool)
 
+	// TypeOpaque+n, for n up to 126, is a byte of a type that weft lacks. It can be
+	// moved but not reduced, and ranks must agree on n.
+	TypeOpaque = Type(reduce.FirstOpaque)
+
 	// typeForeignFloat is another package's 8- or 16-bit float, of unknown format.
 	typeForeignFloat Type = math.MaxUint8
 )

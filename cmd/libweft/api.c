@@ -103,6 +103,10 @@ weft_result weft_split(weft_comm comm, int color, int key, weft_comm *part, weft
   return GO(weftSplit(comm, color, key, part, mode));
 }
 
+weft_result weft_subgroup(weft_comm comm, const int *ranks, size_t count, weft_comm *part, weft_mode mode) {
+  return GO(weftSubgroup(comm, for_go(ranks), count, part, mode));
+}
+
 weft_result weft_shrink(weft_comm comm, const int *exclude, size_t count, weft_comm *rest, weft_mode mode) {
   return GO(weftShrink(comm, for_go(exclude), count, rest, mode));
 }

@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"unsafe"
 
 	"github.com/weftccl/weft"
@@ -71,7 +72,7 @@ func (c *comm) convert(call *weft.Call, from *C.weft_call) error {
 	switch {
 	case from.kind > C.WEFT_RECV_TAGGED:
 		return badArgument("%d is not a weft_kind", int32(from.kind))
-	case from._type > C.WEFT_BOOL:
+	case from._type > math.MaxUint8 || weft.Type(from._type).Size() == 0:
 		return badArgument("%d is not a weft_type", int32(from._type))
 	case from.op > C.WEFT_XOR:
 		return badArgument("%d is not a weft_op", int32(from.op))

@@ -168,19 +168,31 @@ func derive(handle C.weft_comm, out *C.weft_comm, mode C.weft_mode, f func(conte
 	})
 }
 
+//export weftSubgroup
+func weftSubgroup(handle C.weft_comm, ranks *C.int, count C.size_t, out *C.weft_comm, mode C.weft_mode) C.weft_result {
+	return fromRanks(handle, "ranks", ranks, count, out, mode, (*weft.Comm).Subgroup)
+}
+
 //export weftShrink
 func weftShrink(handle C.weft_comm, exclude *C.int, count C.size_t, out *C.weft_comm, mode C.weft_mode) C.weft_result {
+	return fromRanks(handle, "exclude", exclude, count, out, mode, (*weft.Comm).Shrink)
+}
+
+// fromRanks runs a method that makes a communicator from a list of ranks.
+func fromRanks(handle C.weft_comm, name string, list *C.int, count C.size_t, out *C.weft_comm, mode C.weft_mode,
+	method func(*weft.Comm, context.Context, ...int) (*weft.Comm, error),
+) C.weft_result {
 	return withComm(handle, func(c *comm) C.weft_result {
 		args := buffers{elemSize: C.sizeof_int}
-		args.bytes("exclude", unsafe.Pointer(exclude), count, 1)
+		args.bytes(name, unsafe.Pointer(list), count, 1)
 		if args.err != nil {
 			return outcome(args.err)
 		}
 		var ranks []int
-		for _, rank := range unsafe.Slice(exclude, count) {
+		for _, rank := range unsafe.Slice(list, count) {
 			ranks = append(ranks, int(rank))
 		}
-		return create(out, mode, func(ctx context.Context) (*weft.Comm, error) { return c.Shrink(ctx, ranks...) })
+		return create(out, mode, func(ctx context.Context) (*weft.Comm, error) { return method(c.Comm, ctx, ranks...) })
 	})
 }
 

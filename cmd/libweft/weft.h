@@ -49,6 +49,9 @@ typedef enum {
   WEFT_FLOAT16, WEFT_BFLOAT16, WEFT_FLOAT32, WEFT_FLOAT64,
   WEFT_FLOAT8_E4M3, WEFT_FLOAT8_E5M2, WEFT_COMPLEX64, WEFT_COMPLEX128,
   WEFT_BOOL, // one byte, 0 or 1
+  // Plus a number up to 126: a byte of a type that weft lacks. It can be moved but not
+  // reduced, and ranks must agree on the number.
+  WEFT_OPAQUE = 128,
 } weft_type;
 
 typedef enum { WEFT_SUM, WEFT_PROD, WEFT_MIN, WEFT_MAX, WEFT_AVG, WEFT_AND, WEFT_OR, WEFT_XOR } weft_op;
@@ -101,6 +104,9 @@ weft_result weft_join(const weft_config *config, weft_comm *comm, weft_mode mode
 // A negative color gives the handle 0. Once it is started, comm takes no other
 // collective until weft_wait has given the outcome.
 weft_result weft_split(weft_comm comm, int color, int key, weft_comm *part, weft_mode mode);
+// Makes a communicator of the ranks listed, in that order. Only they call it, with the
+// same list. It is no collective of comm, and works on a broken one.
+weft_result weft_subgroup(weft_comm comm, const int *ranks, size_t count, weft_comm *part, weft_mode mode);
 // Makes a communicator without the ranks that failed and those listed. It works on a broken one.
 weft_result weft_shrink(weft_comm comm, const int *exclude, size_t count, weft_comm *rest, weft_mode mode);
 // Waits until a running job lets this process in with weft_grow. It ignores rank

@@ -60,6 +60,35 @@ func (c *Comm) splitGroup(ctx context.Context, color, key int) (_ *control.Group
 	return c.group.Sub(id, members), id, nil
 }
 
+// Subgroup returns a communicator of members, who alone call it.
+func (c *Comm) Subgroup(ctx context.Context, members []int) (*Comm, error) {
+	release, err := c.hold()
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	id := c.subgroupID(members)
+	group := c.group.Sub(id, members)
+	group.Opened() // no call of c leads to it, so c's failure says nothing of who will come
+	sub, err := c.openChild(ctx, group, id, notGrowing)
+	return closeOnError(sub, c.group.Renumber(group, err))
+}
+
+// subgroupID counts by the list, since other ranks take part in other subgroups.
+func (c *Comm) subgroupID(members []int) uint64 {
+	list := c.env.ID
+	for _, rank := range members {
+		list = exec.Mix(list ^ uint64(rank))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.subgroups == nil {
+		c.subgroups = map[uint64]uint64{}
+	}
+	c.subgroups[list]++
+	return exec.Mix(list + c.subgroups[list])
+}
+
 // Shrink returns a communicator of the survivors.
 func (c *Comm) Shrink(ctx context.Context, exclude []int) (*Comm, error) {
 	return c.shrink(ctx, exclude, notGrowing)

@@ -28,8 +28,9 @@ type Comm struct {
 	messages    *exec.Messages
 
 	splits    atomic.Uint64
-	splitting sync.RWMutex // holds Close back; see Split
-	mu        sync.Mutex   // orders Close with the uses of node
+	subgroups map[uint64]uint64 // how many there have been of each list of ranks; under mu
+	splitting sync.RWMutex      // holds Close back; see Split
+	mu        sync.Mutex        // orders Close with the uses of node
 	closeOnce sync.Once
 }
 

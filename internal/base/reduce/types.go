@@ -28,6 +28,15 @@ const (
 	numTypes = iota
 )
 
+// The opaque types are bytes that can be moved but not reduced. Each matches only itself.
+const (
+	FirstOpaque Type = 128
+	LastOpaque  Type = 254
+)
+
+// IsOpaque reports whether t is one of them.
+func (t Type) IsOpaque() bool { return FirstOpaque <= t && t <= LastOpaque }
+
 var (
 	typeSizes = [numTypes]uint8{1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 1, 1, 8, 16, 1}
 	typeNames = [numTypes]string{
@@ -38,16 +47,22 @@ var (
 
 // Size returns the bytes in one element, or 0 for an unknown type.
 func (t Type) Size() int {
-	if t >= numTypes {
-		return 0
+	switch {
+	case t < numTypes:
+		return int(typeSizes[t])
+	case t.IsOpaque():
+		return 1
 	}
-	return int(typeSizes[t])
+	return 0
 }
 
 // IsFloat reports whether t is made of floating-point numbers, as complex types are.
 func (t Type) IsFloat() bool { return Float16 <= t && t <= Complex128 }
 
 func (t Type) String() string {
+	if t.IsOpaque() {
+		return "opaque(" + strconv.Itoa(int(t-FirstOpaque)) + ")"
+	}
 	if t >= numTypes {
 		return "type(" + strconv.Itoa(int(t)) + ")"
 	}
