@@ -85,6 +85,14 @@ type Config struct {
 	// network at Join, to find racks, sites and slow hosts. WEFT_MEASURE=0 sets it.
 	NoMeasure bool `setting:"WEFT_MEASURE=false"`
 
+	// P2PDisable keeps the GPUs of a host out of each other's memory. Their data then
+	// passes through pinned host memory.
+	P2PDisable bool `setting:"WEFT_P2P_DISABLE"`
+
+	// NetGDRLevel is how far from a GPU an RDMA adapter may be and still use its memory,
+	// as in NCCL: from "LOC", for never, to "SYS". Empty means "P2C".
+	NetGDRLevel string `setting:"WEFT_NET_GDR_LEVEL"`
+
 	// Timeout is how long start-up, or a call that makes no progress, waits for a
 	// rank that is alive. Zero means 30 minutes.
 	Timeout time.Duration `setting:"WEFT_TIMEOUT"`

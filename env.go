@@ -81,7 +81,12 @@ func (c *Config) checkSettings() error {
 	if slices.Contains(c.Plugins, nil) {
 		return errors.New("Config.Plugins holds a nil transport")
 	}
-	_, err := netif.ParsePortRange(c.PortRange)
+	level, err := settings.Normal("WEFT_NET_GDR_LEVEL", c.NetGDRLevel)
+	if err != nil {
+		return err
+	}
+	c.NetGDRLevel = level
+	_, err = netif.ParsePortRange(c.PortRange)
 	return err
 }
 

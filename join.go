@@ -118,6 +118,7 @@ func (c Config) join(ctx context.Context, newcomer bool) (*engine.Comm, error) {
 	node := &engine.Node{
 		Log: c.Log, Timeout: job.Timeout, CPUs: placement.CPUs,
 		Transports: strings.Join(c.Transports, ","), Algo: c.Algo, Reproducible: c.Reproducible,
+		GPUPaths: plan.GPUOptions{P2PDisable: c.P2PDisable, GDRLevel: c.NetGDRLevel},
 	}
 	defer func() { _ = node.Release() }() // it closes something only when Join fails, with a better error
 	defer job.ReservePort()()

@@ -27,6 +27,7 @@ type Node struct {
 	Transports   string // the setting, for messages
 	Algo         string
 	Reproducible bool
+	GPUPaths     plan.GPUOptions
 
 	holders atomic.Int32 // besides its maker
 }

@@ -97,6 +97,16 @@ func CheckNumbers(options any) error {
 	return nil
 }
 
+// Normal returns the usual spelling of a word that a program may have set itself. Empty is the default.
+func Normal(name, text string) (string, error) {
+	if text == "" {
+		return "", nil
+	}
+	v := Value{Name: name, Text: text}.read(rowOf(name))
+	word, _ := v.Parsed.(string)
+	return word, v.Err
+}
+
 // Explain returns the error about a setting that err wraps, quoting the setting as
 // it was set: by that name, with that text, in that file. It returns err itself if
 // there is none, or if the value at fault did not come from Fill.

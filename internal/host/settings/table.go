@@ -41,6 +41,9 @@ var Table = []Setting{
 	{"WEFT_SOCKET_IFNAME", shared, interfaces.or("all", "any", "auto"), "all"},
 	{"WEFT_PORT_RANGE", own, text.or("all", "any", "auto"), "any"},
 
+	{"WEFT_P2P_DISABLE", shared, onlyOne, "0"},
+	{"WEFT_NET_GDR_LEVEL", shared, distance.or("auto", "default"), "P2C"},
+
 	{"WEFT_IB_DISABLE", shared, onOff, "0"},
 	{"WEFT_IB_HCA", shared, adapters.or("all", "any", "auto"), "all"},
 	{"WEFT_IB_GID_INDEX", shared, integer(0, 255, ignore).or("auto", "-1"), "auto"},

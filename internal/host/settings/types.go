@@ -103,6 +103,19 @@ var (
 		nccl:  func(s string) any { return strtol(s) != 0 },
 	}
 
+	// NCCL turns such a switch on for no other number.
+	onlyOne = Type{want: onOff.want, parse: onOff.parse, nccl: func(s string) any { return strtol(s) == 1 }}
+
+	distance = Type{
+		want: "LOC, PIX, PXB, P2C, PHB or SYS, or a number from 0 to 5",
+		parse: func(s string) (any, bool) {
+			level := ncclDistance(strings.ToUpper(s))
+			n, err := strconv.ParseUint(s, 0, 8)
+			return level, level == strings.ToUpper(s) || err == nil && n <= 5
+		},
+		nccl: ncclDistance,
+	}
+
 	encryption = Type{want: "auto, always or off", parse: func(s string) (any, bool) {
 		on, ok := ParseSwitch(s)
 		if on || strings.EqualFold(s, "always") {
@@ -212,6 +225,20 @@ var (
 		},
 	}
 )
+
+// ncclDistance reads the name of a class of path, or one of the numbers that came before the names.
+func ncclDistance(s string) any {
+	for class := range graph.DIS {
+		if s == class.String() {
+			return s
+		}
+	}
+	if s == "" || s[0] < '0' || s[0] > '9' {
+		return nil
+	}
+	numbered := []graph.Class{graph.LOC, graph.PIX, graph.PXB, graph.PHB, graph.SYS}
+	return numbered[min(strtol(s), len(numbered)-1)].String()
+}
 
 func expandHome(name string) string {
 	if home, err := os.UserHomeDir(); err == nil && strings.HasPrefix(name, "~/") {
