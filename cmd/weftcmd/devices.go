@@ -17,7 +17,8 @@ func newDevicesCommand() *cobra.Command {
 		Use:   "devices",
 		Short: "Show which transports and devices a rank would use, and why not the rest",
 		Long: `Show which transports and devices a rank of a multi-host job would use under the
-current settings, best first, and why not the rest.
+current settings, best first, and why not the rest. Then come the GPUs, and the
+path that a buffer would take from each to the others and to the network.
 
 With --xml or --root it judges the RDMA ports and interfaces described there, and
 looks at nothing on this machine.`,

@@ -21,7 +21,7 @@ func TestDevices(t *testing.T) {
 		t.Fatal(err, stdout, stderr)
 	}
 	for _, r := range rows {
-		if r.Reason == "" || r.Used != (r.Transport == "socket" && strings.HasPrefix(r.Name, "lo")) {
+		if r.Reason == "" || r.Transport != "cuda" && r.Used != (r.Transport == "socket" && strings.HasPrefix(r.Name, "lo")) {
 			t.Errorf("%+v", r)
 		}
 	}

@@ -17,8 +17,8 @@ func newDoctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this host or, run as a job, find the slow link",
-		Long: `Check this host's settings, devices, GIDs, plugin, shared memory, limits and PCI
-links, and give a remedy for each finding.
+		Long: `Check this host's settings, devices, GIDs, plugin, GPUs, shared memory, limits and
+PCI links, and give a remedy for each finding.
 
 Started by a launcher on several hosts, it checks them all, measures latency and
 bandwidth on each rail beside what the topology predicts, and names the outlier.

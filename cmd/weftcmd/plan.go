@@ -46,6 +46,7 @@ machine, and merges WEFT_TOPO_FILE (or NCCL_TOPO_FILE) with what it finds.`,
 				job.Machines = append(job.Machines, g)
 				job.FromFile = file != "" || root == "" && cfg.TopoFile != ""
 				job.Algo, job.Reproducible = cfg.Algo, cfg.Reproducible
+				job.GPU.P2PDisable, job.GPU.GDRLevel = cfg.P2PDisable, cfg.NetGDRLevel
 			}
 			for _, size := range sizes {
 				job.Sizes = append(job.Sizes, int(size))

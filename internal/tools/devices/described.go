@@ -125,7 +125,8 @@ func judge(cfg weft.Config, g *graph.Graph, ports []transport.Device, portsErr e
 			v.Used = true
 		}
 	}
-	return fromReport(report), nil
+	list := fromReport(report)
+	return append(list, describedGPUs(cfg, g, list)...), nil
 }
 
 func judgeInterfaces(g *graph.Graph, ifname string) ([]transport.Device, error) {

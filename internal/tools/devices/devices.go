@@ -2,9 +2,11 @@
 package devices
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -14,6 +16,8 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/plan/place"
+	"github.com/weftccl/weft/internal/plan/view"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -21,9 +25,11 @@ import (
 type Row struct {
 	Transport string
 	transport.Device
+
+	Paths view.GPUPaths // of a GPU
 }
 
-// List is the rows of a machine, best transport first.
+// List is the rows of a machine, best transport first, and then its GPUs.
 type List []Row
 
 // OnThisMachine opens the transports as a rank would, and closes them again.
@@ -33,14 +39,18 @@ func OnThisMachine(ctx context.Context, cfg weft.Config) (List, error) {
 		return nil, err
 	}
 	list := fromReport(registry.Report())
-	return list, registry.Close()
+	placement, err := place.Find(place.Options{TopoFile: cfg.TopoFile})
+	if err == nil {
+		list = append(list, gpusOnThisMachine(cfg, placement.Describe("", registry).Hardware, list)...)
+	}
+	return list, errors.Join(err, registry.Close())
 }
 
 func fromReport(report []transport.Verdict) List {
 	list := List{}
 	for _, v := range report {
 		if len(v.Devices) == 0 {
-			list = append(list, Row{v.Name, transport.Device{Used: v.Used, Reason: v.Reason}})
+			list = append(list, Row{Transport: v.Name, Device: transport.Device{Used: v.Used, Reason: v.Reason}})
 		}
 		for _, d := range v.Devices {
 			switch {
@@ -49,7 +59,7 @@ func fromReport(report []transport.Verdict) List {
 			case d.Used && !d.Near:
 				d.Reason += "; stands by, since others are nearer to this rank"
 			}
-			list = append(list, Row{v.Name, d})
+			list = append(list, Row{Transport: v.Name, Device: d})
 		}
 	}
 	return list
@@ -76,7 +86,9 @@ func (r Row) MarshalJSON() ([]byte, error) {
 	if r.PCIPath != "" {
 		fields["pci_path"] = r.PCIPath
 	}
-	if r.Used {
+	if r.Paths != nil {
+		fields["paths"] = r.Paths
+	} else if r.Used {
 		fields["path_gbs"], fields["near"] = r.PathGBs, r.Near
 	}
 	return json.Marshal(fields)
@@ -97,11 +109,13 @@ func (r Row) Speed() string {
 	return speed
 }
 
-// WriteText writes a table.
+// WriteText writes a table, and another of the paths out of any GPUs.
 func (l List) WriteText(w io.Writer) error {
 	out := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(out, "TRANSPORT\tDEVICE\tSPEED\tUSED\tREASON")
+	var paths view.GPUPaths
 	for _, r := range l {
+		paths = append(paths, r.Paths...)
 		used, reason := "no", r.Reason
 		if r.Used {
 			used = "yes"
@@ -115,5 +129,11 @@ func (l List) WriteText(w io.Writer) error {
 		}
 		fmt.Fprintf(out, "%s\t%s\t%s\t%s\t%s\n", r.Transport, human.Printable(cmp.Or(r.Label(), "-")), r.Speed(), used, human.Printable(reason))
 	}
-	return out.Flush()
+	var section bytes.Buffer
+	paths.AppendText(&section, "Paths that GPU buffers would try")
+	if err := out.Flush(); err != nil {
+		return err
+	}
+	_, err := section.WriteTo(w)
+	return err
 }

@@ -31,8 +31,9 @@ func (r *Report) checkDevices(cfg weft.Config, loopback bool, find func(weft.Con
 	for _, text := range log.texts {
 		r.add(deviceCheck, Warning, "correct the setting or the topology file that it refers to; `weft devices` and `weft topo` show what was found", "%s", text)
 	}
+	transports, gpus := list.Split()
 	network := false
-	for _, d := range list {
+	for _, d := range transports {
 		switch {
 		case d.Transport == shmem.Transport || d.Name == "":
 		case d.Used:
@@ -48,6 +49,7 @@ func (r *Report) checkDevices(cfg weft.Config, loopback bool, find func(weft.Con
 		r.add(deviceCheck, Warning, "bring an interface up and give it an address, or widen WEFT_SOCKET_IFNAME and WEFT_TRANSPORT",
 			"no device reaches another host, so a job must fit on this one")
 	}
+	r.listGPUs(gpus)
 	return list
 }
 

@@ -23,6 +23,8 @@ func CheckHost(ctx context.Context, environ []string) *Report {
 // checkHost returns the devices, which are nil if a rank could not start.
 func (r *Report) checkHost(ctx context.Context, cfg weft.Config) devices.List {
 	list := r.checkDevices(cfg, control.Config{Addr: cfg.Addr}.OnLoopback(), func(cfg weft.Config) (devices.List, error) { return devices.OnThisMachine(ctx, cfg) })
+	list, gpus := list.Split()
+	r.tryGPUs(ctx, gpus, cfg.Rank, cfg.Size)
 	r.checkPlugin(cfg, list)
 	r.checkStart(ctx, cfg)
 	r.checkSharedMemory(ctx, slices.Equal(cfg.Transports, []string{shmem.Transport}))

@@ -75,6 +75,7 @@ func (r *Report) WriteJSON(to io.Writer) error {
 	w.list("layout", len(r.job.Layout), func(i int) any { return r.job.Layout[i] })
 	w.put(`,"levels":`, r.job.Levels)
 	w.list("calls", len(r.job.Calls), func(i int) any { return r.job.Calls[i] })
+	w.list("gpu_paths", len(r.gpuPaths), func(i int) any { return r.gpuPaths[i] })
 	w.list("notes", len(r.notes), func(i int) any { return r.notes[i] })
 	fmt.Fprintln(w, "}")
 	if w.err != nil {

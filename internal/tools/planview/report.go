@@ -9,6 +9,7 @@ import (
 
 	"github.com/weftccl/weft/graph"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/plan/view"
 	"github.com/weftccl/weft/internal/tools/topoview"
 )
@@ -30,6 +31,8 @@ type Job struct {
 	// The settings that narrow the choice of algorithm.
 	Algo         string
 	Reproducible bool
+
+	GPU plan.GPUOptions
 }
 
 // Report is a planned job.
@@ -39,6 +42,7 @@ type Report struct {
 	ranks        int
 	job          *view.Plan  // what weft runs
 	rings, trees *graph.Plan // what the links can carry
+	gpuPaths     []hostPaths
 	notes        []string
 }
 
@@ -58,6 +62,7 @@ func New(job Job) (*Report, error) {
 	if r.trees, err = graph.PlanTrees(r.hosts, graph.PlanOptions{}); err != nil {
 		return nil, err
 	}
+	r.findGPUPaths(job)
 	r.noteDoubts()
 	return r, nil
 }

@@ -19,6 +19,9 @@ func (r *Report) WriteText(w io.Writer) error {
 	var out bytes.Buffer
 	fmt.Fprintf(&out, "%s. Bandwidth is in GB/s each way.\n", r.title())
 	r.job.AppendText(&out)
+	for _, host := range r.gpuPaths[:min(len(r.gpuPaths), r.shownHosts())] {
+		host.Paths.AppendText(&out, fmt.Sprintf("Paths that GPU buffers would try on host %d", host.Host))
+	}
 	fmt.Fprintf(&out, "\n%s:\n", r.capacityTitle())
 	human.Section(&out, total(r.rings, "ring")+"\nThe bound is set by "+r.bound(r.rings)+".", r.channelLines(r.rings, true))
 	human.Section(&out, total(r.trees, "tree")+"\n"+r.treeShape(), r.channelLines(r.trees, false))
