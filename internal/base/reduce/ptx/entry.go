@@ -48,29 +48,6 @@ func (e *entry) write() {
 	e.line("ret")
 }
 
-// version returns which operands to use, or ends the kernel. One thread reads
-// the word for its whole block, since that read may cross the bus.
-func (e *entry) version() string {
-	poison := e.combine == nil
-	version := e.op(32, "mov.b", 0)
-	selector := e.field(64, parameterName, unsafe.Offsetof(parameter{}.selector))
-	e.line(".shared .align 4 .b32 selected")
-	e.when(e.test(64, "ne.u", selector, 0), func() {
-		e.when(e.test(32, "eq.u", e.op(32, "mov.u", "%tid.x"), 0), func() {
-			e.line("st.shared.b32 [selected], %s", e.op(32, "ld.volatile.global.b", "["+selector+"]"))
-		})
-		e.line("bar.sync 0")
-		word := e.op(32, "ld.shared.b", "[selected]")
-		if poison {
-			e.line("@%s ret", e.test(32, "eq.u", word, 0))
-			return
-		}
-		e.line("@%s ret", e.test(32, "gt.u", word, 1))
-		e.set(version, "mov.b32", word)
-	})
-	return version
-}
-
 // wholeVectors does the vectors from at that lie stride apart, up to end.
 func (e *entry) wholeVectors(at, end, stride string) {
 	accesses := []access{{at: at, words: vectorBytes * 8 / e.width, size: e.width / 8}}
@@ -106,7 +83,7 @@ func (e *entry) fold(accesses []access, weigh func(source string, lanes []string
 	for i := range totals {
 		totals[i] = e.op(e.width, "mov.b", hex(e.identity))
 	}
-	if e.combine == nil {
+	if e.isPoison() {
 		return totals
 	}
 	source := e.op(32, "mov.b", 0)

@@ -13,7 +13,7 @@ type kernel struct {
 	name    string
 	size    int  // bytes in a lane: an element, or half of a complex one
 	parts   int  // lanes in an element
-	vectors int  // how many of them a thread loads from a source at once
+	vectors int  // how many vectors a thread loads from a source at once
 	bitwise bool // lanes may have any size
 
 	identity      uint64
@@ -45,7 +45,9 @@ func init() {
 		return len(kernels) - 1
 	}
 	fold := &foldEntries
-	and, or, xor := add(bitwiseKernel("and", math.MaxUint32)), add(bitwiseKernel("or", 0)), add(bitwiseKernel("xor", 0))
+	and := add(bitwiseKernel("and", math.MaxUint32))
+	or := add(bitwiseKernel("or", 0))
+	xor := add(bitwiseKernel("xor", 0))
 	fold[reduce.Bool] = [numOps]int{reduce.Sum: or, reduce.Prod: and, reduce.Min: and, reduce.Max: or, reduce.And: and, reduce.Or: or, reduce.Xor: xor}
 
 	ordered := map[int]int{}
@@ -53,7 +55,7 @@ func init() {
 		size := t.Size()
 		ordered[size] = add(orderKernel(size))
 		fold[t] = [numOps]int{
-			reduce.Sum:  add(newKernel(fmt.Sprint("sum_", t), size, "add.u", 0).unrolled(32)),
+			reduce.Sum:  add(newKernel(fmt.Sprint("sum_", t), size, "add.u", 0).unrolled()),
 			reduce.Prod: add(newKernel(fmt.Sprint("prod_", t), size, "mul.lo.u", 1)),
 			reduce.Min:  ordered[size], reduce.Max: ordered[size],
 			reduce.And: and, reduce.Or: or, reduce.Xor: xor,
@@ -61,13 +63,9 @@ func init() {
 		fold[t+1] = fold[t]
 	}
 	for t := reduce.Float16; t <= reduce.Float8E5M2; t++ {
-		sum := floatKernel("sum", t, "add.rn.f", math.Copysign(0, -1))
+		sum := floatKernel("sum", t, "add.rn.f", math.Copysign(0, -1)).unrolled()
 		mean := *sum
 		mean.name, mean.mean = fmt.Sprint("mean_", t), true
-		if t.Size() > 1 {
-			sum.unrolled(32)
-			mean.unrolled(16)
-		}
 		fold[t][reduce.Sum] = add(sum)
 		fold[t][reduce.Avg] = fold[t][reduce.Sum]
 		fold[t][reduce.Prod] = add(floatKernel("prod", t, "mul.rn.f", 1))
@@ -84,6 +82,8 @@ func init() {
 	poisonEntry = add(&kernel{name: "poison", size: 1, parts: 1, vectors: 1, bitwise: true, identity: math.MaxUint32, narrow: unchanged})
 }
 
+func (k *kernel) isPoison() bool { return k.combine == nil }
+
 // newKernel folds with one instruction.
 func newKernel(name string, size int, instruction string, identity uint64) *kernel {
 	return &kernel{
@@ -95,10 +95,10 @@ func newKernel(name string, size int, instruction string, identity uint64) *kern
 	}
 }
 
-// unrolled lets a thread work on up to so many lanes at once. That takes fewer threads to
+// unrolled lets a thread work on up to 16 lanes at once. That takes fewer threads to
 // keep memory busy, and longer to compile, so it is for the common kernels.
-func (k *kernel) unrolled(lanes int) *kernel {
-	k.vectors = min(lanes*k.size/vectorBytes, busyVectors)
+func (k *kernel) unrolled() *kernel {
+	k.vectors = min(16*k.size/vectorBytes, busyVectors)
 	return k
 }
 

@@ -16,9 +16,6 @@ const (
 	// busyVectors is how many loads in flight, for each thread of one block on every
 	// multiprocessor, keep memory busy. The other thread slots stay free for the caller's kernels.
 	busyVectors = 4
-
-	// poisonBlocks is small because Poison nearly always finds that it has nothing to do.
-	poisonBlocks = 4
 )
 
 // parameter is what every kernel takes. The module gets its offsets from this type.
@@ -80,7 +77,7 @@ func (l *Launcher) Prepare(w *Work, multiprocessors int) (entry, blocks, threads
 
 	most := multiprocessors * busyVectors
 	if w.Routine == Poison {
-		most = poisonBlocks
+		most = 1 // it nearly always finds that it has nothing to do
 	} else if p.body > 0 {
 		most /= k.vectors
 	}
@@ -124,11 +121,12 @@ func (p *parameter) setWeights(w *Work) {
 	defer fpmode.Default().Restore()
 	f := formats[partOf(w.Type)]
 	_, exp := math.Frexp(w.Divisor)
-	largest, divisor, scales := f.largest, w.Divisor, [2]float64{1, math.Ldexp(1, -exp-1)}
+	divisor, scales := w.Divisor, [2]float64{1, math.Ldexp(1, -exp-1)}
+	p.largest = f.computed(f.largest)
 	if w.Routine == Scale { // a Mean of one source that may be infinite
-		largest, divisor, scales = math.Inf(1), 1, [2]float64{1, 1}
+		divisor, scales = 1, [2]float64{1, 1}
+		p.largest = f.computed(math.Inf(1))
 	}
-	p.largest = f.computed(largest)
 	for pass, scale := range scales {
 		p.passes[pass].divisor = f.computed(divisor * scale)
 		for i := range p.sources {

@@ -28,7 +28,7 @@ func Entries() []string {
 // Module returns the text of every kernel.
 func Module() string {
 	var text strings.Builder
-	text.WriteString(header)
+	text.WriteString(header + slotsDeclaration)
 	for i, name := range Entries() {
 		e := entry{kernel: kernels[i], writer: new(writer), width: registerWidth(kernels[i].size)}
 		e.write()

@@ -36,6 +36,7 @@ type Work struct {
 
 	// Select is 0, or the address of a 32-bit word that the kernel reads when it runs. Where
 	// that holds 0 or 1 it picks that version of every operand, and otherwise the kernel does
-	// nothing. Without a Select, and for Poison, it is the first version.
+	// nothing. Without a Select, and for Poison, it is the first version. If the word changes
+	// while the kernel runs, each part of the result follows either value.
 	Select uintptr
 }
