@@ -51,8 +51,7 @@ type GPURegistrar interface {
 // Each end chooses alone: a message from host memory may land in GPU memory, and
 // the reverse. A send from GPU memory may wait for its Recv however short it is, and
 // the GPU must have finished writing it. A receive that is Done has been flushed, so
-// GPU work that starts later sees it. Every 128 bytes from the start of a message land
-// together, if both buffers are aligned to that.
+// GPU work that starts later sees it.
 type GPUCarrier interface {
 	// CarriesGPU reports whether the connection's present path reaches the GPU memory
 	// that is registered. That can change when a device fails. A GPU request then waits

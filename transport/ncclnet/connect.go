@@ -28,12 +28,14 @@ type offer struct {
 	Plugin  string
 	Devices uint32
 	MaxSlot uint32
+	GPU     bool // its first device takes GPU memory
 }
 
 func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
 	c, err := e.negotiate(link)
 	if err == nil {
 		if err = e.join(ctx, link, c); err == nil {
+			c.addGPU(ctx, link)
 			e.adopt(c)
 			return c, nil
 		}
@@ -56,6 +58,7 @@ func (e *endpoint) negotiate(link transport.Link) (*conn, error) {
 			ours.MaxSlot = min(ours.MaxSlot, e.maxSlot[number])
 		}
 	}
+	ours.GPU = len(devices) > 0 && e.devices[devices[0]].GPU != 0
 	var theirs offer
 	if err := exchange(link, ours, &theirs); err != nil {
 		return nil, err
@@ -67,7 +70,7 @@ func (e *endpoint) negotiate(link transport.Link) (*conn, error) {
 		return nil, fmt.Errorf("%s offers %d devices and messages of %d bytes", link.Peer, theirs.Devices, theirs.MaxSlot)
 	}
 	rails := min(ours.Devices, theirs.Devices, maxRails)
-	return newConn(e, link.Peer, devices[:rails], int(min(ours.MaxSlot, theirs.MaxSlot)))
+	return newConn(e, link.Peer, devices[:rails], int(min(ours.MaxSlot, theirs.MaxSlot)), ours.GPU && theirs.GPU)
 }
 
 // join makes the plugin's one-way connections, two for each rail.
@@ -106,17 +109,11 @@ func (e *endpoint) join(ctx context.Context, link transport.Link, c *conn) (err 
 func (c *conn) connectRails(listeners []uintptr) (done bool, err error) {
 	done = true
 	for i, device := range c.devices {
-		if out := &c.out.rails[i]; out.comm == 0 {
-			if out.comm, err = c.plugin.connect(device, c.peerHandles[i*handleSize:]); err != nil {
-				return false, err
-			}
+		connected, err := c.connectPair(&c.out.rails[i], &c.in.rails[i], device, c.peerHandles[i*handleSize:], listeners[i])
+		if err != nil {
+			return false, err
 		}
-		if in := &c.in.rails[i]; in.comm == 0 {
-			if in.comm, err = c.plugin.accept(listeners[i]); err != nil {
-				return false, err
-			}
-		}
-		done = done && c.out.rails[i].comm != 0 && c.in.rails[i].comm != 0
+		done = done && connected
 	}
 	if !done {
 		return false, nil
@@ -124,14 +121,29 @@ func (c *conn) connectRails(listeners []uintptr) (done bool, err error) {
 	return true, errors.Join(c.out.register(), c.in.register())
 }
 
+func (c *conn) connectPair(out, in *pluginComm, device int, handle []byte, listener uintptr) (done bool, err error) {
+	if out.comm == 0 {
+		out.comm, err = c.plugin.connect(device, handle)
+	}
+	if in.comm == 0 && err == nil {
+		in.comm, err = c.plugin.accept(listener)
+	}
+	return out.comm != 0 && in.comm != 0, err
+}
+
+func proofs(link transport.Link, rail int) (ours, theirs secure.Key) {
+	first, second := secure.Derive(link.Key, "ncclnet first", uint64(rail)), secure.Derive(link.Key, "ncclnet second", uint64(rail))
+	if link.First {
+		return first, second
+	}
+	return second, first
+}
+
 // prove sends a message each way on every rail. Only the other end of this
 // link can know it, which shows that the plugin accepted nobody else.
 func (c *conn) prove(ctx context.Context, link transport.Link) error {
 	for rail := range c.devices {
-		ours, theirs := secure.Derive(link.Key, "ncclnet first", uint64(rail)), secure.Derive(link.Key, "ncclnet second", uint64(rail))
-		if !link.First {
-			ours, theirs = theirs, ours
-		}
+		ours, theirs := proofs(link, rail)
 		send, recv := &transport.Request{Buf: ours[:]}, &transport.Request{Buf: make([]byte, len(theirs))}
 		c.Recv(recv)
 		c.Send(send)

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -22,6 +24,7 @@ const (
 
 type endpoint struct {
 	options Options
+	log     *slog.Logger
 	plugin  *plugin
 	devices []transport.Device
 	maxSlot []uint32 // the longest message that each takes
@@ -31,6 +34,10 @@ type endpoint struct {
 	running     bool // the progress goroutine has started and not ended
 	progressing sync.WaitGroup
 	stop        func() error
+
+	registering   sync.Mutex // taken before a connection's
+	registrations map[*registration]bool
+	carriers      map[*conn]bool // those with rings for GPU memory
 }
 
 func (h host) Open(_ context.Context, env transport.Env) (transport.Endpoint, error) {
@@ -54,7 +61,10 @@ func (h host) Open(_ context.Context, env transport.Env) (transport.Endpoint, er
 	if err != nil {
 		return nil, h.options.blame(err)
 	}
-	e := &endpoint{options: h.options, plugin: p, conns: map[*conn]bool{}, stop: sync.OnceValue(p.stop)}
+	e := &endpoint{
+		options: h.options, log: env.Log, plugin: p, conns: map[*conn]bool{}, stop: sync.OnceValue(p.stop),
+		registrations: map[*registration]bool{}, carriers: map[*conn]bool{},
+	}
 	if err := e.findDevices(env); err != nil {
 		return nil, h.options.blame(errors.Join(err, e.stop()))
 	}
@@ -107,6 +117,7 @@ func (e *endpoint) describe(number int, props properties) transport.Device {
 	case props.maxMessage != 0 && props.maxMessage < minSlotSize:
 		d.Reason = fmt.Sprintf("takes only %d bytes a message, and weft needs %d", props.maxMessage, minSlotSize)
 	default:
+		d.GPU = props.gpu
 		d.Used, d.Reason = true, fmt.Sprintf("offered by the plugin %s (%s)", e.plugin.name, e.plugin.file)
 	}
 	return d
@@ -119,7 +130,14 @@ func (e *endpoint) Close() error {
 	clear(e.conns)
 	e.mu.Unlock()
 	e.progressing.Wait()
-	return e.stop()
+	e.registering.Lock()
+	registrations := slices.Collect(maps.Keys(e.registrations))
+	e.registering.Unlock()
+	var err error
+	for _, r := range registrations {
+		err = errors.Join(err, r.Close())
+	}
+	return errors.Join(err, e.stop())
 }
 
 func (e *endpoint) adopt(c *conn) {

@@ -26,11 +26,11 @@ const (
 	entryConnect
 	entryAccept
 	entryRegMr
-	_ // regMrDmaBuf
+	entryRegMrDmaBuf
 	entryDeregMr
 	entryIsend
 	entryIrecv
-	_ // iflush
+	entryIflush
 	entryTest
 	entryCloseSend
 	entryCloseRecv
@@ -45,6 +45,7 @@ var entryNames = [...]string{
 	entryInit: "init", entryDevices: "devices", entryGetProperties: "getProperties",
 	entryListen: "listen", entryConnect: "connect", entryAccept: "accept",
 	entryRegMr: "regMr", entryDeregMr: "deregMr", entryIsend: "isend", entryIrecv: "irecv",
+	entryRegMrDmaBuf: "regMrDmaBuf", entryIflush: "iflush",
 	entryTest: "test", entryCloseSend: "closeSend", entryCloseRecv: "closeRecv",
 	entryCloseListen: "closeListen", entryFinalize: "finalize",
 }
@@ -136,7 +137,7 @@ func (l *library) call(e entry, args ...uintptr) error {
 	warnings := pluginLog.warnings.Load()
 	var code uint32
 	switch e {
-	case entryIsend, entryIrecv, entryTest:
+	case entryIsend, entryIrecv, entryIflush, entryTest:
 		code = uint32(dl.Call(fn, l.args[:n]...))
 	default:
 		code = l.thread.call(fn, l.args[:n])
@@ -155,3 +156,6 @@ func (l *library) call(e entry, args ...uintptr) error {
 }
 
 func address[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
+
+// addressOf does not touch b, as the nil check of &b[0] might.
+func addressOf(b []byte) uintptr { return address(unsafe.SliceData(b)) }

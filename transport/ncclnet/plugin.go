@@ -7,11 +7,16 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/host/dl"
+	"github.com/weftccl/weft/transport"
 )
 
 const (
-	handleSize  = 128 // what listen may write
-	hostPointer = 1   // the memory type that is not a GPU's
+	handleSize = 128 // what listen may write
+
+	// The types of memory.
+	hostPointer = 1
+	gpuPointer  = 2
+	dmaBuf      = 4
 )
 
 // A plugin is one use of a library, from init to finalize. Its methods hide
@@ -74,6 +79,7 @@ type properties struct {
 	name, pciPath string
 	mbps, port    int
 	hostMemory    bool // it takes ordinary memory, with no help from a GPU
+	gpu           transport.GPUAccess
 	maxMessage    uint64
 }
 
@@ -113,11 +119,18 @@ func (p *plugin) decodeProperties() properties {
 		limit = p.answer[13]
 	}
 	offload := ints[speed+5]
+	var gpu transport.GPUAccess
+	if ints[6]&gpuPointer != 0 {
+		gpu = transport.PeerMemory
+	}
+	if ints[6]&dmaBuf != 0 && p.word(entryRegMrDmaBuf) != 0 {
+		gpu |= transport.DMABuf
+	}
 	return properties{
 		name: dl.String(uintptr(p.answer[0])), pciPath: dl.String(uintptr(p.answer[1])),
 		mbps: int(ints[speed]), port: int(ints[speed+1]),
 		hostMemory: ints[6]&hostPointer != 0 && offload == 0,
-		maxMessage: limit,
+		gpu:        gpu, maxMessage: limit,
 	}
 }
 
@@ -167,12 +180,22 @@ func (p *plugin) register(comm uintptr, mapped []byte) (region uintptr, err erro
 	return p.result(p.call(entryRegMr, comm, address(&mapped[0]), uintptr(len(mapped)), hostPointer, address(&p.out[0])))
 }
 
+func (p *plugin) registerGPU(comm uintptr, m transport.GPUMemory, via transport.GPUAccess) (region uintptr, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	data, size, out := addressOf(m.Buf), uintptr(len(m.Buf)), address(&p.out[0])
+	if via == transport.DMABuf {
+		return p.result(p.call(entryRegMrDmaBuf, comm, data, size, gpuPointer, uintptr(m.Offset), uintptr(m.FD), out))
+	}
+	return p.result(p.call(entryRegMr, comm, data, size, gpuPointer, out))
+}
+
 // isend returns 0 for "try again".
 func (p *plugin) isend(comm, region uintptr, buf []byte) (request uintptr, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	const tag, profile = 0, 0
-	data, size := address(&buf[0]), uintptr(len(buf))
+	data, size := addressOf(buf), uintptr(len(buf))
 	out := address(&p.out[0])
 	if p.version >= 10 {
 		return p.result(p.call(entryIsend, comm, data, size, tag, region, profile, out))
@@ -185,7 +208,7 @@ func (p *plugin) irecv(comm, region uintptr, buf []byte) (request uintptr, err e
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	// Lists of one. Version 8 reads the size as an int: the word's low half.
-	p.in = [4]uintptr{address(&buf[0]), uintptr(len(buf)), region, 0}
+	p.in = [4]uintptr{addressOf(buf), uintptr(len(buf)), region, 0}
 	data, sizes := address(&p.in[0]), address(&p.in[1])
 	regions, tags := address(&p.in[2]), address(&p.in[3])
 	out, profiles := address(&p.out[0]), address(&p.out[1])
@@ -193,6 +216,17 @@ func (p *plugin) irecv(comm, region uintptr, buf []byte) (request uintptr, err e
 		return p.result(p.call(entryIrecv, comm, 1, data, sizes, tags, regions, profiles, out))
 	}
 	return p.result(p.call(entryIrecv, comm, 1, data, sizes, tags, regions, out))
+}
+
+// iflush returns 0 if the GPU can see buf already.
+func (p *plugin) iflush(comm, region uintptr, buf []byte) (request uintptr, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.word(entryIflush) == 0 {
+		return 0, nil
+	}
+	p.in = [4]uintptr{addressOf(buf), uintptr(len(buf)), region}
+	return p.result(p.call(entryIflush, comm, 1, address(&p.in[0]), address(&p.in[1]), address(&p.in[2]), address(&p.out[0])))
 }
 
 // test must not see a request again once it is done.

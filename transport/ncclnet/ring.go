@@ -26,6 +26,10 @@ type slot struct {
 	size    int     // of the fragment in buf
 	request uintptr // the plugin's, until it is done
 	err     error   // becomes the ring's once the fragments before it are through
+
+	// Until it is done, a slot in GPU memory has a region of its own.
+	gpu, flushing bool
+	region        uintptr
 }
 
 // A pluginComm is one of the plugin's one-way connections.
@@ -61,6 +65,9 @@ func (r *ring) register() error {
 func (r *ring) post(limit uint64) {
 	for ; r.posted < limit && !r.refused && r.err == nil; r.posted++ {
 		s, l := r.slot(r.posted), r.rails[r.posted%uint64(len(r.rails))]
+		if s.gpu {
+			l.region = s.region
+		}
 		if r.sending {
 			s.request, s.err = r.plugin.isend(l.comm, l.region, s.buf[:s.size])
 		} else {
@@ -78,11 +85,11 @@ func (r *ring) collect() (moved bool) {
 	for n := r.finished; n < min(r.posted, r.finished+uint64(len(r.rails))) && r.err == nil; n++ {
 		s := r.slot(n)
 		if s.request != 0 {
-			done, size, err := r.plugin.test(s.request)
+			done, err := r.test(s)
 			if !done && err == nil {
 				continue
 			}
-			*s = slot{buf: s.buf, size: size, err: err}
+			*s = slot{buf: s.buf, size: s.size, err: err}
 			moved = true
 		}
 		if n == r.finished {
@@ -93,6 +100,21 @@ func (r *ring) collect() (moved bool) {
 		}
 	}
 	return moved
+}
+
+// test has a receive into GPU memory flushed before it counts as done.
+func (r *ring) test(s *slot) (done bool, err error) {
+	done, size, err := r.plugin.test(s.request)
+	if !done || s.flushing {
+		return done, err
+	}
+	s.size = size
+	if !s.gpu || r.sending {
+		return true, nil
+	}
+	s.flushing = true
+	s.request, err = r.plugin.iflush(r.rails[0].comm, s.region, s.buf)
+	return s.request == 0, err
 }
 
 func (r *ring) close() error {
@@ -109,5 +131,6 @@ func (r *ring) close() error {
 			errs = append(errs, r.plugin.do(closeComm, l.comm))
 		}
 	}
+	clear(r.rails)
 	return errors.Join(errs...)
 }

@@ -1,7 +1,8 @@
 // A net plugin for the tests, over Unix sockets. It aborts when its host breaks
 // a rule, and uses every freedom that the rules leave it: it says "try again"
 // at random, sends only once the receive is posted, moves bytes only in test,
-// and from version 11 fills its table only in init.
+// and from version 11 fills its table only in init. GPU memory is a shared mapping
+// that the CPU may not touch, and what is received into it shows only after iflush.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <stdatomic.h>
@@ -9,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -31,7 +33,7 @@
 #ifndef MEMORY_KINDS
 #define MEMORY_KINDS NET_HOST_MEMORY
 #endif
-#ifndef FAIL  // INIT, LISTEN or CONNECT
+#ifndef FAIL  // INIT, LISTEN, CONNECT, LOOPBACK or GPU
 #define FAIL NOTHING
 #endif
 
@@ -61,11 +63,11 @@ typedef size_t length;
 #define CHECK_CONTEXT
 #endif
 
-enum { NOTHING, INIT, LISTEN, CONNECT };
+enum { NOTHING, INIT, LISTEN, CONNECT, LOOPBACK, GPU };
 enum { CONTEXT_MARK = 0x5701, LISTENER_MARK, SEND_MARK, RECV_MARK };
 
 // What the tests read.
-atomic_long strict_inits, strict_finalizes, strict_live_objects, strict_closes_with_open_requests;
+atomic_long strict_inits, strict_finalizes, strict_live_objects, strict_closes_with_open_requests, strict_dmabufs;
 
 static net_logger logger;
 
@@ -85,13 +87,19 @@ struct request {
   uint64_t capacity, size, moved;  // moved counts the size on the wire too
 };
 
+struct region {
+  struct comm *comm;
+  char *data;
+  size_t size;
+  char *gpu, *unflushed;  // NULL for host memory
+};
+
 struct comm {
   int mark, fd;
   atomic_bool busy;
-  char *region;
-  size_t region_size;
+  int regions;
   uint64_t posted, finished, credits;
-  struct request requests[NET_MAX_REQUESTS];
+  struct request requests[NET_MAX_REQUESTS], flush;
 };
 
 // A real plugin may keep an endpoint for each thread that sets connections up.
@@ -140,7 +148,7 @@ static int new_socket(void) { return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK
 static net_result start_listening(CONTEXT int device, void *opaque, void **out) {
   CHECK_CONTEXT;
   RULE(device >= 0 && device < DEVICES && on_one_thread());
-  if (FAIL == LISTEN) return failure("no queue is free");
+  if (FAIL == LISTEN || (FAIL == LOOPBACK && strict_live_objects > 2)) return failure("no queue is free");
   struct handle *handle = memset(opaque, 0, NET_HANDLE_SIZE);
   RULE(getrandom(&handle->id, sizeof handle->id, 0) > 0);
   struct sockaddr_un address = address_of(handle->id);
@@ -197,26 +205,57 @@ static net_result take(void *listener, void **out, void **offload) {
   return NET_OK;
 }
 
-static net_result register_memory(void *comm, void *data, size_t size, int kind, void **region) {
-  struct comm *c = comm;
-  RULE((c->mark == SEND_MARK || c->mark == RECV_MARK) && kind == NET_HOST_MEMORY && c->region == NULL);
-  c->region = data, c->region_size = size;
-  *region = &c->region;
+static net_result new_region(struct comm *c, char *data, size_t size, char *gpu, void **out) {
+  RULE((c->mark == SEND_MARK || c->mark == RECV_MARK) && gpu != MAP_FAILED);
+  RULE(gpu == NULL || mprotect(gpu, size, PROT_READ | PROT_WRITE) == 0);
+  struct region *r = *out = malloc(sizeof *r);
+  *r = (struct region){c, data, size, gpu, gpu ? malloc(size) : NULL};
+  c->regions++;
   return NET_OK;
+}
+
+static net_result register_memory(void *comm, void *data, size_t size, int kind, void **out) {
+  RULE(kind == NET_HOST_MEMORY || kind == ((MEMORY_KINDS) & NET_GPU_MEMORY));
+  if (FAIL == GPU && kind == NET_GPU_MEMORY) return failure("no room in BAR1");
+  return new_region(comm, data, size, kind == NET_GPU_MEMORY ? mremap(data, 0, size, MREMAP_MAYMOVE) : NULL, out);
+}
+
+static net_result register_dmabuf(void *comm, void *data, size_t size, int kind, uint64_t offset, int fd, void **out) {
+  RULE((MEMORY_KINDS) & NET_DMABUF && kind == NET_GPU_MEMORY);
+  strict_dmabufs++;
+  return new_region(comm, data, size, mmap(NULL, size, PROT_NONE, MAP_SHARED, fd, offset), out);
 }
 
 static net_result deregister_memory(void *comm, void *region) {
-  struct comm *c = comm;
-  RULE(region == &c->region && c->region != NULL);
-  c->region = NULL;
+  struct region *r = region;
+  RULE(r->comm == comm);
+  r->comm->regions--;
+  if (r->gpu) munmap(r->gpu, r->size);
+  free(r->unflushed);
+  free(memset(r, 0, sizeof *r));
   return NET_OK;
 }
 
-static bool may_post(struct comm *c, int mark, char *data, size_t size, void *region) {
-  RULE(c->mark == mark && region == &c->region && size <= MAX_MESSAGE);
-  RULE(data >= c->region && data + size <= c->region + c->region_size);
+// bytes_at is where the plugin finds a request's data.
+static char *bytes_at(struct region *r, char *data) {
+  return r->gpu == NULL ? data : (r->comm->mark == SEND_MARK ? r->gpu : r->unflushed) + (data - r->data);
+}
+
+static bool may_post(struct comm *c, int mark, char *data, size_t size, struct region *r) {
+  RULE(c->mark == mark && r->comm == c && size <= MAX_MESSAGE);
+  RULE(data >= r->data && data + size <= r->data + r->size);
   RULE(!c->requests[c->posted % NET_MAX_REQUESTS].open);
   return !not_yet();
+}
+
+static net_result iflush(void *comm, int n, void **data, int *sizes, void **regions, void **out) {
+  struct comm *c = comm;
+  struct region *r = regions[0];
+  RULE(n == 1 && c->mark == RECV_MARK && r->comm == c && r->gpu && !c->flush.open);
+  memcpy(r->gpu + ((char *)data[0] - r->data), bytes_at(r, data[0]), sizes[0]);
+  c->flush = (struct request){.comm = c, .open = not_yet(), .moved = sizeof c->flush.size};
+  *out = c->flush.open ? &c->flush : NULL;
+  return NET_OK;
 }
 
 static void *post(struct comm *c, char *data, size_t size) {
@@ -237,7 +276,7 @@ static net_result isend(void *comm, void *data, length size, int tag, void *regi
   ssize_t n = recv(c->fd, credits, sizeof credits, 0);
   if (n == 0 || (n < 0 && errno != EAGAIN)) return failure("the peer is gone");
   if (n > 0) c->credits += n;
-  if (c->posted < c->credits) *out = post(c, data, size);
+  if (c->posted < c->credits) *out = post(c, bytes_at(region, data), size);
   return NET_OK;
 }
 
@@ -250,7 +289,7 @@ static net_result irecv(void *comm, int n, void **data, length *sizes, int *tags
 #endif
   if (!may_post(c, RECV_MARK, data[0], sizes[0], regions[0])) return NET_OK;
   send(c->fd, "", 1, MSG_NOSIGNAL);  // a credit; test notices a peer that is gone
-  *out = post(c, data[0], sizes[0]);
+  *out = post(c, bytes_at(regions[0], data[0]), sizes[0]);
   return NET_OK;
 }
 
@@ -284,7 +323,7 @@ static net_result test(void *request, int *done, int *size) {
 }
 
 static net_result close_comm(struct comm *c, int mark) {
-  RULE(c->mark == mark && c->region == NULL);
+  RULE(c->mark == mark && c->regions == 0);
   strict_closes_with_open_requests += c->finished != c->posted;
   strict_live_objects--;
   close(c->fd);
@@ -317,8 +356,8 @@ static net_result start(net_logger log) {
 
 #define ENTRIES                                                                                             \
   .name = TEXT(NAME), .init = init, .devices = devices, .properties = properties, .listen = start_listening, \
-  .connect = dial, .accept = take, .register_memory = register_memory,                                      \
-  .deregister_memory = deregister_memory, .isend = isend, .irecv = irecv, .test = test,                     \
+  .connect = dial, .accept = take, .register_memory = register_memory, .register_dmabuf = register_dmabuf,  \
+  .deregister_memory = deregister_memory, .isend = isend, .irecv = irecv, .test = test, .iflush = iflush,   \
   .close_send = close_send, .close_recv = close_recv, .close_listen = close_listen
 
 extern JOIN(net_table_v, VERSION) TABLE;
