@@ -54,7 +54,7 @@ type GPURegistrar interface {
 // GPU work that starts later sees it.
 type GPUCarrier interface {
 	// CarriesGPU reports whether the connection's present path reaches the GPU memory
-	// that is registered. That can change when a device fails. A GPU request then waits
-	// for such a path to return, and fails the connection after [Env.PeerTimeout].
+	// that is registered. That can change when a device fails. A GPU request that has no
+	// such path fails the connection, after up to [Env.PeerTimeout] if one may return.
 	CarriesGPU() bool
 }
