@@ -62,7 +62,8 @@ func TestGPURegistrationIsSharedOrAnError(t *testing.T) {
 		t.Errorf("got %v, want the refusal and a remedy", err)
 	}
 	k.refusal = nil
-	first, second, host := must(p.RegisterGPU(out, pool)), must(p.RegisterGPU(in, pool)), must(p.Register(in, mapped(t, 8)))
+	first, second := must(p.RegisterGPU(out, pool)), must(p.RegisterGPU(in, pool))
+	host := must(p.Register(in, mapped(t, 8)))
 	if k.made != 2 || first&second&GPURegion == 0 || host&GPURegion != 0 {
 		t.Errorf("%d registrations, with the ids %d, %d and %d", k.made, first, second, host)
 	}

@@ -85,7 +85,7 @@ func TestWaysToGPUMemory(t *testing.T) {
 			if d := e.Devices()[0]; d.GPU != c.access || d.Details["gpudirect"] != c.access.String() || a.carriesGPU() != (c.access != 0) {
 				t.Fatalf("got %+v, want %v", d, c.access)
 			}
-			m, view := fakegpu.Alloc(t, 20_000)
+			m, view := fakegpu.Alloc(t, 100_000)
 			m.Buf, view = m.Buf[100:], view[100:]
 			m.Exported = c.exported
 			pin, err := e.(transport.GPURegistrar).RegisterGPU(m)

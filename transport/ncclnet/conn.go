@@ -260,7 +260,8 @@ func (c *conn) empty(s *slot, r *transport.Request, length uint64) (done, moved 
 		return false, false
 	case length == 0 || length > uint64(len(r.Buf)):
 	case r.GPU:
-		if done, moved = c.copyToGPU(r, payload); !done {
+		done, moved = c.copyToGPU(r, payload)
+		if !done {
 			return false, moved
 		}
 	default:

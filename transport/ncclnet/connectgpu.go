@@ -19,15 +19,18 @@ func (c *conn) addGPU(ctx context.Context, link transport.Link) {
 	if g.err != nil {
 		return
 	}
-	if g.err = c.joinGPU(ctx, link); g.err != nil {
+	g.err = c.joinGPU(ctx, link)
+	if g.err != nil {
 		for _, ring := range g.all() {
 			g.err = errors.Join(g.err, ring.close())
 			ring.err = nil
 		}
-	} else if g.unregistered = c.endpoint.addCarrier(c); g.unregistered == nil {
-		return
+	} else {
+		g.unregistered = c.endpoint.addCarrier(c)
 	}
-	c.endpoint.log.Warn("the plugin cannot carry GPU memory", "peer", link.Peer, "cause", cmp.Or(g.err, g.unregistered))
+	if err := cmp.Or(g.err, g.unregistered); err != nil {
+		c.endpoint.log.Warn("the plugin cannot carry GPU memory", "peer", link.Peer, "cause", err)
+	}
 }
 
 // joinGPU connects the rings. Both ends succeed, or both fail.
@@ -99,6 +102,7 @@ func (c *conn) proveGPU(ctx context.Context, link transport.Link) error {
 	if subtle.ConstantTimeCompare(g.in.slot(0).buf, theirs[:])&subtle.ConstantTimeCompare(g.loopIn.slot(0).buf, own[:]) != 1 {
 		return errors.New("the plugin accepted a connection from a stranger")
 	}
-	g.filled, g.emptied, g.awaited, g.copies = 1, 1, 1, 1
+	g.filled, g.copies = 1, 1
+	g.awaited, g.emptied = 1, 1
 	return nil
 }

@@ -101,7 +101,8 @@ func (c *conn) sendDirect() (moved bool) {
 // recvDirect advances a message of that length from the peer's GPU memory.
 func (c *conn) recvDirect(r *transport.Request, length int) (done, moved bool) {
 	g := &c.gpu
-	if g.in.err = cmp.Or(g.in.err, g.err); g.in.err != nil {
+	g.in.err = cmp.Or(g.in.err, g.err)
+	if g.in.err != nil {
 		return false, false
 	}
 	fits := length <= len(r.Buf)

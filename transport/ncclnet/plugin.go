@@ -183,7 +183,8 @@ func (p *plugin) register(comm uintptr, mapped []byte) (region uintptr, err erro
 func (p *plugin) registerGPU(comm uintptr, m transport.GPUMemory, via transport.GPUAccess) (region uintptr, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	data, size, out := addressOf(m.Buf), uintptr(len(m.Buf)), address(&p.out[0])
+	data, size := addressOf(m.Buf), uintptr(len(m.Buf))
+	out := address(&p.out[0])
 	if via == transport.DMABuf {
 		return p.result(p.call(entryRegMrDmaBuf, comm, data, size, gpuPointer, uintptr(m.Offset), uintptr(m.FD), out))
 	}

@@ -174,7 +174,8 @@ func (s *Session) postGrants() {
 		qp := &s.qps[p.qp]
 		dst, keys, direct := m.region.reach(qp, m.request.Buf[m.asked:m.length])
 		if m.toGPU {
-			if keys, direct = s.gpuKeys(&m.region, m.request.Buf[:m.length], qp); !direct {
+			keys, direct = s.gpuKeys(&m.region, m.request.Buf[:m.length], qp)
+			if !direct {
 				return
 			}
 		}

@@ -110,7 +110,8 @@ func (s *Session) serveGrants() error {
 		src := m.request.Buf[g.offset:][tx.partial:g.size]
 		src, keys, direct := m.region.reach(qp, src[:min(len(src), qp.MaxWrite&^(gpuLine-1))])
 		if m.request.GPU {
-			if keys, direct = s.gpuKeys(&m.region, m.request.Buf, qp); !direct {
+			keys, direct = s.gpuKeys(&m.region, m.request.Buf, qp)
+			if !direct {
 				break
 			}
 		}
