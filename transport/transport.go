@@ -109,6 +109,10 @@ type Link struct {
 	// them. Each end names its own. A transport goes by [Link.Chosen].
 	Devices []Device
 
+	// Workers is how many threads this end can spare for the link's long messages, up
+	// to MaxWorkers. Under 2, the driver does all the work. A transport may ignore it.
+	Workers int
+
 	// Fallback connects the same two ends by the next transport that both have.
 	// Both must call it. It is nil when there is none.
 	Fallback func(ctx context.Context) (Conn, error)

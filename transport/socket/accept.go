@@ -14,13 +14,19 @@ import (
 // helloTimeout is how long a proved stream may take to say what it is for.
 const helloTimeout = time.Minute
 
+// find takes a linkID, followed for a lane by its number.
 func (e *endpoint) find(claim []byte) *conn {
-	if len(claim) != len(linkID{}) {
+	const idSize = len(linkID{})
+	if len(claim) != idSize && len(claim) != idSize+1 {
 		return nil
 	}
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.conns[linkID(claim)]
+	c := e.conns[linkID(claim)]
+	e.mu.Unlock()
+	if c == nil || len(claim) == idSize {
+		return c
+	}
+	return c.laneConn(int(claim[idSize]))
 }
 
 // lookup does not find a connection that has failed, so that its peer stops trying.

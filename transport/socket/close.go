@@ -21,6 +21,8 @@ const promptAfter = 10 * time.Millisecond
 // every acknowledgement, undamaged. That needs no receive: see hold.go.
 func (c *conn) Close(ctx context.Context) error {
 	defer c.release()
+	// First, so that a peer that hears of this end's closing has all their acknowledgements.
+	c.closeLanes(ctx)
 	var cause error
 	if c.abandon() {
 		defer time.AfterFunc(promptAfter, c.prompt).Stop()
@@ -58,6 +60,7 @@ func (c *conn) abandon() bool {
 	midway := s != nil && t.striped > t.completed
 	c.closing = true
 	c.rx.held = heldMessages{}
+	c.rx.unfinished.truncate(0)
 	c.rx.posted, t.waiting = transport.Queue{}, transport.Queue{}
 	t.log.truncate(int(t.completed - t.first))
 	t.acked, t.striped = min(t.acked, t.completed), min(t.striped, t.completed)
@@ -106,6 +109,7 @@ func (c *conn) delivered() bool {
 
 // release frees everything, and tells the peer nothing.
 func (c *conn) release() {
+	c.closeLanes(wait.Ended)
 	c.mu.Lock()
 	if c.err == nil {
 		c.err = fmt.Errorf("socket to %s: %w", c.name, net.ErrClosed)
@@ -115,7 +119,10 @@ func (c *conn) release() {
 		s.close()
 	}
 	c.closeStale()
-	c.flags.close()
+	if !c.isLane {
+		c.flags.close()
+	}
+	c.sharing.free()
 	c.flags = nil
 	closeStreams(c.gathered)
 	c.tx.resend.free()

@@ -18,16 +18,19 @@ import (
 const sweepEvery = 64
 
 type conn struct {
-	e          *endpoint
-	id, peerID linkID
-	key        secure.Key
-	name       string // the peer's
-	dials      bool   // this end makes the sessions
-	sameHost   bool   // as the link claims
-	local      offer
-	remote     offer
-	paths      []*path
-	meters     []meter // one for each of the endpoint's NICs
+	e        *endpoint
+	id       linkID
+	claim    []byte // names this connection to the peer's listener
+	key      secure.Key
+	name     string // the peer's
+	dials    bool   // this end makes the sessions
+	sameHost bool   // as the link claims
+	isLane   bool
+	local    offer
+	remote   offer
+	paths    []*path
+	meters   []meter // one for each of the endpoint's NICs
+	records  *recordPool
 
 	life       context.Context
 	stop       context.CancelFunc
@@ -43,6 +46,7 @@ type conn struct {
 	stale   *session // dropped, but the driver may be asleep on its descriptors
 	tx      sender
 	rx      receiver
+	sharing sharing
 	peer    peerClose
 	flags   *closeFlags
 	polls   uint
@@ -68,7 +72,7 @@ func (c *conn) Send(r *transport.Request) {
 			c.handleError(err)
 		}
 	}
-	c.tx.complete()
+	c.completeSends()
 }
 
 // Recv reads nothing: a Send usually follows, and the peer is waiting for that.
@@ -86,7 +90,7 @@ func (c *conn) Recv(r *transport.Request) {
 func (c *conn) Poll() (moved bool, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	delivered := c.rx.held.deliver(&c.rx.posted)
+	delivered := c.deliverHeld()
 	if s := c.session; s != nil {
 		moved, err = c.exchange(s)
 		if err != nil {
@@ -96,16 +100,37 @@ func (c *conn) Poll() (moved bool, err error) {
 		moved, err = c.receive(c.ended, true)
 		c.failIfFinal(err)
 	}
-	if c.tx.complete() || moved || delivered {
+	if c.complete() || moved || delivered || c.sharing.madeProgress() {
 		return true, nil
 	}
-	switch {
-	case c.peer.closing && c.needsPeer():
-		c.fail(errPeerClosed)
-	case c.lost != nil && c.hasRequests() && !c.mayStillReceive():
-		c.fail(c.lost)
+	if cause := c.hopeless(); cause != nil && c.err == nil {
+		// What the lanes had from the peer before that still counts.
+		for _, l := range c.sharing.lanes {
+			l.step()
+		}
+		if c.complete() {
+			return true, nil
+		}
+		c.fail(cause)
 	}
 	return false, c.err
+}
+
+// complete finishes the requests that can be. Only the driver calls it.
+func (c *conn) complete() bool {
+	sent := c.completeSends()
+	return c.completeReceives() || sent
+}
+
+// hopeless returns why the open requests cannot all finish, or nil.
+func (c *conn) hopeless() error {
+	switch {
+	case c.peer.closing && c.needsPeer():
+		return errPeerClosed
+	case c.lost != nil && c.hasRequests() && !c.mayStillReceive():
+		return c.lost
+	}
+	return c.lanesFailure()
 }
 
 // mayStillReceive reports whether the session that has ended may yet fill a request.
@@ -130,7 +155,7 @@ func (c *conn) exchange(s *session) (bool, error) {
 	}
 	// An acknowledgement may have made room for a send that was waiting.
 	if err == nil && c.tx.waiting.Front() != nil {
-		received = c.tx.complete() || received
+		received = c.completeSends() || received
 		var more bool
 		more, err = c.transmit(s)
 		sent = sent || more
@@ -140,13 +165,18 @@ func (c *conn) exchange(s *session) (bool, error) {
 
 // needsPeer reports whether the open requests need more than a closing peer will do.
 func (c *conn) needsPeer() bool {
+	if c.rx.unfinished.len > 0 {
+		return true
+	}
 	if c.rx.posted.Front() != nil {
 		return c.rx.seq >= c.peer.last
 	}
 	return c.tx.open()
 }
 
-func (c *conn) hasRequests() bool { return c.rx.posted.Front() != nil || c.tx.open() }
+func (c *conn) hasRequests() bool {
+	return c.rx.posted.Front() != nil || c.rx.unfinished.len > 0 || c.tx.open()
+}
 
 func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 	c.mu.Lock()
@@ -158,10 +188,11 @@ func (c *conn) Arm(watch []transport.Watch) ([]transport.Watch, bool) {
 		return watch, false
 	}
 	start := len(watch)
+	watch = c.sharing.arm(watch)
 	watch = append(watch, transport.Watch{FD: s.control.fd, Write: len(s.control.out) > 0})
 	for _, st := range s.streams {
 		st.in.burst.emptied = time.Time{} // no descriptor would show the end of a pause
-		reads := c.rx.posted.Front() != nil && c.rx.expects(&st.in)
+		reads := c.rx.posted.Front() != nil && !c.sharing.receives.full() && c.rx.expects(&st.in)
 		writes := st.out.queue.len > 0
 		if writes && !reads && readable(st.fd) {
 			return watch[:start], false // data that nobody wants yet would end every sleep

@@ -22,6 +22,9 @@ type linkID [16]byte
 // the First, unless only the other is behind a NAT.
 func (e *endpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
 	mine := offer{NICs: e.nicsFor(link), Stack: netif.Stack(), Streams: e.opts.Streams, Encrypt: e.encrypt, Coalesces: canCoalesce}
+	if canShare {
+		mine.Workers = min(cmp.Or(e.opts.Workers, link.Workers), transport.MaxWorkers)
+	}
 	if !e.loopback && !link.SameHost && e.nics[0].Addrs[0].At.Addr().IsLoopback() {
 		mine.NICs = nil
 	}
@@ -101,11 +104,21 @@ func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 		id, peerID = peerID, id
 	}
 	c := &conn{
-		e: e, id: linkID(id[:]), peerID: linkID(peerID[:]), key: secure.Derive(link.Key, "socket stream"),
+		id: linkID(id[:]), claim: peerID[:len(linkID{})], key: secure.Derive(link.Key, "socket stream"),
 		name: link.Peer, dials: link.First, sameHost: link.SameHost,
 		local: mine, remote: theirs, paths: findPaths(mine, theirs, kernelRoutes{}),
-		meters: make([]meter, len(e.nics)), wake: make(chan struct{}, 1), starved: make(chan error, 1),
+		meters: make([]meter, len(e.nics)), records: &e.records,
 	}
+	if workers := min(mine.Workers, theirs.Workers); workers > 1 {
+		c.sharing.width = workers
+	}
+	return e.add(c)
+}
+
+// add completes a connection, and lists it.
+func (e *endpoint) add(c *conn) *conn {
+	c.e = e
+	c.wake, c.starved = make(chan struct{}, 1), make(chan error, 1)
 	c.damage = map[route]*railDamage{}
 	c.tx.resend.budget = &e.memory
 	c.life, c.stop = context.WithCancel(e.life)

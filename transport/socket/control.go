@@ -8,7 +8,7 @@ type controlStream struct {
 
 	// What is due is only turned into bytes when out is empty, which bounds out.
 	ackDue, closingDue bool
-	saidBye            bool
+	saidBye, saidLanes bool
 	out                []byte // what is left to write of outBuf
 	outBuf             []byte
 	sealer             codec
@@ -63,6 +63,8 @@ func (c *conn) handleControl(s *session, kind byte, rail int, value uint64) erro
 		c.peer.last = value
 	case kind == controlBye && c.closing:
 		c.peer.bye = true
+	case kind == controlLanes && c.sharing.width > 0 && len(c.sharing.lanes) == c.sharing.width && !c.dials:
+		c.useLanes()
 	default:
 		return protocolError("unknown control frame %d with rail %d and value %d", kind, rail, value)
 	}
@@ -77,6 +79,10 @@ func (c *conn) writeControl(s *session) error {
 			cs.out = cs.outBuf[:0]
 			cs.add(controlAck, 0, c.rx.seq)
 			s.balance.addShares(cs)
+			if c.announcesLanes() && !cs.saidLanes {
+				cs.add(controlLanes, 0, 0)
+				cs.saidLanes = true
+			}
 			if cs.closingDue {
 				cs.add(controlClosing, 0, c.tx.next())
 			}

@@ -173,7 +173,7 @@ func (c *conn) routeName(r route) string {
 // target describes the peer at some addresses. The end of connecting stops the
 // dials that have had no answer, but no handshake.
 func (c *conn) target(connecting context.Context, addrs []addrPair, limits timeouts) secure.Target {
-	t := secure.Target{Key: c.key, Claim: c.peerID[:], ConnectTimeout: limits.connect, HandshakeTimeout: limits.handshake, Log: c.e.log}
+	t := secure.Target{Key: c.key, Claim: c.claim, ConnectTimeout: limits.connect, HandshakeTimeout: limits.handshake, Log: c.e.log}
 	for _, a := range addrs {
 		t.Addrs = append(t.Addrs, a.to)
 	}
@@ -239,6 +239,9 @@ func (c *conn) streamsOn(r provedPath) int {
 	}
 	if r.via.local() {
 		return 2 // one for each direction
+	}
+	if c.isLane {
+		return 1 // the lanes are the further streams
 	}
 	gbs := min(c.e.nics[r.local].GBs, c.remote.NICs[r.remote].GBs)
 	return int(min(maxAutoStreams, math.Ceil(gbs/streamGBs)))

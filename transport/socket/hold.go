@@ -59,14 +59,15 @@ func (c *conn) nextHeader(s *session) (*header, error) {
 	return nil, nil
 }
 
-// deliver fills posted requests. Only the driver calls it.
-func (h *heldMessages) deliver(posted *transport.Queue) (moved bool) {
+// deliverHeld fills posted requests. Only the driver calls it.
+func (c *conn) deliverHeld() (moved bool) {
+	h, posted := &c.rx.held, &c.rx.posted
 	for h.whole.Front() != nil && posted.Front() != nil {
-		message, r := h.whole.Pop(), posted.Pop()
+		message, r := h.whole.Pop(), posted.Front()
 		h.bytes -= len(message.Buf) + holdOverhead
 		copy(r.Buf, message.Buf)
 		r.N, r.Tag = message.N, message.Tag
-		r.Done = true
+		c.rx.arrived(false)
 		moved = true
 	}
 	return moved

@@ -15,6 +15,7 @@ type offer struct {
 	NICs       []nic
 	Stack      string // from netif.Stack
 	Streams    int
+	Workers    int
 	Encrypt    transport.Encryption
 	Coalesces  bool // it has TCP_QUICKACK; see coalesce.go
 	CloseFlags bool // it offers them; see closeflag.go
@@ -58,6 +59,9 @@ func (o *offer) behindNAT() bool {
 func (o *offer) check() error {
 	if len(o.NICs) > maxNICs || o.Streams < 0 || o.Streams > maxRailStreams {
 		return protocolError("it offered %d interfaces and %d streams", len(o.NICs), o.Streams)
+	}
+	if o.Workers < 0 || o.Workers > transport.MaxWorkers {
+		return protocolError("it offered %d workers", o.Workers)
 	}
 	const slowest, fastest = 1e-9, 1e9
 	for _, n := range o.NICs {

@@ -100,7 +100,7 @@ func TestStripeCoversEachSegmentOnce(t *testing.T) {
 		s := &session{}
 		for r := range 1 + random.IntN(20) {
 			for range 1 + random.IntN(3) {
-				s.addStream(0, route{r, r}, nil, &endpoint{})
+				s.addStream(0, route{r, r}, &conn{e: &endpoint{}, meters: make([]meter, maxNICs)})
 			}
 			s.rails[r].share = math.Pow(random.Float64(), 4) + 1e-6
 		}

@@ -1,13 +1,13 @@
 package socket
 
 import (
-	"crypto/aes"
 	"crypto/cipher"
 	"errors"
 	"fmt"
 	"hash/crc32"
 	"sync"
 
+	"github.com/weftccl/weft/internal/base/vector"
 	"github.com/weftccl/weft/internal/host/secure"
 	"github.com/weftccl/weft/transport"
 )
@@ -28,10 +28,7 @@ const (
 	keyLifetime = 1 << 36
 )
 
-var (
-	errDamaged = errors.New("a record failed its check")
-	castagnoli = crc32.MakeTable(crc32.Castagnoli)
-)
+var errDamaged = errors.New("a record failed its check")
 
 // protection is what a session does to its records.
 type protection uint8
@@ -74,11 +71,8 @@ func (c *codec) init(p protection, key secure.Key) error {
 	if p != encrypted {
 		return nil
 	}
-	block, err := aes.NewCipher(key[:16])
-	if err == nil {
-		c.aead, err = cipher.NewGCM(block)
-	}
-	if err != nil {
+	var err error
+	if c.aead, err = vector.NewGCM([16]byte(key[:])); err != nil {
 		return fmt.Errorf("cannot encrypt: %w", err)
 	}
 	return nil
@@ -96,7 +90,7 @@ func (c *codec) nextNonce(length int) []byte {
 
 func (c *codec) nextSum(data []byte) uint32 {
 	c.count++
-	return crc32.Update(order.Uint32(c.key[:])+uint32(c.count), castagnoli, data)
+	return vector.UpdateCRC32C(order.Uint32(c.key[:])+uint32(c.count), data)
 }
 
 // seal appends a record to dst. data may be just where that goes.

@@ -18,6 +18,15 @@ type receiver struct {
 	size    uint64 // of that request's message, once filled is not 0
 	current partialSegment
 	waited  bool // for the current segment
+
+	// unfinished is the shared messages, and those that have come behind one.
+	unfinished ring[arrival]
+}
+
+// arrival is a receive that has been matched with its message.
+type arrival struct {
+	request *transport.Request
+	shared  bool
 }
 
 // partialSegment is the segment that is coming in.
@@ -40,7 +49,7 @@ func (rx *receiver) target() *transport.Request {
 func (c *conn) receive(s *session, sweep bool) (moved bool, err error) {
 	for range piecesPerPoll {
 		r := c.rx.target()
-		if r == nil {
+		if r == nil || c.sharing.receives.full() {
 			break
 		}
 		seq := c.rx.seq
@@ -124,7 +133,7 @@ func (c *conn) readStream(s *session, st *dataStream, r *transport.Request) (mov
 		if err := c.rx.claim(&in.header); err != nil {
 			return moved, err
 		}
-		if in.size <= uint64(len(r.Buf)) {
+		if in.size <= uint64(len(r.Buf)) && !in.shared() {
 			in.begin(r.Buf[c.rx.filled+int(in.offset):][:in.length])
 		} else {
 			in.begin(nil)
@@ -167,22 +176,47 @@ func (c *conn) finishSegment(s *session, r *transport.Request) error {
 	if flags&flagSpliced != 0 && !c.flags.peerOpen() {
 		return errPeerClosed // it gave up the send, and may have reused the pages
 	}
+	if h.shared() {
+		if err := c.takeNotice(h, r); err != nil {
+			return err
+		}
+	} else if chunksOf(int(h.size), c.sharing.width) > 1 {
+		c.wantLanes()
+	}
 	rx.seq++
 	rx.filled += int(h.span)
 	rx.size = h.size
-	if uint64(rx.filled) == h.size {
+	if uint64(rx.filled) == h.size || h.shared() {
+		r.N, r.Tag = int(h.size), h.tag
 		if r == rx.held.filling {
 			rx.held.filling = nil
 			rx.held.whole.Push(r)
 		} else {
-			rx.posted.Pop()
+			rx.arrived(h.shared())
 		}
-		r.N, r.Tag = rx.filled, h.tag
-		r.Done = true
 		rx.filled = 0
 	}
 	rx.current = partialSegment{}
 	s.balance.end()
 	s.control.ackDue = s.control.ackDue || flags&flagAck != 0
 	return nil
+}
+
+// arrived finishes the first posted request, unless it must wait for the lanes.
+func (rx *receiver) arrived(shared bool) {
+	r := rx.posted.Pop()
+	if shared || rx.unfinished.len > 0 {
+		rx.unfinished.push(arrival{r, shared})
+	} else {
+		r.Done = true
+	}
+}
+
+// completeReceives finishes, in order, those that were waiting for the lanes.
+func (c *conn) completeReceives() (finished bool) {
+	for q := &c.rx.unfinished; q.len > 0 && (!q.at(0).shared || c.sharing.receives.retire()); q.pop() {
+		q.at(0).request.Done = true
+		finished = true
+	}
+	return finished
 }

@@ -47,6 +47,7 @@ func (c *conn) install(s *session, received uint64) error {
 		return c.err
 	}
 	s.control.closingDue = c.closing
+	s.control.ackDue = c.announcesLanes()
 	c.session = s
 	c.lost = nil
 	c.refusedSince = time.Time{}
@@ -69,6 +70,10 @@ func (c *conn) reportRails(s *session) {
 			c.missing = slices.Delete(c.missing, i, i+1)
 			c.e.log.Info("socket: a rail is back", "peer", c.name, "rail", c.routeName(r.route))
 		}
+	}
+	if c.isLane { // its connection has the same to report
+		c.routes = routes
+		return
 	}
 	for _, r := range c.routes {
 		// A stand-by that hands back to a nearer rail is not lost.
@@ -226,7 +231,7 @@ func (c *conn) classifyFailure(err error) {
 }
 
 func (c *conn) warnUnreachable(cause error) {
-	if time.Since(c.downSince) > unreachableWarning && !c.warned {
+	if time.Since(c.downSince) > unreachableWarning && !c.warned && !c.isLane {
 		c.warned = true
 		c.e.log.Warn("socket: cannot reach a peer; still trying", "peer", c.name, "cause", withRemedy(cause))
 	}

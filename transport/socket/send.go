@@ -28,6 +28,8 @@ type segment struct {
 	tag, size uint64             // the message's
 	request   *transport.Request // on a message's last segment, until it is Done
 	copy      reservation        // zero if the data stays in the caller's buffer
+	shared    bool               // it is a notice, and has no data
+	firstLane int                // of a notice
 	unsent    int                // pieces that the kernel has not taken yet
 }
 
@@ -56,20 +58,27 @@ func (t *sender) open() bool { return t.completed < t.next() || t.waiting.Front(
 
 func (t *sender) awaitsAck() bool {
 	if t.acked <= t.completed && t.completed < t.striped {
-		if g := t.at(t.completed); g.unsent == 0 && !g.copied() {
+		if g := t.at(t.completed); g.unsent == 0 && !g.copied() && !g.shared {
 			return true
 		}
 	}
 	return t.waiting.Front() != nil
 }
 
-// complete finishes the sends that can be, in order: a Done message is then never
+// completeSends finishes the sends that can be, in order: a Done message is then never
 // behind one that Close would abandon. Only the driver calls it.
-func (t *sender) complete() (finished bool) {
+func (c *conn) completeSends() (finished bool) {
+	t := &c.tx
 	for t.completed < t.striped {
 		g := t.at(t.completed)
 		if g.unsent > 0 {
 			break
+		}
+		if g.shared {
+			if !c.sharing.sends.retire() {
+				break
+			}
+			t.acked = max(t.acked, t.completed+1) // the peer took the chunks only after their notice
 		}
 		if t.completed >= t.acked {
 			if !g.copied() {
@@ -130,8 +139,7 @@ func (c *conn) transmit(s *session) (moved bool, err error) {
 	return c.write(s)
 }
 
-// write gives the kernel as much of the log as it will take. A second thread for
-// this gains little, only with spare cores and huge messages, and else loses much.
+// write gives the kernel as much of the log as it will take.
 func (c *conn) write(s *session) (moved bool, err error) {
 	t := &c.tx
 	if c.peer.closing {
@@ -140,7 +148,7 @@ func (c *conn) write(s *session) (moved bool, err error) {
 	for range piecesPerPoll {
 		for t.striped < t.next() && s.hasRoom() {
 			g := t.at(t.striped)
-			s.coalescer.sending(len(g.data), c.e.waits.Load())
+			s.coalescer.sending(int(g.size), c.e.waits.Load())
 			s.stripe(t.striped, g)
 			t.striped++
 		}
@@ -171,6 +179,16 @@ func (c *conn) admit(s *session) error {
 	t := &c.tx
 	for r := t.waiting.Front(); r != nil && t.log.len < maxLog; r = t.waiting.Front() {
 		g := segment{tag: r.Tag, size: uint64(len(r.Buf))}
+		if t.cut == 0 && c.shares(len(r.Buf)) {
+			if c.sharing.sends.full() {
+				break
+			}
+			g.shared, g.firstLane = true, c.sharing.firstLane(len(r.Buf))
+			g.request = t.waiting.Pop()
+			t.log.push(g)
+			c.sharing.hand(&c.sharing.sends, r.Buf, len(r.Buf), g.firstLane)
+			continue
+		}
 		if len(r.Buf) <= copyLimit {
 			if s.coalescer.on && len(t.resend.buf) < burstResend && t.resend.budget.hasSpare(burstResend) {
 				t.resend.grow()
@@ -272,7 +290,10 @@ func (c *conn) writeStream(s *session, st *dataStream) (moved bool, err error) {
 			seq: p.seq, ack: c.rx.seq, tag: g.tag, size: g.size,
 			span: uint32(len(g.data)), offset: uint32(p.offset), length: uint32(p.length),
 		}
-		if g.copy.ask || !g.copied() {
+		if g.shared {
+			h.flags |= flagShared
+			h.offset = uint32(g.firstLane)
+		} else if g.copy.ask || !g.copied() {
 			h.flags |= flagAck
 		}
 		out.announces = s.coalescer.announcing && st == s.streams[0]

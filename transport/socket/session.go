@@ -94,7 +94,7 @@ func (c *conn) newSession(streams []provedConn, withinHost bool) (*session, erro
 			tune(fd, local, len(c.paths) > 1)
 			sealer, opener := &s.control.sealer, &s.control.opener
 			if i > 0 {
-				data := s.addStream(fd, st.route, &c.meters[st.local], c.e)
+				data := s.addStream(fd, st.route, c)
 				sealer, opener = &data.out.codec, &data.in.codec
 			}
 			err = errors.Join(sealer.init(p, keys.Send), opener.init(p, keys.Receive))
@@ -119,15 +119,15 @@ func (c *conn) newSession(streams []provedConn, withinHost bool) (*session, erro
 	return s, nil
 }
 
-func (s *session) addStream(fd int, via route, m *meter, e *endpoint) *dataStream {
+func (s *session) addStream(fd int, via route, c *conn) *dataStream {
 	i := slices.IndexFunc(s.rails, func(r *rail) bool { return r.route == via })
 	if i < 0 {
 		i = len(s.rails)
-		s.rails = append(s.rails, &rail{route: via, index: i, meter: m})
+		s.rails = append(s.rails, &rail{route: via, index: i, meter: &c.meters[via.local]})
 	}
 	st := &dataStream{
-		fd: fd, rail: s.rails[i], out: outgoing{sealed: loan{pool: &e.records}},
-		in: incoming{buf: make([]byte, minReadAhead), budget: &e.memory, staged: loan{pool: &e.records}, checkFirst: e.opts.CheckFirst},
+		fd: fd, rail: s.rails[i], out: outgoing{sealed: loan{pool: c.records}},
+		in: incoming{buf: make([]byte, minReadAhead), budget: &c.e.memory, staged: loan{pool: c.records}, checkFirst: c.e.opts.CheckFirst},
 	}
 	st.rail.streams = append(st.rail.streams, st)
 	s.streams = append(s.streams, st)

@@ -12,6 +12,9 @@
 //  4. recv.go has the pieces read into the posted buffer. A segment counts as
 //     received, and a request as Done, only once all its pieces are whole.
 //
+// Where there are spare cores, a long message is instead shared (share.go) among
+// further connections, called lanes, each driven by a worker (worker.go).
+//
 // After any error on a stream but a breach of the protocol, both ends drop the
 // session, make another over the rails that work (repair.go), and resume from
 // the first segment that the receiver lacks. It is striped afresh, so a piece
@@ -54,6 +57,11 @@ type Options struct {
 	// the larger of its two ends' numbers.
 	Streams int
 
+	// Workers is how many threads share each long message, up to transport.MaxWorkers;
+	// with 1, the caller's does it all. With 0, it is each link's own number. A
+	// connection takes the smaller of its two ends' numbers.
+	Workers int
+
 	// PeerTimeout is for callers with no other way to learn of a dead peer. It
 	// fails a connection that has had no path for this long, or whose peer's
 	// ports have been closed for a second. With 0, a connection keeps trying.
@@ -77,6 +85,9 @@ func (tcp) Confidential() bool { return true }
 func (t tcp) Open(ctx context.Context, env transport.Env) (transport.Endpoint, error) {
 	if t.opts.Streams < 0 || t.opts.Streams > maxRailStreams {
 		return nil, fmt.Errorf("%d streams a rail: want 1 to %d, or 0 for the default", t.opts.Streams, maxRailStreams)
+	}
+	if t.opts.Workers < 0 || t.opts.Workers > transport.MaxWorkers {
+		return nil, fmt.Errorf("%d workers: want 1 to %d, or 0 for the default", t.opts.Workers, transport.MaxWorkers)
 	}
 	ports, err := netif.ParsePortRange(t.opts.PortRange)
 	if err != nil {
@@ -114,6 +125,7 @@ type endpoint struct {
 	memory  budget // for resend and read-ahead buffers
 	pipes   pipePool
 	records recordPool
+	workers workerPool
 	waits   atomic.Uint64 // segments that had not come when first looked for
 
 	life    context.Context
@@ -137,6 +149,7 @@ func (e *endpoint) Close() error {
 	for _, c := range e.openConns(nil) {
 		c.release()
 	}
+	e.workers.close()
 	e.pipes.close()
 	return err
 }

@@ -11,6 +11,7 @@ const (
 	keepIdle    = unix.TCP_KEEPALIVE
 	pollHangUp  = unix.POLLHUP
 	canCoalesce = false // it needs acknowledgeNow
+	canShare    = false // it needs wait.Event
 )
 
 func sysRecv(fd int, first, _ []byte) (int, syscall.Errno) { return withErrno(unix.Read(fd, first)) }

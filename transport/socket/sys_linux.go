@@ -12,6 +12,7 @@ const (
 	keepIdle    = unix.TCP_KEEPIDLE
 	pollHangUp  = unix.POLLRDHUP
 	canCoalesce = true
+	canShare    = true
 )
 
 // The calls that move data never block, so they skip the scheduler.

@@ -53,8 +53,13 @@ const (
 	// flagCoalesced says that what follows may wait for the kernel's acknowledgement.
 	flagCoalesced
 
+	// flagShared marks a notice: the message itself comes by the lanes, from the one in offset on.
+	flagShared
+
 	allFlags = 1<<iota - 1
 )
+
+func (h *header) shared() bool { return h.flags&flagShared != 0 }
 
 func (h *header) put(b []byte) {
 	_ = b[headerSize-1]
@@ -74,9 +79,11 @@ func (h *header) parse(b []byte) error {
 		seq: order.Uint64(b), ack: order.Uint64(b[8:]), tag: order.Uint64(b[16:]), size: order.Uint64(b[24:]),
 		span: order.Uint32(b[32:]), offset: order.Uint32(b[36:]), length: order.Uint32(b[40:]), flags: order.Uint32(b[44:]),
 	}
-	if h.size > math.MaxInt || h.span > maxSpan || uint64(h.span) > h.size ||
-		h.offset > h.span || h.length > h.span-h.offset ||
-		h.length == 0 && h.size > 0 || h.flags&^allFlags != 0 {
+	fits := h.offset <= h.span && h.length <= h.span-h.offset && (h.length > 0 || h.size == 0)
+	if h.shared() {
+		fits = h.span == 0 && h.length == 0
+	}
+	if !fits || h.size > math.MaxInt || h.span > maxSpan || uint64(h.span) > h.size || h.flags&^allFlags != 0 {
 		return protocolError("impossible header %+v", *h)
 	}
 	return nil
@@ -91,6 +98,7 @@ const (
 	controlShare              // the rail should carry this many parts in shareScale
 	controlClosing            // the sender receives no more, and sends this many segments in all
 	controlBye                // the answer: those segments have been received, or never will be
+	controlLanes              // the dialler has all the lanes
 )
 
 const shareScale = 1 << 20

@@ -42,14 +42,16 @@ func FuzzSession(f *testing.F) {
 	f.Add(frame(header{size: 1 << 40, span: 1, length: 1, flags: flagSpliced}, "x"), frame(header{seq: 1, ack: 9}, ""),
 		appendControl(appendControl(nil, controlClosing, 0, 1), controlBye, 0, 0))
 	f.Add(frame(header{size: 1, span: 1, length: 1, flags: flagCoalesced}, "x"), []byte{}, []byte{})
+	f.Add(frame(header{size: 1 << 20, flags: flagShared}, ""), []byte{}, appendControl(nil, controlLanes, 0, 0))
 	f.Fuzz(func(t *testing.T, first, second, control []byte) {
 		e := &endpoint{log: slog.New(slog.DiscardHandler), life: t.Context(), conns: map[linkID]*conn{}}
 		e.memory.add(memoryLimit)
-		c := e.newConn(transport.Link{}, offer{}, offer{})
+		c := e.newConn(transport.Link{}, offer{Workers: 2}, offer{Workers: 2})
 		defer c.release()
+		c.meters = make([]meter, 2)
 		s := &session{control: controlStream{fd: socketWith(t, control)}}
 		for i, data := range [][]byte{first, second} {
-			s.addStream(socketWith(t, data), route{i, i}, &meter{}, e)
+			s.addStream(socketWith(t, data), route{i, i}, c)
 			s.rails[i].share = 0.5
 		}
 		s.fds = []int{s.control.fd, s.streams[0].fd, s.streams[1].fd}
