@@ -22,18 +22,17 @@ func netOptions() (ncclexport.Options, error) {
 	if err := cmp.Or(cfg.ReadSettings(getenv), setting.Err); err != nil {
 		return ncclexport.Options{}, err
 	}
-	streams, ok := setting.Parsed.(int)
-	if !ok {
-		streams = min(max(runtime.GOMAXPROCS(0)/4, 1), 4)
-	}
+	// NCCL does not say how many ranks share the host.
+	streams, _ := setting.Parsed.(int)
+	workers := cmp.Or(streams, cfg.SocketWorkers, min(max(runtime.GOMAXPROCS(0)/4, 1), 8))
 	timeout := cmp.Or(cfg.PeerTimeout, control.DefaultPeerTimeout)
-	// Each stream is a connection of its own, and only it can tell of a dead peer.
-	tcp := socket.New(socket.Options{Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Streams: 1, PeerTimeout: timeout, CheckFirst: true})
+	// Only the connection can tell of a dead peer.
+	tcp := socket.New(socket.Options{Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Streams: 1, Workers: workers, PeerTimeout: timeout, CheckFirst: true})
 	return ncclexport.Options{
 		Log: netLog, Transports: []transport.Transport{ib.New(cfg.IB), tcp}, TCP: tcp,
 		// NCCL has shared memory and plugins of its own.
 		Only:   slices.DeleteFunc(cfg.Transports, func(name string) bool { return name == shmem.Transport || name == "ncclnet" }),
-		Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Token: cfg.Token, Encrypt: cfg.Encrypt, Timeout: timeout, Streams: streams,
+		Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Token: cfg.Token, Encrypt: cfg.Encrypt, Timeout: timeout,
 	}, nil
 }
 

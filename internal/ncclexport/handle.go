@@ -17,7 +17,7 @@ const HandleSize = 128
 // A handle is the magic, a version, a count, the secret and the addresses.
 const (
 	handleMagic   = "weft"
-	handleVersion = 2
+	handleVersion = 3
 	handleHeader  = len(handleMagic) + 2 + len(secure.Key{})
 	addressSize   = 16 + 2
 	maxAddresses  = (HandleSize - handleHeader) / addressSize

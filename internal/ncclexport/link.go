@@ -22,18 +22,16 @@ const (
 	// attemptLimit bounds one try at a link, after its address has answered.
 	attemptLimit = 10 * time.Second
 
-	// A claim is a service's id, the index of a worker, a 1 to ask for a tunnel, and a nonce.
+	// A claim is a service's id, a 1 to ask for a tunnel, and a nonce.
 	idSize      = 8
-	claimIndex  = idSize
-	claimTunnel = idSize + 1
-	claimSize   = idSize + 2 + 16
+	claimTunnel = idSize
+	claimSize   = idSize + 1 + 16
 )
 
 // A link is a connection from the registry, with the side stream that made it.
 type link struct {
 	conn      transport.Conn
 	side      io.Closer
-	key       secure.Key
 	peer      string
 	transport string
 	endpoint  transport.Endpoint
@@ -47,14 +45,14 @@ func (l *link) close(ctx context.Context) {
 	})
 }
 
-// A service is what the holder of a secret may connect to: a listener, or the
-// bulk workers of a comm. All share the process's TCP listeners.
+// A service is what the holder of a secret may connect to: one of NCCL's listeners.
+// All share the process's TCP listeners.
 type service struct {
 	key    secure.Key
 	device int
-	ctx    context.Context                                     // ends when it is no longer wanted
-	enter  func(ctx context.Context, index int, l *link) error // takes over l, and confirms it
-	refuse func(error)                                         // hears of what no retry will mend
+	ctx    context.Context                          // ends when it is no longer wanted
+	enter  func(ctx context.Context, l *link) error // takes over l, and confirms it
+	refuse func(error)                              // hears of what no retry will mend
 }
 
 type serviceID [idSize]byte
@@ -105,9 +103,9 @@ func (n *network) admit(side net.Conn, claim []byte) {
 	defer cancel()
 	l, err := n.establish(ctx, s.device, false, side, s.key, claim)
 	if err == nil {
-		err = s.enter(ctx, int(claim[claimIndex]), l)
+		err = s.enter(ctx, l)
 	}
-	if misconfigured(err) && s.refuse != nil {
+	if misconfigured(err) {
 		s.refuse(err)
 	} else if err != nil {
 		n.Log.Info("a connection failed while it was set up", "remote", side.RemoteAddr(), "cause", err)
@@ -115,11 +113,11 @@ func (n *network) admit(side net.Conn, claim []byte) {
 }
 
 // dial tries until a link stands, or no further try can help.
-func (n *network) dial(ctx context.Context, device int, h handle, index int) (l *link, err error) {
+func (n *network) dial(ctx context.Context, device int, h handle) (l *link, err error) {
 	ctx, cancel := context.WithTimeout(ctx, n.Timeout)
 	defer cancel()
 	err = secure.Retry(ctx, secure.Backoff{Min: time.Millisecond, Max: time.Second / 4}, func() (done bool, err error) {
-		l, err = n.attempt(ctx, device, h, index)
+		l, err = n.attempt(ctx, device, h)
 		if tried, ok := errors.AsType[secure.DialError](err); ok && !slices.ContainsFunc(tried, mayAdmit) {
 			return true, fmt.Errorf("the peer turned the connection away (is WEFT_TOKEN the same on both?): %w", err)
 		}
@@ -133,10 +131,10 @@ func (n *network) dial(ctx context.Context, device int, h handle, index int) (l 
 
 func mayAdmit(a secure.Attempt) bool { return !secure.Rejected(a.Err) }
 
-func (n *network) attempt(ctx context.Context, device int, h handle, index int) (*link, error) {
+func (n *network) attempt(ctx context.Context, device int, h handle) (*link, error) {
 	id := idOf(h.secret)
 	nonce := secure.NewKey()
-	claim := slices.Concat(id[:], []byte{byte(index), 0}, nonce[:])[:claimSize]
+	claim := slices.Concat(id[:], []byte{0}, nonce[:])[:claimSize]
 	if n.tunnelled {
 		claim[claimTunnel] = 1
 	}
@@ -196,7 +194,7 @@ func (n *network) connect(ctx context.Context, device int, side io.ReadWriteClos
 		return nil, errors.Join(err, side.Close())
 	}
 	return &link{
-		conn: conn, side: side, key: spec.Key, peer: spec.Peer,
+		conn: conn, side: side, peer: spec.Peer,
 		transport: choice.Transport, endpoint: registry.Endpoint(choice.Transport),
 	}, nil
 }

@@ -32,13 +32,12 @@ func (n *network) listen(device int) (*listener, error) {
 	return l, nil
 }
 
-func (l *listener) enter(ctx context.Context, _ int, lead *link) error {
-	c, err := l.network.newComm(lead, l.device, nil)
+func (l *listener) enter(ctx context.Context, made *link) error {
+	c, err := l.network.newComm(made, false)
 	if err != nil {
 		return err
 	}
-	l.network.addService(bulkSecret(lead), service{device: l.device, ctx: c.ctx, enter: c.addBulk})
-	err = lead.confirm(ctx, lead.conn.Send)
+	err = made.confirm(ctx, made.conn.Send)
 	if err == nil {
 		err = l.offer(ctx, c)
 	}

@@ -60,7 +60,7 @@ func (p *Plugin) RegisterGPU(q *Queue, gpu transport.GPUMemory) (id uintptr, err
 	if err != nil {
 		return 0, err
 	}
-	l := c.lead.link
+	l := c.link
 	registrar, registers := l.endpoint.(transport.GPURegistrar)
 	if _, carries := l.conn.(transport.GPUCarrier); !registers || !carries {
 		err = fmt.Errorf("the connection to %s uses the transport %s, which cannot carry GPU memory", l.peer, l.transport)
@@ -97,7 +97,7 @@ func (p *Plugin) Deregister(q *Queue, id uintptr) error {
 
 func (m *memory) register(c *comm, buf []byte, kind uintptr, open func() (io.Closer, error)) (id uintptr, _ error) {
 	from := uintptr(unsafe.Pointer(unsafe.SliceData(buf)))
-	s := span{c.lead.link.endpoint, from, from + uintptr(len(buf)), kind}
+	s := span{c.link.endpoint, from, from + uintptr(len(buf)), kind}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.pins == nil {
@@ -120,7 +120,7 @@ func (m *memory) register(c *comm, buf []byte, kind uintptr, open func() (io.Clo
 }
 
 func (c *comm) pin(buf []byte) io.Closer {
-	registrar, ok := c.lead.link.endpoint.(transport.Registrar)
+	registrar, ok := c.link.endpoint.(transport.Registrar)
 	if !ok || len(buf) == 0 {
 		return nil
 	}

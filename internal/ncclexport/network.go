@@ -37,9 +37,6 @@ type Options struct {
 
 	// Timeout bounds the making of a connection, and its draining after a close.
 	Timeout time.Duration
-
-	// Streams is how many TCP connections share a long message.
-	Streams int
 }
 
 // A network is the state behind all of a process's contexts.

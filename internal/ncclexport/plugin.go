@@ -195,9 +195,9 @@ func (p *Plugin) Connect(device int, encoded [HandleSize]byte) (*Queue, error) {
 	p.dials[encoded] = d
 	n.tasks.Go(func() {
 		var c *comm
-		l, err := n.dial(n.ctx, device, h, 0)
+		l, err := n.dial(n.ctx, device, h)
 		if err == nil {
-			c, err = n.newComm(l, device, &h)
+			c, err = n.newComm(l, true)
 		}
 		p.mu.Lock()
 		wanted := p.network == n
@@ -217,7 +217,7 @@ func (p *Plugin) handOver(c *comm, err error) (*Queue, error) {
 	if c == nil {
 		return nil, err
 	}
-	p.network.Log.Info("connected", "peer", c.lead.link.peer, "transport", c.lead.link.transport, "sending", c.lead.sending)
+	p.network.Log.Info("connected", "peer", c.link.peer, "transport", c.link.transport, "sending", c.sending)
 	p.comms[c.queue] = c
 	return c.queue, nil
 }

@@ -4,6 +4,7 @@ package ncclexport
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"os"
 	"reflect"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 	"unsafe"
@@ -20,6 +22,7 @@ import (
 
 	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/internal/testing/faultconn"
+	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/socket"
 )
@@ -29,10 +32,10 @@ import (
 
 func start(t *testing.T, o Options) *Plugin {
 	t.Helper()
-	o.Log = slog.New(slog.NewTextHandler(t.Output(), nil))
+	o.Log = cmp.Or(o.Log, slog.New(slog.NewTextHandler(t.Output(), nil)))
 	o.Ifname = "lo"
 	o.Timeout = 20 * time.Second
-	o.TCP = socket.New(socket.Options{})
+	o.TCP = socket.New(socket.Options{Workers: 3})
 	o.Transports = append(o.Transports, o.TCP)
 	p := &Plugin{Configure: func() (Options, error) { return o, nil }}
 	id := must(p.Init())
@@ -107,26 +110,19 @@ func transfer(t *testing.T, out, in *Queue, src, dst []byte) {
 	}
 }
 
-func TestLongMessagesUseEveryStream(t *testing.T) {
-	const streams = 3
+func TestLongMessagesAreSharedAmongWorkers(t *testing.T) {
 	src, dst := mapped(t, 2<<20), mapped(t, 2<<20)
-	p := start(t, Options{Streams: streams})
+	var log testenv.Log
+	p := start(t, Options{Log: slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))})
 	out, in := connect(t, p, p)
-	c := must(p.comm(out))
-	transfer(t, out, in, src[:minPiece], dst)
-	if width := c.width.Load(); width != 0 {
-		t.Errorf("%d streams were opened for a short message", width)
-	}
-	for deadline := time.Now().Add(time.Minute); c.width.Load() < streams && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(time.Minute); strings.Count(log.String(), "workers=3") < 2; { // at both ends
 		transfer(t, out, in, src, dst)
+		if time.Now().After(deadline) {
+			t.Fatalf("no workers took over:\n%s", &log)
+		}
 	}
 	for range 20 {
 		transfer(t, out, in, src, dst)
-	}
-	for i := range streams {
-		if traffic := c.bulk[i].Load().link.conn.(transport.Meter).Traffic(); traffic[0].Sent < 1<<20 {
-			t.Errorf("stream %d carried only %+v", i, traffic)
-		}
 	}
 }
 
