@@ -62,6 +62,10 @@ type Config struct {
 	// exact names, "^docker" to exclude.
 	SocketIfname string `setting:"WEFT_SOCKET_IFNAME"`
 
+	// SocketWorkers is how many threads share each long TCP message, up to 16. With 1,
+	// the caller's does it all. Zero leaves the number to the planner.
+	SocketWorkers int `setting:"WEFT_SOCKET_WORKERS"`
+
 	// PortRange, such as "40000-40099", bounds the ports that weft picks for
 	// itself.
 	PortRange string `setting:"WEFT_PORT_RANGE"`

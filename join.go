@@ -227,7 +227,7 @@ func (c *Config) openRegistry(ctx context.Context, placement *place.Placement, j
 		[]transport.Transport{
 			ncclnet.New(c.NetPlugin),
 			ib.New(c.IB),
-			socket.New(socket.Options{Ifname: c.SocketIfname, PortRange: c.PortRange, Toward: job.Toward(ctx)}),
+			socket.New(socket.Options{Ifname: c.SocketIfname, PortRange: c.PortRange, Toward: job.Toward(ctx), Workers: c.SocketWorkers}),
 		})
 	env := transport.Env{Log: c.logger(), Loopback: job.OnLoopback(), Encrypt: c.Encrypt, PeerTimeout: c.PeerTimeout, Place: placement.Rate}
 	return transport.Open(ctx, env, candidates, c.Transports)

@@ -12,6 +12,7 @@ import (
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/engine/exec"
 	"github.com/weftccl/weft/internal/engine/link"
+	"github.com/weftccl/weft/internal/host/cgroup"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
@@ -113,6 +114,7 @@ func (d dialer) Connect(ctx context.Context, peer int, kind link.Kind, side io.R
 		Peer:     fmt.Sprintf("rank %d on %s%s", peer, d.group.Host(peer), errs.Member(peer, d.group.ID(peer))),
 		SameHost: planner.SameHost(rank, peer),
 		Devices:  d.devices(planner.Transport(rank), planner.Ports(rank, peer, kind.Channel())),
+		Workers:  min(planner.Workers(rank, peer, kind.Channel(), cgroup.Own().CPUs), runtime.GOMAXPROCS(0)-1),
 	})
 }
 

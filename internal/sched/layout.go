@@ -47,6 +47,7 @@ type Machines struct {
 	Hosts          int
 	MostOnHost     int // ranks
 	Oversubscribed bool
+	Workers        bool // the ranks have cores to spare for them
 
 	// CoreGroups parts the ranks by the core that they get, for "leaders". The first
 	// group is the largest.

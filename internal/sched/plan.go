@@ -83,9 +83,10 @@ func inRounds(rounds int) func(*Layout, int) shape {
 }
 
 // depth returns the tiles to keep in flight. Inside a host there is no wire to
-// keep busy, and finishing one tile before the next keeps it in cache.
+// keep busy, and finishing one tile before the next keeps it in cache, unless TCP's
+// workers would then wait for each other.
 func (l *Layout) depth(acrossHosts int) int {
-	if l.Hosts == 1 {
+	if l.Hosts == 1 && (!l.Workers || l.OneRegion()) {
 		return 1
 	}
 	return acrossHosts

@@ -21,7 +21,7 @@ var ring = &Algorithm{Name: "ring", Steady: true, methods: methods{
 var ringOnTeam = teamAllReduce{
 	build: (*builder).ringAllReduce,
 	shape: func(l *Layout, n int) shape {
-		return shape{rounds: 2*n - 1, parts: n, depth: l.depth(3), scratch: ringBlocks}
+		return shape{rounds: 2*n - 1, parts: n, depth: l.depth(3), scratch: min(ringBlocks, n-1)}
 	},
 	work: func(n, tile, _ int64) Work {
 		sent := 2 * (n - 1) * tile / n
