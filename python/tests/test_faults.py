@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from weft_torch import MismatchError, RankError, WeftError, _abi
+from weft_torch import MismatchError, RankError, WeftError
 
 
 def store():

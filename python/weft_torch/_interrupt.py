@@ -12,7 +12,8 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Callable
+
+from ._extension import extension
 
 # Seconds that a call gets to end by itself, which leaves its group usable.
 _GRACE_PERIOD = 0.5
@@ -20,28 +21,18 @@ _GRACE_PERIOD = 0.5
 _SO_TIMESTAMP = 0x400 if sys.platform == "darwin" else 29
 _TIMEVAL = struct.Struct("li")
 
-_listeners: list[Callable[[float], None]] = []
 
-
-def watch(listener: Callable[[float], None]) -> bool:
-    """Has listener called soon after each Ctrl-C, with the time at which it was pressed.
-
-    Returns False off the main thread, or if an event loop has the wakeup descriptor.
-    """
+def watch() -> None:
+    """Lets calls block in the library, unless an event loop has the wakeup descriptor."""
     if threading.current_thread() is not threading.main_thread():
-        return False
+        return
+    module = extension()
     ours = _wakeup_socket().fileno()
     previous = signal.set_wakeup_fd(ours, warn_on_full_buffer=False)
-    if previous not in (-1, ours):
+    free = previous in (-1, ours)
+    if not free:
         signal.set_wakeup_fd(previous)
-        return False
-    _listeners.append(listener)
-    return True
-
-
-def unwatch(listener: Callable[[float], None]) -> None:
-    if listener in _listeners:
-        _listeners.remove(listener)
+    module.allow_blocking(free)
 
 
 @functools.cache
@@ -70,6 +61,6 @@ def _listen(reader: socket.socket) -> None:
         if number[0] != signal.SIGINT or signal.getsignal(number[0]) != signal.default_int_handler:
             continue
         seconds, micros = _TIMEVAL.unpack_from(stamps[0][2]) if stamps else (time.time(), 0)
+        extension().watch_main_thread()
         time.sleep(_GRACE_PERIOD)
-        for listener in list(_listeners):
-            listener(seconds + micros / 1e6)
+        extension().interrupt(seconds + micros / 1e6)

@@ -1,0 +1,39 @@
+// The sum of sparse tensors.
+#pragma once
+
+#include "transfers.hpp"
+
+namespace weft_torch {
+
+// Sums the entries that any rank has. It blocks, since those must be known first.
+inline WorkPtr all_reduce_sparse(const std::shared_ptr<Comm>& comm, const Tensor& tensor, const ReduceOp& op, double timeout) {
+  TORCH_CHECK_VALUE(op.op_ == ReduceOp::SUM, "weft: sparse tensors can only be summed");
+  at::NoGradGuard no_grad;
+  const auto type = c10d::OpType::_ALLREDUCE_SPARSE;
+  auto blocking = [&](auto stage) {
+    Transfers call(comm, {nullptr, type, timeout, false}, {}, {});
+    stage(call);
+    call.run();
+  };
+  ProfilerEvent event("weft:sparse_all_reduce", tensor);
+  auto end_event = c10::make_scope_exit([&] { event.end(); });
+
+  Tensor mine = tensor.cpu().coalesce();
+  Tensor indices = mine._indices().t(), values = mine._values();
+  Tensor counts = at::empty({comm->size}, at::kLong);
+  blocking([&](Transfers& call) { call.all_gather(counts, at::full({1}, values.size(0), at::kLong)); });
+  at::IntArrayRef rows(counts.const_data_ptr<int64_t>(), comm->size);
+  Tensor all_indices = indices.new_empty({c10::sum_integers(rows), indices.size(1)});
+  blocking([&](Transfers& call) { call.all_gather(all_indices.split_with_sizes(rows), indices); });
+
+  // The library adds, since PyTorch would in this thread's floating-point mode.
+  auto [entries, places, unused] = at::unique_dim(all_indices, 0, true, true);
+  auto shape = values.sizes().vec();
+  shape[0] = entries.size(0);
+  Tensor sums = values.new_zeros(shape).index_copy_(0, places.split_with_sizes(rows)[comm->rank], values);
+  blocking([&](Transfers& call) { call.all_reduce(sums, op); });
+  tensor.copy_(at::sparse_coo_tensor(entries.t().contiguous(), sums, tensor.sizes(), mine.options())._coalesced_(true));
+  return c10::make_intrusive<FinishedWork>(comm->rank, type, tensor);
+}
+
+}  // namespace weft_torch

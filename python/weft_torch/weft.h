@@ -1,0 +1,1 @@
+../../cmd/libweft/weft.h
