@@ -1,10 +1,12 @@
 import multiprocessing
 import os
 import signal
+import socket
 import time
 import traceback
 from datetime import timedelta
 from itertools import count
+from multiprocessing.connection import wait
 
 import pytest
 import torch
@@ -52,16 +54,17 @@ def ranks(tmp_path):
                 process.start()
                 writer.close()
                 started.append((process, reader))
-            deadline, answers = time.monotonic() + LIMIT, []
-            for rank, (process, reader) in enumerate(started):
-                if rank in killed:
-                    answers.append((None, ""))
-                elif reader.poll(max(0, deadline - time.monotonic())):
-                    answers.append(reader.recv())
-                    process.join(LIMIT)
-                    assert process.exitcode == 0
-                else:
-                    answers.append((None, f"rank {rank} hangs\n"))
+            deadline = time.monotonic() + LIMIT
+            answers = [(None, "" if r in killed else f"rank {r} hangs\n") for r in range(n)]
+            awaited = {reader: r for r, (_, reader) in enumerate(started) if r not in killed}
+            while awaited and (ready := wait(list(awaited), deadline - time.monotonic())):
+                rank = awaited.pop(ready[0])
+                answers[rank] = ready[0].recv()
+                if answers[rank][1]:  # the others may be waiting for it
+                    deadline = min(deadline, time.monotonic() + 2)
+                    continue
+                started[rank][0].join(LIMIT)
+                assert started[rank][0].exitcode == 0
         finally:
             for process, _ in started:
                 process.kill()
@@ -71,6 +74,15 @@ def ranks(tmp_path):
         return [result for result, _ in answers]
 
     return run
+
+
+@pytest.fixture
+def port():
+    """A port that stays bound, so that only a listener which names it can have it."""
+    with socket.socket() as reserved:
+        reserved.bind(("", 0))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield reserved.getsockname()[1]
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -200,6 +200,33 @@ def test_point_to_point(ranks, device):
     ranks(3, body)
 
 
+def test_tags_and_any_source(ranks):
+    def body(rank):
+        if rank > 0:
+            sent = [dist.isend(torch.full((1 << 19,), 10 * rank + t), 0, tag=t) for t in (7, 0, 3)]
+            return [finish(work) for work in sent]
+        got, seen = strided(torch.zeros(1 << 19, dtype=torch.int64)), []
+        for source, tag in [(1, 0), (1, 3), (None, 0), (None, 3), (2, 7), (None, 7)]:
+            seen.append((dist.recv(got, source, tag=tag), got.unique().item()))
+        return seen
+
+    assert ranks(3, body)[0] == [(1, 10), (1, 13), (2, 20), (2, 23), (2, 27), (1, 17)]
+
+
+def test_overlapping_tensors(ranks, device):
+    def body(rank):
+        world, whole = dist.group.WORLD, torch.arange(4.0, device=device) + 10 * rank
+        dist.all_gather_into_tensor(whole, whole[1:3])
+        assert whole.tolist() == [1, 2, 11, 12]
+        dist.reduce_scatter_tensor(whole[1:3], whole)
+        assert whole[1:3].tolist() == [[2, 4], [22, 24]][rank]
+        whole.fill_(1)
+        world.allreduce_coalesced([whole, whole]).wait()
+        assert whole.tolist() == [2] * 4
+
+    ranks(2, body)
+
+
 def test_objects_and_groups(ranks):
     def body(rank):
         everyone = [None] * 3
@@ -215,7 +242,7 @@ def test_objects_and_groups(ranks):
         ends, gloo = dist.new_group([0, 2]), dist.new_group(backend="gloo")
         tensor = torch.tensor([rank + 1])
         if rank != 1:
-            assert dist.get_backend(ends) == ends.name() == "weft"
+            assert dist.get_backend(ends) == "weft"
             dist.all_reduce(tensor, group=ends)
             dist.destroy_process_group(ends)
         dist.all_reduce(tensor, group=gloo)

@@ -1,9 +1,11 @@
 import atexit
+import contextlib
 import os
 import signal
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,14 +55,35 @@ def test_mismatched_bitwise_ops_are_an_error(ranks):
     ranks(2, body)
 
 
-def test_tags_out_of_order_are_an_error(ranks):
+@pytest.mark.parametrize("call", ["all_gather", "send"])
+@pytest.mark.parametrize(
+    ("first", "second", "text"),
+    [
+        (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, "Float8_e5m2fnuz"),
+        (torch.float8_e8m0fnu, torch.uint8, "Float8_e8m0fnu"),
+        (torch.complex32, torch.float16, "ComplexHalf"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_dtypes_that_weft_lacks_match_only_themselves(ranks, call, first, second, text):
     def body(rank):
-        if rank == 0:
-            dist.send(torch.ones(1), 1, tag=1)
-        else:
-            with pytest.raises(MismatchError, match="expected tag 2 from rank 0, which sent tag 1"):
-                dist.recv(torch.ones(1), 0, tag=2)
-        dist.barrier()
+        world, dtype = dist.group.WORLD, [first, second][rank]
+        mine, both = (torch.zeros(n, dtype=torch.uint8).view(dtype) for n in (8, 16))
+        with pytest.raises(MismatchError, match=text):
+            if call == "all_gather":
+                world._allgather_base(both, mine).wait()
+            (world.recv if rank else world.send)([mine], 1 - rank, 0).wait()
+            dist.barrier()
+
+    ranks(2, body)
+
+
+def test_a_short_message_is_an_error(ranks, device):
+    def body(rank):
+        with pytest.raises(WeftError, match="sent 3 elements with tag 0, but rank 1 expected 4"):
+            x = torch.ones(3 + rank, device=device)
+            (dist.irecv if rank else dist.isend)(x, 1 - rank).wait(timedelta(seconds=60))
+            dist.barrier()
 
     ranks(2, body)
 
@@ -96,15 +119,17 @@ def test_bad_arguments_leave_the_group_usable(ranks):
         x, world = torch.ones(4), dist.group.WORLD
         for text, call in {
             "has 7 elements, but needs 8": lambda: world._allgather_base(torch.ones(7), x),
-            "must be torch.float32": lambda: world._reduce_scatter_base(x, torch.ones(8).half()),
+            "is Half, but must be Float": lambda: world._reduce_scatter_base(
+                x, torch.ones(8).half()
+            ),
             "1 tensors for 2 ranks": lambda: dist.all_gather([x], x),
             "do not split": lambda: dist.all_to_all_single(x, x.clone(), [3, 3], [2, 2]),
             "needs integers": lambda: dist.all_reduce(x, dist.ReduceOp.BOR),
-            "not defined for torch.float8": lambda: dist.all_reduce(x.to(torch.float8_e5m2fnuz)),
+            "not defined for Float8": lambda: dist.all_reduce(x.to(torch.float8_e5m2fnuz)),
             "Avg needs floats": lambda: dist.all_reduce(x.int(), dist.ReduceOp.AVG),
             "root 5": lambda: dist.broadcast(x, 5),
-            "only all_reduce": lambda: dist.broadcast(x.to_sparse(), 0),
-            "pass src": lambda: dist.recv(x),
+            "SparseCPU": lambda: dist.broadcast(x.to_sparse(), 0),
+            "tag is -1": lambda: dist.recv(x, 0 if rank else 1, tag=-1),
         }.items():
             with pytest.raises((ValueError, RuntimeError), match=text):
                 call()
@@ -152,6 +177,70 @@ def test_timeouts(ranks):
         with pytest.raises(RankError, match="rank 1"):
             work.wait()
         store().set("timed out", "")
+
+    ranks(2, body)
+
+
+@pytest.mark.parametrize("own", [0.3, 60])
+def test_a_calls_own_timeout_replaces_the_groups(ranks, own):
+    def body(rank):
+        group = dist.new_group()
+        group._get_backend(torch.device("cpu")).set_timeout(timedelta(seconds=60.3 - own))
+        options = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=own)
+        if rank == 1:
+            store().wait(["timed out"]) if own < 1 else time.sleep(2)
+        with pytest.raises(RankError, match="rank 1") if own < 1 else contextlib.nullcontext():
+            group.allreduce([torch.ones(1)], options).wait(timedelta(seconds=30))
+        store().set("timed out", "")
+
+    ranks(2, body)
+
+
+def test_an_open_receive_outlasts_the_timeout(ranks):
+    def body(rank):
+        dist.group.WORLD._get_backend(torch.device("cpu")).set_timeout(timedelta(seconds=0.2))
+        got = [torch.zeros(1), torch.zeros(1)]
+        if rank == 0:
+            work, future = dist.irecv(got[0], 1), dist.irecv(got[1], 1, tag=1).get_future()
+            store().wait(["sent"])
+            work.wait()
+            future.wait()
+            assert [t.item() for t in got] == [1, 1]
+        else:
+            time.sleep(2)
+            dist.send(torch.ones(1), 0)
+            dist.send(torch.ones(1), 0, tag=1)
+            store().set("sent", "")
+
+    ranks(2, body)
+
+
+def test_monitored_barrier_names_the_late_rank(ranks):
+    def body(rank):
+        world = dist.group.WORLD
+        world.monitored_barrier(timedelta(seconds=60))
+        if rank == 1:
+            store().wait(["0", "2"])
+            return None
+        with pytest.raises(RankError, match="Rank 1 failed to pass monitoredBarrier") as caught:
+            world.monitored_barrier(timedelta(seconds=1))
+        store().set(str(rank), "")
+        return caught.value.rank
+
+    assert ranks(3, body)[0] == 1
+
+
+def test_abort_ends_the_peers_calls(ranks):
+    def body(rank):
+        group = dist.new_group()
+        dist.barrier()
+        if rank == 1:
+            dist.distributed_c10d._abort_process_group(group)
+        else:
+            with pytest.raises(RankError, match=r"rank 1 .*aborted"):
+                dist.barrier(group)
+        dist.barrier()
 
     ranks(2, body)
 
@@ -204,7 +293,7 @@ def test_ctrl_c_that_is_handled_leaves_the_group_usable(ranks, way):
     ranks(2, body)
 
 
-def test_ctrl_c_as_a_call_ends_loses_no_result(ranks):
+def test_ctrl_c_in_a_wait_loses_no_copied_result(ranks):
     def body(rank):
         x = torch.ones(3, 2).t()
         if rank == 1:
@@ -212,7 +301,6 @@ def test_ctrl_c_as_a_call_ends_loses_no_result(ranks):
             time.sleep(0.4)  # after the signal, and within its grace period
             dist.all_reduce(x)
         else:
-            _abi.SLICE = 60  # so that one wait sees both the signal and the end
             work = dist.all_reduce(x, async_op=True)
             with pytest.raises(KeyboardInterrupt):
                 store().set("calling", "")
@@ -322,8 +410,17 @@ def test_bad_settings(ranks, env, text):
 def test_store_failure_is_the_cause(ranks):
     def body(_):
         full = FullStore()
-        with pytest.raises(WeftError, match="store failed") as caught:
+        with pytest.raises(WeftError, match=r"store failed.*the disk is full"):
             dist.init_process_group("weft", store=full, rank=0, world_size=2)
-        assert "the disk is full" in str(caught.value.__cause__)
+
+    ranks(1, body, backend=None)
+
+
+def test_another_pytorch_is_told_how_to_rebuild(ranks):
+    def body(_):
+        torch.__version__ = "2.0.1+cpu"
+        with pytest.raises(WeftError, match=r"torch-2\.0\.1\..* -m weft_torch.rebuild"):
+            dist.init_process_group("weft", store=dist.HashStore(), rank=0, world_size=1)
+        assert "weft_torch/_C." not in Path("/proc/self/maps").read_text()
 
     ranks(1, body, backend=None)

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import socket
 import subprocess
 import sys
 
@@ -34,15 +33,6 @@ def python(*arguments, cwd, **env):
     done = subprocess.run(command, cwd=cwd, env=env, text=True, capture_output=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-@pytest.fixture
-def port():
-    """A port that stays bound, so that only a listener which names it can have it."""
-    with socket.socket() as reserved:
-        reserved.bind(("", 0))
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        yield reserved.getsockname()[1]
 
 
 def test_torchrun_with_a_restart_and_a_second_group(tmp_path, port):

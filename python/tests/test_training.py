@@ -42,24 +42,36 @@ def sharded(seed, mesh):
         {"find_unused_parameters": True, "gradient_as_bucket_view": True},
         {"static_graph": True},
         {"hook": default_hooks.fp16_compress_hook},
+        {"builtin": dist.BuiltinCommHookType.FP16_COMPRESS},
     ],
     ids=lambda options: next(iter(options)),
 )
 def test_ddp_gives_gloos_losses(ranks, device, options):
     def body(rank):
-        hook = options.pop("hook", None)
+        hook, builtin = options.pop("hook", None), options.pop("builtin", None)
         model = DistributedDataParallel(network(rank, device), **options)
         if hook:
             model.register_comm_hook(None, hook)
+        if builtin:
+            model._register_builtin_comm_hook(builtin)
         return losses(model, rank, device)
 
     assert ranks(2, body) == ranks(2, body, "gloo")
 
 
-def test_ddp_with_uneven_inputs(ranks):
+def test_compiled_ddp(ranks):
     def body(rank):
         model = DistributedDataParallel(network(rank))
-        with model.join():
+        return losses(torch.compile(model, backend="aot_eager"), rank, steps=3)
+
+    assert ranks(2, body) == ranks(2, body, "gloo")
+
+
+@pytest.mark.parametrize("by_all", [True, False])
+def test_ddp_with_uneven_inputs(ranks, by_all):
+    def body(rank):
+        model = DistributedDataParallel(network(rank))
+        with model.join(divide_by_initial_world_size=by_all):
             return losses(model, rank, steps=2 + 2 * rank)
 
     assert ranks(2, body) == ranks(2, body, "gloo")

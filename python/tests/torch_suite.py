@@ -64,6 +64,8 @@ EDITS = [
     (r'\bdevice=((self\.rank|rank|my_rank|device_id)\b|"cuda")', 'device="cpu"'),
     (r"\.to\((self\.rank|rank|device_id)\)", '.to("cpu")'),
     (r"time\.sleep\(0\.1\)", "time.sleep(0.01)"),  # between looks at its barrier of files
+    # DDP's log calls every back end that is not PyTorch's own "custom".
+    (r'(get\("backend_name"\)), dist.get_backend\(group_id\)', r"\1, group_id.name()"),
 ]
 
 # Moved to the CPU, these fail on Gloo too.
@@ -77,7 +79,8 @@ NEEDS_GPU = re.compile(
 
 def load_suite(backend):
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self
-    torch.cuda.set_device = torch.cuda.synchronize = lambda *_, **__: None
+    torch.cuda.set_device = lambda *_, **__: None
+    torch.cuda.synchronize = lambda *_, **__: None
     common_distributed.init_multigpu_helper = lambda size, _: {r: [r] for r in range(size)}
 
     spec = importlib.util.find_spec("torch.testing._internal.distributed.distributed_test")

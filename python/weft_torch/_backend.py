@@ -13,7 +13,8 @@ from . import _interrupt
 from ._errors import WeftError
 from ._extension import extension
 
-# The flight recorder's hooks, by the group's name.
+# By name: the groups that PyTorch is still making, and the flight recorder's hooks.
+_unfinished: dict[str, dist.ProcessGroup] = {}
 _recorders: dict[str, Any] = {}
 
 
@@ -27,8 +28,9 @@ def create(request: Any, options: object) -> Any:
         backend = parent.subgroup(ranks, request.timeout)
     else:
         backend = _join(request.store, request.group_rank, request.group_size, request.timeout)
+    backend.set_group_name(request.group_id)  # the wrapper for debugging does not pass it on
     if group := getattr(request, "process_group", None):
-        _record(request.group_id, group)
+        _unfinished[request.group_id] = group
     return backend
 
 
@@ -62,14 +64,6 @@ def _address(store: dist.Store) -> str:
     return f"[{store.host}]:{store.port}" if ":" in store.host else f"{store.host}:{store.port}"
 
 
-def _record(name: str, group: dist.ProcessGroup) -> None:
-    """Attaches the flight recorder, but only if it is asked for: it costs more than a small call."""
-    hook = getattr(torch._C._distributed_c10d, "FlightRecorderHook", None)
-    size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
-    if hook and size and size != "0" and name not in _recorders:
-        _recorders[name] = hook.attach(group)
-
-
 def _named(name: str) -> list[dist.ProcessGroup]:
     return [group for group, its_name in c10d._world.pg_names.items() if its_name == name]
 
@@ -77,12 +71,17 @@ def _named(name: str) -> list[dist.ProcessGroup]:
 # The extension calls the rest.
 
 
-def record_by_name(name: str) -> None:
-    for group in _named(name):
-        _record(name, group)
+def record(name: str) -> None:
+    """Attaches the flight recorder, if it is asked for: it costs more than a small call."""
+    hook = getattr(torch._C._distributed_c10d, "FlightRecorderHook", None)
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
+    groups = [_unfinished.pop(name)] if name in _unfinished else _named(name)
+    if groups and hook and size and size != "0" and name not in _recorders:
+        _recorders[name] = hook.attach(groups[0])
 
 
 def stop_recording(name: str) -> None:
+    _unfinished.pop(name, None)
     _recorders.pop(name, None)
 
 

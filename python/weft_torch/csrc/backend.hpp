@@ -255,8 +255,11 @@ class Backend : public c10d::Backend {
     tell_python("stop_recording");
   }
 
-  // Has the flight recorder attached at the next call, for a group that PyTorch makes without _backend.py.
-  std::atomic<bool> unrecorded = false;
+  // PyTorch names a new group once it has its back ends, which the flight recorder needs.
+  void setGroupUid(const std::string& name) override {
+    c10d::Backend::setGroupUid(name);
+    tell_python("record");
+  }
 
  private:
   // PyTorch wraps each argument in a list, with an entry for each local device.
@@ -284,7 +287,8 @@ class Backend : public c10d::Backend {
   }
 
   WorkPtr run(Call& call) {
-    if (unrecorded && unrecorded.exchange(false)) tell_python("record_by_name");
+    // A group that is split or shrunk is known by its name only later.
+    if (!used_ && !used_.exchange(true)) tell_python("record");
     WorkPtr work = call.run();
     if (coalescing_) coalescing_->push_back(work);
     return work;
@@ -299,9 +303,7 @@ class Backend : public c10d::Backend {
   template <typename Start>
   c10::intrusive_ptr<Backend> derive(Milliseconds timeout, double patience, Start start) {
     comm_->check_open();
-    auto made = c10::make_intrusive<Backend>(make_comm(patience, [&](Joining& joining) { return start(&joining.made); }), timeout);
-    made->unrecorded = true;
-    return made;
+    return c10::make_intrusive<Backend>(make_comm(patience, [&](Joining& joining) { return start(&joining.made); }), timeout);
   }
 
   // Calls a function of _backend.py with the group's name.
@@ -314,6 +316,7 @@ class Backend : public c10d::Backend {
   std::atomic<Milliseconds> timeout_;
   const bool timeout_is_set_ = timeout_is_set();
   std::atomic<uint64_t> collectives_ = 0;
+  std::atomic<bool> used_ = false;
   std::optional<std::vector<WorkPtr>> coalescing_;
   c10::weak_intrusive_ptr<c10d::Backend> last_split_{c10::intrusive_ptr<c10d::Backend>()};
 };

@@ -94,6 +94,7 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("options", [](Backend& self) { return c10::make_intrusive<Options>("weft", self.getBackendOptions()->timeout); })
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})  // only the members make a subgroup
+      .def("set_group_name", &Backend::setGroupUid)
       .def("subgroup", &Backend::subgroup)
       .def("survivors", &Backend::survivors)
       .def("grow", &Backend::grow)
