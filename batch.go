@@ -16,21 +16,27 @@ import (
 // side by side with the rest.
 //
 // Every rank must batch the same collectives. The calls may run in any order, so none
-// may use memory that another writes. If one has wrong arguments, none starts.
+// may use memory that another writes. If one has wrong arguments, none starts. All
+// have the same Stream, or none.
 func (c *Comm) DoBatch(ctx context.Context, calls []Call) error {
 	checked := checkedBatches.Get().(*[]exec.Call)
-	defer func() {
-		clear(*checked)
-		*checked = (*checked)[:0]
-		checkedBatches.Put(checked)
-	}()
+	defer releaseBatch(checked)
 	if err := c.checkBatch(ctx, calls, checked); err != nil {
 		return err
+	}
+	if len(calls) > 0 && calls[0].Stream.set {
+		return c.engine.Enqueue(ctx, calls[0].Stream.handle, *checked)
 	}
 	return c.engine.DoBatch(ctx, *checked)
 }
 
 var checkedBatches = sync.Pool{New: func() any { return new([]exec.Call) }}
+
+func releaseBatch(checked *[]exec.Call) {
+	clear(*checked)
+	*checked = (*checked)[:0]
+	checkedBatches.Put(checked)
+}
 
 // StartBatch begins [Comm.DoBatch] in the background. The calls may be reused at
 // once, but not the memory that they point to.
@@ -38,6 +44,9 @@ func (c *Comm) StartBatch(ctx context.Context, calls []Call) *Request {
 	checked := make([]exec.Call, 0, len(calls))
 	if err := c.checkBatch(ctx, calls, &checked); err != nil {
 		return &Request{engine.Failed(err)}
+	}
+	if len(calls) > 0 && calls[0].Stream.set {
+		return &Request{c.engine.StartOnStream(ctx, calls[0].Stream.handle, checked)}
 	}
 	for i := range calls {
 		calls[i].detach(&checked[i], c.Rank())
@@ -53,7 +62,11 @@ func (c *Comm) checkBatch(ctx context.Context, calls []Call, checked *[]exec.Cal
 	defer memory.release()
 	for i := range calls {
 		var one exec.Call
-		if err := c.check(ctx, &calls[i], &one); err != nil {
+		err := c.check(ctx, &calls[i], &one)
+		if calls[i].Stream != calls[0].Stream {
+			err = errOtherStream
+		}
+		if err != nil {
 			return refusal(&calls[i], fmt.Errorf("call %d of the batch: %w", i, err))
 		}
 		memory.addCall(&calls[i], one.InPlace, c.Rank(), c.Size())

@@ -40,6 +40,10 @@ type Call struct {
 	// Timeout, unless it is 0, takes the place of [Config.Timeout] for this call. It
 	// may be longer, as for a barrier behind a checkpoint.
 	Timeout time.Duration
+
+	// Stream, from [CUDAStream], says that the buffers are a GPU's, from [DeviceBuffer].
+	// The call is then enqueued on that stream, and later work on it sees the result.
+	Stream Stream
 }
 
 // Scale is a factor for a [Call]'s input. The zero value is none.
@@ -148,21 +152,29 @@ func Bytes[T Value](s []T) []byte {
 	return unsafe.Slice((*byte)(address(s)), len(s)*int(unsafe.Sizeof(s[0])))
 }
 
-// Do runs a call, and returns when it has ended.
+// Do runs a call, and returns when it has ended. One with a Stream returns when it is
+// enqueued: ctx bears on it no longer, and [Comm.Err] tells of its failure.
 func (c *Comm) Do(ctx context.Context, call *Call) error {
 	var checked exec.Call
 	if err := c.check(ctx, call, &checked); err != nil {
 		return refusal(call, err)
 	}
+	if call.Stream.set {
+		return c.enqueue(ctx, call.Stream, &checked)
+	}
 	return c.engine.Do(ctx, &checked)
 }
 
 // Start begins a call in the background. The Call and its lists of blocks may be
-// reused at once, but not the memory that they point to.
+// reused at once, but not the memory that they point to. One with a Stream is enqueued
+// when Start returns, and its request ends when the stream has done it.
 func (c *Comm) Start(ctx context.Context, call *Call) *Request {
 	var checked exec.Call
 	if err := c.check(ctx, call, &checked); err != nil {
 		return &Request{engine.Failed(refusal(call, err))}
+	}
+	if call.Stream.set {
+		return &Request{c.engine.StartOnStream(ctx, call.Stream.handle, []exec.Call{checked})}
 	}
 	call.detach(&checked, c.Rank())
 	return &Request{c.engine.Start(ctx, &checked)}

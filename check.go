@@ -54,6 +54,8 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 		return badType(elem)
 	case uint(root) >= uint(n) && (root != AnyRank || call.Kind != KindRecvTagged):
 		return badRoot(call, n)
+	case (onDevice(call.Dst) || onDevice(call.Src)) && !call.Stream.set:
+		return errNoStream
 	case call.Timeout < 0:
 		return fmt.Errorf("the timeout is %v; pass a positive one, or 0 for the communicator's", call.Timeout)
 	case reduce.Type(elem).IsOpaque() && shapes[call.Kind].op:
@@ -73,6 +75,9 @@ func (c *Comm) check(ctx context.Context, call *Call, checked *exec.Call) error 
 	}
 	checked.Timeout = call.Timeout
 	checked.Signature = exec.Sign(exec.Kind(call.Kind), reduce.Type(elem), reduce.Op(op), root, 0)
+	if exec.Kind(call.Kind).Uneven() && !call.Stream.set && call.listsDeviceMemory() {
+		return errNoStream
+	}
 	if call.Kind == KindAllToAllV {
 		checked.Dst, checked.Src = address(call.DstBlocks), address(call.SrcBlocks)
 		return checkBlocks(call, rank, n)

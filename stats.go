@@ -24,6 +24,10 @@ type Stats struct {
 	// from Alloc counts as "mapped".
 	Algorithms map[string]map[string]uint64
 
+	// GPUPaths counts the calls on a Stream by the path that they took: "staged", "pinned",
+	// "peer" or "gpudirect". Fused calls count as one.
+	GPUPaths map[string]uint64
+
 	// Peers lists, by rank, those that this rank has had a connection to or has
 	// waited for.
 	Peers []PeerStats
@@ -87,7 +91,7 @@ func (c *Comm) Stats() Stats {
 		}
 	}
 
-	s := Stats{ID: e.ID(e.Rank()), Algorithms: e.Meter().Algorithms(), DeviceCounters: e.DeviceCounters()}
+	s := Stats{ID: e.ID(e.Rank()), Algorithms: e.Meter().Algorithms(), GPUPaths: e.Meter().GPUPaths(), DeviceCounters: e.DeviceCounters()}
 	s.Calls, s.Bytes = e.Totals()
 	for _, rank := range slices.Sorted(maps.Keys(peers)) {
 		s.Peers = append(s.Peers, *peers[rank])

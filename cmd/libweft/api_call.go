@@ -78,6 +78,10 @@ func (c *comm) convert(call *weft.Call, from *C.weft_call) error {
 		return badArgument("%d is not a weft_op", int32(from.op))
 	case !(from.timeout >= 0): // or NaN
 		return badArgument("the timeout is %v; pass a positive one, or 0 for the communicator's", from.timeout)
+	case from.memory != C.WEFT_HOST_MEMORY && from.memory != C.WEFT_CUDA_MEMORY:
+		return badArgument("%d is not a weft_memory_kind", from.memory)
+	case from.memory == C.WEFT_HOST_MEMORY && streamOf(from) != 0:
+		return badArgument("a call on host memory has a stream; set its memory to WEFT_CUDA_MEMORY, or its stream to NULL")
 	case from.reserved != C.weft_call{}.reserved:
 		return badArgument("a call's reserved fields are not 0; clear the struct first, or use a later library")
 	case from.kind < C.WEFT_SEND:
@@ -89,6 +93,9 @@ func (c *comm) convert(call *weft.Call, from *C.weft_call) error {
 		Kind: weft.Kind(from.kind), Type: weft.Type(from._type), Op: weft.Op(from.op), Root: int(from.root),
 		Timeout: duration(float64(from.timeout)), Tag: int(from.tag),
 		Status: (*weft.Status)(address((*unsafe.Pointer)(unsafe.Pointer(&from.status)))), // the two have one layout
+	}
+	if from.memory == C.WEFT_CUDA_MEMORY {
+		call.Stream = weft.CUDAStream(streamOf(from))
 	}
 	if from.scale != nil {
 		call.Scale = weft.ScaleBy(float64(*from.scale))
@@ -105,6 +112,14 @@ func (c *comm) convert(call *weft.Call, from *C.weft_call) error {
 		call.SrcBlocks = args.list("the input", src, c.Size())
 	}
 	return args.err
+}
+
+// streamOf reads a handle as a number, since those of the default streams are no valid pointers.
+func streamOf(call *C.weft_call) uintptr { return *(*uintptr)(unsafe.Pointer(&call.stream)) }
+
+//export weftError
+func weftError(handle C.weft_comm) C.weft_result {
+	return withComm(handle, func(c *comm) C.weft_result { return outcome(c.Err()) })
 }
 
 // address reads a pointer of C's, as nil if it lies in the first page. Go ends the

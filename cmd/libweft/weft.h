@@ -205,6 +205,15 @@ typedef enum {
   WEFT_GATHER_V, WEFT_SCATTER_V, WEFT_SEND, WEFT_RECV, WEFT_SEND_TAGGED, WEFT_RECV_TAGGED,
 } weft_kind;
 
+// A call on CUDA memory returns once it is enqueued on its stream, and later work on that stream
+// sees the result. With WEFT_START, its request ends when the stream has done it, or at once if
+// the stream is being captured in a graph. docs/gpu.md has the rules.
+typedef enum { WEFT_HOST_MEMORY, WEFT_CUDA_MEMORY } weft_memory_kind;
+
+// The error of the first call on CUDA memory that failed, or WEFT_OK. It does not block. It is set
+// before that call lets its stream go on, so ask once the stream is synchronized.
+weft_result weft_error(weft_comm comm);
+
 // Any of the transfers above, with its options. Fields that are not needed must be 0.
 typedef struct {
   weft_kind kind;
@@ -218,12 +227,15 @@ typedef struct {
   double timeout;      // in seconds, in place of WEFT_TIMEOUT
   int64_t tag;
   weft_status *status;
-  int64_t reserved[6];
+  int64_t memory; // a weft_memory_kind
+  void *stream;   // a CUstream or cudaStream_t; NULL is the legacy default stream
+  int64_t reserved[4];
 } weft_call;
 
 // Runs one call, or a group of them as one: small collectives are then fused, and
 // sends and receives run side by side. Every rank must batch the same collectives,
-// and no call may use memory that another writes. The calls are copied.
+// and no call may use memory that another writes. All have the same memory and stream.
+// The calls are copied.
 weft_result weft_batch(weft_comm comm, const weft_call *calls, size_t count, weft_mode mode);
 
 #ifdef __cplusplus

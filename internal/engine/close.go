@@ -27,6 +27,7 @@ func (c *Comm) close() error {
 	c.executor.Close()
 	c.splitting.Unlock()
 	c.messages.Close()
+	c.streams.Close()
 
 	var err error
 	if c.env.Abandoned.Load() {
@@ -34,6 +35,7 @@ func (c *Comm) close() error {
 	} else {
 		err = c.finish()
 	}
+	err = errors.Join(err, c.streams.Free())
 	if c.region != nil {
 		regions.forget(c)
 		err = errors.Join(err, c.region.Close())

@@ -26,6 +26,7 @@ type Comm struct {
 	executor    *exec.Executor
 	collectives queue
 	messages    *exec.Messages
+	streams     *exec.Streams
 
 	splits    atomic.Uint64
 	subgroups map[uint64]uint64 // how many there have been of each list of ranks; under mu
@@ -47,6 +48,11 @@ func (c *Comm) Do(ctx context.Context, call *exec.Call) error {
 		_, err := c.Transfer(ctx, call)
 		return err
 	}
+	if c.streams.HasGraphs() {
+		if err := c.streams.AwaitGraphs(ctx); err != nil {
+			return err
+		}
+	}
 	if !c.collectives.enter() {
 		return c.collectives.push(ctx, call, true).Wait()
 	}
@@ -62,6 +68,11 @@ func (c *Comm) Transfer(ctx context.Context, call *exec.Call) (exec.Status, erro
 // Start runs a call in the background.
 func (c *Comm) Start(ctx context.Context, call *exec.Call) *Request {
 	if !call.Kind().PointToPoint() {
+		if c.streams.HasGraphs() {
+			if err := c.streams.AwaitGraphs(ctx); err != nil {
+				return Failed(err)
+			}
+		}
 		return c.collectives.push(ctx, call, false)
 	}
 	t, err := c.messages.Start(ctx, call)

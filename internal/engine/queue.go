@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -27,12 +28,15 @@ const (
 type queue struct {
 	state atomic.Uint32
 
-	abandon func(context.Context, exec.Signature) error
-	run     func(context.Context, *exec.Call) error
-	waits   *exec.Waits
+	abandon  func(context.Context, exec.Signature) error
+	run      func(context.Context, *exec.Call) error
+	linger   func(over func() bool)
+	replayed func() bool // a graph's call is waiting for the queue to be idle
+	waits    *exec.Waits
 
 	mu      sync.Mutex
-	waiting []*Request
+	waiting []*Request // from first on
+	first   int
 	drained chan struct{} // closed when a shut queue is no longer driven
 }
 
@@ -60,6 +64,23 @@ func (q *queue) borrow(f func()) {
 // push adds a call behind the others.
 func (q *queue) push(ctx context.Context, call *exec.Call, blocks bool) *Request {
 	r := &Request{ctx: ctx, call: *call, blocking: blocks, waits: q.waits, done: make(chan struct{})}
+	if err := q.add(r); err != nil {
+		return Failed(err)
+	}
+	return r
+}
+
+// jobRequests serves the calls on streams, whose ends are reported in another way.
+var jobRequests = sync.Pool{New: func() any { return new(Request) }}
+
+// pushJob is push for such a call.
+func (q *queue) pushJob(ctx context.Context, call *exec.Call) error {
+	r := jobRequests.Get().(*Request)
+	*r = Request{ctx: ctx, call: *call}
+	return q.add(r)
+}
+
+func (q *queue) add(r *Request) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for {
@@ -68,44 +89,63 @@ func (q *queue) push(ctx context.Context, call *exec.Call, blocks bool) *Request
 		if was&driving != 0 {
 			now |= backlog
 		}
-		if blocks {
+		if r.blocking {
 			now |= blocking
 		}
 		switch {
 		case was&shut != 0:
-			return Failed(errs.ErrClosed)
-		case blocks && was&blocking != 0:
-			return Failed(errOverlap)
+			return errs.ErrClosed
+		case r.blocking && was&blocking != 0:
+			return errOverlap
 		case !q.state.CompareAndSwap(was, now):
 			continue
 		case was&driving == 0:
 			q.spawn(r)
 		default:
-			// The calls ahead do not watch this context, so its end must stop them.
-			r.unwatch = context.AfterFunc(ctx, func() { _ = q.abandon(ctx, r.call.Signature) }) // its own turn reports the error
+			q.watch(r)
+			if q.first > len(q.waiting)/2 {
+				q.waiting, q.first = slices.Delete(q.waiting, 0, q.first), 0
+			}
 			q.waiting = append(q.waiting, r)
 		}
-		return r
+		return nil
 	}
 }
 
-func (q *queue) spawn(r *Request) {
+// watch makes the end of a request's context stop the calls ahead of it, which do not watch that.
+func (q *queue) watch(r *Request) {
+	if ctx, call := r.ctx, r.call.Signature; ctx.Done() != nil {
+		r.unwatch = context.AfterFunc(ctx, func() { _ = q.abandon(ctx, call) }) // its own turn reports the error
+	}
+}
+
+func (q *queue) spawn(first *Request) {
 	exec.Background.Add(1)
 	go func() {
-		for r != nil {
+		for r := first; r != nil; {
 			r.err = q.run(r.ctx, &r.call)
 			r.ctx = nil
 			r.call.Dst, r.call.Src = nil, nil
+			if r.done == nil {
+				// Its caller has only now seen it end, and a new goroutine would start late for the next.
+				q.linger(q.wanted)
+			}
 			// The queue is idle before the caller hears, so its next call runs inline.
 			next := q.next(r.blocking)
 			if next == nil {
 				exec.Background.Add(-1)
 			}
-			close(r.done)
+			if r.done == nil {
+				jobRequests.Put(r)
+			} else {
+				close(r.done)
+			}
 			r = next
 		}
 	}()
 }
+
+func (q *queue) wanted() bool { return q.state.Load() != driving || q.replayed() }
 
 // next ends the current call, and takes the next or leaves the queue idle.
 func (q *queue) next(wasBlocking bool) *Request {
@@ -114,16 +154,21 @@ func (q *queue) next(wasBlocking bool) *Request {
 	if wasBlocking {
 		q.state.And(^uint32(blocking))
 	}
-	if len(q.waiting) == 0 {
-		if q.state.And(^uint32(driving|backlog))&shut != 0 {
+	if q.first == len(q.waiting) {
+		if q.state.And(^uint32(driving))&shut != 0 {
 			close(q.drained)
 		}
 		return nil
 	}
-	r := q.waiting[0]
-	q.waiting[0] = nil
-	q.waiting = q.waiting[1:]
-	r.unwatch()
+	r := q.waiting[q.first]
+	q.waiting[q.first] = nil
+	q.first++
+	if q.first == len(q.waiting) {
+		q.state.And(^uint32(backlog))
+	}
+	if r.unwatch != nil {
+		r.unwatch()
+	}
 	return r
 }
 

@@ -19,6 +19,8 @@ type Request struct {
 	transfer *exec.Transfer // a send or a receive has only this,
 	parts    []*Request     // and a batch has these.
 
+	outcome *exec.Outcome // of calls on a stream, in place of all the rest
+
 	done chan struct{}
 	err  error
 }
@@ -32,8 +34,11 @@ func Failed(err error) *Request {
 
 // Done is closed when the call has ended.
 func (r *Request) Done() <-chan struct{} {
-	if r.transfer != nil {
+	switch {
+	case r.transfer != nil:
 		return r.transfer.Done()
+	case r.outcome != nil:
+		return r.outcome.Done()
 	}
 	return r.done
 }
@@ -49,8 +54,11 @@ func (r *Request) ended() bool {
 
 // result follows the end of the call.
 func (r *Request) result() (exec.Status, error) {
-	if r.transfer != nil {
+	switch {
+	case r.transfer != nil:
 		return r.transfer.Result()
+	case r.outcome != nil:
+		return exec.Status{}, r.outcome.Err()
 	}
 	return exec.Status{}, r.err
 }
@@ -91,7 +99,7 @@ func (r *Request) await(ctx context.Context) {
 		part.await(ctx)
 	}
 	select {
-	case <-r.done:
+	case <-r.Done():
 	case <-ctx.Done():
 	}
 }

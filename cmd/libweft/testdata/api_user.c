@@ -147,7 +147,7 @@ static void batches(weft_comm c, int rank, weft_mode mode) {
   OK(weft_batch(c, calls, 3, mode));
   CHECK(x == 6 && y == 3 && bits == 7);
   OK(weft_batch(c, NULL, 0, mode));
-  calls[2].reserved[5] = 1;
+  calls[2].reserved[3] = 1;
   FAILS(weft_batch(c, calls, 3, mode), WEFT_ERR_ARGUMENT, "call 2 of the batch");
 }
 

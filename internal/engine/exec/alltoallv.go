@@ -1,9 +1,9 @@
 package exec
 
 import (
-	"unsafe"
-
 	"github.com/weftccl/weft/internal/engine/link"
+	"github.com/weftccl/weft/internal/plan"
+	"github.com/weftccl/weft/internal/sched"
 )
 
 // The blocks of an AllToAllV that are not merged (merge.go) have no schedule, since only each
@@ -18,6 +18,7 @@ const (
 type swap struct {
 	link           *link.Link
 	dst, src       []byte
+	inPlace        bool
 	sent, received transfer
 }
 
@@ -27,6 +28,7 @@ type swapper struct {
 	space *workspace
 	swaps []swap
 	calls *counter
+	job   *job // if the long blocks are on a GPU
 }
 
 // allUnmerged, as the longest merged block, leaves even the empty ones to be swapped.
@@ -50,13 +52,13 @@ func (x *swapper) run(dst, src [][]byte, merged int) error {
 	defer clear(x.swaps)
 	for first := 0; first < x.Size; first += swapsAtOnce {
 		swaps, longest := x.swaps[:0], 0
-		for k := first; k < min(first+swapsAtOnce, x.Size); k++ {
-			peer := (k + x.Size - x.Rank) % x.Size
+		for peer := range x.partners(first) {
 			if !swapsWith(peer) {
 				continue
 			}
 			swaps = append(swaps, swap{link: x.Links.Get(peer, link.Collectives), dst: unmerged(dst[peer]), src: unmerged(src[peer])})
 			s := &swaps[len(swaps)-1]
+			s.inPlace = x.job == nil && len(s.dst) > 0 && address(s.dst) == address(s.src)
 			if err := x.connected(s.link); err != nil {
 				return err
 			}
@@ -76,6 +78,14 @@ func (x *swapper) run(dst, src [][]byte, merged int) error {
 	return nil
 }
 
+// partners yields the ranks that this one swaps with in the turns from first.
+func (e *Env) partners(first int) func(yield func(peer int) bool) {
+	return func(yield func(int) bool) {
+		for k := first; k < min(first+swapsAtOnce, e.Size) && yield((k+e.Size-e.Rank)%e.Size); k++ {
+		}
+	}
+}
+
 // count adds to Stats a call of which nothing was merged.
 func (x *swapper) count() {
 	if x.calls == nil {
@@ -85,6 +95,14 @@ func (x *swapper) count() {
 }
 
 func piece(buf []byte, at int) []byte { return buf[at:min(at+swapPiece, len(buf))] }
+
+// piece returns the host's view of part of a peer's block.
+func (x *swapper) piece(block []byte, peer int, space sched.Space, at int) ([]byte, error) {
+	if x.job == nil || len(block) <= plan.AlwaysMerged {
+		return piece(block, at), nil
+	}
+	return x.showPiece(x.job, blockBase(peer, space), at)
+}
 
 // swapPieces moves the pieces that start at one offset. Even an empty buffer
 // sends a message, and its tag carries the buffer's length, so that a pair that
@@ -97,11 +115,18 @@ func (x *swapper) swapPieces(swaps []swap, at int) error {
 	for i := range swaps {
 		s := &swaps[i]
 		if at == 0 || at < len(s.src) {
-			x.send(&s.sent, s.link, piece(s.src, at), tag+uint64(len(s.src)))
+			leaving, err := x.piece(s.src, s.link.Peer, sched.Src, at)
+			if err != nil {
+				return err
+			}
+			x.send(&s.sent, s.link, leaving, tag+uint64(len(s.src)))
 		}
 		if at == 0 || at < len(s.dst) {
-			landing := piece(s.dst, at)
-			if s.inPlace() {
+			landing, err := x.piece(s.dst, s.link.Peer, sched.Dst, at)
+			if err != nil {
+				return err
+			}
+			if s.inPlace {
 				landing = x.space.borrow(swapsAtOnce * swapPiece)[i*swapPiece:][:len(landing)]
 			}
 			x.recv(&s.received, s.link, landing)
@@ -123,15 +148,11 @@ func (x *swapper) swapPieces(swaps []swap, at int) error {
 		return err
 	}
 	for i := range swaps {
-		if s := &swaps[i]; s.inPlace() && at < len(s.dst) {
+		if s := &swaps[i]; s.inPlace && at < len(s.dst) {
 			copy(s.dst[at:], s.received.Buf)
 		}
 	}
 	return nil
-}
-
-func (s *swap) inPlace() bool {
-	return len(s.dst) > 0 && unsafe.SliceData(s.dst) == unsafe.SliceData(s.src)
 }
 
 // swapMismatch explains a message whose tag says that it is part of sent bytes.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/engine/device"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -154,6 +155,10 @@ type Call struct {
 
 	Tag    int32
 	Status *Status // if not nil, a RecvTagged that succeeds writes it
+
+	// One on GPU buffers has a job, or if it is a send or a receive, a window.
+	job    *job
+	window *device.Window
 }
 
 func (c *Call) wireTag() int32 {

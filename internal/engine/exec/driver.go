@@ -27,6 +27,7 @@ type driver struct {
 	ctx        context.Context
 	call       Signature
 	ownTimeout time.Duration // the call's, or 0
+	onGPU      bool          // its messages are in device memory
 
 	open   []*transfer // those that were unfinished when last seen
 	pass   uint64      // numbers the loops over open, which visit each link once
@@ -84,19 +85,19 @@ func (d *driver) stopped() error {
 
 func (d *driver) send(t *transfer, l *link.Link, buf []byte, tag uint64) {
 	t.Tag = tag
-	t.reset(l, buf, false)
+	t.reset(l, buf, false, d.onGPU)
 	l.Conn.Send(&t.Request)
 	d.list(t)
 }
 
 func (d *driver) recv(t *transfer, l *link.Link, buf []byte) {
-	t.reset(l, buf, true)
+	t.reset(l, buf, true, d.onGPU)
 	l.Conn.Recv(&t.Request)
 	d.list(t)
 }
 
-func (t *transfer) reset(l *link.Link, buf []byte, receive bool) {
-	t.Buf = buf
+func (t *transfer) reset(l *link.Link, buf []byte, receive, onGPU bool) {
+	t.Buf, t.GPU = buf, onGPU && len(buf) > 0
 	t.Done = false
 	t.link = l
 	t.receive = receive

@@ -15,11 +15,12 @@
 // A call with uneven blocks first exchanges their lengths, and takes step 3 for each tile
 // (uneven.go). The long blocks of an AllToAllV have no schedule (alltoallv.go),
 // and nor has a send or a receive (messages.go). A batch, or a scaled call, becomes plain calls
-// before step 1 (pack.go).
+// before step 1 (pack.go). Calls on GPU buffers come by way of [Streams].
 package exec
 
 import (
 	"context"
+	"sync/atomic"
 
 	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/base/tuning"
@@ -54,6 +55,12 @@ type Executor struct {
 	packer   packer
 
 	current prepared
+
+	streams    *Streams
+	gpuPlanner *plan.GPUPlanner // nil unless the ranks' GPUs could run calls by themselves
+	shared     atomic.Pointer[sharedGPUs]
+	memories   []memory
+	recorded   bool // the journal has the next call already
 }
 
 // prepared is the latest call's program and its choices, kept for a repeat.
@@ -63,6 +70,8 @@ type prepared struct {
 	kernel   *reduce.Kernel
 	tiles    int
 
+	job      *job // if it is hooked or relayed
+	mayShare bool // the GPUs may run it
 	mappable bool // it may run on the ranks' own buffers
 	prefetch bool // the slot of a coming call
 	inline   bool // it is one tile, in the region's slots alone
@@ -85,6 +94,7 @@ func (x *Executor) Attach(planner *plan.Planner, region *hostshm.Region, sameCor
 	if region != nil {
 		ranks, _ := planner.ShmGroup(x.Rank)
 		x.local.attach(region, ranks, sameCore)
+		x.gpuPlanner = planner.OnGPUs()
 	}
 }
 
@@ -113,7 +123,8 @@ func (x *Executor) Run(ctx context.Context, call *Call) error {
 }
 
 func (x *Executor) dispatch(call *Call) error {
-	repeated := x.Journal.record(call.Signature)
+	repeated := !x.recorded && x.Journal.record(call.Signature)
+	x.recorded = false
 	if !repeated || x.current.program == nil || call.InPlace != x.current.inPlace {
 		x.current = prepared{}
 		if call.Kind().Uneven() {
@@ -125,6 +136,11 @@ func (x *Executor) dispatch(call *Call) error {
 		}
 		x.prepare(p, call)
 	}
+	if x.current.mayShare {
+		if ran, err := x.runOnGPUs(call); ran || err != nil {
+			return err
+		}
+	}
 	if x.current.mappable {
 		if ran, err := x.runMapped(call); ran || err != nil {
 			return err
@@ -133,8 +149,8 @@ func (x *Executor) dispatch(call *Call) error {
 	return x.run(call)
 }
 
-// streams reports whether a call writes its output, of so many bytes, past the cache.
-func (x *Executor) streams(call *Call, output int) bool {
+// bypassesCache reports whether a call writes its output, of so many bytes, past the cache.
+func (x *Executor) bypassesCache(call *Call, output int) bool {
 	// In place, the lines of a reduction's output are in the cache already.
 	return streamStores && output*max(1, len(x.local.ranks)) >= streamFrom && (!call.InPlace || call.Kind().collective() == sched.AllGather)
 }
@@ -151,7 +167,11 @@ func (x *Executor) prepare(p *program, call *Call) {
 	bytes, sharing := call.bytes(), len(x.local.ranks)
 	outputs, _ := p.Collective.Segments(x.Size)
 	g := geometry{block: bytes, tile: min(bytes, p.Tile), mean: call.op() == reduce.Avg}
-	g.stream = x.streams(call, bytes*outputs)
+	g.stream = x.bypassesCache(call, bytes*outputs)
+	j := call.tiledJob()
+	if j != nil {
+		g.block = j.stride
+	}
 
 	tiles := 1
 	if bytes > p.Tile {
@@ -164,8 +184,9 @@ func (x *Executor) prepare(p *program, call *Call) {
 
 	x.current = prepared{
 		program: p, inPlace: call.InPlace, kernel: reduce.For(call.elem(), call.op()), tiles: tiles,
+		job: j, mayShare: x.mayRunOnGPUs(call.Signature),
 		mappable: p.Collective == sched.AllReduce && p.region != nil && sharing == x.Size && bytes >= mapFrom,
 		prefetch: prefetchSlot && p.Inline && (!p.Lockstep || !x.Oversubscribed),
-		inline:   inlineRepeat && p.Inline && p.region != nil && p.Requests == 0,
+		inline:   inlineRepeat && p.Inline && p.region != nil && p.Requests == 0 && j == nil,
 	}
 }

@@ -19,14 +19,17 @@ import (
 // another. It accepts an offer once that has matched, or there is room for it. An accept
 // renews the credit, and is all that ever travels back: so a sender that exits leaves
 // nothing unread, which would make TCP drop what it has sent.
+//
+// A GPU's buffer is seen through a window. Its sender always offers, and its receiver
+// accepts again as room is freed. Either way the body comes in pieces, each behind a resume.
 type frameKind uint8
 
 const (
 	frameWhole  frameKind = iota + 1
 	frameHead             // holds the length
 	frameOffer            // holds the length; offers are numbered from 0
-	frameAccept           // has an offer's number for a tag, and holds the new limit
-	frameResume           // the body is that of the oldest accepted offer
+	frameAccept           // has an offer's number for a tag
+	frameResume           // has the number of the offer whose body, or next piece of it, follows
 	frameBody
 )
 
@@ -42,6 +45,13 @@ const (
 	maxOffers = 1 << 16
 
 	messageOverhead = 128
+)
+
+// An accept holds three words: the new limit of the credit, how much of the message may
+// be sent, and the length at whose multiples pieces must end, or 0.
+const (
+	wordBytes   = 8
+	acceptBytes = 3 * wordBytes
 )
 
 var errProtocol = errors.New("it broke the protocol for messages")

@@ -5,6 +5,8 @@ import (
 	"math"
 	"slices"
 	"sync"
+
+	"github.com/weftccl/weft/internal/engine/device"
 )
 
 // message is one that has begun to arrive, and is not yet in its receiver's buffer.
@@ -14,6 +16,8 @@ type message struct {
 	arrival uint64 // orders the unmatched ones of all peers
 
 	offer    int32
+	granted  int // bytes; -1 until it is first accepted, and 0 if it was no offer
+	filled   int
 	offered  bool    // and not yet accepted
 	charge   uint64  // its part of inbox.held
 	data     *[]byte // if its body came before its receiver
@@ -76,7 +80,7 @@ func (in *inbox) expectFrame() {
 	if in.frame == nil {
 		in.frame = make([]byte, in.wholeLimit)
 	}
-	in.receive(in.frame)
+	in.receive(in.frame, false)
 }
 
 // receiveNext spins for the next frame, and takes it if it is just what a blocking receive
@@ -109,17 +113,49 @@ func (in *inbox) receiveNext(call *Call) (taken bool) {
 	return true
 }
 
+// window returns that of a receiver on a GPU. A message that could have come early does not use it.
+func (m *message) window() *device.Window {
+	if m.bytes <= BufferedBytes {
+		return nil
+	}
+	return m.receiver.window
+}
+
+// room returns how much of an offer its receiver can take by now, and where its pieces must end.
+func (m *message) room() (bytes, cut int) {
+	w := m.window()
+	if w == nil {
+		return m.bytes, 0
+	}
+	for w.Reached < w.Chunks && w.Ready(w.Reached) {
+		w.Reached++
+	}
+	cut = w.Blocks[0].Chunk
+	return min(m.bytes, w.Reached*cut), cut
+}
+
 func (in *inbox) sendAccepts() (moved bool) {
-	for in.conn != nil && (!in.sending || in.out.Done) {
+	for i := 0; in.conn != nil && (!in.sending || in.out.Done); {
 		in.sending = false
-		if in.toAccept.len() == 0 {
+		if i == in.toAccept.len() {
 			break
 		}
-		m := in.toAccept.take(0)
-		in.accepted.push(m)
-		in.openOffers--
+		m := in.toAccept.all()[i]
+		room, cut := m.room()
+		if room < m.bytes && room <= max(m.granted, 0) {
+			i++
+			continue
+		}
+		if m.granted < 0 {
+			in.accepted.push(m)
+		}
+		m.granted = room
+		if room == m.bytes {
+			in.toAccept.take(i)
+			in.openOffers--
+		}
 		in.limit = max(in.limit, in.spent+window-min(in.held, window))
-		in.sendWord(seal(frameAccept, 0, m.offer), in.limit)
+		in.sendWords(seal(frameAccept, 0, m.offer), in.limit, uint64(room), uint64(cut))
 		moved = true
 	}
 	return moved
@@ -128,27 +164,44 @@ func (in *inbox) sendAccepts() (moved bool) {
 // read acts on a frame of n bytes, and reports whether the protocol allows it.
 func (in *inbox) read(e envelope, n int) bool {
 	if m := in.filling; m != nil {
-		if e.frame() != frameBody || n != m.bytes {
-			return false
-		}
-		in.filling, in.in.Buf = nil, nil
-		in.borrowed = false
-		m.complete = true
-		if m.receiver != nil {
-			in.deliver(m)
-		}
-		return true
+		return e.frame() == frameBody && in.readBody(m, n)
 	}
 	switch f := e.frame(); {
 	case f == frameWhole && n <= len(in.frame):
 		return in.arrive(e, n)
-	case (f == frameHead || f == frameOffer) && n == len(in.word):
+	case (f == frameHead || f == frameOffer) && n == wordBytes:
 		return in.arrive(e, int(min(binary.LittleEndian.Uint64(in.frame), math.MaxInt)))
-	case f == frameResume && in.accepted.len() > 0:
-		in.fill(in.accepted.take(0))
-		return true
+	case f == frameResume:
+		i := slices.IndexFunc(in.accepted.all(), func(m *message) bool {
+			return m.offer == e.tag() && (m.filled < m.granted || m.bytes == 0)
+		})
+		if i >= 0 {
+			in.fill(in.accepted.take(i))
+		}
+		return i >= 0
 	}
 	return false
+}
+
+func (in *inbox) readBody(m *message, n int) bool {
+	partial := m.filled+n < m.bytes
+	if n > len(in.in.Buf) || partial && (n == 0 || m.granted == 0) {
+		return false
+	}
+	in.filling, in.in.Buf = nil, nil
+	in.borrowed = false
+	m.filled += n
+	m.complete = !partial
+	switch {
+	case partial:
+		in.accepted.push(m)
+		if w := m.window(); w != nil {
+			w.Pass(m.filled / w.Blocks[0].Chunk)
+		}
+	case m.receiver != nil:
+		in.deliver(m)
+	}
+	return true
 }
 
 // arrive matches a new message, or keeps it for a later receive.
@@ -208,6 +261,7 @@ func (in *inbox) reserve(m *message) {
 
 func (in *inbox) consider(m *message) {
 	m.offer, m.offered = in.offers, true
+	m.granted = -1
 	in.offers++
 	if m.receiver != nil {
 		in.accept(m)
@@ -230,15 +284,20 @@ func (in *inbox) acceptWaiting() {
 	}
 }
 
-// fill posts the buffer for a message's body.
+// fill posts the buffer for what is left of a message's body.
 func (in *inbox) fill(m *message) {
 	in.filling = m
-	if m.receiver != nil {
-		in.borrowed = true
-		in.receive(m.receiver.buf[:m.bytes])
-	} else {
+	if m.receiver == nil && m.data == nil {
 		m.data = getBuffer(m.bytes)
-		in.receive((*m.data)[:m.bytes])
+	}
+	in.borrowed = m.data == nil
+	switch w := m.window(); {
+	case m.data != nil:
+		in.receive((*m.data)[m.filled:m.bytes], false)
+	case w != nil:
+		in.receive(w.Piece(&w.Blocks[0], m.filled), w.OnGPU())
+	default:
+		in.receive(m.receiver.buf[m.filled:m.bytes], false)
 	}
 }
 
@@ -262,7 +321,7 @@ func (in *inbox) claim(m *message, t *Transfer) {
 
 // fits breaks the communicator unless a receive can take the message that it has matched.
 func (in *inbox) fits(t *Transfer, e envelope, bytes int) bool {
-	if e.elem() == t.elem() && (bytes == len(t.buf) || bytes < len(t.buf) && t.tag != plainTag) {
+	if e.elem() == t.elem() && (bytes == len(t.buf) || bytes < len(t.buf) && t.tag != plainTag && t.window == nil) {
 		return true
 	}
 	kind := SendTagged

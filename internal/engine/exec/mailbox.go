@@ -34,7 +34,7 @@ type mailbox struct {
 	lost         error // why, if the link failed
 	wholeLimit   int
 	out, in      transport.Request
-	word         [8]byte // what out holds, if not a message
+	words        [acceptBytes]byte // what out holds, if not a message
 	sending      bool
 	receiving    bool
 	borrowed     bool   // the connection has a caller's buffer
@@ -61,21 +61,24 @@ func (box *mailbox) open(m *Messages, peer int, inbound bool, advance func() boo
 	m.goroutines.Go(box.serve)
 }
 
-func (box *mailbox) send(e envelope, buf []byte) {
+func (box *mailbox) send(e envelope, buf []byte, onGPU bool) {
 	box.out.Buf, box.out.Tag = buf, uint64(e)
-	box.out.Done = false
+	box.out.Done, box.out.GPU = false, onGPU
 	box.sending = true
 	box.posted++
 	box.conn.Send(&box.out)
 }
 
-func (box *mailbox) sendWord(e envelope, word uint64) {
-	binary.LittleEndian.PutUint64(box.word[:], word)
-	box.send(e, box.word[:])
+func (box *mailbox) sendWords(e envelope, words ...uint64) {
+	buf := box.words[:0]
+	for _, word := range words {
+		buf = binary.LittleEndian.AppendUint64(buf, word)
+	}
+	box.send(e, buf, false)
 }
 
-func (box *mailbox) receive(buf []byte) {
-	box.in.Buf = buf
+func (box *mailbox) receive(buf []byte, onGPU bool) {
+	box.in.Buf, box.in.GPU = buf, onGPU
 	box.in.Done = false
 	box.receiving = true
 	box.conn.Recv(&box.in)

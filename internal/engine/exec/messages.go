@@ -202,6 +202,7 @@ func (m *Messages) newTransfer(ctx context.Context, call *Call, started bool) (t
 	t.Signature, t.tag = call.Signature, call.wireTag()
 	t.buf, t.timeout = call.buffer(), call.Timeout
 	t.status, t.statusTo = Status{}, call.Status
+	t.window, t.sent = call.window, 0
 	t.began = time.Time{}
 	if m.Trace != nil {
 		t.began = time.Now()
@@ -247,7 +248,7 @@ func (m *Messages) attend(t *Transfer) {
 	}
 	var began time.Time
 	for backoff := m.backoff(true); ; {
-		moved := t.mailbox != nil && t.mailbox.drive(true) || t.mailbox == nil && m.driveInboxes(true)
+		moved := m.drive(t)
 		if t.finished() {
 			break
 		}
@@ -282,6 +283,26 @@ func (m *Messages) meter(t *Transfer, began time.Time) {
 	if !began.IsZero() && t.Root() != Any {
 		m.Meter.waited(t.Root(), time.Since(began))
 	}
+}
+
+// drive advances whatever may move a transfer, for a caller that will be back for more.
+func (m *Messages) drive(t *Transfer) (moved bool) {
+	if t.mailbox == nil {
+		return m.driveInboxes(true)
+	}
+	return t.mailbox.drive(true)
+}
+
+// carriesGPU reports whether the link for the messages from or to a peer is made, and reaches GPU memory.
+func (m *Messages) carriesGPU(peer int, inbound bool) bool {
+	return carriesGPU(m.Links.Get(peer, link.Between(m.Rank, peer, inbound)))
+}
+
+// end ends a started transfer of a communicator that is broken.
+func (m *Messages) end(t *Transfer, err error) {
+	m.watchMu.Lock()
+	defer m.watchMu.Unlock()
+	m.fail(t, func() error { return err })
 }
 
 func (m *Messages) driveInboxes(stays bool) (moved bool) {

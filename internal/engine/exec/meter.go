@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/host/cacheline"
+	"github.com/weftccl/weft/internal/plan"
 )
 
 // Meter adds up what Stats reports. Its methods are safe for concurrent use.
@@ -14,6 +15,7 @@ type Meter struct {
 	mu    sync.Mutex
 	waits map[int]time.Duration  // by peer; only those long enough to time
 	calls map[[2]string]*counter // by collective and algorithm
+	paths map[string]*counter    // of the calls on GPU buffers
 }
 
 // counter has one writer at a time, and so needs no locked instruction.
@@ -41,6 +43,31 @@ func (m *Meter) counter(kind Kind, algorithm string) *counter {
 		m.calls[key] = new(counter)
 	}
 	return m.calls[key]
+}
+
+func (m *Meter) gpuCounter(path plan.PathKind) *counter {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.paths == nil {
+		m.paths = map[string]*counter{}
+	}
+	m.paths[string(path)] = new(counter)
+	return m.paths[string(path)]
+}
+
+// GPUPaths returns the calls on GPU buffers by their path, or nil.
+func (m *Meter) GPUPaths() (all map[string]uint64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for path, counter := range m.paths {
+		if all == nil {
+			all = map[string]uint64{}
+		}
+		if calls := counter.Load(); calls > 0 {
+			all[path] = calls
+		}
+	}
+	return all
 }
 
 // Waits returns the time waited for each peer.

@@ -12,10 +12,11 @@ type outbox struct {
 
 	current *Transfer // whose data is being sent, or is next
 	hasBody bool      // its body follows the frame being sent
+	body    []byte    // or the next piece of that
 
 	spent, limit uint64 // credit, since the link was made
 	offers       int32
-	reply        [8]byte
+	reply        [acceptBytes]byte
 }
 
 func newOutbox(m *Messages, peer int) *outbox {
@@ -28,11 +29,11 @@ func newOutbox(m *Messages, peer int) *outbox {
 // its Transfer is made. That must then become current.
 func (o *outbox) sendAhead(call *Call) bool {
 	buf := call.buffer()
-	if o.conn == nil || o.sending || o.queued.len() > 0 || len(buf) > o.wholeLimit || !o.spend(len(buf)) {
+	if o.conn == nil || call.window != nil || o.sending || o.queued.len() > 0 || len(buf) > o.wholeLimit || !o.spend(len(buf)) {
 		return false
 	}
-	o.borrowed = true
-	o.send(seal(frameWhole, call.elem(), call.wireTag()), buf)
+	o.borrowed, o.body = true, buf
+	o.send(seal(frameWhole, call.elem(), call.wireTag()), buf, false)
 	return true
 }
 
@@ -46,7 +47,7 @@ func (o *outbox) spend(bytes int) bool {
 
 func (o *outbox) advance() (moved bool) {
 	if !o.receiving && o.offered.len() > 0 {
-		o.receive(o.reply[:])
+		o.receive(o.reply[:], false)
 	}
 	if o.sending && !o.out.Done || o.receiving && !o.in.Done {
 		moved = o.poll()
@@ -71,8 +72,20 @@ func (o *outbox) readAccept() {
 		o.stop(errProtocol)
 		return
 	}
-	o.limit = binary.LittleEndian.Uint64(o.reply[:])
-	o.accepted.push(o.offered.take(i))
+	word := func(i int) uint64 { return binary.LittleEndian.Uint64(o.reply[i*wordBytes:]) }
+	t, granted := o.offered.all()[i], word(1)
+	if granted > uint64(len(t.buf)) || int(granted) <= t.granted {
+		o.stop(errProtocol)
+		return
+	}
+	if t.granted < 0 {
+		o.accepted.push(t)
+	}
+	o.limit = word(0)
+	t.granted, t.cut = int(granted), int(min(word(2), uint64(len(t.buf))))
+	if t.granted == len(t.buf) {
+		o.offered.take(i)
+	}
 }
 
 // sendNext ends the frame that has been sent or begins another, if it can.
@@ -83,12 +96,10 @@ func (o *outbox) sendNext() bool {
 	case o.hasBody:
 		o.hasBody = false
 		o.borrowed = true
-		o.send(seal(frameBody, 0, 0), o.current.buf)
+		o.send(seal(frameBody, 0, 0), o.body, o.current.window != nil && o.current.window.OnGPU())
 	case o.sending:
 		o.sent()
-	case o.accepted.len() > 0:
-		o.current, o.hasBody = o.accepted.take(0), true
-		o.send(seal(frameResume, 0, 0), nil)
+	case o.resume():
 	case o.queued.len() > 0 && o.offered.len() < maxOffers:
 		o.begin(o.queued.take(0))
 	default:
@@ -97,29 +108,69 @@ func (o *outbox) sendNext() bool {
 	return true
 }
 
+// resume goes on with the oldest accepted message that has a piece to send.
+func (o *outbox) resume() bool {
+	for i, t := range o.accepted.all() {
+		if piece, ok := t.nextPiece(); ok {
+			if t.sent+len(piece) == len(t.buf) {
+				o.accepted.take(i)
+			}
+			o.current, o.body = t, piece
+			o.hasBody = true
+			o.send(seal(frameResume, 0, t.offer), nil, false)
+			return true
+		}
+	}
+	return false
+}
+
+func (t *Transfer) nextPiece() (piece []byte, ok bool) {
+	piece = t.buf[t.sent:t.granted]
+	if t.cut > 0 {
+		piece = piece[:min(len(piece), t.cut-t.sent%t.cut)]
+	}
+	if w := t.window; w != nil && len(piece) > 0 {
+		if !w.Ready(t.sent / w.Blocks[0].Chunk) {
+			return nil, false
+		}
+		chunk := w.Piece(&w.Blocks[0], t.sent)
+		piece = chunk[:min(len(chunk), len(piece))]
+	}
+	return piece, len(piece) > 0 || len(t.buf) == 0
+}
+
 func (o *outbox) begin(t *Transfer) {
 	switch bytes := len(t.buf); {
-	case !o.spend(bytes):
-		t.offer = o.offers
+	case t.window != nil && bytes > 0 || !o.spend(bytes):
+		t.offer, t.granted = o.offers, -1
 		o.offers++
 		o.offered.push(t)
-		o.sendWord(seal(frameOffer, t.elem(), t.tag), uint64(bytes))
+		o.sendWords(seal(frameOffer, t.elem(), t.tag), uint64(bytes))
 	case bytes > o.wholeLimit:
-		o.current, o.hasBody = t, true
-		o.sendWord(seal(frameHead, t.elem(), t.tag), uint64(bytes))
+		o.current, o.body = t, t.buf
+		o.hasBody = true
+		o.sendWords(seal(frameHead, t.elem(), t.tag), uint64(bytes))
 	default:
-		o.current, o.borrowed = t, true
-		o.send(seal(frameWhole, t.elem(), t.tag), t.buf)
+		o.current, o.body = t, t.buf
+		o.borrowed = true
+		o.send(seal(frameWhole, t.elem(), t.tag), t.buf, false)
 	}
 }
 
 func (o *outbox) sent() {
+	t, piece := o.current, len(o.body)
 	o.sending, o.borrowed = false, false
-	o.out.Buf = nil
-	if t := o.current; t != nil {
-		o.current = nil
+	o.out.Buf, o.body = nil, nil
+	if t == nil {
+		return
+	}
+	o.current = nil
+	t.sent += piece
+	if t.sent == len(t.buf) {
 		o.calls.add(1)
 		o.bytes.add(len(t.buf))
 		t.finish(nil)
+	} else if w := t.window; w != nil {
+		w.Pass(t.sent / w.Blocks[0].Chunk)
 	}
 }

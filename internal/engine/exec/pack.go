@@ -42,23 +42,33 @@ func (p *packer) run(ctx context.Context, call *Call) error {
 	if call.Kind() != Batch {
 		return p.runPacked(ctx, unsafe.Slice(call, 1))
 	}
-	calls := unsafe.Slice((*Call)(call.Src), call.Count)
-	// Every rank has the same signatures, and so makes the same order and the same cuts.
-	slices.SortStableFunc(calls, func(a, b Call) int { return cmp.Compare(p.class(a.Signature), p.class(b.Signature)) })
-	for len(calls) > 0 {
-		n := p.fusable(calls)
+	for calls := range p.runs(unsafe.Slice((*Call)(call.Src), call.Count)) {
 		var err error
-		if n == 1 {
+		if len(calls) == 1 {
 			err = p.executor.Run(ctx, &calls[0])
 		} else {
-			err = p.runPacked(ctx, calls[:n])
+			err = p.runPacked(ctx, calls)
 		}
 		if err != nil {
 			return err
 		}
-		calls = calls[n:]
 	}
 	return nil
+}
+
+// runs sorts a batch, and yields the calls that run as one. Every rank has the same
+// signatures, and so makes the same order and the same cuts.
+func (p *packer) runs(calls []Call) func(yield func([]Call) bool) {
+	return func(yield func([]Call) bool) {
+		slices.SortStableFunc(calls, func(a, b Call) int { return cmp.Compare(p.class(a.Signature), p.class(b.Signature)) })
+		for rest := calls; len(rest) > 0; {
+			n := p.fusable(rest)
+			if !yield(rest[:n]) {
+				return
+			}
+			rest = rest[n:]
+		}
+	}
 }
 
 // class is the same for calls that may be fused, and 0 for one that may not.
@@ -67,23 +77,23 @@ func (p *packer) class(s Signature) uint64 {
 	if len(p.executor.local.ranks) == p.executor.Size {
 		limit = fuseOnHost
 	}
-	if s.Kind() >= AllToAllV || s.Count == 0 || p.span(s) > limit {
+	if s.Kind() >= AllToAllV || s.Count == 0 || p.executor.span(s) > limit {
 		return 0
 	}
 	return s.packed + 1
 }
 
 // span returns the bytes in a call's longer buffer.
-func (p *packer) span(s Signature) int {
-	return s.bytes() * max(sched.Collective(s.Kind()).Segments(p.executor.Size))
+func (e *Env) span(s Signature) int {
+	return s.bytes() * max(sched.Collective(s.Kind()).Segments(e.Size))
 }
 
 // fusable returns how many of the first calls run as one.
 func (p *packer) fusable(calls []Call) int {
 	class := p.class(calls[0].Signature)
-	n, bytes := 1, p.span(calls[0].Signature)
+	n, bytes := 1, p.executor.span(calls[0].Signature)
 	for ; class != 0 && n < len(calls) && p.class(calls[n].Signature) == class; n++ {
-		bytes += p.span(calls[n].Signature)
+		bytes += p.executor.span(calls[n].Signature)
 		if bytes > fusedBytes {
 			break
 		}
@@ -177,14 +187,21 @@ func (p *packer) copyBlocks(call *Call, dst unsafe.Pointer, dstStride int, src u
 	}
 }
 
-func (p *packer) copy(call *Call, dst, src unsafe.Pointer, bytes int, scale bool) {
-	const piece = 1 << 20 // assembly cannot be preempted
-	for at := 0; at < bytes; at += piece {
-		to, from := unsafe.Add(dst, at), unsafe.Add(src, at)
-		if scale {
-			p.scaler.Scale(call.elem(), to, from, call.Scale, min(piece, bytes-at))
-		} else {
-			reduce.CopyTee(to, nil, from, min(piece, bytes-at), false)
-		}
+// kernelPiece bounds what a kernel is given at once, since assembly cannot be preempted.
+const kernelPiece = 1 << 20
+
+func (p *packer) copy(call *Call, dst, src unsafe.Pointer, bytes int, scaled bool) {
+	if scaled {
+		scale(&p.scaler, call.elem(), dst, src, call.Scale, bytes)
+		return
+	}
+	for at := 0; at < bytes; at += kernelPiece {
+		reduce.CopyTee(unsafe.Add(dst, at), nil, unsafe.Add(src, at), min(kernelPiece, bytes-at), false)
+	}
+}
+
+func scale(s *reduce.Scaler, elem reduce.Type, dst, src unsafe.Pointer, factor float64, bytes int) {
+	for at := 0; at < bytes; at += kernelPiece {
+		s.Scale(elem, unsafe.Add(dst, at), unsafe.Add(src, at), factor, min(kernelPiece, bytes-at))
 	}
 }

@@ -18,6 +18,9 @@ type program struct {
 	stages []stage
 	calls  *counter
 
+	onGPUs      bool // its staging buffers are theirs
+	shareStride int
+
 	operands int // of all the steps
 	widest   int // of any one
 
@@ -36,6 +39,7 @@ type programKey struct {
 	inPlace bool
 	traits  plan.Traits
 	lengths bool // it exchanges those of an uneven call, and is no call itself
+	onGPUs  bool
 }
 
 // maxPrograms bounds the cache, which a job that roots calls at every rank
@@ -54,9 +58,7 @@ func (c *Call) key(bytes int) programKey {
 func (x *Executor) program(key programKey) (p *program, err error) {
 	p = x.programs[key]
 	if p == nil {
-		chosen := x.planner.ChooseFor(key.kind.collective(), int(key.class), key.traits)
-		chosen.Uneven = key.kind.Uneven()
-		if p, err = x.compile(chosen, key); err != nil {
+		if p, err = x.compile(x.choose(key), key); err != nil {
 			return nil, err
 		}
 		if len(x.programs) >= maxPrograms {
@@ -64,7 +66,7 @@ func (x *Executor) program(key programKey) (p *program, err error) {
 		}
 		x.programs[key] = p
 	}
-	if p.region != nil && !p.Inline && p.region.Resting() {
+	if p.region != nil && !p.Inline && !p.onGPUs && p.region.Resting() {
 		err = x.local.resume()
 	}
 	return p, err
@@ -76,33 +78,54 @@ func (c *Call) needsOnePass() bool {
 	return c.op() == reduce.Avg || widened && (c.op() == reduce.Sum || c.op() == reduce.Prod)
 }
 
-func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) {
-	p := &program{
-		Plan: chosen, Schedule: x.planner.Build(chosen, x.Rank, key.root, key.inPlace),
-		ranks: x.Size, calls: x.Meter.counter(key.kind, chosen.Algo),
+// choose and build may be called from any goroutine.
+func (x *Executor) choose(key programKey) sched.Plan {
+	if key.onGPUs {
+		return x.gpuPlanner.Choose(key.kind.collective(), int(key.class), x.shared.Load().staging.Peers())
 	}
-	if key.lengths {
-		p.calls = new(counter)
+	chosen := x.planner.ChooseFor(key.kind.collective(), int(key.class), key.traits)
+	chosen.Uneven = key.kind.Uneven()
+	return chosen
+}
+
+// build makes a program but for its connections.
+func (x *Executor) build(chosen sched.Plan, key programKey) *program {
+	p := &program{Plan: chosen, ranks: x.Size, onGPUs: key.onGPUs}
+	layout := x.planner.Layout
+	if p.Shared && x.local.region != nil {
+		p.region, p.shareStride = x.local.region, x.local.region.ShareStride
+	}
+	if p.onGPUs {
+		layout, p.shareStride = x.gpuPlanner.Layout, x.shared.Load().staging.Share()
+	}
+	p.Schedule = layout.Build(chosen, x.Rank, key.root, key.inPlace)
+	if len(p.Peers) > 0 {
+		p.links = make([]*link.Link, len(p.Steps))
 	}
 	if p.Uneven {
 		p.open = make([]resolved, p.Frames)
 	}
-	if p.Shared {
-		p.region = x.local.region
-	}
-	if len(p.Peers) > 0 {
-		p.links = make([]*link.Link, len(p.Steps))
-	}
 	for i, s := range p.Steps {
 		p.operands += len(s.From)
 		p.widest = max(p.widest, len(s.From))
-		if s.Action == sched.Send || s.Action == sched.Recv {
-			p.links[i] = x.Links.Get(int(s.Peer), link.OnChannel(x.planner.Route(x.Rank, int(s.Peer), int(s.Channel))))
-		}
 		if i == 0 || s.Lag != p.Steps[i-1].Lag {
 			p.stages = append(p.stages, stage{first: i, lag: int(s.Lag)})
 		}
 		p.stages[len(p.stages)-1].end = i + 1
+	}
+	return p
+}
+
+func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) {
+	p := x.build(chosen, key)
+	p.calls = new(counter)
+	if !key.lengths {
+		p.calls = x.Meter.counter(key.kind, chosen.Algo)
+	}
+	for i, s := range p.Steps {
+		if s.Action == sched.Send || s.Action == sched.Recv {
+			p.links[i] = x.Links.Get(int(s.Peer), link.OnChannel(x.planner.Route(x.Rank, int(s.Peer), int(s.Channel))))
+		}
 	}
 	for _, l := range p.links {
 		if l == nil {
@@ -112,6 +135,7 @@ func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) 
 			return nil, err
 		}
 	}
-	x.Log.Debug("planned", "collective", p.Collective, "algorithm", p.Algo, "tile", p.Tile, "depth", p.Depth)
+	x.streams.direct.connected(key, p)
+	x.Log.Debug("planned", "collective", p.Collective, "algorithm", p.Algo, "tile", p.Tile, "depth", p.Depth, "gpus", p.onGPUs)
 	return p, nil
 }

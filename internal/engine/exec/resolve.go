@@ -111,7 +111,7 @@ func (p *program) locate(r sched.Ref, s *sched.Step, block int, tile *sched.Tile
 	case sched.PeerSrc, sched.PeerDst:
 		o.base = peerBase(int(r.Owner), r.Space)
 	case sched.Staging:
-		o.offset += int(r.Owner) * p.region.ShareStride
+		o.offset += int(r.Owner) * p.shareStride
 	case sched.Slot:
 		o.offset += int(r.Owner) * p.region.SlotStride
 	default:

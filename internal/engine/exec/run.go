@@ -29,7 +29,13 @@ func (x *Executor) run(call *Call) error {
 		for _, s := range p.stages {
 			if tile := i - s.lag; tile >= 0 && tile < tiles {
 				f := frameOf(frames, tile)
-				if err := x.perform(f, f.ops[s.first:s.end]); err != nil {
+				var err error
+				if j := x.current.job; j != nil && j.relays {
+					err = x.relay(f, s)
+				} else {
+					err = x.perform(f, f.ops[s.first:s.end])
+				}
+				if err != nil {
 					return err
 				}
 			}
@@ -97,21 +103,32 @@ func (x *Executor) openTile(f *frame, tile int, call *Call) error {
 		}
 		f.advance(tile, p.Tile, p == x.mapped)
 	}
+	if x.current.job != nil {
+		if err := x.openJobTile(f, tile); err != nil {
+			return err
+		}
+	}
 	if p.region == nil {
 		return nil
 	}
-	if after := p.region.Begin(&f.epoch, p.Lockstep, !p.Inline); after != 0 {
+	if after := p.region.Begin(&f.epoch, p.Lockstep, !p.Inline && !p.onGPUs); after != 0 {
 		if err := x.local.awaitFinished(after); err != nil {
 			return err
 		}
 	}
 	f.bases[sched.Slot] = unsafe.Add(f.epoch.Slots, hostshm.SlotHeader)
 	f.bases[sched.Staging] = f.epoch.Staging
+	if p.onGPUs {
+		f.bases[sched.Staging] = x.shared.Load().staging.Buffer(tile)
+	}
 	return nil
 }
 
 func (x *Executor) closeTile(f *frame) {
 	f.bases[sched.Src], f.bases[sched.Dst] = nil, nil
+	if j := x.current.job; j != nil {
+		j.pending = j.pending || j.framed()
+	}
 	if p := x.current.program; p.region != nil {
 		p.region.End(&f.epoch, p.Lockstep)
 	}

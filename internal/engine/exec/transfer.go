@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/base/trace"
+	"github.com/weftccl/weft/internal/engine/device"
 	"github.com/weftccl/weft/internal/host/wait"
 )
 
@@ -31,6 +32,11 @@ type Transfer struct {
 	mailbox  *mailbox  // nil for a receive from any rank
 	began    time.Time // if it is traced
 	offer    int32
+
+	window *device.Window // if buf is on a GPU
+
+	// Of a send that was offered, in bytes.
+	granted, cut, sent int
 
 	// Messages.matching guards these.
 	list    *fifo[*Transfer] // that holds it until it matches

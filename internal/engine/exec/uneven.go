@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -49,7 +50,6 @@ func (x *Executor) runUneven(call *Call) error {
 	}
 	list := u.view(call, x.Rank, x.Size)
 	u.lengths = u.lengths[:0]
-	total := 0
 	for rank, heard := range u.heard {
 		switch {
 		case list != nil && heard != int64(len(list[rank])):
@@ -58,37 +58,51 @@ func (x *Executor) runUneven(call *Call) error {
 			return x.giveUp(fmt.Errorf("%v: rank %d's block cannot have %d bytes", call.Signature, rank, heard))
 		}
 		u.lengths = append(u.lengths, int(heard))
-		total += int(heard)
 	}
 
-	// On one host a call lasts as long as its longest block; between hosts, as all of them.
-	longest, mean := slices.Max(u.lengths), (total+x.Size-1)/x.Size
-	key := call.key(longest)
-	if x.planner.Hosts() > 1 {
-		key = call.key(mean)
-		key.traits.Skewed = longest > skewedFrom*mean
-	}
-	p, err := x.program(key)
+	p, err := x.program(call.unevenKey(x.planner, u.lengths))
 	if err != nil {
 		return err
 	}
 	return x.runOnLengths(p, call, p.Tiles(u.lengths))
 }
 
-// view points dst and src at a call's blocks, and returns the one that lists every rank's, if any.
-func (u *uneven) view(call *Call, rank, ranks int) (list [][]byte) {
-	collective := call.Kind().collective()
-	gathers := collective == sched.AllGather || collective == sched.Gather
-	listAt, ownAt := call.Src, call.Dst
-	if gathers {
+// unevenKey names the program for blocks of some lengths.
+func (c *Call) unevenKey(planner *plan.Planner, lengths []int) programKey {
+	total := 0
+	for _, length := range lengths {
+		total += length
+	}
+	// On one host a call lasts as long as its longest block; between hosts, as all of them.
+	longest, mean := slices.Max(lengths), (total+len(lengths)-1)/len(lengths)
+	if planner.Hosts() == 1 {
+		return c.key(longest)
+	}
+	key := c.key(mean)
+	key.traits.Skewed = longest > skewedFrom*mean
+	return key
+}
+
+// listsDst reports whether it is Dst that has a block for each rank.
+func (c *Call) listsDst() bool { return c.Kind() == AllGatherV || c.Kind() == GatherV }
+
+// blocks returns the list of every rank's block, if this rank has one, and its own.
+func (c *Call) blocks(rank, ranks int) (list [][]byte, own []byte) {
+	listAt, ownAt := c.Src, c.Dst
+	if c.listsDst() {
 		listAt, ownAt = ownAt, listAt
 	}
-	if !collective.Rooted() || rank == call.Root() {
+	if !c.Kind().collective().Rooted() || rank == c.Root() {
 		list = unsafe.Slice((*[]byte)(listAt), ranks)
 	}
-	u.own[0] = unsafe.Slice((*byte)(ownAt), call.Own)
+	return list, unsafe.Slice((*byte)(ownAt), c.Own)
+}
+
+// view points dst and src at a call's blocks, and returns the one that lists every rank's, if any.
+func (u *uneven) view(call *Call, rank, ranks int) (list [][]byte) {
+	list, u.own[0] = call.blocks(rank, ranks)
 	u.dst, u.src = u.own[:], list
-	if gathers {
+	if call.listsDst() {
 		u.dst, u.src = u.src, u.dst
 	}
 	return list
@@ -129,10 +143,10 @@ func (x *Executor) runOnLengths(p *program, call *Call, tiles int) error {
 	for _, block := range u.dst {
 		output += len(block)
 	}
-	u.geometry = geometry{stream: x.streams(call, output), mean: call.op() == reduce.Avg}
+	u.geometry = geometry{stream: x.bypassesCache(call, output), mean: call.op() == reduce.Avg}
 	p.Cut(&u.tile, p.Schedule, u.lengths, 0, tiles)
 	x.space.fit(p, &u.tile, tiles, x.Size)
-	x.current = prepared{program: p, kernel: reduce.For(call.elem(), call.op()), tiles: tiles}
+	x.current = prepared{program: p, kernel: reduce.For(call.elem(), call.op()), tiles: tiles, job: call.tiledJob()}
 	return x.run(&Call{})
 }
 

@@ -153,7 +153,7 @@ func (t *Transfer) tick(passed, still time.Duration, moving bool) {
 	}
 	w.age += passed
 	switch {
-	case moving || t.waiters.Load() > 0:
+	case moving && t.window == nil || t.waiters.Load() > 0:
 		w.waited, w.unwaited = min(w.waited+passed, still), 0
 	case w.unwaited > 0: // one look may fall between two waits of a loop
 		w.waited = 0

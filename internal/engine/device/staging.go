@@ -1,0 +1,174 @@
+package device
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/base/reduce/ptx"
+	"github.com/weftccl/weft/internal/host/cuda"
+	"github.com/weftccl/weft/internal/host/hostshm"
+)
+
+// Staging is the buffers through which the GPUs of one host run a region's schedules. There
+// are two versions of each rank's share: in pinned memory that the ranks share, and, where
+// the GPUs reach each other, on the rank's own. A rank with host buffers needs the first.
+type Staging struct {
+	Geometry  hostshm.Geometry
+	LocalRank int
+	Host      []byte
+
+	pinned  uintptr
+	peers   []uintptr // by local rank; nil unless proved
+	scratch uintptr
+}
+
+// The head of the shared memory has a line for the rank that has failed, and one for each rank's calls.
+const (
+	headBytes = 4096
+	lineBytes = 128
+)
+
+// StagingBytes returns the length of the shared memory.
+func StagingBytes(g hostshm.Geometry) int { return headBytes + g.Stagings*g.StagingBytes }
+
+// Share returns the bytes of one rank's part of a buffer.
+func (s *Staging) Share() int { return s.Geometry.StagingBytes / s.Geometry.Ranks &^ 63 }
+
+func (s *Staging) offset(tile int) int {
+	return headBytes + tile%s.Geometry.Stagings*s.Geometry.StagingBytes
+}
+
+// Buffer returns a tile's buffer, for the host.
+func (s *Staging) Buffer(tile int) unsafe.Pointer { return unsafe.Pointer(&s.Host[s.offset(tile)]) }
+
+// Operand returns an offset of a tile's buffer, for a kernel.
+func (s *Staging) Operand(tile, offset int) ptx.Operand {
+	pinned := s.pinned + uintptr(s.offset(tile)+offset)
+	if s.peers == nil {
+		return ptx.Operand{pinned, pinned}
+	}
+	share := s.Share()
+	return ptx.Operand{InPeerMemory: s.peers[offset/share] + uintptr(tile%s.Geometry.Stagings*share+offset%share), InPinnedMemory: pinned}
+}
+
+// Peers reports whether the shares lie on the GPUs.
+func (s *Staging) Peers() bool { return s.peers != nil }
+
+// Failed returns the word that holds a local rank, plus one, once its stream has been released.
+// That stream may then overwrite what others are reading.
+func (s *Staging) Failed() *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&s.Host[0])) }
+
+// FailedAt returns that word's address on the device.
+func (s *Staging) FailedAt() uintptr { return s.pinned }
+
+// Calls returns the count of the calls that a local rank has finished.
+func (s *Staging) Calls(localRank int) *atomic.Uint64 {
+	return (*atomic.Uint64)(unsafe.Pointer(&s.Host[(1+localRank)*lineBytes]))
+}
+
+// Scratch returns device memory as long as a share.
+func (s *Staging) Scratch(d *Device) (_ uintptr, err error) {
+	if s.scratch == 0 {
+		s.scratch, err = d.Own(s.Share())
+	}
+	return s.scratch, err
+}
+
+// Pin lets d reach the shared memory, unless it does already.
+func (s *Staging) Pin(d *Device) (err error) {
+	if s.pinned == 0 {
+		s.pinned, err = d.Share(s.Host)
+	}
+	return err
+}
+
+// ProvePinned checks that kernels read and write the shared memory.
+func (s *Staging) ProvePinned(d *Device) error {
+	s.mark(s.LocalRank)
+	return s.expect(d, s.probe(0), s.LocalRank)
+}
+
+// Offer makes this rank's share on its GPU.
+func (s *Staging) Offer(d *Device) (own uintptr, h cuda.Handle, err error) {
+	if own, err = d.Own(s.Geometry.Stagings * s.Share()); err != nil {
+		return 0, h, err
+	}
+	h, err = d.Export(own)
+	return own, h, err
+}
+
+// Reach maps the other ranks' shares, and writes this rank's mark in each.
+func (s *Staging) Reach(d *Device, own uintptr, handles []cuda.Handle) (shares []uintptr, err error) {
+	s.mark(s.LocalRank)
+	for localRank, h := range handles {
+		share := own
+		if localRank != s.LocalRank {
+			if share, err = d.Import(h); err != nil {
+				return nil, err
+			}
+			d.OnFree(func() error { return d.Unimport(share) })
+		}
+		if err := d.copyNow(share+uintptr(s.LocalRank*markBytes), s.probe(0), markBytes); err != nil {
+			return nil, err
+		}
+		shares = append(shares, share)
+	}
+	return shares, nil
+}
+
+// ProvePeers checks that every share shows every rank's mark, once all have written theirs.
+func (s *Staging) ProvePeers(d *Device, shares []uintptr) error {
+	for _, share := range shares {
+		for localRank := range shares {
+			if err := s.expect(d, share+uintptr(localRank*markBytes), localRank); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// UsePeers puts the shares on the GPUs.
+func (s *Staging) UsePeers(shares []uintptr) { s.peers = shares }
+
+const markBytes = 16
+
+func markOf(localRank int) []byte {
+	return binary.LittleEndian.AppendUint32([]byte("weft's proof"), uint32(localRank))
+}
+
+// probe returns the device's address of one of two marks at the start of this rank's pinned share.
+func (s *Staging) probe(i int) uintptr { return s.pinned + uintptr(s.probeOffset(i)) }
+
+func (s *Staging) probeOffset(i int) int { return headBytes + s.LocalRank*s.Share() + i*markBytes }
+
+func (s *Staging) mark(localRank int) { copy(s.Host[s.probeOffset(0):], markOf(localRank)) }
+
+func (s *Staging) expect(d *Device, address uintptr, localRank int) error {
+	got := s.Host[s.probeOffset(1):][:markBytes]
+	clear(got)
+	if err := d.copyNow(s.probe(1), address, markBytes); err != nil {
+		return err
+	}
+	if !bytes.Equal(got, markOf(localRank)) {
+		return errors.New("a kernel did not read what had been written there; check the IOMMU and the PCIe switches' ACS")
+	}
+	return nil
+}
+
+// copyNow copies with a kernel, on a stream of its own, and waits for that.
+func (d *Device) copyNow(dst, src uintptr, bytes int) (err error) {
+	if d.ownStream == 0 {
+		if d.ownStream, err = d.NewStream(); err != nil {
+			return err
+		}
+		d.OnFree(func() error { return d.DestroyStream(d.ownStream) })
+	}
+	if err := d.Launch(d.ownStream, &ptx.Work{Routine: ptx.Copy, Bytes: bytes, To: ptx.Operand{dst}, From: []ptx.Operand{{src}}}); err != nil {
+		return err
+	}
+	return d.Synchronize(d.ownStream)
+}

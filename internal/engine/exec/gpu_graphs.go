@@ -1,0 +1,178 @@
+package exec
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/engine/device"
+	"github.com/weftccl/weft/internal/host/cuda"
+	"github.com/weftccl/weft/internal/host/wait"
+)
+
+// graphs keeps the collectives that CUDA graphs have captured. Nobody tells weft of a replay,
+// so a goroutine looks for streams that have arrived at one.
+//
+// Ranks must run a replay in the same place among their other calls. So launching a graph
+// records an event that later calls wait for, and graphs wait for one that other calls record.
+type graphs struct {
+	exist             atomic.Bool
+	replayed, ordered cuda.Event
+
+	mu       sync.Mutex
+	jobs     []*job
+	next     int // the likeliest to arrive
+	watching bool
+	watcher  sync.WaitGroup
+}
+
+func (g *graphs) open(d *device.Device) (err error) {
+	for _, event := range []*cuda.Event{&g.replayed, &g.ordered} {
+		if *event != 0 {
+			continue
+		}
+		if *event, err = d.NewEvent(); err != nil {
+			return err
+		}
+		d.OnFree(func() error { return d.DestroyEvent(*event) })
+	}
+	g.exist.Store(true)
+	return nil
+}
+
+// follow and record go before and after a collective on its stream.
+func (g *graphs) follow(s *device.Stream) {
+	if _, theirs := g.events(s); g.exist.Load() {
+		s.Follow(theirs)
+	}
+}
+
+func (g *graphs) record(s *device.Stream) {
+	if own, _ := g.events(s); g.exist.Load() {
+		s.Record(own)
+	}
+}
+
+func (g *graphs) events(s *device.Stream) (own, theirs cuda.Event) {
+	if s.Capturing {
+		return g.replayed, g.ordered
+	}
+	return g.ordered, g.replayed
+}
+
+// HasGraphs reports whether a call has ever been captured.
+func (s *Streams) HasGraphs() bool { return s.graphs.exist.Load() }
+
+// Replayed reports whether a stream is waiting at a captured collective.
+func (s *Streams) Replayed() bool { return s.graphs.arrived() != nil }
+
+// AwaitGraphs holds a collective on host buffers back until the graphs launched so far have run theirs.
+func (s *Streams) AwaitGraphs(ctx context.Context) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.Closed.Load() {
+		return errs.ErrClosed
+	}
+	d := s.device.Load()
+	err := d.Enter()
+	if err == nil {
+		defer d.Leave()
+		err = s.awaitGraphs(ctx, d)
+	}
+	return s.giveUpEnqueueing(err)
+}
+
+type graphLaunch struct{}
+
+func (graphLaunch) String() string { return "a graph that was launched" }
+
+func (s *Streams) awaitGraphs(ctx context.Context, d *device.Device) error {
+	for began := time.Now(); s.HasGraphs() && !s.Closed.Load() && d.Err() == nil; wait.Doze(began) {
+		if reached, err := d.Reached(s.graphs.replayed); reached || err != nil {
+			return err
+		}
+		if ctx.Err() != nil {
+			return gaveUp(ctx, graphLaunch{})
+		}
+		if err := s.streamStalled(graphLaunch{}, 0, began); err != nil {
+			return err
+		}
+	}
+	return d.Err()
+}
+
+func (g *graphs) keep(s *Streams, j *job) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.jobs = append(g.jobs, j)
+	if !g.watching {
+		g.watching = true
+		g.watcher.Go(s.watchGraphs)
+	}
+}
+
+// arrived returns a job that a stream is waiting at, or nil.
+func (g *graphs) arrived() *job {
+	if !g.exist.Load() {
+		return nil
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for i := range g.jobs {
+		at := (g.next + i) % len(g.jobs)
+		if j := g.jobs[at]; j.sem.Arrived() && !j.sem.Released() {
+			g.next = at
+			return j
+		}
+	}
+	return nil
+}
+
+// watchGraphs runs replays while the executor is idle. At other times, an enqueued job that
+// waits for its stream does.
+func (s *Streams) watchGraphs() {
+	replay := func() {
+		for j := s.graphs.arrived(); j != nil; j = s.graphs.arrived() {
+			_ = s.executor.runJob(context.Background(), j) // Err has it
+		}
+	}
+	home, swept := wait.Home{CPU: -1}, time.Now()
+	for backoff := s.backoff(true); !s.Closed.Load(); {
+		if s.Replayed() {
+			s.Borrow(replay)
+			backoff.Reset()
+			s.yield(&home)
+		}
+		stage := backoff.Next()
+		s.idle(stage, &backoff, &home)
+		if stage == wait.Parking && time.Since(swept) > wait.LongestNap {
+			swept = time.Now()
+			if !s.graphs.sweep() {
+				return
+			}
+		}
+	}
+}
+
+// sweep forgets the jobs whose graphs are gone, and reports whether any are left.
+func (g *graphs) sweep() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.jobs = slices.DeleteFunc(g.jobs, func(j *job) bool { return j.sem.DiscardIfDestroyed() })
+	g.watching = len(g.jobs) > 0
+	return g.watching
+}
+
+// close makes the replays of the graphs that are left give NaN, and wait for nothing.
+func (g *graphs) close(s *Streams) {
+	g.watcher.Wait()
+	g.sweep()
+	for _, j := range g.jobs {
+		_ = s.release(j, cmp.Or(s.Err(), errs.ErrClosed)) // Err has it
+	}
+	g.jobs = nil
+}

@@ -1,0 +1,248 @@
+package exec
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/engine/device"
+	"github.com/weftccl/weft/internal/host/wait"
+)
+
+// job is a collective on GPU buffers. Its caller enqueues the stream's part (gpu_streams.go),
+// and the executor runs the host's, in its turn among the other calls.
+type job struct {
+	call    Call // as the executor sees it
+	fused   []Call
+	outcome *Outcome
+	path    *counter
+
+	sem     *device.Semaphore
+	gated   bool // the stream waits for the start
+	version uint32
+
+	staged
+	relayed
+
+	enqueued atomic.Bool // its caller is done with it
+	captured bool
+	connects bool // it only sets up the GPUs' staging buffers, for the call that follows
+}
+
+var spareJobs = sync.Pool{New: func() any { return new(job) }}
+
+func (j *job) recycle() {
+	clear(j.fused)
+	*j = job{fused: j.fused[:0], staged: j.staged.emptied()}
+	spareJobs.Put(j)
+}
+
+// Outcome is the end of some enqueued calls.
+type Outcome struct {
+	open atomic.Int32
+	err  atomic.Pointer[error]
+	done chan struct{}
+}
+
+// NewOutcome returns one for [Streams.Enqueue].
+func NewOutcome() *Outcome {
+	o := &Outcome{done: make(chan struct{})}
+	o.add()
+	return o
+}
+
+func (o *Outcome) add() {
+	if o != nil {
+		o.open.Add(1)
+	}
+}
+
+func (o *Outcome) end(err error) {
+	if o == nil {
+		return
+	}
+	if err != nil {
+		o.err.CompareAndSwap(nil, new(err))
+	}
+	if o.open.Add(-1) == 0 {
+		close(o.done)
+	}
+}
+
+// Done is closed when the stream has done the calls, or has been released.
+func (o *Outcome) Done() <-chan struct{} { return o.done }
+
+// Err returns the first error.
+func (o *Outcome) Err() error {
+	if err := o.err.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// tiledJob returns the call's job, if that must hear of each tile.
+func (c *Call) tiledJob() *job {
+	if j := c.job; j != nil && (j.hooked || j.relays) {
+		return j
+	}
+	return nil
+}
+
+// openJobTile points a frame at the memory through which a tile of a GPU's buffers passes.
+func (x *Executor) openJobTile(f *frame, tile int) error {
+	for i := range f.transfers { // the sends of the tile that had this frame may still be reading
+		if t := &f.transfers[i]; t.listed {
+			if err := x.finish(t); err != nil {
+				return err
+			}
+		}
+	}
+	if x.current.job.hooked {
+		return x.showTile(f, tile)
+	}
+	x.openOnGPU(f, tile)
+	return nil
+}
+
+// RunQueued is Run for any collective, one that was enqueued on a stream too.
+func (x *Executor) RunQueued(ctx context.Context, call *Call) error {
+	if call.job == nil {
+		return x.Run(ctx, call)
+	}
+	return x.runJob(ctx, call.job)
+}
+
+func (x *Executor) runJob(ctx context.Context, j *job) error {
+	x.begin(ctx, &j.call)
+	var err error
+	if j.connects {
+		err = x.connectJob(j)
+	} else {
+		err = x.pace(ctx, j)
+	}
+	x.onGPU = false
+	if j.hooked || j.relays || j.connects {
+		x.current = prepared{}
+	}
+	if err != nil {
+		x.Abandoned.Store(true)
+		x.quiesce()
+		err = x.streams.release(j, err)
+	}
+	j.outcome.end(err)
+	if err == nil && !j.captured && j.enqueued.Load() {
+		j.recycle()
+	}
+	return err
+}
+
+// pace runs a job's call, and keeps its stream in step.
+func (x *Executor) pace(ctx context.Context, j *job) error {
+	if err := x.awaitArrival(ctx, j); err != nil {
+		return err
+	}
+	if j.gated {
+		j.sem.Reset()
+	}
+	run := x.runStaged
+	if j.relays {
+		run = x.runRelayed
+	}
+	last, err := run(ctx, j)
+	if err == nil {
+		err = x.awaitStream(func() bool { return j.sem.Done(last) }, x.stopped)
+	}
+	if err == nil {
+		j.path.Add(1)
+		j.sem.Finish()
+	}
+	return err
+}
+
+// awaitArrival waits for the stream to reach a job. Until then the call has not begun, so
+// its peers see this rank as late. Graphs that were launched before it go first.
+func (x *Executor) awaitArrival(ctx context.Context, j *job) error {
+	s := x.streams
+	arrived := func() bool { return j.gated && j.sem.Arrived() || !j.gated && j.sem.Done(1) }
+	for {
+		if err := s.Err(); err != nil {
+			return err
+		}
+		var replay *job
+		err := x.awaitStream(func() bool {
+			if arrived() {
+				return true
+			}
+			replay = s.graphs.arrived()
+			return replay != nil && replay != j
+		}, x.admit)
+		if err != nil || replay == nil || replay == j {
+			return err
+		}
+		_ = x.runJob(context.Background(), replay) // Err has it
+		x.begin(ctx, &j.call)
+	}
+}
+
+// awaitStream waits for this rank's own stream, unless stop gives a reason not to.
+func (d *driver) awaitStream(reached func() bool, stop func() error) error {
+	for backoff := d.backoff(true); !reached(); {
+		moved, err := d.poll()
+		if moved {
+			backoff.Reset()
+		}
+		stage := backoff.Next()
+		if err == nil && stage == wait.Spinning {
+			continue
+		}
+		if d.Closed.Load() && reached() { // its caller has seen the stream go on, and closed
+			return nil
+		}
+		if err == nil {
+			err = stop()
+		}
+		if err == nil && stage == wait.Parking {
+			err = d.streamStalled(d.call, d.ownTimeout, backoff.Since())
+		}
+		if err != nil {
+			return err
+		}
+		d.idle(stage, &backoff, &d.home)
+	}
+	return nil
+}
+
+// streamStalled breaks the communicator if a stream has kept a call waiting past its timeout.
+// The stream may be held by another call, so that one first has time to name a rank.
+func (e *Env) streamStalled(call fmt.Stringer, own time.Duration, since time.Time) error {
+	if timeout, name := control.Limit(own, e.Timeout); time.Since(since)-stallGrace > timeout {
+		return e.giveUp(fmt.Errorf("the CUDA stream of %v made no progress in %v (%s); earlier work on it is stuck, or the GPU has failed", call, timeout, name))
+	}
+	return nil
+}
+
+// Linger waits for something that is likely to come soon, for as long as that needs no sleep.
+func (e *Env) Linger(over func() bool) {
+	home := wait.Home{CPU: -1}
+	for backoff := e.backoff(true); !over(); {
+		stage := backoff.Next()
+		if stage == wait.Parking {
+			return
+		}
+		e.idle(stage, &backoff, &home)
+	}
+}
+
+// idle passes the time between two looks at a stream, which has no way to wake a thread.
+func (e *Env) idle(stage wait.Stage, backoff *wait.Backoff, home *wait.Home) {
+	switch stage {
+	case wait.Spinning:
+	case wait.Yielding:
+		e.yield(home)
+	case wait.Parking:
+		wait.Doze(backoff.Since())
+	}
+}

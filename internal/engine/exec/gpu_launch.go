@@ -1,0 +1,161 @@
+package exec
+
+import (
+	"slices"
+
+	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/base/reduce/ptx"
+	"github.com/weftccl/weft/internal/engine/device"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// launcher enqueues the GPU's part of a relayed job. It takes the program through the tiles
+// as the executor will, and so finds the same steps.
+type launcher struct {
+	stream  *device.Stream
+	staging *device.Staging // nil unless the job shares
+
+	*program
+	job     *job
+	call    Call // as its caller made it
+	buffers [2]buffer
+	bytes   int
+	pending bool
+
+	work    ptx.Work
+	from    [ptx.MaxSources]ptx.Operand
+	weights [1]float64
+}
+
+func (l *launcher) enqueue() {
+	l.bytes = l.call.bytes()
+	tiles := (l.bytes + l.Tile - 1) / l.Tile
+	g := geometry{block: l.job.stride, tile: l.Tile, mean: l.call.op() == reduce.Avg}
+	if tiles > 1 {
+		l.resolve(&l.full, g)
+	}
+	g.tile = l.bytes - (tiles-1)*l.Tile
+	l.resolve(&l.last, g)
+
+	l.pending = false
+	for i := range tiles + l.Frames - 1 {
+		if i < tiles {
+			l.copyTile(i, false)
+		}
+		for _, s := range l.stages {
+			if tile := i - s.lag; tile == tiles-1 {
+				l.perform(tile, l.last.ops, s)
+			} else if tile >= 0 && tile < tiles {
+				l.perform(tile, l.full.ops, s)
+			}
+		}
+		if oldest := i - l.Frames + 1; oldest >= 0 {
+			l.copyTile(oldest, true)
+		}
+	}
+	l.poison()
+	l.endStep()
+}
+
+func (l *launcher) endStep() {
+	sem := l.job.sem
+	sem.Last++
+	l.stream.Done(sem, sem.Last)
+	l.stream.Await(sem, sem.Last)
+	l.pending = false
+}
+
+// copyTile copies a tile's input to its frame, or its output back, where the job has frames.
+func (l *launcher) copyTile(tile int, out bool) {
+	frames, bytes := &l.job.frames, min(l.Tile, l.bytes-tile*l.Tile)
+	l.pending = l.pending || l.job.framed()
+	for _, b := range l.buffers {
+		if frames.bases[b.space] == 0 {
+			continue
+		}
+		own, callers := frames.at(b.space, tile%l.Frames), uintptr(*b.at)+uintptr(tile*l.Tile)
+		switch {
+		case *b.at == nil || b.out != out:
+		case out:
+			l.stream.Copy(callers, l.bytes, own, l.job.stride, bytes, b.rows)
+		case !l.call.Scaled:
+			l.stream.Copy(own, l.job.stride, callers, l.bytes, bytes, b.rows)
+		default:
+			for row := range b.rows {
+				l.from[0], l.weights[0] = both(callers+uintptr(row*l.bytes)), l.call.Scale
+				l.launch(ptx.Work{Routine: ptx.Scale, Bytes: bytes, To: both(own + uintptr(row*l.job.stride)), From: l.from[:1], Weights: l.weights[:]})
+			}
+		}
+	}
+}
+
+func (l *launcher) perform(tile int, ops []op, s stage) {
+	for i := s.first; i < s.end; i++ {
+		switch step, o := &l.Steps[i], &ops[i]; {
+		case publishes(step) && l.pending:
+			l.endStep()
+		case computes(step) && o.bytes > 0:
+			l.compute(tile, step, o)
+			l.pending = true
+		}
+	}
+}
+
+func (l *launcher) compute(tile int, s *sched.Step, o *op) {
+	w := ptx.Work{Routine: ptx.Fold, Bytes: o.bytes, To: l.operand(tile, o.to), Out: l.operand(tile, o.out), From: l.from[:len(o.from)]}
+	for i, from := range o.from {
+		w.From[i] = l.operand(tile, from)
+	}
+	switch {
+	case s.Action == sched.Copy && w.Out[0] == 0 && l.staging != nil && !l.staging.Peers():
+		// A copy engine leaves the GPU to others while PCIe is the limit.
+		l.stream.Copy(w.To[0], o.bytes, w.From[0][0], o.bytes, o.bytes, 1)
+		return
+	case s.Action == sched.Copy:
+		w.Routine = ptx.Copy
+	case o.code == opMean:
+		w.Routine = ptx.Mean
+		w.Weights, w.Divisor = o.weights, o.divisor
+	}
+	if differs(w.To) || differs(w.Out) || slices.ContainsFunc(w.From, differs) {
+		w.Select = l.job.sem.Version()
+	}
+	l.launch(w)
+}
+
+func differs(o ptx.Operand) bool { return o[0] != o[1] }
+
+func both(address uintptr) ptx.Operand { return ptx.Operand{address, address} }
+
+func (l *launcher) operand(tile int, o operand) ptx.Operand {
+	switch space := sched.Space(o.base); {
+	case space == sched.None:
+		return ptx.Operand{}
+	case space == sched.Staging:
+		return l.staging.Operand(tile, o.offset)
+	case l.job.frames.bases[space] != 0:
+		return both(l.job.frames.at(space, tile%l.Frames) + uintptr(o.offset))
+	case space == sched.Src:
+		return both(uintptr(l.call.Src) + uintptr(tile*l.Tile+o.offset))
+	}
+	return both(uintptr(l.call.Dst) + uintptr(tile*l.Tile+o.offset))
+}
+
+// poison spoils the output if the stream has been released, or a peer's has.
+func (l *launcher) poison() {
+	dst := l.buffers[1]
+	if *dst.at == nil || !dst.out {
+		return
+	}
+	w := ptx.Work{Routine: ptx.Poison, Bytes: dst.rows * l.bytes, To: both(uintptr(*dst.at)), Select: l.job.sem.Version()}
+	if l.staging != nil {
+		w.Select = l.staging.FailedAt()
+	}
+	l.launch(w)
+}
+
+func (l *launcher) launch(w ptx.Work) {
+	l.work = w
+	l.work.Type, l.work.Op = l.call.elem(), l.call.op()
+	l.stream.Launch(&l.work)
+}

@@ -1,0 +1,236 @@
+package exec
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/weftccl/weft/internal/base/reduce/ptx"
+	"github.com/weftccl/weft/internal/engine/device"
+	"github.com/weftccl/weft/internal/host/cuda"
+	"github.com/weftccl/weft/internal/plan"
+)
+
+// messageJob is the sends and receives of one batch on GPU buffers. They are matched when they
+// are enqueued, in order with all others, and their bodies pass through windows a piece at a time.
+type messageJob struct {
+	parts   []gpuMessage
+	spans   [lanes]span
+	stream  cuda.Stream
+	outcome *Outcome
+
+	captured bool
+	begun    bool // its transfers
+	started  bool // it has its spans to itself
+}
+
+// gate is the semaphore that starts and ends the whole job.
+func (j *messageJob) gate() *device.Semaphore { return j.parts[0].sem }
+
+type gpuMessage struct {
+	call     Call
+	window   device.Window
+	sem      *device.Semaphore
+	lane     int
+	transfer *Transfer
+
+	// A message that may come before the stream does lands here first.
+	early *[]byte
+}
+
+// The memory for messages: each way, pinned and on the GPU.
+const (
+	receiveLane = 1 << iota
+	directLane
+	lanes
+)
+
+// span is part of a lane.
+type span struct{ from, to int }
+
+func (a span) overlaps(b span) bool { return max(a.from, b.from) < min(a.to, b.to) }
+
+const (
+	// laneInRegion and laneBytes fit in 128 MiB beside the collectives' pinned memory.
+	laneInRegion, laneBytes = 8 << 20, 16 << 20
+
+	// A message has room for two chunks. They are shorter in a batch of many.
+	longestPiece, shortestPiece = 1 << 20, 4 << 10
+
+	// mostMessages is the sends, and the receives, that a batch has room for.
+	mostMessages = laneInRegion / (2 * shortestPiece)
+)
+
+// reserve checks a batch and pins the lanes.
+func (p *pump) reserve(d *device.Device, calls []Call) (err error) {
+	var count [2]int
+	for i := range calls {
+		if calls[i].Kind().Receives() {
+			count[1]++
+		} else if calls[i].Kind().PointToPoint() {
+			count[0]++
+		}
+	}
+	if max(count[0], count[1]) > mostMessages {
+		return fmt.Errorf("a batch on a GPU takes at most %d sends and as many receives; use AllToAllV", mostMessages)
+	}
+	if p.pinned.In.Host == nil {
+		bytes := laneBytes
+		if p.planner.OneRegion() {
+			bytes = laneInRegion
+		}
+		p.pinned, err = d.NewRing(bytes)
+	}
+	return err
+}
+
+func (p *pump) laneMemory(lane int) device.Memory {
+	ring := &p.pinned
+	if lane&directLane != 0 {
+		ring = &p.direct.memory.Messages
+	}
+	if lane&receiveLane != 0 {
+		return ring.Out
+	}
+	return ring.In
+}
+
+func (p *pump) enqueue(ctx context.Context, calls []Call, outcome *Outcome) (err error) {
+	s := &p.stream
+	j := &messageJob{parts: make([]gpuMessage, len(calls)), stream: s.Handle, outcome: outcome, captured: s.Capturing}
+	for i := range j.parts {
+		m := &j.parts[i]
+		m.call, m.lane = calls[i], p.laneFor(&calls[i])
+		addBlock(&m.window, address(m.call.buffer()), m.call.bytes(), 1, m.call.Kind().Receives())
+		if m.sem, err = p.device.Load().Semaphore(s); err != nil {
+			for _, m := range j.parts[:i] {
+				m.sem.Discard()
+			}
+			return err
+		}
+	}
+	p.place(j)
+	gate := j.gate()
+	gate.Last++
+	last := gate.Last
+	p.add(ctx, j)
+
+	s.Arrive(gate)
+	j.enqueueWindows(s)
+	s.Done(gate, last)
+	return s.Flush()
+}
+
+// enqueueWindows interleaves the messages, since a stream waits for one thing at a time.
+// The long ones advance in step, by equal chunks, so the rank that is furthest behind can
+// always go on. Those that need no more of the stream once they are begun wait until the end.
+func (j *messageJob) enqueueWindows(s *device.Stream) {
+	rounds := 0
+	for i := range j.parts {
+		if m := &j.parts[i]; m.inStep() {
+			rounds = max(rounds, m.window.Rounds())
+		} else {
+			for k := range m.window.Depth() {
+				m.window.Fill(s, k)
+			}
+		}
+	}
+	for k := range rounds {
+		for _, half := range [...]func(*device.Window, *device.Stream, int){(*device.Window).Fill, (*device.Window).Drain} {
+			for i := range j.parts {
+				if m := &j.parts[i]; m.inStep() {
+					half(&m.window, s, k)
+				}
+			}
+		}
+	}
+	for i := range j.parts {
+		m, w := &j.parts[i], &j.parts[i].window
+		for k := w.Depth() - 1; k < w.Rounds() && !m.inStep(); k++ {
+			w.Drain(s, k)
+			w.Fill(s, k+1)
+		}
+		if m.lane == directLane|receiveLane {
+			s.Launch(&ptx.Work{Routine: ptx.Poison, Bytes: w.Blocks[0].Bytes, To: both(w.Blocks[0].Address), Select: m.sem.Version()})
+		}
+	}
+}
+
+func (m *gpuMessage) landsEarly() bool { return m.call.Kind().Receives() && m.call.bytes() <= BufferedBytes }
+
+func (m *gpuMessage) inStep() bool { return m.window.Depth() < m.window.Chunks && !m.landsEarly() }
+
+func (p *pump) laneFor(call *Call) (lane int) {
+	receives := call.Kind().Receives()
+	if receives {
+		lane = receiveLane
+	}
+	if p.direct.memory != nil && call.bytes() > BufferedBytes && call.Root() != Any && p.messages.carriesGPU(call.Root(), receives) {
+		lane |= directLane
+	}
+	return lane
+}
+
+// place gives a job's messages their room, with the longest chunks for which there is enough.
+func (p *pump) place(j *messageJob) {
+	piece := longestPiece
+	for !p.findSpans(j, piece) {
+		piece /= 2
+	}
+	next := j.spans
+	for i := range j.parts {
+		m := &j.parts[i]
+		for k := range m.window.Blocks {
+			m.window.Blocks[k].Unit = piece
+		}
+		own := p.laneMemory(m.lane).Slice(next[m.lane].from, m.room(piece))
+		m.window.CutInto(device.Ring{In: own, Out: own, OnGPU: m.lane&directLane != 0}, 1, 2)
+		m.window.Follow(m.sem)
+		next[m.lane].from += len(own.Host)
+	}
+}
+
+func (m *gpuMessage) room(piece int) int { return (min(m.call.bytes(), 2*piece) + 255) &^ 255 }
+
+// findSpans reports whether chunks of a length will do.
+func (p *pump) findSpans(j *messageJob, piece int) bool {
+	var bytes [lanes]int
+	for i := range j.parts {
+		bytes[j.parts[i].lane] += j.parts[i].room(piece)
+	}
+	for lane, bytes := range bytes {
+		if bytes == 0 {
+			continue
+		}
+		limit := len(p.laneMemory(lane).Host)
+		at, free := p.findRoom(j, lane, bytes, limit)
+		if bytes > limit || !free && piece > longestPiece/8 {
+			return false
+		}
+		j.spans[lane] = span{at, at + bytes}
+	}
+	return true
+}
+
+// findRoom looks for a span that no job of another stream has. Jobs whose spans overlap take turns.
+func (p *pump) findRoom(j *messageJob, lane, bytes, limit int) (at int, free bool) {
+	p.jobsMu.Lock()
+	defer p.jobsMu.Unlock()
+	for at+bytes <= limit {
+		i := slices.IndexFunc(p.jobs, func(other *messageJob) bool {
+			return other.stream != j.stream && other.spans[lane].overlaps(span{at, at + bytes})
+		})
+		if i < 0 {
+			return at, true
+		}
+		at = p.jobs[i].spans[lane].to
+	}
+	return 0, false
+}
+
+func (m *gpuMessage) path() plan.PathKind {
+	if m.lane&directLane != 0 {
+		return plan.GPUDirect
+	}
+	return plan.Staged
+}

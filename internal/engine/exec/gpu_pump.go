@@ -1,0 +1,282 @@
+package exec
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/weftccl/weft/internal/base/errs"
+	"github.com/weftccl/weft/internal/engine/device"
+	"github.com/weftccl/weft/internal/host/wait"
+)
+
+// pump keeps the streams of all the message jobs in step with their transfers, on one goroutine.
+type pump struct {
+	*Streams
+	messages *Messages
+
+	// Streams.mu guards these.
+	pinned device.Ring
+	listed []Call
+
+	spoiled sync.Once
+
+	jobsMu  sync.Mutex
+	jobs    []*messageJob
+	added   bool
+	stopped chan struct{} // nil unless the goroutine runs
+}
+
+func (p *pump) add(ctx context.Context, j *messageJob) {
+	j.outcome.add()
+	if !j.captured {
+		p.begin(ctx, j)
+	}
+	p.jobsMu.Lock()
+	defer p.jobsMu.Unlock()
+	p.jobs = append(p.jobs, j)
+	p.added = true
+	if p.stopped == nil {
+		p.stopped = make(chan struct{})
+		go p.run()
+	}
+}
+
+// begin starts a job's transfers.
+func (p *pump) begin(ctx context.Context, j *messageJob) {
+	j.begun = true
+	for i := range j.parts {
+		m := &j.parts[i]
+		m.window.Rewind()
+		call := m.call
+		call.window = &m.window
+		if m.landsEarly() {
+			m.early = getBuffer(call.bytes())
+			call.Dst = address(*m.early)
+		}
+		var err error
+		if m.transfer, err = p.messages.Start(ctx, &call); err != nil {
+			_ = p.device.Load().Fail(err) // the next round finds it
+		}
+	}
+}
+
+// wait returns when the goroutine has ended, which it does once the communicator is closed.
+func (p *pump) wait() {
+	p.jobsMu.Lock()
+	stopped := p.stopped
+	p.jobsMu.Unlock()
+	if stopped != nil {
+		<-stopped
+	}
+}
+
+func (p *pump) run() {
+	Background.Add(1)
+	defer Background.Add(-1)
+	var jobs []*messageJob
+	home := wait.Home{CPU: -1}
+	for backoff := p.backoff(true); ; {
+		p.jobsMu.Lock()
+		moved := p.added
+		p.added = false
+		jobs = append(jobs[:0], p.jobs...)
+		// The next call is likely to come soon.
+		stage := backoff.Next()
+		if len(jobs) == 0 && (stage == wait.Parking || p.Closed.Load()) {
+			close(p.stopped)
+			p.stopped = nil
+			p.jobsMu.Unlock()
+			return
+		}
+		p.jobsMu.Unlock()
+
+		closed := p.Closed.Load() // before the round, which ends the jobs that its caller has seen end
+		var err error
+		for _, j := range jobs {
+			some, failure := p.advance(j, jobs)
+			moved, err = moved || some, cmp.Or(err, failure)
+		}
+		if err == nil && !moved && stage == wait.Parking {
+			err = p.checkStreams(jobs, backoff.Since())
+		}
+		if closed {
+			err = cmp.Or(err, errs.ErrClosed)
+		}
+		if err = cmp.Or(p.Err(), err); err != nil {
+			p.failAll(err)
+		}
+		if moved {
+			backoff.Reset()
+		} else {
+			p.idle(stage, &backoff, &home)
+		}
+	}
+}
+
+func (p *pump) advance(j *messageJob, all []*messageJob) (moved bool, err error) {
+	gate := j.gate()
+	if p.Err() != nil {
+		return false, nil
+	}
+	if j.captured && !j.begun {
+		if !gate.Arrived() {
+			p.dropIfDestroyed(j)
+			return false, nil
+		}
+		for i := range j.parts[1:] {
+			j.parts[1+i].sem.Reset()
+		}
+		gate.Rewind()
+		p.begin(context.Background(), j)
+		return true, nil
+	}
+	if !j.started && gate.Arrived() && !slices.ContainsFunc(all, j.mustFollow) {
+		j.started, moved = true, true
+		for i := range j.parts {
+			j.parts[i].transfer.waiters.Add(1) // the stream waits, so the timeout runs
+		}
+		gate.Reset()
+		gate.Start(0)
+	}
+	passed := true
+	for i := range j.parts {
+		m := &j.parts[i]
+		switch t := m.transfer; {
+		case t.finished() && t.err != nil:
+			return moved, t.err
+		case !j.started:
+		case t.finished():
+			moved = m.passRest() || moved
+			passed = passed && m.window.Passed == m.window.Chunks
+		default:
+			passed = false
+			moved = p.messages.drive(t) || moved
+		}
+	}
+	if j.started && passed && gate.Done(gate.Last) {
+		p.finish(j)
+		return true, nil
+	}
+	return moved, nil
+}
+
+// checkStreams is for a pump in which nothing has moved since some time. If a job waits for a
+// peer, that is the likelier cause, and its transfer has the timeout.
+func (p *pump) checkStreams(jobs []*messageJob, since time.Time) (err error) {
+	if slices.ContainsFunc(jobs, (*messageJob).waitsForPeer) {
+		return nil
+	}
+	for _, j := range jobs {
+		if call := &j.parts[0].call; j.begun && err == nil {
+			err = p.streamStalled(call.Signature, call.Timeout, since)
+		}
+	}
+	return err
+}
+
+func (j *messageJob) waitsForPeer() bool {
+	for i := range j.parts {
+		if j.started && !j.parts[i].transfer.finished() {
+			return true
+		}
+	}
+	return false
+}
+
+func (j *messageJob) mustFollow(other *messageJob) bool {
+	for lane := range lanes {
+		if other.started && other.spans[lane].overlaps(j.spans[lane]) {
+			return true
+		}
+	}
+	return false
+}
+
+// passRest hands the stream what is left of a message whose transfer has finished.
+func (m *gpuMessage) passRest() (moved bool) {
+	for w := &m.window; w.Passed < w.Chunks && w.Ready(w.Passed); moved = true {
+		if m.early != nil && len(w.Blocks) > 0 {
+			at := w.Passed * w.Blocks[0].Chunk
+			copy(w.Piece(&w.Blocks[0], at), (*m.early)[at:])
+		}
+		w.Pass(w.Passed + 1)
+	}
+	return moved
+}
+
+func (p *pump) finish(j *messageJob) {
+	j.begun, j.started = false, false
+	for i := range j.parts {
+		m := &j.parts[i]
+		if m.early != nil {
+			putBuffer(m.early)
+		}
+		m.early, m.transfer = nil, nil
+		p.paths[m.path()].Add(1)
+		m.sem.Finish()
+	}
+	if !j.captured {
+		p.drop(j)
+		j.outcome.end(nil)
+	}
+}
+
+func (p *pump) drop(j *messageJob) {
+	p.jobsMu.Lock()
+	defer p.jobsMu.Unlock()
+	p.jobs = slices.DeleteFunc(p.jobs, func(other *messageJob) bool { return other == j })
+}
+
+func (p *pump) dropIfDestroyed(j *messageJob) {
+	if !slices.ContainsFunc(j.parts, func(m gpuMessage) bool { return !m.sem.Destroyed() }) {
+		p.drop(j)
+		for i := range j.parts {
+			j.parts[i].sem.Discard()
+		}
+	}
+}
+
+// failAll ends every job. A released stream writes to its spans at any time, so no other may go on.
+func (p *pump) failAll(err error) {
+	p.jobsMu.Lock()
+	jobs := p.jobs
+	p.jobs = nil
+	p.jobsMu.Unlock()
+	if len(jobs) == 0 {
+		return
+	}
+	err = p.device.Load().Fail(err)
+	for _, j := range jobs {
+		if j.begun {
+			p.Abandoned.Store(true)
+			p.breakOver(err)
+		}
+		for i := range j.parts {
+			if t := j.parts[i].transfer; t != nil {
+				p.messages.end(t, err)
+			}
+		}
+	}
+	p.spoiled.Do(p.pinned.Poison)
+	for _, j := range jobs {
+		for i := range j.parts {
+			j.parts[i].sem.Release()
+		}
+		j.outcome.end(err)
+	}
+}
+
+// breakOver tells the peers of an error that they may not know of, as that of a cancelled receive.
+func (p *pump) breakOver(err error) {
+	switch {
+	case p.Group.Fault() != nil:
+	case errors.Is(err, errs.ErrClosed):
+		p.Group.Abort(errClosedInCall)
+	default:
+		p.Group.Abort(err)
+	}
+}

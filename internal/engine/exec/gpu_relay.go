@@ -1,0 +1,152 @@
+package exec
+
+import (
+	"context"
+	"errors"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/engine/device"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// relayed is a job whose copies and sums the GPU does. The host does the rest of the same
+// schedule: flags, messages and the comparing of tags. All the GPU's work between two acts that
+// a peer can see is one step of the stream, which the host clears when it has waited for
+// whatever comes before the second. gpu_launch.go enqueues those steps.
+type relayed struct {
+	relays bool
+	shares bool // through the GPUs' staging buffers, and otherwise by messages
+
+	// Where the GPU has copied a tile's buffers, if adapters are to reach them.
+	frames gpuFrames
+
+	steps   uint32 // that the stream has been let into
+	pending bool   // the next one has work
+}
+
+// gpuFrames is device memory for each open tile.
+type gpuFrames struct {
+	bases  [sched.Spaces]uintptr // 0 for a space that is not there
+	stride [sched.Spaces]int
+}
+
+func (g *gpuFrames) at(space sched.Space, frame int) uintptr {
+	return g.bases[space] + uintptr(frame*g.stride[space])
+}
+
+// framed reports whether the stream has work at the start and the end of each tile.
+func (r *relayed) framed() bool { return r.frames.bases != [sched.Spaces]uintptr{} }
+
+func computes(s *sched.Step) bool { return s.Action == sched.Copy || s.Action == sched.Combine }
+
+// publishes reports whether a step lets others at memory.
+func publishes(s *sched.Step) bool {
+	return s.Action == sched.Post || s.Action == sched.Send || s.Action == sched.Recv
+}
+
+// runRelayed returns the stream's last step.
+func (x *Executor) runRelayed(ctx context.Context, j *job) (last uint32, err error) {
+	x.current = prepared{}
+	x.onGPU = !j.shares
+	j.steps, j.pending = 0, false
+	if err := x.Run(ctx, &j.call); err != nil {
+		return 0, err
+	}
+	j.pending = true // the last step poisons the output if a peer has failed
+	if err := x.step(j, nil, 0); err != nil {
+		return 0, err
+	}
+	if j.shares {
+		if err := x.endShared(); err != nil {
+			return 0, err
+		}
+	}
+	j.sem.Clear(j.steps)
+	return j.steps + 1, nil
+}
+
+// relay is perform for a relayed job.
+func (x *Executor) relay(f *frame, s stage) error {
+	j, steps := x.current.job, x.current.Steps
+	for i := s.first; i < s.end; i++ {
+		if computes(&steps[i]) {
+			j.pending = j.pending || f.ops[i].bytes > 0
+			continue
+		}
+		if publishes(&steps[i]) && j.pending {
+			if err := x.step(j, f, i+1); err != nil {
+				return err
+			}
+		}
+		if err := x.perform(f, f.ops[i:i+1]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// step lets the stream take its next step, and waits for that. If the flags that the one after
+// needs come meanwhile, it clears that too: a GPU that ranks share would change hands at the wait.
+func (x *Executor) step(j *job, f *frame, next int) error {
+	if j.steps == 0 {
+		j.sem.Start(j.version)
+	} else {
+		j.sem.Clear(j.steps)
+	}
+	j.steps++
+	j.pending = false
+	peeks := f != nil && j.shares
+	return x.awaitStream(func() bool {
+		if peeks && x.needsNothing(f, next) {
+			j.sem.Clear(j.steps)
+			peeks = false
+		}
+		return j.sem.Done(j.steps)
+	}, x.interrupted)
+}
+
+// needsNothing reports whether a step of the stream begins at an op, and all its flags are raised.
+func (x *Executor) needsNothing(f *frame, from int) (works bool) {
+	c := &x.current
+	for i := from; i < len(c.Steps); i++ {
+		switch s := &c.Steps[i]; s.Action {
+		case sched.Post:
+			return works
+		case sched.Wait:
+			slot := c.region.Slot(&f.epoch, int(s.LocalRank))
+			if slot.Flag.Load() < f.epoch.FlagValue(s.Phase) || slot.Tag != x.Journal.tag {
+				return false
+			}
+		default:
+			works = works || f.ops[i].bytes > 0
+		}
+	}
+	// The step goes on into the next tile.
+	for i := 0; c.Steps[i].Action != sched.Post; i++ {
+		works = works && c.Steps[i].Action != sched.Wait
+	}
+	return works
+}
+
+// openOnGPU points a frame at device memory, into which the stream copies the tile.
+func (x *Executor) openOnGPU(f *frame, tile int) {
+	j := x.current.job
+	for _, space := range [...]sched.Space{sched.Src, sched.Dst, sched.Scratch} {
+		if j.frames.bases[space] != 0 {
+			f.bases[space] = unsafe.Pointer(unsafe.SliceData(device.At(j.frames.at(space, tile%x.current.Frames), 1)))
+			j.pending = true
+		}
+	}
+}
+
+// endShared checks, once this rank has read all that it needs, that no peer's stream was
+// running unchecked meanwhile.
+func (x *Executor) endShared() error {
+	staging := x.shared.Load().staging
+	if failed := int(staging.Failed().Load()); failed != 0 {
+		peer := x.local.ranks[(failed-1)%len(x.local.ranks)]
+		return x.Group.Blame(peer, errors.New("it released its CUDA stream in the middle of a call"), x.impatience())
+	}
+	staging.Calls(staging.LocalRank).Add(1)
+	return nil
+}

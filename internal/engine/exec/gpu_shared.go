@@ -1,0 +1,256 @@
+package exec
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/engine/device"
+	"github.com/weftccl/weft/internal/host/cuda"
+	"github.com/weftccl/weft/internal/host/hostshm"
+	"github.com/weftccl/weft/internal/plan"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// A long call on one host is run by the GPUs, in longer tiles than the host's. A rank has
+// enqueued its part before it can know the others' memory, so every rank first tells its own,
+// and those with host buffers then run the GPUs' plan on the pinned version of its staging
+// buffers. The first such call sets those up.
+
+// memory is a rank's in one call, as a bit.
+type memory uint32
+
+const (
+	hostMemory memory = 1 << iota
+	stagedMemory
+	gpuMemory
+	connecting
+)
+
+// sharedGPUs is what the first call found. It never changes.
+type sharedGPUs struct {
+	staging *device.Staging // nil if the GPUs cannot run calls
+	detach  func()
+
+	// All the ranks' callers waited for the set-up, so no call was enqueued without knowing it.
+	known bool
+	from  int
+}
+
+// mayRunOnGPUs reports whether the ranks tell each other their memory for a call.
+func (x *Executor) mayRunOnGPUs(s Signature) bool {
+	span, collective := x.span(s), sched.Collective(s.Kind())
+	if x.gpuPlanner == nil || span < plan.OnOwnGPUsFrom || !x.gpuPlanner.Runs(collective) {
+		return false
+	}
+	switch shared := x.shared.Load(); {
+	case shared != nil && shared.staging == nil:
+		return false
+	case shared != nil && shared.known:
+		return span >= shared.from
+	}
+	// Asking would keep a root from running ahead, in jobs that have no GPU too.
+	return span >= plan.OnGPUsFrom && !collective.Rooted()
+}
+
+func (c *Call) memory() memory {
+	switch {
+	case c.job != nil && c.job.connects:
+		return connecting
+	case c.tiledJob() == nil: // the host has all of it
+		return hostMemory
+	case c.job.shares:
+		return gpuMemory
+	}
+	return stagedMemory
+}
+
+// runOnGPUs runs a call by the GPUs' plan, if any rank has enqueued it so.
+func (x *Executor) runOnGPUs(call *Call) (ran bool, err error) {
+	all, err := x.tellMemory(call)
+	if err == nil && all&connecting != 0 {
+		if err = x.connect(nil, false); err == nil && x.mayRunOnGPUs(call.Signature) {
+			all, err = x.tellMemory(call)
+		}
+		x.prepare(x.current.program, call)
+	}
+	shared := x.shared.Load()
+	if err != nil || all&gpuMemory == 0 || shared == nil || shared.staging == nil {
+		return false, err
+	}
+	key := call.key(call.bytes())
+	key.onGPUs = true
+	p, err := x.program(key)
+	if err != nil {
+		return false, err
+	}
+	defer func() { x.current = prepared{} }()
+	x.prepare(p, call)
+	if j := call.job; j != nil {
+		j.version, j.path = device.InPinnedMemory, x.streams.paths[plan.Pinned]
+		if all == gpuMemory && shared.staging.Peers() {
+			j.version, j.path = device.InPeerMemory, x.streams.paths[plan.Peer]
+		}
+		return true, x.run(call)
+	}
+	if err := x.run(call); err != nil {
+		return true, err
+	}
+	return true, x.endShared()
+}
+
+func (x *Executor) tellMemory(call *Call) (all memory, err error) {
+	own := call.memory()
+	x.memories, err = tell(x, own, x.memories[:0])
+	for localRank, theirs := range x.memories {
+		all |= theirs
+		if (own|theirs)&stagedMemory != 0 && (own|theirs)&(gpuMemory|connecting) != 0 {
+			describe := map[bool]string{true: " from a graph that was captured before the GPUs were connected", false: " after that"}
+			return 0, x.disagree(x.local.ranks[localRank], call.String()+describe[own == stagedMemory], call.String()+describe[own != stagedMemory])
+		}
+	}
+	return all, err
+}
+
+// tell appends every local rank's value to a list. T holds no pointer, and fits in a slot.
+func tell[T any](x *Executor, own T, all []T) ([]T, error) {
+	region := x.local.region
+	var epoch hostshm.Epoch
+	if after := region.Begin(&epoch, true, false); after != 0 {
+		if err := x.local.awaitFinished(after); err != nil {
+			return all, err
+		}
+	}
+	told := func(localRank int) *T {
+		return (*T)(unsafe.Add(unsafe.Pointer(region.Slot(&epoch, localRank)), hostshm.SlotHeader))
+	}
+	*told(region.LocalRank) = own
+	if err := x.local.barrier(&epoch, 1); err != nil {
+		return all, err
+	}
+	for localRank := range x.local.ranks {
+		all = append(all, *told(localRank))
+	}
+	region.End(&epoch, true)
+	return all, nil
+}
+
+// connectJob begins a call, and stops after the set-up. Its caller is waiting, and has
+// enqueued nothing behind it, so this thread may call CUDA.
+func (x *Executor) connectJob(j *job) error {
+	if err := cmp.Or(x.streams.Err(), x.admit()); err != nil || x.shared.Load() != nil {
+		return err
+	}
+	x.Journal.record(j.call.Signature)
+	x.recorded = true
+	all, err := x.tellMemory(&j.call)
+	if err != nil {
+		return err
+	}
+	d := x.streams.device.Load()
+	if err := d.Enter(); err != nil {
+		return x.giveUp(err)
+	}
+	defer d.Leave()
+	return x.connect(d, all == connecting)
+}
+
+// gpuOffer is what a rank tells the others in the set-up.
+type gpuOffer struct {
+	offset int64 // of the shared memory, from local rank 0
+	uuid   [16]byte
+	busID  [16]byte
+	handle cuda.Handle
+}
+
+// connect sets up the staging buffers, and proves the best path to them by trying it. d is nil on
+// a rank with host buffers.
+func (x *Executor) connect(d *device.Device, allHaveGPUs bool) (err error) {
+	region := x.local.region
+	staging := &device.Staging{Geometry: x.gpuPlanner.Layout.Region, LocalRank: region.LocalRank}
+	shared := &sharedGPUs{known: allHaveGPUs, from: plan.OnOwnGPUsFrom, detach: func() {}}
+	defer x.shared.Store(shared)
+	bytes := device.StagingBytes(staging.Geometry)
+
+	var offer gpuOffer
+	var failure error
+	if region.LocalRank == 0 {
+		offer.offset, failure = region.Arena.Reserve(bytes)
+	}
+	if d != nil {
+		offer.uuid = d.Device().UUID
+		copy(offer.busID[:], d.Device().BusID)
+	}
+	offers, err := tell(x, offer, nil)
+	if err != nil {
+		return err
+	}
+	if failure == nil {
+		staging.Host, shared.detach, failure = region.Arena.Attach(offers[0].offset, bytes)
+	}
+	if failure == nil && d != nil {
+		if failure = staging.Pin(d); failure == nil {
+			failure = staging.ProvePinned(d)
+		}
+	}
+	if ok, err := x.agree(failure, "the GPUs cannot share pinned memory, so the host will run their calls, which is slower"); !ok {
+		return err
+	}
+	shared.staging = staging
+	for i, a := range offers {
+		if slices.ContainsFunc(offers[:i], func(b gpuOffer) bool { return a.uuid == b.uuid }) {
+			shared.from = plan.OnGPUsFrom
+		}
+	}
+	if !allHaveGPUs {
+		return nil
+	}
+	return x.connectPeers(d, staging, offers)
+}
+
+func (x *Executor) connectPeers(d *device.Device, staging *device.Staging, offers []gpuOffer) error {
+	const slower = "the GPUs cannot reach each other's memory, so they will use the host's, which is slower"
+	var failure error
+	for localRank, offer := range offers {
+		if why := x.streams.noPeerAccess(d, offer); why != "" && localRank != staging.LocalRank {
+			x.Log.Info("this GPU will reach its peers through pinned memory", "peer", x.local.ranks[localRank], "why", why)
+			failure = errNotTried
+		}
+	}
+	if ok, err := x.agree(failure, slower); !ok {
+		return err
+	}
+	own, handle, failure := staging.Offer(d)
+	if ok, err := x.agree(failure, slower); !ok {
+		return err
+	}
+	handles, err := tell(x, handle, nil)
+	if err != nil {
+		return err
+	}
+	shares, failure := staging.Reach(d, own, handles)
+	if ok, err := x.agree(failure, slower); !ok {
+		return err
+	}
+	ok, err := x.agree(staging.ProvePeers(d, shares), slower)
+	if ok {
+		staging.UsePeers(shares)
+	}
+	return err
+}
+
+var errNotTried = errors.New("not tried")
+
+// agree reports whether no local rank has a failure, and warns of this rank's.
+func (x *Executor) agree(failure error, consequence string) (ok bool, err error) {
+	var failed uint8
+	if failure != nil {
+		failed = 1
+		if !errors.Is(failure, errNotTried) {
+			x.Log.Warn(consequence, "cause", failure)
+		}
+	}
+	all, err := tell(x, failed, nil)
+	return err == nil && slices.Max(all) == 0, err
+}

@@ -1,0 +1,202 @@
+package exec
+
+import (
+	"slices"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/engine/device"
+	"github.com/weftccl/weft/internal/plan"
+	"github.com/weftccl/weft/internal/sched"
+)
+
+// The caller's side of a staged job: which of its buffers pass through which window.
+
+// wholeTo is the most that is copied in one step, without regard to the call's plan.
+const wholeTo = 256 << 10
+
+func isShort(block []byte) bool { return 0 < len(block) && len(block) <= plan.AlwaysMerged }
+
+// window adds an empty one.
+func (s *staged) window() *device.Window {
+	s.windows = slices.Grow(s.windows, 1)[:len(s.windows)+1]
+	w := &s.windows[len(s.windows)-1]
+	*w = device.Window{Blocks: w.Blocks[:0]}
+	return w
+}
+
+func addBlock(w *device.Window, at unsafe.Pointer, bytes, rows int, out bool) bool {
+	if at == nil || bytes == 0 {
+		return false
+	}
+	w.Blocks = append(w.Blocks, device.Block{Address: uintptr(at), Bytes: bytes, Rows: rows, Out: out, Unit: bytes})
+	return true
+}
+
+// buffer is one of the two of a call with equal blocks.
+type buffer struct {
+	at    *unsafe.Pointer
+	space sched.Space
+	rows  int
+	out   bool
+}
+
+func (e *Env) buffers(call *Call) [2]buffer {
+	collective := call.Kind().collective()
+	dstRows, srcRows := collective.Segments(e.Size)
+	sendsDst := collective == sched.Broadcast && call.Root() == e.Rank
+	return [...]buffer{{&call.Src, sched.Src, srcRows, false}, {&call.Dst, sched.Dst, dstRows, !sendsDst}}
+}
+
+// stage gives a job its windows, and points its call at them.
+func (s *Streams) stage(j *job) (fits bool) {
+	call := &j.call
+	call.InPlace = false
+	switch {
+	case call.Kind() == Batch:
+		return s.stageWhole(j, j.fused)
+	case call.Kind() == AllToAllV:
+		return s.stageSwaps(j)
+	case call.Kind().Uneven():
+		return s.stageUneven(j)
+	case s.span(call.Signature) <= wholeTo:
+		return s.stageWhole(j, unsafe.Slice(call, 1))
+	}
+	p, w := s.program(call.key(call.bytes())), j.window()
+	for _, b := range s.buffers(call) {
+		if addBlock(w, *b.at, call.bytes(), b.rows, b.out) {
+			w.Blocks[len(w.Blocks)-1].Unit = p.Tile
+			j.bases = append(j.bases, int(b.space))
+		}
+		*b.at = nil
+	}
+	j.hook()
+	fits = w.Cut(s.ring, p.Frames)
+	j.stride = w.Blocks[0].Stride
+	return fits
+}
+
+func (j *job) hook() {
+	j.hooked = true
+	j.scaled, j.scale = j.call.Scaled, j.call.Scale
+	j.call.Scaled = false
+}
+
+func (s *Streams) stageWhole(j *job, calls []Call) bool {
+	w := j.window()
+	for i := range calls {
+		for _, b := range s.buffers(&calls[i]) {
+			addBlock(w, *b.at, calls[i].bytes(), b.rows, b.out)
+		}
+	}
+	fits := w.CutInto(s.ring, 1, 1)
+	next := 0
+	for i := range calls {
+		calls[i].InPlace = false
+		for _, b := range s.buffers(&calls[i]) {
+			if *b.at != nil && calls[i].Count > 0 {
+				*b.at = w.At(&w.Blocks[next], 0)
+				next++
+			}
+		}
+	}
+	return fits
+}
+
+func (s *Streams) stageUneven(j *job) bool {
+	call, w := &j.call, j.window()
+	var u uneven
+	list := u.view(call, s.Rank, s.Size)
+	for space, blocks := range [...][][]byte{sched.Src: u.src, sched.Dst: u.dst} {
+		for i, block := range blocks {
+			if addBlock(w, address(block), len(block), 1, sched.Space(space) == sched.Dst) {
+				j.bases = append(j.bases, blockBase(i, sched.Space(space)))
+			}
+		}
+	}
+	j.hook()
+	if list == nil {
+		// The tiles depend on lengths that this rank has yet to hear. Its one block takes the
+		// whole ring, in which a tile may then lie across the end.
+		const chunk = 1 << 20
+		for i := range w.Blocks {
+			w.Blocks[i].Unit = chunk
+		}
+		return w.CutInto(s.ring, 1, len(s.ring.In.Host)/chunk)
+	}
+	j.dst = append(j.dst, list...)
+	if call.listsDst() {
+		call.Dst = address(j.dst)
+	} else {
+		call.Src = address(j.dst)
+	}
+	s.lengths = s.lengths[:0]
+	for _, block := range list {
+		s.lengths = append(s.lengths, len(block))
+	}
+	p := s.program(call.unevenKey(s.planner, s.lengths))
+	tiles := p.Tiles(s.lengths)
+	for i := range w.Blocks {
+		w.Blocks[i].Unit = sched.TileStride(w.Blocks[i].Bytes, tiles)
+	}
+	return w.Cut(s.ring, p.Frames)
+}
+
+func (s *Streams) stageSwaps(j *job) bool {
+	call := &j.call
+	j.dst = append(j.dst, unsafe.Slice((*[]byte)(call.Dst), s.Size)...)
+	j.src = append(j.src, unsafe.Slice((*[]byte)(call.Src), s.Size)...)
+	call.Dst, call.Src = address(j.dst), address(j.src)
+	j.dst[s.Rank], j.src[s.Rank] = nil, nil // the stream copies this rank's own
+	j.places = slices.Grow(j.places, 2*s.Size)[:2*s.Size]
+
+	fits := s.stageShort(j.window(), j.src, false)
+	for first := 0; first < s.Size; first += swapsAtOnce {
+		w := j.window()
+		for peer := range s.partners(first) {
+			for space, block := range [...][]byte{sched.Src: j.src[peer], sched.Dst: j.dst[peer]} {
+				if len(block) > plan.AlwaysMerged {
+					j.places[blockBase(peer, sched.Space(space))-sched.Spaces] = place{len(j.windows) - 1, len(w.Blocks)}
+					addBlock(w, address(block), len(block), 1, sched.Space(space) == sched.Dst)
+					w.Blocks[len(w.Blocks)-1].Unit = swapPiece
+				}
+			}
+		}
+		if len(w.Blocks) == 0 {
+			j.windows = j.windows[:len(j.windows)-1]
+		} else {
+			fits = w.Cut(s.ring, 1) && fits
+		}
+	}
+	fits = s.stageShort(j.window(), j.dst, true) && fits
+
+	j.short = j.short[:0]
+	for _, list := range [...][][]byte{j.src, j.dst} {
+		for i, block := range list {
+			if isShort(block) {
+				j.short = slices.Grow(j.short, len(block))[:len(j.short)+len(block)]
+				list[i] = j.short[len(j.short)-len(block):]
+			}
+		}
+	}
+	return fits
+}
+
+func (s *Streams) stageShort(w *device.Window, list [][]byte, out bool) bool {
+	for _, block := range list {
+		if isShort(block) {
+			addBlock(w, address(block), len(block), 1, out)
+		}
+	}
+	return w.CutInto(s.ring, 1, 1)
+}
+
+// enqueueWindows enqueues a staged job's copies.
+func (s *Streams) enqueueWindows(j *job) {
+	for i := range j.windows {
+		w := &j.windows[i]
+		for k := range w.Rounds() {
+			w.Fill(&s.stream, k)
+			w.Drain(&s.stream, k)
+		}
+	}
+}

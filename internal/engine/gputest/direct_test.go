@@ -1,0 +1,149 @@
+//go:build linux
+
+package gputest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync/atomic"
+	"testing"
+	"unsafe"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/testing/fakecuda"
+	"github.com/weftccl/weft/internal/testing/faultconn"
+	"github.com/weftccl/weft/internal/testing/testjob"
+	"github.com/weftccl/weft/transport"
+)
+
+// adapter is a transport that reaches the stand-in's device memory, which the processor cannot.
+type adapter struct {
+	transport.Transport
+	driver *fakecuda.Driver
+
+	loses      bool // what it writes to a GPU goes elsewhere
+	registered atomic.Int32
+}
+
+type adapterEndpoint struct {
+	transport.Endpoint
+	*adapter
+	memory atomic.Pointer[[]byte]
+}
+
+type adapterConn struct {
+	transport.Conn
+	endpoint *adapterEndpoint
+}
+
+func (a *adapter) Open(ctx context.Context, env transport.Env) (transport.Endpoint, error) {
+	endpoint, err := a.Transport.Open(ctx, env)
+	return &adapterEndpoint{Endpoint: endpoint, adapter: a}, err
+}
+
+func (e *adapterEndpoint) Devices() []transport.Device {
+	devices := e.Endpoint.Devices()
+	devices[0].Port, devices[0].GPU = 1, transport.PeerMemory
+	return devices
+}
+
+type closer func() error
+
+func (c closer) Close() error { return c() }
+
+func (e *adapterEndpoint) RegisterGPU(m transport.GPUMemory) (io.Closer, error) {
+	e.memory.Store(&m.Buf)
+	e.registered.Add(1)
+	return closer(func() error {
+		e.memory.Store(nil)
+		e.registered.Add(-1)
+		return nil
+	}), nil
+}
+
+func (e *adapterEndpoint) Connect(ctx context.Context, link transport.Link) (transport.Conn, error) {
+	conn, err := e.Endpoint.Connect(ctx, link)
+	return &adapterConn{conn, e}, err
+}
+
+func (*adapterConn) CarriesGPU() bool { return true }
+
+func (c *adapterConn) Send(r *transport.Request) { c.Conn.Send(c.reach(r)) }
+
+func (c *adapterConn) Recv(r *transport.Request) {
+	if r.GPU && c.endpoint.loses {
+		r.Buf, r.GPU = make([]byte, len(r.Buf)), false
+	}
+	c.Conn.Recv(c.reach(r))
+}
+
+func (c *adapterConn) reach(r *transport.Request) *transport.Request {
+	if !r.GPU {
+		return r
+	}
+	at := func(buf []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(buf))) }
+	registered := *c.endpoint.memory.Load()
+	memory, err := c.endpoint.driver.Memory(at(r.Buf), len(r.Buf))
+	if err != nil || at(r.Buf)-at(registered) > uintptr(len(registered)-len(r.Buf)) {
+		panic(fmt.Sprintf("a request is outside the registered memory: %v", err))
+	}
+	r.Buf, r.GPU = memory, false
+	return r
+}
+
+// withAdapter gives every rank a host of its own, and checks at the end that nothing is left registered.
+func withAdapter(t *testing.T, level string, loses bool) testjob.Option {
+	a := &adapter{Transport: faultconn.New(faultconn.Options{Name: "adapter"}), driver: fakecuda.Install(t, fakecuda.Options{GPUDirect: true}), loses: loses}
+	t.Cleanup(func() {
+		if left := a.registered.Load(); left != 0 {
+			t.Errorf("%d registrations are left", left)
+		}
+	})
+	return func(c *weft.Config) {
+		c.HostID, c.NetGDRLevel = fmt.Sprint("host", c.Rank), level
+		c.Plugins, c.Transports = []transport.Transport{a}, []string{"adapter"}
+	}
+}
+
+func TestGPUDirect(t *testing.T) {
+	// The host's run of each call has made its connections.
+	for _, name := range []string{"", "ring", "tree", "halving", "host-halving"} {
+		t.Run("algorithm "+name, func(t *testing.T) {
+			if testing.Short() && name != "" {
+				t.Skip("not a short test")
+			}
+			job(t, 3, all(collectives(3*long), took("staged", "gpudirect")), withAdapter(t, "SYS", false), algo(name))
+		})
+	}
+	t.Run("scales and host buffers", func(t *testing.T) {
+		job(t, 3, all(mixed(2), scaled(long), took("staged", "gpudirect")), withAdapter(t, "SYS", false), reproducible)
+	})
+	t.Run("messages", func(t *testing.T) {
+		job(t, 3, all(mixed(2), messages, took("staged", "gpudirect")), withAdapter(t, "SYS", false))
+	})
+	t.Run("graphs", func(t *testing.T) {
+		job(t, 2, all(warm, replays, took("staged", "gpudirect")), withAdapter(t, "SYS", false))
+	})
+	t.Run("too far", func(t *testing.T) { job(t, 2, all(warm, took("staged")), withAdapter(t, "LOC", false)) })
+	t.Run("not proved", func(t *testing.T) { job(t, 2, all(warm, took("staged")), withAdapter(t, "SYS", true)) })
+
+	for _, s := range []shape{sum(long), message(weft.KindRecv, 1, 0, long)} {
+		t.Run("a fault in "+s.Kind.String(), func(t *testing.T) {
+			enqueued := make(chan struct{})
+			job(t, 2, all(warm, exchange(long), func(r *rank) error {
+				if r.Rank() == 1 {
+					<-enqueued
+					r.Abort(errors.New("out of data"))
+					return nil
+				}
+				trial := r.trial(r.layout(s))
+				err := trial.enqueue()
+				close(enqueued)
+				_, wrong := trial.spoiled()
+				return errors.Join(err, wrong)
+			}), withAdapter(t, "SYS", false))
+		})
+	}
+}

@@ -1,0 +1,197 @@
+//go:build linux
+
+package gputest
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/testing/fakecuda"
+	"github.com/weftccl/weft/internal/testing/testgpu"
+)
+
+// warm sets up every path, which may wait for the peers.
+func warm(r *rank) error {
+	return cmp.Or(r.compare(r.layout(sum(long))), r.compare(r.layout(sum(short))), exchange(1)(r))
+}
+
+// Every rank's call returns while no stream can move.
+func TestACallReturnsOnceEnqueued(t *testing.T) {
+	for _, path := range paths[:3] {
+		t.Run(path.name, func(t *testing.T) {
+			testgpu.Use(t)
+			job(t, 2, all(warm, func(r *rank) error {
+				other, err := r.Split(r.ctx, 0, 0)
+				if err != nil {
+					return err
+				}
+				defer other.Close()
+				peer := 1 - r.Rank()
+				trial := r.trial(r.layout(sum(long), sum(short), message(weft.KindSend, peer, 0, long), message(weft.KindRecv, peer, 0, long)))
+				err = trial.runOnHost()
+				release := r.gpu.Stall(r.stream)
+				err = cmp.Or(err, trial.enqueue(), other.Barrier(r.ctx))
+				release()
+				return cmp.Or(err, trial.check(trial.result()))
+			}), path.option)
+		})
+	}
+}
+
+// Calls run in the order in which they were made, whichever stream gets there first.
+func TestCallsOnSeveralStreams(t *testing.T) {
+	testgpu.Use(t)
+	job(t, 2, all(warm, func(r *rank) error {
+		var trials []*trial
+		for _, count := range []int{short, short, long, long, middling} {
+			own := &rank{Comm: r.Comm, ctx: r.ctx, gpu: r.gpu, stream: r.gpu.NewStream(), random: r.random}
+			trials = append(trials, own.trial(own.layout(sum(count))))
+			if err := trials[len(trials)-1].runOnHost(); err != nil {
+				return err
+			}
+		}
+		var err error
+		onHost := []int32{1}
+		for i, trial := range trials {
+			if i%2 == r.Rank() {
+				r.gpu.Delay(trial.stream, 5*time.Millisecond)
+			}
+			err = cmp.Or(err, trial.enqueue())
+		}
+		err = cmp.Or(err, weft.AllReduce(r.ctx, r.Comm, onHost, onHost, weft.Sum))
+		for _, trial := range trials {
+			err = cmp.Or(err, trial.check(trial.result()))
+		}
+		return err
+	}))
+}
+
+// A stream that takes few operations blocks the caller until the call has begun to run.
+func TestAFullStreamIsNoDeadlock(t *testing.T) {
+	for _, path := range paths[:3] {
+		t.Run(path.name, func(t *testing.T) {
+			fakecuda.Install(t, fakecuda.Options{Queue: 2})
+			job(t, 2, all(collectives(long), exchange(2*long)), path.option)
+		})
+	}
+}
+
+func replays(r *rank) error {
+	next, previous := (r.Rank()+1)%r.Size(), (r.Rank()+r.Size()-1)%r.Size()
+	gather := shape{Call: weft.Call{Kind: weft.KindAllGatherV, Type: weft.TypeInt32}, count: middling}
+	for _, warmed := range []bool{false, true} {
+		if warmed {
+			if err := warm(r); err != nil {
+				return err
+			}
+		}
+		trial := r.trial(r.layout(sum(short), sum(long), gather, sum(5),
+			message(weft.KindRecv, previous, 0, long), message(weft.KindSend, next, 0, long), message(weft.KindSend, previous, 0, 9), message(weft.KindRecv, next, 0, 9)))
+		graph, err := r.gpu.Capture(r.stream, trial.enqueue)
+		for i := 0; i < 3 && err == nil; i++ {
+			err = trial.runOnHost()
+			if i == r.Rank() {
+				r.gpu.Delay(r.stream, 10*time.Millisecond)
+			}
+			// The barrier must not pass a replay on the rank whose stream is late.
+			r.gpu.Replay(graph, r.stream)
+			r.gpu.Replay(graph, r.stream)
+			err = cmp.Or(err, r.Barrier(r.ctx), trial.check(trial.result()))
+			r.gpu.Replay(graph, r.stream)
+			err = cmp.Or(err, trial.enqueue(), trial.check(trial.result()))
+		}
+		r.gpu.Destroy(graph)
+		if err != nil {
+			return fmt.Errorf("warmed %v: %w", warmed, err)
+		}
+	}
+	return nil
+}
+
+func TestGraphs(t *testing.T) {
+	if testgpu.Real() {
+		for _, env := range []string{"WEFT_P2P_DISABLE=0", "WEFT_P2P_DISABLE=1", "WEFT_TRANSPORT=socket"} {
+			processes(t, 2, "graphs", env)
+		}
+		return
+	}
+	for _, path := range paths {
+		t.Run(path.name, func(t *testing.T) {
+			testgpu.Use(t)
+			job(t, 3, all(func(r *rank) error { return cmp.Or(r.compare(r.layout(sum(1))), r.Barrier(r.ctx)) }, replays, path.took), path.option)
+		})
+	}
+}
+
+func TestEnqueueingAllocatesNothing(t *testing.T) {
+	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		t.Skip("the race detector drops what is pooled")
+	}
+	fakecuda.Install(t, fakecuda.Options{MaxDelay: -1})
+	for _, count := range []int{short, long} {
+		var allocations float64
+		job(t, 2, all(warm, func(r *rank) (err error) {
+			buf := weft.DeviceBuffer(r.gpu.Alloc(4*count), count, weft.TypeInt32)
+			call := weft.Call{Kind: weft.KindAllReduce, Type: weft.TypeInt32, Dst: buf, Src: buf, Stream: r.on()}
+			const calls = 100
+			run := func() {
+				for range calls {
+					err = cmp.Or(err, r.Do(r.ctx, &call))
+				}
+				err = cmp.Or(err, r.gpu.Synchronize(r.stream))
+			}
+			run()
+			if r.Rank() == 0 {
+				allocations = testing.AllocsPerRun(1, run) / calls
+				return err
+			}
+			run()
+			run()
+			return err
+		}))
+		if allocations >= 1 {
+			t.Errorf("two ranks allocate %v times in a call of %d elements", allocations, count)
+		}
+	}
+}
+
+func TestBadArgumentsHarmNothing(t *testing.T) {
+	fake := fakecuda.Install(t, fakecuda.Options{})
+	job(t, 1, func(r *rank) error {
+		other, err := testgpu.Open(1)
+		if err != nil {
+			return err
+		}
+		defer other.Close()
+		at := r.gpu.Alloc(2 << 20)
+		good := weft.Call{Kind: weft.KindAllReduce, Type: weft.TypeInt32, Dst: weft.DeviceBuffer(at, 4, weft.TypeInt32), Stream: r.on()}
+		good.Src = good.Dst
+		refused := func(text string, change func(*weft.Call)) {
+			call := good
+			change(&call)
+			err = errors.Join(err, wantError[*weft.ArgumentError](r.Do(r.ctx, &call), text))
+		}
+		fake.Set(func(o *fakecuda.Options) { o.RefusePin = true })
+		refused("pin", func(*weft.Call) {})
+		fake.Set(func(o *fakecuda.Options) { o.RefusePin = false })
+		refused("host memory", func(c *weft.Call) { c.Src = make([]byte, 16) })
+		refused("no Stream", func(c *weft.Call) { c.Stream = weft.Stream{} })
+		refused("no Stream", func(c *weft.Call) {
+			*c = weft.Call{Kind: weft.KindAllToAllV, DstBlocks: [][]byte{c.Dst[8:]}, SrcBlocks: [][]byte{make([]byte, 8)}}
+		})
+		refused("aligned", func(c *weft.Call) { c.Src = weft.DeviceBuffer(at+101, 4, weft.TypeInt32) })
+		refused("allocation", func(c *weft.Call) { c.Src = weft.DeviceBuffer(at+2<<20-4, 4, weft.TypeInt32) })
+		refused("memory", func(c *weft.Call) { c.Src = weft.DeviceBuffer(0, 4, weft.TypeInt32) })
+		refused("stream", func(c *weft.Call) { c.Stream = weft.CUDAStream(uintptr(other.NewStream())) })
+		err = errors.Join(err, r.Start(r.ctx, &good).Wait())
+		refused("on GPU 1", func(c *weft.Call) { c.Src = weft.DeviceBuffer(other.Alloc(16), 4, weft.TypeInt32) })
+		barrier := weft.Call{Kind: weft.KindBarrier}
+		return errors.Join(err, wantError[*weft.ArgumentError](r.DoBatch(r.ctx, []weft.Call{good, barrier}), "Stream"), r.Start(r.ctx, &good).Wait(), r.Err())
+	})
+}
