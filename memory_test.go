@@ -118,7 +118,7 @@ func TestNoRegistrationOutlivesItsPages(t *testing.T) {
 		if err != nil {
 			return err
 		}
-		used, spare := buf[:2<<20], buf[2<<20:]
+		used, spare := buf[:1<<20], buf[2<<20:]
 		for _, part := range [][]byte{used[100:200], spare} {
 			_, here := weft.Register(c, part)
 			_, there := weft.Register(otherJob, part)

@@ -59,6 +59,7 @@ type Executor struct {
 	streams    *Streams
 	gpuPlanner *plan.GPUPlanner // nil unless the ranks' GPUs could run calls by themselves
 	shared     atomic.Pointer[sharedGPUs]
+	direct     direct
 	memories   []memory
 	recorded   bool // the journal has the next call already
 }

@@ -156,7 +156,9 @@ func (j *messageJob) enqueueWindows(s *device.Stream) {
 	}
 }
 
-func (m *gpuMessage) landsEarly() bool { return m.call.Kind().Receives() && m.call.bytes() <= BufferedBytes }
+func (m *gpuMessage) landsEarly() bool {
+	return m.call.Kind().Receives() && m.call.bytes() <= BufferedBytes
+}
 
 func (m *gpuMessage) inStep() bool { return m.window.Depth() < m.window.Chunks && !m.landsEarly() }
 

@@ -35,7 +35,7 @@ type Streams struct {
 
 	device atomic.Pointer[device.Device] // from the first call
 	paths  map[plan.PathKind]*counter
-	direct direct
+	direct *direct
 	graphs graphs
 	pump   pump
 
@@ -68,7 +68,7 @@ type StreamHooks struct {
 
 // NewStreams returns one that has no GPU yet. The executor must be attached.
 func NewStreams(x *Executor, m *Messages, hooks StreamHooks) *Streams {
-	s := &Streams{Env: x.Env, StreamHooks: hooks, executor: x, planner: x.planner}
+	s := &Streams{Env: x.Env, StreamHooks: hooks, executor: x, planner: x.planner, direct: &x.direct}
 	s.pump.Streams, s.pump.messages = s, m
 	x.streams = s
 	return s

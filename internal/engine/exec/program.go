@@ -135,7 +135,7 @@ func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) 
 			return nil, err
 		}
 	}
-	x.streams.direct.connected(key, p)
+	x.direct.connected(key, p)
 	x.Log.Debug("planned", "collective", p.Collective, "algorithm", p.Algo, "tile", p.Tile, "depth", p.Depth, "gpus", p.onGPUs)
 	return p, nil
 }
