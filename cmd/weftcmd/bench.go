@@ -49,6 +49,7 @@ Ops:         sum, prod, min, max, avg`,
 		Example: `  weft bench -n 2
   weft bench -n 4 -c allgather,reducescatter -d bfloat16 -b 1K -e 64M -f 4 --plot bench.svg
   WEFT_TRANSPORT=socket weft bench -n 2 --sizes 8,1M --format json
+  weft bench -n 8 --device cuda
   srun -N 4 --ntasks-per-node 8 weft bench`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return b.run(cmd) },
@@ -64,6 +65,7 @@ Ops:         sum, prod, min, max, avg`,
 	flags.StringSliceVarP(&b.Types, "type", "d", []string{"float32"}, "element types, or all")
 	flags.StringSliceVarP(&b.Ops, "op", "o", []string{"sum"}, "reductions, or all")
 	flags.IntVarP(&b.Root, "root", "r", 0, "root of the collectives that have one")
+	flags.StringVar(&b.Device, "device", "cpu", "where the buffers are: cpu, cuda for the GPU that the local rank picks, or cuda:N")
 	flags.BoolVar(&b.InPlace, "in-place", false, "use one buffer for input and output")
 	flags.BoolVar(&b.Alloc, "alloc", false, "take the buffers from weft.Alloc; implies --rewrite")
 	flags.BoolVar(&b.Rewrite, "rewrite", false, "rewrite the input before each call, and time the calls one by one")

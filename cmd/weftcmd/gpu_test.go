@@ -11,6 +11,8 @@ import (
 	"github.com/weftccl/weft/internal/host/cuda"
 	"github.com/weftccl/weft/internal/plan/view"
 	"github.com/weftccl/weft/internal/testing/fakecuda"
+	"github.com/weftccl/weft/internal/testing/testgpu"
+	"github.com/weftccl/weft/internal/tools/bench"
 )
 
 const eightGPUs = "../../graph/testdata/eight-gpus.xml"
@@ -69,5 +71,33 @@ func TestPlanAndDevicesShowThePathsOfADescribedHost(t *testing.T) {
 	}
 	if out := wantLines(t, nil, "plan --xml ../../graph/testdata/amd.xml"); strings.Contains(out, "GPU buffers") {
 		t.Errorf("AMD's GPUs get paths:\n%s", out)
+	}
+}
+
+func TestBenchOnGPUs(t *testing.T) {
+	testgpu.Use(t)
+	for _, setting := range []string{"WEFT_P2P_DISABLE=0", "WEFT_P2P_DISABLE=1", "WEFT_TRANSPORT=socket"} {
+		for flags, want := range map[string]int{"--sizes 0,300K": 10*2 + 1, "--sizes 1K --in-place --rewrite -d bf16 -o avg --root 2": 10} {
+			rows := benchRows(t, []string{setting}, "bench -n 3 -c all --device cuda "+flags)
+			if len(rows) != want || slices.ContainsFunc(rows, func(r bench.Row) bool { return r.Device != "cuda" || r.Enqueue <= 0 || r.Latency < r.Enqueue }) {
+				t.Errorf("%s %s: want %d rows on GPUs, got %+v", setting, flags, want, rows)
+			}
+		}
+	}
+	wantLines(t, nil, "bench -n 2 --device cuda:0 --sizes 8 --loops 1", "2 ranks on cuda over shm", `wrong latency enqueue\n`, ` 0( \d+\.\d\d){2}\n`)
+}
+
+func TestBenchSaysWhyItHasNoGPU(t *testing.T) {
+	for _, c := range [][3]string{
+		{"CUDA_VISIBLE_DEVICES=", "--device cuda", "--device cuda: no GPU"},
+		{fakecuda.Env(fakecuda.Options{}), "--device cuda:4", "sees 4 GPUs"},
+		{fakecuda.Env(fakecuda.Options{}), "--device tpu", "want cpu, cuda or cuda:N"},
+		{fakecuda.Env(fakecuda.Options{}), "--device cuda --alloc", "does not go with"},
+		{fakecuda.Env(fakecuda.Options{RefuseAlloc: true}), "--device cuda", "has no room"},
+	} {
+		_, stderr, status := runWeft(t, c[:1], strings.Fields("bench -n 2 --sizes 8 "+c[1])...)
+		if status != 1 || !strings.Contains(stderr, c[2]) {
+			t.Errorf("%s: status %d: %s", c[1], status, stderr)
+		}
 	}
 }

@@ -72,7 +72,7 @@ func (p *Placement) describeHost(r *plan.RankInfo, devices []transport.Device) {
 		h.Pin(r, nodes)
 		return
 	}
-	r.LocalRank = localRank(os.Getenv)
+	r.LocalRank = LocalRank(os.Getenv)
 	h.GPUs = AllGPUs(h.Graph)
 	if visible, set := os.LookupEnv("CUDA_VISIBLE_DEVICES"); set {
 		h.GPUs = visibleGPUs(h.Graph, visible, os.DirFS("/"))

@@ -15,8 +15,8 @@ var localRankNames = []string{
 	"PALS_LOCAL_RANKID", "FLUX_TASK_LOCAL_ID", "SLURM_LOCALID",
 }
 
-// localRank returns this process's number on its host, or 0 if no launcher gives one.
-func localRank(getenv func(string) string) uint16 {
+// LocalRank returns this process's number on its host, or 0 if no launcher gives one.
+func LocalRank(getenv func(string) string) uint16 {
 	for _, name := range localRankNames {
 		if n, err := strconv.ParseUint(strings.TrimSpace(getenv(name)), 10, 16); err == nil {
 			return uint16(n)

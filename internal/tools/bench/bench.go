@@ -25,6 +25,8 @@ type Options struct {
 	Loops    int
 	LoopTime time.Duration
 
+	// Device holds the buffers: cpu, which is the default, cuda or cuda:N.
+	Device  string
 	InPlace bool
 	// Alloc takes the buffers from weft.Alloc. It implies Rewrite.
 	Alloc bool
@@ -48,6 +50,10 @@ type Row struct {
 	AlgBW float64    `json:"algbw"` // GB/s
 	BusBW float64    `json:"busbw"`
 	Wrong int64      `json:"wrong"` // elements, over all ranks and loops
+
+	Device  string  `json:"device,omitempty"`  // cuda, or empty for host memory
+	Enqueue float64 `json:"enqueue,omitempty"` // µs that a call on a GPU takes its caller
+	Latency float64 `json:"latency,omitempty"` // µs until its stream is done, if it is alone
 }
 
 // A series is one collective, type and op over all the sizes.
@@ -82,7 +88,8 @@ func (o *Options) plan(ranks int) ([]series, error) {
 	collectives, err1 := pick("--collective", o.Collectives, collectives)
 	types, err2 := pick("--type", o.Types, types)
 	ops, err3 := pick("--op", o.Ops, ops)
-	if err := errors.Join(err1, err2, err3, checkMemory(slices.Max(o.Sizes))); err != nil {
+	_, _, err4 := o.findGPU()
+	if err := errors.Join(err1, err2, err3, err4, checkMemory(slices.Max(o.Sizes))); err != nil {
 		return nil, err
 	}
 	var all []series

@@ -28,6 +28,7 @@ type meter struct {
 	series
 	*Options
 	comm *weft.Comm
+	gpu  *gpu // nil for host memory
 
 	trial             // of the current size
 	patterns [][]byte // of its inputs
@@ -36,11 +37,26 @@ type meter struct {
 func (m *meter) run(ctx context.Context, emit func(Row) error) (err error) {
 	counts := m.counts()
 	size := slices.Max(counts) * m.blocks(m.ranks) * m.typ.Size()
+	if m.gpu, err = m.openGPU(); err != nil {
+		return err
+	}
+	if m.gpu != nil {
+		defer func() {
+			if err != nil {
+				m.comm.Abort(err) // or freeing would wait for the calls that are enqueued
+			}
+			err = errors.Join(err, m.gpu.free())
+		}()
+	}
 	var buffers [2][]byte
 	for i := range buffers {
 		switch {
 		case i > 0 && m.InPlace:
 			buffers[i] = buffers[0]
+		case m.gpu != nil:
+			if buffers[i], err = m.gpu.newBuffer(size); err != nil {
+				return err
+			}
 		case m.Alloc && size > 0:
 			var mapping io.Closer
 			if buffers[i], mapping, err = weft.Alloc[byte](m.comm, size); err != nil {
@@ -54,18 +70,36 @@ func (m *meter) run(ctx context.Context, emit func(Row) error) (err error) {
 	}
 	for _, count := range counts {
 		m.trial = m.newTrial(buffers[0], buffers[1], count)
-		seconds, wrong, err := m.measure(ctx)
+		row, err := m.newRow(ctx, count)
 		if err != nil {
 			return err
 		}
-		if m.kind == weft.KindSend {
-			seconds /= 2 // one way
-		}
-		if err := emit(m.row(m.comm, count, seconds, wrong)); err != nil {
+		if err := emit(row); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// newRow measures the current trial.
+func (m *meter) newRow(ctx context.Context, count int) (Row, error) {
+	if m.gpu != nil {
+		for i := range m.calls {
+			m.gpu.adopt(&m.calls[i])
+		}
+	}
+	seconds, wrong, err := m.measure(ctx)
+	if m.kind == weft.KindSend {
+		seconds /= 2 // one way
+	}
+	row := m.row(m.comm, count, seconds, wrong)
+	if m.gpu != nil && err == nil {
+		var enqueue, latency float64
+		enqueue, latency, err = m.timeLoneCalls(ctx)
+		row.Device = "cuda"
+		row.Enqueue, row.Latency = enqueue*1e6, latency*1e6
+	}
+	return row, err
 }
 
 // counts rounds each size down to whole elements in each block, but not to none.
@@ -100,7 +134,9 @@ func (m *meter) measure(ctx context.Context) (seconds float64, wrong int64, err 
 	if m.round == 0 {
 		warmup = firstWarmup
 	}
-	m.newInputs()
+	if err := m.newInputs(); err != nil {
+		return 0, 0, err
+	}
 	if _, _, err := m.time(ctx, 1); err != nil {
 		return 0, 0, err
 	}
@@ -115,20 +151,18 @@ func (m *meter) measure(ctx context.Context) (seconds float64, wrong int64, err 
 	}
 	var loops []float64
 	for range m.Loops {
-		m.newInputs()
+		if err := m.newInputs(); err != nil {
+			return 0, 0, err
+		}
 		if seconds, elapsed, err = m.time(ctx, int(min(m.LoopTime.Seconds()/max(elapsed, 1e-9)+1, maxCalls))); err != nil {
 			return 0, 0, err
 		}
 		loops = append(loops, seconds)
-		if m.InPlace { // the loop has fed on its own results
-			m.writeInputs()
-			if err := m.repeat(ctx, 1); err != nil {
-				return 0, 0, err
-			}
+		count, err := m.check(ctx)
+		if err != nil {
+			return 0, 0, err
 		}
-		for _, s := range m.outputs {
-			wrong += m.wrong(s)
-		}
+		wrong += count
 	}
 	// A broken reduction must not hide itself, so this rank's own count stands too.
 	all := []int64{wrong}
@@ -136,23 +170,53 @@ func (m *meter) measure(ctx context.Context) (seconds float64, wrong int64, err 
 	return Median(loops), max(all[0], wrong), err
 }
 
-func (m *meter) newInputs() {
+// check counts this rank's wrong elements after a loop.
+func (m *meter) check(ctx context.Context) (wrong int64, err error) {
+	if m.InPlace { // the loop has fed on its own results
+		if err := m.writeInputs(); err != nil {
+			return 0, err
+		}
+		if err := m.repeat(ctx, 1); err != nil {
+			return 0, err
+		}
+	}
+	if m.gpu != nil {
+		err = m.gpu.move(m.outputs, false)
+	}
+	for _, s := range m.outputs {
+		wrong += m.wrong(s)
+	}
+	return wrong, err
+}
+
+func (m *meter) newInputs() error {
 	m.round++
 	m.patterns = m.patterns[:0]
 	for _, s := range m.inputs {
 		m.patterns = append(m.patterns, m.pattern(s))
 	}
-	m.writeInputs()
+	return m.writeInputs()
 }
 
-func (m *meter) writeInputs() {
+func (m *meter) writeInputs() error {
 	for i, s := range m.inputs {
 		fill(s.data, m.patterns[i])
 	}
+	if m.gpu != nil {
+		return m.gpu.move(m.inputs, true)
+	}
+	return nil
 }
 
 // repeat is all that is timed.
 func (m *meter) repeat(ctx context.Context, times int) error {
+	if err := m.enqueue(ctx, times); err != nil {
+		return err
+	}
+	return m.finish()
+}
+
+func (m *meter) enqueue(ctx context.Context, times int) error {
 	for range times {
 		for i := range m.calls {
 			if err := m.comm.Do(ctx, &m.calls[i]); err != nil {
@@ -175,7 +239,9 @@ func (m *meter) time(ctx context.Context, calls int) (seconds, elapsed float64, 
 	begin := time.Now()
 	for range calls / batch {
 		if rewrite {
-			m.writeInputs()
+			if err := m.writeInputs(); err != nil {
+				return 0, 0, err
+			}
 		}
 		if err := m.comm.Barrier(ctx); err != nil {
 			return 0, 0, err

@@ -26,17 +26,23 @@ func (r *Report) Add(row Row) error {
 	if r.JSON {
 		return r.addJSON(row)
 	}
+	var name, unit, lone string
+	if row.Device != "" {
+		name = fmt.Sprintf(" %12s %8s", "latency", "enqueue")
+		unit = fmt.Sprintf(" %20s %8s", "(us)", "(us)")
+		lone = fmt.Sprintf(" %12.2f %8.2f", row.Latency, row.Enqueue)
+	}
 	if n := len(r.rows); n == 1 || r.rows[n-2].Collective != row.Collective {
 		fmt.Fprintf(r.W, "# %s, %s\n", row.Collective, row.job())
-		fmt.Fprintf(r.W, "#%11s %12s %9s %6s %12s %8s %8s %7s\n", "size", "count", "type", "op", "time", "algbw", "busbw", "wrong")
-		fmt.Fprintf(r.W, "#%11s %12s %9s %6s %12s %8s %8s\n", "(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)")
+		fmt.Fprintf(r.W, "#%11s %12s %9s %6s %12s %8s %8s %7s%s\n", "size", "count", "type", "op", "time", "algbw", "busbw", "wrong", name)
+		fmt.Fprintf(r.W, "#%11s %12s %9s %6s %12s %8s %8s%s\n", "(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)", unit)
 	}
 	digits := 2
 	if row.Time < 1 {
 		digits = 3
 	}
-	_, err := fmt.Fprintf(r.W, "%12d %12d %9s %6s %12.*f %8.2f %8.2f %7d\n",
-		row.Size, row.Count, row.Type, row.Op, digits, row.Time, row.AlgBW, row.BusBW, row.Wrong)
+	_, err := fmt.Fprintf(r.W, "%12d %12d %9s %6s %12.*f %8.2f %8.2f %7d%s\n",
+		row.Size, row.Count, row.Type, row.Op, digits, row.Time, row.AlgBW, row.BusBW, row.Wrong, lone)
 	return err
 }
 
@@ -67,7 +73,11 @@ func (r *Report) End() error {
 }
 
 func (row Row) job() string {
-	return strings.TrimSuffix(human.Count(row.Ranks, "rank")+" over "+row.Transport, " over ")
+	ranks := human.Count(row.Ranks, "rank")
+	if row.Device != "" {
+		ranks += " on " + row.Device
+	}
+	return strings.TrimSuffix(ranks+" over "+row.Transport, " over ")
 }
 
 // Plot draws latency and bus bandwidth by size, as SVG.
