@@ -57,7 +57,7 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, fr
 	}
 	c.executor = exec.New(&c.env)
 	c.messages = exec.NewMessages(&c.env)
-	c.collectives = queue{run: c.executor.RunQueued, linger: c.env.Linger, abandon: c.env.Abandon, waits: &c.messages.Waits}
+	c.collectives = queue{run: c.executor.RunQueued, abandon: c.env.Abandon, waits: &c.messages.Waits}
 	group.Attach(controlCallbacks{&c.executor.Journal, c})
 
 	var err error
@@ -68,7 +68,7 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, fr
 	c.planner = layout.planner
 	c.executor.Attach(c.planner, c.region, sameCore)
 	c.streams = exec.NewStreams(c.executor, c.messages, c.streamHooks())
-	c.collectives.replayed = c.streams.Replayed
+	c.collectives.streams = c.streams
 	if c.region != nil {
 		regions.watch(c)
 	}

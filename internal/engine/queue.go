@@ -28,11 +28,13 @@ const (
 type queue struct {
 	state atomic.Uint32
 
-	abandon  func(context.Context, exec.Signature) error
-	run      func(context.Context, *exec.Call) error
-	linger   func(over func() bool)
-	replayed func() bool // a graph's call is waiting for the queue to be idle
-	waits    *exec.Waits
+	abandon func(context.Context, exec.Signature) error
+	run     func(context.Context, *exec.Call) error
+	streams *exec.Streams
+	waits   *exec.Waits
+
+	worker func()
+	head   *Request // the first that it runs
 
 	mu      sync.Mutex
 	waiting []*Request // from first on
@@ -119,33 +121,38 @@ func (q *queue) watch(r *Request) {
 	}
 }
 
-func (q *queue) spawn(first *Request) {
+// spawn has a goroutine run a request, and those behind it. The queue is being driven.
+func (q *queue) spawn(r *Request) {
 	exec.Background.Add(1)
-	go func() {
-		for r := first; r != nil; {
-			r.err = q.run(r.ctx, &r.call)
-			r.ctx = nil
-			r.call.Dst, r.call.Src = nil, nil
-			if r.done == nil {
-				// Its caller has only now seen it end, and a new goroutine would start late for the next.
-				q.linger(q.wanted)
-			}
-			// The queue is idle before the caller hears, so its next call runs inline.
-			next := q.next(r.blocking)
-			if next == nil {
-				exec.Background.Add(-1)
-			}
-			if r.done == nil {
-				jobRequests.Put(r)
-			} else {
-				close(r.done)
-			}
-			r = next
-		}
-	}()
+	if q.worker == nil {
+		q.worker = q.work // once, since a method value allocates
+	}
+	q.head = r
+	go q.worker()
 }
 
-func (q *queue) wanted() bool { return q.state.Load() != driving || q.replayed() }
+func (q *queue) work() {
+	for r := q.head; r != nil; {
+		r.err = q.run(r.ctx, &r.call)
+		r.ctx = nil
+		r.call.Dst, r.call.Src = nil, nil
+		if r.done == nil {
+			// Its caller has only now seen it end, and a new goroutine would start late for the next.
+			q.streams.Linger(func() bool { return q.state.Load() != driving })
+		}
+		// The queue is idle before the caller hears, so its next call runs inline.
+		next := q.next(r.blocking)
+		if next == nil {
+			exec.Background.Add(-1)
+		}
+		if r.done == nil {
+			jobRequests.Put(r)
+		} else {
+			close(r.done)
+		}
+		r = next
+	}
+}
 
 // next ends the current call, and takes the next or leaves the queue idle.
 func (q *queue) next(wasBlocking bool) *Request {

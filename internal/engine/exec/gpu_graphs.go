@@ -67,9 +67,6 @@ func (g *graphs) events(s *device.Stream) (own, theirs cuda.Event) {
 // HasGraphs reports whether a call has ever been captured.
 func (s *Streams) HasGraphs() bool { return s.graphs.exist.Load() }
 
-// Replayed reports whether a stream is waiting at a captured collective.
-func (s *Streams) Replayed() bool { return s.graphs.arrived() != nil }
-
 // AwaitGraphs holds a collective on host buffers back until the graphs launched so far have run theirs.
 func (s *Streams) AwaitGraphs(ctx context.Context) error {
 	s.mu.Lock()
@@ -142,7 +139,7 @@ func (s *Streams) watchGraphs() {
 	}
 	home, swept := wait.Home{CPU: -1}, time.Now()
 	for backoff := s.backoff(true); !s.Closed.Load(); {
-		if s.Replayed() {
+		if s.graphs.arrived() != nil {
 			s.Borrow(replay)
 			backoff.Reset()
 			s.yield(&home)

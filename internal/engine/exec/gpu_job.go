@@ -224,15 +224,15 @@ func (e *Env) streamStalled(call fmt.Stringer, own time.Duration, since time.Tim
 	return nil
 }
 
-// Linger waits for something that is likely to come soon, for as long as that needs no sleep.
-func (e *Env) Linger(over func() bool) {
+// Linger waits for a next call, unless a graph has one, for as long as that needs no sleep.
+func (s *Streams) Linger(over func() bool) {
 	home := wait.Home{CPU: -1}
-	for backoff := e.backoff(true); !over(); {
+	for backoff := s.backoff(true); !over() && s.graphs.arrived() == nil; {
 		stage := backoff.Next()
 		if stage == wait.Parking {
 			return
 		}
-		e.idle(stage, &backoff, &home)
+		s.idle(stage, &backoff, &home)
 	}
 }
 

@@ -133,20 +133,25 @@ func TestEnqueueingAllocatesNothing(t *testing.T) {
 	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		t.Skip("the race detector drops what is pooled")
 	}
-	fakecuda.Install(t, fakecuda.Options{MaxDelay: -1})
+	fakecuda.Install(t, fakecuda.Options{MaxDelay: -1, Queue: 1 << 14})
+	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // a collection empties the pools
 	for _, count := range []int{short, long} {
 		var allocations float64
 		job(t, 2, all(warm, func(r *rank) (err error) {
 			buf := weft.DeviceBuffer(r.gpu.Alloc(4*count), count, weft.TypeInt32)
 			call := weft.Call{Kind: weft.KindAllReduce, Type: weft.TypeInt32, Dst: buf, Src: buf, Stream: r.on()}
-			const calls = 100
+			const calls = 50
 			run := func() {
 				for range calls {
 					err = cmp.Or(err, r.Do(r.ctx, &call))
 				}
 				err = cmp.Or(err, r.gpu.Synchronize(r.stream))
 			}
-			run()
+			// The first runs are behind a stream that is held, so that they make as many jobs as any can need.
+			for range 2 {
+				r.gpu.Delay(r.stream, 50*time.Millisecond)
+				run()
+			}
 			if r.Rank() == 0 {
 				allocations = testing.AllocsPerRun(1, run) / calls
 				return err
