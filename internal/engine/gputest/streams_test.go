@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"runtime"
 	"runtime/debug"
 	"slices"
 	"testing"
@@ -152,13 +153,14 @@ func TestEnqueueingAllocatesNothing(t *testing.T) {
 				r.gpu.Delay(r.stream, 50*time.Millisecond)
 				run()
 			}
+			var before, after runtime.MemStats
+			runtime.ReadMemStats(&before)
+			run()
+			runtime.ReadMemStats(&after)
 			if r.Rank() == 0 {
-				allocations = testing.AllocsPerRun(1, run) / calls
-				return err
+				allocations = float64(after.Mallocs-before.Mallocs) / calls
 			}
-			run()
-			run()
-			return err
+			return cmp.Or(err, r.Barrier(r.ctx))
 		}))
 		if allocations >= 1 {
 			t.Errorf("two ranks allocate %v times in a call of %d elements", allocations, count)
