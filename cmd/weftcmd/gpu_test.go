@@ -76,15 +76,16 @@ func TestPlanAndDevicesShowThePathsOfADescribedHost(t *testing.T) {
 
 func TestBenchOnGPUs(t *testing.T) {
 	testgpu.Use(t)
-	for _, setting := range []string{"WEFT_P2P_DISABLE=0", "WEFT_P2P_DISABLE=1", "WEFT_TRANSPORT=socket"} {
-		for flags, want := range map[string]int{"--sizes 0,300K": 10*2 + 1, "--sizes 1K --in-place --rewrite -d bf16 -o avg --root 2": 10} {
+	for setting, path := range map[string]string{"WEFT_P2P_DISABLE=0": "peer", "WEFT_P2P_DISABLE=1": "pinned", "WEFT_TRANSPORT=socket": "staged"} {
+		for flags, want := range map[string]int{"--sizes 0,30K": 10*2 + 1, "--sizes 1K --in-place --rewrite -d bf16 -o avg --root 2": 10} {
 			rows := benchRows(t, []string{setting}, "bench -n 3 -c all --device cuda "+flags)
 			if len(rows) != want || slices.ContainsFunc(rows, func(r bench.Row) bool { return r.Device != "cuda" || r.Enqueue <= 0 || r.Latency < r.Enqueue }) {
 				t.Errorf("%s %s: want %d rows on GPUs, got %+v", setting, flags, want, rows)
 			}
 		}
+		wantLines(t, []string{setting}, "bench -n 2 --device cuda:0 --sizes 8,3M --loops 1 --loop-time 0s", "2 ranks on cuda over ",
+			"wrong latency enqueue path\n", ` 8 2 .* 0( \d+\.\d\d){2} staged\n 3145728 .* `+path+"\n")
 	}
-	wantLines(t, nil, "bench -n 2 --device cuda:0 --sizes 8 --loops 1", "2 ranks on cuda over shm", `wrong latency enqueue\n`, ` 0( \d+\.\d\d){2}\n`)
 }
 
 func TestBenchSaysWhyItHasNoGPU(t *testing.T) {

@@ -54,6 +54,7 @@ type Row struct {
 	Device  string  `json:"device,omitempty"`  // cuda, or empty for host memory
 	Enqueue float64 `json:"enqueue,omitempty"` // µs that a call on a GPU takes its caller
 	Latency float64 `json:"latency,omitempty"` // µs until its stream is done, if it is alone
+	Path    string  `json:"path,omitempty"`    // that rank 0's calls on a GPU took
 }
 
 // A series is one collective, type and op over all the sizes.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
 	"strconv"
@@ -201,4 +202,11 @@ func (m *meter) timeLoneCalls(ctx context.Context) (enqueue, latency float64, er
 	slowest := []float64{Median(enqueued), Median(finished)}
 	err = weft.AllReduce(ctx, m.comm, slowest, slowest, weft.Max)
 	return slowest[0], slowest[1], err
+}
+
+// pathsSince names the paths that this rank's calls have taken since some counts.
+func (m *meter) pathsSince(before map[string]uint64) string {
+	now := m.comm.Stats().GPUPaths
+	maps.DeleteFunc(now, func(path string, calls uint64) bool { return calls == before[path] })
+	return strings.Join(slices.Sorted(maps.Keys(now)), ",")
 }

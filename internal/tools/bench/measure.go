@@ -95,8 +95,9 @@ func (m *meter) newRow(ctx context.Context, count int) (Row, error) {
 	row := m.row(m.comm, count, seconds, wrong)
 	if m.gpu != nil && err == nil {
 		var enqueue, latency float64
+		before := m.comm.Stats().GPUPaths
 		enqueue, latency, err = m.timeLoneCalls(ctx)
-		row.Device = "cuda"
+		row.Device, row.Path = "cuda", m.pathsSince(before)
 		row.Enqueue, row.Latency = enqueue*1e6, latency*1e6
 	}
 	return row, err

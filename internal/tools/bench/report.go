@@ -28,9 +28,9 @@ func (r *Report) Add(row Row) error {
 	}
 	var name, unit, lone string
 	if row.Device != "" {
-		name = fmt.Sprintf(" %12s %8s", "latency", "enqueue")
+		name = fmt.Sprintf(" %12s %8s  path", "latency", "enqueue")
 		unit = fmt.Sprintf(" %20s %8s", "(us)", "(us)")
-		lone = fmt.Sprintf(" %12.2f %8.2f", row.Latency, row.Enqueue)
+		lone = fmt.Sprintf(" %12.2f %8.2f  %s", row.Latency, row.Enqueue, row.Path)
 	}
 	if n := len(r.rows); n == 1 || r.rows[n-2].Collective != row.Collective {
 		fmt.Fprintf(r.W, "# %s, %s\n", row.Collective, row.job())
