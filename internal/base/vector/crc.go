@@ -5,12 +5,17 @@ import (
 	"math/bits"
 )
 
-// crcFrom is the length from which folding is faster.
-const crcFrom = 2 << 10
+const (
+	// crcFrom is the length from which folding is faster.
+	crcFrom = 2 << 10
+
+	// crcStride is the bytes that one turn of the loop takes, at either width.
+	crcStride = 512
+)
 
 var (
 	castagnoli = crc32.MakeTable(crc32.Castagnoli)
-	foldBy     = [...][2]uint64{foldFactors(width(32).group()), foldFactors(width(64).group())}
+	foldBy     = foldFactors(crcStride)
 )
 
 // UpdateCRC32C is crc32.Update with Castagnoli's polynomial.
@@ -18,8 +23,8 @@ func UpdateCRC32C(crc uint32, data []byte) uint32 { return best.updateCRC(crc, d
 
 func (w width) updateCRC(crc uint32, data []byte) uint32 {
 	if w != 0 && len(data) >= crcFrom {
-		whole := len(data) &^ (w.group() - 1)
-		crc = ^w.foldCRC(^crc, &foldBy[w/64], data[:whole])
+		whole := len(data) &^ (crcStride - 1)
+		crc = ^w.foldCRC(^crc, &foldBy, data[:whole])
 		data = data[whole:]
 	}
 	return crc32.Update(crc, castagnoli, data)

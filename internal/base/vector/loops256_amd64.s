@@ -24,6 +24,17 @@
 	VEXTRACTI128  $1, Y10, X13;  \
 	VPXOR         X13, X10, X10
 
+// Multiplying is no faster at this width than the CRC32 instruction, so that takes the first half
+// of each line, on ports of its own. Its result, from AX on, is added to the second half.
+#define LOAD_LINE(i, V) \
+	CRC32Q (i*64)(SI), AX;    \
+	CRC32Q (i*64+8)(SI), AX;  \
+	CRC32Q (i*64+16)(SI), AX; \
+	CRC32Q (i*64+24)(SI), AX; \
+	VMOVD  AX, X13;           \
+	XORL   AX, AX;            \
+	XOR    (i*64+32)(SI), V13, V
+
 #include "loops_amd64.h"
 
 TEXT ·crypt256(SB), NOSPLIT, $0-64
@@ -53,7 +64,7 @@ TEXT ·cryptAndHash256(SB), NOSPLIT, $0-88
 	CRYPT_AND_HASH
 	RET
 
-TEXT ·foldCRC256(SB), 0, $256-44
+TEXT ·foldCRC256(SB), 0, $512-44
 	MOVL crc+0(FP), AX
 	MOVQ factors+8(FP), BX
 	MOVQ data_base+16(FP), SI

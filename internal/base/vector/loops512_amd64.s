@@ -26,6 +26,8 @@
 	VEXTRACTI128  $1, Y10, X13;  \
 	VPXOR         X13, X10, X10
 
+#define LOAD_LINE(i, V) MOVE (i*64)(SI), V
+
 #include "loops_amd64.h"
 
 TEXT ·crypt512(SB), NOSPLIT, $0-64

@@ -43,7 +43,7 @@ func (w width) cryptAndHash(k *gcmKey, s *gcmState, dst, src, hashed []byte) {
 	}
 }
 
-// foldCRC takes at least one group. It inverts neither end.
+// foldCRC takes a multiple of crcStride, but not 0. It inverts neither end.
 func (w width) foldCRC(crc uint32, factors *[2]uint64, data []byte) uint32 {
 	if w == 64 {
 		return foldCRC512(crc, factors, data)

@@ -4,6 +4,7 @@
 //	V0 to V15             the registers
 //	MOVE, XOR, BROADCAST  the instructions whose names depend on the width
 //	ADD_BLOCKS            which adds the blocks of V10 into X10, and clears the rest
+//	LOAD_LINE(i, V)       which gives V what the i-th 64 bytes at SI add to a CRC
 //
 // AX is the gcmKey, BX the gcmState, DI dst, SI src, DX what is hashed, and CX the bytes left.
 // V0 to V7 hold a group, V8 a round key and V9 the next counters. V10 to V12 hold the high,
@@ -159,36 +160,38 @@ done:         \
 	VMOVDQU X9, gcmState_counter(BX); \
 	VMOVDQU X10, gcmState_hash(BX)
 
-#define LOAD(i, V) MOVE (i*W)(SI), V
-
 #define FOLD(i, V) \
-	PREFETCHT0 (AHEAD+i*W)(SI);     \
-	VPCLMULQDQ $0x00, V8, V, V13;   \
-	VPCLMULQDQ $0x11, V8, V, V;     \
-	XOR        (i*W)(SI), V13, V13; \
+	PREFETCHT0 (AHEAD+i*64)(SI);  \
+	LOAD_LINE(i, V14);            \
+	VPCLMULQDQ $0x00, V8, V, V13; \
+	VPCLMULQDQ $0x11, V8, V, V;   \
+	XOR        V14, V13, V13;     \
 	XOR        V13, V, V
 
-#define SAVE(i, V) MOVE V, (i*W)(SP)
+#define SAVE(i, V) \
+	MOVE V13, (i*64)(SP); \
+	MOVE V, (i*64+64-W)(SP)
 
-// FOLD_CRC folds each group into the next, which leaves one, on the stack, with the CRC of
-// them all. AX is the CRC, before and after, and BX points to the factors.
+// FOLD_CRC folds each eight lines of 64 bytes into the next, which leaves eight, on the stack,
+// with the CRC of them all. AX is the CRC, before and after, and BX points to the factors.
 #define FOLD_CRC \
-	BROADCAST (BX), V8;    \
-	VMOVD     AX, X13;     \
-	EACH(LOAD);            \
-	XOR       V13, V0, V0; \
-	JMP       next;        \
-fold:                      \
-	EACH(FOLD);            \
-next:                      \
-	ADDQ   $(8*W), SI;     \
-	SUBQ   $(8*W), CX;     \
-	JGT    fold;           \
-	EACH(SAVE);            \
-	VZEROUPPER;            \
-	XORL   AX, AX;         \
-word:                      \
-	CRC32Q (SP)(CX*8), AX; \
-	INCQ   CX;             \
-	CMPQ   CX, $W;         \
+	BROADCAST (BX), V8;      \
+	EACH(LOAD_LINE);         \
+	VMOVD     AX, X13;       \
+	XOR       V13, V0, V0;   \
+	JMP       next;          \
+fold:                        \
+	EACH(FOLD);              \
+next:                        \
+	ADDQ   $512, SI;         \
+	SUBQ   $512, CX;         \
+	JGT    fold;             \
+	XOR    V13, V13, V13;    \
+	EACH(SAVE);              \
+	VZEROUPPER;              \
+	XORL   AX, AX;           \
+word:                        \
+	CRC32Q (SP)(CX*8), AX;   \
+	INCQ   CX;               \
+	CMPQ   CX, $64;          \
 	JLT    word
