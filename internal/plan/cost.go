@@ -83,7 +83,7 @@ func (p *Planner) unevenness(a *sched.Algorithm, c sched.Collective, ns int64) i
 		return ns / 4
 	case c.Rooted() || len(p.Layout.Topology.Levels) > 0: // a ring's rounds are as uneven
 		return 0
-	case len(p.ranks) == 2: // there is no other partner
+	case len(p.ranks) == 2 && c != sched.AllReduce: // there is no other partner, but doubling sums everything twice
 		return 0
 	default:
 		return ns / 10

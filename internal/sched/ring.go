@@ -21,7 +21,11 @@ var ring = &Algorithm{Name: "ring", Steady: true, methods: methods{
 var ringOnTeam = teamAllReduce{
 	build: (*builder).ringAllReduce,
 	shape: func(l *Layout, n int) shape {
-		return shape{rounds: 2*n - 1, parts: n, depth: l.depth(3), scratch: min(ringBlocks, n-1)}
+		s := shape{rounds: 2*n - 1, parts: n, depth: l.depth(3), scratch: min(ringBlocks, n-1)}
+		if s.depth > 1 && !l.Workers && !l.Topology.RDMA {
+			s.partBytes = messagePart / 2 // several are on their way through one core's cache
+		}
+		return s
 	},
 	work: func(n, tile, _ int64) Work {
 		sent := 2 * (n - 1) * tile / n
