@@ -11,7 +11,7 @@ import (
 // have sent is read into memory, without waiting for receives.
 const (
 	// holdLimit is more than a peer can have Done and not acknowledged.
-	holdLimit    = 4 * maxResend
+	holdLimit    = 2*maxResend + maxLog*holdOverhead
 	holdOverhead = reserveAlign // charged for each message
 )
 

@@ -265,3 +265,16 @@ func TestCloseEndsOnceThePeerHasForgottenTheConnection(t *testing.T) {
 		}
 	})
 }
+
+// The resend buffer alone would ask for an acknowledgement only after the log is full.
+func TestAFullLogIsAcknowledged(t *testing.T) {
+	a, b := pair(t, Options{})
+	a.mu.Lock()
+	for a.tx.resend.grow() {
+	}
+	a.mu.Unlock()
+	for range maxLog + 1 {
+		mustSend(t, a, []byte{1})
+		mustRecv(t, b, []byte{1})
+	}
+}

@@ -14,7 +14,8 @@ const (
 	reserveAlign = 128
 	minResend    = 1 << 10
 	freeResend   = 4 * transport.EagerLimit // every connection may have this much
-	maxResend    = 8 * copyLimit
+	usualResend  = 8 * copyLimit
+	maxResend    = 32 * copyLimit // if memory is to spare: a run of sends then seldom waits for an acknowledgement
 	memoryLimit  = 8 << 20 // beyond freeResend, for all of an endpoint's connections
 )
 
@@ -86,7 +87,8 @@ func (r *resendBuffer) release(end int) { r.head = max(r.head, end) }
 // grow starts afresh in a buffer twice the size. Reservations keep the old one alive.
 func (r *resendBuffer) grow() bool {
 	size := max(minResend, 2*len(r.buf))
-	if size > maxResend || !r.budget.take(charge(size)-charge(len(r.buf))) {
+	cost := charge(size) - charge(len(r.buf))
+	if size > maxResend || size > usualResend && !r.budget.hasSpare(cost) || !r.budget.take(cost) {
 		return false
 	}
 	r.buf = make([]byte, size)

@@ -5,6 +5,9 @@ import "github.com/weftccl/weft/transport"
 const (
 	maxLog = 4096 // segments that are not yet acknowledged
 
+	// askEvery makes sure that a full log holds a segment that asks for an acknowledgement.
+	askEvery = maxLog / 2
+
 	// spanPerStream is about how much of a full segment each stream carries.
 	spanPerStream = maxSpan / maxStreams
 
@@ -293,7 +296,7 @@ func (c *conn) writeStream(s *session, st *dataStream) (moved bool, err error) {
 		if g.shared {
 			h.flags |= flagShared
 			h.offset = uint32(g.firstLane)
-		} else if g.copy.ask || !g.copied() {
+		} else if g.copy.ask || !g.copied() || p.seq%askEvery == askEvery-1 {
 			h.flags |= flagAck
 		}
 		out.announces = s.coalescer.announcing && st == s.streams[0]
