@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/weftccl/weft/internal/base/tuning"
 )
 
 // prepare builds the programs that the tables need.
@@ -20,6 +22,11 @@ func (r *runner) prepare(ctx context.Context, tables []*table) error {
 			if err := buildWeft(ctx, ".", r.weft); err != nil {
 				return fmt.Errorf("building weft (--weft names a binary instead): %w", err)
 			}
+		}
+	}
+	if r.protected {
+		if err := r.buildProtected(ctx); err != nil {
+			return err
 		}
 	}
 	if r.revision != "" {
@@ -46,6 +53,16 @@ func build(ctx context.Context, command ...string) error {
 
 func buildWeft(ctx context.Context, source, binary string, flags ...string) error {
 	return build(ctx, slices.Concat([]string{"go", "build", "-C", source, "-o", binary}, flags, []string{"github.com/weftccl/weft/cmd/weft"})...)
+}
+
+// buildProtected builds a weft that takes loopback for a network, unless there is one beside the other.
+func (r *runner) buildProtected(ctx context.Context) error {
+	r.other = r.weft + "-protected"
+	if isFile(r.other) {
+		return nil
+	}
+	r.other = filepath.Join(r.dir, "weft-protected")
+	return buildWeft(ctx, ".", r.other, "-ldflags=-X github.com/weftccl/weft/internal/base/tuning.off="+string(tuning.PlainInHost))
 }
 
 // buildRevision builds from a clone, which leaves the user's checkout alone.

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -123,7 +124,7 @@ func (c *cluster) compare(b *testing.B, size human.Size, peers []peer) (rows str
 	for _, s := range samples {
 		args = append(args, fmt.Sprintf("%s:%d", s.Collective, size))
 	}
-	var rivals [][]float64
+	var rivals [][]timing
 	for _, p := range peers {
 		rivals = append(rivals, c.runPeer(b, p, args))
 	}
@@ -137,7 +138,7 @@ func (c *cluster) compare(b *testing.B, size human.Size, peers []peer) (rows str
 		shares = append(shares, 100*8*least/s.Time/float64(c.mbit))
 		rows += fmt.Sprintf("| %s | %s | %s | %.2f | %.0f%% | %.0f |", c.name, s.Collective, s.Algorithm, excess[i], shares[i], s.Time/1000)
 		for _, times := range rivals {
-			rows += fmt.Sprintf(" %.0f |", times[i]/1000)
+			rows += fmt.Sprintf(" %.0f |", times[i].clock/1000)
 		}
 		rows += "\n"
 	}
@@ -195,25 +196,32 @@ func startAll(b *testing.B, cmds []*netns.Cmd) (wait func()) {
 	}
 }
 
-// runPeer returns the microseconds of each collective.
-func (c *cluster) runPeer(b *testing.B, p peer, args []string) []float64 {
-	commands := c.openMPI
+// runPeer times each collective. Open MPI uses HAN, its hierarchical ones.
+func (c *cluster) runPeer(b *testing.B, p peer, args []string) []timing {
+	var cmds []*netns.Cmd
 	if p.name == "gloo" {
-		commands = c.gloo
+		cmds = c.gloo(b, p, args)
+	} else {
+		cmds = c.openMPI(b, p, "--bind-to none --mca mpi_yield_when_idle true --mca coll_han_priority 100", args)
 	}
-	cmds := commands(b, p, args)
-	var out strings.Builder
-	cmds[0].Stdout = &out
-	startAll(b, cmds)()
-	times := parseTimes(out.String())
+	out := firstOutput(b, cmds)
+	times := parseTimes(string(out))
 	if len(times) != len(hostsCollectives) {
-		b.Fatalf("%s printed %q", p.name, &out)
+		b.Fatalf("%s printed %q", p.name, out)
 	}
 	return times
 }
 
-// openMPI uses HAN, its hierarchical collectives, on all the NICs.
-func (c *cluster) openMPI(b *testing.B, p peer, args []string) []*netns.Cmd {
+// firstOutput runs commands, and returns what the first printed.
+func firstOutput(b *testing.B, cmds []*netns.Cmd) []byte {
+	var out bytes.Buffer
+	cmds[0].Stdout = &out
+	startAll(b, cmds)()
+	return out.Bytes()
+}
+
+// openMPI uses all the NICs.
+func (c *cluster) openMPI(b *testing.B, p peer, settings string, args []string) []*netns.Cmd {
 	var slots []string
 	for i, host := range c.hosts {
 		slots = append(slots, fmt.Sprintf("%s:%d", host.Addr("eth0"), c.ranks))
@@ -222,9 +230,9 @@ func (c *cluster) openMPI(b *testing.B, p peer, args []string) []*netns.Cmd {
 		}
 	}
 	ssh := c.write(b, "remote", fmt.Sprintf(`exec sh '%s'/"$1" "$@"`, c.dir))
-	flags := strings.Fields(fmt.Sprintf("--allow-run-as-root --host %s -n %d --map-by slot --bind-to none --prtemca plm_ssh_no_tree_spawn 1"+
-		" --mca pml ob1 --mca btl self,sm,tcp --mca btl_tcp_if_include %s --mca mpi_yield_when_idle true"+
-		" --mca coll ^hcoll,ucc --mca coll_han_priority 100", strings.Join(slots, ","), c.size(), strings.Join(c.nics, ",")))
+	flags := strings.Fields(fmt.Sprintf("--allow-run-as-root --host %s -n %d --map-by slot --prtemca plm_ssh_no_tree_spawn 1"+
+		" --mca pml ob1 --mca btl self,sm,tcp --mca btl_tcp_if_include %s --mca coll ^hcoll,ucc %s",
+		strings.Join(slots, ","), c.size(), strings.Join(c.nics, ","), settings))
 	for _, setting := range keepHeap {
 		flags = append(flags, "-x", setting)
 	}

@@ -54,7 +54,7 @@ type cluster struct {
 	mbit       int                             // of each
 }
 
-// build makes a cluster whose bottleneck carries mbit Mbit/s each way.
+// build makes a cluster whose bottleneck carries mbit Mbit/s each way, or with 0, all it can.
 func (l layout) build(b *testing.B, mbit int) *cluster {
 	// Not b.TempDir, whose long names overflow Open MPI's socket paths.
 	dir, err := os.MkdirTemp("", "hosts")
@@ -71,9 +71,11 @@ func (l layout) build(b *testing.B, mbit int) *cluster {
 	for i := range l.nics {
 		rail := net.Rail(fmt.Sprint("eth", i))
 		link := func() (sent, received int64) { return net.Hosts[0].Bytes(rail.Name) }
-		if far == nil {
+		switch {
+		case mbit == 0:
+		case far == nil:
 			rail.ShapeHosts(c.mbit, net.Hosts...)
-		} else {
+		default:
 			rail.ShapeHosts(headroom*c.mbit, net.Hosts...)
 			link = rail.Rack(c.mbit, far...)
 		}
@@ -129,7 +131,7 @@ func (c *cluster) settings(b *testing.B, rank int, described bool) (env []string
 
 func (c *cluster) write(b *testing.B, name, text string) string {
 	path := filepath.Join(c.dir, name)
-	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+	if err := os.WriteFile(path, []byte(text), 0o700); err != nil {
 		b.Fatal(err)
 	}
 	return path

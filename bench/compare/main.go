@@ -24,7 +24,7 @@ type options struct {
 	ranks                                         []int
 	sizes                                         human.SizeList
 	typ                                           string
-	rewrite                                       bool
+	rewrite, protected                            bool
 
 	rounds, loops    int
 	loopTime, budget time.Duration
@@ -71,6 +71,7 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 		Example: `  go run ./bench/compare
   go run ./bench/compare -t shm -n 4 --sizes 8,64K --peers openmpi4 --rounds 3
   go run ./bench/compare -t shm -c allreduce,allgather,reducescatter -d bfloat16 --rewrite
+  go run ./bench/compare -t socket --protected
   go run ./bench/compare --suite all --budget 12m --json all.json
   go run ./bench/compare --revision main --rounds 21
   go run ./bench/compare --from all.json --chart chart.svg`,
@@ -89,6 +90,7 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 	flags.Var(&o.sizes, "sizes", "sizes, as in 8,64K,16M (default: the suite's)")
 	flags.StringVarP(&o.typ, "type", "d", types[0], "the elements: "+strings.Join(types, " or "))
 	flags.BoolVar(&o.rewrite, "rewrite", false, "rewrite the inputs before each call, as training does")
+	flags.BoolVar(&o.protected, "protected", false, "have weft encrypt TCP, and then checksum it, as it does between hosts")
 	flags.StringSliceVar(&o.peers, "peers", nil, "of "+strings.Join(peerNames, ", ")+" (default: those installed)")
 	flags.StringVar(&o.revision, "revision", "", "compare with weft at this git revision, or with this binary of it")
 	flags.StringSliceVar(&o.algos, "algos", sched.Algos(), "algorithms for the planner suite")
@@ -103,6 +105,7 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 	flags.StringSliceVar(&o.from, "from", nil, "report on these --json files, and run nothing")
 	flags.BoolVarP(&o.verbose, "verbose", "v", false, "print each command and its times")
 	cmd.MarkFlagsMutuallyExclusive("revision", "suite")
+	cmd.MarkFlagsMutuallyExclusive("revision", "protected")
 	return cmd
 }
 

@@ -153,12 +153,18 @@ func othersUpTo(most human.Size) func(*cell) bool {
 	return func(c *cell) bool { return c.Collective != "allreduce" && c.Size <= most }
 }
 
+const (
+	huge = 1 << 40
+
+	// Open MPI's flags.
+	force    = " --mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm "
+	eagerTCP = " --mca btl_tcp_eager_limit 4194304 --mca btl_tcp_rndv_eager_limit 4194304 --mca btl_tcp_max_send_size 4194304"
+)
+
 func (p peer) openMPI(t *table) (all []contender) {
 	const (
-		huge  = 1 << 40
 		bound = " --map-by core:oversubscribe --bind-to core:overload-allowed"
 		free  = " --map-by core:oversubscribe --bind-to none"
-		force = " --mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm "
 	)
 	base, btl := "", "sm"
 	if p.name == "openmpi4" {
@@ -167,7 +173,7 @@ func (p peer) openMPI(t *table) (all []contender) {
 	eager, segment := "", " --mca coll_tuned_allreduce_algorithm_segmentsize 262144"
 	if t.Transport == "socket" {
 		btl, segment = "tcp", ""
-		eager = " --mca btl_tcp_eager_limit 4194304 --mca btl_tcp_rndv_eager_limit 4194304 --mca btl_tcp_max_send_size 4194304"
+		eager = eagerTCP
 	}
 	base += fmt.Sprintf(" --allow-run-as-root -n %d --mca btl_tcp_if_include lo --mca pml ob1 --mca btl self,%s --mca mpi_yield_when_idle %t",
 		t.Ranks, btl, t.oversubscribed())
@@ -225,10 +231,12 @@ func (p peer) intelMPI(t *table) []contender {
 	return p.hydra(t, append(env, keepHeap...))
 }
 
+var mpichOverTCP = []string{"MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=tcp"}
+
 func (p peer) mpich(t *table) []contender {
 	env := []string{"UCX_NET_DEVICES=lo", "FI_TCP_IFACE=lo"}
 	if t.Transport == "socket" {
-		env = slices.Concat(env, keepHeap, []string{"MPIR_CVAR_NOLOCAL=1", "MPIR_CVAR_CH4_NETMOD=ofi", "FI_PROVIDER=tcp"})
+		env = slices.Concat(env, keepHeap, mpichOverTCP)
 	}
 	switch {
 	case !t.oversubscribed():

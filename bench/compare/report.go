@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -61,6 +62,9 @@ func (t *table) title() string {
 	if t.Rewrite {
 		what += ", inputs rewritten"
 	}
+	if t.Protected {
+		what += ", weft encrypted"
+	}
 	return fmt.Sprintf("%s, %s, %d ranks, against %s", what, t.Transport, t.Ranks, t.Against)
 }
 
@@ -91,15 +95,38 @@ func (t *table) detail(cells []*cell) [][]string {
 	rows := [][]string{
 		row("µs a call", func(c *cell) string { return c.Size.String() }),
 		row("weft", func(c *cell) string { return number(median(c.Weft)) }),
+		row(checksummed, func(c *cell) string { return number(median(c.Checksummed)) }),
 	}
 	for _, family := range t.families() {
 		rows = append(rows, row(family, func(c *cell) string { return number(c.fastest(family)) }))
 	}
-	return slices.DeleteFunc(append(rows,
+	rows = append(rows,
 		row(limitNames[t.Transport], func(c *cell) string { return number(least(c.Limit)) }),
 		row("best", func(c *cell) string { name, _ := c.best(); return name }),
 		row("ratio", func(c *cell) string { return ratioText(c.ratio()) }),
-	), func(fields []string) bool { return strings.Join(fields[1:], "") == "" })
+		row("ratio, checksummed", (*cell).checksummedRatio),
+	)
+	if t.Transport == "socket" {
+		for _, name := range append([]string{"weft", checksummed}, t.families()...) {
+			rows = append(rows, row("CPU s/GB: "+name, func(c *cell) string { return c.cpuPerGB(name) }))
+		}
+	}
+	return slices.DeleteFunc(rows, func(fields []string) bool { return strings.Join(fields[1:], "") == "" })
+}
+
+func (c *cell) checksummedRatio() string {
+	if c.Checksummed == nil {
+		return ""
+	}
+	return ratioText((&cell{Weft: c.Checksummed, Rivals: c.Rivals}).ratio())
+}
+
+// cpuPerGB is a rank's processor seconds for each GB of a long call, under weft or a family's best setting.
+func (c *cell) cpuPerGB(name string) string {
+	if c.Size < mib {
+		return ""
+	}
+	return number(median(c.CPU[cmp.Or(c.bestOf(name), name)]) * 1000 / float64(c.Size))
 }
 
 // families names the rivals without their settings: "openmpi4" for "openmpi4 ring".
@@ -119,7 +146,9 @@ func familyOf(rival string) string {
 }
 
 // fastest is the time of a family's best setting.
-func (c *cell) fastest(family string) float64 {
+func (c *cell) fastest(family string) float64 { return median(c.Rivals[c.bestOf(family)]) }
+
+func (c *cell) bestOf(family string) string {
 	among := cell{Weft: c.Weft, Rivals: map[string][]float64{}}
 	for name, times := range c.Rivals {
 		if familyOf(name) == family {
@@ -127,7 +156,7 @@ func (c *cell) fastest(family string) float64 {
 		}
 	}
 	name, _ := among.best()
-	return median(c.Rivals[name])
+	return name
 }
 
 // overview has a row for each collective.

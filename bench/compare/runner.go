@@ -37,7 +37,13 @@ type contender struct {
 	command, env []string
 	covers       func(*cell) bool // nil: every cell
 	isWeft       bool
+
+	// launch, if set, runs it in place of command, and returns its output.
+	launch func(args []string) []byte
 }
+
+// checksummed names weft with WEFT_ENCRYPT=off, which stands beside weft and is no rival.
+const checksummed = "weft checksummed"
 
 // setup describes the machine, the peers and the method.
 func (r *runner) setup() string {
@@ -85,6 +91,11 @@ func (r *runner) contenders(t *table) []contender {
 			all = append(all, c)
 		}
 	case againstPeers:
+		if t.Protected {
+			all = []contender{weftContender(t, "weft", r.other), weftContender(t, checksummed, r.other)}
+			all[0].env = append(all[0].env, "WEFT_ENCRYPT=always")
+			all[1].env = append(all[1].env, "WEFT_ENCRYPT=off")
+		}
 		for _, p := range r.found {
 			all = append(all, p.settings(t)...)
 		}
@@ -115,7 +126,7 @@ func share(left time.Duration, tables []*table) time.Duration {
 func (r *runner) measure(ctx context.Context, t *table, allowed time.Duration) error {
 	start := time.Now()
 	all := r.contenders(t)
-	if len(all) == 1 {
+	if len(all) == 1 || all[len(all)-1].name == checksummed {
 		return errors.New("none of these peers can run it")
 	}
 	// From the middle, weft is as near in time to each rival as it can be.
@@ -166,11 +177,11 @@ func (r *runner) runOnce(ctx context.Context, t *table, c contender) error {
 		run = r.runWeft
 	}
 	times, err := run(ctx, t, c, cells)
-	if c.name == "weft" && err != nil || ctx.Err() != nil {
+	if (c.name == "weft" || c.name == checksummed) && err != nil || ctx.Err() != nil {
 		return errors.Join(err, ctx.Err())
 	}
-	for i, micros := range times {
-		cells[i].record(c.name, t.Rounds, micros)
+	for i, took := range times {
+		cells[i].record(c.name, t.Rounds, took)
 	}
 	if err != nil {
 		// Weft refuses an algorithm that this job cannot use, which is no failure.
@@ -190,7 +201,7 @@ func (r *runner) runOnce(ctx context.Context, t *table, c contender) error {
 }
 
 // runPeer returns the times of the cells that the peer finished, in order.
-func (r *runner) runPeer(ctx context.Context, t *table, c contender, cells []*cell) (times []float64, err error) {
+func (r *runner) runPeer(ctx context.Context, t *table, c contender, cells []*cell) (times []timing, err error) {
 	args := append(t.peerOptions(), fmt.Sprint(r.loopTime.Seconds()), strconv.Itoa(r.loops))
 	for _, cell := range cells {
 		args = append(args, fmt.Sprintf("%s:%d", cell.Collective, cell.Size))
@@ -204,17 +215,18 @@ func (r *runner) runPeer(ctx context.Context, t *table, c contender, cells []*ce
 }
 
 // parseTimes reads a peer's output, in which launchers print their notices too.
-func parseTimes(out string) (times []float64) {
+func parseTimes(out string) (times []timing) {
 	for line := range strings.Lines(out) {
-		if micros, err := strconv.ParseFloat(strings.TrimSpace(line), 64); err == nil {
-			times = append(times, micros)
+		var took timing
+		if _, err := fmt.Sscanln(line, &took.clock, &took.cpu); err == nil {
+			times = append(times, took)
 		}
 	}
 	return times
 }
 
 // runWeft returns the times of all the cells, or an error.
-func (r *runner) runWeft(ctx context.Context, t *table, c contender, cells []*cell) ([]float64, error) {
+func (r *runner) runWeft(ctx context.Context, t *table, c contender, cells []*cell) ([]timing, error) {
 	// weft bench measures each collective at each size, and a barrier once.
 	var names []string
 	var sizes human.SizeList
@@ -238,7 +250,7 @@ func (r *runner) runWeft(ctx context.Context, t *table, c contender, cells []*ce
 	if err := json.Unmarshal(out, &rows); err != nil {
 		return nil, err
 	}
-	var times []float64
+	var times []timing
 	for _, cell := range cells {
 		i := slices.IndexFunc(rows, func(row bench.Row) bool { return row.Collective == cell.Collective })
 		if i >= 0 && cell.Collective != "barrier" {
@@ -250,7 +262,7 @@ func (r *runner) runWeft(ctx context.Context, t *table, c contender, cells []*ce
 		if rows[i].Transport != t.Transport {
 			return nil, fmt.Errorf("weft ran over %q, not %s", rows[i].Transport, t.Transport)
 		}
-		times = append(times, rows[i].Time)
+		times = append(times, timing{rows[i].Time, rows[i].CPU})
 	}
 	return times, nil
 }
@@ -267,6 +279,9 @@ func (r *runner) timeout(t *table, cells []*cell) time.Duration {
 }
 
 func (r *runner) execute(ctx context.Context, c contender, args []string, timeout time.Duration) ([]byte, error) {
+	if c.launch != nil {
+		return c.launch(args), nil
+	}
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("no end after %v", timeout))
 	defer cancel()
 	cmd := exec.CommandContext(ctx, c.command[0], slices.Concat(c.command[1:], args)...)

@@ -92,6 +92,7 @@ func (o *options) tables() (tables []*table, err error) {
 	}
 	for _, t := range tables {
 		t.Type, t.Rewrite = o.typ, o.rewrite
+		t.Protected = o.protected && t.Transport == "socket" && t.Against == againstPeers
 	}
 	if len(tables) == 0 {
 		return nil, errors.New("these flags select nothing to measure")
@@ -112,7 +113,10 @@ func (s suite) tables(transports []string) (tables []*table) {
 					sizes = []human.Size{0}
 				}
 				for _, size := range sizes {
-					t.Cells = append(t.Cells, &cell{Collective: name, Size: size, Rivals: map[string][]float64{}, retired: map[string]bool{}})
+					t.Cells = append(t.Cells, &cell{
+						Collective: name, Size: size,
+						Rivals: map[string][]float64{}, CPU: map[string][]float64{}, retired: map[string]bool{},
+					})
 				}
 			}
 			tables = append(tables, t)

@@ -15,7 +15,8 @@ type table struct {
 	Transport   string       `json:"transport"`
 	Ranks       int          `json:"ranks"`
 	Type        string       `json:"type"`
-	Rewrite     bool         `json:"rewrite,omitempty"` // the inputs, before each call
+	Rewrite     bool         `json:"rewrite,omitempty"`   // the inputs, before each call
+	Protected   bool         `json:"protected,omitempty"` // weft encrypts, as between hosts
 	Rounds      int          `json:"rounds"`
 	Collectives []string     `json:"collectives"`
 	Sizes       []human.Size `json:"sizes"`
@@ -25,22 +26,31 @@ type table struct {
 
 // A cell holds microseconds a call for each round, with 0 for a round sat out.
 type cell struct {
-	Collective string               `json:"collective"`
-	Size       human.Size           `json:"size"`
-	Weft       []float64            `json:"weft"`
-	Rivals     map[string][]float64 `json:"rivals"`
-	Limit      []float64            `json:"limit,omitempty"`
+	Collective  string               `json:"collective"`
+	Size        human.Size           `json:"size"`
+	Weft        []float64            `json:"weft"`
+	Rivals      map[string][]float64 `json:"rivals"`
+	Checksummed []float64            `json:"checksummed,omitempty"` // weft with WEFT_ENCRYPT=off, in a protected table
+	CPU         map[string][]float64 `json:"cpu,omitempty"`         // a rank's processor time, by contender
+	Limit       []float64            `json:"limit,omitempty"`
 
 	retired map[string]bool
 }
 
-func (c *cell) record(name string, round int, micros float64) {
-	if name == "weft" {
-		c.Weft = append(c.Weft, micros)
-		return
+// timing is the microseconds of one call: on the clock, and of a rank's processor time.
+type timing struct{ clock, cpu float64 }
+
+func (c *cell) record(name string, round int, took timing) {
+	c.CPU[name] = append(c.CPU[name], took.cpu)
+	switch name {
+	case "weft":
+		c.Weft = append(c.Weft, took.clock)
+	case checksummed:
+		c.Checksummed = append(c.Checksummed, took.clock)
+	default:
+		missed := make([]float64, round-len(c.Rivals[name]))
+		c.Rivals[name] = slices.Concat(c.Rivals[name], missed, []float64{took.clock})
 	}
-	missed := make([]float64, round-len(c.Rivals[name]))
-	c.Rivals[name] = slices.Concat(c.Rivals[name], missed, []float64{micros})
 }
 
 // retire takes out of the later rounds the rivals that have never come near

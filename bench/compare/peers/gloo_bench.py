@@ -89,7 +89,9 @@ def time_calls(call: Callable[[], object], calls: int) -> float:
     return float(each.item())
 
 
-def measure(name: str, size: int, warmup: float, loop_seconds: float, loops: int) -> float:
+def measure(
+    name: str, size: int, warmup: float, loop_seconds: float, loops: int
+) -> tuple[float, float]:
     ranks = dist.get_world_size()
     blocks = ranks if name in ("allgather", "reducescatter", "alltoall") else 1
     base = pattern(max(size // 4 // blocks, 1))
@@ -107,9 +109,13 @@ def measure(name: str, size: int, warmup: float, loop_seconds: float, loops: int
         calls *= 2
     seconds = []
     for _ in range(loops):
-        each = time_calls(call, min(int(loop_seconds / each) + 1, MAX_CALLS))
+        calls = min(int(loop_seconds / each) + 1, MAX_CALLS)
+        before = time.process_time()
+        each = time_calls(call, calls)
+        cpu = torch.tensor([(time.process_time() - before) / calls], dtype=torch.float64)
         seconds.append(each)
-    return statistics.median(seconds) / (2 if name == "pingpong" else 1)
+    dist.all_reduce(cpu, op=dist.ReduceOp.MAX)
+    return statistics.median(seconds) / (2 if name == "pingpong" else 1), float(cpu.item())
 
 
 def run_rank(rank: int, ranks: int, store: str) -> None:
@@ -123,9 +129,9 @@ def run_rank(rank: int, ranks: int, store: str) -> None:
         name, size = cell.split(":")
         warmup = LATER_WARMUP if name == last else FIRST_WARMUP
         last = name
-        seconds = measure(name, int(size), warmup, float(sys.argv[2]), int(sys.argv[3]))
+        seconds, cpu = measure(name, int(size), warmup, float(sys.argv[2]), int(sys.argv[3]))
         if rank == 0:
-            print(f"{seconds * 1e6:.4f}", flush=True)
+            print(f"{seconds * 1e6:.4f} {cpu * 1e6:.4f}", flush=True)
     dist.destroy_process_group()
 
 

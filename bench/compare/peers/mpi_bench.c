@@ -6,14 +6,16 @@
  *   mpirun -n 2 ./mpi_bench [--rewrite] [--bfloat16] LOOP_SECONDS LOOPS allreduce:8 allgather:65536 ...
  *
  * For each COLLECTIVE:BYTES, rank 0 prints the microseconds a call: the slowest
- * rank's mean over a loop of back-to-back calls, median of LOOPS loops. Every
- * rank checks every element after each loop.
+ * rank's mean over a loop of back-to-back calls, median of LOOPS loops. Beside
+ * them it prints the busiest rank's microseconds of processor time a call, in the
+ * last loop. Every rank checks every element after each loop.
  */
 #include <limits.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #define FIRST_WARMUP 1.5 /* of a loop's time, for each collective's first size */
 #define LATER_WARMUP 0.15
@@ -182,7 +184,7 @@ static int by_value(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static double measure(struct cell c, double warmup, double loop_seconds, int loops) {
+static double measure(struct cell c, double warmup, double loop_seconds, int loops, double *cpu) {
     /* The first call opens connections and faults pages in: discard it. Then
      * double the loop until it is long enough to size the timed loops by. */
     new_inputs(c);
@@ -195,11 +197,15 @@ static double measure(struct cell c, double warmup, double loop_seconds, int loo
     }
     for (int i = 0; i < loops; i++) {
         new_inputs(c);
-        struct timing took = time_calls(c, each * MAX_CALLS > loop_seconds ? (long)(loop_seconds / each) + 1 : MAX_CALLS);
+        long calls = each * MAX_CALLS > loop_seconds ? (long)(loop_seconds / each) + 1 : MAX_CALLS;
+        clock_t before = clock();
+        struct timing took = time_calls(c, calls);
+        *cpu = (double)(clock() - before) / CLOCKS_PER_SEC / (double)calls;
         seconds[i] = took.in_call;
         each = took.elapsed;
         check(c);
     }
+    MPI_Allreduce(MPI_IN_PLACE, cpu, 1, MPI_DOUBLE, MPI_MAX, WORLD);
     qsort(seconds, (size_t)loops, sizeof seconds[0], by_value);
     return (seconds[loops / 2] + seconds[(loops - 1) / 2]) / 2 / (c.kind == PINGPONG ? 2 : 1);
 }
@@ -241,10 +247,10 @@ int main(int argc, char **argv) {
     enum collective last = KINDS;
     for (int a = 3; a < argc; a++) {
         struct cell c = parse_cell(argv[a]);
-        double seconds = measure(c, c.kind == last ? LATER_WARMUP : FIRST_WARMUP, atof(argv[1]), loops);
+        double cpu, seconds = measure(c, c.kind == last ? LATER_WARMUP : FIRST_WARMUP, atof(argv[1]), loops, &cpu);
         last = c.kind;
         if (rank == 0) {
-            printf("%.4f\n", seconds * 1e6);
+            printf("%.4f %.4f\n", seconds * 1e6, cpu * 1e6);
             fflush(stdout);
         }
     }

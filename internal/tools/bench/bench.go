@@ -47,6 +47,7 @@ type Row struct {
 	Type  string     `json:"type"`
 	Op    string     `json:"op"`
 	Time  float64    `json:"time"`  // µs a call
+	CPU   float64    `json:"cpu"`   // µs of the busiest rank's processor time a call
 	AlgBW float64    `json:"algbw"` // GB/s
 	BusBW float64    `json:"busbw"`
 	Wrong int64      `json:"wrong"` // elements, over all ranks and loops

@@ -12,6 +12,7 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/base/human"
+	"github.com/weftccl/weft/internal/host/wait"
 )
 
 // The method is that of the peers' programs in bench/compare: change both or neither.
@@ -32,6 +33,7 @@ type meter struct {
 
 	trial             // of the current size
 	patterns [][]byte // of its inputs
+	cpu      float64  // seconds a call, in the latest loop
 }
 
 func (m *meter) run(ctx context.Context, emit func(Row) error) (err error) {
@@ -93,6 +95,7 @@ func (m *meter) newRow(ctx context.Context, count int) (Row, error) {
 		seconds /= 2 // one way
 	}
 	row := m.row(m.comm, count, seconds, wrong)
+	row.CPU = m.cpu * 1e6
 	if m.gpu != nil && err == nil {
 		var enqueue, latency float64
 		before := m.comm.Stats().GPUPaths
@@ -237,7 +240,7 @@ func (m *meter) time(ctx context.Context, calls int) (seconds, elapsed float64, 
 		batch = 1
 	}
 	var inCall time.Duration
-	begin := time.Now()
+	begin, used := time.Now(), wait.Used()
 	for range calls / batch {
 		if rewrite {
 			if err := m.writeInputs(); err != nil {
@@ -253,11 +256,12 @@ func (m *meter) time(ctx context.Context, calls int) (seconds, elapsed float64, 
 		}
 		inCall += time.Since(start)
 	}
-	slowest := []float64{inCall.Seconds(), inCall.Seconds()}
+	slowest := []float64{inCall.Seconds(), inCall.Seconds(), (wait.Used().CPU - used.CPU).Seconds()}
 	if rewrite {
 		slowest[1] = time.Since(begin).Seconds()
 	}
 	err = weft.AllReduce(ctx, m.comm, slowest, slowest, weft.Max)
+	m.cpu = slowest[2] / float64(calls)
 	return slowest[0] / float64(calls), slowest[1] / float64(calls), err
 }
 
