@@ -53,6 +53,7 @@ type Executor struct {
 	uneven   uneven
 	swapper  swapper
 	packer   packer
+	workerOp workerOp
 
 	current prepared
 

@@ -113,7 +113,7 @@ func (l *launcher) compute(tile int, s *sched.Step, o *op) {
 		return
 	case s.Action == sched.Copy:
 		w.Routine = ptx.Copy
-	case o.code == opMean:
+	case o.weights != nil:
 		w.Routine = ptx.Mean
 		w.Weights, w.Divisor = o.weights, o.divisor
 	}

@@ -6,6 +6,7 @@ import (
 	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/sched"
+	"github.com/weftccl/weft/transport"
 )
 
 // program is a schedule whose connections are made.
@@ -13,8 +14,9 @@ type program struct {
 	sched.Plan
 	*sched.Schedule
 	ranks  int
-	region *hostshm.Region // nil unless it uses one
-	links  []*link.Link    // by step, for sends and receives
+	region *hostshm.Region  // nil unless it uses one
+	links  []*link.Link     // by step, for sends and receives
+	sharer transport.Sharer // nil unless one of those has workers
 	stages []stage
 	calls  *counter
 
@@ -135,7 +137,9 @@ func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) 
 			return nil, err
 		}
 	}
+	p.sharer = sharerAmong(p.links)
 	x.direct.connected(key, p)
-	x.Log.Debug("planned", "collective", p.Collective, "algorithm", p.Algo, "tile", p.Tile, "depth", p.Depth, "gpus", p.onGPUs)
+	x.Log.Debug("planned", "collective", p.Collective, "algorithm", p.Algo, "tile", p.Tile, "depth", p.Depth, "gpus", p.onGPUs,
+		"workers", p.sharer != nil)
 	return p, nil
 }

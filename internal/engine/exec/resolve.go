@@ -21,6 +21,7 @@ const (
 	opSpread
 	opFold
 	opMean
+	opShared // any of those from opCopy on, by a connection's workers
 	opSend
 	opRecv
 	opAwait
@@ -40,7 +41,7 @@ type op struct {
 	from                      []operand
 	link                      *link.Link
 
-	weights []float64
+	weights []float64 // nil unless it averages
 	divisor float64
 }
 
@@ -93,6 +94,9 @@ func (p *program) resolveFor(r *resolved, g geometry, tile *sched.Tile) {
 		case opSend, opRecv:
 			o.link = p.links[i]
 		default:
+		}
+		if p.sharer != nil && o.bytes >= shareFrom && (s.Action == sched.Copy || s.Action == sched.Combine) {
+			o.code = opShared
 		}
 		used += len(s.From)
 	}

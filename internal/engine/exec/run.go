@@ -161,6 +161,8 @@ func (x *Executor) perform(f *frame, ops []op) error {
 			c.kernel.Spread(f.at(o.to), f.at(o.out), f.at(o.from[0]), f.at(o.from[1]), o.bytes)
 		case opFold, opMean:
 			x.fold(f, o)
+		case opShared:
+			x.share(f, o)
 		case opSend, opRecv, opAwait:
 			if err := x.message(f, o); err != nil {
 				return err

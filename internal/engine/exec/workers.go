@@ -1,0 +1,68 @@
+package exec
+
+import (
+	"slices"
+	"unsafe"
+
+	"github.com/weftccl/weft/internal/base/reduce"
+	"github.com/weftccl/weft/internal/engine/link"
+	"github.com/weftccl/weft/internal/sched"
+	"github.com/weftccl/weft/transport"
+)
+
+// shareFrom is the length from which a sum or a copy is offered to a connection's workers.
+const shareFrom = 256 << 10
+
+// sharerAmong returns the first of a program's connections that has workers, or nil.
+func sharerAmong(links []*link.Link) transport.Sharer {
+	for _, l := range links {
+		if l == nil {
+			continue
+		}
+		if s, ok := l.Conn.(transport.Sharer); ok && s.HasWorkers() {
+			return s
+		}
+	}
+	return nil
+}
+
+// workerOp is a sum or a copy as a transport.Work. Every element is computed as it would be
+// by one goroutine, so no result depends on the number of workers.
+type workerOp struct {
+	op       *op
+	frame    *frame
+	kernel   *reduce.Kernel
+	pointers [transport.MaxWorkers][]unsafe.Pointer // the operands of each chunk
+}
+
+func (x *Executor) share(f *frame, o *op) {
+	s := &x.workerOp
+	s.op, s.frame = o, f
+	s.kernel = x.current.kernel
+	x.current.sharer.Share(s, o.bytes)
+}
+
+func (s *workerOp) Do(chunk, from, to int) {
+	o := s.op
+	operands := slices.Grow(s.pointers[chunk][:0], len(o.from))
+	for _, operand := range o.from {
+		operands = append(operands, s.at(operand, from))
+	}
+	switch first, second := s.at(o.to, from), s.at(o.out, from); {
+	case o.weights != nil:
+		s.kernel.Mean(first, second, operands, o.weights, o.divisor, to-from, o.stream)
+	case len(operands) == 1:
+		reduce.CopyTee(first, second, operands[0], to-from, o.stream)
+	default:
+		s.kernel.Fold(first, second, operands, to-from, o.stream)
+	}
+	clear(operands)
+	s.pointers[chunk] = operands
+}
+
+func (s *workerOp) at(o operand, offset int) unsafe.Pointer {
+	if o.base == int(sched.None) {
+		return nil
+	}
+	return unsafe.Add(s.frame.at(o), offset)
+}
