@@ -115,12 +115,11 @@ class BuildPackage(build_py):
         super().run()
         go_build("./cmd/libweft", "c-shared", package / "libweft.so")
         (package / "libweft.h").unlink()
-        if not (package / "_build.py").exists():
-            return
-        if not (package / "weft.h").exists():
-            shutil.copy(GO_MODULE / "cmd/libweft/weft.h", package)
         if subprocess.run([sys.executable, "-c", COMPILE, package], env=torch_env).returncode:
-            raise SystemExit("the C++ extension did not compile; the cause is above")
+            raise SystemExit(
+                "the extension did not compile. It needs a C++20 compiler (set CXX to choose"
+                " one) and Python's headers"
+            )
 
 
 class BuildCommand(build_scripts):

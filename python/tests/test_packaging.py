@@ -173,6 +173,17 @@ def test_the_wheels_name_says_what_it_needs(installed):
     assert not re.search(r"R(UN)?PATH\s+(\S*:)?/", headers), "it refers to this host's folders"
 
 
+def test_the_remedy_for_another_pytorch_works(installed):
+    folder = installed(from_git_url)
+    [extension] = folder.rglob("weft_torch/_C.*")
+    extension.rename(extension.with_name(re.sub(r"torch-[\d.]+", "torch-2.10.0.", extension.name)))
+    job = folder / "bin/weft", "run", "-n", "1", folder / "bin/python", "-c", JOB
+    [remedy] = re.findall("Run `(.*?)`", run(*job, cwd=folder, fails=True))
+    run(*remedy.split(), cwd=folder)
+    assert extension.exists()
+    run(*job, cwd=folder)
+
+
 @pytest.mark.parametrize(
     "symbols, glibc",
     [
@@ -195,7 +206,7 @@ def test_the_tag_follows_the_newest_symbol(symbols, glibc):
     [("torch", "Install PyTorch first"), ("go", "needs Go on the PATH"), ("source", "whole clone")],
 )
 def test_a_build_says_what_it_lacks(tmp_path, lacking, remedy):
-    shutil.copytree(REPOSITORY / "python", tmp_path / "python")
+    shutil.copytree(REPOSITORY / "python", tmp_path / "python", ignore=lambda *_: ["build"])
     if lacking != "source":
         (tmp_path / "go.mod").touch()
     python, code = sys.executable, "from setuptools.build_meta import *; build_wheel('.')"
