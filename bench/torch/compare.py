@@ -11,55 +11,35 @@ import argparse
 import os
 import statistics
 import sys
-import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.distributed as dist
-import weft_torch
+from timing import Steps, alternate, launch, ratio, say
 from torch import nn
-from torch.multiprocessing.spawn import start_processes
 from torch.nn.parallel import DistributedDataParallel
 
 Groups = dict[str, dist.ProcessGroup]
-Steps = dict[str, Callable[[], object]]
-
-
-def seconds_per_call(step: Callable[[], object], calls: int) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    each = torch.tensor([(time.perf_counter() - start) / calls], dtype=torch.float64)
-    dist.all_reduce(each, dist.ReduceOp.MAX)
-    return each.item()
 
 
 def compare(title: str, steps: Steps, args: argparse.Namespace, calls: int = 0) -> None:
     """Prints one row. With calls, every back end takes the same number of steps."""
-    counts = {}
-    times = {name: list[float]() for name in steps}
-    for name, step in steps.items():
-        seconds_per_call(step, 2)
-        counts[name] = calls or int(args.seconds / seconds_per_call(step, 5)) + 1
-    for _ in range(args.rounds):
-        for name, step in steps.items():
-            times[name].append(seconds_per_call(step, counts[name]))
+    times = alternate(steps, args.rounds, args.seconds, calls)
     ours = times.pop("weft")
     theirs = min(times.values(), key=statistics.median)
-    ratio = statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
-    if dist.get_rank() == 0:
-        gloo, weft = (1e6 * statistics.median(t) for t in (theirs, ours))
-        print(f"{title:<40}{gloo:>12.1f}{weft:>12.1f}{ratio:>8.2f}", flush=True)
+    gloo, weft = (1e6 * statistics.median(t) for t in (theirs, ours))
+    say(f"{title:<40}{gloo:>12.1f}{weft:>12.1f}{ratio(theirs, ours):>8.2f}")
 
 
-def all_reduce(size: int, groups: Groups, args: argparse.Namespace) -> None:
+def all_reduce(size: int, groups: Groups, args: argparse.Namespace, async_op: bool) -> None:
+    def waited_for(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
+        dist.all_reduce(tensor, group=group, async_op=True).wait()
+
     # The timed calls add zeros, since in place anything else would overflow.
     tensor = torch.zeros(size // 4)
-    steps: Steps = {name: partial(dist.all_reduce, tensor, group=g) for name, g in groups.items()}
-    compare(f"all_reduce, {size} bytes", steps, args)
+    call = waited_for if async_op else dist.all_reduce
+    steps: Steps = {name: partial(call, tensor, group=g) for name, g in groups.items()}
+    compare(f"all_reduce, {size} bytes" + (", async" if async_op else ""), steps, args)
     pattern = torch.arange(len(tensor)) % 251
     for name, step in steps.items():
         tensor.copy_(pattern + dist.get_rank())
@@ -103,22 +83,23 @@ def gloo_with_one_thread(store: dist.Store, rank: int, size: int) -> dist.Proces
     return group
 
 
-def run_rank(rank: int, args: argparse.Namespace, path: str) -> None:
+def run_rank(args: argparse.Namespace) -> None:
+    rank, world = dist.get_rank(), dist.group.WORLD
+    assert world is not None
     if args.bind:
         cpus = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cpus[rank % len(cpus)]})
-    torch.set_num_threads(1)
-    store = dist.FileStore(path, args.n)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=args.n)
     groups = {name: dist.new_group(backend=name) for name in ("gloo", "weft")}
-    groups["gloo, 1 thread"] = gloo_with_one_thread(dist.PrefixStore("one", store), rank, args.n)
+    store = dist.PrefixStore("one", world.get_group_store())
+    groups["gloo, 1 thread"] = gloo_with_one_thread(store, rank, args.n)
+    say(f"{f'{args.n} ranks, float32':<40}{'Gloo, us':>12}{'weft, us':>12}{'ratio':>8}")
     for size in args.sizes:
-        all_reduce(size, groups, args)
+        for async_op in (False, True):
+            all_reduce(size, groups, args, async_op)
     if args.batch:
         del groups["gloo, 1 thread"]
         for views in (False, True):
             ddp(groups, args, views)
-    dist.destroy_process_group()
 
 
 def main() -> None:
@@ -133,14 +114,7 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.n, args.rounds) < 1 or any(size < 4 or size % 4 for size in args.sizes):
         parser.error("-n and --rounds must be positive, and sizes positive multiples of 4")
-
-    weft_torch.register()
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["WEFT_SOCKET_IFNAME"] = "lo"
-    print(
-        f"{f'{args.n} ranks, float32':<40}{'Gloo, us':>12}{'weft, us':>12}{'ratio':>8}", flush=True
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        start_processes(run_rank, (args, f"{folder}/store"), args.n, start_method="fork")
+    launch(args.n, run_rank, args)
 
 
 if __name__ == "__main__":

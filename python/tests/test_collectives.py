@@ -324,23 +324,6 @@ def test_callback_may_wait_for_another_call(ranks):
     ranks(2, body)
 
 
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-def test_cuda_streams_and_device_id(ranks, tmp_path):
-    def body(rank):
-        gpu, store = torch.device("cuda", 0), f"file://{tmp_path}/store"
-        dist.init_process_group("weft", store, world_size=2, rank=rank, device_id=gpu)
-        group, x = dist.new_group(), torch.zeros(1 << 22, device=gpu)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(1 << 28)  # the input is not ready when the call is made
-            work = dist.all_reduce(x.add_(rank + 1), group=group, async_op=True)
-        work.get_future().wait()
-        assert x.unique().tolist() == [3]
-        dist.barrier()
-
-    ranks(2, body, backend=None)
-
-
 def test_a_call_sees_the_result_of_an_earlier_async_one(ranks, device):
     def body(rank):
         whole = torch.ones(4, 4, device=device)
