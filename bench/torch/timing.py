@@ -38,7 +38,7 @@ def say(text: str) -> None:
 
 def seconds_per_call(step: Callable[[], object], calls: int) -> float:
     """Returns the slowest rank's mean, once its GPU, if it uses one, is done."""
-    finish = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    finish: Callable[[], None] = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     dist.barrier()
     step()  # ranks leave a barrier far apart, but a collective together
     finish()

@@ -48,9 +48,8 @@ class Backend : public c10d::Backend {
   }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override {
-    TORCH_CHECK_VALUE(size_t(opts.rootTensor) < tensors.size(), "weft: the list has no tensor ", opts.rootTensor);
     Transfers call(comm_, form("weft:broadcast", OpType::BROADCAST, opts), tensors, tensors);
-    call.broadcast(tensors, tensors[opts.rootTensor], opts.rootRank);
+    call.broadcast(only(tensors), opts.rootRank);
     return run(call);
   }
 

@@ -80,13 +80,6 @@ class Call {
     return rows;
   }
 
-  void deliver_to(const Tensor& tensor, const Tensor& staged) {
-    Span span = enter(tensor);
-    follow(span, true);
-    delivered_.push_back(span);
-    deliveries_.push_back({tensor.alias(), staged});  // the caller may rebind tensor.data
-  }
-
   // Returns the list of blocks for staged tensors.
   weft_block* blocks(const Tensors& tensors) {
     auto& list = lists_.emplace_back();
@@ -140,7 +133,10 @@ class Call {
 
   WorkPtr enqueue(const std::shared_ptr<Request>& request) {
     c10::Stream stream = *stream_.current_stream();
-    TORCH_CHECK(false, "weft: this library takes no CUDA memory");
+    for (auto& call : calls_) {
+      call.memory = WEFT_CUDA_MEMORY;
+      call.stream = stream.native_handle();
+    }
     request->on_device = true;
     comm_->start(calls_, request);
     deliver(deliveries_);
@@ -171,6 +167,13 @@ class Call {
     follow(span, false);
     memory_.push_back(tensor.storage());
     return tensor;
+  }
+
+  void deliver_to(const Tensor& tensor, const Tensor& staged) {
+    Span span = enter(tensor);
+    follow(span, true);
+    delivered_.push_back(span);
+    deliveries_.push_back({tensor.alias(), staged});  // the caller may rebind tensor.data
   }
 
   Tensor scratch(at::IntArrayRef shape, at::ScalarType dtype) {

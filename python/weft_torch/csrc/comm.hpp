@@ -2,7 +2,6 @@
 #pragma once
 
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/util/ScopeExit.h>
 
 #include <map>
 
@@ -55,8 +54,7 @@ class Comm {
 
   // Runs calls on this thread. It returns false, having done nothing, if they must be started.
   bool block(c10::ArrayRef<weft_call> calls) {
-    double idle = kForever;
-    if (!may_block || !blocked_since_.compare_exchange_strong(idle, wall_time())) return false;
+    if (!may_block || !begin_blocking()) return false;
     weft_result outcome = lib.batch(handle, calls.data(), calls.size(), WEFT_BLOCK);
     blocked_since_ = kForever;
     if (outcome < 0) raise(std::make_exception_ptr(last_error(outcome)));
@@ -64,14 +62,11 @@ class Comm {
   }
 
   void start(c10::ArrayRef<weft_call> calls, const std::shared_ptr<Request>& request) {
+    bool blocks = request->on_device && begin_blocking();  // to connect, or on a full stream
     request->comm = handle;
     request->handle = lib.batch(handle, calls.data(), calls.size(), WEFT_START);
+    if (blocks) blocked_since_ = kForever;
     if (request->handle < 0) raise(std::make_exception_ptr(last_error(request->handle)));
-    if (request->handle == WEFT_OK) {  // a CUDA graph has captured it
-      std::lock_guard lock(mutex_);
-      if (std::exchange(request->expected, {})) captured_.push_back(request);
-      return;
-    }
     std::unique_lock lock(mutex_);
     open_.push_back(request);
     any_open_ = true;
@@ -108,8 +103,12 @@ class Comm {
       behind |= !request->advance(0) && request->collective;
     }
     std::lock_guard lock(mutex_);
-    for (const auto& request : seen) note(request->error(), request->on_device);
-    std::erase_if(open_, [](const auto& request) { return request->over(); });
+    std::erase_if(open_, [&](const auto& request) {
+      if (!request->over()) return false;
+      note(request->error(), request->on_device);
+      if (request->is_captured_receive()) captured_.push_back(request);
+      return true;
+    });
     any_open_ = !open_.empty();
     any_delivers_ = std::any_of(open_.begin(), open_.end(), [](const auto& request) { return request->delivers; });
     sweep_at_ = 2 * open_.size() + 8;
@@ -119,6 +118,7 @@ class Comm {
   std::exception_ptr failure() {
     refuse_if_forked();
     sweep();
+    ask_about_streams();
     std::lock_guard lock(mutex_);
     told_ = told_ || failure_;
     return failure_;
@@ -161,6 +161,7 @@ class Comm {
     std::exception_ptr error;
     try {
       drain(grace);
+      ask_about_streams();
     } catch (...) {
       error = std::current_exception();
     }
@@ -178,6 +179,20 @@ class Comm {
   }
 
  private:
+  // Returns false if another thread is blocked.
+  bool begin_blocking() {
+    double idle = kForever;
+    return blocked_since_.compare_exchange_strong(idle, wall_time());
+  }
+
+  // A graph's calls have no requests, and any other's may end after its stream has gone on.
+  void ask_about_streams() {
+    weft_result outcome = lib.error(handle);
+    if (outcome == WEFT_OK || outcome == WEFT_ERR_ARGUMENT) return;  // or it is closed
+    std::lock_guard lock(mutex_);
+    note(std::make_exception_ptr(last_error(outcome)), true);
+  }
+
   Requests open() {
     std::lock_guard lock(mutex_);
     return open_;
@@ -212,7 +227,7 @@ class Comm {
 
   std::mutex mutex_;
   Requests open_;
-  Requests captured_;  // receives, whose status each replay writes
+  Requests captured_;
   size_t sweep_at_ = 8;
   std::exception_ptr failure_;
   bool failed_on_device_ = false, told_ = false;

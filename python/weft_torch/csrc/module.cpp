@@ -62,7 +62,7 @@ py::list close_all() {
   return errors;
 }
 
-// Before 2.13, PyTorch copies a back end's options to split it.
+// PyTorch 2.11 copies a back end's options to split it.
 struct Options : c10d::Backend::Options {
   using c10d::Backend::Options::Options;
 };

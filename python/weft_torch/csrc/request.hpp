@@ -66,6 +66,8 @@ class Request : public std::enable_shared_from_this<Request> {
   std::atomic<bool> awaited = false;  // by a CUDA stream
 
   bool over() const { return over_; }
+  // A CUDA graph has captured this receive, and each replay will write its status.
+  bool is_captured_receive() const { return over_ && expected && !received_ && !error_; }
   bool has_future() const { return has_future_; }
   std::exception_ptr error() const { return over_ ? error_ : nullptr; }
 
@@ -135,8 +137,9 @@ class Request : public std::enable_shared_from_this<Request> {
   }
 
   // The library lets a tagged message be shorter than its receive.
-  void check_length() const {
-    if (!expected || size_t(status.count) == *expected) return;
+  void check_length() {
+    received_ = status.rank >= 0;
+    if (!received_ || size_t(status.count) == *expected) return;
     auto text = c10::str("mismatched calls: rank ", status.rank, " sent ", status.count, " elements with tag ",
                          status.tag, ", but rank ", lib.rank(comm), " expected ", *expected);
     lib.abort(comm, text.c_str());
@@ -145,7 +148,7 @@ class Request : public std::enable_shared_from_this<Request> {
 
   std::timed_mutex advancing_;
   std::condition_variable_any called_back_;
-  bool has_callback_ = false;
+  bool has_callback_ = false, received_ = false;
   std::exception_ptr error_;
   std::atomic<bool> over_ = false;
 

@@ -1,6 +1,8 @@
 // The sum of sparse tensors.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include "transfers.hpp"
 
 namespace weft_torch {

@@ -11,14 +11,9 @@ class Transfers : public Call {
   Transfers(const std::shared_ptr<Comm>& comm, const Form& form, at::TensorList inputs, at::TensorList outputs)
       : Call(comm, form, inputs, outputs), rank_(comm->rank), size_(comm->size) {}
 
-  // The root gives `source`, one of the tensors, and they all get its values.
-  void broadcast(at::TensorList tensors, const Tensor& source, int root) {
-    Tensor buffer = rank_ == root ? read(source) : write(source);
+  void broadcast(const Tensor& tensor, int root) {
+    Tensor buffer = rank_ == root ? read(tensor) : write(tensor);
     add(WEFT_BROADCAST, buffer, buffer.data_ptr(), nullptr).root = root;
-    for (const auto& tensor : tensors) {
-      check_like("a tensor of the list", tensor, source, source.numel());
-      if (!tensor.is_same(source)) deliver_to(tensor, buffer);
-    }
   }
 
   void all_reduce(const Tensor& tensor, const ReduceOp& op) { reduce(WEFT_ALL_REDUCE, tensor, op, true); }
