@@ -37,7 +37,7 @@ func weftBatch(handle C.weft_comm, list unsafe.Pointer, count C.size_t, mode C.w
 			return outcome(c.Do(ctx, &call))
 		}
 		ctx, cancel := c.cancellable(given)
-		return started(c.Start(ctx, &call), cancel)
+		return started(c.Start(ctx, &call), cancel, given)
 	}
 	calls := make([]weft.Call, count)
 	for i := range calls {
@@ -49,7 +49,7 @@ func weftBatch(handle C.weft_comm, list unsafe.Pointer, count C.size_t, mode C.w
 		return outcome(c.DoBatch(ctx, calls))
 	}
 	ctx, cancel := c.cancellable(given)
-	return started(c.StartBatch(ctx, calls), cancel)
+	return started(c.StartBatch(ctx, calls), cancel, given)
 }
 
 // cancellable returns the context to start calls in, and what weft_cancel does to them.
@@ -63,8 +63,9 @@ func (c *comm) cancellable(calls []C.weft_call) (context.Context, func()) {
 	return ctx, func() { cancel(errCancelled) }
 }
 
-func started(r *weft.Request, cancel func()) C.weft_result {
-	return newHandle(&request{done: r.Done(), wait: r.Wait, transfer: r, cancel: cancel})
+func started(r *weft.Request, cancel func(), calls []C.weft_call) C.weft_result {
+	collective := len(calls) > 0 && calls[0].kind < C.WEFT_SEND && calls[0].memory == C.WEFT_HOST_MEMORY
+	return newHandle(&request{done: r.Done(), wait: r.Wait, transfer: r, cancel: cancel, collective: collective})
 }
 
 // convert fills in a call from C's, whose kinds, types and ops have the values of Go's.

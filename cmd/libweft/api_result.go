@@ -15,6 +15,8 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/engine"
+	"github.com/weftccl/weft/internal/host/wait"
 )
 
 // handles maps the numbers that C holds to a *comm, *request or *memory. Unlike
@@ -76,7 +78,8 @@ type request struct {
 	wait   func() error
 	cancel func()
 
-	transfer *weft.Request // nil for any other work
+	transfer   *weft.Request // nil for any other work
+	collective bool          // on host memory
 
 	hasCallback atomic.Bool
 }
@@ -96,8 +99,20 @@ func duration(seconds float64) time.Duration {
 	return time.Duration(min(seconds, math.MaxInt32) * float64(time.Second))
 }
 
+func init() { engine.CallersAreThreads = true }
+
+// endsSoon gives a short call the time to end, since a thread that sleeps is slow to wake.
+func (r *request) endsSoon() bool {
+	for backoff := (wait.Backoff{YieldFor: 200 * time.Microsecond}); r.collective && backoff.Next() != wait.Parking; wait.Yield() {
+		if r.finished() {
+			return true
+		}
+	}
+	return false
+}
+
 func (r *request) finishesWithin(seconds float64) bool {
-	if r.finished() || seconds == 0 {
+	if r.finished() || seconds == 0 || r.endsSoon() {
 		return r.finished()
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), duration(seconds))
@@ -124,7 +139,9 @@ func weftWait(handle C.weft_result, seconds C.double) C.weft_result {
 		return outcome(errHasCallback)
 	case math.IsNaN(float64(seconds)):
 		return outcome(badArgument("the time to wait is NaN"))
-	case seconds >= 0 && !r.finishesWithin(float64(seconds)):
+	case seconds < 0:
+		r.endsSoon()
+	case !r.finishesWithin(float64(seconds)):
 		return handle
 	}
 	defer handles.Delete(handle)

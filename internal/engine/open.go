@@ -57,7 +57,7 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, fr
 	}
 	c.executor = exec.New(&c.env)
 	c.messages = exec.NewMessages(&c.env)
-	c.collectives = queue{run: c.executor.RunQueued, abandon: c.env.Abandon, waits: &c.messages.Waits}
+	c.collectives = queue{run: c.executor.RunQueued, rest: c.env.YieldUntil, abandon: c.env.Abandon, waits: &c.messages.Waits}
 	group.Attach(controlCallbacks{&c.executor.Journal, c})
 
 	var err error

@@ -30,11 +30,13 @@ type queue struct {
 
 	abandon func(context.Context, exec.Signature) error
 	run     func(context.Context, *exec.Call) error
+	rest    func(over func() bool) // passes a short time, without keeping the core
 	streams *exec.Streams
 	waits   *exec.Waits
 
-	worker func()
-	head   *Request // the first that it runs
+	worker  func()
+	head    *Request // the first that it runs
+	standby standby
 
 	mu      sync.Mutex
 	waiting []*Request // from first on
@@ -124,6 +126,9 @@ func (q *queue) watch(r *Request) {
 // spawn has a goroutine run a request, and those behind it. The queue is being driven.
 func (q *queue) spawn(r *Request) {
 	exec.Background.Add(1)
+	if q.standby.offer(r) {
+		return
+	}
 	if q.worker == nil {
 		q.worker = q.work // once, since a method value allocates
 	}
@@ -145,10 +150,14 @@ func (q *queue) work() {
 		if next == nil {
 			exec.Background.Add(-1)
 		}
+		standsBy := CallersAreThreads && next == nil && r.done != nil && !r.blocking && r.call.Count <= shortCall
 		if r.done == nil {
 			jobRequests.Put(r)
 		} else {
 			close(r.done)
+		}
+		if standsBy {
+			next = q.standby.await(q.rest)
 		}
 		r = next
 	}

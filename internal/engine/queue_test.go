@@ -40,3 +40,32 @@ func TestQueueKeepsOrderBehindABlockingCall(t *testing.T) {
 		t.Errorf("ran %v with %v; overlapping: %v; after close: %v", ran, err, overlap, closed)
 	}
 }
+
+func TestAGoroutineThatStandsByTakesTheNextShortCall(t *testing.T) {
+	CallersAreThreads = true
+	defer func() { CallersAreThreads = false }()
+	standing, offered := make(chan struct{}), make(chan bool)
+	q := queue{
+		waits: new(exec.Waits),
+		run:   func(context.Context, *exec.Call) error { return nil },
+		rest: func(over func() bool) {
+			standing <- struct{}{}
+			<-standing
+			offered <- over()
+		},
+	}
+	start := func(count int) *Request {
+		return q.push(t.Context(), &exec.Call{Signature: exec.Signature{Count: count}}, false)
+	}
+	first := start(1)
+	<-standing
+	if !first.ended() || !q.enter() {
+		t.Fatal("a goroutine that stands by must leave the queue idle")
+	}
+	q.leave()
+	long := start(shortCall + 1)
+	standing <- struct{}{}
+	if !<-offered || long.Wait() != nil {
+		t.Error("the second call went to another goroutine")
+	}
+}

@@ -116,6 +116,16 @@ func (e *Env) yield(home *wait.Home) {
 	home.Yielded()
 }
 
+// YieldUntil gives the core to others until over, or until a call that waited would park.
+func (e *Env) YieldUntil(over func() bool) {
+	for backoff := e.backoff(false); !over() && backoff.Next() != wait.Parking; {
+		if e.SharesRuntime {
+			runtime.Gosched()
+		}
+		wait.Yield()
+	}
+}
+
 // park sleeps until the goal is met or some bytes move.
 func (d *driver) park(g *goal, backoff *wait.Backoff) (err error) {
 	if d.parker == nil {
