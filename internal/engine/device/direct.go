@@ -115,7 +115,8 @@ func connectToSelf(ctx context.Context, endpoint transport.Endpoint, devices []t
 		link := link
 		link.Side, link.First = sides[i], i == 0
 		both.Go(func() {
-			if conns[i], failures[i] = endpoint.Connect(ctx, link); failures[i] != nil {
+			conns[i], failures[i] = endpoint.Connect(ctx, link)
+			if failures[i] != nil {
 				conns[i] = nil
 				closeSides()
 			}

@@ -85,8 +85,11 @@ func (s *Staging) Pin(d *Device) (err error) {
 	return err
 }
 
-// ProvePinned checks that kernels read and write the shared memory.
+// ProvePinned pins the shared memory, and checks that kernels read and write it.
 func (s *Staging) ProvePinned(d *Device) error {
+	if err := s.Pin(d); err != nil {
+		return err
+	}
 	s.mark(s.LocalRank)
 	return s.expect(d, s.probe(0), s.LocalRank)
 }

@@ -95,7 +95,7 @@ func (s *Streams) awaitGraphs(ctx context.Context, d *device.Device) error {
 		if ctx.Err() != nil {
 			return gaveUp(ctx, graphLaunch{})
 		}
-		if err := s.streamStalled(graphLaunch{}, 0, began); err != nil {
+		if err := streamStalled(s.Env, graphLaunch{}, 0, began); err != nil {
 			return err
 		}
 	}

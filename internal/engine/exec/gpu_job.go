@@ -205,7 +205,7 @@ func (d *driver) awaitStream(reached func() bool, stop func() error) error {
 			err = stop()
 		}
 		if err == nil && stage == wait.Parking {
-			err = d.streamStalled(d.call, d.ownTimeout, backoff.Since())
+			err = streamStalled(d.Env, d.call, d.ownTimeout, backoff.Since())
 		}
 		if err != nil {
 			return err
@@ -217,7 +217,7 @@ func (d *driver) awaitStream(reached func() bool, stop func() error) error {
 
 // streamStalled breaks the communicator if a stream has kept a call waiting past its timeout.
 // The stream may be held by another call, so that one first has time to name a rank.
-func (e *Env) streamStalled(call fmt.Stringer, own time.Duration, since time.Time) error {
+func streamStalled[Call fmt.Stringer](e *Env, call Call, own time.Duration, since time.Time) error {
 	if timeout, name := control.Limit(own, e.Timeout); time.Since(since)-stallGrace > timeout {
 		return e.giveUp(fmt.Errorf("the CUDA stream of %v made no progress in %v (%s); earlier work on it is stuck, or the GPU has failed", call, timeout, name))
 	}

@@ -172,7 +172,7 @@ func (p *pump) checkStreams(jobs []*messageJob, since time.Time) (err error) {
 	}
 	for _, j := range jobs {
 		if call := &j.parts[0].call; j.begun && err == nil {
-			err = p.streamStalled(call.Signature, call.Timeout, since)
+			err = streamStalled(p.Env, call.Signature, call.Timeout, since)
 		}
 	}
 	return err

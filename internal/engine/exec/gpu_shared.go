@@ -190,9 +190,7 @@ func (x *Executor) connect(d *device.Device, allHaveGPUs bool) (err error) {
 		staging.Host, shared.detach, failure = region.Arena.Attach(offers[0].offset, bytes)
 	}
 	if failure == nil && d != nil {
-		if failure = staging.Pin(d); failure == nil {
-			failure = staging.ProvePinned(d)
-		}
+		failure = staging.ProvePinned(d)
 	}
 	if ok, err := x.agree(failure, "the GPUs cannot share pinned memory, so the host will run their calls, which is slower"); !ok {
 		return err

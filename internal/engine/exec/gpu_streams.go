@@ -356,7 +356,8 @@ func (s *Streams) submit(ctx context.Context, j *job, outcome *Outcome) (err err
 
 // copyOwn copies what a rank sends itself, where no schedule does.
 func (s *Streams) copyOwn(call *Call, alone bool) {
-	dst, src, bytes := call.Dst, call.Src, call.bytes()
+	dst, src := call.Dst, call.Src
+	bytes := call.bytes()
 	switch {
 	case call.Kind() == AllToAllV:
 		own := unsafe.Slice((*[]byte)(src), s.Size)[s.Rank]
@@ -402,7 +403,8 @@ func (s *Streams) connect(ctx context.Context, call *Call) (shares bool, err err
 
 // share makes a job one that the GPUs of this host run.
 func (s *Streams) share(j *job) (*program, error) {
-	d, staging, call := s.device.Load(), s.executor.shared.Load().staging, &j.call
+	d, staging := s.device.Load(), s.executor.shared.Load().staging
+	call := &j.call
 	j.relays, j.shares = true, true
 	j.stride = call.bytes()
 	call.InPlace = call.InPlace && !call.Scaled

@@ -93,7 +93,8 @@ func TestAFaultReleasesTheStream(t *testing.T) {
 					t.Skip("not a short test")
 				}
 				testgpu.Use(t)
-				s, enqueued, checked := call.shape, make(chan struct{}), make(chan struct{})
+				s := call.shape
+				enqueued, checked := make(chan struct{}), make(chan struct{})
 				s.Timeout = fault.timeout
 				job(t, 2, all(warm, func(r *rank) (err error) {
 					if r.Rank() == 1 {

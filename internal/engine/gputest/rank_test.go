@@ -213,7 +213,8 @@ type shape struct {
 
 // call lays a shape out. Uneven blocks have about its count, or are empty or short.
 func (r *rank) call(a *arena, s shape) weft.Call {
-	call, me, n := s.Call, r.Rank(), r.Size()
+	call := s.Call
+	me, n := r.Rank(), r.Size()
 	uneven := func(i int) int { return []int{s.count, s.count / 3, min(s.count, 5), 0, s.count + 7}[i%5] }
 	list := func(count func(rank int) int) (blocks [][]byte) {
 		for rank := range n {
