@@ -51,7 +51,7 @@ func (c *Comm) openDirect(d *device.Device) *device.Direct {
 	}
 	const staged = "this GPU's traffic will be staged in pinned memory"
 	name := c.planner.Transport(c.Rank())
-	path := c.node.GPUPaths.ToNetwork(c.node.Hardware, d.Device().BusID, nil)
+	path := c.node.GPUPaths.ToNetwork(c.node.Hardware, d.Info.BusID, nil)
 	endpoint := c.node.Registry.Endpoint(name)
 	if path.Kind != plan.GPUDirect || endpoint == nil {
 		c.node.Log.Info(staged, "why", path.Why)

@@ -5,12 +5,12 @@ import "github.com/weftccl/weft/internal/host/hostshm"
 // A GPU's buffers reach the host through a window, which must hold all the tiles that are
 // open. Ranks of one call may differ in their memory, so every plan keeps to that.
 const (
-	windowInRegion, tilesInRegion = 8 << 20, 4 << 20
+	windowInRegion, tilesInRegion = 4 << 20, 2 << 20
 	window, tilesInWindow         = 44 << 20, 32 << 20
 
 	// gpuStaging is the length of a staging buffer where GPUs run the schedules. Two of
 	// them, the windows and the semaphores make just under 128 MiB.
-	gpuStaging = 47 << 20
+	gpuStaging = 55 << 20
 )
 
 // Window returns the bytes of a window each way, and the most that a plan by messages has open.

@@ -18,6 +18,7 @@ import (
 // Device is an open GPU. Its methods that call CUDA need GPU.Enter, and one caller at a time.
 type Device struct {
 	cuda.GPU
+	Info       cuda.Device
 	semaphores semaphores
 	undo       []func() error
 	detach     func()
@@ -32,7 +33,7 @@ func Open(driver cuda.Driver, ordinal int, stream cuda.Stream) (*Device, error) 
 	if err != nil {
 		return nil, err
 	}
-	d := &Device{GPU: gpu}
+	d := &Device{GPU: gpu, Info: gpu.Device()}
 	capturing := false
 	if err = gpu.Enter(); err == nil {
 		if capturing, err = gpu.Capturing(stream); err == nil {

@@ -47,7 +47,7 @@ func (d *Device) OpenDirect(endpoint transport.Endpoint, devices []transport.Dev
 	}
 	all := Memory{At(address, directBytes), address}
 	exported := transport.GPUMemory{Buf: all.Host}
-	if d.Device().DMABuf {
+	if d.Info.DMABuf {
 		fd, err := d.DMABuf(address, directBytes)
 		if err == nil { // otherwise a peer-memory module may serve
 			defer unix.Close(fd)

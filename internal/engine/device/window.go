@@ -1,6 +1,9 @@
 package device
 
-import "unsafe"
+import (
+	"math/bits"
+	"unsafe"
+)
 
 // Block is a caller's buffer, as rows of equal length that lie end to end.
 type Block struct {
@@ -70,7 +73,7 @@ func (w *Window) CutInto(ring Ring, units, depth int) bool {
 		}
 		b.Chunk = max(1, units*b.Unit)
 		b.Stride = min(b.Bytes, depth*b.Chunk)
-		b.at = roundUp(*used, blockAlign)
+		b.at = roundUp(*used, min(blockAlign, 1<<bits.Len(uint(b.Bytes)))) // so that padding at most triples a batch
 		*used = b.at + b.Rows*b.Stride
 		w.Chunks = max(w.Chunks, ceilDiv(b.Bytes, b.Chunk))
 	}

@@ -52,7 +52,7 @@ func (a span) overlaps(b span) bool { return max(a.from, b.from) < min(a.to, b.t
 
 const (
 	// laneInRegion and laneBytes fit in 128 MiB beside the collectives' pinned memory.
-	laneInRegion, laneBytes = 8 << 20, 16 << 20
+	laneInRegion, laneBytes = 4 << 20, 16 << 20
 
 	// A message has room for two chunks. They are shorter in a batch of many.
 	longestPiece, shortestPiece = 1 << 20, 4 << 10

@@ -179,8 +179,8 @@ func (x *Executor) connect(d *device.Device, allHaveGPUs bool) (err error) {
 		offer.offset, failure = region.Arena.Reserve(bytes)
 	}
 	if d != nil {
-		offer.uuid = d.Device().UUID
-		copy(offer.busID[:], d.Device().BusID)
+		offer.uuid = d.Info.UUID
+		copy(offer.busID[:], d.Info.BusID)
 	}
 	offers, err := tell(x, offer, nil)
 	if err != nil {

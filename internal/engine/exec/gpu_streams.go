@@ -146,7 +146,7 @@ func (s *Streams) enter(stream cuda.Stream, calls []Call) (d *device.Device, err
 	ordinal, unmapped := -1, error(nil)
 	d = s.device.Load()
 	if d != nil {
-		ordinal = d.Device().Ordinal
+		ordinal = d.Info.Ordinal
 	}
 	for i := range calls {
 		for buf := range s.memoryOf(&calls[i]) {
@@ -432,7 +432,7 @@ func (s *Streams) program(key programKey) *program {
 
 // noPeerAccess says why this rank's GPU is not to reach another, or nothing.
 func (s *Streams) noPeerAccess(d *device.Device, peer gpuOffer) string {
-	path := s.Between(d.Device().BusID, string(bytes.TrimRight(peer.busID[:], "\x00")))
+	path := s.Between(d.Info.BusID, string(bytes.TrimRight(peer.busID[:], "\x00")))
 	if path.Kind != plan.Peer {
 		return path.Why
 	}
