@@ -25,9 +25,6 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	if testgpu.Real() {
-		_, _ = testgpu.Open(0) // keeps the context, which takes a second to make; a test reports any error
-	}
 	testrank.Main(m, testrank.Roles{
 		"collectives": testjob.Role(onGPU(everyCollective, nil)),
 		"types":       testjob.Role(onGPU(everyTypeAndOp, nil)),
