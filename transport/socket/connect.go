@@ -109,6 +109,7 @@ func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 		local: mine, remote: theirs, paths: findPaths(mine, theirs, kernelRoutes{}),
 		meters: make([]meter, len(e.nics)), records: &e.records,
 	}
+	c.damage = &damageLog{routes: map[route]*railDamage{}}
 	if workers := min(mine.Workers, theirs.Workers); workers > 1 {
 		c.sharing.width = workers
 	}
@@ -119,7 +120,6 @@ func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 func (e *endpoint) add(c *conn) *conn {
 	c.e = e
 	c.wake, c.starved = make(chan struct{}, 1), make(chan error, 1)
-	c.damage = map[route]*railDamage{}
 	c.tx.resend.budget = &e.memory
 	c.life, c.stop = context.WithCancel(e.life)
 	e.mu.Lock()

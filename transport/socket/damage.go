@@ -2,6 +2,8 @@ package socket
 
 import (
 	"errors"
+	"slices"
+	"sync"
 	"time"
 )
 
@@ -23,21 +25,31 @@ type railDamage struct {
 	leftUntil time.Time
 }
 
-func (c *conn) damageOn(r route) *railDamage {
-	if c.damage[r] == nil {
-		c.damage[r] = &railDamage{}
+// damageLog is shared by a connection and its lanes, so that they leave a rail together.
+type damageLog struct {
+	mu     sync.Mutex
+	routes map[route]*railDamage
+}
+
+// on needs the lock.
+func (l *damageLog) on(r route) *railDamage {
+	if l.routes[r] == nil {
+		l.routes[r] = &railDamage{}
 	}
-	return c.damage[r]
+	return l.routes[r]
 }
 
 // countDamage is called for each record that fails its check.
 func (c *conn) countDamage(r *rail) {
 	r.meter.damaged.Add(1)
-	d := c.damageOn(r.route)
+	c.damage.mu.Lock()
+	d := c.damage.on(r.route)
 	d.found++
-	if d.found&(d.found-1) == 0 { // less and less often
+	found := d.found
+	c.damage.mu.Unlock()
+	if found&(found-1) == 0 { // less and less often
 		c.e.log.Warn("socket: a rail damaged a record, which will be sent again; check its NICs, cables and switches",
-			"peer", c.name, "rail", c.routeName(r.route), "records", d.found)
+			"peer", c.name, "rail", c.routeName(r.route), "records", found)
 	}
 	if c.dials {
 		c.scoreDamage(r.route)
@@ -48,13 +60,15 @@ func (c *conn) countDamage(r *rail) {
 
 // scoreDamage reports whether the route is to be left, as of now.
 func (c *conn) scoreDamage(r route) bool {
-	d := c.damageOn(r)
+	c.damage.mu.Lock()
+	defer c.damage.mu.Unlock()
+	d := c.damage.on(r)
 	if time.Since(d.window) > damageWindow {
 		d.window = time.Now()
 		d.recent = 0
 	}
 	d.recent++
-	if d.recent < damageLimit || c.hasLeft(r) || len(c.paths) == 1 {
+	if d.recent < damageLimit || d.left() || len(c.paths) == 1 {
 		return false
 	}
 	d.leftUntil = time.Now().Add(leaveFor)
@@ -64,6 +78,14 @@ func (c *conn) scoreDamage(r route) bool {
 }
 
 func (c *conn) hasLeft(r route) bool {
-	d := c.damage[r]
-	return d != nil && time.Now().Before(d.leftUntil)
+	c.damage.mu.Lock()
+	defer c.damage.mu.Unlock()
+	return c.damage.routes[r].left()
+}
+
+func (d *railDamage) left() bool { return d != nil && time.Now().Before(d.leftUntil) }
+
+// usesLeftRail reports whether the session has a rail that was left after it began, and one that was not.
+func (c *conn) usesLeftRail() bool {
+	return slices.ContainsFunc(c.routes, c.hasLeft) && slices.ContainsFunc(c.routes, func(r route) bool { return !c.hasLeft(r) })
 }

@@ -3,6 +3,7 @@ package socket_test
 import (
 	"bytes"
 	"flag"
+	"fmt"
 	"math/rand/v2"
 	"strings"
 	"sync/atomic"
@@ -62,7 +63,7 @@ func TestFlippedBitsAreInvisible(t *testing.T) {
 
 func TestARailThatKeepsDamagingIsLeft(t *testing.T) {
 	// Only the dialler chooses rails, and either end may be the one that sees the damage.
-	for name, source := range map[string]int{"from the first host": 0, "from the second host": 1} {
+	for name, source := range map[string]int{"from the first host": 0, "from the second host, with workers": 1} {
 		t.Run(name, func(t *testing.T) {
 			n := newHosts(t, 2)
 			n.Rail("eth0")
@@ -73,9 +74,12 @@ func TestARailThatKeepsDamagingIsLeft(t *testing.T) {
 					payload[2000] ^= 1
 				}
 			})
-			j := startJob(t, n, "checked calls", "WEFT_SOCKET_IFNAME=eth") // or the tap would stand by
+			workers := 1 + source
+			j := startJob(t, n, "checked calls", "WEFT_SOCKET_IFNAME=eth", // or the tap would stand by
+				fmt.Sprint("WEFT_SOCKET_WORKERS=", workers), "WEFT_LOG=debug")
 			j.await("the warning", func() bool { return strings.Contains(j.String(), "keeps damaging data") })
-			j.advance(20)
+			j.await("the workers", func() bool { return workers == 1 || strings.Count(j.String(), "workers=2") == 2 })
+			j.advance(20 + 100*int64(source)) // enough for a long message, which a lane that still had the rail would lose
 			before := long.Load()
 			j.advance(100)
 			if after := long.Load(); after != before {

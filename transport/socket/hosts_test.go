@@ -198,6 +198,7 @@ func TestLeavesALostRailAndTakesItBack(t *testing.T) {
 	}{
 		"silent":          {endConfig{}, false, 0.3, 0.7},
 		"no carrier":      {endConfig{Options: Options{Streams: 2}}, true, 0.3, 0.7},
+		"workers":         {endConfig{Options: Options{Workers: 2}, Size: 2 * minChunk}, false, 0.3, 0.7},
 		"short messages":  {endConfig{Size: 2000}, false, 0.9, 1},
 		"with a stand-by": {endConfig{Near: near}, true, 0.99, 1},
 	} {

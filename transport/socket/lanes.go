@@ -89,6 +89,7 @@ func (c *conn) newLaneConn(index int, records *recordPool) *conn {
 		id: linkID(id[:]), claim: append(slices.Clone(c.claim), byte(index)), key: secure.Derive(c.key, fmt.Sprint("lane ", index)),
 		name: c.name, dials: c.dials, sameHost: c.sameHost, isLane: true,
 		local: c.local, remote: c.remote, paths: c.paths, meters: c.meters, flags: c.flags, records: records,
+		health: health{damage: c.damage},
 	})
 }
 

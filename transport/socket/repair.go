@@ -19,7 +19,7 @@ type health struct {
 	gathered   []provedConn // the listener's next session
 	routes     []route      // the latest session's
 	missing    []route      // lost, and not yet back
-	damage     map[route]*railDamage
+	damage     *damageLog
 	unreported *rail // it damaged a record, and the dialler has not been told
 
 	repairing    bool

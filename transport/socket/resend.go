@@ -16,7 +16,7 @@ const (
 	freeResend   = 4 * transport.EagerLimit // every connection may have this much
 	usualResend  = 8 * copyLimit
 	maxResend    = 32 * copyLimit // if memory is to spare: a run of sends then seldom waits for an acknowledgement
-	memoryLimit  = 8 << 20 // beyond freeResend, for all of an endpoint's connections
+	memoryLimit  = 8 << 20        // beyond freeResend, for all of an endpoint's connections
 )
 
 // budget is a number of bytes that several connections draw on.

@@ -120,7 +120,8 @@ func (sh *sharing) hand(q *sharedQueue, buf []byte, size, first int) {
 // firstLane chooses where the chunks of a send begin. The same workers go on with the
 // same bytes, as in a job, unless they are busy and the message would leave others idle.
 func (sh *sharing) firstLane(size int) (first int) {
-	if chunksOf(size, sh.width) < sh.width {
+	const busy = 2 // one send may only be waiting for its acknowledgement
+	if chunksOf(size, sh.width) < sh.width && sh.lanes[0].worker.sending.Load() >= busy {
 		for i, l := range sh.lanes {
 			if l.worker.sending.Load() < sh.lanes[first].worker.sending.Load() {
 				first = i

@@ -57,7 +57,11 @@ func (c *conn) check() {
 		return
 	}
 	c.checkSession()
-	if s := c.session; s != nil && c.dials && !c.peer.closing {
+	switch s := c.session; {
+	case s == nil || !c.dials || c.peer.closing:
+	case c.usesLeftRail() && !c.closing:
+		c.handleError(errRailLeft)
+	default:
 		c.probeUnusedPaths(s)
 	}
 }

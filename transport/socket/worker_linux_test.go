@@ -245,17 +245,19 @@ func TestWorkersShareAComputation(t *testing.T) {
 func TestShortSharedMessagesSpreadOverTheWorkers(t *testing.T) {
 	a, b := pairWithLanes(t, 4)
 	data := pattern(1, 2*minChunk)
-	first, second := &transport.Request{Buf: data}, &transport.Request{Buf: data}
-	a.Send(first)
-	a.Send(second)
+	sends := []*transport.Request{{Buf: data}, {Buf: data}, {Buf: data}, {Buf: data}}
+	for _, r := range sends {
+		a.Send(r)
+	}
 	for i, l := range a.sharing.ready() {
-		if open := l.open.Load(); open != 1 {
-			t.Errorf("lane %d has %d of the 4 chunks", i, open)
+		if open := l.open.Load(); open != 2 {
+			t.Errorf("lane %d has %d of the 8 chunks", i, open)
 		}
 	}
-	mustRecv(t, b, data)
-	mustRecv(t, b, data)
-	if err := finish(a, first, second); err != nil {
+	for range sends {
+		mustRecv(t, b, data)
+	}
+	if err := finish(a, sends...); err != nil {
 		t.Fatal(err)
 	}
 }

@@ -23,7 +23,7 @@ var errOpen = errors.New("message authentication failed")
 //
 // GHASH is computed as POLYVAL of the blocks with their bytes reversed (RFC 8452, appendix A).
 type gcmKey struct {
-	rounds [11]block
+	rounds [11]block        //nolint:unused // the assembly fills and reads it
 	powers [maxBlocks]block // of the hash key, for each block of a group: the highest first
 	folded [maxBlocks]block // the two halves of each, added, for Karatsuba's method
 }
