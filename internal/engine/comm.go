@@ -48,10 +48,8 @@ func (c *Comm) Do(ctx context.Context, call *exec.Call) error {
 		_, err := c.Transfer(ctx, call)
 		return err
 	}
-	if c.streams.HasGraphs() {
-		if err := c.streams.AwaitGraphs(ctx); err != nil {
-			return err
-		}
+	if err := c.followGraphs(ctx, call); err != nil {
+		return err
 	}
 	if !c.collectives.enter() {
 		return c.collectives.push(ctx, call, true).Wait()
@@ -62,17 +60,18 @@ func (c *Comm) Do(ctx context.Context, call *exec.Call) error {
 
 // Transfer is Do for a send or a receive.
 func (c *Comm) Transfer(ctx context.Context, call *exec.Call) (exec.Status, error) {
+	if err := c.followGraphs(ctx, call); err != nil {
+		return exec.Status{}, err
+	}
 	return c.messages.Do(ctx, call)
 }
 
 // Start runs a call in the background.
 func (c *Comm) Start(ctx context.Context, call *exec.Call) *Request {
+	if err := c.followGraphs(ctx, call); err != nil {
+		return Failed(err)
+	}
 	if !call.Kind().PointToPoint() {
-		if c.streams.HasGraphs() {
-			if err := c.streams.AwaitGraphs(ctx); err != nil {
-				return Failed(err)
-			}
-		}
 		return c.collectives.push(ctx, call, false)
 	}
 	t, err := c.messages.Start(ctx, call)

@@ -28,6 +28,14 @@ func (c *Comm) StartOnStream(ctx context.Context, stream uintptr, calls []exec.C
 	return &Request{outcome: outcome}
 }
 
+// followGraphs keeps a call on host buffers from passing one in a CUDA graph that has been launched.
+func (c *Comm) followGraphs(ctx context.Context, call *exec.Call) error {
+	if !c.streams.HasGraphs() {
+		return nil
+	}
+	return c.streams.AwaitGraphs(ctx, call)
+}
+
 // StreamErr returns the error of the first call on a stream that failed.
 func (c *Comm) StreamErr() error { return c.streams.Err() }
 

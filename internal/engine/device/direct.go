@@ -19,6 +19,9 @@ import (
 
 // Direct is device memory that a transport's adapters reach by themselves.
 type Direct struct {
+	// Staging starts the allocation, so that the host's other GPUs can import it.
+	Staging Memory
+
 	Collectives, Messages Ring
 	Scratch               Memory
 
@@ -29,7 +32,10 @@ type Direct struct {
 const (
 	directRing, directLane, directScratch = 32 << 20, 8 << 20, 8 << 20
 
-	directBytes = 2*directRing + 2*directLane + directScratch
+	// MostStaging bounds the staging buffers of a host that is one of several.
+	MostStaging = 20 << 20
+
+	directBytes = MostStaging + 2*directRing + 2*directLane + directScratch
 
 	proofBytes, proofTime = 64 << 10, 10 * time.Second
 )
@@ -45,7 +51,7 @@ func (d *Device) OpenDirect(endpoint transport.Endpoint, devices []transport.Dev
 	if err != nil {
 		return nil, err
 	}
-	all := Memory{At(address, directBytes), address}
+	all := onGPU(address, directBytes)
 	exported := transport.GPUMemory{Buf: all.Host}
 	if d.Info.DMABuf {
 		fd, err := d.DMABuf(address, directBytes)
@@ -66,7 +72,7 @@ func (d *Device) OpenDirect(endpoint transport.Endpoint, devices []transport.Dev
 		return m
 	}
 	return &Direct{
-		Collectives: Ring{next(directRing), next(directRing), true}, Messages: Ring{next(directLane), next(directLane), true},
+		Staging: next(MostStaging), Collectives: Ring{next(directRing), next(directRing)}, Messages: Ring{next(directLane), next(directLane)},
 		Scratch: next(directScratch), Registration: registration,
 	}, nil
 }

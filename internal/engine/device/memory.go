@@ -12,14 +12,17 @@ import (
 
 // Memory is some that weft owns and the GPU reaches.
 type Memory struct {
-	Host    []byte // for transports alone, if it is the device's own
+	Host    []byte
 	Address uintptr
+	OnGPU   bool // it is the device's own, so Host is for adapters alone
 }
 
 // Slice returns a part of m.
 func (m Memory) Slice(from, bytes int) Memory {
-	return Memory{m.Host[from : from+bytes], m.Address + uintptr(from)}
+	return Memory{m.Host[from : from+bytes], m.Address + uintptr(from), m.OnGPU}
 }
+
+func onGPU(address uintptr, bytes int) Memory { return Memory{At(address, bytes), address, true} }
 
 // At returns device memory as a slice, which the processor must not touch.
 func At(address uintptr, bytes int) []byte {
@@ -40,7 +43,7 @@ func (d *Device) pinned(bytes int) (Memory, error) {
 	}
 	d.OnFree(func() error { return unix.Munmap(twice) })
 	address, err := d.Share(twice[:bytes])
-	return Memory{twice[:bytes], address}, err
+	return Memory{Host: twice[:bytes], Address: address}, err
 }
 
 func mapTwice(fd, bytes int) ([]byte, error) {
@@ -58,7 +61,6 @@ func mapTwice(fd, bytes int) ([]byte, error) {
 // Ring is the memory that a caller's buffers pass through.
 type Ring struct {
 	In, Out Memory // from the GPU, and to it
-	OnGPU   bool   // it is the device's own, for adapters that reach that
 }
 
 // NewRing pins a ring of so many bytes each way.
@@ -75,7 +77,7 @@ func (d *Device) NewRing(bytes int) (r Ring, err error) {
 // Poison makes what a released stream copies to its caller bytes of 0xFF, which is NaN in every float.
 func (r *Ring) Poison() {
 	out := r.Out.Host
-	if r.OnGPU || len(out) == 0 {
+	if len(out) == 0 {
 		return
 	}
 	out[0] = 0xFF

@@ -13,12 +13,15 @@ import (
 )
 
 // Staging is the buffers through which the GPUs of one host run a region's schedules. There
-// are two versions of each rank's share: in pinned memory that the ranks share, and, where
-// the GPUs reach each other, on the rank's own. A rank with host buffers needs the first.
+// are two versions of each block: in pinned memory that the ranks share, and, where the GPUs
+// reach each other, on the GPU of one rank, its home. A rank with host buffers needs the first.
 type Staging struct {
 	Geometry  hostshm.Geometry
 	LocalRank int
 	Host      []byte
+
+	// Span is the bytes of a buffer that each GPU has room for: its rank's share, or all.
+	Span int
 
 	pinned  uintptr
 	peers   []uintptr // by local rank; nil unless proved
@@ -44,14 +47,13 @@ func (s *Staging) offset(tile int) int {
 // Buffer returns a tile's buffer, for the host.
 func (s *Staging) Buffer(tile int) unsafe.Pointer { return unsafe.Pointer(&s.Host[s.offset(tile)]) }
 
-// Operand returns an offset of a tile's buffer, for a kernel.
-func (s *Staging) Operand(tile, offset int) ptx.Operand {
+// Operand returns an offset of a tile's buffer, for a kernel. With a negative home it is always pinned.
+func (s *Staging) Operand(tile, offset, home int) ptx.Operand {
 	pinned := s.pinned + uintptr(s.offset(tile)+offset)
-	if s.peers == nil {
+	if s.peers == nil || home < 0 {
 		return ptx.Operand{pinned, pinned}
 	}
-	share := s.Share()
-	return ptx.Operand{InPeerMemory: s.peers[offset/share] + uintptr(tile%s.Geometry.Stagings*share+offset%share), InPinnedMemory: pinned}
+	return ptx.Operand{InPeerMemory: s.peers[home] + uintptr(tile%s.Geometry.Stagings*s.Span+offset%s.Span), InPinnedMemory: pinned}
 }
 
 // Peers reports whether the shares lie on the GPUs.
@@ -69,12 +71,12 @@ func (s *Staging) Calls(localRank int) *atomic.Uint64 {
 	return (*atomic.Uint64)(unsafe.Pointer(&s.Host[(1+localRank)*lineBytes]))
 }
 
-// Scratch returns device memory as long as a share.
-func (s *Staging) Scratch(d *Device) (_ uintptr, err error) {
+// Scratch returns device memory for the input of so many tiles.
+func (s *Staging) Scratch(d *Device, tiles int) (_ Memory, err error) {
 	if s.scratch == 0 {
-		s.scratch, err = d.Own(s.Share())
+		s.scratch, err = d.Own(tiles * s.Span)
 	}
-	return s.scratch, err
+	return onGPU(s.scratch, tiles*s.Span), err
 }
 
 // Pin lets d reach the shared memory, unless it does already.
@@ -94,14 +96,8 @@ func (s *Staging) ProvePinned(d *Device) error {
 	return s.expect(d, s.probe(0), s.LocalRank)
 }
 
-// Offer makes this rank's share on its GPU.
-func (s *Staging) Offer(d *Device) (own uintptr, h cuda.Handle, err error) {
-	if own, err = d.Own(s.Geometry.Stagings * s.Share()); err != nil {
-		return 0, h, err
-	}
-	h, err = d.Export(own)
-	return own, h, err
-}
+// OwnBytes returns the length of a rank's part on its GPU.
+func (s *Staging) OwnBytes() int { return s.Geometry.Stagings * s.Span }
 
 // Reach maps the other ranks' shares, and writes this rank's mark in each.
 func (s *Staging) Reach(d *Device, own uintptr, handles []cuda.Handle) (shares []uintptr, err error) {

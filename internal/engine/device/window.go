@@ -171,4 +171,4 @@ func (w *Window) Piece(b *Block, offset int) []byte {
 }
 
 // OnGPU reports whether the host may only hand the window's memory to an adapter.
-func (w *Window) OnGPU() bool { return w.ring.OnGPU }
+func (w *Window) OnGPU() bool { return w.ring.In.OnGPU }

@@ -58,7 +58,7 @@ type Executor struct {
 	current prepared
 
 	streams    *Streams
-	gpuPlanner *plan.GPUPlanner // nil unless the ranks' GPUs could run calls by themselves
+	gpuPlanner *plan.GPUPlanner // nil unless the ranks are on one host, whose GPUs have plans of their own
 	shared     atomic.Pointer[sharedGPUs]
 	direct     direct
 	memories   []memory
@@ -74,6 +74,7 @@ type prepared struct {
 
 	job      *job // if it is hooked or relayed
 	mayShare bool // the GPUs may run it
+	shares   bool // they do, so it has their staging buffers
 	mappable bool // it may run on the ranks' own buffers
 	prefetch bool // the slot of a coming call
 	inline   bool // it is one tile, in the region's slots alone
@@ -186,7 +187,7 @@ func (x *Executor) prepare(p *program, call *Call) {
 
 	x.current = prepared{
 		program: p, inPlace: call.InPlace, kernel: reduce.For(call.elem(), call.op()), tiles: tiles,
-		job: j, mayShare: x.mayRunOnGPUs(call.Signature),
+		job: j, mayShare: x.mayRunOnGPUs(call.Signature, p),
 		mappable: p.Collective == sched.AllReduce && p.region != nil && sharing == x.Size && bytes >= mapFrom,
 		prefetch: prefetchSlot && p.Inline && (!p.Lockstep || !x.Oversubscribed),
 		inline:   inlineRepeat && p.Inline && p.region != nil && p.Requests == 0 && j == nil,

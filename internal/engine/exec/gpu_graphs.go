@@ -19,9 +19,11 @@ import (
 //
 // Ranks must run a replay in the same place among their other calls. So launching a graph
 // records an event that later calls wait for, and graphs wait for one that other calls record.
+// Messages are matched on the host when they are made, so there it is the caller who waits.
 type graphs struct {
 	exist             atomic.Bool
 	replayed, ordered cuda.Event
+	matched           cuda.Event // the messages of the graphs that have been launched
 
 	mu       sync.Mutex
 	jobs     []*job
@@ -31,7 +33,7 @@ type graphs struct {
 }
 
 func (g *graphs) open(d *device.Device) (err error) {
-	for _, event := range []*cuda.Event{&g.replayed, &g.ordered} {
+	for _, event := range []*cuda.Event{&g.replayed, &g.ordered, &g.matched} {
 		if *event != 0 {
 			continue
 		}
@@ -67,8 +69,8 @@ func (g *graphs) events(s *device.Stream) (own, theirs cuda.Event) {
 // HasGraphs reports whether a call has ever been captured.
 func (s *Streams) HasGraphs() bool { return s.graphs.exist.Load() }
 
-// AwaitGraphs holds a collective on host buffers back until the graphs launched so far have run theirs.
-func (s *Streams) AwaitGraphs(ctx context.Context) error {
+// AwaitGraphs holds a call on host buffers back until the graphs launched so far have had their turn.
+func (s *Streams) AwaitGraphs(ctx context.Context, call *Call) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.Closed.Load() {
@@ -78,7 +80,7 @@ func (s *Streams) AwaitGraphs(ctx context.Context) error {
 	err := d.Enter()
 	if err == nil {
 		defer d.Leave()
-		err = s.awaitGraphs(ctx, d)
+		err = s.awaitGraphs(ctx, d, call.Kind())
 	}
 	return s.giveUpEnqueueing(err)
 }
@@ -87,9 +89,13 @@ type graphLaunch struct{}
 
 func (graphLaunch) String() string { return "a graph that was launched" }
 
-func (s *Streams) awaitGraphs(ctx context.Context, d *device.Device) error {
+func (s *Streams) awaitGraphs(ctx context.Context, d *device.Device, kind Kind) error {
+	event := s.graphs.replayed
+	if kind.PointToPoint() {
+		event = s.graphs.matched
+	}
 	for began := time.Now(); s.HasGraphs() && !s.Closed.Load() && d.Err() == nil; wait.Doze(began) {
-		if reached, err := d.Reached(s.graphs.replayed); reached || err != nil {
+		if reached, err := d.Reached(event); reached || err != nil {
 			return err
 		}
 		if ctx.Err() != nil {

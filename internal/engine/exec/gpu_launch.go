@@ -1,8 +1,6 @@
 package exec
 
 import (
-	"slices"
-
 	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/base/reduce/ptx"
 	"github.com/weftccl/weft/internal/engine/device"
@@ -51,6 +49,9 @@ func (l *launcher) enqueue() {
 		}
 		if oldest := i - l.Frames + 1; oldest >= 0 {
 			l.copyTile(oldest, true)
+			if l.pending && l.freesStaging() {
+				l.endStep()
+			}
 		}
 	}
 	l.poison()
@@ -70,10 +71,10 @@ func (l *launcher) copyTile(tile int, out bool) {
 	frames, bytes := &l.job.frames, min(l.Tile, l.bytes-tile*l.Tile)
 	l.pending = l.pending || l.job.framed()
 	for _, b := range l.buffers {
-		if frames.bases[b.space] == 0 {
+		if !frames.has(b.space) {
 			continue
 		}
-		own, callers := frames.at(b.space, tile%l.Frames), uintptr(*b.at)+uintptr(tile*l.Tile)
+		own, callers := frames.at(b.space, tile%l.Frames).Address, uintptr(*b.at)+uintptr(tile*l.Tile)
 		switch {
 		case *b.at == nil || b.out != out:
 		case out:
@@ -102,12 +103,16 @@ func (l *launcher) perform(tile int, ops []op, s stage) {
 }
 
 func (l *launcher) compute(tile int, s *sched.Step, o *op) {
-	w := ptx.Work{Routine: ptx.Fold, Bytes: o.bytes, To: l.operand(tile, o.to), Out: l.operand(tile, o.out), From: l.from[:len(o.from)]}
+	to, out := s.To, s.Out
+	if to.Space == sched.None {
+		to, out = out, to // as in the op
+	}
+	w := ptx.Work{Routine: ptx.Fold, Bytes: o.bytes, To: l.operand(tile, to, o.to), Out: l.operand(tile, out, o.out), From: l.from[:len(o.from)]}
 	for i, from := range o.from {
-		w.From[i] = l.operand(tile, from)
+		w.From[i] = l.operand(tile, s.From[i], from)
 	}
 	switch {
-	case s.Action == sched.Copy && w.Out[0] == 0 && l.staging != nil && !l.staging.Peers():
+	case s.Action == sched.Copy && w.Out[0] == 0 && l.onGPUs && !l.staging.Peers():
 		// A copy engine leaves the GPU to others while PCIe is the limit.
 		l.stream.Copy(w.To[0], o.bytes, w.From[0][0], o.bytes, o.bytes, 1)
 		return
@@ -117,28 +122,37 @@ func (l *launcher) compute(tile int, s *sched.Step, o *op) {
 		w.Routine = ptx.Mean
 		w.Weights, w.Divisor = o.weights, o.divisor
 	}
-	if differs(w.To) || differs(w.Out) || slices.ContainsFunc(w.From, differs) {
+	// Once the stream is released it must not write what a peer may send to another host, which could not tell.
+	if l.job.shares {
 		w.Select = l.job.sem.Version()
 	}
 	l.launch(w)
 }
 
-func differs(o ptx.Operand) bool { return o[0] != o[1] }
-
 func both(address uintptr) ptx.Operand { return ptx.Operand{address, address} }
 
-func (l *launcher) operand(tile int, o operand) ptx.Operand {
-	switch space := sched.Space(o.base); {
+func (l *launcher) operand(tile int, r sched.Ref, o operand) ptx.Operand {
+	switch space := r.Space; {
 	case space == sched.None:
 		return ptx.Operand{}
 	case space == sched.Staging:
-		return l.staging.Operand(tile, o.offset)
-	case l.job.frames.bases[space] != 0:
-		return both(l.job.frames.at(space, tile%l.Frames) + uintptr(o.offset))
+		return l.staging.Operand(tile, o.offset, l.home(r))
+	case l.job.frames.has(space):
+		return both(l.job.frames.at(space, tile%l.Frames).Address + uintptr(o.offset))
 	case space == sched.Src:
 		return both(uintptr(l.call.Src) + uintptr(tile*l.Tile+o.offset))
 	}
 	return both(uintptr(l.call.Dst) + uintptr(tile*l.Tile+o.offset))
+}
+
+func (l *launcher) home(r sched.Ref) int {
+	switch {
+	case l.onGPUs:
+		return int(r.Owner)
+	case l.job.homed:
+		return int(l.homes[r.Index])
+	}
+	return -1
 }
 
 // poison spoils the output if the stream has been released, or a peer's has.

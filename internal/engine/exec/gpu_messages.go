@@ -116,6 +116,9 @@ func (p *pump) enqueue(ctx context.Context, calls []Call, outcome *Outcome) (err
 	p.add(ctx, j)
 
 	s.Arrive(gate)
+	if s.Capturing {
+		s.Record(p.graphs.matched)
+	}
 	j.enqueueWindows(s)
 	s.Done(gate, last)
 	return s.Flush()
@@ -186,7 +189,7 @@ func (p *pump) place(j *messageJob) {
 			m.window.Blocks[k].Unit = piece
 		}
 		own := p.laneMemory(m.lane).Slice(next[m.lane].from, m.room(piece))
-		m.window.CutInto(device.Ring{In: own, Out: own, OnGPU: m.lane&directLane != 0}, 1, 2)
+		m.window.CutInto(device.Ring{In: own, Out: own}, 1, 2)
 		m.window.Follow(m.sem)
 		next[m.lane].from += len(own.Host)
 	}

@@ -15,27 +15,30 @@ import (
 // whatever comes before the second. gpu_launch.go enqueues those steps.
 type relayed struct {
 	relays bool
-	shares bool // through the GPUs' staging buffers, and otherwise by messages
+	shares bool // it has the GPUs' staging buffers
+	homed  bool // and can use those on the GPUs
 
-	// Where the GPU has copied a tile's buffers, if adapters are to reach them.
 	frames gpuFrames
 
 	steps   uint32 // that the stream has been let into
 	pending bool   // the next one has work
 }
 
-// gpuFrames is device memory for each open tile.
-type gpuFrames struct {
-	bases  [sched.Spaces]uintptr // 0 for a space that is not there
-	stride [sched.Spaces]int
+// gpuFrames is weft's memory for each open tile: its scratch, and a copy of the caller's buffers
+// where those cannot serve.
+type gpuFrames [sched.Spaces]struct {
+	device.Memory // empty for a space that is not there
+	stride        int
 }
 
-func (g *gpuFrames) at(space sched.Space, frame int) uintptr {
-	return g.bases[space] + uintptr(frame*g.stride[space])
+func (g *gpuFrames) has(space sched.Space) bool { return g[space].Address != 0 }
+
+func (g *gpuFrames) at(space sched.Space, frame int) device.Memory {
+	return g[space].Slice(frame*g[space].stride, g[space].stride)
 }
 
 // framed reports whether the stream has work at the start and the end of each tile.
-func (r *relayed) framed() bool { return r.frames.bases != [sched.Spaces]uintptr{} }
+func (r *relayed) framed() bool { return r.frames.has(sched.Src) || r.frames.has(sched.Dst) }
 
 func computes(s *sched.Step) bool { return s.Action == sched.Copy || s.Action == sched.Combine }
 
@@ -44,10 +47,21 @@ func publishes(s *sched.Step) bool {
 	return s.Action == sched.Post || s.Action == sched.Send || s.Action == sched.Recv
 }
 
+// messageSpace returns where a step's message lies, or None.
+func messageSpace(s *sched.Step) sched.Space {
+	switch s.Action {
+	case sched.Send:
+		return s.From[0].Space
+	case sched.Recv:
+		return s.To.Space
+	default:
+		return sched.None
+	}
+}
+
 // runRelayed returns the stream's last step.
 func (x *Executor) runRelayed(ctx context.Context, j *job) (last uint32, err error) {
 	x.current = prepared{}
-	x.onGPU = !j.shares
 	j.steps, j.pending = 0, false
 	if err := x.Run(ctx, &j.call); err != nil {
 		return 0, err
@@ -78,6 +92,8 @@ func (x *Executor) relay(f *frame, s stage) error {
 				return err
 			}
 		}
+		space := messageSpace(&steps[i])
+		x.onGPU = j.frames[space].OnGPU || space == sched.Staging && j.version == device.InPeerMemory
 		if err := x.perform(f, f.ops[i:i+1]); err != nil {
 			return err
 		}
@@ -95,7 +111,7 @@ func (x *Executor) step(j *job, f *frame, next int) error {
 	}
 	j.steps++
 	j.pending = false
-	peeks := f != nil && j.shares
+	peeks := f != nil && x.current.onGPUs
 	return x.awaitStream(func() bool {
 		if peeks && x.needsNothing(f, next) {
 			j.sem.Clear(j.steps)
@@ -128,15 +144,36 @@ func (x *Executor) needsNothing(f *frame, from int) (works bool) {
 	return works
 }
 
-// openOnGPU points a frame at device memory, into which the stream copies the tile.
+// openOnGPU points a frame at weft's memory, into which the stream copies the tile.
 func (x *Executor) openOnGPU(f *frame, tile int) {
 	j := x.current.job
 	for _, space := range [...]sched.Space{sched.Src, sched.Dst, sched.Scratch} {
-		if j.frames.bases[space] != 0 {
-			f.bases[space] = unsafe.Pointer(unsafe.SliceData(device.At(j.frames.at(space, tile%x.current.Frames), 1)))
-			j.pending = true
+		if j.frames.has(space) {
+			f.bases[space] = address(j.frames.at(space, tile%x.current.Frames).Host)
 		}
 	}
+	j.pending = j.pending || j.framed()
+}
+
+// closeOnGPU comes before the end of a tile.
+func (x *Executor) closeOnGPU(j *job) error {
+	j.pending = j.pending || j.framed()
+	if j.pending && x.current.freesStaging() {
+		return x.step(j, nil, 0)
+	}
+	return nil
+}
+
+// freesStaging reports whether it is the end of a tile, and no flag, that lets others reuse its buffer.
+func (p *program) freesStaging() bool { return p.region != nil && !p.Lockstep }
+
+// sharedBuffer returns a tile's staging buffer, for the host's sums or for messages.
+func (x *Executor) sharedBuffer(tile int) unsafe.Pointer {
+	staging := x.shared.Load().staging
+	if j := x.current.job; j != nil && j.relays && j.version == device.InPeerMemory {
+		return address(device.At(staging.Operand(tile, 0, staging.LocalRank)[device.InPeerMemory], 1))
+	}
+	return staging.Buffer(tile)
 }
 
 // endShared checks, once this rank has read all that it needs, that no peer's stream was

@@ -13,10 +13,10 @@ import (
 	"github.com/weftccl/weft/internal/sched"
 )
 
-// A long call on one host is run by the GPUs, in longer tiles than the host's. A rank has
-// enqueued its part before it can know the others' memory, so every rank first tells its own,
-// and those with host buffers then run the GPUs' plan on the pinned version of its staging
-// buffers. The first such call sets those up.
+// The GPUs of a host run a long call's local steps through staging buffers of their own; on one
+// host, in longer tiles too. A rank has enqueued its part before it can know the others' memory, so
+// every rank first tells its own. Unless all have theirs on GPUs, they then use the pinned version
+// of those buffers. The first such call sets them up.
 
 // memory is a rank's in one call, as a bit.
 type memory uint32
@@ -26,6 +26,7 @@ const (
 	stagedMemory
 	gpuMemory
 	connecting
+	needsPinned // beside gpuMemory: its adapter does not reach the GPU
 )
 
 // sharedGPUs is what the first call found. It never changes.
@@ -38,14 +39,19 @@ type sharedGPUs struct {
 	from  int
 }
 
-// mayRunOnGPUs reports whether the ranks tell each other their memory for a call.
-func (x *Executor) mayRunOnGPUs(s Signature) bool {
+func (x *Executor) isLong(s Signature) bool {
+	return x.local.region != nil && s.Kind() < Kind(sched.Barrier) && x.span(s) >= plan.OnOwnGPUsFrom
+}
+
+// mayRunOnGPUs reports whether the ranks tell each other their memory for a call, whose program on the host is p.
+func (x *Executor) mayRunOnGPUs(s Signature, p *program) bool {
 	span, collective := x.span(s), sched.Collective(s.Kind())
-	if x.gpuPlanner == nil || span < plan.OnOwnGPUsFrom || !x.gpuPlanner.Runs(collective) {
-		return false
-	}
 	switch shared := x.shared.Load(); {
-	case shared != nil && shared.staging == nil:
+	case !x.isLong(s), shared != nil && shared.staging == nil:
+		return false
+	case x.gpuPlanner != nil && !x.gpuPlanner.Runs(collective):
+		return false
+	case x.gpuPlanner == nil && (!p.Hierarchical() || device.StagingBytes(x.planner.Geometry(x.Rank)) > device.MostStaging):
 		return false
 	case shared != nil && shared.known:
 		return span >= shared.from
@@ -54,23 +60,27 @@ func (x *Executor) mayRunOnGPUs(s Signature) bool {
 	return span >= plan.OnGPUsFrom && !collective.Rooted()
 }
 
-func (c *Call) memory() memory {
-	switch {
-	case c.job != nil && c.job.connects:
-		return connecting
-	case c.tiledJob() == nil: // the host has all of it
+func (x *Executor) memory(call *Call) memory {
+	switch j := call.job; {
+	case j == nil:
 		return hostMemory
-	case c.job.shares:
+	case j.connects:
+		return connecting
+	case j.shares && j.homed && (x.gpuPlanner != nil || allCarryGPU(x.current.links)):
 		return gpuMemory
+	case j.shares:
+		return gpuMemory | needsPinned
+	case j.hooked && x.gpuPlanner != nil: // its window is cut for the host's tiles
+		return stagedMemory
 	}
-	return stagedMemory
+	return hostMemory
 }
 
-// runOnGPUs runs a call by the GPUs' plan, if any rank has enqueued it so.
+// runOnGPUs runs a call through the GPUs' staging buffers, if any rank has enqueued it so.
 func (x *Executor) runOnGPUs(call *Call) (ran bool, err error) {
 	all, err := x.tellMemory(call)
 	if err == nil && all&connecting != 0 {
-		if err = x.connect(nil, false); err == nil && x.mayRunOnGPUs(call.Signature) {
+		if err = x.connect(nil, false); err == nil && x.mayRunOnGPUs(call.Signature, x.current.program) {
 			all, err = x.tellMemory(call)
 		}
 		x.prepare(x.current.program, call)
@@ -79,29 +89,36 @@ func (x *Executor) runOnGPUs(call *Call) (ran bool, err error) {
 	if err != nil || all&gpuMemory == 0 || shared == nil || shared.staging == nil {
 		return false, err
 	}
-	key := call.key(call.bytes())
-	key.onGPUs = true
-	p, err := x.program(key)
-	if err != nil {
-		return false, err
-	}
 	defer func() { x.current = prepared{} }()
-	x.prepare(p, call)
-	if j := call.job; j != nil {
-		j.version, j.path = device.InPinnedMemory, x.streams.paths[plan.Pinned]
-		if all == gpuMemory && shared.staging.Peers() {
-			j.version, j.path = device.InPeerMemory, x.streams.paths[plan.Peer]
+	if x.gpuPlanner != nil {
+		key := call.key(call.bytes())
+		key.onGPUs = true
+		p, err := x.program(key)
+		if err != nil {
+			return false, err
 		}
-		return true, x.run(call)
+		x.prepare(p, call)
 	}
-	if err := x.run(call); err != nil {
-		return true, err
+	x.current.shares = true
+	j := call.job
+	if j == nil || !j.shares {
+		if err := x.run(call); err != nil {
+			return true, err
+		}
+		return true, x.endShared()
 	}
-	return true, x.endShared()
+	j.version, j.path = device.InPinnedMemory, x.streams.paths[plan.Pinned]
+	if all == gpuMemory && shared.staging.Peers() {
+		j.version, j.path = device.InPeerMemory, x.streams.paths[plan.Peer]
+		if x.gpuPlanner == nil {
+			j.path = x.streams.paths[plan.GPUDirect]
+		}
+	}
+	return true, x.run(call)
 }
 
 func (x *Executor) tellMemory(call *Call) (all memory, err error) {
-	own := call.memory()
+	own := x.memory(call)
 	x.memories, err = tell(x, own, x.memories[:0])
 	for localRank, theirs := range x.memories {
 		all |= theirs
@@ -161,15 +178,19 @@ type gpuOffer struct {
 	offset int64 // of the shared memory, from local rank 0
 	uuid   [16]byte
 	busID  [16]byte
-	handle cuda.Handle
 }
 
 // connect sets up the staging buffers, and proves the best path to them by trying it. d is nil on
 // a rank with host buffers.
 func (x *Executor) connect(d *device.Device, allHaveGPUs bool) (err error) {
 	region := x.local.region
-	staging := &device.Staging{Geometry: x.gpuPlanner.Layout.Region, LocalRank: region.LocalRank}
-	shared := &sharedGPUs{known: allHaveGPUs, from: plan.OnOwnGPUsFrom, detach: func() {}}
+	staging := &device.Staging{Geometry: x.planner.Geometry(x.Rank), LocalRank: region.LocalRank}
+	staging.Span = staging.Geometry.StagingBytes
+	shared := &sharedGPUs{known: allHaveGPUs, from: plan.OnGPUsFrom, detach: func() {}}
+	if x.gpuPlanner != nil {
+		staging.Geometry = x.gpuPlanner.Layout.Region
+		staging.Span = staging.Share()
+	}
 	defer x.shared.Store(shared)
 	bytes := device.StagingBytes(staging.Geometry)
 
@@ -186,6 +207,16 @@ func (x *Executor) connect(d *device.Device, allHaveGPUs bool) (err error) {
 	if err != nil {
 		return err
 	}
+	shareAGPU := false
+	for i, a := range offers {
+		shareAGPU = shareAGPU || a.busID != [16]byte{} && slices.ContainsFunc(offers[:i], func(b gpuOffer) bool { return a.uuid == b.uuid })
+	}
+	switch {
+	case shareAGPU && x.gpuPlanner == nil: // the GPU would change hands at every step of the short tiles
+		return nil
+	case !shareAGPU && x.gpuPlanner != nil:
+		shared.from = plan.OnOwnGPUsFrom
+	}
 	if failure == nil {
 		staging.Host, shared.detach, failure = region.Arena.Attach(offers[0].offset, bytes)
 	}
@@ -196,11 +227,6 @@ func (x *Executor) connect(d *device.Device, allHaveGPUs bool) (err error) {
 		return err
 	}
 	shared.staging = staging
-	for i, a := range offers {
-		if slices.ContainsFunc(offers[:i], func(b gpuOffer) bool { return a.uuid == b.uuid }) {
-			shared.from = plan.OnGPUsFrom
-		}
-	}
 	if !allHaveGPUs {
 		return nil
 	}
@@ -216,10 +242,22 @@ func (x *Executor) connectPeers(d *device.Device, staging *device.Staging, offer
 			failure = errNotTried
 		}
 	}
+	if x.gpuPlanner == nil && x.direct.memory == nil { // messages leave from the staging buffers
+		failure = errNotTried
+	}
 	if ok, err := x.agree(failure, slower); !ok {
 		return err
 	}
-	own, handle, failure := staging.Offer(d)
+	var own uintptr
+	var handle cuda.Handle
+	if x.gpuPlanner == nil {
+		own = x.direct.memory.Staging.Address
+	} else {
+		own, failure = d.Own(staging.OwnBytes())
+	}
+	if failure == nil {
+		handle, failure = d.Export(own)
+	}
 	if ok, err := x.agree(failure, slower); !ok {
 		return err
 	}

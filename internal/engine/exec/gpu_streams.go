@@ -17,7 +17,6 @@ import (
 	"github.com/weftccl/weft/internal/host/cuda"
 	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/internal/plan"
-	"github.com/weftccl/weft/internal/sched"
 )
 
 // Streams takes a communicator's calls on GPU buffers. Its methods are safe for concurrent use.
@@ -46,8 +45,9 @@ type Streams struct {
 	driver   cuda.Driver
 	stream   device.Stream
 	ring     device.Ring
-	latest   cuda.Stream // that of the latest collective
-	used     bool        // there has been one
+	scaled   device.Memory // for the input of a relayed job
+	latest   cuda.Stream   // that of the latest collective
+	used     bool          // there has been one
 	programs map[programKey]*program
 	launcher launcher
 	lengths  []int
@@ -118,10 +118,16 @@ func (s *Streams) Enqueue(ctx, during context.Context, stream cuda.Stream, calls
 			return s.giveUpEnqueueing(err)
 		}
 	}
-	if len(messages) > 0 {
-		return s.giveUpEnqueueing(s.pump.enqueue(during, messages, outcome))
+	if len(messages) == 0 {
+		return nil
 	}
-	return nil
+	if !s.stream.Capturing {
+		err = s.awaitGraphs(ctx, d, Send)
+	}
+	if err == nil {
+		err = s.pump.enqueue(during, messages, outcome)
+	}
+	return s.giveUpEnqueueing(err)
 }
 
 // giveUpEnqueueing breaks the communicator over an error, since the peers will wait for the call.
@@ -269,7 +275,7 @@ func (s *Streams) reserve(d *device.Device, calls []Call) (err error) {
 // enqueueCollective enqueues one, or several that are fused.
 func (s *Streams) enqueueCollective(ctx, during context.Context, calls []Call, outcome *Outcome) (err error) {
 	call := &calls[0]
-	shares := len(calls) == 1 && s.executor.mayRunOnGPUs(call.Signature)
+	shares := len(calls) == 1 && s.mayShare(call)
 	if shares && s.executor.shared.Load() == nil {
 		if shares, err = s.connect(ctx, call); err != nil {
 			return err
@@ -381,13 +387,17 @@ func (s *Streams) launch(j *job, p *program, call *Call) {
 	l.enqueue()
 }
 
+func (s *Streams) mayShare(call *Call) bool {
+	return s.executor.isLong(call.Signature) && s.executor.mayRunOnGPUs(call.Signature, s.program(call.key(call.bytes())))
+}
+
 // connect sets up the GPUs' staging buffers with the peers, and reports whether the call uses them.
 func (s *Streams) connect(ctx context.Context, call *Call) (shares bool, err error) {
 	if s.stream.Capturing { // the peers are running nothing
 		return false, nil
 	}
 	d := s.device.Load()
-	if err := s.awaitGraphs(ctx, d); err != nil {
+	if err := s.awaitGraphs(ctx, d, call.Kind()); err != nil {
 		return false, err
 	}
 	j := &job{call: *call, connects: true, outcome: NewOutcome()}
@@ -398,25 +408,7 @@ func (s *Streams) connect(ctx context.Context, call *Call) (shares bool, err err
 		err = j.outcome.Err()
 	}
 	err = cmp.Or(err, d.Enter())
-	return s.executor.mayRunOnGPUs(call.Signature), err
-}
-
-// share makes a job one that the GPUs of this host run.
-func (s *Streams) share(j *job) (*program, error) {
-	d, staging := s.device.Load(), s.executor.shared.Load().staging
-	call := &j.call
-	j.relays, j.shares = true, true
-	j.stride = call.bytes()
-	call.InPlace = call.InPlace && !call.Scaled
-	key := call.key(call.bytes())
-	key.onGPUs = true
-	p, err := s.program(key), staging.Pin(d)
-	if call.Scaled && err == nil {
-		call.Scaled = false
-		j.stride = min(j.stride, p.Tile)
-		j.frames.bases[sched.Src], err = staging.Scratch(d)
-	}
-	return p, err
+	return s.mayShare(call), err
 }
 
 // program returns the caller's own copy of one, which has no connections.

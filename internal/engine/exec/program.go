@@ -23,6 +23,11 @@ type program struct {
 	onGPUs      bool // its staging buffers are theirs
 	shareStride int
 
+	// These are for a caller who enqueues it.
+	messaged [sched.Spaces]bool // the spaces that it sends from or receives into
+	homes    []int32            // see sched.Layout.Homes
+	homesSet bool
+
 	operands int // of all the steps
 	widest   int // of any one
 
@@ -108,6 +113,7 @@ func (x *Executor) build(chosen sched.Plan, key programKey) *program {
 		p.open = make([]resolved, p.Frames)
 	}
 	for i, s := range p.Steps {
+		p.messaged[messageSpace(&p.Steps[i])] = true
 		p.operands += len(s.From)
 		p.widest = max(p.widest, len(s.From))
 		if i == 0 || s.Lag != p.Steps[i-1].Lag {

@@ -41,6 +41,11 @@ func (x *Executor) run(call *Call) error {
 			}
 		}
 		if oldest := i - len(frames) + 1; oldest >= 0 {
+			if j := x.current.job; j != nil && j.relays {
+				if err := x.closeOnGPU(j); err != nil {
+					return err
+				}
+			}
 			x.closeTile(frameOf(frames, oldest))
 		}
 	}
@@ -118,17 +123,14 @@ func (x *Executor) openTile(f *frame, tile int, call *Call) error {
 	}
 	f.bases[sched.Slot] = unsafe.Add(f.epoch.Slots, hostshm.SlotHeader)
 	f.bases[sched.Staging] = f.epoch.Staging
-	if p.onGPUs {
-		f.bases[sched.Staging] = x.shared.Load().staging.Buffer(tile)
+	if x.current.shares {
+		f.bases[sched.Staging] = x.sharedBuffer(tile)
 	}
 	return nil
 }
 
 func (x *Executor) closeTile(f *frame) {
 	f.bases[sched.Src], f.bases[sched.Dst] = nil, nil
-	if j := x.current.job; j != nil {
-		j.pending = j.pending || j.framed()
-	}
 	if p := x.current.program; p.region != nil {
 		p.region.End(&f.epoch, p.Lockstep)
 	}

@@ -107,6 +107,11 @@ func withAdapter(t *testing.T, level string, loses bool) testjob.Option {
 	}
 }
 
+func inTwoHosts(c *weft.Config) {
+	twoHosts(c)
+	c.Transports = append(c.Transports, "shm")
+}
+
 func TestGPUDirect(t *testing.T) {
 	// The host's run of each call has made its connections.
 	for _, name := range []string{"", "ring", "tree", "halving", "host-halving"} {
@@ -125,6 +130,22 @@ func TestGPUDirect(t *testing.T) {
 	})
 	t.Run("graphs", func(t *testing.T) {
 		job(t, 2, all(warm, replays, took("staged", "gpudirect")), withAdapter(t, "SYS", false))
+	})
+	for _, name := range []string{"host-ring", "host-halving", "host-tree"} {
+		t.Run("peers on each host, by "+name, func(t *testing.T) {
+			if testing.Short() && name != "host-ring" {
+				t.Skip("not a short test")
+			}
+			job(t, 4, all(collectives(2*long), took("staged", "gpudirect")), withAdapter(t, "SYS", false), inTwoHosts, algo(name))
+		})
+	}
+	t.Run("peers on each host, and host buffers", func(t *testing.T) {
+		job(t, 4, all(warm, mixed(1), scaled(long), func(r *rank) error {
+			if r.Rank() == 0 {
+				return r.took("staged", "gpudirect", "pinned")
+			}
+			return r.took("staged", "gpudirect")
+		}), withAdapter(t, "SYS", false), inTwoHosts, reproducible)
 	})
 	t.Run("too far", func(t *testing.T) { job(t, 2, all(warm, took("staged")), withAdapter(t, "LOC", false)) })
 	t.Run("not proved", func(t *testing.T) { job(t, 2, all(warm, took("staged")), withAdapter(t, "SYS", true)) })

@@ -93,7 +93,7 @@ func processes(t *testing.T, n int, role string, env ...string) {
 }
 
 func sockets(c *weft.Config)      { c.Transports = []string{"socket"} }
-func twoHosts(c *weft.Config)     { c.HostID = fmt.Sprint("host", c.Rank%2) }
+func twoHosts(c *weft.Config)     { c.HostID = fmt.Sprint("host", c.Rank/2) }
 func noPeers(c *weft.Config)      { c.P2PDisable = true }
 func reproducible(c *weft.Config) { c.Reproducible = true }
 

@@ -49,6 +49,14 @@ func everyCollective(r *rank) error {
 	return all(collectives(counts...), took(paths...))(r)
 }
 
+// tookBetweenHosts is for three ranks on two hosts. Only those that share a host have more than a window.
+func tookBetweenHosts(r *rank) error {
+	if r.Rank() == 2 || testgpu.Real() {
+		return r.took("staged")
+	}
+	return r.took("staged", "pinned")
+}
+
 var paths = []struct {
 	name   string
 	option testjob.Option
@@ -57,7 +65,7 @@ var paths = []struct {
 	{"peer", func(*weft.Config) {}, took("staged", "peer")},
 	{"pinned", noPeers, took("staged", "pinned")},
 	{"sockets", sockets, took("staged")},
-	{"hosts", twoHosts, took("staged")},
+	{"hosts", twoHosts, tookBetweenHosts},
 }
 
 func TestEveryCollective(t *testing.T) {
@@ -232,7 +240,7 @@ func TestRanksMixTheirMemory(t *testing.T) {
 	}{
 		"from the start":            {all(mixed(1), calls, took("staged", "pinned"), mixed(-1), collectives(long), took("staged", "pinned")), reproducible},
 		"once peers are reached":    {all(collectives(long), mixed(0), calls, scaled(middling), took("staged", "peer", "pinned")), reproducible},
-		"between hosts, and in one": {all(mixed(2), calls, took("staged")), twoHosts},
+		"between hosts, and in one": {all(mixed(1), calls, tookBetweenHosts), twoHosts},
 	} {
 		t.Run(name, func(t *testing.T) {
 			testgpu.Use(t)

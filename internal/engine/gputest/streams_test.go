@@ -104,6 +104,10 @@ func replays(r *rank) error {
 			r.gpu.Replay(graph, r.stream)
 			r.gpu.Replay(graph, r.stream)
 			err = cmp.Or(err, r.Barrier(r.ctx), trial.check(trial.result()))
+			if i == r.Rank() {
+				r.gpu.Delay(r.stream, 10*time.Millisecond)
+			}
+			// Nor must these messages be matched first.
 			r.gpu.Replay(graph, r.stream)
 			err = cmp.Or(err, trial.enqueue(), trial.check(trial.result()))
 		}

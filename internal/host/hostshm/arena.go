@@ -112,7 +112,7 @@ func (a *Arena) Reserve(bytes int) (offset int64, err error) {
 // Attach maps what any local rank has reserved. The mapping outlives the arena.
 func (a *Arena) Attach(offset int64, bytes int) (memory []byte, detach func(), err error) {
 	if offset < a.start {
-		return nil, nil, fmt.Errorf("no memory is reserved at %d", offset)
+		return nil, func() {}, fmt.Errorf("no memory is reserved at %d", offset)
 	}
 	memory, err = mapExtent(a.fd, Extent{offset, int64(bytes)})
 	return memory, func() { unmap(memory) }, err
