@@ -30,6 +30,9 @@ const (
 	// Oversubscribed ranks are never in step, and a rooted call lets them run
 	// ahead. So it is priced as one of a run of this many.
 	callsInRun = 64
+
+	// pairByRing is the size from which two ranks on two hosts do better by a ring than by doubling.
+	pairByRing = 1 << 20
 )
 
 // predict prices one call of a, on segments of the given size: its first tile,
@@ -59,7 +62,11 @@ func (p *Planner) predict(a *sched.Algorithm, c sched.Collective, bytes int64) i
 		first = later + (first-later)/callsInRun
 	}
 	total := first + (tiles-1)*later
-	if p.Hosts() > 1 && p.allBytes(c, bytes) >= largeCall {
+	switch {
+	case p.Hosts() == 1:
+	case len(p.ranks) == 2 && c == sched.AllReduce && !a.Steady && bytes >= pairByRing:
+		total += total / 10 // the wire hides nothing of a sum that is twice as long
+	case p.allBytes(c, bytes) >= largeCall:
 		total += p.unevenness(a, c, total)
 	}
 	return total
@@ -83,7 +90,7 @@ func (p *Planner) unevenness(a *sched.Algorithm, c sched.Collective, ns int64) i
 		return ns / 4
 	case c.Rooted() || len(p.Layout.Topology.Levels) > 0: // a ring's rounds are as uneven
 		return 0
-	case len(p.ranks) == 2 && c != sched.AllReduce: // there is no other partner, but doubling sums everything twice
+	case len(p.ranks) == 2: // there is no other partner
 		return 0
 	default:
 		return ns / 10
