@@ -113,6 +113,9 @@ type Link struct {
 	// to MaxWorkers. Under 2, the driver does all the work. A transport may ignore it.
 	Workers int
 
+	// Oversubscribed says that ranks outnumber cores, so the peer may often not be running.
+	Oversubscribed bool
+
 	// Fallback connects the same two ends by the next transport that both have.
 	// Both must call it. It is nil when there is none.
 	Fallback func(ctx context.Context) (Conn, error)

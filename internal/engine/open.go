@@ -117,6 +117,8 @@ func (d dialer) Connect(ctx context.Context, peer int, kind link.Kind, side io.R
 		SameHost: planner.SameHost(rank, peer),
 		Devices:  d.devices(planner.Transport(rank), planner.Ports(rank, peer, kind.Channel())),
 		Workers:  min(planner.Workers(rank, peer, kind.Channel(), cgroup.Own().CPUs), runtime.GOMAXPROCS(0)-1),
+
+		Oversubscribed: planner.Oversubscribed(),
 	})
 }
 

@@ -110,6 +110,7 @@ func (e *endpoint) newConn(link transport.Link, mine, theirs offer) *conn {
 		meters: make([]meter, len(e.nics)), records: &e.records,
 	}
 	c.damage = &damageLog{routes: map[route]*railDamage{}}
+	c.tx.resend.large = !link.Oversubscribed
 	if workers := min(mine.Workers, theirs.Workers); workers > 1 {
 		c.sharing.width = workers
 	}

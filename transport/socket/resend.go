@@ -15,8 +15,8 @@ const (
 	minResend    = 1 << 10
 	freeResend   = 4 * transport.EagerLimit // every connection may have this much
 	usualResend  = 8 * copyLimit
-	maxResend    = 32 * copyLimit // if memory is to spare: a run of sends then seldom waits for an acknowledgement
-	memoryLimit  = 8 << 20        // beyond freeResend, for all of an endpoint's connections
+	maxResend    = 32 * copyLimit
+	memoryLimit  = 8 << 20 // beyond freeResend, for all of an endpoint's connections
 )
 
 // budget is a number of bytes that several connections draw on.
@@ -43,7 +43,12 @@ func (b *budget) hasSpare(n int) bool { return b.left.Load()-int64(n) >= memoryL
 // It asks for an acknowledgement before half of it is taken by messages that
 // would get none, so an eager send always finds room once the peer has caught up.
 type resendBuffer struct {
-	budget     *budget
+	budget *budget
+
+	// large lets it grow past usualResend while memory is to spare, so that a run of sends seldom waits
+	// for an acknowledgement. Ranks that take turns on a core would only push each other out of its cache.
+	large bool
+
 	buf        []byte
 	head, tail int
 	asked      int // an acknowledgement will come for everything before this
@@ -88,7 +93,7 @@ func (r *resendBuffer) release(end int) { r.head = max(r.head, end) }
 func (r *resendBuffer) grow() bool {
 	size := max(minResend, 2*len(r.buf))
 	cost := charge(size) - charge(len(r.buf))
-	if size > maxResend || size > usualResend && !r.budget.hasSpare(cost) || !r.budget.take(cost) {
+	if size > maxResend || size > usualResend && (!r.large || !r.budget.hasSpare(cost)) || !r.budget.take(cost) {
 		return false
 	}
 	r.buf = make([]byte, size)
