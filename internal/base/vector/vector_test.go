@@ -3,6 +3,7 @@ package vector
 import (
 	"bytes"
 	"crypto/cipher"
+	"crypto/fips140"
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
@@ -12,6 +13,9 @@ import (
 
 // widths leaves out the standard library, which the others are held to.
 func widths(tb testing.TB) []width {
+	if fips140.Enabled() {
+		tb.Skip("the standard library encrypts in FIPS mode")
+	}
 	all := usable()
 	if len(all) == 1 {
 		tb.Skip("this processor lacks VAES or VPCLMULQDQ")
