@@ -1,6 +1,10 @@
 package plan
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/weftccl/weft/internal/host/wait"
+)
 
 // byCore gives ranks to cores round-robin, and returns the ranks of each core.
 func byCore(ranks []int, cores int) [][]int {
@@ -72,8 +76,8 @@ func (p *Planner) SharesProcess(rank int) bool {
 }
 
 // PreferredCPU picks one of cpus, which is rank's affinity, and lists the other
-// ranks that get the same. It gives -1 where half or more are free, so that the
-// kernel is best left alone, and for ranks that share their process's threads.
+// ranks that get the same. Where half or more are free it leaves the choice to the
+// kernel, and it picks none for ranks that share their process's threads.
 func (p *Planner) PreferredCPU(rank int, cpus []int) (cpu int, sameCore []int) {
 	var sameSet []int
 	for other, r := range p.ranks {
@@ -81,8 +85,11 @@ func (p *Planner) PreferredCPU(rank int, cpus []int) (cpu int, sameCore []int) {
 			sameSet = append(sameSet, other)
 		}
 	}
-	if len(cpus) < 2 || 2*len(sameSet) <= len(cpus) || p.SharesProcess(rank) {
-		return -1, nil
+	switch {
+	case len(cpus) < 2 || p.SharesProcess(rank):
+		return wait.NoCPU, nil
+	case 2*len(sameSet) <= len(cpus):
+		return wait.AnyCPU, nil
 	}
 	groups := byCore(sameSet, len(cpus))
 	core := slices.IndexFunc(groups, func(group []int) bool { return slices.Contains(group, rank) })

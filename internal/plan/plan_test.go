@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/internal/sched"
 )
 
@@ -45,12 +46,12 @@ func TestRanksOfACoreAreNeighbours(t *testing.T) {
 	if cpu, others := p.PreferredCPU(2, []int{6, 7}); cpu != 6 || !slices.Equal(others, []int{0, 4}) {
 		t.Errorf("rank 2 gets CPU %d with %v", cpu, others)
 	}
-	for name, ranks := range map[string][]RankInfo{
-		"half of the cores free": with(cluster(2), cores(4)),
-		"one process":            with(cluster(5), cores(4), func(r *RankInfo) { r.Process = 0 }),
+	for want, ranks := range map[int][]RankInfo{
+		wait.AnyCPU: with(cluster(2), cores(4)),
+		wait.NoCPU:  with(cluster(5), cores(4), func(r *RankInfo) { r.Process = 0 }),
 	} {
-		if cpu, _ := New(ranks, Options{}).PreferredCPU(0, []int{0, 1, 2, 3}); cpu != -1 {
-			t.Errorf("%s: rank 0 is given CPU %d", name, cpu)
+		if cpu, _ := New(ranks, Options{}).PreferredCPU(0, []int{0, 1, 2, 3}); cpu != want {
+			t.Errorf("rank 0 of %d is given CPU %d, want %d", len(ranks), cpu, want)
 		}
 	}
 }

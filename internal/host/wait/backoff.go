@@ -18,6 +18,12 @@ const (
 	Parking               // sleep on descriptors, or for a Nap
 )
 
+// What a Home may have in place of a processor.
+const (
+	NoCPU  = -1 // it never moves
+	AnyCPU = -2 // many are free
+)
+
 // The bounds of a Nap.
 const (
 	ShortestNap = 50 * time.Microsecond

@@ -15,9 +15,10 @@ import (
 // Ranks that yield never sleep, so the kernel is slow to separate two that have
 // landed on one processor, and every other rank runs at their pace. A rank that
 // keeps losing its processor at yields therefore moves to the one assigned to it.
-// It is not pinned: its affinity is restored at once.
+// It is not pinned: its affinity is restored at once. With AnyCPU it sleeps for a
+// moment instead, and the kernel wakes it on an idle processor.
 type Home struct {
-	CPU int // negative for none
+	CPU int // or NoCPU or AnyCPU
 
 	yields   int
 	switches int64
@@ -39,7 +40,7 @@ var migrates = tuning.PreferredCPU.On()
 // Yielded is called after each Yield.
 func (h *Home) Yielded() {
 	h.yields++
-	if h.yields%yieldsPerCheck == 0 && h.CPU >= 0 && migrates {
+	if h.yields%yieldsPerCheck == 0 && h.CPU != NoCPU && migrates {
 		h.check()
 	}
 }
@@ -54,7 +55,9 @@ func (h *Home) check() {
 	lost := usage.Nivcsw - h.switches
 	h.switches = usage.Nivcsw
 	now := time.Now()
-	if lost == 0 || now.Before(h.notUntil) {
+	// Now and then any thread is preempted, which is no reason to sleep.
+	rarely := h.CPU == AnyCPU && (lost < yieldsPerCheck/2 || h.yields == yieldsPerCheck)
+	if lost == 0 || rarely || now.Before(h.notUntil) {
 		return
 	}
 	if now.Sub(h.notUntil) > 8*h.backoff {
@@ -63,6 +66,10 @@ func (h *Home) check() {
 	h.notUntil = now.Add(h.backoff)
 	h.backoff = min(2*h.backoff, lastBackoff)
 
+	if h.CPU == AnyCPU {
+		_ = unix.Nanosleep(&unix.Timespec{Nsec: 1}, nil) // a signal only ends it sooner
+		return
+	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var allowed, home unix.CPUSet
