@@ -23,8 +23,9 @@ const (
 	// timedFrom is the shortest chunk that is worth timing.
 	timedFrom = 4096
 
-	// probeEvery is how often a chunk takes the mode that is not preferred.
-	probeEvery = 32
+	// Every so many chunks, one is timed, and one takes the mode that is not preferred. To time
+	// them all would cost a tenth. The numbers are odd, so that each part of a message has its turn.
+	timeEvery, probeEvery = 7, 7 * 17
 
 	// memoryRead is about what a MiB from memory costs the receiver, which the
 	// sender cannot time.
@@ -52,13 +53,21 @@ func (c *copier) copy(buffer, chunk []byte) {
 	if c.chunks%probeEvery == 0 {
 		mode ^= 1
 	}
+	if c.chunks%timeEvery != 0 {
+		mode.copy(buffer, chunk)
+		return
+	}
 	start := now()
-	if mode == throughMemory {
+	mode.copy(buffer, chunk)
+	c.costs.observe(mode, len(chunk), now()-start)
+}
+
+func (m copyMode) copy(buffer, chunk []byte) {
+	if m == throughMemory {
 		stream(buffer, chunk)
 	} else {
 		copy(buffer, chunk)
 	}
-	c.costs.observe(mode, len(chunk), now()-start)
 }
 
 // stream copies all of src, which is not empty, past the cache.
