@@ -35,6 +35,32 @@ func (m Mode) Restore() {
 	runtime.UnlockOSThread()
 }
 
+// Early is a Default that is begun while its goroutine has to spin anyway, since
+// reading the mode takes a fifth as long as a cache line from another core.
+type Early struct {
+	mode  Mode
+	begun bool
+}
+
+// Begin must be followed by Default or Cancel, before the goroutine sleeps or returns to its caller.
+func (e *Early) Begin() { *e = Early{Default(), true} }
+
+// Default is the package's, unless it can take over from Begin. e may be nil.
+func (e *Early) Default() Mode {
+	if e == nil || !e.begun {
+		return Default()
+	}
+	e.begun = false
+	return e.mode
+}
+
+// Cancel undoes Begin, unless Default has taken over.
+func (e *Early) Cancel() {
+	if e.begun {
+		e.Default().Restore()
+	}
+}
+
 // With runs f in a mode, as a C caller might, and reports whether f left it so.
 func With(m Mode, f func()) (kept bool) {
 	defer Default().Restore()

@@ -41,3 +41,24 @@ func BenchmarkDefault(b *testing.B) {
 		Default().Restore()
 	}
 }
+
+func TestEarly(t *testing.T) {
+	want := sums()
+	for name, mode := range Unusual {
+		var e Early
+		var inside [3]uint64
+		taken := With(mode, func() {
+			e.Begin()
+			defer e.Cancel()
+			defer e.Default().Restore()
+			inside = sums()
+		})
+		cancelled := With(mode, func() {
+			e.Begin()
+			e.Cancel()
+		})
+		if inside != want || !taken || !cancelled {
+			t.Errorf("%s: %x, want %x; mode kept after Default: %v, after Cancel: %v", name, inside, want, taken, cancelled)
+		}
+	}
+}

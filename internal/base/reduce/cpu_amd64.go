@@ -10,7 +10,9 @@ func usable() []*isa {
 	case !x.HasAVX2 || !x.HasF16C:
 		return []*isa{portable()}
 	case x.HasAVX512F && x.HasAVX512BW && x.HasAVX512DQ:
-		return []*isa{avx512(), avx2(), portable()}
+		wide := avx512()
+		wide.copyFrom = ShortCopy
+		return []*isa{wide, avx2(), portable()}
 	}
 	return []*isa{avx2(), portable()}
 }

@@ -59,6 +59,7 @@ func avx2() *isa {
 	s.use(Float64, Min, avx2PairMinFloat64, avx2FoldMinFloat64, avx2MeanFloat64)
 	s.use(Float64, Max, avx2PairMaxFloat64, avx2FoldMaxFloat64, avx2MeanFloat64)
 	s.copy = avx2Copy
+	s.once = avx2CopyOnce
 	return s
 }
 
@@ -334,3 +335,6 @@ func avx2MeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *fl
 
 //go:noescape
 func avx2Copy(dst, out, src unsafe.Pointer, from, to int, stream bool)
+
+//go:noescape
+func avx2CopyOnce(dst, out, src unsafe.Pointer, from, to int, stream bool)

@@ -59,6 +59,7 @@ func avx512() *isa {
 	s.use(Float64, Min, avx512PairMinFloat64, avx512FoldMinFloat64, avx512MeanFloat64)
 	s.use(Float64, Max, avx512PairMaxFloat64, avx512FoldMaxFloat64, avx512MeanFloat64)
 	s.copy = avx512Copy
+	s.once = avx512CopyOnce
 	return s
 }
 
@@ -334,3 +335,6 @@ func avx512MeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *
 
 //go:noescape
 func avx512Copy(dst, out, src unsafe.Pointer, from, to int, stream bool)
+
+//go:noescape
+func avx512CopyOnce(dst, out, src unsafe.Pointer, from, to int, stream bool)

@@ -59,6 +59,7 @@ func neon() *isa {
 	s.use(Float64, Min, neonPairMinFloat64, neonFoldMinFloat64, neonMeanFloat64)
 	s.use(Float64, Max, neonPairMaxFloat64, neonFoldMaxFloat64, neonMeanFloat64)
 	s.copy = neonCopy
+	s.once = neonCopyOnce
 	return s
 }
 
@@ -334,3 +335,6 @@ func neonMeanFloat64(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights *fl
 
 //go:noescape
 func neonCopy(dst, out, src unsafe.Pointer, from, to int, stream bool)
+
+//go:noescape
+func neonCopyOnce(dst, out, src unsafe.Pointer, from, to int, stream bool)

@@ -14038,3 +14038,107 @@ done:
 	DMB $0xa // ishst
 fenced:
 	RET
+
+TEXT ·neonCopyOnce(SB), NOSPLIT, $0-41
+	MOVD dst+0(FP), R0
+	MOVD out+8(FP), R1
+	MOVD from+24(FP), R4
+	MOVD to+32(FP), R5
+	MOVD src+16(FP), R2
+	MOVBU stream+40(FP), R11
+step64:
+	ADD $64, R4, R10
+	CMP R5, R10
+	BGT step16
+	ADD R4, R2, R13
+	FMOVQ 0(R13), F0
+	FMOVQ 16(R13), F1
+	FMOVQ 32(R13), F2
+	FMOVQ 48(R13), F3
+	CBZ R0, second64
+	MOVD R11, R10
+	ADD $-2, R10
+	CBZ R10, both
+	ADD R4, R0, R13
+	FMOVQ F0, 0(R13)
+	FMOVQ F1, 16(R13)
+	FMOVQ F2, 32(R13)
+	FMOVQ F3, 48(R13)
+second64:
+	CBZ R11, cached
+	JMP streamed
+both:
+	ADD R4, R0, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+streamed:
+	ADD R4, R1, R13
+	WORD $0xac0005a0 // stnp q0, q1, [x13, #0]
+	WORD $0xac010da2 // stnp q2, q3, [x13, #32]
+	JMP stored
+cached:
+	ADD R4, R1, R13
+	FMOVQ F0, 0(R13)
+	FMOVQ F1, 16(R13)
+	FMOVQ F2, 32(R13)
+	FMOVQ F3, 48(R13)
+stored:
+	ADD $64, R4
+	CMP R5, R4
+	BNE step64
+	JMP done
+step16:
+	ADD $16, R4, R10
+	CMP R5, R10
+	BGT step8
+	ADD R4, R2, R13
+	FMOVQ 0(R13), F0
+	CBZ R0, second16
+	ADD R4, R0, R13
+	FMOVQ F0, 0(R13)
+second16:
+	ADD R4, R1, R13
+	FMOVQ F0, 0(R13)
+	ADD $16, R4
+	CMP R5, R4
+	BNE step16
+	JMP done
+step8:
+	ADD $8, R4, R10
+	CMP R5, R10
+	BGT step1
+	ADD R4, R2, R13
+	FMOVD 0(R13), F0
+	CBZ R0, second8
+	ADD R4, R0, R13
+	FMOVD F0, 0(R13)
+second8:
+	ADD R4, R1, R13
+	FMOVD F0, 0(R13)
+	ADD $8, R4
+	CMP R5, R4
+	BNE step8
+	JMP done
+step1:
+	ADD $1, R4, R10
+	CMP R5, R10
+	BGT done
+	ADD R4, R2, R13
+	MOVBU 0(R13), R10
+	FMOVD R10, F0
+	CBZ R0, second1
+	FMOVD F0, R10
+	ADD R4, R0, R13
+	MOVBU R10, 0(R13)
+second1:
+	FMOVD F0, R10
+	ADD R4, R1, R13
+	MOVBU R10, 0(R13)
+	ADD $1, R4
+	CMP R5, R4
+	BNE step1
+done:
+	CBZ R11, fenced
+	DMB $0xa // ishst
+fenced:
+	RET

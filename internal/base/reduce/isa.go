@@ -1,12 +1,20 @@
 package reduce
 
-import "unsafe"
+import (
+	"math"
+	"unsafe"
+)
 
 // An isa is every routine of one instruction set.
 type isa struct {
 	name    string
 	kernels [numTypes][numOps]*Kernel
 	copy    copyFunc
+	once    copyFunc // see CopyOnce
+
+	// copyFrom is the length from which those beat the runtime's copy into the cache. On a
+	// Xeon that is a string instruction, which is slow to read from another core.
+	copyFrom int
 }
 
 // A copyFunc is a foldFunc with one source.
@@ -20,7 +28,7 @@ func InstructionSet() string { return best.name }
 // portable returns the kernels in plain Go. Each instruction set starts from
 // them, and replaces the routines that it has in assembly.
 func portable() *isa {
-	set := &isa{name: "go", copy: copyPortable}
+	set := &isa{name: "go", copy: copyPortable, once: copyPortable, copyFrom: math.MaxInt}
 	for t, newKernel := range portableKernels {
 		for op := range Avg {
 			set.kernels[t][op] = newKernel(op)
@@ -51,7 +59,7 @@ func (s *isa) use(t Type, op Op, pair func(dst, a, b unsafe.Pointer, bytes int),
 	k.mean = mean
 }
 
-func (s *isa) copyTee(dst, out, src unsafe.Pointer, bytes int, stream bool) {
+func (s *isa) copyTee(routine copyFunc, dst, out, src unsafe.Pointer, bytes int, stream bool) {
 	if dst == src {
 		dst = nil
 	}
@@ -68,9 +76,9 @@ func (s *isa) copyTee(dst, out, src unsafe.Pointer, bytes int, stream bool) {
 		head, stream = streamFrom(out, bytes, 1)
 		copyPortable(dst, out, src, 0, head, false)
 	}
-	if !stream && (dst == nil || bytes < 4*cacheLine) {
+	if !stream && (dst == nil && bytes < s.copyFrom || bytes < 4*cacheLine) {
 		copyPortable(dst, out, src, 0, bytes, false) // the runtime's copy is as good
 		return
 	}
-	s.copy(dst, out, src, head, bytes, stream)
+	routine(dst, out, src, head, bytes, stream)
 }

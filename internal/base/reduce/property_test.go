@@ -152,6 +152,8 @@ func (c *trial) call(set *isa, arena []byte) {
 		k.Spread(dst, out, srcs[0], srcs[1], c.bytes)
 	case "Fold":
 		k.Fold(dst, out, srcs, c.bytes, c.stream)
+	case "CopyOnce":
+		CopyOnce(dst, srcs[0], c.bytes)
 	case "Mean":
 		k.Mean(dst, out, srcs, c.weights, c.divisor, c.bytes, c.stream)
 	case "Scale":
@@ -188,7 +190,7 @@ func TestAssemblyMatchesPortableGo(t *testing.T) {
 			}
 		}
 		for range 12 {
-			sizes = append(sizes, 384+r.IntN(2048)&^(typ.Size()-1))
+			sizes = append(sizes, 384+r.IntN(4096)&^(typ.Size()-1))
 		}
 		for _, form := range forms(op) {
 			for _, size := range sizes {
@@ -319,9 +321,15 @@ func TestStaysInsideItsBuffers(t *testing.T) {
 func TestCopies(t *testing.T) {
 	r := rand.New(rand.NewPCG(7, 8))
 	eachISA(t, func(t *testing.T, set *isa) {
-		for size := range 700 {
+		for size := range 900 {
+			if size >= 700 { // long enough to prefetch
+				size += r.IntN(4096)
+			}
 			c := newTrial(r, Uint8, Sum, "Fold", size)
 			c.srcs = c.srcs[:1]
+			if c.out < 0 && size%2 == 0 {
+				c.form = "CopyOnce"
+			}
 			want := slices.Clone(c.before)
 			copy(want[c.dst:], c.before[c.srcs[0]:][:size])
 			if c.out >= 0 {

@@ -33,6 +33,7 @@ type Kernel struct {
 	scale scaleFunc
 	size  int
 	float bool
+	early *fpmode.Early // or nil
 }
 
 // A foldFunc reduces bytes [from, to) of a, b and more, in that order, into out
@@ -79,13 +80,21 @@ func For(t Type, op Op) *Kernel {
 	return best.kernels[t][op]
 }
 
+// Using returns a copy of k that takes over the floating-point mode wherever early has
+// begun it, and reports whether every call of k needs that mode.
+func (k *Kernel) Using(early *fpmode.Early) (_ Kernel, float bool) {
+	copied := *k
+	copied.early = early
+	return copied, k.float
+}
+
 // Pair stores a op b in dst.
 func (k *Kernel) Pair(dst, a, b unsafe.Pointer, bytes int) {
 	if !k.float {
 		k.pair(dst, a, b, bytes)
 		return
 	}
-	mode := fpmode.Default()
+	mode := k.early.Default()
 	k.pair(dst, a, b, bytes)
 	mode.Restore()
 }
@@ -118,7 +127,7 @@ func (k *Kernel) Fold(dst, out unsafe.Pointer, srcs []unsafe.Pointer, bytes int,
 
 func (k *Kernel) run(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, bytes int, stream streaming) {
 	if k.float {
-		defer fpmode.Default().Restore()
+		defer k.early.Default().Restore()
 	}
 	dst, out = destinations(dst, out)
 	head := 0
@@ -141,7 +150,7 @@ func (k *Kernel) run(dst, out, a, b unsafe.Pointer, more []unsafe.Pointer, bytes
 // overflows is redone scaled down, then clamped to the largest finite value.
 // Stream is as for Fold.
 func (k *Kernel) Mean(dst, out unsafe.Pointer, srcs []unsafe.Pointer, weights []float64, divisor float64, bytes int, stream bool) {
-	defer fpmode.Default().Restore()
+	defer k.early.Default().Restore()
 	dst, out = destinations(dst, out)
 	if k.mean == nil {
 		k.exact(dst, out, srcs, weights, divisor, 0, bytes)
@@ -170,13 +179,22 @@ var unitWeight = 1.0
 
 // CopyStream copies src to dst, bypassing the cache. Like all streamed stores
 // here, these are ordered before any store that follows the call.
-func CopyStream(dst, src unsafe.Pointer, bytes int) { best.copyTee(nil, dst, src, bytes, true) }
+func CopyStream(dst, src unsafe.Pointer, bytes int) { CopyTee(dst, nil, src, bytes, true) }
+
+// ShortCopy is the length under which nothing here beats the built-in copy.
+const ShortCopy = 2048
 
 // CopyTee copies src to dst and out in one pass. With stream, out bypasses the
 // cache. If out is nil, stream applies to dst.
 func CopyTee(dst, out, src unsafe.Pointer, bytes int, stream bool) {
 	dst, out = destinations(dst, out)
-	best.copyTee(dst, out, src, bytes, stream)
+	best.copyTee(best.copy, dst, out, src, bytes, stream)
+}
+
+// CopyOnce is a copy that leaves src out of this core's larger caches. To overwrite a line
+// that several cores may hold, a Xeon asks them all, at about 10 GB/s for the whole processor.
+func CopyOnce(dst, src unsafe.Pointer, bytes int) {
+	best.copyTee(best.once, nil, dst, src, bytes, false)
 }
 
 // destinations puts a lone destination in out, where the routines expect it.

@@ -89,7 +89,7 @@ func (m *arm) fill(pattern uint64, v int) {
 
 func (m *arm) data() string               { return "" }
 func (m *arm) leave()                     {}
-func (m *arm) prefetch(place)             {}
+func (m *arm) prefetch(reg, keeping)      {}
 func (m *arm) fence()                     { m.emit("DMB $0xa // ishst") }
 func (m *arm) loadFlag(arg string, r reg) { m.emit("MOVBU %s(FP), %s", arg, m.regs[r]) }
 func (m *arm) add(n int, r reg)           { m.emit("ADD $%d, %s", n, m.regs[r]) }

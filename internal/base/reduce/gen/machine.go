@@ -104,6 +104,14 @@ type place struct {
 	offset, bytes int
 }
 
+// keeping says which caches a prefetch fills.
+type keeping int
+
+const (
+	allCaches keeping = iota
+	nearestCache
+)
+
 // A listing describes an instruction set and collects its text.
 type listing struct {
 	name, arch string
@@ -134,7 +142,7 @@ type machine interface {
 	jumpIf(cond string, a, b reg, label string) // EQ or NE
 	jumpIfShort(bytes int, label string)        // fewer than that lie before rTo
 
-	prefetch(p place)
+	prefetch(base reg, k keeping) // a block some way ahead, if that lies before rTo
 	load(p place, v int)
 	store(v int, p place)
 	stream(base reg) // stores a block of accumulators past the cache

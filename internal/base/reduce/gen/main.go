@@ -75,7 +75,8 @@ func writeAll(m machine) string {
 			declare(mean(e))
 		}
 	}
-	fmt.Fprintf(&table, "s.copy = %s\n", declare(copyTee()))
+	fmt.Fprintf(&table, "s.copy = %s\n", declare(copyTee("Copy", allCaches)))
+	fmt.Fprintf(&table, "s.once = %s\n", declare(copyTee("CopyOnce", nearestCache)))
 	return fmt.Sprintf("%spackage reduce\n\nimport \"unsafe\"\n\nfunc %s() *isa {\ns := portable()\ns.name = %[2]q\n%sreturn s\n}\n\n%s",
 		header, name, &table, &decls)
 }

@@ -22,14 +22,14 @@ type writer struct {
 	machine
 	s              *listing
 	elem           elem
-	hints          bool
-	vectors, bytes int // in a step, and in each of those vectors
+	long           bool // see hint
+	vectors, bytes int  // in a step, and in each of those vectors
 }
 
 // write lays out a loop for each length of step, from a block down.
 func (r routine) write(m machine) {
 	s := m.spec()
-	w := writer{machine: m, s: s, elem: r.elem, hints: r.long || r.elem.half()}
+	w := writer{machine: m, s: s, elem: r.elem, long: r.long || r.elem.half()}
 	fmt.Fprintf(&s.text, "\nTEXT ·%s%s(SB), NOSPLIT, $0-%d\n", s.name, r.name, r.frame)
 	r.enter(w)
 	m.enter(r.elem)
@@ -98,6 +98,7 @@ func pair(e elem, op string) routine {
 			w.begin(rA)
 			w.combine(op, rB)
 			w.pack(op)
+			w.hint(rOut)
 			w.storeAll(rOut)
 		},
 		handOver: func(w writer) {
@@ -137,9 +138,9 @@ func fold(e elem, op string) routine {
 	}
 }
 
-func copyTee() routine {
+func copyTee(name string, source keeping) routine {
 	return routine{
-		name: "Copy", signature: "(dst, out, src unsafe.Pointer, from, to int, stream bool)",
+		name: name, signature: "(dst, out, src unsafe.Pointer, from, to int, stream bool)",
 		frame: 41, elem: elems[0], smallest: 1,
 		enter: func(w writer) {
 			w.commonArgs(24)
@@ -147,6 +148,7 @@ func copyTee() routine {
 			w.loadFlag("stream+40", rStream)
 		},
 		step: func(w writer) {
+			w.fetch(rA, source)
 			w.begin(rA)
 			w.tee()
 		},
@@ -244,18 +246,24 @@ func (w writer) eachAccumulator(body func(acc int)) {
 	}
 }
 
-// hint fetches ahead of p. Only the half types and Mean have loops so long that the
+// fetch prefetches in the loop over blocks.
+func (w writer) fetch(base reg, k keeping) {
+	if w.vectors == unroll {
+		w.prefetch(base, k)
+	}
+}
+
+// hint fetches ahead in an operand. Only the half types and Mean have loops so long that the
 // processor does not look far enough by itself.
-func (w writer) hint(p place) {
-	if w.hints && w.vectors == unroll && p.offset%cacheLine == 0 {
-		w.prefetch(p)
+func (w writer) hint(base reg) {
+	if w.long {
+		w.fetch(base, allCaches)
 	}
 }
 
 // read loads and widens the v-th vector of a step.
 func (w writer) read(base reg, v, into int) {
 	p := w.at(base, v)
-	w.hint(p)
 	if w.elem.half() {
 		w.widen(w.elem, p, into)
 	} else {
@@ -264,12 +272,14 @@ func (w writer) read(base reg, v, into int) {
 }
 
 func (w writer) begin(base reg) {
+	w.hint(base)
 	for v := range w.vectors {
 		w.read(base, v, v)
 	}
 }
 
 func (w writer) eachOperand(base reg, body func(operand, acc int)) {
+	w.hint(base)
 	for v := range w.vectors {
 		w.read(base, v, vOperand)
 		for i, acc := range w.elem.parts(v) {
@@ -296,7 +306,6 @@ func (w writer) pack(op string) {
 
 func (w writer) storeAll(base reg) {
 	for v := range w.vectors {
-		w.hint(w.at(base, v))
 		w.store(v, w.at(base, v))
 	}
 }
@@ -311,6 +320,7 @@ func (w writer) tee() {
 		w.add(-streamBoth, rTemp)
 		w.jumpIfZero(rTemp, "both")
 	}
+	w.hint(rDst)
 	w.storeAll(rDst)
 	w.s.label(w.local("second"))
 	if w.vectors != unroll {
@@ -325,6 +335,7 @@ func (w writer) tee() {
 	w.stream(rOut)
 	w.s.emit("JMP stored")
 	w.s.label("cached")
+	w.fetch(rOut, allCaches) // stores that miss the nearest cache wait for each other
 	w.storeAll(rOut)
 	w.s.label("stored")
 }

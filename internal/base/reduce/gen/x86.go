@@ -17,6 +17,7 @@ type x86 struct {
 	whole, half string // the prefixes of a register, and of its lower half
 	halfSuffix  string // of the instructions that extract and insert a half
 	constants   []uint64
+	prefetches  int // numbers their labels
 }
 
 func newAVX2() *x86 {
@@ -87,9 +88,16 @@ func (m *x86) jumpIfShort(bytes int, label string) {
 	m.jumpIf("GT", rTemp, rTo, label)
 }
 
-func (m *x86) prefetch(p place) {
-	p.offset += prefetchAhead
-	m.emit("PREFETCHT0 %s", m.address(p))
+// prefetch stops short of the end, since another core may be writing what follows.
+func (m *x86) prefetch(base reg, k keeping) {
+	end := prefetchAhead + unroll*m.vector
+	m.prefetches++
+	skip := fmt.Sprint("fetched", m.prefetches)
+	m.jumpIfShort(end, skip)
+	for offset := prefetchAhead; offset < end; offset += cacheLine {
+		m.emit("PREFETCH%s %s", [...]string{allCaches: "T0", nearestCache: "NTA"}[k], m.address(place{base: base, offset: offset}))
+	}
+	m.label(skip)
 }
 
 func (m *x86) load(p place, v int) {
