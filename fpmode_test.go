@@ -2,9 +2,11 @@ package weft_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"testing"
+	"time"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/base/fpmode"
@@ -29,5 +31,20 @@ func TestCallersFloatMode(t *testing.T) {
 				return expect(fmt.Sprint(op, " under ", name), err, got, func(i int) float32 { return want[i] })
 			})
 		}
+	}
+}
+
+// A small call takes the default mode before it waits. One rank here waits long, and the other not at all.
+func TestAFailedCallKeepsTheFloatMode(t *testing.T) {
+	for name, mode := range fpmode.Unusual {
+		testjob.Run(t, 2, func(ctx context.Context, c *weft.Comm) (err error) {
+			buf := make([]float32, 1+c.Rank())
+			time.Sleep(time.Duration(c.Rank()) * 5 * time.Millisecond)
+			kept := fpmode.With(mode, func() { err = weft.AllReduce(ctx, c, buf, buf, weft.Sum) })
+			if !kept || !errors.As(err, new(*weft.MismatchError)) {
+				return fmt.Errorf("under %s: mode kept: %v; error %q", name, kept, fmt.Sprint(err))
+			}
+			return nil
+		})
 	}
 }

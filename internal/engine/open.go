@@ -45,11 +45,10 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, fr
 		Links:          link.NewTable(rank, dialer{group, n.Registry, &layout}),
 		Oversubscribed: layout.planner.Oversubscribed(),
 	}}
-	var sameCore []int
 	if parent == nil {
 		c.env.SharesRuntime = layout.planner.SharesProcess(rank) || runtime.GOMAXPROCS(0) == 1
 		c.env.Throttled = n.throttled(layout.planner, group)
-		c.env.PreferredCPU, sameCore = layout.planner.PreferredCPU(rank, n.CPUs)
+		c.env.PreferredCPU, c.env.SameCore = layout.planner.PreferredCPU(rank, n.CPUs)
 	} else { // the ranks that are not members still take up cores
 		c.env.SharesRuntime = parent.env.SharesRuntime
 		c.env.Throttled = parent.env.Throttled
@@ -66,7 +65,7 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, fr
 		c.region, err = n.shareMemory(ctx, group, &layout)
 	}
 	c.planner = layout.planner
-	c.executor.Attach(c.planner, c.region, sameCore)
+	c.executor.Attach(c.planner, c.region)
 	c.streams = exec.NewStreams(c.executor, c.messages, c.streamHooks())
 	c.collectives.streams = c.streams
 	if c.region != nil {

@@ -14,11 +14,14 @@ type Switch string
 const (
 	// The engine and the shared region.
 	AdaptiveSpin  Switch = "AdaptiveSpin"
+	PartnerSpin   Switch = "PartnerSpin"
 	SameCoreSpin  Switch = "SameCoreSpin"
 	PreferredCPU  Switch = "PreferredCPU"
 	InlineRepeat  Switch = "InlineRepeat"
+	EarlyMode     Switch = "EarlyMode"
 	PrefetchSlot  Switch = "PrefetchSlot"
 	BatchSlotWait Switch = "BatchSlotWait"
+	CopyOnce      Switch = "CopyOnce"
 	StreamStores  Switch = "StreamStores"
 	StreamToPeer  Switch = "StreamToPeer"
 

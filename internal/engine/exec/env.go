@@ -41,9 +41,10 @@ type Env struct {
 	ID         uint64        // tells the communicators of a trace apart
 
 	Oversubscribed bool
-	SharesRuntime  bool // a waiting goroutine may keep a needed one from running
-	PreferredCPU   int  // negative for none
-	Throttled      bool // by a CPU quota that is too small for every rank to spin
+	SharesRuntime  bool  // a waiting goroutine may keep a needed one from running
+	PreferredCPU   int   // see wait.Home
+	SameCore       []int // the other ranks that are known to prefer it
+	Throttled      bool  // by a CPU quota that is too small for every rank to spin
 
 	// Abandoned says that the caller no longer counts on the calls so far: one has
 	// failed, or the caller has aborted or shrunk the communicator.

@@ -30,10 +30,13 @@ import (
 )
 
 // streamFrom is the output, over all the ranks of a region, from which results
-// are written past the cache: so much would not stay there anyway.
-const streamFrom = 16 << 20
+// are written past the cache: so much would not stay there anyway. An output that fits
+// in a core's own cache is never streamed, which would double the time to get and read it.
+const streamFrom, ownCache = 16 << 20, 1 << 20
 
 var (
+	copyOnce     = tuning.CopyOnce.On()
+	earlyMode    = tuning.EarlyMode.On()
 	inlineRepeat = tuning.InlineRepeat.On()
 	prefetchSlot = tuning.PrefetchSlot.On()
 	streamStores = tuning.StreamStores.On()
@@ -56,6 +59,7 @@ type Executor struct {
 	workerOp workerOp
 
 	current prepared
+	kernel  reduce.Kernel // for current to point to
 
 	streams    *Streams
 	gpuPlanner *plan.GPUPlanner // nil unless the ranks are on one host, whose GPUs have plans of their own
@@ -76,7 +80,6 @@ type prepared struct {
 	mayShare bool // the GPUs may run it
 	shares   bool // they do, so it has their staging buffers
 	mappable bool // it may run on the ranks' own buffers
-	prefetch bool // the slot of a coming call
 	inline   bool // it is one tile, in the region's slots alone
 }
 
@@ -90,13 +93,12 @@ func New(env *Env) *Executor {
 	return x
 }
 
-// Attach gives x its plans and, unless it is nil, its host's region. sameCore
-// lists the ranks that are known to share this one's core.
-func (x *Executor) Attach(planner *plan.Planner, region *hostshm.Region, sameCore []int) {
+// Attach gives x its plans and, unless it is nil, its host's region.
+func (x *Executor) Attach(planner *plan.Planner, region *hostshm.Region) {
 	x.planner = planner
 	if region != nil {
 		ranks, _ := planner.ShmGroup(x.Rank)
-		x.local.attach(region, ranks, sameCore)
+		x.local.attach(region, ranks)
 		x.gpuPlanner = planner.OnGPUs()
 	}
 }
@@ -155,7 +157,7 @@ func (x *Executor) dispatch(call *Call) error {
 // bypassesCache reports whether a call writes its output, of so many bytes, past the cache.
 func (x *Executor) bypassesCache(call *Call, output int) bool {
 	// In place, the lines of a reduction's output are in the cache already.
-	return streamStores && output*max(1, len(x.local.ranks)) >= streamFrom && (!call.InPlace || call.Kind().collective() == sched.AllGather)
+	return streamStores && output > ownCache && output*max(1, len(x.local.ranks)) >= streamFrom && (!call.InPlace || call.Kind().collective() == sched.AllGather)
 }
 
 // Rest lets the host's region give back its staging buffers until a call next needs them.
@@ -176,6 +178,12 @@ func (x *Executor) prepare(p *program, call *Call) {
 		g.block = j.stride
 	}
 
+	g.prefetch = prefetchSlot && (!p.Lockstep || !x.Oversubscribed)
+	if kernel := reduce.For(call.elem(), call.op()); kernel != nil {
+		x.kernel, g.float = kernel.Using(&x.local.mode)
+		g.float = g.float && j == nil // a GPU may do the sum that follows a wait
+	}
+
 	tiles := 1
 	if bytes > p.Tile {
 		tiles = (bytes + p.Tile - 1) / p.Tile
@@ -186,10 +194,9 @@ func (x *Executor) prepare(p *program, call *Call) {
 	p.resolve(&p.last, g)
 
 	x.current = prepared{
-		program: p, inPlace: call.InPlace, kernel: reduce.For(call.elem(), call.op()), tiles: tiles,
+		program: p, inPlace: call.InPlace, kernel: &x.kernel, tiles: tiles,
 		job: j, mayShare: x.mayRunOnGPUs(call.Signature, p),
 		mappable: p.Collective == sched.AllReduce && p.region != nil && sharing == x.Size && bytes >= mapFrom,
-		prefetch: prefetchSlot && p.Inline && (!p.Lockstep || !x.Oversubscribed),
 		inline:   inlineRepeat && p.Inline && p.region != nil && p.Requests == 0 && j == nil,
 	}
 }

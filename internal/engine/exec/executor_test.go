@@ -12,6 +12,7 @@ import (
 	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/engine/link"
+	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/internal/testing/faultconn"
@@ -41,10 +42,10 @@ func TestAPipelineOfSeveralTiles(t *testing.T) {
 	testrank.Each(2, func(rank int) {
 		x := New(&Env{
 			Rank: rank, Size: 2, Group: sound{}, Links: link.NewTable(rank, connected{[]transport.Conn{a, b}[rank]}),
-			Timeout: time.Hour, Log: slog.New(slog.DiscardHandler), SharesRuntime: true, PreferredCPU: -1,
+			Timeout: time.Hour, Log: slog.New(slog.DiscardHandler), SharesRuntime: true, PreferredCPU: wait.NoCPU,
 		})
 		defer x.Close()
-		x.Attach(planner, nil, nil)
+		x.Attach(planner, nil)
 		buf, want := make([]int32, count), make([]int32, count)
 		for i := range int32(count) {
 			buf[i], want[i] = i<<rank, 3*i

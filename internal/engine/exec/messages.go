@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -247,7 +248,11 @@ func (m *Messages) attend(t *Transfer) {
 		return
 	}
 	var began time.Time
-	for backoff := m.backoff(true); ; {
+	backoff := m.backoff(true)
+	if m.awaitsPartner(t) {
+		backoff.Spins = partnerSpins
+	}
+	for {
 		moved := m.drive(t)
 		if t.finished() {
 			break
@@ -277,6 +282,18 @@ func (m *Messages) attend(t *Transfer) {
 		}
 	}
 	m.meter(t, began)
+}
+
+// partnerSpins lasts about as long as another core takes to get round to the peer.
+const partnerSpins = 400
+
+var partnerSpin = tuning.PartnerSpin.On()
+
+// awaitsPartner reports whether t is best spun for, although ranks outnumber cores. A long
+// message moves fastest while both its ends are running, each on a core.
+func (m *Messages) awaitsPartner(t *Transfer) bool {
+	return partnerSpin && len(m.SameCore) > 0 && !m.Throttled && t.bytes() > transport.EagerLimit && t.mailbox != nil &&
+		t.mailbox.link.IsReady() && t.mailbox.link.Transport == SharedMemory && !slices.Contains(m.SameCore, t.Root())
 }
 
 func (m *Messages) meter(t *Transfer, began time.Time) {

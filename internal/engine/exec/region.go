@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/weftccl/weft/internal/base/fpmode"
 	"github.com/weftccl/weft/internal/base/tuning"
 	"github.com/weftccl/weft/internal/host/cacheline"
 	"github.com/weftccl/weft/internal/host/hostshm"
@@ -22,16 +23,17 @@ type localRanks struct {
 	ranks    []int // by local rank
 	sameCore []int // local ranks
 	spins    int
+	mode     fpmode.Early // for the sum that follows a wait
 }
 
-func (l *localRanks) attach(region *hostshm.Region, ranks, sameCore []int) {
+func (l *localRanks) attach(region *hostshm.Region, ranks []int) {
 	l.region, l.ranks = region, ranks
 	l.spins = flagSpins
 	if l.Oversubscribed {
 		l.spins = 1
 	}
 	for localRank, rank := range ranks {
-		if slices.Contains(sameCore, rank) && tuning.SameCoreSpin.On() {
+		if slices.Contains(l.SameCore, rank) && tuning.SameCoreSpin.On() {
 			l.sameCore = append(l.sameCore, localRank)
 		}
 	}
@@ -72,11 +74,13 @@ func (l *localRanks) awaitFlag(e *hostshm.Epoch, localRank int, phase int32, loc
 	posted := cacheline.Spin(&slot.Flag, value, l.spins) ||
 		lockstep && l.coreIsIdle(e, value) && cacheline.Spin(&slot.Flag, value, sameCoreSpins)
 	if !posted {
+		l.mode.Cancel()
 		if err := l.wait(&goal{peer: l.ranks[localRank], region: l.region, localRank: localRank, word: &slot.Flag, value: value}); err != nil {
 			return err
 		}
 	}
 	if slot.Tag != l.journal.tag {
+		l.mode.Cancel()
 		return l.mismatch(l.ranks[localRank])
 	}
 	return nil

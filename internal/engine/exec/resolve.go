@@ -3,6 +3,7 @@ package exec
 import (
 	"math/bits"
 
+	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/engine/link"
 	"github.com/weftccl/weft/internal/sched"
 )
@@ -14,7 +15,7 @@ const (
 	opPost opcode = iota
 	opWait
 	opCopy
-	opCopyStream
+	opCopyOnce
 	opCopyTee
 	opPair
 	opTee
@@ -28,6 +29,8 @@ const (
 	opNothing
 )
 
+func (c opcode) combines() bool { return opPair <= c && c <= opMean }
+
 // operand is an offset from one of a frame's bases.
 type operand struct{ base, offset int }
 
@@ -35,7 +38,9 @@ type operand struct{ base, offset int }
 type op struct {
 	code                      opcode
 	stream                    bool // write out, or else to, past the cache
+	readsMode                 bool // before it waits, for the floating-point op that follows
 	request, localRank, phase int32
+	claim                     int32 // bytes of a coming slot to prefetch afterwards
 	bytes                     int
 	to, out                   operand
 	from                      []operand
@@ -49,6 +54,8 @@ type op struct {
 type geometry struct {
 	block, tile  int // bytes
 	stream, mean bool
+	float        bool // its arithmetic depends on the floating-point mode
+	prefetch     bool // the slot of a coming call
 }
 
 // resolved is a program's ops for one geometry. Its slices are reused.
@@ -86,7 +93,7 @@ func (p *program) resolveFor(r *resolved, g geometry, tile *sched.Tile) {
 		if s.To.Space == sched.None {
 			o.to, o.out = o.out, o.to
 		}
-		o.code = narrow(s, o, g.mean)
+		o.code = p.narrow(s, o, g.mean)
 		switch o.code {
 		case opMean:
 			o.weights = r.weights[used:][:len(s.From)]
@@ -99,6 +106,9 @@ func (p *program) resolveFor(r *resolved, g geometry, tile *sched.Tile) {
 			o.code = opShared
 		}
 		used += len(s.From)
+	}
+	if p.Inline {
+		p.overlap(r, tile)
 	}
 }
 
@@ -123,7 +133,7 @@ func (p *program) locate(r sched.Ref, s *sched.Step, block int, tile *sched.Tile
 	return o
 }
 
-func narrow(s *sched.Step, o *op, mean bool) opcode {
+func (p *program) narrow(s *sched.Step, o *op, mean bool) opcode {
 	tee := o.out.base != int(sched.None)
 	switch s.Action {
 	case sched.Post:
@@ -141,10 +151,10 @@ func narrow(s *sched.Step, o *op, mean bool) opcode {
 	switch copies, pair := s.Action == sched.Copy, len(s.From) == 2; {
 	case o.bytes == 0:
 		return opNothing
-	case copies && tee:
+	case copies && !tee && p.readsOnce(s, o):
+		return opCopyOnce
+	case copies && (tee || o.stream || s.Out.Space != sched.None && o.bytes >= reduce.ShortCopy):
 		return opCopyTee
-	case copies && o.stream:
-		return opCopyStream
 	case copies:
 		return opCopy
 	case mean:
@@ -158,6 +168,14 @@ func narrow(s *sched.Step, o *op, mean bool) opcode {
 	default:
 		return opFold
 	}
+}
+
+// readsOnce reports whether a step copies a long sum that other ranks copy too, and that the
+// next tiles overwrite. Shorter ones, and those that are streamed, gain nothing from CopyOnce.
+func (p *program) readsOnce(s *sched.Step, o *op) bool {
+	const long = 32 << 10
+	return copyOnce && p.Collective == sched.AllReduce && !p.Hierarchical() && p.ranks > 2 &&
+		s.From[0].Space == sched.Staging && o.bytes >= long && !o.stream
 }
 
 // weigh scales the operands of an average over n ranks. A partial sum is kept

@@ -142,17 +142,23 @@ func (x *Executor) perform(f *frame, ops []op) error {
 		switch o := &ops[i]; o.code {
 		case opPost:
 			c.region.Post(&f.epoch, o.phase, x.Journal.tag)
-			if c.prefetch {
-				c.region.PrefetchSlot(c.Lockstep, c.last.block)
+			if o.claim > 0 {
+				c.region.PrefetchSlot(c.Lockstep, int(o.claim))
 			}
 		case opWait:
+			if o.readsMode {
+				x.local.mode.Begin()
+			}
 			if err := x.local.awaitFlag(&f.epoch, int(o.localRank), o.phase, c.Lockstep); err != nil {
 				return err
 			}
+			if o.claim > 0 {
+				c.region.PrefetchSlot(c.Lockstep, int(o.claim))
+			}
 		case opCopy:
 			copy(unsafe.Slice((*byte)(f.at(o.to)), o.bytes), unsafe.Slice((*byte)(f.at(o.from[0])), o.bytes))
-		case opCopyStream:
-			reduce.CopyStream(f.at(o.to), f.at(o.from[0]), o.bytes)
+		case opCopyOnce:
+			reduce.CopyOnce(f.at(o.to), f.at(o.from[0]), o.bytes)
 		case opCopyTee:
 			reduce.CopyTee(f.at(o.to), f.at(o.out), f.at(o.from[0]), o.bytes, o.stream)
 		case opPair:

@@ -201,12 +201,12 @@ func (r *Region) Post(e *Epoch, phase int32, tag uint64) {
 	}
 }
 
-// PrefetchSlot starts to fetch one of this rank's coming slots, for a payload of the
-// given size. That takes the trip that reclaims those cache lines from their
+// PrefetchSlot starts to fetch one of this rank's coming slots, of which it will fill so
+// many bytes. That takes the trip that reclaims those cache lines from their
 // readers off a later call's path. A rank that is not in lockstep has no wait to
 // hide it in, so it fetches further ahead, and only what has been read.
-func (r *Region) PrefetchSlot(lockstep bool, payload int) {
-	const most, ahead = 2048, 2 // more gains nothing
+func (r *Region) PrefetchSlot(lockstep bool, bytes int) {
+	const most, ahead = SlotHeader + 2048, 2 // more gains nothing
 	ro := &r.slots.lockstep
 	slot := ro.next
 	if !lockstep {
@@ -219,7 +219,13 @@ func (r *Region) PrefetchSlot(lockstep bool, payload int) {
 			return
 		}
 	}
-	cacheline.Claim(unsafe.Add(ro.base, slot*ro.stride+r.LocalRank*r.SlotStride), SlotHeader+min(payload, most))
+	from := 0
+	if lockstep && r.geometry.Ranks > 2 {
+		from = 64 // one of so many would look at the flag, and take its line back, before it is written
+	}
+	if bytes > from {
+		cacheline.Claim(unsafe.Add(ro.base, slot*ro.stride+r.LocalRank*r.SlotStride+from), min(bytes, most)-from)
+	}
 }
 
 // End finishes an epoch. Epochs end in the order in which they began.
