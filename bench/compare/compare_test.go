@@ -25,6 +25,29 @@ func TestBestRival(t *testing.T) {
 	}
 }
 
+func TestOnlyRunsAtOneDistanceAreCompared(t *testing.T) {
+	for at, want := range map[distance]float64{near: 2, far: 1.5} {
+		c := &cell{Weft: []float64{1, 1, 4, 4}, Rivals: map[string][]float64{"peer": {2, 6, 6, 2}}}
+		table := table{Cells: []*cell{c}}
+		for round, pair := range [][2]distance{{near, near}, {near, far}, {far, far}, {unknown, near}} {
+			table.mark("weft", round, pair[0])
+			table.mark("peer", round, pair[1])
+		}
+		if table.keepAt(at); c.ratio() != want {
+			t.Errorf("%s: the ratio is %v, want %v", at, c.ratio(), want)
+		}
+	}
+}
+
+// The loop checks its own sums, in every way that it runs.
+func TestBareAllReduce(t *testing.T) {
+	for _, size := range []int{4, 1000, 5000, 1<<20 + 12} {
+		if micros, err := bareAllReduce(3, size, size == 5000, 0); micros <= 0 || err != nil {
+			t.Errorf("%d bytes: %v µs, %v", size, micros, err)
+		}
+	}
+}
+
 func TestRetire(t *testing.T) {
 	c := cell{Size: 8, retired: map[string]bool{}, Rivals: map[string][]float64{
 		"leader": {10, 10}, "once close": {30, 11}, "far": {20, 20},
@@ -62,7 +85,7 @@ func compare(t *testing.T, args string) (string, error) {
 func TestBadFlags(t *testing.T) {
 	for args, want := range map[string]string{
 		"--suite fast": `--suite "fast"`, "-t ib": `--transport "ib"`, "--peers nccl": `--peers "nccl"`,
-		"-d int8": `--type "int8"`, "-r 0": "1 round", "-n 1": "2 ranks", "-s alloc -t socket": "nothing to measure",
+		"--distance near": "--from", "-d int8": `--type "int8"`, "-r 0": "1 round", "-n 1": "2 ranks", "-s alloc -t socket": "nothing to measure",
 		"--revision no-such-commit --weft weft": `--revision "no-such-commit"`,
 	} {
 		if _, err := compare(t, args); err == nil || !strings.Contains(err.Error(), want) {
@@ -113,7 +136,7 @@ func TestEveryPeerRuns(t *testing.T) {
 		t.Fatalf("%v\n%s", err, printed)
 	}
 	var again bytes.Buffer
-	all, err := readResults([]string{saved}, &again)
+	all, err := readResults([]string{saved}, unknown, &again)
 	if err != nil || len(all.Tables) != 2 || !strings.HasPrefix(printed, again.String()) {
 		t.Fatalf("the saved results print as\n%s\nand not as\n%s\nerror: %v", &again, printed, err)
 	}

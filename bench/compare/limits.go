@@ -7,25 +7,25 @@ import (
 	"sync"
 	"syscall"
 	"time"
-	"unsafe"
-
-	"github.com/weftccl/weft/internal/base/reduce"
 )
 
-// A limit is the least that two ranks must do for an allreduce.
-var limitNames = map[string]string{"shm": "limit: local add", "socket": "limit: raw TCP"}
+// A limit is the least that an allreduce must do.
+var limitNames = map[string]string{"shm": "limit: bare loop", "socket": "limit: raw TCP"}
 
-// blockSize is as much as a limit handles at once.
+// blockSize is as much as raw TCP handles at once.
 const blockSize = 256 << 10
 
 func (t *table) measureLimits(loop time.Duration) error {
 	for _, c := range t.row("allreduce") {
 		size := max(int(c.Size)&^3, 4)
-		measure := localAdd
-		if t.Transport == "socket" {
-			measure = rawTCP
+		var micros float64
+		var err error
+		switch {
+		case t.Transport == "shm" && t.Type == types[0] && !t.oversubscribed():
+			micros, err = bareAllReduce(t.Ranks, size, t.Rewrite, loop)
+		case t.Transport == "socket" && t.Ranks == 2:
+			micros, err = rawTCP(size, loop)
 		}
-		micros, err := measure(size, loop)
 		if err != nil {
 			return err
 		}
@@ -50,37 +50,6 @@ func timePair(loop time.Duration, repeat func(side, calls int) error) (float64, 
 			return took.Seconds() * 1e6 / float64(calls), err
 		}
 	}
-}
-
-// localAdd has each of two cores add two buffers of its own into a third, with
-// cached or streamed stores, whichever is faster.
-func localAdd(size int, loop time.Duration) (float64, error) {
-	var buffers [2][3][]byte
-	for side := range buffers {
-		for i := range buffers[side] {
-			buffers[side][i] = make([]byte, size+128) // padded, so that the sides share no cache line
-			for at := 0; at < size; at += 4096 {
-				buffers[side][i][at] = 0 // untouched pages would all be the kernel's one page of zeros
-			}
-		}
-	}
-	add := reduce.For(reduce.Float32, reduce.Sum)
-	timeWith := func(stream bool) (float64, error) {
-		return timePair(loop, func(side, calls int) error {
-			b := buffers[side]
-			srcs := make([]unsafe.Pointer, 2, 32) // the capacity keeps the sides off one cache line
-			for range calls {
-				for at := 0; at < size; at += blockSize {
-					srcs[0], srcs[1] = unsafe.Pointer(&b[1][at]), unsafe.Pointer(&b[2][at])
-					add.Fold(unsafe.Pointer(&b[0][at]), nil, srcs, min(blockSize, size-at), stream)
-				}
-			}
-			return nil
-		})
-	}
-	cached, err1 := timeWith(false)
-	streamed, err2 := timeWith(true)
-	return min(cached, streamed), errors.Join(err1, err2)
 }
 
 // rawTCP has two busy-polling threads send each other size bytes over

@@ -30,9 +30,9 @@ type options struct {
 	loopTime, budget time.Duration
 	limits           bool
 
-	weft, revision, json, chart string
-	from                        []string
-	verbose                     bool
+	weft, revision, json, chart, distance string
+	from                                  []string
+	verbose                               bool
 }
 
 func main() {
@@ -98,11 +98,12 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 	flags.DurationVar(&o.budget, "budget", 0, "cut tables short, to 2 rounds at the least, so as to end in about this time")
 	flags.IntVar(&o.loops, "loops", 1, "timed loops for each cell in each run")
 	flags.DurationVar(&o.loopTime, "loop-time", 20*time.Millisecond, "length of a timed loop")
-	flags.BoolVar(&o.limits, "limits", true, "measure a local add and raw TCP beside 2-rank allreduce")
+	flags.BoolVar(&o.limits, "limits", true, "measure a bare loop, or raw TCP, beside allreduce")
 	flags.StringVar(&o.weft, "weft", "", "weft's binary (default: the one beside this program, else built now)")
 	flags.StringVar(&o.json, "json", "", "write every sample to `FILE`, after each table")
 	flags.StringVar(&o.chart, "chart", "", "draw the first two allreduce tables in `FILE.svg`")
 	flags.StringSliceVar(&o.from, "from", nil, "report on these --json files, and run nothing")
+	flags.StringVar(&o.distance, "distance", "", "with --from, keep the runs in which a 2-core machine's cores were near, or far")
 	flags.BoolVarP(&o.verbose, "verbose", "v", false, "print each command and its times")
 	cmd.MarkFlagsMutuallyExclusive("revision", "suite")
 	cmd.MarkFlagsMutuallyExclusive("revision", "protected")
@@ -110,10 +111,13 @@ Peers are looked for on the PATH and under $WEFT_TOOLS (~/.cache/weft), where
 }
 
 func (o *options) run(ctx context.Context, stdout, stderr io.Writer) error {
+	if o.distance != "" && (len(o.from) == 0 || distance(o.distance) != near && distance(o.distance) != far) {
+		return fmt.Errorf("--distance %q: want near or far, and --from", o.distance)
+	}
 	var all results
 	var err error
 	if len(o.from) > 0 {
-		all, err = readResults(o.from, stdout)
+		all, err = readResults(o.from, distance(o.distance), stdout)
 	} else {
 		all, err = o.measure(ctx, stdout, stderr)
 	}

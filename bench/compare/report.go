@@ -28,8 +28,8 @@ func (r results) write(path string) error {
 	return os.WriteFile(path, append(text, '\n'), 0o666)
 }
 
-// readResults prints and joins earlier results.
-func readResults(paths []string, w io.Writer) (all results, err error) {
+// readResults prints and joins earlier results: all, or those taken at one distance.
+func readResults(paths []string, at distance, w io.Writer) (all results, err error) {
 	for _, path := range paths {
 		var one results
 		text, err := os.ReadFile(path)
@@ -44,6 +44,9 @@ func readResults(paths []string, w io.Writer) (all results, err error) {
 		}
 		fmt.Fprintf(w, "%s\n\n", one.Setup)
 		for _, t := range one.Tables {
+			if at != unknown {
+				t.keepAt(at)
+			}
 			t.print(w)
 		}
 		all = results{one.Setup, append(all.Tables, one.Tables...)}
@@ -64,6 +67,9 @@ func (t *table) title() string {
 	}
 	if t.Protected {
 		what += ", weft encrypted"
+	}
+	if t.at != unknown {
+		what += ", cores " + string(t.at)
 	}
 	return fmt.Sprintf("%s, %s, %d ranks, against %s", what, t.Transport, t.Ranks, t.Against)
 }

@@ -136,8 +136,10 @@ func (r *runner) measure(ctx context.Context, t *table, allowed time.Duration) e
 		if err := r.runRound(ctx, t, order); err != nil {
 			return err
 		}
-		if r.limits && t.Against == againstPeers && t.Ranks == 2 {
-			if err := t.measureLimits(r.loopTime); err != nil {
+		if r.limits && t.Against == againstPeers {
+			var err error
+			t.mark("limit", t.Rounds-1, during(func() { err = t.measureLimits(r.loopTime) }))
+			if err != nil {
 				return err
 			}
 		}
@@ -152,7 +154,9 @@ func (r *runner) measure(ctx context.Context, t *table, allowed time.Duration) e
 // runRound runs each contender once, and reverses order for the next round.
 func (r *runner) runRound(ctx context.Context, t *table, order []contender) error {
 	for _, c := range order {
-		if err := r.runOnce(ctx, t, c); err != nil {
+		var err error
+		t.mark(c.name, t.Rounds, during(func() { err = r.runOnce(ctx, t, c) }))
+		if err != nil {
 			return err
 		}
 	}

@@ -22,6 +22,9 @@ type table struct {
 	Sizes       []human.Size `json:"sizes"`
 	Cells       []*cell      `json:"cells"`
 	Failures    []string     `json:"failures,omitempty"`
+
+	Distances map[string][]distance `json:"distances,omitempty"` // for each contender and round
+	at        distance              // of all the times that are left
 }
 
 // A cell holds microseconds a call for each round, with 0 for a round sat out.
@@ -82,9 +85,11 @@ func (c *cell) best() (rival string, ratio float64) {
 		times := c.Rivals[name]
 		var ratios []float64
 		for round := range min(len(times), len(c.Weft)) {
-			ratios = append(ratios, times[round]/c.Weft[round])
+			if c.Weft[round] > 0 {
+				ratios = append(ratios, times[round]/c.Weft[round])
+			}
 		}
-		if r := median(ratios); len(times) > longest || len(times) == longest && r < ratio {
+		if r := median(ratios); r > 0 && (len(times) > longest || len(times) == longest && r < ratio) {
 			rival, ratio = name, r
 			longest = len(times)
 		}

@@ -12,7 +12,7 @@ import (
 )
 
 // tuningCases has, for each optimization, the call that it exists for. Those
-// with more than 2 ranks are for oversubscribed hosts.
+// with more than 2 ranks are for oversubscribed hosts, but for CopyOnce.
 var tuningCases = []struct {
 	name       tuning.Switch
 	transport  string
@@ -22,12 +22,15 @@ var tuningCases = []struct {
 	flags      string
 }{
 	{tuning.AdaptiveSpin, "shm", 8, "pingpong", 8, ""},
+	{tuning.PartnerSpin, "shm", 8, "pingpong", mib, ""},
 	{tuning.SameCoreSpin, "shm", 4, "allreduce", 8, ""},
 	{tuning.PreferredCPU, "shm", 8, "allreduce", 8, ""},
 	{tuning.InlineRepeat, "shm", 2, "broadcast", 8, ""},
+	{tuning.EarlyMode, "shm", 2, "allreduce", 8, ""},
 	{tuning.PrefetchSlot, "shm", 2, "allreduce", kib, ""},
 	{tuning.BatchSlotWait, "shm", 2, "broadcast", 8, ""},
 	{tuning.PlainStore, "shm", 2, "broadcast", 8, ""},
+	{tuning.CopyOnce, "shm", 8, "allreduce", mib, ""},
 	{tuning.StreamStores, "shm", 2, "allreduce", 64 * mib, ""},
 	{tuning.StreamToPeer, "shm", 2, "allreduce", 64 * mib, "--alloc"},
 	{tuning.GroupByCore, "shm", 8, "allreduce", mib, ""},
@@ -65,7 +68,10 @@ func BenchmarkTuning(b *testing.B) {
 			if testing.Short() && c.name != tuning.Swap {
 				b.Skip("links weft again")
 			}
-			if c.ranks > 2 && runtime.NumCPU() != 2 {
+			if c.name == tuning.CopyOnce && runtime.NumCPU() < c.ranks {
+				b.Skip("needs a core for each rank")
+			}
+			if c.name != tuning.CopyOnce && c.ranks > 2 && runtime.NumCPU() != 2 {
 				b.Skip("needs exactly 2 cores: run it under taskset")
 			}
 			s := suite{against: againstBuild, ranks: []int{c.ranks}, collectives: []string{c.collective}, sizes: []human.Size{c.size}}
