@@ -9,7 +9,9 @@ var shared = &Algorithm{Name: "shared", Medium: Region, Ordered: true, methods: 
 		build: (*builder).sharedAllReduce,
 		shape: tileForAll(shape{rounds: 2, lockstep: true}),
 		work: func(n, tile, _ int64) Work {
-			return Work{Hops: 1, Ops: n - 1, Bytes: (n + 1) * tile}.onEach(n)
+			w := Work{Hops: 1, Ops: n - 1, Bytes: (n + 1) * tile}.onEach(n)
+			w.Bytes += (n - 2) * tile * 3 / 4 // empirical: lines that many have read are slow to overwrite
+			return w
 		},
 	},
 	Reduce: {

@@ -8,8 +8,7 @@ var sharedRing = &Algorithm{Name: "shared-ring", Medium: Region, methods: method
 		build: (*builder).sharedRingReduce,
 		shape: sharedRingShape,
 		work: func(n, tile, _ int64) Work {
-			// 12(n-2) is empirical: a hop waits for the slowest of its cache lines, with nothing else to fetch.
-			return Work{Hops: n, Ops: 4*(n-1) + 12*(n-2), Bytes: (2*n - 1) * tile / n}.onEach(n)
+			return Work{Hops: n, Ops: 4*(n-1) + ringStalls(n), Bytes: (2*n - 1) * tile / n}.onEach(n)
 		},
 	},
 	Reduce: {
@@ -23,10 +22,15 @@ var sharedRing = &Algorithm{Name: "shared-ring", Medium: Region, methods: method
 		build: (*builder).sharedRingReduce,
 		shape: func(l *Layout, _ int) shape { return shape{rounds: l.n, staging: l.n, lockstep: true} },
 		work: func(n, tile, _ int64) Work {
-			return Work{Hops: n - 1, Ops: 2 * (n - 1), Bytes: n * tile}.onEach(n)
+			w := Work{Hops: n - 1, Ops: 2 * (n - 1), Bytes: n * tile}.onEach(n)
+			w.Ops += ringStalls(n)
+			return w
 		},
 	},
 }}
+
+// ringStalls is empirical: a hop waits for the slowest of its cache lines, with nothing else to fetch.
+func ringStalls(n int64) (ops int64) { return 12 * (n - 2) }
 
 func sharedRingShape(l *Layout, _ int) shape {
 	return shape{rounds: l.n + 1, parts: l.n, staging: l.n, lockstep: true}
