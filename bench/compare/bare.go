@@ -186,7 +186,8 @@ func (t *bareThread) ring(at, tile int) {
 		owner := (t.rank + 2*n - 1 - step) % n
 		from := min(owner*part, tile-1)
 		bytes := max(0, min(part, tile-owner*part))
-		block, in, out := unsafe.Pointer(&t.shared[t.tiles%2][from]), unsafe.Pointer(&t.in[at+from]), unsafe.Pointer(&t.out[at+from])
+		block := unsafe.Pointer(&t.shared[t.tiles%2][from])
+		in, out := unsafe.Pointer(&t.in[at+from]), unsafe.Pointer(&t.out[at+from])
 		if step >= n {
 			t.await(owner, n)
 		} else if step > 0 {

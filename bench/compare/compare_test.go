@@ -33,7 +33,8 @@ func TestOnlyRunsAtOneDistanceAreCompared(t *testing.T) {
 			table.mark("weft", round, pair[0])
 			table.mark("peer", round, pair[1])
 		}
-		if table.keepAt(at); c.ratio() != want {
+		table.keepAt(at)
+		if c.ratio() != want {
 			t.Errorf("%s: the ratio is %v, want %v", at, c.ratio(), want)
 		}
 	}

@@ -26,7 +26,8 @@ func (p *program) overlap(r *resolved, tile *sched.Tile) {
 
 // placeClaim picks the op after which this rank prefetches as much of its next slot as it fills of this one.
 func (p *program) placeClaim(ops []op, tile *sched.Tile) {
-	payload, post, lastWait := 0, -1, -1
+	payload := 0
+	post, lastWait := -1, -1
 	for i := range p.Steps {
 		switch s := &p.Steps[i]; {
 		case s.Action == sched.Post:
