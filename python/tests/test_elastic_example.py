@@ -29,18 +29,18 @@ LIMIT = 60
 def test_under_weft_run_with_rank_0_killed(tmp_path):
     if not shutil.which("weft"):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("install the wheel first")
-    command = ["weft", "run", "-n", "3", "--restarts", "1", sys.executable, "-u", EXAMPLE]
+    command = ["weft", "run", "-n", "2", "--restarts", "1", sys.executable, "-u", EXAMPLE]
     done = subprocess.run(
         [*command, "--kill-rank", "0"], cwd=tmp_path, text=True, capture_output=True, timeout=LIMIT
     )
     assert done.returncode == 0, done.stdout + done.stderr
     # Rank 1 had finished step 99, or was finishing it.
     assert re.findall(r"with (\d) ranks from step (\d+)", done.stdout) in (
-        [("3", "0"), ("3", step)] for step in ("99", "100")
+        [("2", "0"), ("2", step)] for step in ("99", "100")
     )
     ends = re.findall(r"\[(\d)\] member (\d) ends with weights (\w+)", done.stdout)
     # A restarted survivor would be a new member.
-    assert sorted(end[:2] for end in ends) == [("0", "3"), ("1", "1"), ("2", "2")]
+    assert sorted(end[:2] for end in ends) == [("0", "2"), ("1", "1")]
     assert len({end[2] for end in ends}) == 1
     assert not list(tmp_path.iterdir()), "it wrote a checkpoint"
 

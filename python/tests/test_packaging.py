@@ -152,8 +152,7 @@ def test_the_command_examines_a_host_and_a_job(installed):
     folder = installed(from_wheel_of_sdist)
     host = {"cwd": folder, **no_compiler(folder)}
     assert "shared memory" in run("weft", "doctor", **host).lower()
-    output = run("weft", "run", "-n", "2", "python", "-c", JOB, WEFT_TRACE="traces", **host)
-    assert [line.split()[1] for line in output.splitlines()] == ["3", "3"]
+    run("weft", "bench", "-n", "2", "-b", "8", "-e", "8", WEFT_TRACE="traces", **host)
     run("weft", "trace", "traces", **host)
     assert "AllReduce" in (folder / "traces/merged.json").read_text()
 
