@@ -67,7 +67,6 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, fr
 	c.planner = layout.planner
 	c.executor.Attach(c.planner, c.region)
 	c.streams = exec.NewStreams(c.executor, c.messages, c.streamHooks())
-	c.collectives.streams = c.streams
 	if c.region != nil {
 		regions.watch(c)
 	}

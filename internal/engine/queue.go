@@ -31,7 +31,6 @@ type queue struct {
 	abandon func(context.Context, exec.Signature) error
 	run     func(context.Context, *exec.Call) error
 	rest    func(over func() bool) // passes a short time, without keeping the core
-	streams *exec.Streams
 	waits   *exec.Waits
 
 	worker  func()
@@ -141,16 +140,12 @@ func (q *queue) work() {
 		r.err = q.run(r.ctx, &r.call)
 		r.ctx = nil
 		r.call.Dst, r.call.Src = nil, nil
-		if r.done == nil {
-			// Its caller has only now seen it end, and a new goroutine would start late for the next.
-			q.streams.Linger(func() bool { return q.state.Load() != driving })
-		}
 		// The queue is idle before the caller hears, so its next call runs inline.
 		next := q.next(r.blocking)
 		if next == nil {
 			exec.Background.Add(-1)
 		}
-		standsBy := CallersAreThreads && next == nil && r.done != nil && !r.blocking && r.call.Count <= shortCall
+		standsBy := next == nil && (r.done == nil || CallersAreThreads && !r.blocking && r.call.Count <= shortCall)
 		if r.done == nil {
 			jobRequests.Put(r)
 		} else {

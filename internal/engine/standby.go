@@ -7,6 +7,7 @@ import "sync/atomic"
 var CallersAreThreads bool
 
 // shortCall is the most elements after which a queue's goroutine stands by for another call.
+// It always does after one on a stream, whose caller sees it end only then.
 const shortCall = 64 << 10
 
 // standby passes a request to a goroutine that is still awake from the one before.

@@ -176,6 +176,7 @@ func (x *Executor) prepare(p *program, call *Call) {
 	j := call.tiledJob()
 	if j != nil {
 		g.block = j.stride
+		g.stream = streamStores // only the GPU will read it
 	}
 
 	g.prefetch = prefetchSlot && (!p.Lockstep || !x.Oversubscribed)

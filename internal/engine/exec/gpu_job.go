@@ -224,18 +224,6 @@ func streamStalled[Call fmt.Stringer](e *Env, call Call, own time.Duration, sinc
 	return nil
 }
 
-// Linger waits for a next call, unless a graph has one, for as long as that needs no sleep.
-func (s *Streams) Linger(over func() bool) {
-	home := wait.Home{CPU: -1}
-	for backoff := s.backoff(true); !over() && s.graphs.arrived() == nil; {
-		stage := backoff.Next()
-		if stage == wait.Parking {
-			return
-		}
-		s.idle(stage, &backoff, &home)
-	}
-}
-
 // idle passes the time between two looks at a stream, which has no way to wake a thread.
 func (e *Env) idle(stage wait.Stage, backoff *wait.Backoff, home *wait.Home) {
 	switch stage {
