@@ -27,7 +27,7 @@ const deviceCapacity = 1 << 47
 // result may be sliced, but the processor must never read or write it.
 func DeviceBuffer(address uintptr, count int, elem Type) []byte {
 	const lowest = 4096 // Go ends a process that keeps a pointer below this
-	if address < lowest || count <= 0 {
+	if address < lowest || address+deviceCapacity < address || count <= 0 {
 		address = lowest // a call with elements there is refused
 	}
 	all := unsafe.Slice((*byte)(*(*unsafe.Pointer)(unsafe.Pointer(&address))), deviceCapacity)

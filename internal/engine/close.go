@@ -23,11 +23,11 @@ func (c *Comm) close() error {
 	c.env.Closed.Store(true)
 	c.mu.Unlock()
 	c.collectives.close()
+	c.streams.Close()
 	c.splitting.Lock()
 	c.executor.Close()
 	c.splitting.Unlock()
 	c.messages.Close()
-	c.streams.Close()
 
 	var err error
 	if c.env.Abandoned.Load() {

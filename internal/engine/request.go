@@ -58,7 +58,7 @@ func (r *Request) result() (exec.Status, error) {
 	case r.transfer != nil:
 		return r.transfer.Result()
 	case r.outcome != nil:
-		return exec.Status{}, r.outcome.Err()
+		return r.outcome.Status(), r.outcome.Err()
 	}
 	return exec.Status{}, r.err
 }

@@ -19,7 +19,7 @@ const (
 
 // Window returns the bytes of a window each way, and the most that a plan by messages has open.
 func (l *Layout) Window() (bytes, open int) {
-	if l.OneRegion() {
+	if l.OneRegion() || l.n == 1 {
 		return windowInRegion, tilesInRegion
 	}
 	return window, tilesInWindow

@@ -37,6 +37,9 @@ type Semaphore struct {
 	// Last is the step that ends the call.
 	Last uint32
 
+	// Capture is the same for the calls of one graph.
+	Capture uint64
+
 	pool     *semaphores
 	starting atomic.Bool // start is set, and the stream may not have passed it
 	running  atomic.Bool
@@ -159,7 +162,7 @@ func (p *semaphores) open(d *Device) (err error) {
 }
 
 // Semaphore returns one for a call that is enqueued on s.
-func (d *Device) Semaphore(s *Stream) (*Semaphore, error) {
+func (d *Device) Semaphore(s *Stream) (_ *Semaphore, err error) {
 	sem := d.semaphores.get()
 	if sem == nil {
 		return nil, errBusy
@@ -170,7 +173,7 @@ func (d *Device) Semaphore(s *Stream) (*Semaphore, error) {
 		sem.state.Store(eager)
 		return sem, nil
 	}
-	if err := d.Hold(s.Handle, &sem.words.destroyed); err != nil {
+	if sem.Capture, err = d.Hold(s.Handle, &sem.words.destroyed); err != nil {
 		sem.Discard()
 		return nil, err
 	}

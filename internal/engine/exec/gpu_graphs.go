@@ -20,6 +20,7 @@ import (
 // Ranks must run a replay in the same place among their other calls. So launching a graph
 // records an event that later calls wait for, and graphs wait for one that other calls record.
 // Messages are matched on the host when they are made, so there it is the caller who waits.
+// The branches of a graph reach their calls in any order, and the host keeps that of the capture.
 type graphs struct {
 	exist             atomic.Bool
 	replayed, ordered cuda.Event
@@ -82,6 +83,9 @@ func (s *Streams) AwaitGraphs(ctx context.Context, call *Call) error {
 		defer d.Leave()
 		err = s.awaitGraphs(ctx, d, call.Kind())
 	}
+	if call.Kind().Receives() && ctx.Err() != nil {
+		return nil // Messages refuses it, which harms nothing
+	}
 	return s.giveUpEnqueueing(err)
 }
 
@@ -111,6 +115,7 @@ func (s *Streams) awaitGraphs(ctx context.Context, d *device.Device, kind Kind) 
 func (g *graphs) keep(s *Streams, j *job) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	j.previous = lastWhere(g.jobs, func(other *job) bool { return other.sem.Capture == j.sem.Capture })
 	g.jobs = append(g.jobs, j)
 	if !g.watching {
 		g.watching = true
@@ -118,7 +123,17 @@ func (g *graphs) keep(s *Streams, j *job) {
 	}
 }
 
-// arrived returns a job that a stream is waiting at, or nil.
+func lastWhere[T any](list []*T, holds func(*T) bool) *T {
+	for _, item := range slices.Backward(list) {
+		if holds(item) {
+			return item
+		}
+	}
+	return nil
+}
+
+// arrived returns the job to replay next, or nil: one that a stream is waiting at, unless an
+// earlier one of its graph has yet to run.
 func (g *graphs) arrived() *job {
 	if !g.exist.Load() {
 		return nil
@@ -129,6 +144,9 @@ func (g *graphs) arrived() *job {
 		at := (g.next + i) % len(g.jobs)
 		if j := g.jobs[at]; j.sem.Arrived() && !j.sem.Released() {
 			g.next = at
+			for j.previous != nil && j.previous.replays.Load() == j.replays.Load() && !j.previous.sem.Released() {
+				j = j.previous
+			}
 			return j
 		}
 	}
@@ -170,10 +188,11 @@ func (g *graphs) sweep() bool {
 	return g.watching
 }
 
-// close makes the replays of the graphs that are left give NaN, and wait for nothing.
-func (g *graphs) close(s *Streams) {
-	g.watcher.Wait()
+// release makes the replays of the graphs that are left give NaN, and wait for nothing.
+func (g *graphs) release(s *Streams) {
 	g.sweep()
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	for _, j := range g.jobs {
 		_ = s.release(j, cmp.Or(s.Err(), errs.ErrClosed)) // Err has it
 	}

@@ -28,8 +28,12 @@ type job struct {
 	relayed
 
 	enqueued atomic.Bool // its caller is done with it
-	captured bool
-	connects bool // it only sets up the GPUs' staging buffers, for the call that follows
+	connects bool        // it only sets up the GPUs' staging buffers, for the call that follows
+
+	amongGraphs bool // graphs that are launched later wait for it, so any that arrives first is earlier
+	captured    bool
+	previous    *job // in its graph
+	replays     atomic.Uint32
 }
 
 var spareJobs = sync.Pool{New: func() any { return new(job) }}
@@ -45,6 +49,8 @@ type Outcome struct {
 	open atomic.Int32
 	err  atomic.Pointer[error]
 	done chan struct{}
+
+	status Status
 }
 
 // NewOutcome returns one for [Streams.Enqueue].
@@ -82,6 +88,9 @@ func (o *Outcome) Err() error {
 	}
 	return nil
 }
+
+// Status follows Done. It is zero unless the one message among the calls is a RecvTagged.
+func (o *Outcome) Status() Status { return o.status }
 
 // tiledJob returns the call's job, if that must hear of each tile.
 func (c *Call) tiledJob() *job {
@@ -147,6 +156,7 @@ func (x *Executor) pace(ctx context.Context, j *job) error {
 	if j.gated {
 		j.sem.Reset()
 	}
+	j.replays.Add(1)
 	run := x.runStaged
 	if j.relays {
 		run = x.runRelayed
@@ -176,7 +186,9 @@ func (x *Executor) awaitArrival(ctx context.Context, j *job) error {
 			if arrived() {
 				return true
 			}
-			replay = s.graphs.arrived()
+			if j.amongGraphs {
+				replay = s.graphs.arrived()
+			}
 			return replay != nil && replay != j
 		}, x.admit)
 		if err != nil || replay == nil || replay == j {

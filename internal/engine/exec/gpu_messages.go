@@ -19,9 +19,13 @@ type messageJob struct {
 	stream  cuda.Stream
 	outcome *Outcome
 
+	begun   bool // its transfers
+	started bool // it has its spans to itself
+
 	captured bool
-	begun    bool // its transfers
-	started  bool // it has its spans to itself
+	capture  uint64
+	previous *messageJob // in its graph
+	replays  uint32
 }
 
 // gate is the semaphore that starts and ends the whole job.
@@ -51,14 +55,14 @@ type span struct{ from, to int }
 func (a span) overlaps(b span) bool { return max(a.from, b.from) < min(a.to, b.to) }
 
 const (
-	// laneInRegion and laneBytes fit in 128 MiB beside the collectives' pinned memory.
-	laneInRegion, laneBytes = 4 << 20, 16 << 20
+	// A lane is no longer than the collectives' window either, so that all fit in 128 MiB.
+	shortestLane, longestLane = 4 << 20, 16 << 20
 
-	// A message has room for two chunks. They are shorter in a batch of many.
-	longestPiece, shortestPiece = 1 << 20, 4 << 10
+	// A message has room for two chunks. They are shorter beside other streams' messages, and in a batch of many.
+	longestPiece, crowdedPiece, shortestPiece = 1 << 20, 64 << 10, 4 << 10
 
 	// mostMessages is the sends, and the receives, that a batch has room for.
-	mostMessages = laneInRegion / (2 * shortestPiece)
+	mostMessages = shortestLane / (2 * shortestPiece)
 )
 
 // reserve checks a batch and pins the lanes.
@@ -75,11 +79,8 @@ func (p *pump) reserve(d *device.Device, calls []Call) (err error) {
 		return fmt.Errorf("a batch on a GPU takes at most %d sends and as many receives; use AllToAllV", mostMessages)
 	}
 	if p.pinned.In.Host == nil {
-		bytes := laneBytes
-		if p.planner.OneRegion() {
-			bytes = laneInRegion
-		}
-		p.pinned, err = d.NewRing(bytes)
+		window, _ := p.planner.Layout.Window()
+		p.pinned, err = d.NewRing(min(window, longestLane))
 	}
 	return err
 }
@@ -111,6 +112,7 @@ func (p *pump) enqueue(ctx context.Context, calls []Call, outcome *Outcome) (err
 	}
 	p.place(j)
 	gate := j.gate()
+	j.capture = gate.Capture
 	gate.Last++
 	last := gate.Last
 	p.add(ctx, j)
@@ -208,9 +210,13 @@ func (p *pump) findSpans(j *messageJob, piece int) bool {
 			continue
 		}
 		limit := len(p.laneMemory(lane).Host)
-		at, free := p.findRoom(j, lane, bytes, limit)
-		if bytes > limit || !free && piece > longestPiece/8 {
+		// A job leaves as much again for other streams, which would otherwise wait for its peers.
+		at, free := p.findRoom(j, lane, 2*bytes, limit)
+		if bytes > limit || !free && piece > crowdedPiece {
 			return false
+		}
+		if !free {
+			at, _ = p.findRoom(j, lane, bytes, limit)
 		}
 		j.spans[lane] = span{at, at + bytes}
 	}

@@ -37,6 +37,9 @@ func (p *pump) add(ctx context.Context, j *messageJob) {
 	}
 	p.jobsMu.Lock()
 	defer p.jobsMu.Unlock()
+	if j.captured {
+		j.previous = lastWhere(p.jobs, func(other *messageJob) bool { return other.captured && other.capture == j.capture })
+	}
 	p.jobs = append(p.jobs, j)
 	p.added = true
 	if p.stopped == nil {
@@ -127,12 +130,7 @@ func (p *pump) advance(j *messageJob, all []*messageJob) (moved bool, err error)
 			p.dropIfDestroyed(j)
 			return false, nil
 		}
-		for i := range j.parts[1:] {
-			j.parts[1+i].sem.Reset()
-		}
-		gate.Rewind()
-		p.begin(context.Background(), j)
-		return true, nil
+		return p.replay(j), nil
 	}
 	if !j.started && gate.Arrived() && !slices.ContainsFunc(all, j.mustFollow) {
 		j.started, moved = true, true
@@ -162,6 +160,23 @@ func (p *pump) advance(j *messageJob, all []*messageJob) (moved bool, err error)
 		return true, nil
 	}
 	return moved, nil
+}
+
+// replay begins a captured job, or else an earlier one of its graph that has yet to be matched.
+func (p *pump) replay(j *messageJob) (moved bool) {
+	for j.previous != nil && j.previous.replays == j.replays {
+		j = j.previous
+	}
+	if j.begun { // the replay before is just ending
+		return false
+	}
+	j.replays++
+	for i := range j.parts[1:] {
+		j.parts[1+i].sem.Reset()
+	}
+	j.gate().Rewind()
+	p.begin(context.Background(), j)
+	return true
 }
 
 // checkStreams is for a pump in which nothing has moved since some time. If a job waits for a
@@ -210,6 +225,9 @@ func (m *gpuMessage) passRest() (moved bool) {
 
 func (p *pump) finish(j *messageJob) {
 	j.begun, j.started = false, false
+	if j.outcome != nil && len(j.parts) == 1 {
+		j.outcome.status = j.parts[0].transfer.status
+	}
 	for i := range j.parts {
 		m := &j.parts[i]
 		if m.early != nil {

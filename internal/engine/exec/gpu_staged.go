@@ -117,7 +117,7 @@ func (j *job) scaleChunk(w *device.Window, chunk int) {
 func (x *Executor) showTile(f *frame, tile int) error {
 	c := &x.current
 	j, w := c.job, &c.job.windows[0]
-	passed, needed := w.Chunks, 0
+	passed, needed := w.Chunks-1, 0 // the last one lets the stream leave the call
 	for i := range w.Blocks {
 		b, stride := &w.Blocks[i], c.Tile
 		if c.Uneven {

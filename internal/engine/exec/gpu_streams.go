@@ -85,7 +85,7 @@ func (s *Streams) Err() error {
 // Enqueue puts calls on a stream, as one batch, and reorders the slice. ctx bounds only what
 // it waits for itself, and during ends the calls. outcome may be nil.
 func (s *Streams) Enqueue(ctx, during context.Context, stream cuda.Stream, calls []Call, outcome *Outcome) (err error) {
-	defer func() { outcome.end(err) }()
+	defer func(outcome *Outcome) { outcome.end(err) }(outcome)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.Closed.Load() {
@@ -345,7 +345,8 @@ func (s *Streams) submit(ctx context.Context, j *job, outcome *Outcome) (err err
 	}
 	// On the stream of the job before, this one's first copy need not wait to be given the ring.
 	const perThread = 2 // the handle that is another stream on each thread
-	j.gated = j.relays || s.graphs.exist.Load() || s.used && (s.latest != s.stream.Handle || s.latest == perThread)
+	j.amongGraphs = s.HasGraphs()
+	j.gated = j.relays || j.amongGraphs || s.used && (s.latest != s.stream.Handle || s.latest == perThread)
 	s.latest, s.used = s.stream.Handle, true
 	if j.captured {
 		s.graphs.keep(s, j)
@@ -452,14 +453,18 @@ func (s *Streams) spoil(j *job) {
 	j.sem.Release()
 }
 
-// Close releases every stream, in graphs too. It follows the closing of the executor and the messages.
+// Close releases every stream, in graphs too. It follows the closing of the queue.
 func (s *Streams) Close() {
-	s.pump.wait() // first, since a caller may be blocked on a full stream
+	// First without the lock, which a caller may hold while its stream is full.
+	s.pump.wait()
+	s.awaitPeers()
+	s.graphs.release(s)
+
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.pump.wait()
-	s.awaitPeers()
-	s.graphs.close(s)
+	s.graphs.release(s)
+	s.graphs.watcher.Wait()
 }
 
 // awaitPeers gives the other ranks' kernels a moment to finish with this one's staging buffers.

@@ -133,8 +133,7 @@ func TestAFaultReleasesTheStream(t *testing.T) {
 					}
 					return cmp.Or(err, fault.want(failure))
 				}), call.option)
-				// A graph outlived its communicator, whose memory the next one frees.
-				job(t, 1, collectives(1))
+				freeRetired(t)
 			})
 		}
 	}

@@ -113,9 +113,30 @@ func TestStreamsAreIndependent(t *testing.T) {
 			call.Kind, call.Root = weft.KindSendTagged, 0
 			return r.Start(r.ctx, &call).Wait()
 		}
-		if err := open.Wait(); err != nil || status != (weft.Status{Rank: 1, Tag: 99, Count: long}) || !r.gpu.Idle(other, time.Minute) {
-			return cmp.Or(err, fmt.Errorf("the status is %+v, or the stream is not idle", status))
+		if err := open.Wait(); err != nil || status != (weft.Status{Rank: 1, Tag: 99, Count: long}) || open.Status() != status || !r.gpu.Idle(other, time.Minute) {
+			return cmp.Or(err, fmt.Errorf("the status is %+v and %+v, or the stream is not idle", status, open.Status()))
 		}
 		return nil
 	})
+}
+
+// Each stream's receive is answered only when the later ones have ended.
+func TestManyStreamsReceiveAtOnce(t *testing.T) {
+	testgpu.Use(t)
+	job(t, 2, func(r *rank) (err error) {
+		const streams, count = 6, 1 << 19
+		buf := func() []byte { return weft.DeviceBuffer(r.gpu.Alloc(4*count), count, weft.TypeInt32) }
+		var open [streams]*weft.Request
+		for tag := 0; tag < streams && r.Rank() == 0; tag++ {
+			open[tag] = r.Start(r.ctx, &weft.Call{Kind: weft.KindRecvTagged, Type: weft.TypeInt32, Root: 1, Tag: tag, Dst: buf(), Stream: r.onNewStream().on()})
+		}
+		err = r.Barrier(r.ctx)
+		for tag := streams - 1; tag >= 0 && err == nil; tag-- {
+			if r.Rank() == 1 {
+				open[tag] = r.Start(r.ctx, &weft.Call{Kind: weft.KindSendTagged, Type: weft.TypeInt32, Tag: tag, Src: make([]byte, 4*count)})
+			}
+			err = open[tag].Wait()
+		}
+		return err
+	}, timeout(10*time.Second))
 }

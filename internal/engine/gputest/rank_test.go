@@ -49,6 +49,10 @@ type rank struct {
 	room   int
 }
 
+func (r *rank) onNewStream() *rank {
+	return &rank{Comm: r.Comm, ctx: r.ctx, gpu: r.gpu, stream: r.gpu.NewStream(), random: r.random}
+}
+
 type body func(r *rank) error
 
 // onGPU runs a body, and hands its GPU to a function that will close it.
@@ -70,6 +74,16 @@ func onGPU(run body, keep func(*testgpu.Device)) testjob.Body {
 func job(t *testing.T, n int, run body, options ...testjob.Option) {
 	t.Helper()
 	testjob.Run(t, n, onGPU(run, closeAtEnd(t)), options...)
+}
+
+// freeRetired frees the memory of communicators that a graph or a stream has outlived.
+func freeRetired(t *testing.T) {
+	t.Helper()
+	job(t, 1, func(r *rank) error { return cmp.Or(r.enqueueBarrier(), r.gpu.Synchronize(r.stream)) })
+}
+
+func (r *rank) enqueueBarrier() error {
+	return r.Do(r.ctx, &weft.Call{Kind: weft.KindBarrier, Stream: r.on()})
 }
 
 func closeAtEnd(t *testing.T) func(*testgpu.Device) {

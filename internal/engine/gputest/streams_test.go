@@ -5,7 +5,6 @@ package gputest
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -51,7 +50,7 @@ func TestCallsOnSeveralStreams(t *testing.T) {
 	job(t, 2, all(warm, func(r *rank) error {
 		var trials []*trial
 		for _, count := range []int{short, short, long, long, middling} {
-			own := &rank{Comm: r.Comm, ctx: r.ctx, gpu: r.gpu, stream: r.gpu.NewStream(), random: r.random}
+			own := r.onNewStream()
 			trials = append(trials, own.trial(own.layout(sum(count))))
 			if err := trials[len(trials)-1].runOnHost(); err != nil {
 				return err
@@ -79,57 +78,6 @@ func TestAFullStreamIsNoDeadlock(t *testing.T) {
 		t.Run(path.name, func(t *testing.T) {
 			fakecuda.Install(t, fakecuda.Options{Queue: 2})
 			job(t, 2, all(collectives(long), exchange(2*long)), path.option)
-		})
-	}
-}
-
-func replays(r *rank) error {
-	next, previous := (r.Rank()+1)%r.Size(), (r.Rank()+r.Size()-1)%r.Size()
-	gather := shape{Call: weft.Call{Kind: weft.KindAllGatherV, Type: weft.TypeInt32}, count: middling}
-	for _, warmed := range []bool{false, true} {
-		if warmed {
-			if err := warm(r); err != nil {
-				return err
-			}
-		}
-		trial := r.trial(r.layout(sum(short), sum(long), gather, sum(5),
-			message(weft.KindRecv, previous, 0, long), message(weft.KindSend, next, 0, long), message(weft.KindSend, previous, 0, 9), message(weft.KindRecv, next, 0, 9)))
-		graph, err := r.gpu.Capture(r.stream, trial.enqueue)
-		for i := 0; i < 3 && err == nil; i++ {
-			err = trial.runOnHost()
-			if i == r.Rank() {
-				r.gpu.Delay(r.stream, 10*time.Millisecond)
-			}
-			// The barrier must not pass a replay on the rank whose stream is late.
-			r.gpu.Replay(graph, r.stream)
-			r.gpu.Replay(graph, r.stream)
-			err = cmp.Or(err, r.Barrier(r.ctx), trial.check(trial.result()))
-			if i == r.Rank() {
-				r.gpu.Delay(r.stream, 10*time.Millisecond)
-			}
-			// Nor must these messages be matched first.
-			r.gpu.Replay(graph, r.stream)
-			err = cmp.Or(err, trial.enqueue(), trial.check(trial.result()))
-		}
-		r.gpu.Destroy(graph)
-		if err != nil {
-			return fmt.Errorf("warmed %v: %w", warmed, err)
-		}
-	}
-	return nil
-}
-
-func TestGraphs(t *testing.T) {
-	if testgpu.Real() {
-		for _, env := range []string{"WEFT_P2P_DISABLE=0", "WEFT_P2P_DISABLE=1", "WEFT_TRANSPORT=socket"} {
-			processes(t, 2, "graphs", env)
-		}
-		return
-	}
-	for _, path := range paths {
-		t.Run(path.name, func(t *testing.T) {
-			testgpu.Use(t)
-			job(t, 3, all(func(r *rank) error { return cmp.Or(r.compare(r.layout(sum(1))), r.Barrier(r.ctx)) }, replays, path.took), path.option)
 		})
 	}
 }
@@ -199,10 +147,25 @@ func TestBadArgumentsHarmNothing(t *testing.T) {
 		refused("aligned", func(c *weft.Call) { c.Src = weft.DeviceBuffer(at+101, 4, weft.TypeInt32) })
 		refused("allocation", func(c *weft.Call) { c.Src = weft.DeviceBuffer(at+2<<20-4, 4, weft.TypeInt32) })
 		refused("memory", func(c *weft.Call) { c.Src = weft.DeviceBuffer(0, 4, weft.TypeInt32) })
+		refused("memory", func(c *weft.Call) { c.Src = weft.DeviceBuffer(^uintptr(15), 4, weft.TypeInt32) })
 		refused("stream", func(c *weft.Call) { c.Stream = weft.CUDAStream(uintptr(other.NewStream())) })
 		err = errors.Join(err, r.Start(r.ctx, &good).Wait())
 		refused("on GPU 1", func(c *weft.Call) { c.Src = weft.DeviceBuffer(other.Alloc(16), 4, weft.TypeInt32) })
 		barrier := weft.Call{Kind: weft.KindBarrier}
 		return errors.Join(err, wantError[*weft.ArgumentError](r.DoBatch(r.ctx, []weft.Call{good, barrier}), "Stream"), r.Start(r.ctx, &good).Wait(), r.Err())
+	})
+}
+
+// A rank with no block of its own still has a part in the call, which its stream must wait for.
+func TestAStreamWaitsForTheWholeCall(t *testing.T) {
+	testgpu.Use(t)
+	job(t, 2, func(r *rank) error {
+		const bytes = 8 << 20
+		call := weft.Call{Kind: weft.KindScatterV, Type: weft.TypeUint8, Stream: r.on()}
+		if r.Rank() == 0 {
+			call.Dst = weft.DeviceBuffer(r.gpu.Alloc(bytes), bytes, weft.TypeUint8)
+			call.SrcBlocks = [][]byte{call.Dst, nil}
+		}
+		return cmp.Or(r.Do(r.ctx, &call), r.gpu.Synchronize(r.stream), r.Close(), r.Err())
 	})
 }

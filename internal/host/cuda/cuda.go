@@ -65,8 +65,9 @@ type GPU interface {
 
 	// Hold adds 1 to a word of pinned memory once the graph that s is capturing, and every
 	// executable made from it, has been destroyed and has stopped running. The word starts
-	// 32 bytes that are aligned to 32, zeroed, and used for nothing else.
-	Hold(s Stream, released *atomic.Uint32) error
+	// 32 bytes that are aligned to 32, zeroed, and used for nothing else. It returns a number
+	// that is the same for all the streams of that capture, and for no other.
+	Hold(s Stream, released *atomic.Uint32) (capture uint64, err error)
 
 	// Alloc returns memory that starts on a page, and is not zeroed. Free, Unpin, Unimport and a
 	// device's first Open wait for all its streams.

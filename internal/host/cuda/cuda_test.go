@@ -278,7 +278,12 @@ func TestDriverReplaysAndReleasesAGraph(t *testing.T) {
 		r.must(err)
 		r.must(cmp.Or(r.Copy(own, staging, 0, one, 0, 4, 1), r.Synchronize(own), r.DestroyStream(own)))
 		_, err = r.driver.Locate(sum, 4)
-		return errors.Join(err, r.Hold(r.s, r.word(0)), r.Follow(r.s, before), r.Launch(r.s, add(sum, sum, staging, 4)),
+		r.must(err)
+		capture, err := r.Hold(r.s, r.word(0))
+		if err == nil && capture == 0 {
+			err = errors.New("the capture has no number")
+		}
+		return errors.Join(err, r.Follow(r.s, before), r.Launch(r.s, add(sum, sum, staging, 4)),
 			r.Signal(r.s, r.wordAddress(1), 1, r.wordAddress(2), 1), r.Record(r.s, after))
 	})
 	r.must(err)

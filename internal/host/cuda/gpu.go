@@ -21,6 +21,7 @@ type gpu struct {
 	launcher   ptx.Launcher
 	params     *byte
 	graph      uintptr
+	capture    uint64
 }
 
 func (g *gpu) Device() Device { return g.dev.Device }
@@ -72,21 +73,21 @@ func (g *gpu) owns(s Stream) error {
 	return fmt.Errorf("the stream belongs to GPU %d, not to GPU %d: pass a stream of the buffers' device", ordinal, g.dev.Ordinal)
 }
 
-func (g *gpu) Hold(s Stream, released *atomic.Uint32) error {
-	if err := g.call(g.captureInfo, uintptr(s), g.result(), 0, addressOf(&g.graph), 0, 0); err != nil {
-		return err
+func (g *gpu) Hold(s Stream, released *atomic.Uint32) (uint64, error) {
+	if err := g.call(g.captureInfo, uintptr(s), g.result(), addressOf(&g.capture), addressOf(&g.graph), 0, 0); err != nil {
+		return 0, err
 	}
 	if g.out != captureActive {
-		return errors.New("the stream is not being captured")
+		return 0, errors.New("the stream is not being captured")
 	}
 	// Zeroed memory is a semaphore whose first word is its value. So no Go code runs on the
 	// driver's thread, which may outlast the runtime.
 	object, err := g.get(g.newObject, addressOf(released), g.semPost, 1, objectNoSync)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	// If this fails the object is left alive, or it would write to the word later.
-	return g.call(g.retainObject, g.graph, object, 1, objectMove)
+	return g.capture, g.call(g.retainObject, g.graph, object, 1, objectMove)
 }
 
 func (g *gpu) NewStream() (Stream, error) {

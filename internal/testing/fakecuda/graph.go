@@ -11,6 +11,7 @@ import (
 
 // graph is captured work, ready to launch.
 type graph struct {
+	id         uint64 // of its capture
 	operations []operation
 	holds      []*atomic.Uint32
 	last       position // the end of its last launch
@@ -22,32 +23,37 @@ func (g *gpu) Capturing(h cuda.Stream) (bool, error) {
 	return err == nil && s.capture != nil, err
 }
 
-func (g *gpu) Hold(h cuda.Stream, released *atomic.Uint32) error {
+func (g *gpu) Hold(h cuda.Stream, released *atomic.Uint32) (uint64, error) {
 	d := g.lock()
 	defer d.unlock()
 	s, err := g.stream(h)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	if s.capture == nil {
-		return errors.New("the stream is not being captured")
+		return 0, errors.New("the stream is not being captured")
 	}
 	if word := unsafe.Pointer(released); uintptr(word)%32 != 0 || *(*[7]uint32)(unsafe.Add(word, 4)) != [7]uint32{} {
-		return d.fault(errors.New("the word of a hold does not start 32 aligned and zeroed bytes"))
+		return 0, d.fault(errors.New("the word of a hold does not start 32 aligned and zeroed bytes"))
 	}
 	s.capture.holds = append(s.capture.holds, released)
-	return nil
+	return s.capture.id, nil
 }
 
 // BeginCapture makes a stream collect its work instead of running it.
-func (d *Driver) BeginCapture(h cuda.Stream) error {
+func (d *Driver) BeginCapture(h cuda.Stream) error { return d.BeginBranch(h, h) }
+
+// BeginBranch is BeginCapture for a stream that joins the capture of another.
+// Each branch ends as a graph of its own, to be replayed on its own stream beside the others.
+func (d *Driver) BeginBranch(h, of cuda.Stream) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	s := d.streams[h]
-	if s == nil || s.capture != nil {
+	s, origin := d.streams[h], d.streams[of]
+	if s == nil || origin == nil || s.capture != nil || origin != s && origin.capture == nil {
 		return errors.New("the stream cannot be captured")
 	}
-	s.capture = &graph{}
+	s.capture = &graph{id: uint64(d.newHandle())}
+	s.capture.id = origin.capture.id
 	return nil
 }
 
