@@ -45,6 +45,10 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 		{"WEFT_IB_PCI_RELAXED_ORDERING", "true", "1", "2", "on"},
 		{"WEFT_NET_GDR_LEVEL", "PHB", "PHB", "phb", "3"},
 		{"WEFT_NET_GDR_LEVEL", "SYS", "4", "5"},
+		{"WEFT_NET_GDR_LEVEL", "LOC", "0", "Off", "none"},
+		{"WEFT_SOCKET_WORKERS", "1", "1", "0", "OFF", "none"},
+		{"WEFT_SOCKET_WORKERS", "16", "16", `"16"`},
+		{"WEFT_SOCKET_WORKERS", "<nil>", "Auto", "default"},
 		{"WEFT_NET_PLUGIN", "none", "NONE", "off"},
 	} {
 		for _, text := range c[2:] {
@@ -69,7 +73,7 @@ func TestWeftsNamesAreStrict(t *testing.T) {
 		"WEFT_TIMEOUT=30", "WEFT_TIMEOUT=0s", "WEFT_TIMEOUT=1 0s", "WEFT_TIMEOUT=1,5s", "WEFT_TIMEOUT=2 months", "WEFT_REPRODUCIBLE=2",
 		"WEFT_TRANSPORT=,", "WEFT_LOG=loud", "WEFT_SOCKET_IFNAME=^", "WEFT_IB_GID_INDEX=256", "WEFT_IB_GID_INDEX=three", "WEFT_IB_HCA=mlx5_0:x",
 		"WEFT_IB_TIMEOUT=1000", "WEFT_IB_ADDR_RANGE=10.0.0.1", "WEFT_IB_ADDR_FAMILY=4", "WEFT_IB_QPS_PER_CONNECTION=0", "WEFT_NET_PLUGIN= ,",
-		"WEFT_NET_GDR_LEVEL=6", "WEFT_NET_GDR_LEVEL=DIS", "WEFT_P2P_DISABLE=2",
+		"WEFT_NET_GDR_LEVEL=6", "WEFT_NET_GDR_LEVEL=DIS", "WEFT_NET_GDR_LEVEL=on", "WEFT_P2P_DISABLE=2", "WEFT_SOCKET_WORKERS=17", "WEFT_SOCKET_WORKERS=on",
 	} {
 		name, text, _ := strings.Cut(set, "=")
 		if err := parse(name, text).Err; !errs.IsSetting(err) || !strings.HasPrefix(err.Error(), fmt.Sprintf("%s=%q: want ", name, text)) {
@@ -94,7 +98,7 @@ func TestNCCLsNamesFollowNCCL(t *testing.T) {
 		{"NCCL_IB_ADDR_FAMILY=6", "AF_INET", mended}, {"NCCL_IB_ADDR_RANGE=10.0.0.0/40", "<nil>", ignored},
 		{"NCCL_IB_HCA=^=a:1x,:2,b::x,c:1:2:3:4", "^=a:1,,b,c:1", mended}, {"NCCL_IB_HCA=mlx5_0:1,mlx5_1", "mlx5_0:1,mlx5_1", quiet},
 		{"NCCL_SOCKET_IFNAME=e", "<nil>", ignored}, {"NCCL_SOCKET_IFNAME=,,", "<nil>", ignored}, {`NCCL_SOCKET_IFNAME="eth0"`, "eth0", meant},
-		{"NCCL_P2P_DISABLE=1", "true", quiet}, {"NCCL_P2P_DISABLE=2", "false", mended},
+		{"NCCL_P2P_DISABLE=1", "true", quiet}, {"NCCL_P2P_DISABLE=2", "false", mended}, {"NCCL_NET_GDR_LEVEL=off", "LOC", meant},
 		{"NCCL_NET_GDR_LEVEL=0", "LOC", quiet}, {"NCCL_NET_GDR_LEVEL=2", "PXB", quiet}, {"NCCL_NET_GDR_LEVEL=10", "SYS", mended},
 		{"NCCL_NET_GDR_LEVEL=PIX", "PIX", quiet}, {"NCCL_NET_GDR_LEVEL=pix", "PIX", meant}, {"NCCL_NET_GDR_LEVEL=-1", "<nil>", ignored},
 		{"NCCL_TOPO_FILE=/no/such.xml", "<nil>", ignored}, {"NCCL_NET_PLUGIN=,", "none", mended}, {"NCCL_NET_PLUGIN=None", "none", quiet},

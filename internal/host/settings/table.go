@@ -39,7 +39,7 @@ var Table = []Setting{
 	{"WEFT_LOCATION", own, text, "Slurm's, if it gives one"},
 	{"WEFT_MEASURE", own, onOff.or("auto", "default"), "1"},
 	{"WEFT_SOCKET_IFNAME", shared, interfaces.or("all", "any", "auto"), "all"},
-	{"WEFT_SOCKET_WORKERS", own, integer(1, 16, ignore).or("auto"), "auto"},
+	{"WEFT_SOCKET_WORKERS", own, workers, "auto"},
 	{"WEFT_PORT_RANGE", own, text.or("all", "any", "auto"), "any"},
 
 	{"WEFT_P2P_DISABLE", shared, onlyOne, "0"},
@@ -66,7 +66,7 @@ var Table = []Setting{
 	{"NCCL_ROOT", own, path, "unset"},
 	{"NCCL_ROOT_DIR", own, path, "unset"},
 	{"NCCL_CONF_FILE", own, path, "~/.nccl.conf"},
-	{"WEFT_NET_STREAMS", own, integer(1, 16, ignore).or("auto"), "auto"},
+	{"WEFT_NET_STREAMS", own, workers, "auto"},
 	{"WEFT_LIBRARY", own, path, "the wheel's own"},
 	{"WEFT_TOOLS", own, path, "~/.cache/weft"},
 }

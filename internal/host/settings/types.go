@@ -109,12 +109,24 @@ var (
 	distance = Type{
 		want: "LOC, PIX, PXB, P2C, PHB or SYS, or a number from 0 to 5",
 		parse: func(s string) (any, bool) {
+			if on, ok := ParseSwitch(s); ok && !on {
+				return graph.LOC.String(), true
+			}
 			level := ncclDistance(strings.ToUpper(s))
 			n, err := strconv.ParseUint(s, 0, 8)
 			return level, level == strings.ToUpper(s) || err == nil && n <= 5
 		},
 		nccl: ncclDistance,
 	}
+
+	// With one worker there are none beside the calling thread.
+	workerCount = integer(1, transport.MaxWorkers, ignore)
+	workers     = Type{want: workerCount.want + ", auto or off", parse: func(s string) (any, bool) {
+		if on, ok := ParseSwitch(s); ok && !on {
+			return 1, true
+		}
+		return workerCount.parse(s)
+	}}.or("auto", "default")
 
 	encryption = Type{want: "auto, always or off", parse: func(s string) (any, bool) {
 		on, ok := ParseSwitch(s)

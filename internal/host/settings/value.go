@@ -82,7 +82,7 @@ func (v Value) read(row Setting) Value {
 	case v.hidden:
 		problem = errors.New("weft follows this line, but NCCL does not: start it with NAME=, in plain text with no byte order mark")
 	case theirs != v.Parsed:
-		problem = errors.New("weft takes it as meant, but NCCL reads it otherwise: write it bare, and a switch as 1 or 0")
+		problem = errors.New("weft takes it as meant, but NCCL reads it otherwise: write it bare, a word in NCCL's letter case, and a switch as 1 or 0")
 	}
 	v.Warning = v.Blame(problem)
 	return v
