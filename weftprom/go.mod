@@ -22,7 +22,7 @@ require (
 
 // Users get this commit of weft or a later one. It must have all that weftprom
 // calls, and this go.mod too, or two modules would provide the package.
-require github.com/weftccl/weft v0.0.0-20261231085759-3fe7bbaa6cf3
+require github.com/weftccl/weft v0.0.0-20261231131356-6eba7b21b094
 
 // Only for work in this repository: a dependency's replace is ignored.
 replace github.com/weftccl/weft => ../

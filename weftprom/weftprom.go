@@ -24,6 +24,7 @@ type collector struct {
 	all   []*prometheus.Desc
 
 	calls, bytes, algorithmCalls *prometheus.Desc
+	gpuCalls                     *prometheus.Desc
 	peerCalls, peerBytes, waited *prometheus.Desc
 	sent, received, reconnects   *prometheus.Desc
 	damaged, deviceCounter       *prometheus.Desc
@@ -42,6 +43,7 @@ func newCollector(rank int, stats func() weft.Stats, labels prometheus.Labels) *
 	c.calls = describe("collective_calls", "Collectives called.")
 	c.bytes = describe("collective_bytes", "Sum of the collectives' sizes.")
 	c.algorithmCalls = describe("algorithm_calls", "Collectives run by an algorithm.", "collective", "algorithm")
+	c.gpuCalls = describe("gpu_calls", "Calls on GPU buffers that took a path.", "path")
 	c.peerCalls = describe("point_to_point_calls", "Send and Recv calls with a peer.", peer...)
 	c.peerBytes = describe("point_to_point_bytes", "Bytes of Send and Recv calls with a peer.", peer...)
 	c.waited = describe("wait_seconds", "Time that calls have waited for a peer.", peer...)
@@ -77,6 +79,9 @@ func (c *collector) Collect(metrics chan<- prometheus.Metric) {
 		for algorithm, calls := range algorithms {
 			emit(c.algorithmCalls, float64(calls), collective, algorithm)
 		}
+	}
+	for path, calls := range stats.GPUPaths {
+		emit(c.gpuCalls, float64(calls), path)
 	}
 	for _, p := range stats.Peers {
 		rank := strconv.Itoa(p.Rank)

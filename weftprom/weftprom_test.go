@@ -46,6 +46,7 @@ func TestEverySeries(t *testing.T) {
 	stats := func() weft.Stats {
 		return weft.Stats{
 			Algorithms: map[string]map[string]uint64{"AllReduce": {"ring": 8}},
+			GPUPaths:   map[string]uint64{"peer": 10},
 			Peers: []weft.PeerStats{{
 				Rank: 3, Host: "node\xff", Calls: 1, Bytes: 2, Waited: 1500 * time.Millisecond,
 				Devices: []weft.DeviceStats{{Transport: "ib", Device: "mlx5_0", Sent: 4, Received: 5, Reconnects: 6, Damaged: 3}},
@@ -59,5 +60,6 @@ func TestEverySeries(t *testing.T) {
 		"weft_sent_bytes_total"+path+" 4", "weft_received_bytes_total"+path+" 5", "weft_reconnects_total"+path+" 6",
 		"weft_damaged_records_total"+path+" 3",
 		`weft_algorithm_calls_total{algorithm="ring",collective="AllReduce",rank="9"} 8`,
+		`weft_gpu_calls_total{path="peer",rank="9"} 10`,
 		`weft_rdma_events_total{counter="port_rcv_errors",device="mlx5_0",rank="9"} 7`)
 }
