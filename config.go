@@ -78,7 +78,7 @@ type Config struct {
 	TopoFile string `setting:"WEFT_TOPO_FILE"`
 
 	// Device places this rank at a GPU index, a PCI bus id or "numa:N". Empty
-	// places it by its CPU affinity.
+	// places it by its CPU affinity, or else by its local rank.
 	Device string `setting:"WEFT_DEVICE"`
 
 	// Location places this host in the network, as a dotted path, widest first, such

@@ -1,5 +1,5 @@
 // Package weft runs collectives, such as allreduce, among the processes of a
-// training job, over shared memory, sockets, InfiniBand or a plugin.
+// training job, on host or GPU memory, over shared memory, sockets, RDMA or a plugin.
 //
 // Each process is a rank. It calls [ConfigFromEnv] and [Join] to get a [Comm],
 // and then all the ranks make the same collective calls in the same order.
@@ -14,6 +14,12 @@
 // the shorter is then this rank's own block of it. A buffer that only the root
 // needs is ignored on the other ranks. A blocking call that reuses its buffers
 // allocates nothing.
+//
+// # GPUs
+//
+// A [Call] with a [CUDAStream] takes device memory, from [DeviceBuffer]. It returns
+// once it is enqueued, and later work on that stream sees the result. Synchronize the
+// stream, and then ask [Comm.Err] whether it failed. docs/gpu.md has the rules.
 //
 // # Errors
 //

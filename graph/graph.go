@@ -6,8 +6,8 @@
 // channels onto its links. Bandwidth is in GB/s each way throughout.
 //
 // A weft job takes from here the order of each host's ranks, and the ports of its
-// channels. It moves host memory, so it does not run a [Plan]'s channels, which go
-// straight from GPU to GPU. `weft plan` shows those too, and NCCL can load them.
+// channels, and the paths that GPU buffers try. It does not run a [Plan]'s rings and
+// trees of GPUs. `weft plan` shows those too, and NCCL can load them.
 package graph
 
 import (
