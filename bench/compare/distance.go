@@ -2,6 +2,7 @@ package main
 
 import (
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"time"
 )
@@ -69,6 +70,7 @@ func (t *table) keepAt(d distance) {
 		}
 	}
 	t.at = d
+	t.Rounds = len(slices.DeleteFunc(slices.Clone(t.Distances["weft"]), func(at distance) bool { return at != d }))
 	for _, c := range t.Cells {
 		forget("weft", c.Weft)
 		forget("limit", c.Limit)

@@ -285,7 +285,7 @@ func (m *Messages) attend(t *Transfer) {
 }
 
 // partnerSpins lasts about as long as another core takes to get round to the peer.
-const partnerSpins = 400
+const partnerSpins = 700
 
 var partnerSpin = tuning.PartnerSpin.On()
 
