@@ -32,6 +32,10 @@ func TestOnlyRunsAtOneDistanceAreCompared(t *testing.T) {
 		for round, pair := range [][2]distance{{near, near}, {near, far}, {far, far}, {unknown, near}} {
 			table.mark("weft", round, pair[0])
 			table.mark("peer", round, pair[1])
+			table.Rounds = round
+			if table.atNewDistance() != (round == 2) {
+				t.Errorf("round %d is wrongly taken for the first at its distance, or not", round)
+			}
 		}
 		table.keepAt(at)
 		if c.ratio() != want {

@@ -91,3 +91,9 @@ func (t *table) mark(name string, round int, d distance) {
 	missed := make([]distance, round-len(t.Distances[name]))
 	t.Distances[name] = append(append(t.Distances[name], missed...), d)
 }
+
+// atNewDistance reports whether weft ran this round at another distance than all the earlier ones.
+func (t *table) atNewDistance() bool {
+	at := t.Distances["weft"]
+	return t.Rounds > 0 && len(at) > t.Rounds && slices.Index(at, at[t.Rounds]) == t.Rounds
+}

@@ -227,6 +227,9 @@ func (r results) writeChart(path string) error {
 			continue
 		}
 		medium := map[string]string{"shm": "Shared memory", "socket": "TCP on loopback"}[t.Transport]
+		if t.Protected {
+			medium = "TCP, with only weft encrypted"
+		}
 		panel := plot.Bars{Title: fmt.Sprintf("%s, %d ranks", medium, t.Ranks), Label: "best peer's time / weft's"}
 		for _, c := range cells {
 			rival, ratio := c.best()

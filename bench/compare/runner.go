@@ -162,6 +162,9 @@ func (r *runner) runRound(ctx context.Context, t *table, order []contender) erro
 	}
 	for _, c := range t.Cells {
 		c.retire(t.Rounds)
+		if t.atNewDistance() {
+			clear(c.retired) // other rivals may lead at this one
+		}
 	}
 	slices.Reverse(order)
 	t.Rounds++
