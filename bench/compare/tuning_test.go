@@ -26,7 +26,7 @@ var tuningCases = []struct {
 	{tuning.SameCoreSpin, "shm", 4, "allreduce", 8, ""},
 	{tuning.PreferredCPU, "shm", 8, "allreduce", 8, ""},
 	{tuning.InlineRepeat, "shm", 2, "broadcast", 8, ""},
-	{tuning.EarlyMode, "shm", 2, "allreduce", 8, ""},
+	{tuning.EarlyMode, "shm", 2, "allreduce", kib, ""},
 	{tuning.PrefetchSlot, "shm", 2, "allreduce", kib, ""},
 	{tuning.BatchSlotWait, "shm", 2, "broadcast", 8, ""},
 	{tuning.PlainStore, "shm", 2, "broadcast", 8, ""},
