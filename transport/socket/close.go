@@ -64,6 +64,7 @@ func (c *conn) abandon() bool {
 	c.rx.posted, t.waiting = transport.Queue{}, transport.Queue{}
 	t.log.truncate(int(t.completed - t.first))
 	t.acked, t.striped = min(t.acked, t.completed), min(t.striped, t.completed)
+	t.written = 0
 	if s != nil {
 		s.control.closingDue = true
 		s.coalescer.stop()

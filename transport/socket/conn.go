@@ -254,6 +254,7 @@ func (c *conn) fail(err error) {
 		c.err = fmt.Errorf("socket to %s: %w", c.name, err)
 	}
 	c.drop()
+	c.tx.written = 0
 }
 
 // suspend ends the session but for reading. A peer that has exited cannot send its

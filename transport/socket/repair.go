@@ -49,6 +49,7 @@ func (c *conn) install(s *session, received uint64) error {
 	s.control.closingDue = c.closing
 	s.control.ackDue = c.announcesLanes()
 	c.session = s
+	c.tx.written = 0
 	c.lost = nil
 	c.refusedSince = time.Time{}
 	c.warned = false

@@ -51,6 +51,7 @@ type sender struct {
 	acked     uint64 // received by the peer
 	completed uint64 // that no longer need the caller's buffer
 	striped   uint64 // given to this session's streams, or acked before it
+	written   uint64 // whole, by the session that has ended; 0 unless another is awaited
 }
 
 func (t *sender) next() uint64 { return t.first + uint64(t.log.len) }
@@ -72,7 +73,7 @@ func (t *sender) awaitsAck() bool {
 // behind one that Close would abandon. Only the driver calls it.
 func (c *conn) completeSends() (finished bool) {
 	t := &c.tx
-	for t.completed < t.striped {
+	for t.completed < max(t.striped, t.written) {
 		g := t.at(t.completed)
 		if g.unsent > 0 {
 			break
@@ -82,6 +83,7 @@ func (c *conn) completeSends() (finished bool) {
 				break
 			}
 			t.acked = max(t.acked, t.completed+1) // the peer took the chunks only after their notice
+			t.striped = max(t.striped, t.acked)
 		}
 		if t.completed >= t.acked {
 			if !g.copied() {
@@ -110,8 +112,13 @@ func (t *sender) trim() {
 	}
 }
 
-// rewind goes back to the first unacknowledged segment, for the next session.
+// rewind goes back to the first unacknowledged segment, for the next session. What was
+// written may still complete without one, since the peer may have taken it and exited.
 func (t *sender) rewind() {
+	t.written = t.completed
+	for t.written < t.striped && t.at(t.written).unsent == 0 {
+		t.written++
+	}
 	for i := range t.log.len {
 		t.log.at(i).unsent = 0
 	}

@@ -277,3 +277,20 @@ func TestLongMessagesGoOnWithoutLanes(t *testing.T) {
 		t.Error("a message was shared")
 	}
 }
+
+// A notice is never acknowledged by itself, and a short send is Done only after those before it.
+func TestSharedSendsFinishThoughTheirReceiverExitsAtOnce(t *testing.T) {
+	a, b := pairWithLanes(t, 2)
+	sends := []*transport.Request{{Buf: pattern(1, 2*minChunk)}, {Buf: pattern(2, 10)}}
+	for _, r := range sends {
+		a.Send(r)
+	}
+	for _, r := range sends {
+		mustRecv(t, b, r.Buf)
+	}
+	b.release()
+	a.Arm(nil) // so that the first poll meets the end of the session
+	if err := finish(a, sends...); err != nil {
+		t.Fatal(err)
+	}
+}
