@@ -118,7 +118,7 @@ func (sh *sharing) hand(q *sharedQueue, buf []byte, size, first int) {
 }
 
 // firstLane chooses where the chunks of a send begin. The same workers go on with the
-// same bytes, as in a job, unless they are busy and the message would leave others idle.
+// same bytes, as in a computation, unless they are busy and the message would leave others idle.
 func (sh *sharing) firstLane(size int) (first int) {
 	const busy = 2 // one send may only be waiting for its acknowledgement
 	if chunksOf(size, sh.width) < sh.width && sh.lanes[0].worker.sending.Load() >= busy {

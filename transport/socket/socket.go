@@ -13,7 +13,8 @@
 //     received, and a request as Done, only once all its pieces are whole.
 //
 // Where there are spare cores, a long message is instead shared (share.go) among
-// further connections, called lanes, each driven by a worker (worker.go).
+// further connections, called lanes (lane.go), each driven by a worker (worker.go).
+// The workers also share the sums of the bytes that they carry (compute.go).
 //
 // After any error on a stream but a breach of the protocol, both ends drop the
 // session, make another over the rails that work (repair.go), and resume from

@@ -22,20 +22,20 @@ type workerPool struct {
 	closed  bool
 	running sync.WaitGroup
 
-	job job
+	computation computation
 }
 
 // worker is a goroutine that drives one lane of each connection.
 type worker struct {
-	index    int
-	job      *job
-	lanes    atomic.Pointer[[]*lane] // replaced under workerPool.mu, never changed
-	records  recordPool              // its own, so that they stay in its cache
-	sending  atomic.Int32            // chunks, on all its lanes
-	asleep   atomic.Bool
-	stopping atomic.Bool
-	parker   *wait.Parker
-	watch    []transport.Watch
+	index       int
+	computation *computation
+	lanes       atomic.Pointer[[]*lane] // replaced under workerPool.mu, never changed
+	records     recordPool              // its own, so that they stay in its cache
+	sending     atomic.Int32            // chunks, on all its lanes
+	asleep      atomic.Bool
+	stopping    atomic.Bool
+	parker      *wait.Parker
+	watch       []transport.Watch
 }
 
 // attach gives l to a worker.
@@ -51,7 +51,7 @@ func (p *workerPool) attach(index int, l *lane) (*worker, error) {
 		if err != nil {
 			return nil, err
 		}
-		w = &worker{index: index, job: &p.job, parker: parker}
+		w = &worker{index: index, computation: &p.computation, parker: parker}
 		w.lanes.Store(new([]*lane))
 		p.workers[index] = w
 		p.running.Go(w.run)
@@ -106,11 +106,11 @@ func (w *worker) run() {
 }
 
 func (w *worker) step() (moved bool) {
-	moved = w.job.claim(w.index)
+	moved = w.computation.claim(w.index)
 	for _, l := range *w.lanes.Load() {
 		if l.open.Load() > 0 {
 			moved = l.step() || moved
-			moved = w.job.claim(w.index) || moved
+			moved = w.computation.claim(w.index) || moved
 		}
 	}
 	return moved
