@@ -122,6 +122,14 @@ func TestCloseDuringSplitLeavesNobodyWaiting(t *testing.T) {
 	}
 }
 
+func TestShrinkRefusesAnUnknownRank(t *testing.T) {
+	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
+		_, above := c.Shrink(ctx, 2)
+		_, below := c.Shrink(ctx, -1)
+		return errors.Join(refused(above, "cannot exclude rank 2"), refused(below, "cannot exclude rank -1"), c.Barrier(ctx))
+	})
+}
+
 func TestCloseStopsShrink(t *testing.T) {
 	stuck(t, "closed", func(ctx context.Context, c *weft.Comm) error {
 		time.AfterFunc(20*time.Millisecond, func() { _ = c.Close() })

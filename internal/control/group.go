@@ -204,7 +204,7 @@ func (g *Group) ended() {
 // leaves out those that have died or closed, those that any caller lists, and,
 // if the rest are a majority of g, those that do not answer. All others must call
 // it. It works on a failed group, and leaves g as it is, to be closed. After an
-// error it may be called again.
+// error it may be called again. exclude holds only ranks of g.
 func (g *Group) Shrink(ctx context.Context, exclude []int) (*Group, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/weftccl/weft/internal/base/errs"
@@ -51,11 +50,8 @@ func (s *shrinker) checkUnused() error {
 
 // agree returns the survivors. See agree.Machine for growing.
 func (s *shrinker) agree(ctx context.Context, exclude []int, growing bool) (survivors []int, err error) {
-	switch bad := slices.IndexFunc(exclude, func(rank int) bool { return rank < 0 || rank >= s.size }); {
-	case bad >= 0:
-		return nil, fmt.Errorf("cannot exclude rank %d: the ranks are 0 to %d", exclude[bad], s.size-1)
-	case s.checkUnused() != nil:
-		return nil, s.checkUnused()
+	if err := s.checkUnused(); err != nil {
+		return nil, err
 	}
 	s.shrinking = true
 	s.agreement.Growing = growing

@@ -175,8 +175,6 @@ func TestListsAreMergedAndTheListedAreTold(t *testing.T) {
 			}
 		}
 		c.wantSurvivors(0, 4, 5)
-		_, err := c.groups[1].Shrink(c.Context(), []int{5})
-		c.wantText(err, "cannot exclude rank 5")
 	})
 }
 
