@@ -74,6 +74,15 @@ func onEveryPath(t *testing.T, f func(*testing.T, path)) {
 	}
 }
 
+// withWorkers gives TCP so many workers, however few cores there are, and has it log their start.
+func withWorkers(workers int) []string {
+	return []string{fmt.Sprint("WEFT_SOCKET_WORKERS=", workers), "WEFT_LOG=debug"}
+}
+
+func hasWorkers(j *Job) bool {
+	return !slices.ContainsFunc(j.Ranks, func(r *Rank) bool { return !strings.Contains(r.Log(), "workers share the long messages") })
+}
+
 // several runs n cases a few at a time, since they mostly wait.
 func several(n int, f func(i int)) {
 	const width = 13 // no multiple of the kinds of case, some of which wait longer

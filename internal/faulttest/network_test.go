@@ -14,11 +14,17 @@ var paced = Role{Pause: 2 * time.Millisecond}
 func TestResetsAreInvisible(t *testing.T) {
 	slow(t)
 	t.Parallel()
+	t.Run("alone", func(t *testing.T) { resetAgainAndAgain(t, 5, 1) })
+	t.Run("with workers", func(t *testing.T) { resetAgainAndAgain(t, 3, 2) })
+}
+
+func resetAgainAndAgain(t *testing.T, size, workers int) {
+	t.Parallel()
 	n := netns.New(t, 3)
 	n.Rail("eth0")
 	// The resets begin before the job has joined.
-	j := Start(t, Options{Size: 5, Hosts: n.Hosts})
-	for round, resets := 0, 0; resets < 300 || j.Ranks[0].Status().Steps < 50; round++ {
+	j := Start(t, Options{Size: size, Hosts: n.Hosts, Env: withWorkers(workers)})
+	for round, resets := 0, 0; resets < 300 || j.Ranks[0].Status().Steps < 50 || workers > 1 && !hasWorkers(j); round++ {
 		resets += n.Hosts[round%3].ResetTCP()
 		if round > 20 {
 			j.Advance(j.Ranks[:1], 1)

@@ -28,6 +28,21 @@ func TestKilledRanksAreNamedAndLeftBehind(t *testing.T) {
 	})
 }
 
+func TestAKillAmongWorkersIsNamedAndLeftBehind(t *testing.T) {
+	slow(t)
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux has workers")
+	}
+	t.Parallel()
+	j := Start(t, Options{Size: 3, Role: Role{Elastic: true}, Env: append(withWorkers(2), "WEFT_TRANSPORT=socket")})
+	j.Await(j.Ranks, "starting its workers", func(*Rank) bool { return hasWorkers(j) })
+	j.Advance(j.Ranks, 20)
+	j.Ranks[0].Signal(syscall.SIGKILL)
+	wantFailure(t, j, j.Except(0), 0, "rank 0 on ", "process")
+	wantSurvivors(j, j.Except(0))
+	j.Finish(j.Except(0))
+}
+
 func TestSurvivorsThatExitAtOnceStillNameTheFirstToDie(t *testing.T) {
 	slow(t)
 	onEveryPath(t, func(t *testing.T, p path) {

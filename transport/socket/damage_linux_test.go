@@ -40,13 +40,19 @@ func (f *flipper) tap(_ int, payload []byte) {
 
 // The flips begin before Join, and hit handshakes and control traffic too.
 func TestFlippedBitsAreInvisible(t *testing.T) {
-	for _, mode := range []string{"auto", "off"} {
-		t.Run(mode, func(t *testing.T) {
+	for name, tc := range map[string]struct {
+		mode    string
+		workers int
+	}{"encrypted": {"auto", 1}, "checksummed": {"off", 1}, "encrypted by workers": {"auto", 2}} {
+		t.Run(name, func(t *testing.T) {
 			n := newHosts(t, 2)
 			f := &flipper{random: rand.New(rand.NewPCG(*flipSeed, 0)), limit: *flips}
 			n.TappedRail("eth0", f.tap)
-			j := startJob(t, n, "checked calls", "WEFT_ENCRYPT="+mode)
+			j := startJob(t, n, "checked calls", "WEFT_ENCRYPT="+tc.mode, fmt.Sprint("WEFT_SOCKET_WORKERS=", tc.workers), "WEFT_LOG=debug")
 			j.await("the flips", func() bool { return f.done.Load() == f.limit })
+			if shared := strings.Contains(j.String(), "workers share"); shared != (tc.workers > 1) {
+				t.Errorf("with %d workers, long messages were shared: %v", tc.workers, shared)
+			}
 			j.advance(4)
 			// A flip in a handshake, or behind another flip, is in no record that is checked.
 			damaged := int64(j.finish())
