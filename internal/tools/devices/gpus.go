@@ -106,7 +106,7 @@ func (s *gpuSurvey) toNetwork(gpu cuda.Device) plan.GPUPath {
 		return path
 	case !gpu.GPUDirect && !gpu.DMABuf:
 		return plan.GPUPath{Kind: plan.Staged, Why: "the GPU does not offer GPUDirect RDMA"}
-	case s.adapters&transport.PeerMemory == 0 && (!gpu.DMABuf || s.adapters&transport.DMABuf == 0):
+	case (transport.GPUMemory{Exported: gpu.DMABuf}).Via(s.adapters) == 0:
 		return plan.GPUPath{Kind: plan.Staged, Why: "the GPU and the adapters share no dma-buf support, and no peer-memory module is loaded"}
 	default:
 		return path
