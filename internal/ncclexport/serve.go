@@ -12,8 +12,8 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// yieldFor is how long a comm looks for more work before it parks.
-const yieldFor = 30 * time.Microsecond
+// pollFor is how long a comm looks for more work before it parks.
+const pollFor = 30 * time.Microsecond
 
 // run serves NCCL's queue until the comm stops.
 func (c *comm) run() {
@@ -34,15 +34,13 @@ func (c *comm) serve() (err error) {
 			err = fmt.Errorf("panic: %v", cause)
 		}
 	}()
-	backoff := wait.Backoff{YieldFor: yieldFor}
+	backoff := wait.Backoff{YieldFor: pollFor}
 	for !c.stopping.Load() {
 		moved, err := c.step()
-		switch {
-		case err != nil:
+		if err != nil {
 			return err
-		case moved:
-			backoff.Reset()
-		case backoff.Next() == wait.Parking:
+		}
+		if backoff.After(moved) == wait.Parking {
 			if err := c.park(); err != nil {
 				return err
 			}

@@ -92,15 +92,14 @@ func (w *worker) run() {
 	defer w.parker.Close()
 	backoff := wait.Backoff{YieldFor: workerYieldFor}
 	for !w.stopping.Load() {
-		switch {
-		case w.step():
-			backoff.Reset()
-		case backoff.Next() == wait.Parking:
+		switch backoff.After(w.step()) {
+		case wait.Spinning:
+		case wait.Yielding:
+			wait.Yield()
+		case wait.Parking:
 			if w.park(backoff.Nap()) {
 				backoff.Reset()
 			}
-		default:
-			wait.Yield()
 		}
 	}
 }

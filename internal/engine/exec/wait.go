@@ -77,14 +77,9 @@ func (d *driver) wait(g *goal) error {
 		if err != nil {
 			return err
 		}
-		stage := wait.Spinning
-		if moved {
-			backoff.Reset()
-		} else {
-			stage = backoff.Next()
-			if stage == wait.Spinning {
-				continue
-			}
+		stage := backoff.After(moved)
+		if stage == wait.Spinning && !moved {
+			continue
 		}
 		if err := d.interrupted(); err != nil {
 			return err

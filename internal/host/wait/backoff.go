@@ -66,6 +66,15 @@ func (b *Backoff) Next() Stage {
 	return Parking
 }
 
+// After is Next for a poll that moved nothing. After any other it starts again, with Spinning.
+func (b *Backoff) After(moved bool) Stage {
+	if moved {
+		b.Reset()
+		return Spinning
+	}
+	return b.Next()
+}
+
 // Since returns when the clock was first read since Reset, or the zero time.
 func (b *Backoff) Since() time.Time { return b.since }
 
