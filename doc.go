@@ -24,9 +24,9 @@
 // # Errors
 //
 // A call with wrong arguments, or a blocking collective that overlaps another, fails
-// with an [*ArgumentError] and changes nothing. Nor does a receive whose context ends
-// before it has matched. Any other failure, the end of a call's context included,
-// breaks the communicator on every rank: its open and
+// with an [*ArgumentError] and changes nothing. Nor does a receive into host memory whose
+// context ends before it has matched. Any other failure, the end of a call's context
+// included, breaks the communicator on every rank: its open and
 // later calls fail, with a [*RankError] or a [*MismatchError] that says why.
 // Output buffers then hold anything, and no transport touches them again.
 // [Comm.Shrink] carries on with the survivors.

@@ -39,7 +39,7 @@ int weft_last_error_rank(void);
 int weft_last_error_member(void);
 
 typedef enum {
-  WEFT_BLOCK, // return when finished
+  WEFT_BLOCK, // return when finished, or on CUDA memory when enqueued
   WEFT_START, // return a request at once
 } weft_mode;
 
@@ -62,9 +62,9 @@ typedef enum { WEFT_SUM, WEFT_PROD, WEFT_MIN, WEFT_MAX, WEFT_AVG, WEFT_AND, WEFT
 // Given WEFT_OK or an error, it returns that.
 weft_result weft_wait(weft_result request, double seconds);
 
-// Makes a request end soon; it must still be waited for. A receive that has not
-// matched, or a batch of only such, ends with WEFT_ERR_FAILED and harms nothing.
-// Cancelling any other unfinished transfer breaks its communicator, as weft_abort does.
+// Makes a request end soon; it must still be waited for. A receive into host memory
+// that has not matched, or a batch of only such, ends with WEFT_ERR_FAILED and harms
+// nothing. Cancelling any other unfinished transfer breaks its communicator, as weft_abort does.
 weft_result weft_cancel(weft_result request);
 
 // Waits in the background, in place of weft_wait: the request is used up when done
