@@ -19,7 +19,7 @@ import (
 
 // The limit of an allreduce in shared memory is a loop with nothing but the sums, and the
 // transfers between cores that private buffers need. It checks no tags and handles no
-// failure. It runs in each of a few ways, and the fastest counts.
+// failure. It runs in a few variants, and the fastest counts.
 
 const (
 	barePart     = 128 << 10 // of a tile, for each thread
@@ -27,15 +27,15 @@ const (
 	line         = 64
 )
 
-// A way is how a bare allreduce moves its data.
-type way struct {
+// A variant is how a bare allreduce moves its data.
+type variant struct {
 	exchange bool // each thread publishes all, and sums all; otherwise they form a ring
 	hint     bool // an exchange claims its next slot; a ring reads its sums with CopyOnce
 	stream   bool // the output bypasses the cache
 }
 
 type bare struct {
-	way
+	variant
 	size    int
 	rewrite bool
 	threads []*bareThread
@@ -67,19 +67,19 @@ func bareAllReduce(ranks, size int, rewrite bool, loop time.Duration) (fastest f
 		t.sum, _ = reduce.For(reduce.Float32, reduce.Sum).Using(&t.mode)
 		b.threads = append(b.threads, t)
 	}
-	ways := []way{{}, {hint: true}, {stream: true}}
+	variants := []variant{{}, {hint: true}, {stream: true}}
 	switch {
 	case size <= bareExchange:
-		ways = []way{{exchange: true}, {exchange: true, hint: true}}
+		variants = []variant{{exchange: true}, {exchange: true, hint: true}}
 	case size >= int(16*mib):
-		ways = ways[2:]
+		variants = variants[2:]
 	}
 	fastest = math.Inf(1)
-	for _, b.way = range ways {
-		fastest = min(fastest, b.time(loop/time.Duration(len(ways))))
+	for _, b.variant = range variants {
+		fastest = min(fastest, b.time(loop/time.Duration(len(variants))))
 		for _, t := range b.threads {
 			if want := floats(float32(ranks)); bytes.Count(t.out, want[:4]) != size/4 {
-				return 0, fmt.Errorf("the bare allreduce of %d bytes got a wrong sum with %+v", size, b.way)
+				return 0, fmt.Errorf("the bare allreduce of %d bytes got a wrong sum with %+v", size, b.variant)
 			}
 			clear(t.out)
 		}

@@ -44,7 +44,7 @@ func TestOnlyRunsAtOneDistanceAreCompared(t *testing.T) {
 	}
 }
 
-// The loop checks its own sums, in every way that it runs.
+// The loop checks its own sums, in every variant.
 func TestBareAllReduce(t *testing.T) {
 	for _, size := range []int{4, 1000, 5000, 1<<20 + 12} {
 		if micros, err := bareAllReduce(3, size, size == 5000, 0); micros <= 0 || err != nil {
