@@ -15,6 +15,9 @@ import (
 func FuzzFrames(f *testing.F) {
 	const whole, head, offer, resume, body = byte(frameWhole), byte(frameHead), byte(frameOffer), byte(frameResume), byte(frameBody)
 	f.Add([]byte{whole, 1, 0, 3, offer, 1, 0, 12, resume, 0, 0, 0, body, 0, 0, 12}, uint8(3))
+	f.Add([]byte{offer, 1, 0, 12, resume, 0, 0, 0, body, 0, 0, 11, resume, 0, 0, 0, body, 0, 0, 11}, uint8(1))
+	f.Add([]byte{offer, 1, 0, 12, resume, 0, 0, 0, body, 0, 0, 11, resume, 0, 0, 0, body, 0, 0, 12}, uint8(1))
+	f.Add([]byte{head, 1, 0, 20, body, 0, 0, 19, resume, 0, 0, 0}, uint8(1))
 	f.Add([]byte{head, 1, 0, 20, body, 0, 0, 20}, uint8(9))
 	f.Add([]byte{head, 1, 0, 62, resume, 99, 255, 0}, uint8(1))
 	f.Fuzz(func(t *testing.T, script []byte, repeats uint8) {

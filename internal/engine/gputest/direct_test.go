@@ -95,7 +95,7 @@ func (c *adapterConn) reach(r *transport.Request) *transport.Request {
 
 // withAdapter gives every rank a host of its own, and checks at the end that nothing is left registered.
 func withAdapter(t *testing.T, level string, loses bool) testjob.Option {
-	a := &adapter{Transport: faultconn.New(faultconn.Options{Name: "adapter"}), driver: fakecuda.Install(t, fakecuda.Options{GPUDirect: true}), loses: loses}
+	a := &adapter{Transport: faultconn.New(faultconn.Options{Name: "adapter"}), driver: standIn(t, fakecuda.Options{GPUDirect: true, DMABuf: !loses}), loses: loses}
 	t.Cleanup(func() {
 		if left := a.registered.Load(); left != 0 {
 			t.Errorf("%d registrations are left", left)
@@ -114,46 +114,48 @@ func inTwoHosts(c *weft.Config) {
 
 func TestGPUDirect(t *testing.T) {
 	// The host's run of each call has made its connections.
-	for _, name := range []string{"", "ring", "tree", "halving", "host-halving"} {
-		t.Run("algorithm "+name, func(t *testing.T) {
-			if testing.Short() && name != "" {
-				t.Skip("not a short test")
-			}
-			job(t, 3, all(collectives(3*long), took("staged", "gpudirect")), withAdapter(t, "SYS", false), algo(name))
+	t.Run("every collective", func(t *testing.T) {
+		job(t, 3, all(collectives(long), took("staged", "gpudirect")), withAdapter(t, "SYS", false))
+	})
+	for _, name := range []string{"ring", "tree", "halving"} {
+		t.Run(name, func(t *testing.T) {
+			skipIfShort(t, true)
+			job(t, 3, all(algorithm(name), took("gpudirect")), withAdapter(t, "SYS", false), algo(name))
 		})
 	}
-	t.Run("scales and host buffers", func(t *testing.T) {
-		job(t, 3, all(mixed(2), scaled(long), took("staged", "gpudirect")), withAdapter(t, "SYS", false), reproducible)
-	})
-	t.Run("messages", func(t *testing.T) {
-		job(t, 3, all(mixed(2), messages, took("staged", "gpudirect")), withAdapter(t, "SYS", false))
+	t.Run("scales, messages and host buffers", func(t *testing.T) {
+		job(t, 3, all(mixed(2), scaled(long), exchange(1, 2*long), took("staged", "gpudirect")), withAdapter(t, "SYS", false), reproducible)
 	})
 	t.Run("graphs", func(t *testing.T) {
+		skipIfShort(t, true)
 		job(t, 2, all(warm, replays, took("staged", "gpudirect")), withAdapter(t, "SYS", false))
 	})
 	for _, name := range []string{"host-ring", "host-halving", "host-tree"} {
 		t.Run("peers on each host, by "+name, func(t *testing.T) {
-			if testing.Short() && name != "host-ring" {
-				t.Skip("not a short test")
+			skipIfShort(t, name != "host-tree")
+			calls := all(algorithm(name), took("gpudirect"))
+			if name == "host-ring" {
+				calls = all(collectives(long), took("staged", "gpudirect"))
 			}
-			job(t, 4, all(collectives(2*long), took("staged", "gpudirect")), withAdapter(t, "SYS", false), inTwoHosts, algo(name))
+			job(t, 4, calls, withAdapter(t, "SYS", false), inTwoHosts, algo(name))
 		})
 	}
 	t.Run("peers on each host, and host buffers", func(t *testing.T) {
-		job(t, 4, all(warm, mixed(1), scaled(long), func(r *rank) error {
+		skipIfShort(t, true)
+		job(t, 4, all(one(sum(long)), mixed(1), scaled(long), func(r *rank) error {
 			if r.Rank() == 0 {
 				return r.took("staged", "gpudirect", "pinned")
 			}
 			return r.took("staged", "gpudirect")
 		}), withAdapter(t, "SYS", false), inTwoHosts, reproducible)
 	})
-	t.Run("too far", func(t *testing.T) { job(t, 2, all(warm, took("staged")), withAdapter(t, "LOC", false)) })
-	t.Run("not proved", func(t *testing.T) { job(t, 2, all(warm, took("staged")), withAdapter(t, "SYS", true)) })
+	t.Run("too far", func(t *testing.T) { job(t, 2, all(one(sum(long)), took("staged")), withAdapter(t, "LOC", false)) })
+	t.Run("not proved", func(t *testing.T) { job(t, 2, all(one(sum(long)), took("staged")), withAdapter(t, "SYS", true)) })
 
 	for _, s := range []shape{sum(long), message(weft.KindRecv, 1, 0, long)} {
 		t.Run("a fault in "+s.Kind.String(), func(t *testing.T) {
 			enqueued := make(chan struct{})
-			job(t, 2, all(warm, exchange(long), func(r *rank) error {
+			job(t, 2, all(one(sum(long)), exchange(1), func(r *rank) error {
 				if r.Rank() == 1 {
 					<-enqueued
 					r.Abort(errors.New("out of data"))

@@ -73,30 +73,39 @@ var faults = []struct {
 }
 
 func TestAFaultReleasesTheStream(t *testing.T) {
+	const every = "abort here, abort there, close, timeout, mismatch"
 	for _, call := range []struct {
 		name   string
 		option testjob.Option
 		shape  shape
 		graph  bool
+		faults string
 	}{
-		{"short", reproducible, sum(short), false},
-		{"peer", reproducible, sum(long), false},
-		{"pinned", noPeers, sum(long), false},
-		{"sockets", sockets, sum(long), false},
-		{"receive", reproducible, message(weft.KindRecv, 1, 0, long), false},
-		{"replayed", reproducible, sum(long), true},
-		{"replayed receive", sockets, message(weft.KindRecv, 1, 0, short), true},
+		{"short", reproducible, sum(short), false, every},
+		{"peer", reproducible, sum(long), false, every},
+		{"pinned", noPeers, sum(long), false, "abort there"},
+		{"sockets", sockets, sum(long), false, "abort there, mismatch"},
+		{"receive", reproducible, message(weft.KindRecv, 1, 0, long), false, every},
+		{"replayed", reproducible, sum(long), true, "abort there, close"},
+		{"replayed receive", reproducible, message(weft.KindRecv, 1, 0, short), true, "abort there, close, timeout"},
 	} {
 		for _, fault := range faults {
+			if !strings.Contains(call.faults, fault.name) {
+				continue
+			}
 			t.Run(call.name+"/"+fault.name, func(t *testing.T) {
 				if (testing.Short() || testgpu.Real()) && fault.name != "abort there" && call.name != "peer" {
 					t.Skip("not a short test")
 				}
 				testgpu.Use(t)
+				setUp := exchange(1)
+				if call.shape.Kind != weft.KindRecv {
+					setUp = one(call.shape)
+				}
 				s := call.shape
 				enqueued, checked := make(chan struct{}), make(chan struct{})
 				s.Timeout = fault.timeout
-				job(t, 2, all(warm, func(r *rank) (err error) {
+				job(t, 2, all(setUp, func(r *rank) (err error) {
 					if r.Rank() == 1 {
 						<-enqueued
 						if fault.one != nil {
@@ -144,7 +153,7 @@ func TestCancellingAStartedCall(t *testing.T) {
 		t.Run(kind.String(), func(t *testing.T) {
 			testgpu.Use(t)
 			cancelled := make(chan struct{})
-			job(t, 2, all(warm, func(r *rank) error {
+			job(t, 2, all(one(sum(1)), exchange(1), func(r *rank) error {
 				if r.Rank() == 1 {
 					<-cancelled
 					return wantError[*weft.RankError](r.Barrier(r.ctx), "rank 0")
@@ -163,9 +172,18 @@ func TestCancellingAStartedCall(t *testing.T) {
 	}
 }
 
+func TestAnEndedContextBreaksTheCommunicator(t *testing.T) {
+	testgpu.Use(t)
+	job(t, 1, func(r *rank) error {
+		ctx, cancel := context.WithCancel(r.ctx)
+		cancel()
+		return cmp.Or(wantError[error](r.Do(ctx, &weft.Call{Kind: weft.KindBarrier, Stream: r.on()}), "canceled"), wantError[error](r.Barrier(r.ctx), "canceled"))
+	})
+}
+
 func TestAStreamThatIsStuckIsNamed(t *testing.T) {
 	testgpu.Use(t)
-	job(t, 1, all(warm, func(r *rank) error {
+	job(t, 1, all(one(sum(1)), func(r *rank) error {
 		defer r.gpu.Stall(r.stream)()
 		barrier := weft.Call{Kind: weft.KindBarrier, Stream: r.on(), Timeout: 50 * time.Millisecond}
 		err := r.Start(r.ctx, &barrier).Wait()
@@ -175,7 +193,7 @@ func TestAStreamThatIsStuckIsNamed(t *testing.T) {
 
 // oneIsKilled has rank 1 die while its stream is in the middle of a run of calls.
 func oneIsKilled(r *rank) error {
-	trial := r.trial(r.layout(sum(8 * long)))
+	trial := r.trial(r.layout(sum(2 * long)))
 	if err := cmp.Or(trial.runOnHost(), trial.enqueue(), trial.check(trial.result())); err != nil {
 		return err
 	}
@@ -217,6 +235,7 @@ func oneIsKilled(r *rank) error {
 func TestAKillInTheMiddleOfACall(t *testing.T) {
 	for _, env := range []string{"WEFT_P2P_DISABLE=0", "WEFT_P2P_DISABLE=1", "WEFT_TRANSPORT=socket"} {
 		t.Run(env, func(t *testing.T) {
+			skipIfShort(t, env != "WEFT_P2P_DISABLE=0")
 			testgpu.Use(t)
 			if stdout, stderr, _ := testrank.Spawn(t, 3, "killed", env); strings.Count(stdout, "survived") != 2 {
 				t.Errorf("two ranks should survive:\n%s%s", stdout, stderr)

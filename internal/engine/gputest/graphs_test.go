@@ -16,54 +16,71 @@ import (
 )
 
 func replays(r *rank) error {
-	next, previous := (r.Rank()+1)%r.Size(), (r.Rank()+r.Size()-1)%r.Size()
+	const unbuffered = 1<<18 + 1 // a message that waits for its receiver
+	next, previous := r.neighbours()
 	gather := shape{Call: weft.Call{Kind: weft.KindAllGatherV, Type: weft.TypeInt32}, count: middling}
-	for _, warmed := range []bool{false, true} {
-		if warmed {
-			if err := warm(r); err != nil {
-				return err
-			}
+	trial := r.trial(r.layout(sum(short), shape{sum(0).Call, long, true}, gather, sum(5),
+		message(weft.KindRecv, previous, 0, unbuffered), message(weft.KindSend, next, 0, unbuffered), message(weft.KindSend, previous, 0, 9), message(weft.KindRecv, next, 0, 9)))
+	graph, err := r.gpu.Capture(r.stream, trial.enqueue)
+	defer r.gpu.Destroy(graph)
+	// Neither a call on the host nor a message may pass a replay on the rank whose stream is late.
+	for late, then := range []func() error{func() error { return r.Barrier(r.ctx) }, trial.enqueue} {
+		if err = cmp.Or(err, trial.runOnHost()); err != nil {
+			return err
 		}
-		trial := r.trial(r.layout(sum(short), sum(long), gather, sum(5),
-			message(weft.KindRecv, previous, 0, long), message(weft.KindSend, next, 0, long), message(weft.KindSend, previous, 0, 9), message(weft.KindRecv, next, 0, 9)))
-		graph, err := r.gpu.Capture(r.stream, trial.enqueue)
-		for i := 0; i < 3 && err == nil; i++ {
-			err = trial.runOnHost()
-			if i == r.Rank() {
-				r.gpu.Delay(r.stream, 10*time.Millisecond)
-			}
-			// The barrier must not pass a replay on the rank whose stream is late.
-			r.gpu.Replay(graph, r.stream)
-			r.gpu.Replay(graph, r.stream)
-			err = cmp.Or(err, r.Barrier(r.ctx), trial.check(trial.result()))
-			if i == r.Rank() {
-				r.gpu.Delay(r.stream, 10*time.Millisecond)
-			}
-			// Nor must these messages be matched first.
-			r.gpu.Replay(graph, r.stream)
-			err = cmp.Or(err, trial.enqueue(), trial.check(trial.result()))
+		if late == r.Rank() {
+			r.gpu.Delay(r.stream, 20*time.Millisecond)
 		}
-		r.gpu.Destroy(graph)
-		if err != nil {
-			return fmt.Errorf("warmed %v: %w", warmed, err)
+		for range 2 - late {
+			r.gpu.Replay(graph, r.stream)
 		}
+		err = cmp.Or(then(), trial.check(trial.result()))
 	}
-	return nil
+	return err
 }
 
+// The first graph is captured before the ranks have connected. TestBetweenProcesses has the other paths.
 func TestGraphs(t *testing.T) {
-	if testgpu.Real() {
-		for _, env := range []string{"WEFT_P2P_DISABLE=0", "WEFT_P2P_DISABLE=1", "WEFT_TRANSPORT=socket"} {
-			processes(t, 2, "graphs", env)
-		}
-		return
-	}
-	for _, path := range paths {
-		t.Run(path.name, func(t *testing.T) {
-			testgpu.Use(t)
-			job(t, 3, all(func(r *rank) error { return cmp.Or(r.compare(r.layout(sum(1))), r.Barrier(r.ctx)) }, replays, path.took), path.option)
+	for _, path := range []int{0, 3} {
+		t.Run(paths[path].name, func(t *testing.T) {
+			skipIfShort(t, path != 0)
+			standIn(t, fakecuda.Options{})
+			job(t, 3, all(one(sum(1)), replays, warm, replays, paths[path].took), paths[path].option)
 		})
 	}
+}
+
+// One rank's graph stages a call that the other's GPU would run.
+func TestAGraphThatOnlyOneRankCapturedIsAMismatch(t *testing.T) {
+	standIn(t, fakecuda.Options{})
+	job(t, 2, func(r *rank) error {
+		trial := r.trial(r.layout(sum(long)))
+		if r.Rank() == 0 {
+			graph, err := r.gpu.Capture(r.stream, trial.enqueue)
+			defer r.gpu.Destroy(graph)
+			r.gpu.Replay(graph, r.stream)
+			failure, wrong := trial.spoiled()
+			return cmp.Or(err, wrong, wantError[*weft.MismatchError](failure, "captured before"))
+		}
+		return wantError[*weft.MismatchError](trial.enqueue(), "captured before")
+	})
+	freeRetired(t)
+}
+
+func TestTooManyCapturedCalls(t *testing.T) {
+	standIn(t, fakecuda.Options{})
+	job(t, 1, func(r *rank) error {
+		graph, err := r.gpu.Capture(r.stream, func() (err error) {
+			for i := 0; i <= 1<<14 && err == nil; i++ {
+				err = r.enqueueBarrier()
+			}
+			return err
+		})
+		r.gpu.Destroy(graph)
+		r.Abort(nil)
+		return wantError[error](err, "16,384 calls")
+	})
+	freeRetired(t)
 }
 
 func TestARequestEndsOnceCaptured(t *testing.T) {
@@ -81,7 +98,7 @@ func TestARequestEndsOnceCaptured(t *testing.T) {
 
 // The two calls are alike, so no check would notice if one rank swapped them.
 func TestAReplayFollowsACallFromBeforeTheFirstCapture(t *testing.T) {
-	testgpu.Use(t)
+	standIn(t, fakecuda.Options{})
 	job(t, 2, func(r *rank) error {
 		first, second := r.trial(r.layout(sum(short))), r.onNewStream().trial(r.layout(sum(short)))
 		err := cmp.Or(r.compare(r.layout(sum(1))), first.runOnHost(), second.runOnHost())
@@ -104,7 +121,7 @@ func TestTheBranchesOfAGraphKeepTheirOrder(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			fake := fakecuda.Install(t, fakecuda.Options{})
+			fake := standIn(t, fakecuda.Options{})
 			job(t, 2, func(r *rank) (err error) {
 				var branches [3]*trial
 				var graphs [len(branches)]testgpu.Graph
@@ -137,7 +154,7 @@ func TestTheBranchesOfAGraphKeepTheirOrder(t *testing.T) {
 
 // The caller waits for room on a stream, which waits at a replay that nobody will run.
 func TestCloseReleasesACallerBehindAReplay(t *testing.T) {
-	fakecuda.Install(t, fakecuda.Options{Queue: 2})
+	standIn(t, fakecuda.Options{Queue: 2})
 	job(t, 1, func(r *rank) error {
 		graph, err := r.gpu.Capture(r.stream, r.enqueueBarrier)
 		defer r.gpu.Destroy(graph)

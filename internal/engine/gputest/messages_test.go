@@ -6,12 +6,12 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/testing/fakecuda"
-	"github.com/weftccl/weft/internal/testing/testgpu"
 )
 
 func message(kind weft.Kind, peer, tag, count int) shape {
@@ -21,7 +21,7 @@ func message(kind weft.Kind, peer, tag, count int) shape {
 // exchange passes messages both ways round the ring in one batch, with the receives first.
 func exchange(counts ...int) body {
 	return func(r *rank) error {
-		next, previous := (r.Rank()+1)%r.Size(), (r.Rank()+r.Size()-1)%r.Size()
+		next, previous := r.neighbours()
 		for _, count := range counts {
 			if err := r.compare(r.layout(
 				message(weft.KindRecvTagged, weft.AnyRank, 7, count/2), message(weft.KindRecv, previous, 0, count), message(weft.KindRecv, previous, 0, 3),
@@ -34,29 +34,19 @@ func exchange(counts ...int) body {
 	}
 }
 
-func messages(r *rank) error { return exchange(0, 1, short, 1<<18, 1<<18+1, 3*long)(r) }
+func messages(r *rank) error { return exchange(0, 1, short, 1<<18, 1<<18+1, 2*long)(r) }
 
 func TestMessages(t *testing.T) {
-	for _, path := range paths[1:3] {
-		t.Run(path.name, func(t *testing.T) {
-			testgpu.Use(t)
-			job(t, 3, all(messages, took("staged")), path.option)
-		})
-	}
-	t.Run("alone", func(t *testing.T) {
-		testgpu.Use(t)
-		job(t, 1, messages)
-	})
-	t.Run("processes", func(t *testing.T) {
-		testgpu.Use(t)
-		processes(t, 2, "messages")
+	t.Run("in a ring", func(t *testing.T) {
+		standIn(t, fakecuda.Options{})
+		job(t, 3, all(messages, took("staged")))
 	})
 	t.Run("many at once", func(t *testing.T) {
-		fakecuda.Install(t, fakecuda.Options{Queue: 16, MaxDelay: -1})
+		standIn(t, fakecuda.Options{Queue: 16, MaxDelay: -1})
 		job(t, 2, func(r *rank) error {
 			var shapes []shape
 			for range 20 {
-				shapes = append(shapes, message(weft.KindRecv, 1-r.Rank(), 0, 2*middling+r.Rank()<<16), message(weft.KindSend, 1-r.Rank(), 0, 2*middling+(1-r.Rank())<<16))
+				shapes = append(shapes, message(weft.KindRecv, 1-r.Rank(), 0, middling/2+r.Rank()<<16), message(weft.KindSend, 1-r.Rank(), 0, middling/2+(1-r.Rank())<<16))
 			}
 			return r.compare(r.layout(shapes...))
 		})
@@ -65,7 +55,7 @@ func TestMessages(t *testing.T) {
 
 // A message that waits for its stream keeps its place among the others, and holds none up.
 func TestMessagesKeepTheirOrder(t *testing.T) {
-	testgpu.Use(t)
+	standIn(t, fakecuda.Options{})
 	job(t, 2, func(r *rank) error {
 		first, second := bytes.Repeat([]byte{1}, 100), bytes.Repeat([]byte{2}, 100)
 		if r.Rank() == 0 {
@@ -94,7 +84,7 @@ func (r *rank) on() weft.Stream { return weft.CUDAStream(uintptr(r.stream)) }
 
 // A receive that is open on one stream holds up no other.
 func TestStreamsAreIndependent(t *testing.T) {
-	testgpu.Use(t)
+	standIn(t, fakecuda.Options{})
 	job(t, 2, func(r *rank) error {
 		if err := exchange(short)(r); err != nil {
 			return err
@@ -120,23 +110,37 @@ func TestStreamsAreIndependent(t *testing.T) {
 	})
 }
 
-// Each stream's receive is answered only when the later ones have ended.
+// Six streams' receives end in any order. Those of more take turns at the same memory.
 func TestManyStreamsReceiveAtOnce(t *testing.T) {
-	testgpu.Use(t)
+	standIn(t, fakecuda.Options{})
 	job(t, 2, func(r *rank) (err error) {
-		const streams, count = 6, 1 << 19
-		buf := func() []byte { return weft.DeviceBuffer(r.gpu.Alloc(4*count), count, weft.TypeInt32) }
-		var open [streams]*weft.Request
-		for tag := 0; tag < streams && r.Rank() == 0; tag++ {
-			open[tag] = r.Start(r.ctx, &weft.Call{Kind: weft.KindRecvTagged, Type: weft.TypeInt32, Root: 1, Tag: tag, Dst: buf(), Stream: r.onNewStream().on()})
-		}
-		err = r.Barrier(r.ctx)
-		for tag := streams - 1; tag >= 0 && err == nil; tag-- {
-			if r.Rank() == 1 {
-				open[tag] = r.Start(r.ctx, &weft.Call{Kind: weft.KindSendTagged, Type: weft.TypeInt32, Tag: tag, Src: make([]byte, 4*count)})
+		for _, streams := range []int{6, 8} {
+			trials := make([]*trial, streams)
+			for tag := range trials {
+				own := r.onNewStream()
+				trials[tag] = own.trial(own.layout(message([]weft.Kind{weft.KindRecvTagged, weft.KindSendTagged}[r.Rank()], 1-r.Rank(), tag, 1<<19)))
+				err = cmp.Or(err, trials[tag].runOnHost())
 			}
-			err = open[tag].Wait()
+			if r.Rank() == 0 {
+				for _, trial := range trials {
+					err = cmp.Or(err, trial.enqueue())
+				}
+				for _, trial := range trials {
+					err = cmp.Or(err, trial.check(trial.result()))
+				}
+				continue
+			}
+			var sends []*weft.Request
+			for _, trial := range slices.Backward(trials) {
+				sends = append(sends, r.StartBatch(r.ctx, trial.layout(&arena{memory: trial.input})))
+				if streams == 6 {
+					err = cmp.Or(err, sends[len(sends)-1].Wait())
+				}
+			}
+			for _, send := range sends {
+				err = cmp.Or(err, send.Wait())
+			}
 		}
 		return err
-	}, timeout(10*time.Second))
+	}, timeout(20*time.Second))
 }

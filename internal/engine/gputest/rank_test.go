@@ -19,6 +19,7 @@ import (
 
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/host/cuda"
+	"github.com/weftccl/weft/internal/testing/fakecuda"
 	"github.com/weftccl/weft/internal/testing/testgpu"
 	"github.com/weftccl/weft/internal/testing/testjob"
 	"github.com/weftccl/weft/internal/testing/testrank"
@@ -26,13 +27,36 @@ import (
 
 func TestMain(m *testing.M) {
 	testrank.Main(m, testrank.Roles{
-		"collectives": testjob.Role(onGPU(everyCollective, nil)),
-		"types":       testjob.Role(onGPU(everyTypeAndOp, nil)),
-		"graphs":      testjob.Role(onGPU(replays, nil)),
-		"messages":    testjob.Role(onGPU(messages, nil)),
-		"killed":      testjob.Role(onGPU(oneIsKilled, nil)),
+		"everything": testjob.Role(onGPU(everything, nil)),
+		"types":      testjob.Role(onGPU(everyTypeAndOp, nil)),
+		"killed":     testjob.Role(onGPU(oneIsKilled, nil)),
 	})
 }
+
+// standIn is for ranks that share a process. On a real GPU their streams would share hardware
+// queues, in which one rank's copy can lie behind another's wait.
+func standIn(t *testing.T, options fakecuda.Options) *fakecuda.Driver {
+	t.Helper()
+	if testgpu.Real() {
+		t.Skip("runs on the stand-in")
+	}
+	return fakecuda.Install(t, options)
+}
+
+// skipIfShort leaves a case to the full run.
+func skipIfShort(t *testing.T, long bool) {
+	t.Helper()
+	if long && testing.Short() {
+		t.Skip("not a short test")
+	}
+}
+
+// noise has a prime length, so that no data which is out of place by whole chunks looks right.
+var noise = sync.OnceValue(func() []byte {
+	random := make([]byte, 1_000_003)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(random) // it never fails
+	return random
+})
 
 // rank is one end of a job, with a stream on a GPU.
 type rank struct {
@@ -40,13 +64,19 @@ type rank struct {
 	ctx    context.Context
 	gpu    *testgpu.Device
 	stream cuda.Stream
-	random *rand.ChaCha8
+	random *rand.Rand
 
 	onHost bool // it passes host buffers where the others pass their GPUs'
 
-	// Three equal parts of device memory: before, during and after a call.
+	// Three equal parts of device memory: before, during and after a call. The host's
+	// are the input, the host's result and the GPU's.
 	memory uintptr
+	host   []byte
 	room   int
+}
+
+func (r *rank) neighbours() (next, previous int) {
+	return (r.Rank() + 1) % r.Size(), (r.Rank() + r.Size() - 1) % r.Size()
 }
 
 func (r *rank) onNewStream() *rank {
@@ -65,7 +95,7 @@ func onGPU(run body, keep func(*testgpu.Device)) testjob.Body {
 		if keep != nil {
 			keep(gpu)
 		}
-		r := &rank{Comm: c, ctx: ctx, gpu: gpu, stream: gpu.NewStream(), random: rand.NewChaCha8([32]byte{byte(c.Rank())})}
+		r := &rank{Comm: c, ctx: ctx, gpu: gpu, stream: gpu.NewStream(), random: rand.New(rand.NewPCG(1, uint64(c.Rank())))}
 		return cmp.Or(run(r), gpu.Err())
 	}
 }
@@ -134,33 +164,35 @@ func (a *arena) take(count int, elem weft.Type) []byte {
 // layout makes some calls of a rank.
 type layout func(a *arena) []weft.Call
 
-// trial is a layout, with its input and the host's result.
+// trial is a layout, with its input and the host's result. It lasts until its rank's next.
 type trial struct {
 	*rank
-	layout      layout
-	input, want []byte
+	layout           layout
+	input, want, got []byte
 }
 
 func (r *rank) trial(l layout) *trial {
 	var measured arena
 	l(&measured)
-	t := &trial{rank: r, layout: l, input: make([]byte, measured.used+16)}
-	if len(t.input) > r.room {
-		r.room = max(2*r.room, len(t.input)+255) &^ 255
-		r.memory = r.gpu.Alloc(3 * r.room)
+	bytes := measured.used + 16
+	if bytes > r.room {
+		r.room = (bytes + bytes/8 + 255) &^ 255
+		r.memory, r.host = r.gpu.Alloc(3*r.room), r.gpu.HostAlloc(3*r.room)
 	}
-	return t
+	return &trial{rank: r, layout: l, input: r.host[:bytes], want: r.host[r.room:][:bytes], got: r.host[2*r.room:][:bytes]}
 }
 
 // runOnHost makes a new input, and finds what the calls make of it on the host.
 func (t *trial) runOnHost() error {
-	_, _ = t.random.Read(t.input) // it never fails
+	for at := copy(t.input, noise()[t.random.IntN(len(noise())):]); at < len(t.input); {
+		at += copy(t.input[at:], noise())
+	}
 	for _, call := range t.layout(&arena{memory: t.input}) {
 		for i := 0; call.Type == weft.TypeBool && i < len(call.Src); i++ {
 			call.Src[i] &= 1
 		}
 	}
-	t.want = slices.Clone(t.input)
+	copy(t.want, t.input)
 	t.gpu.Upload(t.memory, t.input)
 	return t.DoBatch(t.ctx, t.layout(&arena{memory: t.want}))
 }
@@ -185,7 +217,7 @@ func (t *trial) enqueue() error {
 
 func (t *trial) result() ([]byte, error) {
 	err := t.gpu.Synchronize(t.stream)
-	return t.gpu.Download(t.memory+2*uintptr(t.room), len(t.input)), cmp.Or(err, t.Err())
+	return t.gpu.DownloadInto(t.got, t.memory+2*uintptr(t.room)), cmp.Or(err, t.Err())
 }
 
 func (t *trial) check(got []byte, err error) error {
@@ -307,6 +339,8 @@ func all(bodies ...body) body {
 		return nil
 	}
 }
+
+func one(s shape) body { return func(r *rank) error { return r.compare(r.layout(s)) } }
 
 func took(paths ...string) body { return func(r *rank) error { return r.took(paths...) } }
 

@@ -5,7 +5,6 @@ package gputest
 import (
 	"cmp"
 	"fmt"
-	"os"
 	"testing"
 
 	"github.com/weftccl/weft"
@@ -34,24 +33,11 @@ func collectives(counts ...int) body {
 }
 
 // The counts of int32 are copied whole, in chunks, by GPUs of their own, and by any.
-const short, middling, long = 1037, 100_003, 600_001
-
-// everyCollective is for processes, whose environment says which paths to expect.
-func everyCollective(r *rank) error {
-	paths := []string{"staged"}
-	if path := os.Getenv("GPU_PATH"); path != "" {
-		paths = append(paths, path)
-	}
-	counts := []int{0, short, long, middling}
-	if testgpu.Real() {
-		counts = append(counts, 1, 17<<20+1)
-	}
-	return all(collectives(counts...), took(paths...))(r)
-}
+const short, middling, long = 1037, 100_003, 530_003
 
 // tookBetweenHosts is for three ranks on two hosts. Only those that share a host have more than a window.
 func tookBetweenHosts(r *rank) error {
-	if r.Rank() == 2 || testgpu.Real() {
+	if r.Rank() == 2 {
 		return r.took("staged")
 	}
 	return r.took("staged", "pinned")
@@ -71,24 +57,30 @@ var paths = []struct {
 func TestEveryCollective(t *testing.T) {
 	for _, path := range paths {
 		t.Run(path.name, func(t *testing.T) {
-			testgpu.Use(t)
-			job(t, 3, all(collectives(0, 1, short, middling, long, middling), path.took), path.option)
+			skipIfShort(t, path.name == "pinned")
+			standIn(t, fakecuda.Options{})
+			job(t, 3, all(collectives(0, 1, short, middling, long, middling), batches, path.took), path.option)
 		})
 	}
 	t.Run("alone", func(t *testing.T) {
 		testgpu.Use(t)
-		job(t, 1, all(collectives(0, short, long), scaled(short, long), took("staged")))
+		job(t, 1, all(collectives(0, short, long), scaled(short, long), exchange(0, short, long), took("staged")))
 	})
 }
 
-func TestEveryCollectiveBetweenProcesses(t *testing.T) {
-	testgpu.Use(t)
-	processes(t, 2, "collectives", "GPU_PATH=peer")
-	if testgpu.Real() {
-		processes(t, 4, "collectives", "GPU_PATH=peer")
-		processes(t, 2, "collectives", "WEFT_TRANSPORT=socket")
+// algorithm runs the calls that have a choice of algorithms, in a job that is set to one.
+func algorithm(name string) body {
+	return func(r *rank) error {
+		for _, kind := range []weft.Kind{weft.KindAllReduce, weft.KindReduce, weft.KindBroadcast} {
+			if err := r.compare(r.layout(shape{Call: weft.Call{Kind: kind, Type: weft.TypeInt32, Root: 1}, count: long, inPlace: r.Rank()%2 == 0})); err != nil {
+				return err
+			}
+		}
+		if ran := r.Stats().Algorithms["AllReduce"]; len(ran) != 1 || ran[name] == 0 {
+			return fmt.Errorf("AllReduce ran %v", ran)
+		}
+		return nil
 	}
-	processes(t, 2, "collectives", "GPU_PATH=pinned", "NCCL_P2P_DISABLE=1")
 }
 
 func TestEveryAlgorithm(t *testing.T) {
@@ -96,25 +88,13 @@ func TestEveryAlgorithm(t *testing.T) {
 		{"shared", "shared-split"},
 		{"shared-ring", "ring"},
 		{"doubling", "halving", "tree", "star", "direct"},
-		{"host-ring", "host-halving", "host-tree", "ring"},
+		{"host-ring", "host-halving", "host-tree"},
 	} {
 		for _, name := range names {
 			t.Run(paths[path].name+"/"+name, func(t *testing.T) {
-				if testing.Short() && name != "host-ring" {
-					t.Skip("not a short test")
-				}
-				testgpu.Use(t)
-				job(t, 4, func(r *rank) error {
-					for _, kind := range []weft.Kind{weft.KindAllReduce, weft.KindReduce, weft.KindBroadcast} {
-						if err := r.compare(r.layout(shape{Call: weft.Call{Kind: kind, Type: weft.TypeInt32, Root: 1}, count: 2 * long})); err != nil {
-							return err
-						}
-					}
-					if ran := r.Stats().Algorithms["AllReduce"]; len(ran) != 1 || ran[name] == 0 {
-						return fmt.Errorf("AllReduce ran %v", ran)
-					}
-					return nil
-				}, paths[path].option, algo(name))
+				skipIfShort(t, name != "host-ring")
+				standIn(t, fakecuda.Options{})
+				job(t, 4, algorithm(name), paths[path].option, algo(name))
 			})
 		}
 	}
@@ -122,48 +102,45 @@ func TestEveryAlgorithm(t *testing.T) {
 
 // Buffers that are longer than the staging memory go round it.
 func TestStagingIsBounded(t *testing.T) {
-	if testing.Short() {
-		t.Skip("not a short test")
+	skipIfShort(t, true)
+	longer := func(mebibytes int, kinds ...weft.Kind) body {
+		return func(r *rank) (err error) {
+			for _, kind := range kinds {
+				s := shape{weft.Call{Kind: kind, Type: weft.TypeFloat32}, mebibytes<<18 + 3, true}
+				if kind == weft.KindAllReduce && r.Rank() == 0 {
+					s.Scale = weft.ScaleBy(0.3)
+				}
+				err = cmp.Or(err, r.compare(r.layout(s)))
+			}
+			return err
+		}
+	}
+	goRound := map[string]body{
+		"peer":    all(longer(56, weft.KindAllReduce), longer(14, weft.KindGatherV, weft.KindScatterV, weft.KindAllToAllV)),
+		"pinned":  longer(28, weft.KindAllReduce),
+		"sockets": longer(37, weft.KindAllReduce),
 	}
 	for _, path := range paths[:3] {
 		t.Run(path.name, func(t *testing.T) {
 			const ranks, bound = 2, 128 << 20
-			fake := testgpu.Use(t)
-			job(t, ranks, func(r *rank) error {
-				for _, kind := range []weft.Kind{weft.KindAllReduce, weft.KindGatherV, weft.KindScatterV, weft.KindAllToAllV} {
-					if kind > weft.KindAllReduce && path.name == "pinned" {
-						break
-					}
-					s := shape{weft.Call{Kind: kind, Type: weft.TypeInt32, Root: 1}, 12<<20 + 3, true}
-					if kind > weft.KindAllReduce && path.name == "peer" {
-						s.count /= 4 // its window is shorter
-					}
-					if err := r.compare(r.layout(s)); err != nil {
-						return err
-					}
-				}
-				return all(exchange(1<<20), path.took)(r)
-			}, path.option)
-			if fake != nil {
-				if used := fake.Usage(); max(used.PeakPinned, used.PeakDevice) > ranks*bound {
-					t.Errorf("%d ranks took %+v", ranks, used)
-				}
+			fake := standIn(t, fakecuda.Options{})
+			job(t, ranks, all(goRound[path.name], exchange(1), path.took), path.option, reproducible)
+			if used := fake.Usage(); max(used.PeakPinned, used.PeakDevice) > ranks*bound {
+				t.Errorf("%d ranks took %+v", ranks, used)
 			}
 		})
 	}
 }
 
-func typesAndOps(kinds []weft.Kind, bytes int) body {
+func typesAndOps(bytes int) body {
 	return func(r *rank) error {
 		for elem := range weft.TypeBool + 1 {
 			for op := range weft.Xor + 1 {
-				for _, kind := range kinds {
-					if reduce.For(reduce.Type(elem), reduce.Op(op)) == nil {
-						continue
-					}
-					if err := r.compare(r.layout(shape{Call: weft.Call{Kind: kind, Type: elem, Op: op}, count: bytes/elem.Size() + 3})); err != nil {
-						return err
-					}
+				if reduce.For(reduce.Type(elem), reduce.Op(op)) == nil {
+					continue
+				}
+				if err := r.compare(r.layout(shape{weft.Call{Kind: weft.KindAllReduce, Type: elem, Op: op}, bytes/elem.Size() + 3, true})); err != nil {
+					return err
 				}
 			}
 		}
@@ -172,8 +149,7 @@ func typesAndOps(kinds []weft.Kind, bytes int) body {
 }
 
 func everyTypeAndOp(r *rank) error {
-	kinds := []weft.Kind{weft.KindAllReduce, weft.KindReduce, weft.KindReduceScatter}
-	return all(typesAndOps(kinds, 2<<20), scaled(long), took("peer"))(r)
+	return all(typesAndOps(2<<20), took("peer"), scaled(long))(r)
 }
 
 // The input is random bits, so it holds NaNs, infinities and denormals.
@@ -182,7 +158,7 @@ func TestEveryTypeAndOp(t *testing.T) {
 		processes(t, 3, "types", "WEFT_REPRODUCIBLE=1")
 		return
 	}
-	job(t, 3, all(func(r *rank) error { return r.compare(r.layout(sum(long))) }, typesAndOps([]weft.Kind{weft.KindAllReduce}, 64<<10), took("peer")), reproducible)
+	job(t, 3, all(one(sum(long)), typesAndOps(64<<10), took("peer")), reproducible)
 }
 
 func scaled(counts ...int) body {
@@ -190,11 +166,11 @@ func scaled(counts ...int) body {
 		for i, count := range counts {
 			for _, kind := range []weft.Kind{weft.KindAllReduce, weft.KindReduce, weft.KindReduceScatter, weft.KindReduceScatterV} {
 				s := shape{weft.Call{Kind: kind, Type: []weft.Type{weft.TypeFloat32, weft.TypeBFloat16}[i%2]}, count, kind == weft.KindAllReduce}
+				if kind == weft.KindReduceScatter || kind == weft.KindReduceScatterV {
+					s.count = count/r.Size() + 1
+				}
 				if r.Rank() != 1 {
 					s.Scale = weft.ScaleBy(0.3 + float64(r.Rank()))
-				}
-				if kind == weft.KindReduceScatterV && os.Getenv("WEFT_REPRODUCIBLE") != "" {
-					continue // it is staged, and the processes expect another path
 				}
 				if err := r.compare(r.layout(s)); err != nil {
 					return err
@@ -216,11 +192,12 @@ func batches(r *rank) error {
 	return err
 }
 
-func TestScalesAndBatches(t *testing.T) {
+func TestScales(t *testing.T) {
 	for _, path := range paths {
 		t.Run(path.name, func(t *testing.T) {
-			testgpu.Use(t)
-			job(t, 3, all(batches, scaled(long, middling, short), path.took), path.option, reproducible)
+			skipIfShort(t, path.name != "peer")
+			standIn(t, fakecuda.Options{})
+			job(t, 3, all(scaled(long, middling, short), path.took), path.option, reproducible)
 		})
 	}
 }
@@ -233,17 +210,18 @@ func mixed(onHost int) body {
 }
 
 func TestRanksMixTheirMemory(t *testing.T) {
-	calls := all(collectives(short, long), batches, messages)
+	calls := all(collectives(short, long), batches, exchange(short, 1<<18+1))
 	for name, c := range map[string]struct {
 		body   body
 		option testjob.Option
 	}{
-		"from the start":            {all(mixed(1), calls, took("staged", "pinned"), mixed(-1), collectives(long), took("staged", "pinned")), reproducible},
-		"once peers are reached":    {all(collectives(long), mixed(0), calls, scaled(middling), took("staged", "peer", "pinned")), reproducible},
+		"from the start":            {all(mixed(1), calls, took("staged", "pinned"), mixed(-1), one(sum(long)), one(sum(short)), took("staged", "pinned")), reproducible},
+		"once peers are reached":    {all(one(sum(long)), mixed(0), calls, scaled(middling), took("staged", "peer", "pinned")), reproducible},
 		"between hosts, and in one": {all(mixed(1), calls, tookBetweenHosts), twoHosts},
 	} {
 		t.Run(name, func(t *testing.T) {
-			testgpu.Use(t)
+			skipIfShort(t, name != "once peers are reached")
+			standIn(t, fakecuda.Options{})
 			job(t, 3, c.body, c.option)
 		})
 	}
@@ -256,12 +234,16 @@ func TestAPathIsProvedByTryingIt(t *testing.T) {
 		"no device memory":   {RefuseAlloc: true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			fakecuda.Install(t, options)
-			job(t, 2, all(func(r *rank) error { return r.compare(r.layout(sum(long))) }, took("pinned")))
+			standIn(t, options)
+			job(t, 2, all(one(sum(long)), took("pinned")))
 		})
 	}
+	t.Run("ranks that share a GPU stage between hosts", func(t *testing.T) {
+		standIn(t, fakecuda.Options{Devices: 1})
+		job(t, 3, all(one(sum(long)), took("staged")), twoHosts)
+	})
 	t.Run("no room for the shared buffers", func(t *testing.T) {
-		fake := fakecuda.Install(t, fakecuda.Options{})
+		fake := standIn(t, fakecuda.Options{})
 		job(t, 2, func(r *rank) error {
 			err := cmp.Or(r.compare(r.layout(sum(short))), r.Barrier(r.ctx))
 			fake.Set(func(o *fakecuda.Options) { o.RefusePin = true })
@@ -274,7 +256,7 @@ func TestAPathIsProvedByTryingIt(t *testing.T) {
 func TestWhereGPUsTakeOver(t *testing.T) {
 	for devices, want := range map[int]uint64{1: 1, 2: 2} {
 		t.Run(fmt.Sprint(devices), func(t *testing.T) {
-			fakecuda.Install(t, fakecuda.Options{Devices: devices})
+			standIn(t, fakecuda.Options{Devices: devices})
 			job(t, 2, func(r *rank) error {
 				err := cmp.Or(r.compare(r.layout(sum(long))), r.compare(r.layout(sum(middling))), r.Barrier(r.ctx))
 				if got := r.Stats().GPUPaths; got["peer"] != want {

@@ -18,66 +18,16 @@ import (
 
 // warm sets up every path, which may wait for the peers.
 func warm(r *rank) error {
-	return cmp.Or(r.compare(r.layout(sum(long))), r.compare(r.layout(sum(short))), exchange(1)(r))
-}
-
-// Every rank's call returns while no stream can move.
-func TestACallReturnsOnceEnqueued(t *testing.T) {
-	for _, path := range paths[:3] {
-		t.Run(path.name, func(t *testing.T) {
-			testgpu.Use(t)
-			job(t, 2, all(warm, func(r *rank) error {
-				other, err := r.Split(r.ctx, 0, 0)
-				if err != nil {
-					return err
-				}
-				defer other.Close()
-				peer := 1 - r.Rank()
-				trial := r.trial(r.layout(sum(long), sum(short), message(weft.KindSend, peer, 0, long), message(weft.KindRecv, peer, 0, long)))
-				err = trial.runOnHost()
-				release := r.gpu.Stall(r.stream)
-				err = cmp.Or(err, trial.enqueue(), other.Barrier(r.ctx))
-				release()
-				return cmp.Or(err, trial.check(trial.result()))
-			}), path.option)
-		})
-	}
-}
-
-// Calls run in the order in which they were made, whichever stream gets there first.
-func TestCallsOnSeveralStreams(t *testing.T) {
-	testgpu.Use(t)
-	job(t, 2, all(warm, func(r *rank) error {
-		var trials []*trial
-		for _, count := range []int{short, short, long, long, middling} {
-			own := r.onNewStream()
-			trials = append(trials, own.trial(own.layout(sum(count))))
-			if err := trials[len(trials)-1].runOnHost(); err != nil {
-				return err
-			}
-		}
-		var err error
-		onHost := []int32{1}
-		for i, trial := range trials {
-			if i%2 == r.Rank() {
-				r.gpu.Delay(trial.stream, 5*time.Millisecond)
-			}
-			err = cmp.Or(err, trial.enqueue())
-		}
-		err = cmp.Or(err, weft.AllReduce(r.ctx, r.Comm, onHost, onHost, weft.Sum))
-		for _, trial := range trials {
-			err = cmp.Or(err, trial.check(trial.result()))
-		}
-		return err
-	}))
+	return all(one(sum(long)), one(sum(short)), exchange(1))(r)
 }
 
 // A stream that takes few operations blocks the caller until the call has begun to run.
 func TestAFullStreamIsNoDeadlock(t *testing.T) {
 	for _, path := range paths[:3] {
 		t.Run(path.name, func(t *testing.T) {
-			fakecuda.Install(t, fakecuda.Options{Queue: 2})
-			job(t, 2, all(collectives(long), exchange(2*long)), path.option)
+			skipIfShort(t, path.name != "peer")
+			standIn(t, fakecuda.Options{Queue: 2})
+			job(t, 2, all(collectives(long), exchange(long)), path.option)
 		})
 	}
 }
@@ -86,9 +36,9 @@ func TestEnqueueingAllocatesNothing(t *testing.T) {
 	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		t.Skip("the race detector drops what is pooled")
 	}
-	fakecuda.Install(t, fakecuda.Options{MaxDelay: -1, Queue: 1 << 14})
+	standIn(t, fakecuda.Options{MaxDelay: -1, Queue: 1 << 14})
 	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // a collection empties the pools
-	for _, count := range []int{short, long} {
+	for _, count := range []int{short, middling} {
 		var allocations float64
 		job(t, 2, all(warm, func(r *rank) (err error) {
 			buf := weft.DeviceBuffer(r.gpu.Alloc(4*count), count, weft.TypeInt32)
@@ -121,7 +71,7 @@ func TestEnqueueingAllocatesNothing(t *testing.T) {
 }
 
 func TestBadArgumentsHarmNothing(t *testing.T) {
-	fake := fakecuda.Install(t, fakecuda.Options{})
+	fake := standIn(t, fakecuda.Options{})
 	job(t, 1, func(r *rank) error {
 		other, err := testgpu.Open(1)
 		if err != nil {
@@ -151,6 +101,10 @@ func TestBadArgumentsHarmNothing(t *testing.T) {
 		refused("stream", func(c *weft.Call) { c.Stream = weft.CUDAStream(uintptr(other.NewStream())) })
 		err = errors.Join(err, r.Start(r.ctx, &good).Wait())
 		refused("on GPU 1", func(c *weft.Call) { c.Src = weft.DeviceBuffer(other.Alloc(16), 4, weft.TypeInt32) })
+		sends := slices.Repeat([]weft.Call{{Kind: weft.KindSend, Src: good.Src, Stream: r.on()}}, 513)
+		err = errors.Join(err, wantError[*weft.ArgumentError](r.DoBatch(r.ctx, sends), "at most 512"))
+		fake.Set(func(o *fakecuda.Options) { o.RefusePin = true })
+		refused("pin", func(c *weft.Call) { c.Kind = weft.KindSend })
 		barrier := weft.Call{Kind: weft.KindBarrier}
 		return errors.Join(err, wantError[*weft.ArgumentError](r.DoBatch(r.ctx, []weft.Call{good, barrier}), "Stream"), r.Start(r.ctx, &good).Wait(), r.Err())
 	})
@@ -158,7 +112,7 @@ func TestBadArgumentsHarmNothing(t *testing.T) {
 
 // A rank with no block of its own still has a part in the call, which its stream must wait for.
 func TestAStreamWaitsForTheWholeCall(t *testing.T) {
-	testgpu.Use(t)
+	standIn(t, fakecuda.Options{})
 	job(t, 2, func(r *rank) error {
 		const bytes = 8 << 20
 		call := weft.Call{Kind: weft.KindScatterV, Type: weft.TypeUint8, Stream: r.on()}

@@ -27,7 +27,7 @@ type region struct {
 	owner   int
 	counted bool
 
-	file    *shmem.Segment // nil if pinned, or from another process
+	file    *shmem.Segment // nil unless it can be exported
 	freed   bool           // by its owner
 	imports int
 	peers   uint64 // a bit for each device that has imported it
@@ -105,23 +105,44 @@ func (d *Driver) Locate(address uintptr, bytes int) (int, error) {
 }
 
 // newMemory makes device memory whose pages cost nothing until they are used. Both ends hold rubbish.
-func newMemory(owner, bytes int) (*region, error) {
-	file, err := shmem.Create(1)
+func newMemory(owner, bytes int, exportable bool) (r *region, err error) {
+	r = &region{owner: owner}
+	if exportable {
+		err = r.mapFile(bytes)
+	} else {
+		r.memory, err = MapPrivate(bytes)
+	}
 	if err != nil {
 		return nil, err
-	}
-	page := os.Getpagesize()
-	r := &region{owner: owner, file: file}
-	if err = unix.Ftruncate(file.FD(), int64((bytes+page-1)/page*page)); err == nil {
-		r.memory, err = unix.Mmap(file.FD(), 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	}
-	if err != nil {
-		return nil, errors.Join(err, file.Close())
 	}
 	ends := min(bytes, 64<<10)
 	fill(r.memory[:ends], 0xA5)
 	fill(r.memory[bytes-ends:], 0xA5)
 	return r, nil
+}
+
+// MapPrivate maps memory in huge pages where it can, since faults are most of a test's cost.
+func MapPrivate(bytes int) ([]byte, error) {
+	const hugePages = 14 // Linux's MADV_HUGEPAGE, which other systems refuse
+	memory, err := unix.Mmap(-1, 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err == nil {
+		_ = unix.Madvise(memory, hugePages)
+	}
+	return memory, err
+}
+
+func (r *region) mapFile(bytes int) (err error) {
+	if r.file, err = shmem.Create(1); err != nil {
+		return err
+	}
+	page := os.Getpagesize()
+	if err = unix.Ftruncate(r.file.FD(), int64((bytes+page-1)/page*page)); err == nil {
+		r.memory, err = unix.Mmap(r.file.FD(), 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	}
+	if err != nil {
+		return errors.Join(err, r.file.Close())
+	}
+	return nil
 }
 
 func fill(memory []byte, value byte) {
@@ -137,7 +158,7 @@ func (g *gpu) Alloc(bytes int) (uintptr, error) {
 	if g.counted && d.options.RefuseAlloc {
 		return 0, fmt.Errorf("GPU %d has no room for %v", g.ordinal, human.Size(bytes))
 	}
-	r, err := newMemory(g.ordinal, bytes)
+	r, err := newMemory(g.ordinal, bytes, g.counted)
 	if err != nil {
 		return 0, err
 	}
@@ -264,7 +285,7 @@ func (g *gpu) Import(exported cuda.Handle) (uintptr, error) {
 // find returns the memory that a handle names. That of another process has no address yet.
 func (d *Driver) find(h handle) (*region, error) {
 	if d.options.WrongImports {
-		return newMemory(int(h.Owner), int(h.Bytes))
+		return newMemory(int(h.Owner), int(h.Bytes), false)
 	}
 	if r := d.regionAt(uintptr(h.Address)); r != nil && h.Process == uint64(os.Getpid()) {
 		return r, nil

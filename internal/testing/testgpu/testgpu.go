@@ -157,6 +157,16 @@ func (d *Device) Alloc(bytes int) (address uintptr) {
 	return address
 }
 
+// HostAlloc returns host memory, which lasts until Close.
+func (d *Device) HostAlloc(bytes int) []byte {
+	memory, err := fakecuda.MapPrivate(bytes)
+	if err != nil {
+		return make([]byte, bytes)
+	}
+	d.atClose(func(cuda.GPU) error { return unix.Munmap(memory) })
+	return memory
+}
+
 // NewStream returns a stream, which lasts until Close.
 func (d *Device) NewStream() (s cuda.Stream) {
 	d.do(func(g cuda.GPU) (err error) {
@@ -177,7 +187,11 @@ func (d *Device) Upload(address uintptr, data []byte) {
 
 // Download copies from the device now, without waiting for any of the test's streams.
 func (d *Device) Download(address uintptr, bytes int) []byte {
-	data := make([]byte, bytes)
+	return d.DownloadInto(make([]byte, bytes), address)
+}
+
+// DownloadInto is Download into data, which it returns.
+func (d *Device) DownloadInto(data []byte, address uintptr) []byte {
 	d.inPieces(data, func(g cuda.GPU, offset uintptr, piece []byte) error {
 		err := cmp.Or(g.Copy(d.copies, d.address, 0, address+offset, 0, len(piece), 1), g.Synchronize(d.copies))
 		copy(piece, d.pinned)
