@@ -41,9 +41,12 @@ func (d *Device) pinned(bytes int) (Memory, error) {
 	if err = errors.Join(err, segment.Close()); err != nil {
 		return Memory{}, fmt.Errorf("mapping the GPU's staging buffers: %w", err)
 	}
-	d.OnFree(func() error { return unix.Munmap(twice) })
-	address, err := d.Share(twice[:bytes])
-	return Memory{Host: twice[:bytes], Address: address}, err
+	address, err := d.Pin(twice[:bytes])
+	if err != nil {
+		return Memory{}, errors.Join(err, unix.Munmap(twice))
+	}
+	d.OnFree(func() error { return errors.Join(d.Unpin(twice[:bytes]), unix.Munmap(twice)) })
+	return Memory{Host: twice[:bytes], Address: address}, nil
 }
 
 func mapTwice(fd, bytes int) ([]byte, error) {
@@ -63,15 +66,14 @@ type Ring struct {
 	In, Out Memory // from the GPU, and to it
 }
 
-// NewRing pins a ring of so many bytes each way.
-func (d *Device) NewRing(bytes int) (r Ring, err error) {
-	if r.In, err = d.pinned(bytes); err == nil {
-		r.Out, err = d.pinned(bytes)
+// PinRing gives a ring so many bytes each way, where it has none yet.
+func (d *Device) PinRing(r *Ring, bytes int) (err error) {
+	for _, half := range [...]*Memory{&r.In, &r.Out} {
+		if half.Host == nil && err == nil {
+			*half, err = d.pinned(bytes)
+		}
 	}
-	if err != nil {
-		return Ring{}, err
-	}
-	return r, nil
+	return err
 }
 
 // Poison makes what a released stream copies to its caller bytes of 0xFF, which is NaN in every float.

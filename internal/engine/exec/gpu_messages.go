@@ -66,7 +66,7 @@ const (
 )
 
 // reserve checks a batch and pins the lanes.
-func (p *pump) reserve(d *device.Device, calls []Call) (err error) {
+func (p *pump) reserve(d *device.Device, calls []Call) error {
 	var count [2]int
 	for i := range calls {
 		if calls[i].Kind().Receives() {
@@ -78,11 +78,8 @@ func (p *pump) reserve(d *device.Device, calls []Call) (err error) {
 	if max(count[0], count[1]) > mostMessages {
 		return fmt.Errorf("a batch on a GPU takes at most %d sends and as many receives; use AllToAllV", mostMessages)
 	}
-	if p.pinned.In.Host == nil {
-		window, _ := p.planner.Layout.Window()
-		p.pinned, err = d.NewRing(min(window, longestLane))
-	}
-	return err
+	window, _ := p.planner.Layout.Window()
+	return d.PinRing(&p.pinned, min(window, longestLane))
 }
 
 func (p *pump) laneMemory(lane int) device.Memory {

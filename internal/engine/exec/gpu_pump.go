@@ -136,6 +136,7 @@ func (p *pump) advance(j *messageJob, all []*messageJob) (moved bool, err error)
 		j.started, moved = true, true
 		for i := range j.parts {
 			j.parts[i].transfer.waiters.Add(1) // the stream waits, so the timeout runs
+			p.paths[j.parts[i].path()].Add(1)
 		}
 		gate.Reset()
 		gate.Start(0)
@@ -234,7 +235,6 @@ func (p *pump) finish(j *messageJob) {
 			putBuffer(m.early)
 		}
 		m.early, m.transfer = nil, nil
-		p.paths[m.path()].Add(1)
 		m.sem.Finish()
 	}
 	if !j.captured {

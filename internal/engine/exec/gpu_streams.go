@@ -5,17 +5,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
-	"time"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/errs"
-	"github.com/weftccl/weft/internal/base/reduce"
 	"github.com/weftccl/weft/internal/engine/device"
 	"github.com/weftccl/weft/internal/host/cuda"
-	"github.com/weftccl/weft/internal/host/wait"
 	"github.com/weftccl/weft/internal/plan"
 )
 
@@ -140,136 +136,6 @@ func (s *Streams) giveUpEnqueueing(err error) error {
 		return s.device.Load().Fail(s.giveUp(err))
 	}
 	return s.Err()
-}
-
-// enter checks the calls' memory and their stream, and takes up their GPU if it is the first.
-func (s *Streams) enter(stream cuda.Stream, calls []Call) (d *device.Device, err error) {
-	if s.driver == nil {
-		if s.driver, err = cuda.Load(); err != nil {
-			return nil, err
-		}
-	}
-	ordinal, unmapped := -1, error(nil)
-	d = s.device.Load()
-	if d != nil {
-		ordinal = d.Info.Ordinal
-	}
-	for i := range calls {
-		for buf := range s.memoryOf(&calls[i]) {
-			switch on, err := s.locate(buf, calls[i].elem()); {
-			case errors.Is(err, cuda.ErrUnmapped):
-				unmapped = err
-			case err != nil:
-				return nil, err
-			case ordinal >= 0 && on != ordinal:
-				return nil, fmt.Errorf("a buffer is on GPU %d, but this rank of the communicator uses GPU %d; give each GPU a communicator of its own", on, ordinal)
-			default:
-				ordinal = on
-			}
-		}
-	}
-	if d == nil {
-		if d, err = s.open(stream, ordinal); err != nil {
-			return nil, cmp.Or(unmapped, err)
-		}
-	}
-	if err := d.Enter(); err != nil {
-		return nil, err
-	}
-	s.stream = device.Stream{GPU: d.GPU, Handle: stream}
-	s.stream.Capturing, err = d.Capturing(stream)
-	if err == nil && !s.stream.Capturing { // a graph's own allocations are mapped only when it runs
-		err = unmapped
-	}
-	if err == nil {
-		err = s.reserve(d, calls)
-	}
-	if err != nil {
-		d.Leave()
-		return nil, err
-	}
-	return d, nil
-}
-
-func (s *Streams) locate(buf []byte, elem reduce.Type) (ordinal int, err error) {
-	at, alignment := uintptr(address(buf)), elem.Size()
-	if elem == reduce.Complex64 || elem == reduce.Complex128 {
-		alignment /= 2
-	}
-	if at%uintptr(alignment) != 0 {
-		return 0, fmt.Errorf("the buffer at %#x is not aligned to its elements, which a GPU needs", at)
-	}
-	return s.driver.Locate(at, len(buf))
-}
-
-// memoryOf yields the buffers of a call that are not empty.
-func (e *Env) memoryOf(call *Call) func(yield func([]byte) bool) {
-	return func(yield func([]byte) bool) {
-		var lists [2][][]byte
-		var whole [2][]byte
-		switch kind := call.Kind(); {
-		case kind.PointToPoint():
-			whole[0] = call.buffer()
-		case kind == AllToAllV:
-			lists = [...][][]byte{unsafe.Slice((*[]byte)(call.Dst), e.Size), unsafe.Slice((*[]byte)(call.Src), e.Size)}
-		case kind.Uneven():
-			lists[0], whole[0] = call.blocks(e.Rank, e.Size)
-		default:
-			for i, b := range e.buffers(call) {
-				if *b.at != nil {
-					whole[i] = unsafe.Slice((*byte)(*b.at), b.rows*call.bytes())
-				}
-			}
-		}
-		for _, list := range [...][][]byte{lists[0], lists[1], whole[:]} {
-			for _, buf := range list {
-				if len(buf) > 0 && !yield(buf) {
-					return
-				}
-			}
-		}
-	}
-}
-
-func (s *Streams) open(stream cuda.Stream, ordinal int) (d *device.Device, err error) {
-	if ordinal < 0 {
-		if ordinal, err = s.driver.StreamDevice(stream); err != nil {
-			return nil, err
-		}
-	}
-	if d, err = device.Open(s.driver, ordinal, stream); err != nil {
-		return nil, err
-	}
-	s.programs, s.paths = map[programKey]*program{}, map[plan.PathKind]*counter{}
-	for _, path := range []plan.PathKind{plan.Staged, plan.Pinned, plan.Peer, plan.GPUDirect} {
-		s.paths[path] = s.Meter.gpuCounter(path)
-	}
-	s.device.Store(d)
-	return d, nil
-}
-
-// reserve gets the memory that calls need, so that a shortage harms nothing.
-func (s *Streams) reserve(d *device.Device, calls []Call) (err error) {
-	if !s.direct.tried {
-		s.direct.tried = true
-		s.direct.memory = s.Direct(d)
-	}
-	for i := 0; i < len(calls) && err == nil; i++ {
-		if calls[i].Kind().PointToPoint() {
-			err = s.pump.reserve(d, calls)
-			break
-		}
-	}
-	for i := 0; i < len(calls) && err == nil && s.ring.In.Host == nil; i++ {
-		if !calls[i].Kind().PointToPoint() {
-			bytes, _ := s.planner.Layout.Window()
-			s.ring, err = d.NewRing(bytes)
-		}
-	}
-	if err == nil && s.stream.Capturing {
-		err = s.graphs.open(d)
-	}
-	return err
 }
 
 // enqueueCollective enqueues one, or several that are fused.
@@ -433,68 +299,4 @@ func (s *Streams) noPeerAccess(d *device.Device, peer gpuOffer) string {
 		s.Log.Debug("trying peer access", "why", path.Why)
 	}
 	return ""
-}
-
-// release lets the stream of a collective that has failed go on, and returns the communicator's error.
-func (s *Streams) release(j *job, err error) error {
-	err = s.device.Load().Fail(err)
-	if !j.connects {
-		s.spoil(j)
-	}
-	return err
-}
-
-func (s *Streams) spoil(j *job) {
-	if j.shares {
-		staging := s.executor.shared.Load().staging
-		staging.Failed().CompareAndSwap(0, uint32(staging.LocalRank+1))
-	}
-	s.poison.Do(s.ring.Poison)
-	j.sem.Release()
-}
-
-// Close releases every stream, in graphs too. It follows the closing of the queue.
-func (s *Streams) Close() {
-	// First without the lock, which a caller may hold while its stream is full.
-	s.pump.wait()
-	s.awaitPeers()
-	s.graphs.release(s)
-
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.pump.wait()
-	s.graphs.release(s)
-	s.graphs.watcher.Wait()
-}
-
-// awaitPeers gives the other ranks' kernels a moment to finish with this one's staging buffers.
-func (s *Streams) awaitPeers() {
-	shared := s.executor.shared.Load()
-	if shared == nil || shared.staging == nil {
-		return
-	}
-	const longest = 5 * time.Second
-	staging, began := shared.staging, time.Now()
-	for localRank := range staging.Geometry.Ranks {
-		for staging.Calls(localRank).Load() < staging.Calls(staging.LocalRank).Load() && s.Group.Fault() == nil && time.Since(began) < longest {
-			wait.Doze(began)
-		}
-	}
-}
-
-// Free gives back the GPU. It follows the closing of the connections.
-func (s *Streams) Free() (err error) {
-	detach := func() {}
-	if shared := s.executor.shared.Load(); shared != nil {
-		detach = shared.detach
-	}
-	d := s.device.Load()
-	if d == nil {
-		detach()
-		return nil
-	}
-	if s.direct.memory != nil {
-		err = s.direct.memory.Registration.Close()
-	}
-	return errors.Join(err, d.Retire(detach))
 }

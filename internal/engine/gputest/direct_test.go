@@ -128,7 +128,7 @@ func TestGPUDirect(t *testing.T) {
 	})
 	t.Run("graphs", func(t *testing.T) {
 		skipIfShort(t, true)
-		job(t, 2, all(warm, replays, took("staged", "gpudirect")), withAdapter(t, "SYS", false))
+		graphJob(t, 2, all(warm, replays, took("staged", "gpudirect")), withAdapter(t, "SYS", false))
 	})
 	for _, name := range []string{"host-ring", "host-halving", "host-tree"} {
 		t.Run("peers on each host, by "+name, func(t *testing.T) {

@@ -13,7 +13,15 @@ import (
 	"github.com/weftccl/weft"
 	"github.com/weftccl/weft/internal/testing/fakecuda"
 	"github.com/weftccl/weft/internal/testing/testgpu"
+	"github.com/weftccl/weft/internal/testing/testjob"
 )
+
+// graphJob is job for ranks that capture. The driver destroys a graph in its own time, so Close may leave the memory.
+func graphJob(t *testing.T, n int, run body, options ...testjob.Option) {
+	t.Helper()
+	job(t, n, run, options...)
+	freeRetired(t)
+}
 
 func replays(r *rank) error {
 	const unbuffered = 1<<18 + 1 // a message that waits for its receiver
@@ -45,7 +53,7 @@ func TestGraphs(t *testing.T) {
 		t.Run(paths[path].name, func(t *testing.T) {
 			skipIfShort(t, path != 0)
 			standIn(t, fakecuda.Options{})
-			job(t, 3, all(one(sum(1)), replays, warm, replays, paths[path].took), paths[path].option)
+			graphJob(t, 3, all(one(sum(1)), replays, warm, replays, paths[path].took), paths[path].option)
 		})
 	}
 }
@@ -53,7 +61,7 @@ func TestGraphs(t *testing.T) {
 // One rank's graph stages a call that the other's GPU would run.
 func TestAGraphThatOnlyOneRankCapturedIsAMismatch(t *testing.T) {
 	standIn(t, fakecuda.Options{})
-	job(t, 2, func(r *rank) error {
+	graphJob(t, 2, func(r *rank) error {
 		trial := r.trial(r.layout(sum(long)))
 		if r.Rank() == 0 {
 			graph, err := r.gpu.Capture(r.stream, trial.enqueue)
@@ -64,12 +72,11 @@ func TestAGraphThatOnlyOneRankCapturedIsAMismatch(t *testing.T) {
 		}
 		return wantError[*weft.MismatchError](trial.enqueue(), "captured before")
 	})
-	freeRetired(t)
 }
 
 func TestTooManyCapturedCalls(t *testing.T) {
 	standIn(t, fakecuda.Options{})
-	job(t, 1, func(r *rank) error {
+	graphJob(t, 1, func(r *rank) error {
 		graph, err := r.gpu.Capture(r.stream, func() (err error) {
 			for i := 0; i <= 1<<14 && err == nil; i++ {
 				err = r.enqueueBarrier()
@@ -80,12 +87,11 @@ func TestTooManyCapturedCalls(t *testing.T) {
 		r.Abort(nil)
 		return wantError[error](err, "16,384 calls")
 	})
-	freeRetired(t)
 }
 
 func TestARequestEndsOnceCaptured(t *testing.T) {
 	testgpu.Use(t)
-	job(t, 1, func(r *rank) error {
+	graphJob(t, 1, func(r *rank) error {
 		ctx, cancel := context.WithTimeout(r.ctx, 10*time.Second)
 		defer cancel()
 		graph, err := r.gpu.Capture(r.stream, func() error {
@@ -99,7 +105,7 @@ func TestARequestEndsOnceCaptured(t *testing.T) {
 // The two calls are alike, so no check would notice if one rank swapped them.
 func TestAReplayFollowsACallFromBeforeTheFirstCapture(t *testing.T) {
 	standIn(t, fakecuda.Options{})
-	job(t, 2, func(r *rank) error {
+	graphJob(t, 2, func(r *rank) error {
 		first, second := r.trial(r.layout(sum(short))), r.onNewStream().trial(r.layout(sum(short)))
 		err := cmp.Or(r.compare(r.layout(sum(1))), first.runOnHost(), second.runOnHost())
 		release := r.gpu.Stall(first.stream)
@@ -122,7 +128,7 @@ func TestTheBranchesOfAGraphKeepTheirOrder(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			fake := standIn(t, fakecuda.Options{})
-			job(t, 2, func(r *rank) (err error) {
+			graphJob(t, 2, func(r *rank) (err error) {
 				var branches [3]*trial
 				var graphs [len(branches)]testgpu.Graph
 				for i := range branches {
@@ -155,7 +161,7 @@ func TestTheBranchesOfAGraphKeepTheirOrder(t *testing.T) {
 // The caller waits for room on a stream, which waits at a replay that nobody will run.
 func TestCloseReleasesACallerBehindAReplay(t *testing.T) {
 	standIn(t, fakecuda.Options{Queue: 2})
-	job(t, 1, func(r *rank) error {
+	graphJob(t, 1, func(r *rank) error {
 		graph, err := r.gpu.Capture(r.stream, r.enqueueBarrier)
 		defer r.gpu.Destroy(graph)
 		r.gpu.Delay(r.stream, 100*time.Millisecond)
@@ -165,13 +171,12 @@ func TestCloseReleasesACallerBehindAReplay(t *testing.T) {
 		_ = r.enqueueBarrier() // it may come too late
 		return cmp.Or(err, <-closed, r.gpu.Synchronize(r.stream), wantError[error](r.Err(), weft.ErrClosed.Error()))
 	})
-	freeRetired(t)
 }
 
 // As without graphs, a receive that gives up harms nothing.
 func TestAReceiveGivesUpBehindAReplay(t *testing.T) {
 	testgpu.Use(t)
-	job(t, 1, func(r *rank) error {
+	graphJob(t, 1, func(r *rank) error {
 		trial := r.trial(r.layout(message(weft.KindSend, 0, 0, 9), message(weft.KindRecv, 0, 0, 9)))
 		graph, err := r.gpu.Capture(r.stream, trial.enqueue)
 		defer r.gpu.Destroy(graph)

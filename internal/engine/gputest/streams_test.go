@@ -123,3 +123,12 @@ func TestAStreamWaitsForTheWholeCall(t *testing.T) {
 		return cmp.Or(r.Do(r.ctx, &call), r.gpu.Synchronize(r.stream), r.Close(), r.Err())
 	})
 }
+
+func TestARefusalToPinLeaksNothing(t *testing.T) {
+	fake := standIn(t, fakecuda.Options{MostPinned: 6 << 20}) // room for half of the ring
+	job(t, 1, func(r *rank) error {
+		refused := wantError[*weft.ArgumentError](r.enqueueBarrier(), "pin")
+		fake.Set(func(o *fakecuda.Options) { o.MostPinned = 10 << 20 })
+		return cmp.Or(refused, r.enqueueBarrier(), r.gpu.Synchronize(r.stream), r.Err())
+	})
+}

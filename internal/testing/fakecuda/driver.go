@@ -29,6 +29,8 @@ type Options struct {
 
 	GPUDirect, DMABuf bool
 
+	MostPinned int // bytes, unless it is zero
+
 	RefusePin, RefuseAlloc bool
 	RefusePeer             bool // no device reaches another, and every Import fails
 	WrongImports           bool // Import succeeds, and shows other memory

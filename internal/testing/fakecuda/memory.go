@@ -210,7 +210,7 @@ func (g *gpu) Pin(memory []byte) (uintptr, error) {
 		return 0, d.fault(fmt.Errorf("pinning %d bytes at %#x, which are not whole pages", len(memory), start))
 	case d.pinnedAt(start, len(memory)) != nil:
 		return 0, fmt.Errorf("cannot pin %#x, which is pinned already", start)
-	case g.counted && d.options.RefusePin:
+	case g.counted && (d.options.RefusePin || d.options.MostPinned > 0 && d.usage.Pinned+len(memory) > d.options.MostPinned):
 		return 0, fmt.Errorf("cannot pin %v of host memory", human.Size(len(memory)))
 	}
 	r := &region{memory: memory, owner: host, counted: g.counted}
