@@ -95,7 +95,7 @@ func (d *Device) free() error {
 		d.Leave()
 	}
 	d.detach()
-	return errors.Join(err, d.GPU.Close())
+	return errors.Join(err, d.Close())
 }
 
 var retired struct {

@@ -40,7 +40,7 @@ var spareJobs = sync.Pool{New: func() any { return new(job) }}
 
 func (j *job) recycle() {
 	clear(j.fused)
-	*j = job{fused: j.fused[:0], staged: j.staged.emptied()}
+	*j = job{fused: j.fused[:0], staged: j.emptied()}
 	spareJobs.Put(j)
 }
 

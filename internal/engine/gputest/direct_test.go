@@ -124,6 +124,7 @@ func TestGPUDirect(t *testing.T) {
 		})
 	}
 	t.Run("scales, messages and host buffers", func(t *testing.T) {
+		skipIfShort(t, true)
 		job(t, 3, all(mixed(2), scaled(long), exchange(1, 2*long), took("staged", "gpudirect")), withAdapter(t, "SYS", false), reproducible)
 	})
 	t.Run("graphs", func(t *testing.T) {
@@ -154,6 +155,7 @@ func TestGPUDirect(t *testing.T) {
 
 	for _, s := range []shape{sum(long), message(weft.KindRecv, 1, 0, long)} {
 		t.Run("a fault in "+s.Kind.String(), func(t *testing.T) {
+			skipIfShort(t, s.Kind != weft.KindRecv)
 			enqueued := make(chan struct{})
 			job(t, 2, all(one(sum(long)), exchange(1), func(r *rank) error {
 				if r.Rank() == 1 {

@@ -94,7 +94,7 @@ func TestAFaultReleasesTheStream(t *testing.T) {
 				continue
 			}
 			t.Run(call.name+"/"+fault.name, func(t *testing.T) {
-				if (testing.Short() || testgpu.Real()) && fault.name != "abort there" && call.name != "peer" {
+				if (testing.Short() || testgpu.Real()) && fault.name != "abort there" && (call.name != "peer" || testing.Short()) {
 					t.Skip("not a short test")
 				}
 				testgpu.Use(t)

@@ -75,6 +75,7 @@ func TestAGraphThatOnlyOneRankCapturedIsAMismatch(t *testing.T) {
 }
 
 func TestTooManyCapturedCalls(t *testing.T) {
+	skipIfShort(t, true)
 	standIn(t, fakecuda.Options{})
 	graphJob(t, 1, func(r *rank) error {
 		graph, err := r.gpu.Capture(r.stream, func() (err error) {
@@ -102,30 +103,46 @@ func TestARequestEndsOnceCaptured(t *testing.T) {
 	})
 }
 
-// The two calls are alike, so no check would notice if one rank swapped them.
-func TestAReplayFollowsACallFromBeforeTheFirstCapture(t *testing.T) {
-	standIn(t, fakecuda.Options{})
-	graphJob(t, 2, func(r *rank) error {
-		first, second := r.trial(r.layout(sum(short))), r.onNewStream().trial(r.layout(sum(short)))
-		err := cmp.Or(r.compare(r.layout(sum(1))), first.runOnHost(), second.runOnHost())
-		release := r.gpu.Stall(first.stream)
-		err = cmp.Or(err, first.enqueue())
-		graph, failure := r.gpu.Capture(second.stream, second.enqueue)
-		defer r.gpu.Destroy(graph)
-		time.AfterFunc(time.Duration(r.Rank())*50*time.Millisecond, release)
-		r.gpu.Replay(graph, second.stream)
-		return cmp.Or(err, failure, first.check(first.result()), second.check(second.result()))
-	})
+// alike gives calls of which no check would notice if one rank swapped two.
+var alike = map[string]func(r *rank) shape{
+	"collectives": func(*rank) shape { return sum(short) },
+	"messages": func(r *rank) shape {
+		return message([]weft.Kind{weft.KindSend, weft.KindRecv}[r.Rank()], 1-r.Rank(), 0, short)
+	},
+}
+
+// On rank 1, the stream of the earlier call is late.
+func TestAReplayKeepsItsPlaceAmongOtherStreams(t *testing.T) {
+	for name, call := range alike {
+		t.Run(name, func(t *testing.T) {
+			standIn(t, fakecuda.Options{})
+			graphJob(t, 2, func(r *rank) error {
+				eager, captured := r.trial(r.layout(call(r))), r.onNewStream().trial(r.layout(call(r)))
+				inOrder := func(late *trial, first, second func() error) error {
+					err := cmp.Or(eager.runOnHost(), captured.runOnHost())
+					r.gpu.Delay(late.stream, time.Duration(r.Rank())*50*time.Millisecond)
+					return cmp.Or(err, first(), second(), eager.check(eager.result()), captured.check(captured.result()))
+				}
+				var graph testgpu.Graph
+				defer func() { r.gpu.Destroy(graph) }()
+				replay := func() error {
+					r.gpu.Replay(graph, captured.stream)
+					return nil
+				}
+				captureAndReplay := func() (err error) {
+					graph, err = r.gpu.Capture(captured.stream, captured.enqueue)
+					return cmp.Or(err, replay())
+				}
+				return cmp.Or(r.compare(eager.layout), inOrder(eager, eager.enqueue, captureAndReplay),
+					inOrder(eager, eager.enqueue, replay), inOrder(captured, replay, eager.enqueue))
+			})
+		})
+	}
 }
 
 // Nothing in a graph orders its branches, and the ranks' run at different speeds.
 func TestTheBranchesOfAGraphKeepTheirOrder(t *testing.T) {
-	for name, call := range map[string]func(r *rank) shape{
-		"collectives": func(*rank) shape { return sum(short) },
-		"messages": func(r *rank) shape {
-			return message([]weft.Kind{weft.KindSend, weft.KindRecv}[r.Rank()], 1-r.Rank(), 0, short)
-		},
-	} {
+	for name, call := range alike {
 		t.Run(name, func(t *testing.T) {
 			fake := standIn(t, fakecuda.Options{})
 			graphJob(t, 2, func(r *rank) (err error) {

@@ -73,7 +73,7 @@ func TestMessagesKeepTheirOrder(t *testing.T) {
 		err := weft.Recv(r.ctx, r.Comm, got[0], 0)
 		held := weft.StartRecv(r.ctx, r.Comm, got[1], 0)
 		err = cmp.Or(err, weft.Recv(r.ctx, r.Comm, got[2], 0), r.Barrier(r.ctx), held.Wait())
-		if err == nil && !(bytes.Equal(got[1], first) && bytes.Equal(got[2], second)) {
+		if err == nil && (!bytes.Equal(got[1], first) || !bytes.Equal(got[2], second)) {
 			err = fmt.Errorf("the messages came as %d and %d", got[1][0], got[2][0])
 		}
 		return err

@@ -57,7 +57,7 @@ var paths = []struct {
 func TestEveryCollective(t *testing.T) {
 	for _, path := range paths {
 		t.Run(path.name, func(t *testing.T) {
-			skipIfShort(t, path.name == "pinned")
+			skipIfShort(t, path.name == "pinned" || path.name == "hosts")
 			standIn(t, fakecuda.Options{})
 			job(t, 3, all(collectives(0, 1, short, middling, long, middling), batches, path.took), path.option)
 		})
