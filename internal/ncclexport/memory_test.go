@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/weftccl/weft/internal/testing/fakegpu"
+	"github.com/weftccl/weft/internal/testing/fakecuda"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 )
@@ -57,7 +57,7 @@ func TestGPURegistrationIsSharedOrAnError(t *testing.T) {
 	k := &pinCounter{Transport: faultconn.New(faultconn.Options{}), refusal: errors.New("no room in BAR1")}
 	p := start(t, Options{Transports: []transport.Transport{k}})
 	out, in := connect(t, p, p)
-	pool, _ := fakegpu.Alloc(t, 1<<20)
+	pool, _ := fakecuda.AdapterMemory(t, 1<<20)
 	if _, err := p.RegisterGPU(out, pool); !errors.Is(err, k.refusal) || !strings.Contains(err.Error(), "NCCL_NET_GDR_LEVEL") {
 		t.Errorf("got %v, want the refusal and a remedy", err)
 	}

@@ -13,7 +13,7 @@ import (
 	"testing"
 
 	"github.com/weftccl/weft/internal/base/wire"
-	"github.com/weftccl/weft/internal/testing/fakegpu"
+	"github.com/weftccl/weft/internal/testing/fakecuda"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/internal/testing/testenv"
 	"github.com/weftccl/weft/transport"
@@ -32,11 +32,11 @@ func TestConformance(t *testing.T) {
 	})
 	t.Run("GPUOnOneRail", func(t *testing.T) {
 		s := newFabric(t, "NEW", 0).rails(Options{}, 1)
-		transporttest.RunGPU(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, AllocGPU: fakegpu.Alloc})
+		transporttest.RunGPU(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, AllocGPU: fakecuda.AdapterMemory})
 	})
 	t.Run("LaggingRails", func(t *testing.T) {
 		s := newFabric(t, "NEW", 1).rails(Options{QueuePairs: 2}, 2)
-		transporttest.Run(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, Messages: 300, AllocGPU: fakegpu.Alloc})
+		transporttest.Run(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, Messages: 300, AllocGPU: fakecuda.AdapterMemory})
 	})
 }
 

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weftccl/weft/internal/testing/fakegpu"
+	"github.com/weftccl/weft/internal/testing/fakecuda"
 	"github.com/weftccl/weft/internal/testing/faultconn"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/transporttest"
@@ -25,7 +25,7 @@ type gpuBuffer struct{ buf, view []byte }
 // gpu closes the descriptor at once, as NCCL does.
 func (r *rank) gpu(t *testing.T, size int) gpuBuffer {
 	t.Helper()
-	m, view := fakegpu.Alloc(t, size)
+	m, view := fakecuda.AdapterMemory(t, size)
 	var err error
 	m.FD, err = unix.Dup(m.FD)
 	must(t, err)
@@ -85,7 +85,7 @@ func TestWaysToGPUMemory(t *testing.T) {
 			if d := e.Devices()[0]; d.GPU != c.access || d.Details["gpudirect"] != c.access.String() || a.carriesGPU() != (c.access != 0) {
 				t.Fatalf("got %+v, want %v", d, c.access)
 			}
-			m, view := fakegpu.Alloc(t, 100_000)
+			m, view := fakecuda.AdapterMemory(t, 100_000)
 			m.Buf, view = m.Buf[100:], view[100:]
 			m.Exported = c.exported
 			pin, err := e.(transport.GPURegistrar).RegisterGPU(m)
@@ -218,6 +218,6 @@ func TestGuestGPUMemory(t *testing.T) {
 	shell(t, `cc -shared -fPIC -nostdlib -o "$1" testdata/dmabuf.c -l:libibverbs.so.1`, library)
 	on := func(hca string) shimmed { return shimmed{backEnd{Options{HCA: hca}}, library} }
 	transporttest.RunGPU(t, on("rxe0,rxe1"), transporttest.Options{
-		Peer: on("rxe2,rxe3"), AllocGPU: fakegpu.Alloc, Large: 200_000, Messages: 50, Timeout: hung, Settle: 100 * time.Millisecond,
+		Peer: on("rxe2,rxe3"), AllocGPU: fakecuda.AdapterMemory, Large: 200_000, Messages: 50, Timeout: hung, Settle: 100 * time.Millisecond,
 	})
 }

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/weftccl/weft/internal/host/wait"
-	"github.com/weftccl/weft/internal/testing/fakegpu"
+	"github.com/weftccl/weft/internal/testing/fakecuda"
 	"github.com/weftccl/weft/transport"
 	"github.com/weftccl/weft/transport/transporttest"
 )
@@ -24,7 +24,7 @@ func TestGPUConformance(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			file := BuildStrict(t, macros...)
-			transporttest.RunGPU(t, New(Options{Plugin: file}), transporttest.Options{Large: 3 << 20, Messages: 300, AllocGPU: fakegpu.Alloc})
+			transporttest.RunGPU(t, New(Options{Plugin: file}), transporttest.Options{Large: 3 << 20, Messages: 300, AllocGPU: fakecuda.AdapterMemory})
 			if live, dmabufs := counter(t, file, "live_objects"), counter(t, file, "dmabufs"); live != 0 || (dmabufs > 0) != (name == "dma-buf") {
 				t.Errorf("%d objects are left, and %d dma-bufs were registered", live, dmabufs)
 			}
@@ -44,7 +44,7 @@ func TestHostMemoryMovesWhereGPUMemoryCannot(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			able, _ := mustOpen(t, BuildStrict(t, withBoth))
 			r, log := mustOpen(t, BuildStrict(t, c.macros...))
-			m, _ := fakegpu.Alloc(t, 4096)
+			m, _ := fakecuda.AdapterMemory(t, 4096)
 			if _, err := r.Endpoint("ncclnet").(transport.GPURegistrar).RegisterGPU(m); (err == nil) != (c.refused == "") || err != nil && !strings.Contains(err.Error(), c.refused) {
 				t.Errorf("got %v, want %q", err, c.refused)
 			}

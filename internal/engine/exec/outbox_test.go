@@ -27,7 +27,7 @@ func FuzzAccepts(f *testing.F) {
 		o.queued.push(send)
 		incoming := transport.Request{Buf: make([]byte, 200)}
 		peer.Recv(&incoming)
-		got, allowed, cut := 0, 0, 0
+		var got, allowed, cut int
 		for rest := script[:min(len(script), 48)]; len(rest) >= 3 && o.conn != nil && !send.finished(); rest = rest[3:] {
 			accept := transport.Request{Tag: uint64(seal(frameAccept, 0, int32(rest[0])))}
 			for _, word := range [...]byte{0, rest[1], rest[2]} {
@@ -39,7 +39,8 @@ func FuzzAccepts(f *testing.F) {
 			}
 			for range 10_000 {
 				o.step()
-				if _, _ = peer.Poll(); !incoming.Done {
+				_, _ = peer.Poll() // the counts below show an error
+				if !incoming.Done {
 					continue
 				}
 				if envelope(incoming.Tag).frame() == frameBody {

@@ -121,7 +121,11 @@ func TestAReplayKeepsItsPlaceAmongOtherStreams(t *testing.T) {
 				inOrder := func(late *trial, first, second func() error) error {
 					err := cmp.Or(eager.runOnHost(), captured.runOnHost())
 					r.gpu.Delay(late.stream, time.Duration(r.Rank())*50*time.Millisecond)
-					return cmp.Or(err, first(), second(), eager.check(eager.result()), captured.check(captured.result()))
+					err = cmp.Or(err, first())
+					if r.Rank() == 0 {
+						err = cmp.Or(err, r.gpu.Synchronize(late.stream))
+					}
+					return cmp.Or(err, second(), eager.check(eager.result()), captured.check(captured.result()))
 				}
 				var graph testgpu.Graph
 				defer func() { r.gpu.Destroy(graph) }()

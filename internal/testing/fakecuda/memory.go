@@ -104,6 +104,9 @@ func (d *Driver) Locate(address uintptr, bytes int) (int, error) {
 	}
 }
 
+// hugePage is the length from which a test's own device memory is private, and cannot be exported.
+const hugePage = 2 << 20
+
 // newMemory makes device memory whose pages cost nothing until they are used. Both ends hold rubbish.
 func newMemory(owner, bytes int, exportable bool) (r *region, err error) {
 	r = &region{owner: owner}
@@ -158,7 +161,7 @@ func (g *gpu) Alloc(bytes int) (uintptr, error) {
 	if g.counted && d.options.RefuseAlloc {
 		return 0, fmt.Errorf("GPU %d has no room for %v", g.ordinal, human.Size(bytes))
 	}
-	r, err := newMemory(g.ordinal, bytes, g.counted)
+	r, err := newMemory(g.ordinal, bytes, g.counted || bytes < hugePage)
 	if err != nil {
 		return 0, err
 	}

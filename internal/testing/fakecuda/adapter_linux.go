@@ -1,7 +1,4 @@
-//go:build linux
-
-// Package fakegpu gives tests memory that the CPU cannot touch, as it cannot a GPU's.
-package fakegpu
+package fakecuda
 
 import (
 	"testing"
@@ -11,9 +8,10 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// Alloc maps one file twice. Any access through m.Buf faults; view shows the same
-// bytes. The file stands for the dma-buf, and m.Buf starts one page into it.
-func Alloc(tb testing.TB, size int) (m transport.GPUMemory, view []byte) {
+// AdapterMemory is device memory for tests of a transport, with no driver. It maps one file twice.
+// Any access through m.Buf faults; view shows the same bytes. The file stands for the dma-buf,
+// and m.Buf starts one page into it.
+func AdapterMemory(tb testing.TB, size int) (m transport.GPUMemory, view []byte) {
 	tb.Helper()
 	check := func(err error) {
 		if err != nil {
@@ -21,7 +19,7 @@ func Alloc(tb testing.TB, size int) (m transport.GPUMemory, view []byte) {
 			tb.Fatalf("making GPU memory: %v", err)
 		}
 	}
-	fd, err := unix.MemfdCreate("fakegpu", unix.MFD_CLOEXEC)
+	fd, err := unix.MemfdCreate("fakecuda", unix.MFD_CLOEXEC)
 	check(err)
 	tb.Cleanup(func() { _ = unix.Close(fd) })
 	page := unix.Getpagesize()
