@@ -2,9 +2,9 @@
 
     python bench/torch/gpt2.py
 
-The model has 124 M parameters, and a rank takes 8 x 512 tokens under bfloat16 autocast. Over
-TCP, on loopback, each rank claims a host of its own. All the set-ups train in the same
-processes, in alternating rounds, and must end with the same loss and with equal replicas.
+The model has 124 M parameters, and a rank takes 8 x 512 tokens under bfloat16 autocast. TCP
+is on loopback. All the set-ups train in the same processes, in alternating rounds, and must
+end with the same loss and with equal replicas.
 """
 
 import argparse
@@ -13,11 +13,12 @@ import os
 import statistics
 import sys
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-from timing import Steps, alternate, launch, ratio, say
+from timing import Steps, alternate, launch, ratio, say, seconds_per_call
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
@@ -66,14 +67,17 @@ class GPT2(nn.Module):
 
 
 def make_group(setup: str) -> dist.ProcessGroup:
-    settings, host = {}, f"host{dist.get_rank()}"
-    if setup == "nccl-tcp":
-        os.environ.update(TUNED_NCCL, NCCL_HOSTID=host)  # NCCL reads them at its first call
-    elif setup == "weft-tcp":
-        settings = {"WEFT_HOSTID": host, "WEFT_TRANSPORT": "socket"}
+    if setup == "nccl-tcp":  # NCCL reads these at its first call, and needs a host for each rank
+        os.environ.update(TUNED_NCCL, NCCL_HOSTID=f"host{dist.get_rank()}")
+    settings = {"WEFT_TRANSPORT": "socket"} if setup == "weft-tcp" else {}
     with mock.patch.dict(os.environ, settings):
         group: dist.ProcessGroup = dist.new_group(backend=setup.removesuffix("-tcp"))
     return group
+
+
+def loopback_bytes() -> int:
+    rows = (row.replace(":", " ").split() for row in Path("/proc/net/dev").read_text().split("\n"))
+    return next(int(row[1]) for row in rows if row[:1] == ["lo"])
 
 
 def run_rank(args: argparse.Namespace) -> None:
@@ -108,6 +112,11 @@ def run_rank(args: argparse.Namespace) -> None:
     if {"nccl-tcp", "weft-tcp"} <= set(times):
         say(f"NCCL's time over weft's, on TCP: {ratio(times['nccl-tcp'], times['weft-tcp']):.2f}")
 
+    for setup in groups:
+        before = loopback_bytes()
+        seconds_per_call(steps[setup], 1)
+        if (loopback_bytes() - before > first.words.nbytes) == (setup == "weft"):
+            sys.exit(f"{setup} took the wrong path")
     for setup in groups:
         torch.testing.assert_close(losses[setup], losses[args.setups[0]], rtol=1e-2, atol=0)
         sums = torch.stack([p.detach().double().sum() for p in models[setup].parameters()]).cpu()
