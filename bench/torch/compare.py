@@ -4,7 +4,8 @@
 
 The same processes hold a group of each back end, and time them in alternating rounds. A
 round's time is the slowest rank's mean. The ratio is the median, over the rounds, of Gloo's
-time over weft's. Gloo's time is the better of its default two worker threads and one.
+time over weft's. Gloo's time is the better of its default two worker threads and one. An
+empty call goes to a back end that does nothing, and shows PyTorch's own share.
 """
 
 import argparse
@@ -25,10 +26,11 @@ Groups = dict[str, dist.ProcessGroup]
 def compare(title: str, steps: Steps, args: argparse.Namespace, calls: int = 0) -> None:
     """Prints one row. With calls, every back end takes the same number of steps."""
     times = alternate(steps, args.rounds, args.seconds, calls)
-    ours = times.pop("weft")
+    ours, empty = times.pop("weft"), times.pop("fake", None)
     theirs = min(times.values(), key=statistics.median)
     gloo, weft = (1e6 * statistics.median(t) for t in (theirs, ours))
-    say(f"{title:<40}{gloo:>12.1f}{weft:>12.1f}{ratio(theirs, ours):>8.2f}")
+    floor = f"{1e6 * statistics.median(empty):>12.1f}" if empty else ""
+    say(f"{title:<40}{gloo:>12.1f}{weft:>12.1f}{ratio(theirs, ours):>8.2f}{floor}")
 
 
 def all_reduce(size: int, groups: Groups, args: argparse.Namespace, async_op: bool) -> None:
@@ -40,6 +42,7 @@ def all_reduce(size: int, groups: Groups, args: argparse.Namespace, async_op: bo
     call = waited_for if async_op else dist.all_reduce
     steps: Steps = {name: partial(call, tensor, group=g) for name, g in groups.items()}
     compare(f"all_reduce, {size} bytes" + (", async" if async_op else ""), steps, args)
+    del steps["fake"]
     pattern = torch.arange(len(tensor)) % 251
     for name, step in steps.items():
         tensor.copy_(pattern + dist.get_rank())
@@ -89,15 +92,15 @@ def run_rank(args: argparse.Namespace) -> None:
     if args.bind:
         cpus = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cpus[rank % len(cpus)]})
-    groups = {name: dist.new_group(backend=name) for name in ("gloo", "weft")}
+    groups = {name: dist.new_group(backend=name) for name in ("gloo", "weft", "fake")}
     store = dist.PrefixStore("one", world.get_group_store())
     groups["gloo, 1 thread"] = gloo_with_one_thread(store, rank, args.n)
-    say(f"{f'{args.n} ranks, float32':<40}{'Gloo, us':>12}{'weft, us':>12}{'ratio':>8}")
+    say(f"{f'{args.n} ranks, float32':<40}{'Gloo, us':>12}{'weft, us':>12}{'ratio':>8}{'empty, us':>12}")
     for size in args.sizes:
         for async_op in (False, True):
             all_reduce(size, groups, args, async_op)
     if args.batch:
-        del groups["gloo, 1 thread"]
+        del groups["gloo, 1 thread"], groups["fake"]
         for views in (False, True):
             ddp(groups, args, views)
 

@@ -4,7 +4,8 @@
 
 One token passes 12 transformer layers, of which each rank holds a share of the heads and of
 the MLP. That takes 24 allreduces of one row. The ratio is the median, over alternating rounds,
-of the time over that with no allreduce.
+of the time over that with no allreduce. Empty calls go to a back end that does nothing, and
+show PyTorch's own share.
 """
 
 import argparse
@@ -56,6 +57,7 @@ def run_rank(args: argparse.Namespace) -> None:
     weft = dist.new_group(backend="weft")
     reductions: dict[str, Reduce] = {
         "no allreduce": lambda _: None,
+        "empty calls": partial(dist.all_reduce, group=dist.new_group(backend="fake")),
         "weft": partial(dist.all_reduce, group=weft),
         "weft, async": lambda y: weft.allreduce([y]).wait(),  # as DTensor's collectives are
         "Gloo": dist.all_reduce,

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import weft_torch
 from torch.multiprocessing.spawn import start_processes
+from torch.testing._internal.distributed import fake_pg  # noqa: F401, the back end "fake"
 
 Steps = dict[str, Callable[[], object]]
 Times = dict[str, list[float]]

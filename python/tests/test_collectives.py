@@ -2,6 +2,7 @@ import functools
 import gc
 import time
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -47,6 +48,9 @@ def same(got, want):
 def finish(work):
     if work is not None:
         assert work.wait()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            work.wait(timedelta(seconds=60))
         assert work.is_completed()
 
 

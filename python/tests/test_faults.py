@@ -80,7 +80,7 @@ def test_dtypes_that_weft_lacks_match_only_themselves(ranks, call, first, second
 
 def test_a_short_message_is_an_error(ranks, device):
     def body(rank):
-        with pytest.raises(WeftError, match="sent 3 elements with tag 0, but rank 1 expected 4"):
+        with pytest.raises(WeftError, match=r"mismatched calls: rank 0 .*3 .* rank 1 .*4"):
             x = torch.ones(3 + rank, device=device)
             (dist.irecv if rank else dist.isend)(x, 1 - rank).wait(timedelta(seconds=60))
             dist.barrier()

@@ -62,7 +62,7 @@ def test_new_group_has_its_own_timeout(ranks):
     def body(rank):
         store = dist.group.WORLD.get_group_store()
         if rank == 0:
-            with pytest.raises(WeftError, match=r"not all the ranks came in 0\.3 s"):
+            with pytest.raises(WeftError, match=r"gave up after 0\.3 s"):
                 dist.new_group(timeout=timedelta(seconds=0.3))
             store.set("gave up", "")
         store.wait(["gave up"])
@@ -114,6 +114,8 @@ def test_shrink_frees_survivors_that_wait_in_other_groups(ranks):
         assert weft_torch.shrink() is dist.group.WORLD
         assert (dist.get_rank(), weft_torch.member_id()) == (rank - 1, rank)
         assert members(dist.new_group(), rank) == [1, 2]
+        with pytest.raises(RuntimeError, match="share no store"):
+            dist.new_group(backend="gloo")
 
     ranks(3, body, killed=[0])
 
@@ -123,7 +125,7 @@ def test_grow(ranks, port):
         os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         if rank == 0:
             weft_torch.join()
-            with pytest.raises(WeftError):
+            with pytest.raises(WeftError, match="newcomers"):
                 weft_torch.grow(2, timedelta(seconds=0.2))
             assert weft_torch.failure() is None
             assert members() == [0]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import zlib
 from pathlib import Path
 
 import torch
@@ -18,7 +19,9 @@ def file_name() -> str:
     """Names the extension by all that it depends on. CPU and CUDA builds of a release share one."""
     release = re.sub(r"\+(?!git).*", "", torch.__version__)
     abi = "" if torch.compiled_with_cxx11_abi() else "-oldabi"
-    return f"_C.torch-{release}{abi}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    sources = [*sorted((PACKAGE / "csrc").glob("*pp")), PACKAGE / "weft.h"]
+    digest = zlib.crc32(b"".join(source.read_bytes() for source in sources))
+    return f"_C.{digest:08x}.torch-{release}{abi}{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
 def build(out_dir: Path) -> Path:

@@ -16,6 +16,24 @@ from ._errors import WeftError
 from ._extension import extension
 
 
+class _NoStore(dist.Store):
+    """Stands for the store that a changing group lacks, so that nothing waits on one."""
+
+    def clone(self) -> "_NoStore":
+        return self
+
+    def _refuse(self, *_: object) -> Any:
+        raise dist.DistStoreError(
+            "weft: after weft_torch.join, shrink or grow the ranks share no store, which other"
+            " back ends need; make every group weft's"
+        )
+
+    set = get = add = wait = check = compare_set = _refuse
+
+
+_NO_STORE = _NoStore()
+
+
 def join(
     timeout: timedelta = dist.default_pg_timeout,
     *,
@@ -29,6 +47,7 @@ def join(
     """
     if dist.is_initialized():
         raise ValueError("weft: there is a default process group already; destroy it first")
+    c10d._check_valid_timeout(timeout)
     _interrupt.watch()
     return _install(extension().join(None, "", 0, 0, timeout, newcomer), device_id)
 
@@ -52,6 +71,7 @@ def grow(count: int, timeout: timedelta = timedelta(minutes=1)) -> dist.ProcessG
     Every rank calls it, and lost ones are left out. Every other group is destroyed. If too few
     newcomers come in time, it raises ``WeftError`` and the groups stay as they were.
     """
+    c10d._check_valid_timeout(timeout)
     return _replace(_default_backend().grow(count, timeout))
 
 
@@ -98,7 +118,7 @@ def _install(backend: Any, device_id: torch.device | None) -> dist.ProcessGroup:
     try:
         dist.init_process_group(
             "weft",
-            store=dist.HashStore(),
+            store=_NO_STORE,
             rank=backend.rank(),
             world_size=backend.size(),
             timeout=backend.options._timeout,

@@ -79,7 +79,7 @@ std::shared_ptr<Comm> make_comm(double timeout, Start start) {
   }
   if (result == WEFT_OK) return Comm::open(joining->made);
   Error error = last_error(result);
-  auto text = late ? c10::str("weft: not all the ranks came in ", timeout, " s: ", error.msg()) : error.msg();
+  auto text = late ? c10::str("weft: gave up after ", timeout, " s: ", error.msg()) : error.msg();
   if (!joining->store_failure.empty()) text += ": " + joining->store_failure;
   throw Error(error.code, text, error.rank);
 }

@@ -65,6 +65,7 @@ inline std::string reworded(std::string text) {
     }
   };
   replace("the call's timeout", "the timeout of the call or its group");
+  replace("context canceled", "its time was up");
   for (int n = 0; n < int(at::ScalarType::Undefined); n++) {
     replace(c10::str("opaque(", n, ")"), c10::str(at::ScalarType(n), " bytes"));
   }
