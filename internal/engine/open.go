@@ -47,6 +47,7 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, fr
 	}}
 	if parent == nil {
 		c.env.SharesRuntime = layout.planner.SharesProcess(rank) || runtime.GOMAXPROCS(0) == 1
+		n.Log.Debug("chose how to wait", "yields_to_goroutines", c.env.SharesRuntime)
 		c.env.Throttled = n.throttled(layout.planner, group)
 		c.env.PreferredCPU, c.env.SameCore = layout.planner.PreferredCPU(rank, n.CPUs)
 	} else { // the ranks that are not members still take up cores

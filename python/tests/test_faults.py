@@ -386,6 +386,12 @@ def test_forked_child_does_not_hide_a_death(ranks, victim, transport):
     ranks(2, body, killed=[victim], env={"WEFT_PEER_TIMEOUT": "1h", "WEFT_TRANSPORT": transport})
 
 
+def test_forked_ranks_are_not_taken_for_one_process(ranks, capfd):
+    """They would hand their thread to Go's scheduler at every look, and so change cores."""
+    ranks(2, lambda _: None, env={"WEFT_LOG": "debug", "GOMAXPROCS": "2"})
+    assert capfd.readouterr().err.count("yields_to_goroutines=false") == 2
+
+
 class FullStore(dist.Store):
     def set(self, key, value):
         raise OSError("the disk is full")

@@ -2,9 +2,9 @@ package place
 
 import (
 	"cmp"
+	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
-	"math/rand/v2"
 	"os"
 	"runtime"
 	"slices"
@@ -16,7 +16,8 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-var processID = rand.Uint32()
+// processID cannot come from math/rand: ranks that load the C library after a fork all get one seed.
+var processID = uint32(hash(rand.Text()))
 
 func hash(parts ...string) uint64 {
 	sum := sha256.Sum256([]byte(strings.Join(parts, "\x00")))
