@@ -39,6 +39,10 @@ func (c *Comm) Transport(peer int) string {
 	return c.engine.Transport(peer)
 }
 
+// SharesGPU reports whether ranks of this host run their calls on one GPU, on which
+// processes take turns. The first long call on a stream finds that out.
+func (c *Comm) SharesGPU() bool { return !c.isNil() && c.engine.SharesGPU() }
+
 // Split is a collective that gives each rank a new communicator of the ranks
 // that passed the same color, numbered in order of key and then of old rank.
 // A negative color gives a nil communicator. The new one works and closes

@@ -55,10 +55,13 @@ def run_rank(args: argparse.Namespace) -> None:
         return x
 
     weft = dist.new_group(backend="weft")
+    blocking = dist.AllreduceOptions()
+    blocking.asyncOp = False
     reductions: dict[str, Reduce] = {
         "no allreduce": lambda _: None,
         "empty calls": partial(dist.all_reduce, group=dist.new_group(backend="fake")),
         "weft": partial(dist.all_reduce, group=weft),
+        "weft, direct": lambda y: weft.allreduce([y], blocking),  # without all_reduce's checks
         "weft, async": lambda y: weft.allreduce([y]).wait(),  # as DTensor's collectives are
         "Gloo": dist.all_reduce,
     }
@@ -69,7 +72,7 @@ def run_rank(args: argparse.Namespace) -> None:
         torch.manual_seed(1 + dist.get_rank())
         shards = [Shard(width, width // args.n) for _ in range(LAYERS)]
         want = steps["Gloo"]()
-        for name in ("weft", "weft, async"):
+        for name in ("weft", "weft, direct", "weft, async"):
             torch.testing.assert_close(steps[name](), want, rtol=1e-3, atol=1e-3)
         times = alternate(steps, args.rounds, args.seconds)
         for name, each in times.items():

@@ -231,6 +231,16 @@ func weftWaiting(handle C.weft_comm) C.weft_result {
 	return withComm(handle, func(c *comm) C.weft_result { return C.weft_result(c.Waiting()) })
 }
 
+//export weftSharesGPU
+func weftSharesGPU(handle C.weft_comm) C.weft_result {
+	return withComm(handle, func(c *comm) C.weft_result {
+		if c.SharesGPU() {
+			return 1
+		}
+		return 0
+	})
+}
+
 //export weftMember
 func weftMember(handle C.weft_comm, rank C.int, out *C.weft_member_info) C.weft_result {
 	return withComm(handle, func(c *comm) C.weft_result {

@@ -126,6 +126,7 @@ weft_result weft_close(weft_comm comm);
 int weft_rank(weft_comm comm);
 int weft_size(weft_comm comm);
 int weft_waiting(weft_comm comm); // in weft_join_running; it does not block
+int weft_shares_gpu(weft_comm comm); // 1 once a long call has found ranks that take turns on one GPU
 
 // The process behind a rank. Texts that are too long are cut.
 typedef struct {

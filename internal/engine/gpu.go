@@ -36,6 +36,9 @@ func (c *Comm) followGraphs(ctx context.Context, call *exec.Call) error {
 	return c.streams.AwaitGraphs(ctx, call)
 }
 
+// SharesGPU reports whether ranks of this host run their long calls on one GPU.
+func (c *Comm) SharesGPU() bool { return c.streams.SharesGPU() }
+
 // StreamErr returns the error of the first call on a stream that failed.
 func (c *Comm) StreamErr() error { return c.streams.Err() }
 

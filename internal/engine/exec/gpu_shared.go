@@ -33,6 +33,7 @@ const (
 type sharedGPUs struct {
 	staging *device.Staging // nil if the GPUs cannot run calls
 	detach  func()
+	oneGPU  bool // serves two or more of the ranks
 
 	// All the ranks' callers waited for the set-up, so no call was enqueued without knowing it.
 	known bool
@@ -211,6 +212,7 @@ func (x *Executor) connect(d *device.Device, allHaveGPUs bool) (err error) {
 	for i, a := range offers {
 		shareAGPU = shareAGPU || a.busID != [16]byte{} && slices.ContainsFunc(offers[:i], func(b gpuOffer) bool { return a.uuid == b.uuid })
 	}
+	shared.oneGPU = shareAGPU
 	switch {
 	case shareAGPU && x.gpuPlanner == nil: // the GPU would change hands at every step of the short tiles
 		return nil

@@ -78,6 +78,12 @@ func (s *Streams) Err() error {
 	return nil
 }
 
+// SharesGPU reports whether ranks of this host have connected to run their calls on one GPU.
+func (s *Streams) SharesGPU() bool {
+	shared := s.executor.shared.Load()
+	return shared != nil && shared.staging != nil && shared.oneGPU
+}
+
 // Enqueue puts calls on a stream, as one batch, and reorders the slice. ctx bounds only what
 // it waits for itself, and during ends the calls. outcome may be nil.
 func (s *Streams) Enqueue(ctx, during context.Context, stream cuda.Stream, calls []Call, outcome *Outcome) (err error) {

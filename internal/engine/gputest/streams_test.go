@@ -5,6 +5,7 @@ package gputest
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -131,4 +132,18 @@ func TestARefusalToPinLeaksNothing(t *testing.T) {
 		fake.Set(func(o *fakecuda.Options) { o.MostPinned = 10 << 20 })
 		return cmp.Or(refused, r.enqueueBarrier(), r.gpu.Synchronize(r.stream), r.Err())
 	})
+}
+
+func TestSharesGPU(t *testing.T) {
+	for _, gpus := range []int{1, 2} {
+		t.Run(fmt.Sprint(gpus), func(t *testing.T) {
+			fakecuda.Install(t, fakecuda.Options{Devices: gpus})
+			job(t, 2, all(warm, func(r *rank) error {
+				if r.SharesGPU() != (gpus == 1) {
+					return fmt.Errorf("SharesGPU is %v", r.SharesGPU())
+				}
+				return nil
+			}))
+		})
+	}
 }

@@ -289,7 +289,7 @@ class Backend : public c10d::Backend {
     // A group that is split or shrunk is known by its name only later.
     if (!used_ && !used_.exchange(true)) tell_python("record");
     WorkPtr work = call.run();
-    if (coalescing_) coalescing_->push_back(work);
+    if (coalescing_ && work) coalescing_->push_back(work);
     return work;
   }
 

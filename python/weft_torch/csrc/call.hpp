@@ -102,11 +102,12 @@ class Call {
     return calls_.back();
   }
 
+  // Like NCCL's back end, it gives no Work for a blocking call.
   WorkPtr run() {
     if (calls_.empty() || (device_.is_cpu() && !form_.async && comm_->block(calls_))) {
       comm_->sweep();
       if (!deliveries_.empty()) deliver(deliveries_);
-      return c10::make_intrusive<FinishedWork>(comm_->rank, form_.type, outputs_);
+      return form_.async ? c10::make_intrusive<FinishedWork>(comm_->rank, form_.type, outputs_) : nullptr;
     }
     auto request = std::make_shared<Request>();
     request->collective = form_.lane == WEFT_BARRIER;
@@ -115,8 +116,9 @@ class Call {
       request->expected = calls_[0].count;
     }
     WorkPtr work = device_.is_cpu() ? start(request) : enqueue(request);
-    if (!form_.async) work->wait();
-    return work;
+    if (form_.async) return work;
+    work->wait();
+    return nullptr;
   }
 
  private:

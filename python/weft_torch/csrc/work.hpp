@@ -5,6 +5,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "comm.hpp"
+#include "turns.hpp"
 
 namespace weft_torch {
 
@@ -112,13 +113,16 @@ class DeviceWork : public HostWork {
              c10::Stream stream)
       : HostWork(std::move(comm), type, std::move(request), outputs), stream_(stream), end_(stream.device_type()) {
     end_.record(stream);
+    // A captured call is over at once.
+    if (request_->collective && lib.shares_gpu(comm_->handle) > 0 && !request_->advance(0)) mark_ = Mark(stream);
   }
 
   bool isCompleted() override { return HostWork::isCompleted() && end_.query(); }
 
   void synchronize() override {
     request_->awaited = true;
-    end_.block(c10::impl::VirtualGuardImpl(stream_.device_type()).getStream(stream_.device()));
+    mark_.block(current_stream());
+    end_.block(current_stream());
     Work::synchronize();
   }
 
@@ -137,14 +141,18 @@ class DeviceWork : public HostWork {
     if (future_) return future_;
     future_ = future_of_tensors({stream_.device()});
     request_->awaited = true;
+    mark_.block(current_stream());  // now, since a future's own wait is for an event
     c10::StreamGuard guard(stream_);  // the future records its own event there
     future_->markCompleted(outputs_);
     return future_;
   }
 
  private:
+  c10::Stream current_stream() const { return c10::impl::VirtualGuardImpl(stream_.device_type()).getStream(stream_.device()); }
+
   c10::Stream stream_;
   c10::Event end_;
+  Mark mark_;  // only where ranks share the GPU
 };
 
 // Several calls, waited for as one.
