@@ -16,7 +16,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from timing import Steps, alternate, launch, ratio, say
+from timing import Steps, alternate, launch, new_group, ratio, say
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -92,10 +92,11 @@ def run_rank(args: argparse.Namespace) -> None:
     if args.bind:
         cpus = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cpus[rank % len(cpus)]})
-    groups = {name: dist.new_group(backend=name) for name in ("gloo", "weft", "fake")}
+    groups = {name: new_group(name) for name in ("gloo", "weft", "fake")}
     store = dist.PrefixStore("one", world.get_group_store())
     groups["gloo, 1 thread"] = gloo_with_one_thread(store, rank, args.n)
-    say(f"{f'{args.n} ranks, float32':<40}{'Gloo, us':>12}{'weft, us':>12}{'ratio':>8}{'empty, us':>12}")
+    title = f"{args.n} ranks, float32"
+    say(f"{title:<40}{'Gloo, us':>12}{'weft, us':>12}{'ratio':>8}{'empty, us':>12}")
     for size in args.sizes:
         for async_op in (False, True):
             all_reduce(size, groups, args, async_op)

@@ -16,7 +16,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from timing import Steps, alternate, launch, ratio, say
+from timing import Steps, alternate, launch, new_group, ratio, say
 from torch import Tensor
 from torch.nn import functional
 
@@ -54,12 +54,12 @@ def run_rank(args: argparse.Namespace) -> None:
             x = shard(x, reduce)
         return x
 
-    weft = dist.new_group(backend="weft")
+    weft = new_group("weft")
     blocking = dist.AllreduceOptions()
     blocking.asyncOp = False
     reductions: dict[str, Reduce] = {
         "no allreduce": lambda _: None,
-        "empty calls": partial(dist.all_reduce, group=dist.new_group(backend="fake")),
+        "empty calls": partial(dist.all_reduce, group=new_group("fake")),
         "weft": partial(dist.all_reduce, group=weft),
         "weft, direct": lambda y: weft.allreduce([y], blocking),  # without all_reduce's checks
         "weft, async": lambda y: weft.allreduce([y]).wait(),  # as DTensor's collectives are

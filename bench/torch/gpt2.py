@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from timing import Steps, alternate, launch, ratio, say, seconds_per_call
+from timing import Steps, alternate, launch, new_group, ratio, say, seconds_per_call
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
@@ -71,8 +71,7 @@ def make_group(setup: str) -> dist.ProcessGroup:
         os.environ.update(TUNED_NCCL, NCCL_HOSTID=f"host{dist.get_rank()}")
     settings = {"WEFT_TRANSPORT": "socket"} if setup == "weft-tcp" else {}
     with mock.patch.dict(os.environ, settings):
-        group: dist.ProcessGroup = dist.new_group(backend=setup.removesuffix("-tcp"))
-    return group
+        return new_group(setup.removesuffix("-tcp"))
 
 
 def loopback_bytes() -> int:

@@ -32,6 +32,12 @@ def launch(size: int, work: Callable[[Any], None], args: Any) -> None:
         start_processes(run_rank, (f"{folder}/store",), size, start_method="fork")
 
 
+def new_group(backend: str) -> dist.ProcessGroup:
+    group = dist.new_group(backend=backend)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
+
+
 def say(text: str) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
@@ -39,7 +45,11 @@ def say(text: str) -> None:
 
 def seconds_per_call(step: Callable[[], object], calls: int) -> float:
     """Returns the slowest rank's mean, once its GPU, if it uses one, is done."""
-    finish: Callable[[], None] = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+
+    def finish() -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
     dist.barrier()
     step()  # ranks leave a barrier far apart, but a collective together
     finish()
