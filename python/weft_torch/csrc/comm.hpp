@@ -88,8 +88,12 @@ class Comm {
 
   // Returns false if the time is up. Raises if the call failed.
   bool wait(Request& request, double timeout = kForever) {
-    if (!wait_until(timeout, [&](double seconds) { return request.advance(seconds); })) return false;
+    // A receive's own timeout runs while the library is waited in, and must not cut this one short.
+    const double poll_from = request.expected && timeout != kForever ? steady_time() + kSlice : kForever;
+    auto over = [&](double seconds) { return steady_time() < poll_from ? request.advance(seconds) : poll(request, seconds); };
+    if (!wait_until(timeout, over)) return false;
     if (auto error = request.error()) raise(error);
+    if (request.collective && any_delivers_) sweep();  // after a barrier, earlier results are in place
     return true;
   }
 
@@ -179,6 +183,15 @@ class Comm {
   }
 
  private:
+  // Is like Request::advance, but the library sees no wait.
+  static bool poll(Request& request, double seconds) {
+    for (const double end = steady_time() + seconds; !request.advance(0);) {
+      if (steady_time() >= end) return false;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    return true;
+  }
+
   // Returns false if another thread is blocked.
   bool begin_blocking() {
     double idle = kForever;

@@ -7,6 +7,20 @@
 
 namespace weft_torch {
 
+// Each row has a rank's number of sparse dimensions, and then its sizes. Another shape's indices
+// could lie outside this rank's tensor.
+inline void check_shapes(Comm& comm, const Tensor& shapes) {
+  auto describe = [&](int rank) {
+    at::IntArrayRef shape(shapes[rank].const_data_ptr<int64_t>(), shapes.size(1));
+    return c10::str("rank ", rank, " has a tensor of ", shape.slice(1), " with sparse_dim ", shape[0]);
+  };
+  for (int rank = 1; rank < comm.size; rank++) {
+    if (shapes[rank].equal(shapes[0])) continue;
+    auto text = c10::str("weft: mismatched calls: ", describe(0), ", but ", describe(rank));
+    comm.raise(std::make_exception_ptr(Error(WEFT_ERR_MISMATCH, text)));
+  }
+}
+
 // Sums the entries that any rank has. It blocks, since those must be known first.
 inline WorkPtr all_reduce_sparse(const std::shared_ptr<Comm>& comm, const Tensor& tensor, const ReduceOp& op, double timeout) {
   TORCH_CHECK_VALUE(op.op_ == ReduceOp::SUM, "weft: sparse tensors can only be summed");
@@ -22,8 +36,12 @@ inline WorkPtr all_reduce_sparse(const std::shared_ptr<Comm>& comm, const Tensor
 
   Tensor mine = tensor.cpu().coalesce();
   Tensor indices = mine._indices().t(), values = mine._values();
-  Tensor counts = at::empty({comm->size}, at::kLong);
-  blocking([&](Transfers& call) { call.all_gather(counts, at::full({1}, values.size(0), at::kLong)); });
+  std::vector<int64_t> header = {values.size(0), mine.sparse_dim()};
+  header.insert(header.end(), mine.sizes().begin(), mine.sizes().end());
+  Tensor headers = at::empty({comm->size, std::ssize(header)}, at::kLong);
+  blocking([&](Transfers& call) { call.all_gather(headers, at::tensor(header)); });
+  check_shapes(*comm, headers.slice(1, 1));
+  Tensor counts = headers.select(1, 0).contiguous();
   at::IntArrayRef rows(counts.const_data_ptr<int64_t>(), comm->size);
   Tensor all_indices = indices.new_empty({c10::sum_integers(rows), indices.size(1)});
   blocking([&](Transfers& call) { call.all_gather(all_indices.split_with_sizes(rows), indices); });

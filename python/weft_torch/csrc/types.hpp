@@ -87,6 +87,9 @@ struct Span {
     int64_t last = 0;
     for (int64_t d = 0; d < tensor.dim(); d++) last += (tensor.size(d) - 1) * tensor.stride(d);
     end += (last + 1) * tensor.element_size();
+    const size_t needed = (tensor.storage_offset() + last + 1) * tensor.element_size();
+    TORCH_CHECK_VALUE(needed <= tensor.storage().nbytes(), "weft: a tensor needs ", needed, " bytes of its storage, which has ",
+                      tensor.storage().nbytes(), "; was that freed with resize_?");
   }
 
   bool meets(c10::ArrayRef<Span> others) const {
