@@ -129,6 +129,7 @@ def test_grow(ranks, port):
                 weft_torch.grow(2, timedelta(seconds=0.2))
             assert weft_torch.failure() is None
             assert members() == [0]
+            dist.new_group().send([torch.ones(1)], 0, 0).wait()  # so destroying that one raises
             while not weft_torch.waiting():
                 time.sleep(0.01)
             weft_torch.grow(1)

@@ -106,8 +106,9 @@ def _default_backend() -> Any:
 
 def _replace(backend: Any) -> dist.ProcessGroup:
     device_id = c10d._get_default_group().bound_device_id
-    with contextlib.suppress(WeftError):  # the old group's failure is known
-        dist.destroy_process_group()
+    while dist.is_initialized():  # a subgroup's error leaves the groups before it
+        with contextlib.suppress(WeftError):  # the old groups are given up
+            dist.destroy_process_group()
     return _install(backend, device_id)
 
 
