@@ -22,7 +22,7 @@ class _NoStore(dist.Store):
     def clone(self) -> "_NoStore":
         return self
 
-    def _refuse(self, *_: object) -> Any:
+    def _refuse(self, *_: Any, **__: Any) -> Any:
         raise dist.DistStoreError(
             "weft: after weft_torch.join, shrink or grow the ranks share no store, which other"
             " back ends need; make every group weft's"
