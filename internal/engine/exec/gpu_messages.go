@@ -188,6 +188,7 @@ func (p *pump) place(j *messageJob) {
 			m.window.Blocks[k].Unit = piece
 		}
 		own := p.laneMemory(m.lane).Slice(next[m.lane].from, m.room(piece))
+		m.window.ByKernel = true
 		m.window.CutInto(device.Ring{In: own, Out: own}, 1, 2)
 		m.window.Follow(m.sem)
 		next[m.lane].from += len(own.Host)

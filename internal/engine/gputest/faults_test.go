@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft"
+	"github.com/weftccl/weft/internal/testing/fakecuda"
 	"github.com/weftccl/weft/internal/testing/testgpu"
 	"github.com/weftccl/weft/internal/testing/testjob"
 	"github.com/weftccl/weft/internal/testing/testrank"
@@ -79,25 +80,28 @@ func TestAFaultReleasesTheStream(t *testing.T) {
 		option testjob.Option
 		shape  shape
 		graph  bool
+		copies bool // with a copy engine, whose queue two ranks of one process would share
 		faults string
 	}{
-		{"short", reproducible, sum(short), false, every},
-		{"peer", reproducible, sum(long), false, every},
-		{"pinned", noPeers, sum(long), false, "abort there"},
-		{"sockets", sockets, sum(long), false, "abort there, mismatch"},
-		{"receive", reproducible, message(weft.KindRecv, 1, 0, long), false, every},
-		{"replayed", reproducible, sum(long), true, "abort there, close"},
-		{"replayed receive", reproducible, message(weft.KindRecv, 1, 0, short), true, "abort there, close, timeout"},
+		{"short", reproducible, sum(short), false, true, every},
+		{"peer", reproducible, sum(long), false, false, every},
+		{"pinned", noPeers, sum(long), false, true, "abort there"},
+		{"sockets", sockets, sum(long), false, true, "abort there, mismatch"},
+		{"receive", reproducible, message(weft.KindRecv, 1, 0, long), false, false, every},
+		{"replayed", reproducible, sum(long), true, false, "abort there, close"},
+		{"replayed receive", reproducible, message(weft.KindRecv, 1, 0, short), true, false, "abort there, close, timeout"},
 	} {
 		for _, fault := range faults {
 			if !strings.Contains(call.faults, fault.name) {
 				continue
 			}
 			t.Run(call.name+"/"+fault.name, func(t *testing.T) {
-				if (testing.Short() || testgpu.Real()) && fault.name != "abort there" && (call.name != "peer" || testing.Short()) {
-					t.Skip("not a short test")
+				skipIfShort(t, fault.name != "abort there")
+				if call.copies {
+					standIn(t, fakecuda.Options{})
+				} else {
+					testgpu.Use(t)
 				}
-				testgpu.Use(t)
 				setUp := exchange(1)
 				if call.shape.Kind != weft.KindRecv {
 					setUp = one(call.shape)
@@ -151,7 +155,7 @@ func TestAFaultReleasesTheStream(t *testing.T) {
 func TestCancellingAStartedCall(t *testing.T) {
 	for _, kind := range []weft.Kind{weft.KindAllReduce, weft.KindRecv} {
 		t.Run(kind.String(), func(t *testing.T) {
-			testgpu.Use(t)
+			standIn(t, fakecuda.Options{})
 			cancelled := make(chan struct{})
 			job(t, 2, all(one(sum(1)), exchange(1), func(r *rank) error {
 				if r.Rank() == 1 {
