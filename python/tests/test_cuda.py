@@ -94,6 +94,28 @@ def test_graph(ranks):
     ranks(2, body)
 
 
+def test_a_ring_of_batches_needs_one_hardware_queue(ranks):
+    def body(rank):
+        before, after, graph = (rank - 1) % 3, (rank + 1) % 3, torch.cuda.CUDAGraph()
+        mine = torch.full((16 << 20,), float(rank), device=GPU)
+        got = torch.zeros_like(mine)
+
+        def exchange():
+            ops = [dist.P2POp(dist.irecv, got, before), dist.P2POp(dist.isend, mine.add_(3), after)]
+            (work,) = dist.batch_isend_irecv(ops)
+            work.wait()
+
+        exchange()
+        assert got.eq(before + 3).all()
+        with torch.cuda.graph(graph):
+            exchange()
+        for added in (6, 9):
+            graph.replay()
+            assert got.eq(before + added).all()
+
+    ranks(3, body, env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+
+
 @pytest.mark.parametrize("way", ["asked", "next call", "destroy"])
 def test_a_death_leaves_no_result_and_is_reported(ranks, way):
     def body(rank):

@@ -167,26 +167,43 @@ class Backend : public c10d::Backend {
   // Messages.
 
   WorkPtr send(Tensors& tensors, int peer, int tag) override {
-    Transfers call(comm_, {"weft:send", OpType::SEND, limit(), true, WEFT_SEND_TAGGED, peer}, tensors, tensors);
-    call.send(only(tensors), peer, tag);
-    return run(call);
+    return post({"weft:send", OpType::SEND, only(tensors), peer, tag});
   }
 
   WorkPtr recv(Tensors& tensors, int peer, int tag) override {
     TORCH_CHECK_VALUE(peer >= 0, "weft: there is no rank ", peer);
-    return receive("weft:recv", OpType::RECV, tensors, peer, tag);
+    return post({"weft:recv", OpType::RECV, only(tensors), peer, tag});
   }
 
   WorkPtr recvAnysource(Tensors& tensors, int tag) override {
-    return receive("weft:recvAnySource", OpType::RECVANYSOURCE, tensors, WEFT_ANY_RANK, tag);
+    return transfer(Message{"weft:recvAnySource", OpType::RECVANYSOURCE, only(tensors), WEFT_ANY_RANK, tag});
   }
 
-  // Calls are issued one by one, and waited for together.
-  void startCoalescing() override { coalescing_.emplace(); }
+  // Coalescing. CUDA messages become one batch, since two streams may share a hardware queue, where
+  // a receive would hold up the send that its peer needs. Other calls are only waited for together.
+
+  std::atomic<c10::DeviceType> batched_device = at::kCUDA;  // tests without a GPU change it
+
+  bool supportsCoalescing() const override {
+    pybind11::gil_scoped_acquire gil;
+    auto device = c10::DeviceTypeName(batched_device, true);
+    return pybind11::module_::import("weft_torch._coalescing").attr("is_batching")(device).cast<bool>();
+  }
+
+  void startCoalescing() override {
+    take_block();
+    coalescer_ = std::this_thread::get_id();
+  }
 
   WorkPtr endCoalescing() override {
-    auto parts = std::exchange(coalescing_, std::nullopt);
-    return c10::make_intrusive<CoalescedWork>(rank_, parts.value_or(std::vector<WorkPtr>()));
+    auto [works, messages] = take_block();
+    if (!messages.empty()) works.push_back(transfer(messages));
+    if (works.size() == 1) return works[0];
+    return c10::make_intrusive<CoalescedWork>(rank_, std::move(works));
+  }
+
+  void cancel_coalescing() {
+    if (coalescing()) take_block();
   }
 
   // Other groups.
@@ -261,6 +278,19 @@ class Backend : public c10d::Backend {
   }
 
  private:
+  struct Message {
+    const char* title;
+    OpType type;
+    Tensor tensor;
+    int peer, tag;
+  };
+
+  // What a thread has asked for since startCoalescing.
+  struct Block {
+    std::vector<WorkPtr> works;
+    std::vector<Message> messages;  // not yet started
+  };
+
   // PyTorch wraps each argument in a list, with an entry for each local device.
   template <typename T>
   static T& only(std::vector<T>& list) {
@@ -289,13 +319,35 @@ class Backend : public c10d::Backend {
     // A group that is split or shrunk is known by its name only later.
     if (!used_ && !used_.exchange(true)) tell_python("record");
     WorkPtr work = call.run();
-    if (coalescing_ && work) coalescing_->push_back(work);
+    if (work && coalescing()) block_.works.push_back(work);
     return work;
   }
 
-  WorkPtr receive(const char* title, OpType type, Tensors& tensors, int peer, int tag) {
-    Transfers call(comm_, {title, type, limit(), true, WEFT_RECV_TAGGED, peer}, tensors, tensors);
-    call.recv(only(tensors), peer, tag);
+  bool coalescing() const { return coalescer_.load() == std::this_thread::get_id(); }
+
+  Block take_block() {
+    coalescer_ = std::thread::id();
+    return std::exchange(block_, {});
+  }
+
+  // Like NCCL's back end, it gives no Work for a message that joins a batch.
+  WorkPtr post(const Message& message) {
+    if (!coalescing() || message.tensor.device().type() != batched_device) return transfer(message);
+    block_.messages.push_back(message);
+    return nullptr;
+  }
+
+  // Starts messages as one call.
+  WorkPtr transfer(c10::ArrayRef<Message> messages) {
+    Tensors tensors;
+    for (const auto& message : messages) tensors.push_back(message.tensor);
+    const Message& first = messages[0];
+    Call::Form form{first.title, first.type, limit(), true, first.type == OpType::SEND ? WEFT_SEND_TAGGED : WEFT_RECV_TAGGED, first.peer};
+    if (messages.size() > 1) form = {"weft:coalesced", OpType::COALESCED, limit(), true, Call::kBatches};
+    Transfers call(comm_, form, tensors, tensors);
+    for (const auto& [title, type, tensor, peer, tag] : messages) {
+      type == OpType::SEND ? call.send(tensor, peer, tag) : call.recv(tensor, peer, tag);
+    }
     return run(call);
   }
 
@@ -316,7 +368,8 @@ class Backend : public c10d::Backend {
   const bool timeout_is_set_ = timeout_is_set();
   std::atomic<uint64_t> collectives_ = 0;
   std::atomic<bool> used_ = false;
-  std::optional<std::vector<WorkPtr>> coalescing_;
+  std::atomic<std::thread::id> coalescer_;
+  Block block_;
   c10::weak_intrusive_ptr<c10d::Backend> last_split_{c10::intrusive_ptr<c10d::Backend>()};
 };
 

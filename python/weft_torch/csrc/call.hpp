@@ -8,12 +8,14 @@ namespace weft_torch {
 // Stage the tensors, add the transfers, and then run it.
 class Call {
  public:
+  static constexpr weft_kind kBatches = WEFT_SEND;  // the lane of several messages at once
+
   struct Form {
     const char* title;  // for the profiler
     c10d::OpType type;
     double timeout;  // 0 for the communicator's
     bool async;
-    weft_kind lane = WEFT_BARRIER;  // or that of a send or a receive,
+    weft_kind lane = WEFT_BARRIER;  // or kBatches, or that of a send or a receive,
     int peer = 0;                   // with its peer
   };
 
@@ -111,9 +113,8 @@ class Call {
     }
     auto request = std::make_shared<Request>();
     request->collective = form_.lane == WEFT_BARRIER;
-    if (form_.lane == WEFT_RECV_TAGGED) {
-      calls_[0].status = &request->status;
-      request->expected = calls_[0].count;
+    for (auto& call : calls_) {
+      if (call.kind == WEFT_RECV_TAGGED) call.status = &request->receives.emplace_back(Receive{call.count}).status;
     }
     WorkPtr work = device_.is_cpu() ? start(request) : enqueue(request);
     if (form_.async) return work;

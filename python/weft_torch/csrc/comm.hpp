@@ -89,7 +89,7 @@ class Comm {
   // Returns false if the time is up. Raises if the call failed.
   bool wait(Request& request, double timeout = kForever) {
     // A receive's own timeout runs while the library is waited in, and must not cut this one short.
-    const double poll_from = request.expected && timeout != kForever ? steady_time() + kSlice : kForever;
+    const double poll_from = !request.receives.empty() && timeout != kForever ? steady_time() + kSlice : kForever;
     auto over = [&](double seconds) { return steady_time() < poll_from ? request.advance(seconds) : poll(request, seconds); };
     if (!wait_until(timeout, over)) return false;
     if (auto error = request.error()) raise(error);
@@ -137,7 +137,7 @@ class Comm {
     std::rethrow_exception(error);
   }
 
-  // Returns the CUDA stream of the collectives, or of one direction with one peer.
+  // Returns the CUDA stream of the collectives, of the batches, or of one direction with one peer.
   c10::Stream stream(c10::Device device, weft_kind kind, int peer) {
     std::lock_guard lock(mutex_);
     auto key = std::tuple(device.index(), kind, peer);

@@ -95,6 +95,8 @@ PYBIND11_MODULE(_C, module) {
       .def_property_readonly("options", [](Backend& self) { return c10::make_intrusive<Options>("weft", self.getBackendOptions()->timeout); })
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})  // only the members make a subgroup
       .def("set_group_name", &Backend::setGroupUid)
+      .def("cancel_coalescing", &Backend::cancel_coalescing)
+      .def("_batch_cpu_messages", [](Backend& self) { self.batched_device = at::kCPU; })
       .def("subgroup", &Backend::subgroup)
       .def("survivors", &Backend::survivors)
       .def("grow", &Backend::grow)

@@ -5,6 +5,7 @@
 #include <ATen/record_function.h>
 
 #include <condition_variable>
+#include <list>
 #include <mutex>
 
 #include "types.hpp"
@@ -23,6 +24,11 @@ inline void deliver(const std::vector<Delivery>& deliveries) {
   at::AutoDispatchBelowADInplaceOrView raw;  // the tensors may need gradients, or be inference tensors
   for (const auto& [to, from] : deliveries) to.copy_(from.view(to.sizes()));
 }
+
+struct Receive {
+  size_t expected;  // in elements
+  weft_status status{-1, 0, 0};
+};
 
 // The profiler's event for one call. It may end on another thread.
 class ProfilerEvent {
@@ -60,14 +66,13 @@ class Request : public std::enable_shared_from_this<Request> {
   std::vector<c10::Storage> memory;
   std::vector<Delivery> deliveries;
   ProfilerEvent event;
-  std::optional<size_t> expected;  // by a receive, in elements
-  weft_status status{-1, 0, 0};
+  std::list<Receive> receives;  // the library holds their addresses
 
   std::atomic<bool> awaited = false;  // by a CUDA stream
 
   bool over() const { return over_; }
   // A CUDA graph has captured this receive, and each replay will write its status.
-  bool is_captured_receive() const { return over_ && expected && !received_ && !error_; }
+  bool is_captured_receive() const { return over_ && !receives.empty() && !received_ && !error_; }
   bool has_future() const { return has_future_; }
   std::exception_ptr error() const { return over_ ? error_ : nullptr; }
 
@@ -125,7 +130,7 @@ class Request : public std::enable_shared_from_this<Request> {
     auto copies = std::move(deliveries);
     try {
       check(outcome);
-      check_length();
+      for (const auto& receive : receives) check_length(receive);
       if (delivers) deliver(copies);
       event.end();
     } catch (...) {
@@ -137,11 +142,12 @@ class Request : public std::enable_shared_from_this<Request> {
   }
 
   // The library lets a tagged message be shorter than its receive.
-  void check_length() {
+  void check_length(const Receive& receive) {
+    const auto& [expected, status] = receive;
     received_ = status.rank >= 0;
-    if (!received_ || size_t(status.count) == *expected) return;
+    if (!received_ || size_t(status.count) == expected) return;
     auto text = c10::str("mismatched calls: rank ", status.rank, " sent ", status.count, " elements with tag ",
-                         status.tag, ", but rank ", lib.rank(comm), " expected ", *expected);
+                         status.tag, ", but rank ", lib.rank(comm), " expected ", expected);
     lib.abort(comm, text.c_str());
     throw Error(WEFT_ERR_MISMATCH, text);
   }

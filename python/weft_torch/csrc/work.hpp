@@ -65,7 +65,7 @@ class HostWork : public c10d::Work {
     TORCH_CHECK_VALUE(opType_ == c10d::OpType::RECV || opType_ == c10d::OpType::RECVANYSOURCE,
                       "weft: only a receive has a source");
     await(kNoTimeout);
-    return request_->status.rank;
+    return request_->receives.front().status.rank;
   }
 
   Tensors result() override {
