@@ -64,7 +64,8 @@ func RecvTagged[T Value](ctx context.Context, c *Comm, buf []T, peer, tag int) (
 	return Status(status), err
 }
 
-// StartSend begins [Send] in the background.
+// StartSend begins [Send] in the background. While it needs a receive that has not been
+// made, only the time for which somebody waits for it counts toward its timeout.
 func StartSend[T Value](ctx context.Context, c *Comm, buf []T, peer int) *Request {
 	return c.Start(ctx, &Call{Kind: KindSend, Type: TypeOf[T](), Src: Bytes(buf), Root: peer})
 }

@@ -291,6 +291,46 @@ func TestOnlyAReceiveThatIsWaitedForTimesOut(t *testing.T) {
 	})
 }
 
+func TestOnlyASendThatIsWaitedForTimesOut(t *testing.T) {
+	t.Parallel()
+	failed := make(chan struct{})
+	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
+		if c.Rank() == 1 {
+			<-failed
+			c.Abort(nil)
+			return nil
+		}
+		defer close(failed)
+		r := c.Start(ctx, &weft.Call{Kind: weft.KindSend, Root: 1, Src: make([]byte, 2<<20), Timeout: 100 * time.Millisecond})
+		time.Sleep(2500 * time.Millisecond)
+		if hasEnded(r) {
+			return fmt.Errorf("it ended with %w", r.Wait())
+		}
+		return refused(r.Wait(), "100ms (the call's timeout)")
+	})
+}
+
+func TestASendThatNobodyWaitsForEndsWhenItsPeerLeaves(t *testing.T) {
+	t.Parallel()
+	for _, connected := range []bool{false, true} {
+		job(t, 2, func(ctx context.Context, c *weft.Comm) error {
+			if c.Rank() == 1 {
+				if connected {
+					time.Sleep(300 * time.Millisecond)
+				}
+				_ = c.Close() // it may report the message
+				return nil
+			}
+			if !connected {
+				time.Sleep(300 * time.Millisecond)
+			}
+			r := weft.StartSend(ctx, c, make([]byte, 2<<20), 1)
+			<-r.Done()
+			return refused(r.Wait(), "rank 1 on")
+		})
+	}
+}
+
 func TestAStandingReceiveEndsAlone(t *testing.T) {
 	t.Parallel()
 	job(t, 3, func(ctx context.Context, c *weft.Comm) error {

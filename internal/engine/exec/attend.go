@@ -115,7 +115,7 @@ func (m *Messages) sleep(t *Transfer) {
 }
 
 // Wait returns when a started transfer or ctx has ended. Only such time counts toward
-// a receive's timeout.
+// its timeout, until it has matched.
 func (t *Transfer) Wait(ctx context.Context) {
 	if t.finished() {
 		<-t.done

@@ -159,6 +159,7 @@ func (m *Messages) begin(ctx context.Context, call *Call, started bool) (*Transf
 	t := m.newTransfer(ctx, call, started)
 	t.mailbox, t.matched = &o.mailbox, &o.mailbox
 	if !ahead {
+		t.held.Store(true)
 		o.queued.push(t)
 		return t, nil
 	}

@@ -79,6 +79,7 @@ func (o *outbox) readAccept() {
 		return
 	}
 	if t.granted < 0 {
+		t.held.Store(false)
 		o.accepted.push(t)
 	}
 	o.limit = word(0)
@@ -147,10 +148,12 @@ func (o *outbox) begin(t *Transfer) {
 		o.offered.push(t)
 		o.sendWords(seal(frameOffer, t.elem(), t.tag), uint64(bytes))
 	case bytes > o.wholeLimit:
+		t.held.Store(false)
 		o.current, o.body = t, t.buf
 		o.hasBody = true
 		o.sendWords(seal(frameHead, t.elem(), t.tag), uint64(bytes))
 	default:
+		t.held.Store(false)
 		o.current, o.body = t, t.buf
 		o.borrowed = true
 		o.send(seal(frameWhole, t.elem(), t.tag), t.buf, false)

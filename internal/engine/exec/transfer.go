@@ -38,6 +38,8 @@ type Transfer struct {
 	// Of a send that was offered, in bytes.
 	granted, cut, sent int
 
+	held atomic.Bool // a send that is queued, or whose offer has not been accepted
+
 	// Messages.matching guards these.
 	list    *fifo[*Transfer] // that holds it until it matches
 	order   uint64

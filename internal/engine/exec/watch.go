@@ -119,7 +119,7 @@ func (m *Messages) round(passed time.Duration, report bool) (next time.Duration)
 		} else if t.mailbox != nil {
 			w = &t.mailbox.watched
 		}
-		t.tick(passed, w.still, carrier != nil)
+		t.tick(passed, w.still, carrier != nil && !t.held.Load())
 		if !t.finished() {
 			m.check(t, w, carrier == nil && t.waiters.Load() == 0, report)
 		}
