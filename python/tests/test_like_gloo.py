@@ -1,5 +1,7 @@
 """Corners that programs written for Gloo rely on, and that PyTorch's suite leaves out."""
 
+import os
+import signal
 import time
 from datetime import timedelta
 
@@ -58,5 +60,72 @@ def test_a_freed_storage_is_refused(ranks):
         with pytest.raises(ValueError, match="freed"):
             dist.all_reduce(view)
         dist.barrier()
+
+    ranks(2, body)
+
+
+def test_a_send_times_out_only_while_it_is_waited_for(ranks):
+    def body(rank):
+        x = torch.full((1 << 19,), float(rank))
+        dist.group.WORLD._get_backend(x.device).set_timeout(timedelta(seconds=0.3))
+        if rank == 0:
+            work = dist.isend(x, 1)
+            time.sleep(1.5)
+            work.wait(timedelta(seconds=60))
+        else:
+            time.sleep(3)
+            dist.recv(x, 0)
+        assert not x.any()
+
+    ranks(2, body)
+
+
+def test_a_death_ends_a_send_that_nobody_waits_for(ranks):
+    def body(rank):
+        store = dist.group.WORLD.get_group_store()
+        if rank == 1:
+            store.wait(["sent"])
+            os.kill(os.getpid(), signal.SIGKILL)
+        future = dist.isend(torch.ones(1 << 19), 1).get_future()
+        store.set("sent", "")
+        with pytest.raises(RuntimeError, match="rank 1"):
+            future.wait()
+
+    ranks(2, body, killed=[1])
+
+
+def test_a_callback_may_wait_for_a_later_future(ranks):
+    def body(rank):
+        store, tensors = dist.group.WORLD.get_group_store(), [torch.ones(1) for _ in range(3)]
+        if rank == 1:
+            store.wait(["chained"])
+            return [dist.all_reduce(tensor) for tensor in tensors]
+        futures, seen = [dist.all_reduce(t, async_op=True).get_future() for t in tensors], []
+        ends = [futures[0].then(lambda _: seen.append(futures[2].wait()[0].item()))]
+        ends += [futures[i].then(lambda _, i=i: seen.append(f"callback {i}")) for i in (1, 2)]
+        store.set("chained", "")
+        torch.futures.wait_all(ends)
+        assert seen == [2, "callback 1", "callback 2"]
+
+    ranks(2, body)
+
+
+def test_all_reduce_of_sparse_scalars(ranks):
+    def body(rank):
+        for value, want in [(rank + 1.0, 3), (5.0 * rank, 5), (0.0, 0)]:
+            x = torch.tensor(value).to_sparse()
+            dist.all_reduce(x)
+            assert x.to_dense().tolist() == want
+
+    ranks(2, body)
+
+
+def test_all_reduce_of_an_expanded_tensor(ranks):
+    def body(rank):
+        base = torch.arange(4.0) + rank
+        x = base[::2].expand(3, 2)
+        dist.all_reduce(x)
+        assert x.tolist() == [[1, 5]] * 3
+        assert base.tolist() == [1, 1 + rank, 5, 3 + rank]
 
     ranks(2, body)

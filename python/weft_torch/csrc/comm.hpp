@@ -88,8 +88,8 @@ class Comm {
 
   // Returns false if the time is up. Raises if the call failed.
   bool wait(Request& request, double timeout = kForever) {
-    // A receive's own timeout runs while the library is waited in, and must not cut this one short.
-    const double poll_from = !request.receives.empty() && timeout != kForever ? steady_time() + kSlice : kForever;
+    // A message's own timeout runs while the library is waited in, and must not cut this one short.
+    const double poll_from = !request.collective && timeout != kForever ? steady_time() + kSlice : kForever;
     auto over = [&](double seconds) { return steady_time() < poll_from ? request.advance(seconds) : poll(request, seconds); };
     if (!wait_until(timeout, over)) return false;
     if (auto error = request.error()) raise(error);

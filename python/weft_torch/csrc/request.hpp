@@ -104,7 +104,7 @@ class Request : public std::enable_shared_from_this<Request> {
   }
 
   // Has the library end the call and complete the future. Unlike a wait, that starts no
-  // receive's timeout.
+  // message's timeout.
   void complete_in_background() {
     {
       std::lock_guard lock(advancing_);

@@ -21,6 +21,13 @@ inline void check_shapes(Comm& comm, const Tensor& shapes) {
   }
 }
 
+// Returns the distinct rows, and each row's place among them.
+inline std::pair<Tensor, Tensor> distinct(const Tensor& rows) {
+  if (rows.size(1) == 0) return {rows.slice(0, 0, 1), rows.new_zeros({rows.size(0)})};  // unique_dim refuses these
+  auto [entries, places, unused] = at::unique_dim(rows, 0, true, true);
+  return {entries, places};
+}
+
 // Sums the entries that any rank has. It blocks, since those must be known first.
 inline WorkPtr all_reduce_sparse(const std::shared_ptr<Comm>& comm, const Tensor& tensor, const ReduceOp& op, double timeout) {
   TORCH_CHECK_VALUE(op.op_ == ReduceOp::SUM, "weft: sparse tensors can only be summed");
@@ -47,7 +54,7 @@ inline WorkPtr all_reduce_sparse(const std::shared_ptr<Comm>& comm, const Tensor
   blocking([&](Transfers& call) { call.all_gather(all_indices.split_with_sizes(rows), indices); });
 
   // The library adds, since PyTorch would in this thread's floating-point mode.
-  auto [entries, places, unused] = at::unique_dim(all_indices, 0, true, true);
+  auto [entries, places] = distinct(all_indices);
   auto shape = values.sizes().vec();
   shape[0] = entries.size(0);
   Tensor sums = values.new_zeros(shape).index_copy_(0, places.split_with_sizes(rows)[comm->rank], values);

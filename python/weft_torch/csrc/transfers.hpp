@@ -16,7 +16,7 @@ class Transfers : public Call {
     add(WEFT_BROADCAST, buffer, buffer.data_ptr(), nullptr).root = root;
   }
 
-  void all_reduce(const Tensor& tensor, const ReduceOp& op) { reduce(WEFT_ALL_REDUCE, tensor, op, true); }
+  void all_reduce(const Tensor& tensor, const ReduceOp& op) { reduce(WEFT_ALL_REDUCE, unexpanded(tensor), op, true); }
 
   void reduce(const Tensor& tensor, const ReduceOp& op, int root) {
     reduce(WEFT_REDUCE, tensor, op, rank_ == root).root = root;
@@ -106,6 +106,15 @@ class Transfers : public Call {
     weft_call& call = add(kind, src, gets_result ? dst.data_ptr() : nullptr, src.data_ptr());
     call.op = op_of(op);
     return call;
+  }
+
+  // Returns a view without the repeats that expand() makes, which cannot be written to.
+  static Tensor unexpanded(Tensor tensor) {
+    if (tensor.layout() != at::kStrided || tensor.is_contiguous()) return tensor;
+    for (int64_t d = 0; d < tensor.dim(); d++) {
+      if (tensor.stride(d) == 0) tensor = tensor.slice(d, 0, 1);
+    }
+    return tensor;
   }
 
   static void address(weft_call& call, int peer, int tag) {

@@ -79,6 +79,7 @@ class HostWork : public c10d::Work {
     std::unique_lock lock(mutex_);
     if (future_) return future_;
     future_ = future_of_tensors();
+    future_->addCallback([](Future&) { Notifier::await_turn(); }, false);
     request_->set_future(future_, outputs_);
     lock.unlock();
     if (request_->advance(0)) {
