@@ -17,9 +17,6 @@ type Stream struct {
 	store uintptr
 	value uint32
 
-	work ptx.Work // here, so that a launch allocates nothing
-	from [1]ptx.Operand
-
 	err error
 }
 
@@ -61,12 +58,6 @@ func (s *Stream) Copy(dst uintptr, dstStride int, src uintptr, srcStride, bytes,
 	if bytes > 0 && s.ready() {
 		s.err = s.GPU.Copy(s.Handle, dst, max(dstStride, bytes), src, max(srcStride, bytes), bytes, rows)
 	}
-}
-
-func (s *Stream) copyByKernel(dst, src uintptr, bytes int) {
-	s.from[0] = ptx.Operand{src}
-	s.work = ptx.Work{Routine: ptx.Copy, Bytes: bytes, To: ptx.Operand{dst}, From: s.from[:]}
-	s.Launch(&s.work)
 }
 
 // Launch runs a kernel.

@@ -26,10 +26,6 @@ type Window struct {
 	Blocks []Block
 	Chunks int
 
-	// ByKernel is for a call that may wait long. Streams share the copy engines' queues, where
-	// a copy that waits would hold up the application's, on which its peer may depend.
-	ByKernel bool
-
 	// Reached and Passed count the chunks that the host has begun and finished.
 	Reached, Passed int
 
@@ -37,6 +33,8 @@ type Window struct {
 	depth int // chunks in the ring
 	sem   *Semaphore
 	first uint32 // steps before this window's
+
+	listed, copied int // chunks, if it has a Copier
 }
 
 const (
@@ -122,7 +120,7 @@ func (w *Window) Fill(s *Stream, k int) {
 	for i := range w.Blocks {
 		if b := &w.Blocks[i]; !b.Out && k*b.Chunk < b.Bytes {
 			from, bytes := b.chunk(k)
-			w.copy(s, w.ring.In.Address+uintptr(b.at+from%b.Stride), b.Stride, b.Address+uintptr(from), b.Bytes, bytes, b.Rows)
+			s.Copy(w.ring.In.Address+uintptr(b.at+from%b.Stride), b.Stride, b.Address+uintptr(from), b.Bytes, bytes, b.Rows)
 		}
 	}
 	s.Done(w.sem, w.first+uint32(k+1))
@@ -138,18 +136,8 @@ func (w *Window) Drain(s *Stream, k int) {
 	for i := range w.Blocks {
 		if b := &w.Blocks[i]; b.Out && k*b.Chunk < b.Bytes {
 			from, bytes := b.chunk(k)
-			w.copy(s, b.Address+uintptr(from), b.Bytes, w.ring.Out.Address+uintptr(b.at+from%b.Stride), b.Stride, bytes, b.Rows)
+			s.Copy(b.Address+uintptr(from), b.Bytes, w.ring.Out.Address+uintptr(b.at+from%b.Stride), b.Stride, bytes, b.Rows)
 		}
-	}
-}
-
-func (w *Window) copy(s *Stream, dst uintptr, dstStride int, src uintptr, srcStride, bytes, rows int) {
-	if !w.ByKernel {
-		s.Copy(dst, dstStride, src, srcStride, bytes, rows)
-		return
-	}
-	for row := range rows {
-		s.copyByKernel(dst+uintptr(row*dstStride), src+uintptr(row*srcStride), bytes)
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/weftccl/weft/internal/base/reduce/ptx"
 	"github.com/weftccl/weft/internal/engine/device"
 	"github.com/weftccl/weft/internal/host/cuda"
 	"github.com/weftccl/weft/internal/plan"
@@ -16,6 +15,8 @@ import (
 type messageJob struct {
 	parts   []gpuMessage
 	spans   [lanes]span
+	sem     *device.Semaphore
+	copier  *device.Copier
 	stream  cuda.Stream
 	outcome *Outcome
 
@@ -28,13 +29,9 @@ type messageJob struct {
 	replays  uint32
 }
 
-// gate is the semaphore that starts and ends the whole job.
-func (j *messageJob) gate() *device.Semaphore { return j.parts[0].sem }
-
 type gpuMessage struct {
 	call     Call
 	window   device.Window
-	sem      *device.Semaphore
 	lane     int
 	transfer *Transfer
 
@@ -59,10 +56,10 @@ const (
 	shortestLane, longestLane = 4 << 20, 16 << 20
 
 	// A message has room for two chunks. They are shorter beside other streams' messages, and in a batch of many.
-	longestPiece, crowdedPiece, shortestPiece = 1 << 20, 64 << 10, 4 << 10
+	longestPiece, crowdedPiece, shortestPiece = 1 << 20, 64 << 10, 2 << 10
 
 	// mostMessages is the sends, and the receives, that a batch has room for.
-	mostMessages = shortestLane / (2 * shortestPiece)
+	mostMessages = shortestLane / 2 / (2 * shortestPiece)
 )
 
 // reserve checks a batch and pins the lanes.
@@ -100,69 +97,25 @@ func (p *pump) enqueue(ctx context.Context, calls []Call, outcome *Outcome) (err
 		m := &j.parts[i]
 		m.call, m.lane = calls[i], p.laneFor(&calls[i])
 		addBlock(&m.window, address(m.call.buffer()), m.call.bytes(), 1, m.call.Kind().Receives())
-		if m.sem, err = p.device.Load().Semaphore(s); err != nil {
-			for _, m := range j.parts[:i] {
-				m.sem.Discard()
-			}
-			return err
-		}
 	}
+	if j.sem, err = p.device.Load().Semaphore(s); err != nil {
+		return err
+	}
+	j.capture = j.sem.Capture
 	p.place(j)
-	gate := j.gate()
-	j.capture = gate.Capture
-	gate.Last++
-	last := gate.Last
 	p.add(ctx, j)
 
-	s.Arrive(gate)
+	s.Arrive(j.sem)
 	if s.Capturing {
 		s.Record(p.graphs.matched)
 	}
-	j.enqueueWindows(s)
-	s.Done(gate, last)
+	j.copier.Enqueue(s)
 	return s.Flush()
-}
-
-// enqueueWindows interleaves the messages, since a stream waits for one thing at a time.
-// The long ones advance in step, by equal chunks, so the rank that is furthest behind can
-// always go on. Those that need no more of the stream once they are begun wait until the end.
-func (j *messageJob) enqueueWindows(s *device.Stream) {
-	rounds := 0
-	for i := range j.parts {
-		if m := &j.parts[i]; m.inStep() {
-			rounds = max(rounds, m.window.Rounds())
-		} else {
-			for k := range m.window.Depth() {
-				m.window.Fill(s, k)
-			}
-		}
-	}
-	for k := range rounds {
-		for _, half := range [...]func(*device.Window, *device.Stream, int){(*device.Window).Fill, (*device.Window).Drain} {
-			for i := range j.parts {
-				if m := &j.parts[i]; m.inStep() {
-					half(&m.window, s, k)
-				}
-			}
-		}
-	}
-	for i := range j.parts {
-		m, w := &j.parts[i], &j.parts[i].window
-		for k := w.Depth() - 1; k < w.Rounds() && !m.inStep(); k++ {
-			w.Drain(s, k)
-			w.Fill(s, k+1)
-		}
-		if m.lane == directLane|receiveLane {
-			s.Launch(&ptx.Work{Routine: ptx.Poison, Bytes: w.Blocks[0].Bytes, To: both(w.Blocks[0].Address), Select: m.sem.Version()})
-		}
-	}
 }
 
 func (m *gpuMessage) landsEarly() bool {
 	return m.call.Kind().Receives() && m.call.bytes() <= BufferedBytes
 }
-
-func (m *gpuMessage) inStep() bool { return m.window.Depth() < m.window.Chunks && !m.landsEarly() }
 
 func (p *pump) laneFor(call *Call) (lane int) {
 	receives := call.Kind().Receives()
@@ -182,24 +135,27 @@ func (p *pump) place(j *messageJob) {
 		piece /= 2
 	}
 	next := j.spans
+	listings := p.laneMemory(0).Slice(next[0].from, device.CopierBytes)
+	next[0].from += device.CopierBytes
+	windows := make([]*device.Window, len(j.parts))
 	for i := range j.parts {
 		m := &j.parts[i]
 		for k := range m.window.Blocks {
 			m.window.Blocks[k].Unit = piece
 		}
 		own := p.laneMemory(m.lane).Slice(next[m.lane].from, m.room(piece))
-		m.window.ByKernel = true
 		m.window.CutInto(device.Ring{In: own, Out: own}, 1, 2)
-		m.window.Follow(m.sem)
+		windows[i] = &m.window
 		next[m.lane].from += len(own.Host)
 	}
+	j.copier = device.NewCopier(j.sem, listings, windows)
 }
 
 func (m *gpuMessage) room(piece int) int { return (min(m.call.bytes(), 2*piece) + 255) &^ 255 }
 
 // findSpans reports whether chunks of a length will do.
 func (p *pump) findSpans(j *messageJob, piece int) bool {
-	var bytes [lanes]int
+	bytes := [lanes]int{device.CopierBytes}
 	for i := range j.parts {
 		bytes[j.parts[i].lane] += j.parts[i].room(piece)
 	}
@@ -209,7 +165,7 @@ func (p *pump) findSpans(j *messageJob, piece int) bool {
 		}
 		limit := len(p.laneMemory(lane).Host)
 		// A job leaves as much again for other streams, which would otherwise wait for its peers.
-		at, free := p.findRoom(j, lane, 2*bytes, limit)
+		at, free := p.findRoom(j, lane, max(bytes, 2*(bytes-device.CopierBytes)), limit)
 		if bytes > limit || !free && piece > crowdedPiece {
 			return false
 		}

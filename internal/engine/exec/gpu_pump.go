@@ -22,8 +22,6 @@ type pump struct {
 	pinned device.Ring
 	listed []Call
 
-	spoiled sync.Once
-
 	jobsMu  sync.Mutex
 	jobs    []*messageJob
 	added   bool
@@ -51,9 +49,9 @@ func (p *pump) add(ctx context.Context, j *messageJob) {
 // begin starts a job's transfers.
 func (p *pump) begin(ctx context.Context, j *messageJob) {
 	j.begun = true
+	j.copier.Rewind()
 	for i := range j.parts {
 		m := &j.parts[i]
-		m.window.Rewind()
 		call := m.call
 		call.window = &m.window
 		if m.landsEarly() {
@@ -121,26 +119,26 @@ func (p *pump) run() {
 }
 
 func (p *pump) advance(j *messageJob, all []*messageJob) (moved bool, err error) {
-	gate := j.gate()
 	if p.Err() != nil {
 		return false, nil
 	}
 	if j.captured && !j.begun {
-		if !gate.Arrived() {
+		if !j.sem.Arrived() {
 			p.dropIfDestroyed(j)
 			return false, nil
 		}
 		return p.replay(j), nil
 	}
-	if !j.started && gate.Arrived() && !slices.ContainsFunc(all, j.mustFollow) {
+	if !j.started && j.sem.Arrived() && !slices.ContainsFunc(all, j.mustFollow) {
 		j.started, moved = true, true
 		for i := range j.parts {
 			j.parts[i].transfer.waiters.Add(1) // the stream waits, so the timeout runs
 			p.paths[j.parts[i].path()].Add(1)
 		}
-		gate.Reset()
-		gate.Start(0)
+		j.sem.Reset()
+		j.sem.Start(0)
 	}
+	moved = j.started && j.copier.Advance() || moved
 	passed := true
 	for i := range j.parts {
 		m := &j.parts[i]
@@ -156,7 +154,7 @@ func (p *pump) advance(j *messageJob, all []*messageJob) (moved bool, err error)
 			moved = p.messages.drive(t) || moved
 		}
 	}
-	if j.started && passed && gate.Done(gate.Last) {
+	if j.started && passed && j.copier.Finish() {
 		p.finish(j)
 		return true, nil
 	}
@@ -172,10 +170,7 @@ func (p *pump) replay(j *messageJob) (moved bool) {
 		return false
 	}
 	j.replays++
-	for i := range j.parts[1:] {
-		j.parts[1+i].sem.Reset()
-	}
-	j.gate().Rewind()
+	j.sem.Rewind()
 	p.begin(context.Background(), j)
 	return true
 }
@@ -235,8 +230,8 @@ func (p *pump) finish(j *messageJob) {
 			putBuffer(m.early)
 		}
 		m.early, m.transfer = nil, nil
-		m.sem.Finish()
 	}
+	j.sem.Finish()
 	if !j.captured {
 		p.drop(j)
 		j.outcome.end(nil)
@@ -250,15 +245,12 @@ func (p *pump) drop(j *messageJob) {
 }
 
 func (p *pump) dropIfDestroyed(j *messageJob) {
-	if !slices.ContainsFunc(j.parts, func(m gpuMessage) bool { return !m.sem.Destroyed() }) {
+	if j.sem.DiscardIfDestroyed() {
 		p.drop(j)
-		for i := range j.parts {
-			j.parts[i].sem.Discard()
-		}
 	}
 }
 
-// failAll ends every job. A released stream writes to its spans at any time, so no other may go on.
+// failAll ends every job.
 func (p *pump) failAll(err error) {
 	p.jobsMu.Lock()
 	jobs := p.jobs
@@ -279,11 +271,8 @@ func (p *pump) failAll(err error) {
 			}
 		}
 	}
-	p.spoiled.Do(p.pinned.Poison)
 	for _, j := range jobs {
-		for i := range j.parts {
-			j.parts[i].sem.Release()
-		}
+		j.sem.Release()
 		j.outcome.end(err)
 	}
 }

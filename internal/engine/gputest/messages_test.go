@@ -144,3 +144,26 @@ func TestManyStreamsReceiveAtOnce(t *testing.T) {
 		return err
 	}, timeout(20*time.Second))
 }
+
+// oneForwardOneBackward is a pipeline's step: rank 0 batches a send with the receive of its answer,
+// which rank 1 sends only once it has the whole message.
+func oneForwardOneBackward(r *rank) error {
+	switch r.Rank() {
+	case 0:
+		return r.compare(r.layout(message(weft.KindRecv, 1, 0, 3*long), message(weft.KindSend, 1, 0, 3*long)))
+	case 1:
+		forward := r.trial(r.layout(message(weft.KindRecv, 0, 0, 3*long)))
+		backward := r.onNewStream().trial(r.layout(message(weft.KindSend, 0, 0, 3*long)))
+		err := cmp.Or(forward.runOnHost(), backward.runOnHost())
+		for _, trial := range []*trial{forward, backward} {
+			err = cmp.Or(err, trial.enqueue(), trial.check(trial.result()))
+		}
+		return err
+	}
+	return nil
+}
+
+func TestTheMessagesOfABatchAreIndependent(t *testing.T) {
+	standIn(t, fakecuda.Options{})
+	job(t, 2, oneForwardOneBackward, timeout(20*time.Second))
+}

@@ -35,7 +35,7 @@ func TestBetweenProcesses(t *testing.T) {
 func everything(r *rank) error {
 	bodies := []body{warm, returnsOnceEnqueued, onSeveralStreams, collectives(short), exchange(0, 1<<18+1)}
 	if testgpu.Real() { // on the stand-in, other tests have these
-		bodies = append(bodies, collectives(0, 1, long, middling, 17<<20+1), batches, messages)
+		bodies = append(bodies, collectives(0, 1, long, middling, 17<<20+1), batches, messages, oneForwardOneBackward, aligned)
 	}
 	if testgpu.Real() && os.Getenv("WEFT_REPRODUCIBLE") != "" {
 		bodies = append(bodies, scaled(long, middling, short))
@@ -78,6 +78,17 @@ func onSeveralStreams(r *rank) (err error) {
 	err = cmp.Or(err, weft.AllReduce(r.ctx, r.Comm, onHost, onHost, weft.Sum))
 	for _, trial := range trials {
 		err = cmp.Or(err, trial.check(trial.result()))
+	}
+	return err
+}
+
+// aligned passes messages whose addresses suit each width of a kernel's copy. Others' are aligned to their elements.
+func aligned(r *rank) (err error) {
+	next, previous := r.neighbours()
+	for _, elem := range []weft.Type{weft.TypeComplex128, weft.TypeUint8} {
+		send, receive := message(weft.KindSend, next, 0, middling), message(weft.KindRecv, previous, 0, middling)
+		send.Type, receive.Type = elem, elem
+		err = cmp.Or(err, r.compare(r.layout(send, receive)))
 	}
 	return err
 }

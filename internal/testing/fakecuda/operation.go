@@ -102,7 +102,7 @@ func checkWork(w *ptx.Work) error {
 	case w.Routine == ptx.Poison:
 	case len(w.From) == 0 || len(w.From) > ptx.MaxSources:
 		return fmt.Errorf("%d sources", len(w.From))
-	case w.Routine == ptx.Copy:
+	case w.Routine == ptx.Copy, w.Routine == ptx.Listed:
 	case w.Routine == ptx.Fold && reduce.For(w.Type, w.Op) == nil, w.Routine != ptx.Fold && !w.Type.IsFloat():
 		return fmt.Errorf("no kernel for %v and %v", w.Type, w.Op)
 	case w.Bytes%w.Type.Size() != 0:

@@ -123,6 +123,9 @@ func (r *runner) launch(op *operation) error {
 	if w.Routine == ptx.Poison {
 		version = 0
 	}
+	if w.Routine == ptx.Listed {
+		return r.copyListed(op.from[0][0], w.Bytes)
+	}
 	var to, out unsafe.Pointer
 	if to, err = r.d.reach(r.s.ordinal, w.To[version], w.Bytes); err != nil {
 		return err
@@ -142,6 +145,26 @@ func (r *runner) launch(op *operation) error {
 		copy(unsafe.Slice((*byte)(out), w.Bytes), unsafe.Slice((*byte)(to), w.Bytes))
 	}
 	return nil
+}
+
+func (r *runner) copyListed(address uintptr, most int) error {
+	at, err := r.d.reach(r.s.ordinal, address, int(unsafe.Sizeof(ptx.Listing{})))
+	if err != nil {
+		return err
+	}
+	l := *(*ptx.Listing)(at)
+	if l.Bytes > uint64(most) {
+		return fmt.Errorf("a listing has %d bytes, and its launch %d", l.Bytes, most)
+	}
+	to, err := r.d.reach(r.s.ordinal, uintptr(l.To), int(l.Bytes))
+	if err != nil {
+		return err
+	}
+	from, err := r.d.reach(r.s.ordinal, uintptr(l.From), int(l.Bytes))
+	if err == nil {
+		copy(unsafe.Slice((*byte)(to), l.Bytes), unsafe.Slice((*byte)(from), l.Bytes))
+	}
+	return err
 }
 
 func (r *runner) compute(op *operation, to unsafe.Pointer) {

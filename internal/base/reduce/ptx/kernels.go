@@ -37,6 +37,7 @@ var (
 	meanEntries [numTypes]int
 	copyEntries [4]int // for operands that are aligned to 1, 2, 4 and 8 bytes
 	poisonEntry int
+	listedEntry int
 )
 
 func init() {
@@ -44,6 +45,7 @@ func init() {
 		kernels = append(kernels, k)
 		return len(kernels) - 1
 	}
+	listedEntry = add(&kernel{name: "listed", size: 1, parts: 1})
 	fold := &foldEntries
 	and := add(bitwiseKernel("and", math.MaxUint32))
 	or := add(bitwiseKernel("or", 0))

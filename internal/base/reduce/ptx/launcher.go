@@ -53,7 +53,10 @@ type Launcher struct{ p parameter }
 func (l *Launcher) Prepare(w *Work, multiprocessors int) (entry, blocks, threads int, params []byte) {
 	p := &l.p
 	some, differing := p.setOperands(w)
+	params = unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p))
 	switch {
+	case w.Routine == Listed:
+		return listedEntry, min(listedBlocks, 1+w.Bytes/(blockThreads*vectorBytes)), blockThreads, params
 	case w.Routine == Poison:
 		entry = poisonEntry
 	case w.Routine == Copy, w.Routine == Fold && len(w.From) == 1:
@@ -83,7 +86,7 @@ func (l *Launcher) Prepare(w *Work, multiprocessors int) (entry, blocks, threads
 	}
 	accesses := int(max(p.body/vectorBytes, p.edges/size))
 	blocks = max(1, min((accesses+blockThreads-1)/blockThreads, most))
-	return entry, blocks, blockThreads, unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p))
+	return entry, blocks, blockThreads, params
 }
 
 // setOperands returns one of the addresses that the launch may use, and the bits in which the others differ.

@@ -31,7 +31,11 @@ func Module() string {
 	text.WriteString(header + slotsDeclaration)
 	for i, name := range Entries() {
 		e := entry{kernel: kernels[i], writer: new(writer), width: registerWidth(kernels[i].size)}
-		e.write()
+		if i == listedEntry {
+			e.writeListed()
+		} else {
+			e.write()
+		}
 		fmt.Fprintf(&text, "\n.visible .entry %s(.param .align 8 .b8 %s[%d])\n.maxntid %d\n.minnctapersm 2\n{\n%s}\n",
 			name, parameterName, unsafe.Sizeof(parameter{}), blockThreads, e.text.String())
 	}

@@ -78,11 +78,11 @@ func everyWork(sources int) []Work {
 func TestEveryKernelIsChosenForItsOwnWork(t *testing.T) {
 	var l Launcher
 	chosen := map[int]bool{}
-	for _, w := range everyWork(2) {
+	for _, w := range append(everyWork(2), Work{Routine: Listed, From: make([]Operand, 1)}) {
 		entry, _, _, _ := l.Prepare(&w, 1)
 		chosen[entry] = true
 		k := kernels[entry]
-		if w.Routine == Copy || w.Routine == Poison {
+		if w.Routine == Copy || w.Routine == Poison || w.Routine == Listed {
 			continue
 		}
 		bitwise := w.Type == reduce.Bool || w.Op >= reduce.And

@@ -17,6 +17,9 @@ const (
 	Mean                  // as reduce.Kernel.Mean
 	Scale                 // as reduce.Scaler.Scale, by Weights[0]
 	Poison                // bytes of 0xFF, and only if the word at Select is not 0
+
+	// Listed makes the copy that the [Listing] at From[0] describes, of up to Bytes. It has one version, and no To.
+	Listed
 )
 
 // Operand is an address in two versions, between which a launch's Select picks.
