@@ -271,43 +271,29 @@ func TestCancellingAnUnmatchedReceiveHarmsNothing(t *testing.T) {
 	})
 }
 
-func TestOnlyAReceiveThatIsWaitedForTimesOut(t *testing.T) {
+func TestOnlyAMessageThatIsWaitedForTimesOut(t *testing.T) {
 	t.Parallel()
-	failed := make(chan struct{})
-	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
-		if c.Rank() == 1 {
-			<-failed
-			c.Abort(nil)
-			return nil
-		}
-		defer close(failed)
-		recv := weft.Call{Kind: weft.KindRecv, Root: 1, Timeout: 100 * time.Millisecond}
-		r := c.StartBatch(ctx, []weft.Call{recv, recv})
-		time.Sleep(2500 * time.Millisecond)
-		if hasEnded(r) {
-			return fmt.Errorf("it ended with %w", r.Wait())
-		}
-		return refused(r.Wait(), "100ms (the call's timeout)")
-	})
-}
-
-func TestOnlyASendThatIsWaitedForTimesOut(t *testing.T) {
-	t.Parallel()
-	failed := make(chan struct{})
-	job(t, 2, func(ctx context.Context, c *weft.Comm) error {
-		if c.Rank() == 1 {
-			<-failed
-			c.Abort(nil)
-			return nil
-		}
-		defer close(failed)
-		r := c.Start(ctx, &weft.Call{Kind: weft.KindSend, Root: 1, Src: make([]byte, 2<<20), Timeout: 100 * time.Millisecond})
-		time.Sleep(2500 * time.Millisecond)
-		if hasEnded(r) {
-			return fmt.Errorf("it ended with %w", r.Wait())
-		}
-		return refused(r.Wait(), "100ms (the call's timeout)")
-	})
+	for _, call := range []weft.Call{{Kind: weft.KindRecv}, {Kind: weft.KindSend, Src: make([]byte, 2<<20)}} {
+		t.Run(call.Kind.String(), func(t *testing.T) {
+			t.Parallel()
+			failed := make(chan struct{})
+			job(t, 2, func(ctx context.Context, c *weft.Comm) error {
+				if c.Rank() == 1 {
+					<-failed
+					c.Abort(nil)
+					return nil
+				}
+				defer close(failed)
+				call.Root, call.Timeout = 1, 100*time.Millisecond
+				r := c.StartBatch(ctx, []weft.Call{call, call})
+				time.Sleep(2500 * time.Millisecond)
+				if hasEnded(r) {
+					return fmt.Errorf("it ended with %w", r.Wait())
+				}
+				return refused(r.Wait(), "100ms (the call's timeout)")
+			})
+		})
+	}
 }
 
 func TestASendThatNobodyWaitsForEndsWhenItsPeerLeaves(t *testing.T) {
