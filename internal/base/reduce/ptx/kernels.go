@@ -84,7 +84,7 @@ func init() {
 	poisonEntry = add(&kernel{name: "poison", size: 1, parts: 1, vectors: 1, bitwise: true, identity: math.MaxUint32, narrow: unchanged})
 }
 
-func (k *kernel) isPoison() bool { return k.combine == nil }
+func (k *kernel) isPoison() bool { return k.name == kernels[poisonEntry].name }
 
 // newKernel folds with one instruction.
 func newKernel(name string, size int, instruction string, identity uint64) *kernel {
