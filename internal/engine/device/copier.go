@@ -1,9 +1,13 @@
 package device
 
 import (
+	"bytes"
+	"errors"
+	"sync"
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/reduce/ptx"
+	"github.com/weftccl/weft/internal/host/cuda"
 )
 
 // Copier moves the chunks of several windows, of one row each, in whatever order they become
@@ -135,4 +139,36 @@ func (c *Copier) Finish() bool {
 	}
 	c.sem.Clear(c.chunks + 1)
 	return c.sem.Done(c.chunks + 2)
+}
+
+// proofs holds the outcome of proveCopier for each GPU. Only the first communicator tries, since a
+// later one could find its stream in a queue behind a call that waits.
+var proofs sync.Map
+
+// proveCopier tries the kernel at each width of its copies, in the semaphores' memory while none is in use.
+func (d *Device) proveCopier(driver cuda.Driver) error {
+	type gpu struct {
+		driver  cuda.Driver
+		ordinal int
+	}
+	proof, _ := proofs.LoadOrStore(gpu{driver, d.Info.Ordinal}, sync.OnceValue(func() error {
+		const length, listingAt, toAt = 200_003, 64, 256 << 10
+		memory := d.semaphores.memory
+		defer clear(memory.Host)
+		for _, fromAt := range []int{128, 132, 133} {
+			from, to := memory.Slice(fromAt, length), memory.Slice(toAt, length)
+			for i := range from.Host {
+				from.Host[i] = byte(i%251 + fromAt)
+			}
+			*(*ptx.Listing)(unsafe.Pointer(&memory.Host[listingAt])) = ptx.Listing{To: uint64(to.Address), From: uint64(from.Address), Bytes: length}
+			if err := d.launchNow(&ptx.Work{Routine: ptx.Listed, Bytes: length, From: []ptx.Operand{{memory.Address + listingAt}}, Select: memory.Address}); err != nil {
+				return err
+			}
+			if !bytes.Equal(to.Host, from.Host) {
+				return errors.New("the kernel for sends and receives copies wrongly on this GPU; pass messages in host memory, and report the GPU and its driver")
+			}
+		}
+		return nil
+	}))
+	return proof.(func() error)()
 }

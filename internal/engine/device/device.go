@@ -19,6 +19,7 @@ import (
 type Device struct {
 	cuda.GPU
 	Info       cuda.Device
+	NoCopier   error // why a Copier would not work
 	semaphores semaphores
 	undo       []func() error
 	detach     func()
@@ -38,6 +39,9 @@ func Open(driver cuda.Driver, ordinal int, stream cuda.Stream) (*Device, error) 
 	if err = gpu.Enter(); err == nil {
 		if capturing, err = gpu.Capturing(stream); err == nil {
 			err = d.semaphores.open(d)
+		}
+		if err == nil {
+			d.NoCopier = d.proveCopier(driver)
 		}
 		gpu.Leave()
 	}

@@ -158,15 +158,19 @@ func (s *Staging) expect(d *Device, address uintptr, localRank int) error {
 	return nil
 }
 
-// copyNow copies with a kernel, on a stream of its own, and waits for that.
-func (d *Device) copyNow(dst, src uintptr, bytes int) (err error) {
+func (d *Device) copyNow(dst, src uintptr, bytes int) error {
+	return d.launchNow(&ptx.Work{Routine: ptx.Copy, Bytes: bytes, To: ptx.Operand{dst}, From: []ptx.Operand{{src}}})
+}
+
+// launchNow runs a kernel on a stream of its own, and waits for that.
+func (d *Device) launchNow(w *ptx.Work) (err error) {
 	if d.ownStream == 0 {
 		if d.ownStream, err = d.NewStream(); err != nil {
 			return err
 		}
 		d.OnFree(func() error { return d.DestroyStream(d.ownStream) })
 	}
-	if err := d.Launch(d.ownStream, &ptx.Work{Routine: ptx.Copy, Bytes: bytes, To: ptx.Operand{dst}, From: []ptx.Operand{{src}}}); err != nil {
+	if err := d.Launch(d.ownStream, w); err != nil {
 		return err
 	}
 	return d.Synchronize(d.ownStream)

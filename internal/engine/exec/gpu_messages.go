@@ -64,6 +64,9 @@ const (
 
 // reserve checks a batch and pins the lanes.
 func (p *pump) reserve(d *device.Device, calls []Call) error {
+	if d.NoCopier != nil {
+		return d.NoCopier
+	}
 	var count [2]int
 	for i := range calls {
 		if calls[i].Kind().Receives() {

@@ -167,3 +167,11 @@ func TestTheMessagesOfABatchAreIndependent(t *testing.T) {
 	standIn(t, fakecuda.Options{})
 	job(t, 2, oneForwardOneBackward, timeout(20*time.Second))
 }
+
+func TestMessagesAreRefusedIfTheirKernelFails(t *testing.T) {
+	standIn(t, fakecuda.Options{IdleListed: true})
+	job(t, 2, func(r *rank) error {
+		send := r.trial(r.layout(message(weft.KindSend, 1-r.Rank(), 0, short)))
+		return cmp.Or(wantError[*weft.ArgumentError](send.enqueue(), "copies wrongly"), one(sum(short))(r))
+	})
+}

@@ -33,6 +33,7 @@ type Options struct {
 
 	RefusePin, RefuseAlloc bool
 	RefusePeer             bool // no device reaches another, and every Import fails
+	IdleListed             bool // the kernel of ptx.Listed copies nothing
 	WrongImports           bool // Import succeeds, and shows other memory
 }
 

@@ -161,7 +161,7 @@ func (r *runner) copyListed(address uintptr, most int) error {
 		return err
 	}
 	from, err := r.d.reach(r.s.ordinal, uintptr(l.From), int(l.Bytes))
-	if err == nil {
+	if err == nil && !r.d.options.IdleListed {
 		copy(unsafe.Slice((*byte)(to), l.Bytes), unsafe.Slice((*byte)(from), l.Bytes))
 	}
 	return err
