@@ -17,7 +17,7 @@ import (
 	"github.com/weftccl/weft/internal/testing/testenv"
 )
 
-// What the kernels compute is tested on a GPU, in package cuda.
+// What the kernels compute is tested on an interpreter, and in package cuda on a GPU.
 
 func TestAssembles(t *testing.T) {
 	if runtime.GOOS != "linux" || runtime.GOARCH != "amd64" {
