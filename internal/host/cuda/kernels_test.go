@@ -19,7 +19,7 @@ import (
 	"github.com/weftccl/weft/internal/testing/testgpu"
 )
 
-// A kernelRig adds room for operands to a rig on a real GPU: as much on the device as pinned.
+// A kernelRig adds room for operands to a rig: as much on the device as pinned.
 type kernelRig struct {
 	*rig
 	host           []byte
@@ -30,6 +30,11 @@ func newKernelRig(tb testing.TB, size int) *kernelRig {
 	if !testgpu.Real() {
 		tb.Skip("needs a GPU, and TESTGPU=real")
 	}
+	return newRoomyRig(tb, size)
+}
+
+// newRoomyRig may be on the stand-in, which does not execute PTX.
+func newRoomyRig(tb testing.TB, size int) *kernelRig {
 	r := &kernelRig{rig: newRig(tb)}
 	var err error
 	r.host, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
@@ -346,6 +351,46 @@ func TestKernelsGiveTheCPUsBits(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+// TestListedCopiesWhatItsListingSays copies between the device and pinned memory, both ways. It runs on the stand-in too.
+func TestListedCopiesWhatItsListingSays(t *testing.T) {
+	const long = 300<<10 + 23 // more than twice the grid's stride
+	r, s := newRoomyRig(t, 1<<20), newSamples(reduce.Uint64)
+	noise := s.fill(long/8+2, func(int) uint64 { return s.Uint64() })
+	listing := (*ptx.Listing)(unsafe.Pointer(r.word(1)))
+	check := func(toShift, fromShift, size int, selector uintptr, word uint32) {
+		c := trial{Work: ptx.Work{Bytes: size}}
+		to, from := c.add(toShift, noise[1:]), c.add(fromShift, noise)
+		got := r.host[:len(c.image)]
+		copy(got, c.image)
+		r.copy(r.device, r.pinned, len(got))
+		bases := []uintptr{r.device, r.pinned}
+		side := s.IntN(2)
+		*listing = ptx.Listing{To: uint64(bases[side] + to), From: uint64(bases[1-side] + from), Bytes: uint64(size)}
+		r.word(0).Store(word)
+		r.launch(&ptx.Work{Routine: ptx.Listed, Bytes: size + s.IntN(long), From: []ptx.Operand{{r.wordAddress(1)}}, Select: selector})
+		if bases[side] == r.device {
+			r.copy(r.pinned, r.device, len(got))
+		}
+		r.wait()
+		if word <= 1 {
+			copy(c.image[to:], noise[:size])
+		}
+		if !bytes.Equal(got, c.image) {
+			t.Fatalf("wrong bytes after %+v, with %d at Select %#x", *listing, word, selector)
+		}
+	}
+	for shifts := range 16 * 16 {
+		check(shifts/16, shifts%16, s.IntN(200), 0, 0)
+	}
+	for word := range uint32(3) {
+		for _, shift := range []int{0, 4, 1} {
+			for _, size := range []int{0, 23, long} {
+				check(shift, 0, size, r.wordAddress(0), word)
+			}
+		}
 	}
 }
 
