@@ -145,6 +145,14 @@ func TestListedFollowsItsSelect(t *testing.T) {
 	}
 }
 
+// TestBlocksSeeTheSelectOfTheirOwnLaunch changes words whose last values the blocks' shared slot still holds.
+func TestBlocksSeeTheSelectOfTheirOwnLaunch(t *testing.T) {
+	r := newRig(t)
+	for range 40 {
+		r.listed(1, 0, 4*512, 3*blockBytes, word(2*r.intN(2)))
+	}
+}
+
 // both returns an operand with two versions.
 func (r *rig) both(shift, size int) ptx.Operand {
 	return ptx.Operand{r.add(shift, r.noise(size)), r.add(shift, r.noise(size))}
