@@ -142,6 +142,7 @@ func spin(word *atomic.Uint64, level uint64) {
 	for !cacheline.Spin(word, level, 10_000) {
 		runtime.Gosched() // assembly cannot be preempted
 	}
+	word.Load() // the race detector cannot see the assembly's
 }
 
 func (t *bareThread) allReduce() {
