@@ -32,11 +32,11 @@ func TestConformance(t *testing.T) {
 	})
 	t.Run("GPUOnOneRail", func(t *testing.T) {
 		s := newFabric(t, "NEW", 0).rails(Options{}, 1)
-		transporttest.RunGPU(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, AllocGPU: fakecuda.AdapterMemory})
+		transporttest.RunGPU(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, GPU: fakecuda.AdapterGPU{}})
 	})
 	t.Run("LaggingRails", func(t *testing.T) {
 		s := newFabric(t, "NEW", 1).rails(Options{QueuePairs: 2}, 2)
-		transporttest.Run(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, Messages: 300, AllocGPU: fakecuda.AdapterMemory})
+		transporttest.Run(t, s.a, transporttest.Options{Peer: s.b, Large: 3 << 20, Messages: 300, GPU: fakecuda.AdapterGPU{}})
 	})
 }
 

@@ -218,6 +218,6 @@ func TestGuestGPUMemory(t *testing.T) {
 	shell(t, `cc -shared -fPIC -nostdlib -o "$1" testdata/dmabuf.c -l:libibverbs.so.1`, library)
 	on := func(hca string) shimmed { return shimmed{backEnd{Options{HCA: hca}}, library} }
 	transporttest.RunGPU(t, on("rxe0,rxe1"), transporttest.Options{
-		Peer: on("rxe2,rxe3"), AllocGPU: fakecuda.AdapterMemory, Large: 200_000, Messages: 50, Timeout: hung, Settle: 100 * time.Millisecond,
+		Peer: on("rxe2,rxe3"), GPU: fakecuda.AdapterGPU{}, Large: 200_000, Messages: 50, Timeout: hung, Settle: 100 * time.Millisecond,
 	})
 }

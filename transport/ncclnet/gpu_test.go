@@ -24,7 +24,7 @@ func TestGPUConformance(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			file := BuildStrict(t, macros...)
-			transporttest.RunGPU(t, New(Options{Plugin: file}), transporttest.Options{Large: 3 << 20, Messages: 300, AllocGPU: fakecuda.AdapterMemory})
+			transporttest.RunGPU(t, New(Options{Plugin: file}), transporttest.Options{Large: 3 << 20, Messages: 300, GPU: fakecuda.AdapterGPU{}})
 			if live, dmabufs := counter(t, file, "live_objects"), counter(t, file, "dmabufs"); live != 0 || (dmabufs > 0) != (name == "dma-buf") {
 				t.Errorf("%d objects are left, and %d dma-bufs were registered", live, dmabufs)
 			}

@@ -19,14 +19,14 @@ type gpuArena struct {
 // arena registers room for requests of those lengths with one end.
 func (f *fixture) arena(side int, lengths ...int) *gpuArena {
 	f.Helper()
-	if f.AllocGPU == nil {
-		f.Fatal("Options.AllocGPU is not set")
+	if f.GPU == nil {
+		f.Fatal("Options.GPU is not set")
 	}
 	size := 0
 	for _, length := range lengths {
 		size += length + 2*guardLength
 	}
-	m, view := f.AllocGPU(f.TB, size)
+	m, view := f.GPU.AllocGPU(f.TB, size)
 	registrar, ok := f.endpoint(side).(transport.GPURegistrar)
 	if !ok {
 		f.Fatal("the endpoint is not a GPURegistrar")

@@ -44,9 +44,14 @@ type Options struct {
 	// Env is given to both ends. If it is nil, they keep to loopback.
 	Env *transport.Env
 
-	// AllocGPU turns on the checks of GPU memory. It returns some that lasts until
-	// the test ends, and a view of the same bytes that the CPU may use.
-	AllocGPU func(tb testing.TB, size int) (m transport.GPUMemory, view []byte)
+	// GPU turns on the checks of GPU memory.
+	GPU GPUAllocator
+}
+
+// GPUAllocator gives the checks their GPU memory.
+type GPUAllocator interface {
+	// AllocGPU returns some that lasts until the test ends, and a view of the same bytes that the CPU may use.
+	AllocGPU(tb testing.TB, size int) (m transport.GPUMemory, view []byte)
 }
 
 func (o Options) withDefaults(tr transport.Transport) Options {
@@ -108,12 +113,12 @@ var checks = []check{
 func Run(t *testing.T, tr transport.Transport, opts Options) {
 	t.Helper()
 	run(t, tr, opts, checks)
-	if opts.AllocGPU != nil {
+	if opts.GPU != nil {
 		RunGPU(t, tr, opts)
 	}
 }
 
-// RunGPU is the part of Run that needs [Options.AllocGPU].
+// RunGPU is the part of Run that needs [Options.GPU].
 func RunGPU(t *testing.T, tr transport.Transport, opts Options) {
 	t.Helper()
 	run(t, tr, opts, gpuChecks)

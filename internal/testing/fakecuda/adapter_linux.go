@@ -33,3 +33,12 @@ func AdapterMemory(tb testing.TB, size int) (m transport.GPUMemory, view []byte)
 	m = transport.GPUMemory{Buf: mapAs(unix.PROT_NONE), Exported: true, FD: fd, Offset: uint64(page)}
 	return m, mapAs(unix.PROT_READ | unix.PROT_WRITE)
 }
+
+// AdapterGPU gives [AdapterMemory] to package transporttest.
+type AdapterGPU struct{}
+
+// AllocGPU is AdapterMemory.
+func (AdapterGPU) AllocGPU(tb testing.TB, size int) (m transport.GPUMemory, view []byte) {
+	tb.Helper()
+	return AdapterMemory(tb, size)
+}
