@@ -65,6 +65,27 @@ func TestLargeJobsKeepToFewPeers(t *testing.T) {
 	}
 }
 
+// A chain would pass a lone broadcast from core to core, and wait for its turn on each.
+func TestRootedCallsKeepToTheirCores(t *testing.T) {
+	for _, test := range []struct {
+		ranks, bytes int
+		c            sched.Collective
+		want         string
+	}{
+		{4, 8, sched.Broadcast, "leaders"},
+		{8, 8, sched.Broadcast, "leaders"},
+		{8, 1 << 20, sched.Broadcast, "leaders"},
+		{8, 1 << 20, sched.Reduce, "leaders"},
+		{5, 1 << 20, sched.Broadcast, "ring"}, // one core would have more to do
+		{16, 1 << 20, sched.Broadcast, "ring"},
+	} {
+		p := New(with(cluster(test.ranks), noShm, cores(2)), Options{})
+		if got := p.Choose(test.c, SizeClass(test.bytes)).Algo; got != test.want {
+			t.Errorf("%v of %d bytes among %d ranks on 2 cores is by %s, want %s", test.c, test.bytes, test.ranks, got, test.want)
+		}
+	}
+}
+
 // Every job must have a plan for every call, with a sane predicted time.
 func TestEveryJobHasAPlan(t *testing.T) {
 	if testing.Short() {

@@ -6,9 +6,10 @@ import (
 	"github.com/weftccl/weft/internal/base/tuning"
 )
 
-// leaders is for ranks that outnumber the cores of their one host. It is a star on
-// each of k cores, joined by "doubling" among the stars' centres, so that most messages
-// stay on one core. It takes log k + 2 steps, and a leader sends (n/k - 1 + log k)S bytes.
+// leaders is for ranks that outnumber the cores of their one host. It is a star on each
+// of k cores, so that most messages stay on one core. An allreduce joins the stars' centres by
+// "doubling", in log k + 2 steps, and a reduce or a broadcast by a binomial tree, in log k + 1.
+// A leader moves (n/k - 1 + log k)S bytes.
 var leaders = &Algorithm{Name: "leaders", ConnectsAll: true, methods: methods{
 	AllReduce: {
 		off:   !tuning.Leaders.On(),
@@ -29,33 +30,112 @@ var leaders = &Algorithm{Name: "leaders", ConnectsAll: true, methods: methods{
 			return []Work{w}
 		},
 	},
+	Reduce: {
+		off:   !tuning.Leaders.On(),
+		build: (*builder).leadersReduce,
+		shape: func(l *Layout, _ int) shape {
+			return shape{rounds: log2Ceil(len(l.CoreGroups)) + 2, scratch: len(l.CoreGroups[0]) + 1}
+		},
+		stages: rootedLeadersWork,
+	},
+	Broadcast: {
+		off:    !tuning.Leaders.On(),
+		build:  (*builder).leadersBroadcast,
+		shape:  func(l *Layout, _ int) shape { return shape{rounds: log2Ceil(len(l.CoreGroups)) + 2} },
+		stages: rootedLeadersWork,
+	},
 }}
 
-func (b *builder) leadersAllReduce() {
+func rootedLeadersWork(l *Layout, _ Plan, tile int64) []Work {
+	k, followers := int64(len(l.CoreGroups)), int64(len(l.CoreGroups[0])-1)
+	hops := log2Ceil(k)
+	ops := hops + followers // a leader's
+	if !l.Oversubscribed {
+		ops += hops + 1 // the other end of each hop, which the totals cover where ranks share cores
+	}
+	// The fullest core sets the pace, and a single one leaves another idle.
+	total := max(k, 2) * (hops + 2*followers)
+	w := Work{Hops: hops + 1, Ops: ops, Bytes: ops * tile, TotalOps: total, TotalBytes: total * tile, WireBytes: int64(l.n) * tile}
+	w.TotalBytes += w.TotalBytes * max(0, followers-3) / 32 // empirical: more copies than that leave the core's cache
+	return []Work{w}
+}
+
+// core is a rank's place among the ranks of its core. The root leads its own.
+type core struct {
+	leaders   team
+	root      int // among the leaders
+	leader    int
+	followers []int
+}
+
+func (b *builder) core() core {
 	groups := b.CoreGroups
-	own := slices.IndexFunc(groups, func(group []int) bool { return slices.Contains(group, b.rank) })
-	leader, followers := groups[own][0], groups[own][1:]
-	last := 1 + cubeRounds(len(groups), 1)
-	if b.rank != leader {
-		b.send(leader, src, part(0))
-		b.round = last
-		b.recv(leader, dst, part(0))
+	groupOf := func(rank int) int {
+		return slices.IndexFunc(groups, func(group []int) bool { return slices.Contains(group, rank) })
+	}
+	own, root := groupOf(b.rank), groupOf(b.root)
+	leader := func(group int) int {
+		if group == root {
+			return b.root
+		}
+		return groups[group][0]
+	}
+	return core{
+		leaders:   team{n: len(groups), me: own, rank: leader, before: func(i int) int { return len(slices.Concat(groups[:i]...)) }},
+		root:      root,
+		leader:    leader(own),
+		followers: slices.DeleteFunc(slices.Clone(groups[own]), func(rank int) bool { return rank == leader(own) }),
+	}
+}
+
+// sumOnCore takes one round to bring a core's inputs to its leader, which adds them into sum.
+func (b *builder) sumOnCore(c core, sum Ref) {
+	if b.rank != c.leader {
+		b.send(c.leader, src, part(0))
 		return
 	}
 	operands := []Ref{src}
-	for _, rank := range followers {
+	for _, rank := range c.followers {
 		operands = append(operands, b.scratch(1))
 		b.recv(rank, operands[len(operands)-1], part(0))
 	}
 	b.round++
-	b.combine(dst, none, part(0), operands...)
-	b.doublingAllReduce(team{
-		n: len(groups), me: own,
-		rank:   func(i int) int { return groups[i][0] },
-		before: func(i int) int { return len(slices.Concat(groups[:i]...)) },
-	}, dst, part(0))
-	b.round = last
-	for _, rank := range followers {
+	b.combine(sum, none, part(0), operands...)
+}
+
+// spreadOnCore passes a leader's Dst to its followers.
+func (b *builder) spreadOnCore(c core, round int) {
+	b.round = round
+	if b.rank != c.leader {
+		b.recv(c.leader, dst, part(0))
+		return
+	}
+	for _, rank := range c.followers {
 		b.send(rank, dst, part(0))
 	}
+}
+
+func (b *builder) leadersAllReduce() {
+	c := b.core()
+	b.sumOnCore(c, dst)
+	if b.rank == c.leader {
+		b.doublingAllReduce(c.leaders, dst, part(0))
+	}
+	b.spreadOnCore(c, 1+cubeRounds(c.leaders.n, 1))
+}
+
+func (b *builder) leadersReduce() {
+	c, sum := b.core(), b.partialSum()
+	b.sumOnCore(c, sum)
+	if b.rank == c.leader {
+		b.binomialReduce(c.leaders, c.root, sum, sum)
+	}
+}
+
+func (b *builder) leadersBroadcast() {
+	c := b.core()
+	if b.rank == c.leader {
+		b.binomialBroadcast(c.leaders, c.root)
+	}
+	b.spreadOnCore(c, log2Ceil(c.leaders.n))
 }

@@ -5,9 +5,13 @@ package sched
 // in each of which the root moves S.
 var tree = &Algorithm{Name: "tree", methods: methods{
 	AllReduce: treeOnTeam.onAllRanks(),
-	Reduce:    {build: (*builder).binomialReduce, shape: binomialShape, work: binomialWork},
+	Reduce: {
+		build: func(b *builder) { b.binomialReduce(b.inRingOrder(b.rank), b.position[b.root], src, b.partialSum()) },
+		shape: binomialShape,
+		work:  binomialWork,
+	},
 	Broadcast: {
-		build: (*builder).binomialBroadcast,
+		build: func(b *builder) { b.binomialBroadcast(b.inRingOrder(b.rank), b.position[b.root]) },
 		shape: binomialShape,
 		work: func(n, tile, perHost int64) Work {
 			w := binomialWork(n, tile, perHost)
@@ -100,9 +104,8 @@ func subtreeWeight(t team, member, tree int) int {
 
 // binomialBroadcast doubles the holders in each round. The longest hops come
 // first, so that the last, most numerous ones stay inside hosts.
-func (b *builder) binomialBroadcast() {
-	t := b.inRingOrder(b.rank)
-	me := t.wrap(t.me - b.position[b.root])
+func (b *builder) binomialBroadcast(t team, root int) {
+	me := t.wrap(t.me - root)
 	for hop := 1 << log2Ceil(t.n) / 2; hop > 0; hop /= 2 {
 		if me%(2*hop) == hop {
 			b.recv(t.peer(t.me-hop), dst, part(0))
@@ -113,16 +116,10 @@ func (b *builder) binomialBroadcast() {
 	}
 }
 
-// binomialReduce is binomialBroadcast run backwards.
-func (b *builder) binomialReduce() {
-	t := b.inRingOrder(b.rank)
-	me := t.wrap(t.me - b.position[b.root])
+// binomialReduce is binomialBroadcast run backwards. It starts from sum, and keeps what it adds in into.
+func (b *builder) binomialReduce(t team, root int, sum, into Ref) {
+	me := t.wrap(t.me - root)
 	arriving := b.scratch(1)
-	sum := src
-	into := dst
-	if me != 0 {
-		into = b.scratch(1)
-	}
 	for hop := 1; hop < t.n; hop *= 2 {
 		if me&hop != 0 {
 			b.send(t.peer(t.me-hop), sum, part(0))
@@ -134,7 +131,15 @@ func (b *builder) binomialReduce() {
 		}
 		b.recv(t.peer(t.me+hop), arriving, part(0))
 		b.round++
-		b.combine(into, none, part(0), sum.of(hop), arriving.of(min(hop, t.n-me-hop)))
+		b.combine(into, none, part(0), sum.of(t.weight(t.me, hop)), arriving.of(t.weight(t.me+hop, min(hop, t.n-me-hop))))
 		sum = into
 	}
+}
+
+// partialSum returns where a rank keeps its part of a reduce.
+func (b *builder) partialSum() Ref {
+	if b.rank == b.root {
+		return dst
+	}
+	return b.scratch(1)
 }
