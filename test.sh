@@ -17,50 +17,26 @@ quick | -quick | --quick) exec go test -short -p 3 ./... ;;
 	;;
 esac
 
+# The linter has vetted the code.
 test_modules() {
 	for module in $(modules); do
-		go test -C "$module" -timeout 15m ./...
+		go test -C "$module" -vet=off -timeout 15m ./...
 	done
 }
-
-cross_build() (
-	export CGO_ENABLED=0
-	for target in linux/amd64 linux/arm64 darwin/arm64; do
-		export GOOS=${target%/*} GOARCH=${target#*/}
-		# The one package that needs cgo is the C library.
-		packages=$(go list -e ./... | grep -v /cmd/libweft)
-		xargs go list -f '{{if .GoFiles}}{{.ImportPath}}{{end}}' <<<"$packages" | xargs go build
-		xargs go vet <<<"$packages" # which type-checks the tests too
-	done
-	# Compiles and links the macOS tests, and runs true in place of each.
-	xargs go test -exec true <<<"$packages"
-)
 
 # These packages compute on one goroutine, and are slow under the detector.
 race() {
 	go list ./... | grep -Ev '/(graph.*|plan|plan/place|planview|sched|agree|base/reduce.*|conventions)$' |
-		xargs go test -timeout 15m -race -short
+		GORACE=atexit_sleep_ms=0 xargs go test -vet=off -timeout 15m -race -short
 }
 
-# The cross-builds take the processor time that waiting tests leave.
-cross_log=$(mktemp)
-(
-	renice -n 19 -p "$(exec sh -c 'echo $PPID')" >/dev/null # macOS's bash has no BASHPID
-	cross_build
-) >"$cross_log" 2>&1 &
-cross=$!
-trap 'rm -f "$cross_log"' EXIT
-
-finish_cross_build() {
-	local status=0
-	wait "$cross" || status=$?
-	cat "$cross_log"
-	return $status
+scripts() {
+	for script in "$1"/*.sh; do step "$script" bash -euo pipefail "$script"; done
 }
 
+# What only computes, and has no deadline, takes the processor time that waiting tests leave.
+start_spare scripts .ci/compute.d
 step "tests" test_modules
 step "race detector" race
-step "cross-builds" finish_cross_build
-for script in .ci/test.d/*.sh; do
-	if [ -e "$script" ]; then step "$script" bash -euo pipefail "$script"; fi
-done
+scripts .ci/test.d
+finish_spare

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Helpers for .ci/run, test.sh and the scripts in .ci/setup.d and .ci/test.d.
+# Helpers for .ci/run, test.sh and the scripts in .ci/*.d.
 
 # Where tools that are not the system's go. Tests and benchmarks look here too.
 export WEFT_TOOLS=${WEFT_TOOLS:-$HOME/.cache/weft}
@@ -14,6 +14,28 @@ step() {
 	echo "=== $name"
 	"$@"
 	echo "--- $name: $((SECONDS - start)) s"
+}
+
+# start_spare CMD...: run a command in the background, on processor time that nothing else wants.
+start_spare() {
+	spare_log=$(mktemp)
+	set -m # its own process group, to be ended whole
+	(
+		renice -n 19 -p "$(exec sh -c 'echo $PPID')" >/dev/null # macOS's bash has no BASHPID
+		"$@"
+	) >"$spare_log" 2>&1 </dev/null &
+	spare=$!
+	set +m
+	trap 'rm -f "$spare_log"; [ -z "$spare" ] || kill -- "-$spare" 2>/dev/null || true' EXIT
+}
+
+# finish_spare: wait for that command, print its output, and fail if it did.
+finish_spare() {
+	local status=0
+	wait "$spare" || status=$?
+	spare=
+	cat "$spare_log"
+	return $status
 }
 
 as_root() {
