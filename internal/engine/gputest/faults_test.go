@@ -195,6 +195,38 @@ func TestAStreamThatIsStuckIsNamed(t *testing.T) {
 	}))
 }
 
+// A stream that is released runs on through its queued calls, and their copies land in what its peers are reading.
+func TestAReleasedStreamSpoilsItsPeersCalls(t *testing.T) {
+	skipIfShort(t, true)
+	standIn(t, fakecuda.Options{})
+	const calls = 3
+	for delay := time.Duration(0); delay < 20*time.Millisecond && !t.Failed(); delay += time.Millisecond {
+		job(t, 2, all(one(sum(long)), took("pinned"), func(r *rank) error {
+			trial := r.trial(r.layout(sum(long)))
+			if err := trial.runOnHost(); err != nil {
+				return err
+			}
+			if r.Rank() == 1 {
+				for range calls {
+					_ = trial.enqueue() // rank 0 checks the results
+				}
+				time.Sleep(delay)
+				r.Abort(errors.New("out of patience"))
+				return r.gpu.Synchronize(r.stream)
+			}
+			for range calls {
+				err := trial.enqueue()
+				if got, failure := trial.result(); err != nil || failure != nil {
+					return wantError[*weft.RankError](r.Err(), "rank 1")
+				} else if err := trial.check(got, nil); err != nil {
+					return err
+				}
+			}
+			return nil
+		}), noPeers)
+	}
+}
+
 // oneIsKilled has rank 1 die while its stream is in the middle of a run of calls.
 func oneIsKilled(r *rank) error {
 	trial := r.trial(r.layout(sum(2 * long)))
