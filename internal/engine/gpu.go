@@ -44,7 +44,7 @@ func (c *Comm) StreamErr() error { return c.streams.Err() }
 
 func (c *Comm) streamHooks() exec.StreamHooks {
 	return exec.StreamHooks{
-		Queue: c.collectives.pushJob, Borrow: c.collectives.borrow, Direct: c.openDirect,
+		Queue: c.collectives.pushTask, Borrow: c.collectives.borrow, Direct: c.openDirect,
 		Between: func(busID, peerBusID string) plan.GPUPath {
 			var g *graph.Graph
 			if c.node.Hardware != nil {

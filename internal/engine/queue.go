@@ -73,12 +73,12 @@ func (q *queue) push(ctx context.Context, call *exec.Call, blocks bool) *Request
 	return r
 }
 
-// jobRequests serves the calls on streams, whose ends are reported in another way.
-var jobRequests = sync.Pool{New: func() any { return new(Request) }}
+// taskRequests serves the calls on streams, whose ends are reported in another way.
+var taskRequests = sync.Pool{New: func() any { return new(Request) }}
 
-// pushJob is push for such a call.
-func (q *queue) pushJob(ctx context.Context, call *exec.Call) error {
-	r := jobRequests.Get().(*Request)
+// pushTask is push for such a call.
+func (q *queue) pushTask(ctx context.Context, call *exec.Call) error {
+	r := taskRequests.Get().(*Request)
 	*r = Request{ctx: ctx, call: *call}
 	return q.add(r)
 }
@@ -147,7 +147,7 @@ func (q *queue) work() {
 		}
 		standsBy := next == nil && (r.done == nil || CallersAreThreads && !r.blocking && r.call.Count <= shortCall)
 		if r.done == nil {
-			jobRequests.Put(r)
+			taskRequests.Put(r)
 		} else {
 			close(r.done)
 		}

@@ -28,7 +28,7 @@ type swapper struct {
 	space *workspace
 	swaps []swap
 	calls *counter
-	job   *job // if the long blocks are on a GPU
+	task  *task // if the long blocks are on a GPU
 }
 
 // allUnmerged, as the longest merged block, leaves even the empty ones to be swapped.
@@ -58,7 +58,7 @@ func (x *swapper) run(dst, src [][]byte, merged int) error {
 			}
 			swaps = append(swaps, swap{link: x.Links.Get(peer, link.Collectives), dst: unmerged(dst[peer]), src: unmerged(src[peer])})
 			s := &swaps[len(swaps)-1]
-			s.inPlace = x.job == nil && len(s.dst) > 0 && address(s.dst) == address(s.src)
+			s.inPlace = x.task == nil && len(s.dst) > 0 && address(s.dst) == address(s.src)
 			if err := x.connected(s.link); err != nil {
 				return err
 			}
@@ -98,10 +98,10 @@ func piece(buf []byte, at int) []byte { return buf[at:min(at+swapPiece, len(buf)
 
 // piece returns the host's view of part of a peer's block.
 func (x *swapper) piece(block []byte, peer int, space sched.Space, at int) ([]byte, error) {
-	if x.job == nil || len(block) <= plan.AlwaysMerged {
+	if x.task == nil || len(block) <= plan.AlwaysMerged {
 		return piece(block, at), nil
 	}
-	return x.showPiece(x.job, blockBase(peer, space), at)
+	return x.showPiece(x.task, blockBase(peer, space), at)
 }
 
 // swapPieces moves the pieces that start at one offset. Even an empty buffer

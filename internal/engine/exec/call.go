@@ -156,8 +156,8 @@ type Call struct {
 	Tag    int32
 	Status *Status // if not nil, a RecvTagged that succeeds writes it
 
-	// One on GPU buffers has a job, or if it is a send or a receive, a window.
-	job    *job
+	// One on GPU buffers has a task, or if it is a send or a receive, a window.
+	task   *task
 	window *device.Window
 }
 

@@ -76,11 +76,11 @@ type prepared struct {
 	kernel   *reduce.Kernel
 	tiles    int
 
-	job      *job // if it is hooked or relayed
-	mayShare bool // the GPUs may run it
-	shares   bool // they do, so it has their staging buffers
-	mappable bool // it may run on the ranks' own buffers
-	inline   bool // it is one tile, in the region's slots alone
+	task     *task // if it is hooked or relayed
+	mayShare bool  // the GPUs may run it
+	shares   bool  // they do, so it has their staging buffers
+	mappable bool  // it may run on the ranks' own buffers
+	inline   bool  // it is one tile, in the region's slots alone
 }
 
 // New returns an executor that is ready for Attach.
@@ -173,7 +173,7 @@ func (x *Executor) prepare(p *program, call *Call) {
 	outputs, _ := p.Collective.Segments(x.Size)
 	g := geometry{block: bytes, tile: min(bytes, p.Tile), mean: call.op() == reduce.Avg}
 	g.stream = x.bypassesCache(call, bytes*outputs)
-	j := call.tiledJob()
+	j := call.tiledTask()
 	if j != nil {
 		g.block = j.stride
 		g.stream = streamStores // only the GPU will read it
@@ -196,7 +196,7 @@ func (x *Executor) prepare(p *program, call *Call) {
 
 	x.current = prepared{
 		program: p, inPlace: call.InPlace, kernel: &x.kernel, tiles: tiles,
-		job: j, mayShare: x.mayRunOnGPUs(call.Signature, p),
+		task: j, mayShare: x.mayRunOnGPUs(call.Signature, p),
 		mappable: p.Collective == sched.AllReduce && p.region != nil && sharing == x.Size && bytes >= mapFrom,
 		inline:   inlineRepeat && p.Inline && p.region != nil && p.Requests == 0 && j == nil,
 	}

@@ -52,8 +52,8 @@ func allCarryGPU(links []*link.Link) bool {
 	return !slices.ContainsFunc(links, func(l *link.Link) bool { return l != nil && !carriesGPU(l) })
 }
 
-// goDirect makes a job one whose messages leave from the GPU and land there, if it can be. It returns its program.
-func (s *Streams) goDirect(j *job) *program {
+// goDirect makes a task one whose messages leave from the GPU and land there, if it can be. It returns its program.
+func (s *Streams) goDirect(j *task) *program {
 	call := &j.call
 	if s.direct.memory == nil || call.Kind() >= AllToAllV || s.span(call.Signature) < directFrom {
 		return nil

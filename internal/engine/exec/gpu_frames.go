@@ -7,10 +7,10 @@ import (
 	"github.com/weftccl/weft/internal/sched"
 )
 
-// The caller's side of a relayed job: what memory its tiles have.
+// The caller's side of a relayed task: what memory its tiles have.
 
-// share makes a job one that the GPUs of this host run together. It returns nil for one that must be staged.
-func (s *Streams) share(j *job) (*program, error) {
+// share makes a task one that the GPUs of this host run together. It returns nil for one that must be staged.
+func (s *Streams) share(j *task) (*program, error) {
 	staging := s.executor.shared.Load().staging
 	if err := staging.Pin(s.device.Load()); err != nil {
 		return nil, err
@@ -38,9 +38,9 @@ func (s *Streams) share(j *job) (*program, error) {
 	return p, nil
 }
 
-// frame makes a job relayed, and returns its program, unless its tiles do not fit. What
+// frame makes a task relayed, and returns its program, unless its tiles do not fit. What
 // messages touch must be weft's memory: on the GPU if the adapters reach that, or else pinned.
-func (s *Streams) frame(j *job, key programKey) *program {
+func (s *Streams) frame(j *task, key programKey) *program {
 	call, p := &j.call, s.program(key)
 	areas, direct := s.pinnedAreas(), s.direct.memory != nil && s.direct.carries(key)
 	if direct {

@@ -27,7 +27,7 @@ type graphs struct {
 	matched           cuda.Event // the messages of the graphs that have been launched
 
 	mu       sync.Mutex
-	jobs     []*job
+	tasks    []*task
 	next     int // the likeliest to arrive
 	watching bool
 	watcher  sync.WaitGroup
@@ -112,11 +112,11 @@ func (s *Streams) awaitGraphs(ctx context.Context, d *device.Device, kind Kind) 
 	return d.Err()
 }
 
-func (g *graphs) keep(s *Streams, j *job) {
+func (g *graphs) keep(s *Streams, j *task) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	j.previous = lastWhere(g.jobs, func(other *job) bool { return other.sem.Capture == j.sem.Capture })
-	g.jobs = append(g.jobs, j)
+	j.previous = lastWhere(g.tasks, func(other *task) bool { return other.sem.Capture == j.sem.Capture })
+	g.tasks = append(g.tasks, j)
 	if !g.watching {
 		g.watching = true
 		g.watcher.Go(s.watchGraphs)
@@ -132,17 +132,17 @@ func lastWhere[T any](list []*T, holds func(*T) bool) *T {
 	return nil
 }
 
-// arrived returns the job to replay next, or nil: one that a stream is waiting at, unless an
+// arrived returns the task to replay next, or nil: one that a stream is waiting at, unless an
 // earlier one of its graph has yet to run.
-func (g *graphs) arrived() *job {
+func (g *graphs) arrived() *task {
 	if !g.exist.Load() {
 		return nil
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for i := range g.jobs {
-		at := (g.next + i) % len(g.jobs)
-		if j := g.jobs[at]; j.sem.Arrived() && !j.sem.Released() {
+	for i := range g.tasks {
+		at := (g.next + i) % len(g.tasks)
+		if j := g.tasks[at]; j.sem.Arrived() && !j.sem.Released() {
 			g.next = at
 			for j.previous != nil && j.previous.replays.Load() == j.replays.Load() && !j.previous.sem.Released() {
 				j = j.previous
@@ -153,12 +153,12 @@ func (g *graphs) arrived() *job {
 	return nil
 }
 
-// watchGraphs runs replays while the executor is idle. At other times, an enqueued job that
+// watchGraphs runs replays while the executor is idle. At other times, an enqueued task that
 // waits for its stream does.
 func (s *Streams) watchGraphs() {
 	replay := func() {
 		for j := s.graphs.arrived(); j != nil; j = s.graphs.arrived() {
-			_ = s.executor.runJob(context.Background(), j) // Err has it
+			_ = s.executor.runTask(context.Background(), j) // Err has it
 		}
 	}
 	home, swept := wait.Home{CPU: -1}, time.Now()
@@ -179,12 +179,12 @@ func (s *Streams) watchGraphs() {
 	}
 }
 
-// sweep forgets the jobs whose graphs are gone, and reports whether any are left.
+// sweep forgets the tasks whose graphs are gone, and reports whether any are left.
 func (g *graphs) sweep() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.jobs = slices.DeleteFunc(g.jobs, func(j *job) bool { return j.sem.DiscardIfDestroyed() })
-	g.watching = len(g.jobs) > 0
+	g.tasks = slices.DeleteFunc(g.tasks, func(j *task) bool { return j.sem.DiscardIfDestroyed() })
+	g.watching = len(g.tasks) > 0
 	return g.watching
 }
 
@@ -193,8 +193,8 @@ func (g *graphs) release(s *Streams) {
 	g.sweep()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for _, j := range g.jobs {
+	for _, j := range g.tasks {
 		_ = s.release(j, cmp.Or(s.Err(), errs.ErrClosed)) // Err has it
 	}
-	g.jobs = nil
+	g.tasks = nil
 }

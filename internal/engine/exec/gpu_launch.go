@@ -7,14 +7,14 @@ import (
 	"github.com/weftccl/weft/internal/sched"
 )
 
-// launcher enqueues the GPU's part of a relayed job. It takes the program through the tiles
+// launcher enqueues the GPU's part of a relayed task. It takes the program through the tiles
 // as the executor will, and so finds the same steps.
 type launcher struct {
 	stream  *device.Stream
-	staging *device.Staging // nil unless the job shares
+	staging *device.Staging // nil unless the task shares
 
 	*program
-	job     *job
+	task    *task
 	call    Call // as its caller made it
 	buffers [2]buffer
 	bytes   int
@@ -28,7 +28,7 @@ type launcher struct {
 func (l *launcher) enqueue() {
 	l.bytes = l.call.bytes()
 	tiles := (l.bytes + l.Tile - 1) / l.Tile
-	g := geometry{block: l.job.stride, tile: l.Tile, mean: l.call.op() == reduce.Avg}
+	g := geometry{block: l.task.stride, tile: l.Tile, mean: l.call.op() == reduce.Avg}
 	if tiles > 1 {
 		l.resolve(&l.full, g)
 	}
@@ -59,17 +59,17 @@ func (l *launcher) enqueue() {
 }
 
 func (l *launcher) endStep() {
-	sem := l.job.sem
+	sem := l.task.sem
 	sem.Last++
 	l.stream.Done(sem, sem.Last)
 	l.stream.Await(sem, sem.Last)
 	l.pending = false
 }
 
-// copyTile copies a tile's input to its frame, or its output back, where the job has frames.
+// copyTile copies a tile's input to its frame, or its output back, where the task has frames.
 func (l *launcher) copyTile(tile int, out bool) {
-	frames, bytes := &l.job.frames, min(l.Tile, l.bytes-tile*l.Tile)
-	l.pending = l.pending || l.job.framed()
+	frames, bytes := &l.task.frames, min(l.Tile, l.bytes-tile*l.Tile)
+	l.pending = l.pending || l.task.framed()
 	for _, b := range l.buffers {
 		if !frames.has(b.space) {
 			continue
@@ -78,13 +78,13 @@ func (l *launcher) copyTile(tile int, out bool) {
 		switch {
 		case *b.at == nil || b.out != out:
 		case out:
-			l.stream.Copy(callers, l.bytes, own, l.job.stride, bytes, b.rows)
+			l.stream.Copy(callers, l.bytes, own, l.task.stride, bytes, b.rows)
 		case !l.call.Scaled:
-			l.stream.Copy(own, l.job.stride, callers, l.bytes, bytes, b.rows)
+			l.stream.Copy(own, l.task.stride, callers, l.bytes, bytes, b.rows)
 		default:
 			for row := range b.rows {
 				l.from[0], l.weights[0] = both(callers+uintptr(row*l.bytes)), l.call.Scale
-				l.launch(ptx.Work{Routine: ptx.Scale, Bytes: bytes, To: both(own + uintptr(row*l.job.stride)), From: l.from[:1], Weights: l.weights[:]})
+				l.launch(ptx.Work{Routine: ptx.Scale, Bytes: bytes, To: both(own + uintptr(row*l.task.stride)), From: l.from[:1], Weights: l.weights[:]})
 			}
 		}
 	}
@@ -123,8 +123,8 @@ func (l *launcher) compute(tile int, s *sched.Step, o *op) {
 		w.Weights, w.Divisor = o.weights, o.divisor
 	}
 	// Once the stream is released it must not write what a peer may send to another host, which could not tell.
-	if l.job.shares {
-		w.Select = l.job.sem.Version()
+	if l.task.shares {
+		w.Select = l.task.sem.Version()
 	}
 	l.launch(w)
 }
@@ -137,8 +137,8 @@ func (l *launcher) operand(tile int, r sched.Ref, o operand) ptx.Operand {
 		return ptx.Operand{}
 	case space == sched.Staging:
 		return l.staging.Operand(tile, o.offset, l.home(r))
-	case l.job.frames.has(space):
-		return both(l.job.frames.at(space, tile%l.Frames).Address + uintptr(o.offset))
+	case l.task.frames.has(space):
+		return both(l.task.frames.at(space, tile%l.Frames).Address + uintptr(o.offset))
 	case space == sched.Src:
 		return both(uintptr(l.call.Src) + uintptr(tile*l.Tile+o.offset))
 	}
@@ -149,7 +149,7 @@ func (l *launcher) home(r sched.Ref) int {
 	switch {
 	case l.onGPUs:
 		return int(r.Owner)
-	case l.job.homed:
+	case l.task.homed:
 		return int(l.homes[r.Index])
 	}
 	return -1
@@ -161,7 +161,7 @@ func (l *launcher) poison() {
 	if *dst.at == nil || !dst.out {
 		return
 	}
-	w := ptx.Work{Routine: ptx.Poison, Bytes: dst.rows * l.bytes, To: both(uintptr(*dst.at)), Select: l.job.sem.Version()}
+	w := ptx.Work{Routine: ptx.Poison, Bytes: dst.rows * l.bytes, To: both(uintptr(*dst.at)), Select: l.task.sem.Version()}
 	if l.staging != nil {
 		w.Select = l.staging.FailedAt()
 	}

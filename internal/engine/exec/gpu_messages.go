@@ -10,9 +10,9 @@ import (
 	"github.com/weftccl/weft/internal/plan"
 )
 
-// messageJob is the sends and receives of one batch on GPU buffers. They are matched when they
+// messageTask is the sends and receives of one batch on GPU buffers. They are matched when they
 // are enqueued, in order with all others, and their bodies pass through windows a piece at a time.
-type messageJob struct {
+type messageTask struct {
 	parts   []gpuMessage
 	spans   [lanes]span
 	sem     *device.Semaphore
@@ -25,7 +25,7 @@ type messageJob struct {
 
 	captured bool
 	capture  uint64
-	previous *messageJob // in its graph
+	previous *messageTask // in its graph
 	replays  uint32
 }
 
@@ -95,7 +95,7 @@ func (p *pump) laneMemory(lane int) device.Memory {
 
 func (p *pump) enqueue(ctx context.Context, calls []Call, outcome *Outcome) (err error) {
 	s := &p.stream
-	j := &messageJob{parts: make([]gpuMessage, len(calls)), stream: s.Handle, outcome: outcome, captured: s.Capturing}
+	j := &messageTask{parts: make([]gpuMessage, len(calls)), stream: s.Handle, outcome: outcome, captured: s.Capturing}
 	for i := range j.parts {
 		m := &j.parts[i]
 		m.call, m.lane = calls[i], p.laneFor(&calls[i])
@@ -131,8 +131,8 @@ func (p *pump) laneFor(call *Call) (lane int) {
 	return lane
 }
 
-// place gives a job's messages their room, with the longest chunks for which there is enough.
-func (p *pump) place(j *messageJob) {
+// place gives a task's messages their room, with the longest chunks for which there is enough.
+func (p *pump) place(j *messageTask) {
 	piece := longestPiece
 	for !p.findSpans(j, piece) {
 		piece /= 2
@@ -157,7 +157,7 @@ func (p *pump) place(j *messageJob) {
 func (m *gpuMessage) room(piece int) int { return (min(m.call.bytes(), 2*piece) + 255) &^ 255 }
 
 // findSpans reports whether chunks of a length will do.
-func (p *pump) findSpans(j *messageJob, piece int) bool {
+func (p *pump) findSpans(j *messageTask, piece int) bool {
 	bytes := [lanes]int{device.CopierBytes}
 	for i := range j.parts {
 		bytes[j.parts[i].lane] += j.parts[i].room(piece)
@@ -167,7 +167,7 @@ func (p *pump) findSpans(j *messageJob, piece int) bool {
 			continue
 		}
 		limit := len(p.laneMemory(lane).Host)
-		// A job leaves as much again for other streams, which would otherwise wait for its peers.
+		// A task leaves as much again for other streams, which would otherwise wait for its peers.
 		at, free := p.findRoom(j, lane, max(bytes, 2*(bytes-device.CopierBytes)), limit)
 		if bytes > limit || !free && piece > crowdedPiece {
 			return false
@@ -180,18 +180,18 @@ func (p *pump) findSpans(j *messageJob, piece int) bool {
 	return true
 }
 
-// findRoom looks for a span that no job of another stream has. Jobs whose spans overlap take turns.
-func (p *pump) findRoom(j *messageJob, lane, bytes, limit int) (at int, free bool) {
-	p.jobsMu.Lock()
-	defer p.jobsMu.Unlock()
+// findRoom looks for a span that no task of another stream has. Tasks whose spans overlap take turns.
+func (p *pump) findRoom(j *messageTask, lane, bytes, limit int) (at int, free bool) {
+	p.tasksMu.Lock()
+	defer p.tasksMu.Unlock()
 	for at+bytes <= limit {
-		i := slices.IndexFunc(p.jobs, func(other *messageJob) bool {
+		i := slices.IndexFunc(p.tasks, func(other *messageTask) bool {
 			return other.stream != j.stream && other.spans[lane].overlaps(span{at, at + bytes})
 		})
 		if i < 0 {
 			return at, true
 		}
-		at = p.jobs[i].spans[lane].to
+		at = p.tasks[i].spans[lane].to
 	}
 	return 0, false
 }

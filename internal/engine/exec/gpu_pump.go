@@ -13,7 +13,7 @@ import (
 	"github.com/weftccl/weft/internal/host/wait"
 )
 
-// pump keeps the streams of all the message jobs in step with their transfers, on one goroutine.
+// pump keeps the streams of all the message tasks in step with their transfers, on one goroutine.
 type pump struct {
 	*Streams
 	messages *Messages
@@ -22,23 +22,23 @@ type pump struct {
 	pinned device.Ring
 	listed []Call
 
-	jobsMu  sync.Mutex
-	jobs    []*messageJob
+	tasksMu sync.Mutex
+	tasks   []*messageTask
 	added   bool
 	stopped chan struct{} // nil unless the goroutine runs
 }
 
-func (p *pump) add(ctx context.Context, j *messageJob) {
+func (p *pump) add(ctx context.Context, j *messageTask) {
 	j.outcome.add()
 	if !j.captured {
 		p.begin(ctx, j)
 	}
-	p.jobsMu.Lock()
-	defer p.jobsMu.Unlock()
+	p.tasksMu.Lock()
+	defer p.tasksMu.Unlock()
 	if j.captured {
-		j.previous = lastWhere(p.jobs, func(other *messageJob) bool { return other.captured && other.capture == j.capture })
+		j.previous = lastWhere(p.tasks, func(other *messageTask) bool { return other.captured && other.capture == j.capture })
 	}
-	p.jobs = append(p.jobs, j)
+	p.tasks = append(p.tasks, j)
 	p.added = true
 	if p.stopped == nil {
 		p.stopped = make(chan struct{})
@@ -46,8 +46,8 @@ func (p *pump) add(ctx context.Context, j *messageJob) {
 	}
 }
 
-// begin starts a job's transfers.
-func (p *pump) begin(ctx context.Context, j *messageJob) {
+// begin starts a task's transfers.
+func (p *pump) begin(ctx context.Context, j *messageTask) {
 	j.begun = true
 	j.copier.Rewind()
 	for i := range j.parts {
@@ -67,9 +67,9 @@ func (p *pump) begin(ctx context.Context, j *messageJob) {
 
 // wait returns when the goroutine has ended, which it does once the communicator is closed.
 func (p *pump) wait() {
-	p.jobsMu.Lock()
+	p.tasksMu.Lock()
 	stopped := p.stopped
-	p.jobsMu.Unlock()
+	p.tasksMu.Unlock()
 	if stopped != nil {
 		<-stopped
 	}
@@ -78,31 +78,31 @@ func (p *pump) wait() {
 func (p *pump) run() {
 	Background.Add(1)
 	defer Background.Add(-1)
-	var jobs []*messageJob
+	var tasks []*messageTask
 	home := wait.Home{CPU: -1}
 	for backoff := p.backoff(true); ; {
-		p.jobsMu.Lock()
+		p.tasksMu.Lock()
 		moved := p.added
 		p.added = false
-		jobs = append(jobs[:0], p.jobs...)
+		tasks = append(tasks[:0], p.tasks...)
 		// The next call is likely to come soon.
 		stage := backoff.Next()
-		if len(jobs) == 0 && (stage == wait.Parking || p.Closed.Load()) {
+		if len(tasks) == 0 && (stage == wait.Parking || p.Closed.Load()) {
 			close(p.stopped)
 			p.stopped = nil
-			p.jobsMu.Unlock()
+			p.tasksMu.Unlock()
 			return
 		}
-		p.jobsMu.Unlock()
+		p.tasksMu.Unlock()
 
-		closed := p.Closed.Load() // before the round, which ends the jobs that its caller has seen end
+		closed := p.Closed.Load() // before the round, which ends the tasks that its caller has seen end
 		var err error
-		for _, j := range jobs {
-			some, failure := p.advance(j, jobs)
+		for _, j := range tasks {
+			some, failure := p.advance(j, tasks)
 			moved, err = moved || some, cmp.Or(err, failure)
 		}
 		if err == nil && !moved && stage == wait.Parking {
-			err = p.checkStreams(jobs, backoff.Since())
+			err = p.checkStreams(tasks, backoff.Since())
 		}
 		if closed {
 			err = cmp.Or(err, errs.ErrClosed)
@@ -118,7 +118,7 @@ func (p *pump) run() {
 	}
 }
 
-func (p *pump) advance(j *messageJob, all []*messageJob) (moved bool, err error) {
+func (p *pump) advance(j *messageTask, all []*messageTask) (moved bool, err error) {
 	if p.Err() != nil {
 		return false, nil
 	}
@@ -161,8 +161,8 @@ func (p *pump) advance(j *messageJob, all []*messageJob) (moved bool, err error)
 	return moved, nil
 }
 
-// replay begins a captured job, or else an earlier one of its graph that has yet to be matched.
-func (p *pump) replay(j *messageJob) (moved bool) {
+// replay begins a captured task, or else an earlier one of its graph that has yet to be matched.
+func (p *pump) replay(j *messageTask) (moved bool) {
 	for j.previous != nil && j.previous.replays == j.replays {
 		j = j.previous
 	}
@@ -175,13 +175,13 @@ func (p *pump) replay(j *messageJob) (moved bool) {
 	return true
 }
 
-// checkStreams is for a pump in which nothing has moved since some time. If a job waits for a
+// checkStreams is for a pump in which nothing has moved since some time. If a task waits for a
 // peer, that is the likelier cause, and its transfer has the timeout.
-func (p *pump) checkStreams(jobs []*messageJob, since time.Time) (err error) {
-	if slices.ContainsFunc(jobs, (*messageJob).waitsForPeer) {
+func (p *pump) checkStreams(tasks []*messageTask, since time.Time) (err error) {
+	if slices.ContainsFunc(tasks, (*messageTask).waitsForPeer) {
 		return nil
 	}
-	for _, j := range jobs {
+	for _, j := range tasks {
 		if call := &j.parts[0].call; j.begun && err == nil {
 			err = streamStalled(p.Env, call.Signature, call.Timeout, since)
 		}
@@ -189,7 +189,7 @@ func (p *pump) checkStreams(jobs []*messageJob, since time.Time) (err error) {
 	return err
 }
 
-func (j *messageJob) waitsForPeer() bool {
+func (j *messageTask) waitsForPeer() bool {
 	for i := range j.parts {
 		if j.started && !j.parts[i].transfer.finished() {
 			return true
@@ -198,7 +198,7 @@ func (j *messageJob) waitsForPeer() bool {
 	return false
 }
 
-func (j *messageJob) mustFollow(other *messageJob) bool {
+func (j *messageTask) mustFollow(other *messageTask) bool {
 	for lane := range lanes {
 		if other.started && other.spans[lane].overlaps(j.spans[lane]) {
 			return true
@@ -219,7 +219,7 @@ func (m *gpuMessage) passRest() (moved bool) {
 	return moved
 }
 
-func (p *pump) finish(j *messageJob) {
+func (p *pump) finish(j *messageTask) {
 	j.begun, j.started = false, false
 	if j.outcome != nil && len(j.parts) == 1 {
 		j.outcome.status = j.parts[0].transfer.status
@@ -238,29 +238,29 @@ func (p *pump) finish(j *messageJob) {
 	}
 }
 
-func (p *pump) drop(j *messageJob) {
-	p.jobsMu.Lock()
-	defer p.jobsMu.Unlock()
-	p.jobs = slices.DeleteFunc(p.jobs, func(other *messageJob) bool { return other == j })
+func (p *pump) drop(j *messageTask) {
+	p.tasksMu.Lock()
+	defer p.tasksMu.Unlock()
+	p.tasks = slices.DeleteFunc(p.tasks, func(other *messageTask) bool { return other == j })
 }
 
-func (p *pump) dropIfDestroyed(j *messageJob) {
+func (p *pump) dropIfDestroyed(j *messageTask) {
 	if j.sem.DiscardIfDestroyed() {
 		p.drop(j)
 	}
 }
 
-// failAll ends every job.
+// failAll ends every task.
 func (p *pump) failAll(err error) {
-	p.jobsMu.Lock()
-	jobs := p.jobs
-	p.jobs = nil
-	p.jobsMu.Unlock()
-	if len(jobs) == 0 {
+	p.tasksMu.Lock()
+	tasks := p.tasks
+	p.tasks = nil
+	p.tasksMu.Unlock()
+	if len(tasks) == 0 {
 		return
 	}
 	err = p.device.Load().Fail(err)
-	for _, j := range jobs {
+	for _, j := range tasks {
 		if j.begun {
 			p.Abandoned.Store(true)
 			p.breakOver(err)
@@ -271,7 +271,7 @@ func (p *pump) failAll(err error) {
 			}
 		}
 	}
-	for _, j := range jobs {
+	for _, j := range tasks {
 		j.sem.Release()
 		j.outcome.end(err)
 	}

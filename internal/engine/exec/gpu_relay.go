@@ -9,7 +9,7 @@ import (
 	"github.com/weftccl/weft/internal/sched"
 )
 
-// relayed is a job whose copies and sums the GPU does. The host does the rest of the same
+// relayed is a task whose copies and sums the GPU does. The host does the rest of the same
 // schedule: flags, messages and the comparing of tags. All the GPU's work between two acts that
 // a peer can see is one step of the stream, which the host clears when it has waited for
 // whatever comes before the second. gpu_launch.go enqueues those steps.
@@ -60,7 +60,7 @@ func messageSpace(s *sched.Step) sched.Space {
 }
 
 // runRelayed returns the stream's last step.
-func (x *Executor) runRelayed(ctx context.Context, j *job) (last uint32, err error) {
+func (x *Executor) runRelayed(ctx context.Context, j *task) (last uint32, err error) {
 	x.current = prepared{}
 	j.steps, j.pending = 0, false
 	if err := x.Run(ctx, &j.call); err != nil {
@@ -79,9 +79,9 @@ func (x *Executor) runRelayed(ctx context.Context, j *job) (last uint32, err err
 	return j.steps + 1, nil
 }
 
-// relay is perform for a relayed job.
+// relay is perform for a relayed task.
 func (x *Executor) relay(f *frame, s stage) error {
-	j, steps := x.current.job, x.current.Steps
+	j, steps := x.current.task, x.current.Steps
 	for i := s.first; i < s.end; i++ {
 		if computes(&steps[i]) {
 			j.pending = j.pending || f.ops[i].bytes > 0
@@ -103,7 +103,7 @@ func (x *Executor) relay(f *frame, s stage) error {
 
 // step lets the stream take its next step, and waits for that. If the flags that the one after
 // needs come meanwhile, it clears that too: a GPU that ranks share would change hands at the wait.
-func (x *Executor) step(j *job, f *frame, next int) error {
+func (x *Executor) step(j *task, f *frame, next int) error {
 	if j.steps == 0 {
 		j.sem.Start(j.version)
 	} else {
@@ -146,7 +146,7 @@ func (x *Executor) needsNothing(f *frame, from int) (works bool) {
 
 // openOnGPU points a frame at weft's memory, into which the stream copies the tile.
 func (x *Executor) openOnGPU(f *frame, tile int) {
-	j := x.current.job
+	j := x.current.task
 	for _, space := range [...]sched.Space{sched.Src, sched.Dst, sched.Scratch} {
 		if j.frames.has(space) {
 			f.bases[space] = address(j.frames.at(space, tile%x.current.Frames).Host)
@@ -156,7 +156,7 @@ func (x *Executor) openOnGPU(f *frame, tile int) {
 }
 
 // closeOnGPU comes before the end of a tile.
-func (x *Executor) closeOnGPU(j *job) error {
+func (x *Executor) closeOnGPU(j *task) error {
 	j.pending = j.pending || j.framed()
 	if j.pending && x.current.freesStaging() {
 		return x.step(j, nil, 0)
@@ -170,7 +170,7 @@ func (p *program) freesStaging() bool { return p.region != nil && !p.Lockstep }
 // sharedBuffer returns a tile's staging buffer, for the host's sums or for messages.
 func (x *Executor) sharedBuffer(tile int) unsafe.Pointer {
 	staging := x.shared.Load().staging
-	if j := x.current.job; j != nil && j.relays && j.version == device.InPeerMemory {
+	if j := x.current.task; j != nil && j.relays && j.version == device.InPeerMemory {
 		return address(device.At(staging.Operand(tile, 0, staging.LocalRank)[device.InPeerMemory], 1))
 	}
 	return staging.Buffer(tile)

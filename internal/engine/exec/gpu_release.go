@@ -8,7 +8,7 @@ import (
 )
 
 // release lets the stream of a collective that has failed go on, and returns the communicator's error.
-func (s *Streams) release(j *job, err error) error {
+func (s *Streams) release(j *task, err error) error {
 	err = s.device.Load().Fail(err)
 	if !j.connects {
 		s.spoil(j)
@@ -16,7 +16,7 @@ func (s *Streams) release(j *job, err error) error {
 	return err
 }
 
-func (s *Streams) spoil(j *job) {
+func (s *Streams) spoil(j *task) {
 	if j.shares {
 		staging := s.executor.shared.Load().staging
 		staging.Failed().CompareAndSwap(0, uint32(staging.LocalRank+1))

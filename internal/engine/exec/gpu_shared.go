@@ -4,11 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"slices"
-	"unsafe"
 
 	"github.com/weftccl/weft/internal/engine/device"
 	"github.com/weftccl/weft/internal/host/cuda"
-	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/internal/sched"
 )
@@ -62,7 +60,7 @@ func (x *Executor) mayRunOnGPUs(s Signature, p *program) bool {
 }
 
 func (x *Executor) memory(call *Call) memory {
-	switch j := call.job; {
+	switch j := call.task; {
 	case j == nil:
 		return hostMemory
 	case j.connects:
@@ -101,7 +99,7 @@ func (x *Executor) runOnGPUs(call *Call) (ran bool, err error) {
 		x.prepare(p, call)
 	}
 	x.current.shares = true
-	j := call.job
+	j := call.task
 	if j == nil || !j.shares {
 		if err := x.run(call); err != nil {
 			return true, err
@@ -120,7 +118,7 @@ func (x *Executor) runOnGPUs(call *Call) (ran bool, err error) {
 
 func (x *Executor) tellMemory(call *Call) (all memory, err error) {
 	own := x.memory(call)
-	x.memories, err = tell(x, own, x.memories[:0])
+	x.memories, err = tell(&x.local, own, x.memories[:0])
 	for localRank, theirs := range x.memories {
 		all |= theirs
 		if (own|theirs)&stagedMemory != 0 && (own|theirs)&(gpuMemory|connecting) != 0 {
@@ -131,32 +129,9 @@ func (x *Executor) tellMemory(call *Call) (all memory, err error) {
 	return all, err
 }
 
-// tell appends every local rank's value to a list. T holds no pointer, and fits in a slot.
-func tell[T any](x *Executor, own T, all []T) ([]T, error) {
-	region := x.local.region
-	var epoch hostshm.Epoch
-	if after := region.Begin(&epoch, true, false); after != 0 {
-		if err := x.local.awaitFinished(after); err != nil {
-			return all, err
-		}
-	}
-	told := func(localRank int) *T {
-		return (*T)(unsafe.Add(unsafe.Pointer(region.Slot(&epoch, localRank)), hostshm.SlotHeader))
-	}
-	*told(region.LocalRank) = own
-	if err := x.local.barrier(&epoch, 1); err != nil {
-		return all, err
-	}
-	for localRank := range x.local.ranks {
-		all = append(all, *told(localRank))
-	}
-	region.End(&epoch, true)
-	return all, nil
-}
-
-// connectJob begins a call, and stops after the set-up. Its caller is waiting, and has
+// connectTask begins a call, and stops after the set-up. Its caller is waiting, and has
 // enqueued nothing behind it, so this thread may call CUDA.
-func (x *Executor) connectJob(j *job) error {
+func (x *Executor) connectTask(j *task) error {
 	if err := cmp.Or(x.streams.Err(), x.admit()); err != nil || x.shared.Load() != nil {
 		return err
 	}
@@ -204,7 +179,7 @@ func (x *Executor) connect(d *device.Device, allHaveGPUs bool) (err error) {
 		offer.uuid = d.Info.UUID
 		copy(offer.busID[:], d.Info.BusID)
 	}
-	offers, err := tell(x, offer, nil)
+	offers, err := tell(&x.local, offer, nil)
 	if err != nil {
 		return err
 	}
@@ -263,7 +238,7 @@ func (x *Executor) connectPeers(d *device.Device, staging *device.Staging, offer
 	if ok, err := x.agree(failure, slower); !ok {
 		return err
 	}
-	handles, err := tell(x, handle, nil)
+	handles, err := tell(&x.local, handle, nil)
 	if err != nil {
 		return err
 	}
@@ -289,6 +264,6 @@ func (x *Executor) agree(failure error, consequence string) (ok bool, err error)
 			x.Log.Warn(consequence, "cause", failure)
 		}
 	}
-	all, err := tell(x, failed, nil)
+	all, err := tell(&x.local, failed, nil)
 	return err == nil && slices.Max(all) == 0, err
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/weftccl/weft/internal/sched"
 )
 
-// staged is a job that the host runs like any other call, on copies of its buffers in pinned
+// staged is a task that the host runs like any other call, on copies of its buffers in pinned
 // memory. Its peers cannot tell it from one on host buffers.
 type staged struct {
 	windows []device.Window
@@ -43,7 +43,7 @@ func (s *staged) emptied() staged {
 }
 
 // runStaged returns the stream's last step.
-func (x *Executor) runStaged(ctx context.Context, j *job) (last uint32, err error) {
+func (x *Executor) runStaged(ctx context.Context, j *task) (last uint32, err error) {
 	if j.gated {
 		j.sem.Start(0)
 	}
@@ -70,9 +70,9 @@ func (x *Executor) runStaged(ctx context.Context, j *job) (last uint32, err erro
 	return j.sem.Last, x.slide(j, end, j.windows[end].Chunks, 0)
 }
 
-// slide finishes a job's earlier windows, hands back the first so many chunks of one, and waits
+// slide finishes a task's earlier windows, hands back the first so many chunks of one, and waits
 // until so many are ready.
-func (d *driver) slide(j *job, window, passed, needed int) error {
+func (d *driver) slide(j *task, window, passed, needed int) error {
 	for ; j.at < window; j.at++ {
 		if err := d.slide(j, j.at, j.windows[j.at].Chunks, 0); err != nil {
 			return err
@@ -99,7 +99,7 @@ func errNoWindow(call Signature) error {
 	return fmt.Errorf("the tiles of %v on so many ranks do not fit in the GPU's staging buffers; make the call in shorter pieces", call)
 }
 
-func (j *job) scaleChunk(w *device.Window, chunk int) {
+func (j *task) scaleChunk(w *device.Window, chunk int) {
 	for i := range w.Blocks {
 		b := &w.Blocks[i]
 		if b.Out || chunk*b.Chunk >= b.Bytes {
@@ -116,7 +116,7 @@ func (j *job) scaleChunk(w *device.Window, chunk int) {
 // showTile points a frame at its tile in the window, and lets go of those that are closed.
 func (x *Executor) showTile(f *frame, tile int) error {
 	c := &x.current
-	j, w := c.job, &c.job.windows[0]
+	j, w := c.task, &c.task.windows[0]
 	passed, needed := w.Chunks-1, 0 // the last one lets the stream leave the call
 	for i := range w.Blocks {
 		b, stride := &w.Blocks[i], c.Tile
@@ -136,14 +136,14 @@ func (x *Executor) showTile(f *frame, tile int) error {
 
 // runSwaps runs an AllToAllV. Its first window brings the short blocks and its last takes
 // them back. Between them is one for each group of partners.
-func (x *Executor) runSwaps(ctx context.Context, j *job) error {
+func (x *Executor) runSwaps(ctx context.Context, j *task) error {
 	if err := x.slide(j, 0, 0, 1); err != nil {
 		return err
 	}
 	eachShort(&j.windows[0], j.src, func(pinned, short []byte) { copy(short, pinned) })
-	x.swapper.job = j
+	x.swapper.task = j
 	err := x.Run(ctx, &j.call)
-	x.swapper.job = nil
+	x.swapper.task = nil
 	end := len(j.windows) - 1
 	if err == nil {
 		err = x.slide(j, end, 0, 1)
@@ -166,7 +166,7 @@ func eachShort(w *device.Window, list [][]byte, f func(pinned, short []byte)) {
 
 // showPiece returns the host's copy of the piece at an offset of a long block of an AllToAllV.
 // The pieces before it are finished.
-func (d *driver) showPiece(j *job, base, at int) ([]byte, error) {
+func (d *driver) showPiece(j *task, base, at int) ([]byte, error) {
 	place := j.places[base-sched.Spaces]
 	w := &j.windows[place.window]
 	b := &w.Blocks[place.block]

@@ -17,7 +17,7 @@ import (
 
 // Streams takes a communicator's calls on GPU buffers. Its methods are safe for concurrent use.
 //
-// A collective becomes a job (gpu_job.go) of one of two kinds. The host runs a staged one on
+// A collective becomes a task (gpu_task.go) of one of two kinds. The host runs a staged one on
 // pinned copies of its buffers (gpu_staged.go). The GPU does the copies and sums of a relayed
 // one (gpu_relay.go), between the GPUs of a host (gpu_shared.go) or for an adapter that reaches
 // its memory (gpu_direct.go). Sends and receives are in gpu_messages.go, and captured calls
@@ -41,7 +41,7 @@ type Streams struct {
 	driver   cuda.Driver
 	stream   device.Stream
 	ring     device.Ring
-	scaled   device.Memory // for the input of a relayed job
+	scaled   device.Memory // for the input of a relayed task
 	latest   cuda.Stream   // that of the latest collective
 	used     bool          // there has been one
 	programs map[programKey]*program
@@ -154,14 +154,14 @@ func (s *Streams) enqueueCollective(ctx, during context.Context, calls []Call, o
 		}
 	}
 
-	j := spareJobs.Get().(*job)
+	j := spareTasks.Get().(*task)
 	j.call, j.captured = *call, s.stream.Capturing
 	if len(calls) > 1 {
 		j.fused = append(j.fused, calls...)
 		j.call = NewBatch(j.fused)
 		j.call.Timeout = call.Timeout
 	}
-	j.call.job = j
+	j.call.task = j
 	var relayed *program
 	switch {
 	case shares:
@@ -182,7 +182,7 @@ func (s *Streams) enqueueCollective(ctx, during context.Context, calls []Call, o
 		return err
 	}
 
-	// The job may be running from here on, as it must: a full stream blocks its caller.
+	// The task may be running from here on, as it must: a full stream blocks its caller.
 	sem := j.sem
 	s.graphs.follow(&s.stream)
 	if j.gated {
@@ -201,8 +201,8 @@ func (s *Streams) enqueueCollective(ctx, during context.Context, calls []Call, o
 	return s.stream.Flush()
 }
 
-// submit hands a job to the executor, or keeps it for its replays.
-func (s *Streams) submit(ctx context.Context, j *job, outcome *Outcome) (err error) {
+// submit hands a task to the executor, or keeps it for its replays.
+func (s *Streams) submit(ctx context.Context, j *task, outcome *Outcome) (err error) {
 	if j.sem, err = s.device.Load().Semaphore(&s.stream); err != nil {
 		return err
 	}
@@ -215,7 +215,7 @@ func (s *Streams) submit(ctx context.Context, j *job, outcome *Outcome) (err err
 		}
 		j.sem.Last++
 	}
-	// On the stream of the job before, this one's first copy need not wait to be given the ring.
+	// On the stream of the task before, this one's first copy need not wait to be given the ring.
 	const perThread = 2 // the handle that is another stream on each thread
 	j.amongGraphs = s.HasGraphs()
 	j.gated = j.relays || j.amongGraphs || s.used && (s.latest != s.stream.Handle || s.latest == perThread)
@@ -250,9 +250,9 @@ func (s *Streams) copyOwn(call *Call, alone bool) {
 	}
 }
 
-func (s *Streams) launch(j *job, p *program, call *Call) {
+func (s *Streams) launch(j *task, p *program, call *Call) {
 	l := &s.launcher
-	*l = launcher{stream: &s.stream, program: p, job: j, call: *call}
+	*l = launcher{stream: &s.stream, program: p, task: j, call: *call}
 	l.buffers = s.buffers(&l.call)
 	if j.shares {
 		l.staging = s.executor.shared.Load().staging
@@ -273,8 +273,8 @@ func (s *Streams) connect(ctx context.Context, call *Call) (shares bool, err err
 	if err := s.awaitGraphs(ctx, d, call.Kind()); err != nil {
 		return false, err
 	}
-	j := &job{call: *call, connects: true, outcome: NewOutcome()}
-	j.call.job = j
+	j := &task{call: *call, connects: true, outcome: NewOutcome()}
+	j.call.task = j
 	d.Leave()
 	if err = s.Queue(ctx, &j.call); err == nil {
 		<-j.outcome.Done()

@@ -9,7 +9,7 @@ import (
 	"github.com/weftccl/weft/internal/sched"
 )
 
-// The caller's side of a staged job: which of its buffers pass through which window.
+// The caller's side of a staged task: which of its buffers pass through which window.
 
 // wholeTo is the most that is copied in one step, without regard to the call's plan.
 const wholeTo = 256 << 10
@@ -47,8 +47,8 @@ func (e *Env) buffers(call *Call) [2]buffer {
 	return [...]buffer{{&call.Src, sched.Src, srcRows, false}, {&call.Dst, sched.Dst, dstRows, !sendsDst}}
 }
 
-// stage gives a job its windows, and points its call at them.
-func (s *Streams) stage(j *job) (fits bool) {
+// stage gives a task its windows, and points its call at them.
+func (s *Streams) stage(j *task) (fits bool) {
 	call := &j.call
 	call.InPlace = false
 	switch {
@@ -75,13 +75,13 @@ func (s *Streams) stage(j *job) (fits bool) {
 	return fits
 }
 
-func (j *job) hook() {
+func (j *task) hook() {
 	j.hooked = true
 	j.scaled, j.scale = j.call.Scaled, j.call.Scale
 	j.call.Scaled = false
 }
 
-func (s *Streams) stageWhole(j *job, calls []Call) bool {
+func (s *Streams) stageWhole(j *task, calls []Call) bool {
 	w := j.window()
 	for i := range calls {
 		for _, b := range s.buffers(&calls[i]) {
@@ -102,7 +102,7 @@ func (s *Streams) stageWhole(j *job, calls []Call) bool {
 	return fits
 }
 
-func (s *Streams) stageUneven(j *job) bool {
+func (s *Streams) stageUneven(j *task) bool {
 	call, w := &j.call, j.window()
 	var u uneven
 	list := u.view(call, s.Rank, s.Size)
@@ -141,7 +141,7 @@ func (s *Streams) stageUneven(j *job) bool {
 	return w.Cut(s.ring, p.Frames)
 }
 
-func (s *Streams) stageSwaps(j *job) bool {
+func (s *Streams) stageSwaps(j *task) bool {
 	call := &j.call
 	j.dst = append(j.dst, unsafe.Slice((*[]byte)(call.Dst), s.Size)...)
 	j.src = append(j.src, unsafe.Slice((*[]byte)(call.Src), s.Size)...)
@@ -190,8 +190,8 @@ func (s *Streams) stageShort(w *device.Window, list [][]byte, out bool) bool {
 	return w.CutInto(s.ring, 1, 1)
 }
 
-// enqueueWindows enqueues a staged job's copies.
-func (s *Streams) enqueueWindows(j *job) {
+// enqueueWindows enqueues a staged task's copies.
+func (s *Streams) enqueueWindows(j *task) {
 	for i := range j.windows {
 		w := &j.windows[i]
 		for k := range w.Rounds() {

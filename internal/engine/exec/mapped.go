@@ -3,7 +3,6 @@ package exec
 import (
 	"errors"
 	"fmt"
-	"unsafe"
 
 	"github.com/weftccl/weft/internal/host/hostshm"
 	"github.com/weftccl/weft/internal/sched"
@@ -24,17 +23,7 @@ func (l *locations) shared() bool { return l.src.Bytes != 0 && l.dst.Bytes != 0 
 func (x *Executor) runMapped(call *Call) (ran bool, err error) {
 	region, arena := x.local.region, x.local.region.Arena
 	bytes := call.bytes()
-	var epoch hostshm.Epoch
-	if after := region.Begin(&epoch, true, false); after != 0 {
-		if err := x.local.awaitFinished(after); err != nil {
-			return false, err
-		}
-	}
-	published := func(localRank int) *locations {
-		return (*locations)(unsafe.Add(unsafe.Pointer(region.Slot(&epoch, localRank)), hostshm.SlotHeader))
-	}
 	own := locations{arena.Locate(call.Src, bytes), arena.Locate(call.Dst, bytes)}
-	*published(region.LocalRank) = own
 	defer func() {
 		if err == nil || !own.shared() {
 			return
@@ -44,11 +33,12 @@ func (x *Executor) runMapped(call *Call) (ran bool, err error) {
 			err = fmt.Errorf("%w; free this call's buffers, which peers may still write to: %w", err, failure)
 		}
 	}()
-	if err := x.local.barrier(&epoch, 1); err != nil {
+	var epoch hostshm.Epoch
+	if err := publish(&x.local, &epoch, own); err != nil {
 		return false, err
 	}
 	for localRank := range x.local.ranks {
-		if !published(localRank).shared() {
+		if !published[locations](&x.local, &epoch, localRank).shared() {
 			region.End(&epoch, true)
 			return false, nil
 		}
@@ -66,7 +56,7 @@ func (x *Executor) runMapped(call *Call) (ran bool, err error) {
 	arena.Trim()
 	for localRank, rank := range x.local.ranks {
 		src, dst := call.Src, call.Dst
-		if at := *published(localRank); localRank != region.LocalRank {
+		if at := *published[locations](&x.local, &epoch, localRank); localRank != region.LocalRank {
 			if src, err = arena.Map(at.src, bytes); err == nil {
 				dst, err = arena.Map(at.dst, bytes)
 			}

@@ -3,6 +3,7 @@ package exec
 import (
 	"fmt"
 	"slices"
+	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/fpmode"
 	"github.com/weftccl/weft/internal/base/tuning"
@@ -106,4 +107,33 @@ func (l *localRanks) barrier(e *hostshm.Epoch, phase int32) error {
 		}
 	}
 	return nil
+}
+
+// publish begins an epoch, and returns when every local rank's slot has its value. T holds
+// no pointer, and fits in a slot.
+func publish[T any](l *localRanks, e *hostshm.Epoch, own T) error {
+	if after := l.region.Begin(e, true, false); after != 0 {
+		if err := l.awaitFinished(after); err != nil {
+			return err
+		}
+	}
+	*published[T](l, e, l.region.LocalRank) = own
+	return l.barrier(e, 1)
+}
+
+func published[T any](l *localRanks, e *hostshm.Epoch, localRank int) *T {
+	return (*T)(unsafe.Add(unsafe.Pointer(l.region.Slot(e, localRank)), hostshm.SlotHeader))
+}
+
+// tell appends every local rank's value to a list, in an epoch of its own.
+func tell[T any](l *localRanks, own T, all []T) ([]T, error) {
+	var epoch hostshm.Epoch
+	if err := publish(l, &epoch, own); err != nil {
+		return all, err
+	}
+	for localRank := range l.ranks {
+		all = append(all, *published[T](l, &epoch, localRank))
+	}
+	l.region.End(&epoch, true)
+	return all, nil
 }

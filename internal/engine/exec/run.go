@@ -30,7 +30,7 @@ func (x *Executor) run(call *Call) error {
 			if tile := i - s.lag; tile >= 0 && tile < tiles {
 				f := frameOf(frames, tile)
 				var err error
-				if j := x.current.job; j != nil && j.relays {
+				if j := x.current.task; j != nil && j.relays {
 					err = x.relay(f, s)
 				} else {
 					err = x.perform(f, f.ops[s.first:s.end])
@@ -41,7 +41,7 @@ func (x *Executor) run(call *Call) error {
 			}
 		}
 		if oldest := i - len(frames) + 1; oldest >= 0 {
-			if j := x.current.job; j != nil && j.relays {
+			if j := x.current.task; j != nil && j.relays {
 				if err := x.closeOnGPU(j); err != nil {
 					return err
 				}
@@ -108,8 +108,8 @@ func (x *Executor) openTile(f *frame, tile int, call *Call) error {
 		}
 		f.advance(tile, p.Tile, p == x.mapped)
 	}
-	if x.current.job != nil {
-		if err := x.openJobTile(f, tile); err != nil {
+	if x.current.task != nil {
+		if err := x.openTaskTile(f, tile); err != nil {
 			return err
 		}
 	}

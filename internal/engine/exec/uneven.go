@@ -146,7 +146,7 @@ func (x *Executor) runOnLengths(p *program, call *Call, tiles int) error {
 	u.geometry = geometry{stream: x.bypassesCache(call, output), mean: call.op() == reduce.Avg}
 	p.Cut(&u.tile, p.Schedule, u.lengths, 0, tiles)
 	x.space.fit(p, &u.tile, tiles, x.Size)
-	x.current = prepared{program: p, kernel: reduce.For(call.elem(), call.op()), tiles: tiles, job: call.tiledJob()}
+	x.current = prepared{program: p, kernel: reduce.For(call.elem(), call.op()), tiles: tiles, task: call.tiledTask()}
 	return x.run(&Call{})
 }
 

@@ -12,9 +12,9 @@ import (
 	"github.com/weftccl/weft/internal/host/wait"
 )
 
-// job is a collective on GPU buffers. Its caller enqueues the stream's part (gpu_streams.go),
+// task is a collective on GPU buffers. Its caller enqueues the stream's part (gpu_streams.go),
 // and the executor runs the host's, in its turn among the other calls.
-type job struct {
+type task struct {
 	call    Call // as the executor sees it
 	fused   []Call
 	outcome *Outcome
@@ -32,16 +32,16 @@ type job struct {
 
 	amongGraphs bool // graphs that are launched later wait for it, so any that arrives first is earlier
 	captured    bool
-	previous    *job // in its graph
+	previous    *task // in its graph
 	replays     atomic.Uint32
 }
 
-var spareJobs = sync.Pool{New: func() any { return new(job) }}
+var spareTasks = sync.Pool{New: func() any { return new(task) }}
 
-func (j *job) recycle() {
+func (j *task) recycle() {
 	clear(j.fused)
-	*j = job{fused: j.fused[:0], staged: j.emptied()}
-	spareJobs.Put(j)
+	*j = task{fused: j.fused[:0], staged: j.emptied()}
+	spareTasks.Put(j)
 }
 
 // Outcome is the end of some enqueued calls.
@@ -92,16 +92,16 @@ func (o *Outcome) Err() error {
 // Status follows Done. It is zero unless the one message among the calls is a RecvTagged.
 func (o *Outcome) Status() Status { return o.status }
 
-// tiledJob returns the call's job, if that must hear of each tile.
-func (c *Call) tiledJob() *job {
-	if j := c.job; j != nil && (j.hooked || j.relays) {
+// tiledTask returns the call's task, if that must hear of each tile.
+func (c *Call) tiledTask() *task {
+	if j := c.task; j != nil && (j.hooked || j.relays) {
 		return j
 	}
 	return nil
 }
 
-// openJobTile points a frame at the memory through which a tile of a GPU's buffers passes.
-func (x *Executor) openJobTile(f *frame, tile int) error {
+// openTaskTile points a frame at the memory through which a tile of a GPU's buffers passes.
+func (x *Executor) openTaskTile(f *frame, tile int) error {
 	for i := range f.transfers { // the sends of the tile that had this frame may still be reading
 		if t := &f.transfers[i]; t.listed {
 			if err := x.finish(t); err != nil {
@@ -109,7 +109,7 @@ func (x *Executor) openJobTile(f *frame, tile int) error {
 			}
 		}
 	}
-	if x.current.job.hooked {
+	if x.current.task.hooked {
 		return x.showTile(f, tile)
 	}
 	x.openOnGPU(f, tile)
@@ -118,17 +118,17 @@ func (x *Executor) openJobTile(f *frame, tile int) error {
 
 // RunQueued is Run for any collective, one that was enqueued on a stream too.
 func (x *Executor) RunQueued(ctx context.Context, call *Call) error {
-	if call.job == nil {
+	if call.task == nil {
 		return x.Run(ctx, call)
 	}
-	return x.runJob(ctx, call.job)
+	return x.runTask(ctx, call.task)
 }
 
-func (x *Executor) runJob(ctx context.Context, j *job) error {
+func (x *Executor) runTask(ctx context.Context, j *task) error {
 	x.begin(ctx, &j.call)
 	var err error
 	if j.connects {
-		err = x.connectJob(j)
+		err = x.connectTask(j)
 	} else {
 		err = x.pace(ctx, j)
 	}
@@ -148,8 +148,8 @@ func (x *Executor) runJob(ctx context.Context, j *job) error {
 	return err
 }
 
-// pace runs a job's call, and keeps its stream in step.
-func (x *Executor) pace(ctx context.Context, j *job) error {
+// pace runs a task's call, and keeps its stream in step.
+func (x *Executor) pace(ctx context.Context, j *task) error {
 	if err := x.awaitArrival(ctx, j); err != nil {
 		return err
 	}
@@ -172,16 +172,16 @@ func (x *Executor) pace(ctx context.Context, j *job) error {
 	return err
 }
 
-// awaitArrival waits for the stream to reach a job. Until then the call has not begun, so
+// awaitArrival waits for the stream to reach a task. Until then the call has not begun, so
 // its peers see this rank as late. Graphs that were launched before it go first.
-func (x *Executor) awaitArrival(ctx context.Context, j *job) error {
+func (x *Executor) awaitArrival(ctx context.Context, j *task) error {
 	s := x.streams
 	arrived := func() bool { return j.gated && j.sem.Arrived() || !j.gated && j.sem.Done(1) }
 	for {
 		if err := s.Err(); err != nil {
 			return err
 		}
-		var replay *job
+		var replay *task
 		err := x.awaitStream(func() bool {
 			if arrived() {
 				return true
@@ -194,7 +194,7 @@ func (x *Executor) awaitArrival(ctx context.Context, j *job) error {
 		if err != nil || replay == nil || replay == j {
 			return err
 		}
-		_ = x.runJob(context.Background(), replay) // Err has it
+		_ = x.runTask(context.Background(), replay) // Err has it
 		x.begin(ctx, &j.call)
 	}
 }
