@@ -69,6 +69,20 @@ def go_build(package: str, mode: str, output: Path, *link_flags: str) -> None:
     go("build", "-trimpath", f"-buildmode={mode}", f"-ldflags={flags}", f"-o={output}", package)
 
 
+def licenses(*packages: str) -> bytes:
+    """Returns the notices of the Go code that is linked in, which must go with the binaries."""
+    folders = {"Go": Path(go("env", "GOROOT").strip())}
+    template = "{{with .Module}}{{if not .Main}}{{.Path}} {{$.ImportPath}} {{$.Dir}}{{end}}{{end}}"
+    for line in go("list", "-deps", f"-f={template}", *packages).splitlines():
+        module, package, folder = line.split(" ", 2)  # a vendored module has no Dir of its own
+        folders[module] = Path(folder, *[".."] * (package.count("/") - module.count("/")))
+    return b"".join(
+        f"=== {module}: {file.name}\n\n".encode() + file.read_bytes() + b"\n"
+        for module, folder in sorted(folders.items())
+        for file in sorted([*folder.glob("LICENSE*"), *folder.glob("NOTICE*")])
+    )
+
+
 @functools.cache
 def find_torch() -> tuple[str, dict[str, str]]:
     """Returns the version of the user's PyTorch, and an environment in which Python finds it.
@@ -115,6 +129,7 @@ class BuildPackage(build_py):
         super().run()
         go_build("./cmd/libweft", "c-shared", package / "libweft.so")
         (package / "libweft.h").unlink()
+        (package / "licenses.txt").write_bytes(licenses("./cmd/libweft", "./cmd/weft"))
         if subprocess.run([sys.executable, "-c", COMPILE, package], env=torch_env).returncode:
             raise SystemExit(
                 "the extension did not compile. It needs a C++20 compiler (set CXX to choose"

@@ -148,6 +148,16 @@ def test_a_job_runs_with_no_compiler(installed, way):
     assert 'init_process_group("weft")' in metadata.read_text()
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_every_linked_module_has_its_license(installed, way):
+    folder = installed(way)
+    [licenses] = folder.rglob("site-packages/weft_torch/licenses.txt")
+    binaries = folder / "bin/weft", licenses.with_name("libweft.so")
+    linked = re.findall(r"\tdep\t(\S+)", run("go", "version", "-m", *binaries, cwd=folder))
+    assert "golang.org/x/sys" in linked
+    assert set(linked) <= set(re.findall(r"^=== (\S+): LICENSE", licenses.read_text(), re.M))
+
+
 def test_the_command_examines_a_host_and_a_job(installed):
     folder = installed(from_wheel_of_sdist)
     host = {"cwd": folder, **no_compiler(folder)}
