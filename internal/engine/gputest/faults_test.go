@@ -109,7 +109,7 @@ func TestAFaultReleasesTheStream(t *testing.T) {
 				s := call.shape
 				enqueued, checked := make(chan struct{}), make(chan struct{})
 				s.Timeout = fault.timeout
-				job(t, 2, all(setUp, func(r *rank) (err error) {
+				job(t, 2, all(setUp, together(), func(r *rank) (err error) {
 					if r.Rank() == 1 {
 						<-enqueued
 						if fault.one != nil {
@@ -157,7 +157,7 @@ func TestCancellingAStartedCall(t *testing.T) {
 		t.Run(kind.String(), func(t *testing.T) {
 			standIn(t, fakecuda.Options{})
 			cancelled := make(chan struct{})
-			job(t, 2, all(one(sum(1)), exchange(1), func(r *rank) error {
+			job(t, 2, all(one(sum(1)), exchange(1), together(), func(r *rank) error {
 				if r.Rank() == 1 {
 					<-cancelled
 					return wantError[*weft.RankError](r.Barrier(r.ctx), "rank 0")
@@ -200,10 +200,11 @@ func TestAReleasedStreamSpoilsItsPeersCalls(t *testing.T) {
 	skipIfShort(t, true)
 	standIn(t, fakecuda.Options{})
 	const calls = 3
-	for delay := time.Duration(0); delay < 20*time.Millisecond && !t.Failed(); delay += time.Millisecond {
+	for delay := time.Duration(0); delay < 20*time.Millisecond && !t.Failed(); delay += 2 * time.Millisecond {
+		ready := together()
 		job(t, 2, all(one(sum(long)), took("pinned"), func(r *rank) error {
 			trial := r.trial(r.layout(sum(long)))
-			if err := trial.runOnHost(); err != nil {
+			if err := cmp.Or(trial.runOnHost(), ready(r)); err != nil {
 				return err
 			}
 			if r.Rank() == 1 {

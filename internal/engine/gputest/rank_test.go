@@ -342,6 +342,20 @@ func all(bodies ...body) body {
 
 func one(s shape) body { return func(r *rank) error { return r.compare(r.layout(s)) } }
 
+// together returns when both of two ranks have come. A Barrier would not do before a
+// fault, which may fail the Barrier of the other rank.
+func together() body {
+	met := make(chan struct{})
+	return func(r *rank) error {
+		select {
+		case met <- struct{}{}:
+		case <-met:
+		case <-r.ctx.Done():
+		}
+		return r.ctx.Err()
+	}
+}
+
 func took(paths ...string) body { return func(r *rank) error { return r.took(paths...) } }
 
 // wantError checks that err has a type, and holds a text.
