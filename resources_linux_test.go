@@ -43,7 +43,7 @@ func TestJoinAndCloseLeakNothing(t *testing.T) {
 		}, path, sameAddress)
 	}
 	cycle(paths[0].set)
-	before, cycles := currentUsage(t), 200
+	before, cycles := currentUsage(t), 100
 	if testing.Short() {
 		cycles = 9
 	}

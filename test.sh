@@ -24,10 +24,10 @@ test_modules() {
 	done
 }
 
-# These packages compute on one goroutine, and are slow under the detector.
+# The packages that share state between goroutines. The tests left out vary only the schedule.
 race() {
-	go list ./... | grep -Ev '/(graph.*|plan|plan/place|planview|sched|agree|base/reduce.*|conventions)$' |
-		GORACE=atexit_sleep_ms=0 xargs go test -vet=off -timeout 15m -race -short
+	GORACE=atexit_sleep_ms=0 go test -vet=off -timeout 15m -race -short -skip 'EveryAlgorithm|StagesOverHostsAndRacks' \
+		. ./transport/... ./internal/{control,engine,host}/... ./internal/{faulttest,launch,ncclexport,plan/measure,base/trace,tools/spawn}
 }
 
 scripts() {

@@ -7,6 +7,10 @@ export WEFT_TOOLS=${WEFT_TOOLS:-$HOME/.cache/weft}
 # This machine's nccl.conf must not sway a test.
 export WEFT_NCCL_FILES=0
 
+# The wheel is built with -trimpath. Building everything so, and with no debug data, saves minutes of compiling.
+case ${GOFLAGS:-} in *-dwarf=false*) ;; *) GOFLAGS="$(go env GOFLAGS) -trimpath -gcflags=all=-dwarf=false" ;; esac
+export GOFLAGS
+
 # step NAME CMD...: run a command under a heading, and say how long it took.
 step() {
 	local name=$1 start=$SECONDS

@@ -12,7 +12,7 @@ git -C "$scratch/weft" fetch -q --no-tags "$PWD" HEAD:main
 
 # A module cache of its own, filled from the real one where that is possible.
 GOPROXY=file://$(go env GOMODCACHE)/cache/download,$(go env GOPROXY)
-export GOPROXY GOMODCACHE=$scratch/cache GOFLAGS="-modcacherw -trimpath" GOPRIVATE=$weft GONOSUMDB='*'
+export GOPROXY GOMODCACHE=$scratch/cache GOFLAGS="$GOFLAGS -modcacherw" GOPRIVATE=$weft GONOSUMDB='*'
 export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=url.file://$scratch/weft.insteadOf GIT_CONFIG_VALUE_0=https://$weft
 
 # user PACKAGE: enter a new module that imports the package.

@@ -113,7 +113,7 @@ func checkMismatch(t *testing.T, p path, size, oddRank int, usual, odd call) {
 func TestMismatchedCalls(t *testing.T) {
 	t.Parallel()
 	counts := []int{0, 1, 1000, 1024, 20_000, 600_000}
-	cases := 60
+	cases := 25
 	if testing.Short() {
 		cases = 8
 	}

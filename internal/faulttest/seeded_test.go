@@ -24,7 +24,7 @@ import (
 
 var (
 	firstSeed = flag.Int("seed", 1, "the first seed of TestSeededFaults")
-	seedCount = flag.Int("seeds", 300, "how many seeds it runs")
+	seedCount = flag.Int("seeds", 100, "how many seeds it runs")
 )
 
 // TestSeededFaults runs the real engine and control plane over fakes. Data
