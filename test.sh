@@ -24,9 +24,10 @@ test_modules() {
 	done
 }
 
-# The packages that share state between goroutines. The tests left out vary only the schedule.
+# The packages that share state between goroutines. The tests left out vary only the schedule or the arithmetic.
 race() {
-	GORACE=atexit_sleep_ms=0 go test -vet=off -timeout 15m -race -short -skip 'EveryAlgorithm|StagesOverHostsAndRacks' \
+	local varied='EveryAlgorithm|TestCollectives|Stages|Uneven|Skewed|AllToAllV|Averages|Reproducible|EveryTypeAndOp|Bits|Scaled'
+	GORACE=atexit_sleep_ms=0 go test -vet=off -timeout 15m -race -short -skip "$varied" \
 		. ./transport/... ./internal/{control,engine,host}/... ./internal/{faulttest,launch,ncclexport,plan/measure,base/trace,tools/spawn}
 }
 

@@ -25,7 +25,8 @@ start_spare() {
 	spare_log=$(mktemp)
 	set -m # its own process group, to be ended whole
 	(
-		renice -n 19 -p "$(exec sh -c 'echo $PPID')" >/dev/null # macOS's bash has no BASHPID
+		# A task that is only nice still delays the wake-ups of the tests' ranks.
+		if [ "$(uname)" = Linux ]; then chrt --idle -p 0 "$BASHPID"; fi
 		"$@"
 	) >"$spare_log" 2>&1 </dev/null &
 	spare=$!

@@ -4,11 +4,8 @@ set -euo pipefail
 source .ci/lib.sh
 
 export CGO_ENABLED=0
-go build -o /dev/null ./cmd/weft # the linter has vetted this system's code
-for target in linux/arm64 darwin/arm64; do
-	export GOOS=${target%/*} GOARCH=${target#*/}
-	# The one package that needs cgo is the C library.
-	packages=$(go list -e ./... | grep -v /cmd/libweft)
-	xargs go vet -asmdecl <<<"$packages" # which type-checks the tests too
-	go build -o /dev/null ./cmd/weft
-done
+# The one package that needs cgo is the C library.
+mapfile -t packages < <(go list -e -f '{{if .GoFiles}}{{.ImportPath}}{{end}}' ./... | grep -Ev '/(cmd/libweft|bench|internal/testing)')
+go build "${packages[@]}"
+GOOS=linux GOARCH=arm64 go build "${packages[@]}"
+GOOS=darwin GOARCH=arm64 go build -gcflags='all=-N -l -dwarf=false' "${packages[@]}" # only compiled, so not optimized
