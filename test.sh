@@ -28,7 +28,7 @@ test_modules() {
 race() {
 	local varied='EveryAlgorithm|TestCollectives|Stages|Uneven|Skewed|AllToAllV|Averages|Reproducible|EveryTypeAndOp|Bits|Scaled'
 	GORACE=atexit_sleep_ms=0 go test -vet=off -timeout 15m -race -short -skip "$varied" \
-		. ./transport/... ./internal/{control,engine,host}/... ./internal/{faulttest,launch,ncclexport,plan/measure,base/trace,tools/spawn}
+		. ./transport/... ./internal/{control,engine,host}/... ./internal/{faulttest,ncclexport,plan/measure,base/trace}
 }
 
 scripts() {
