@@ -26,8 +26,9 @@ test_modules() {
 
 # The packages that share state between goroutines. The tests left out vary only the schedule or the arithmetic.
 race() {
-	local varied='EveryAlgorithm|TestCollectives|Stages|Uneven|Skewed|AllToAllV|Averages|Reproducible|EveryTypeAndOp|Bits|Scaled'
-	GORACE=atexit_sleep_ms=0 go test -vet=off -timeout 15m -race -short -skip "$varied" \
+	local schedules='EveryAlgorithm|Collectives|Stages|LargeCalls|Uneven|Skewed|AllToAllV'
+	local arithmetic='Averages|Reproducible|EveryTypeAndOp|EveryRankGets|BitsBools|Scaled'
+	GORACE=atexit_sleep_ms=0 go test -vet=off -timeout 15m -race -short -skip "^Test($schedules|$arithmetic)" \
 		. ./transport/... ./internal/{control,engine,host}/... ./internal/{faulttest,ncclexport,plan/measure,base/trace}
 }
 

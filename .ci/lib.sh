@@ -40,6 +40,7 @@ finish_spare() {
 	wait "$spare" || status=$?
 	spare=
 	cat "$spare_log"
+	rm -f "$spare_log"
 	return $status
 }
 

@@ -5,7 +5,7 @@ source .ci/lib.sh
 
 export CGO_ENABLED=0
 # The one package that needs cgo is the C library.
-mapfile -t packages < <(go list -e -f '{{if .GoFiles}}{{.ImportPath}}{{end}}' ./... | grep -Ev '/(cmd/libweft|bench|internal/testing)')
+mapfile -t packages < <(go list -e -f '{{if .GoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /cmd/libweft)
 go build "${packages[@]}"
 GOOS=linux GOARCH=arm64 go build "${packages[@]}"
 GOOS=darwin GOARCH=arm64 go build -gcflags='all=-N -l -dwarf=false' "${packages[@]}" # only compiled, so not optimized
