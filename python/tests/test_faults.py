@@ -219,7 +219,7 @@ def test_an_open_receive_outlasts_the_timeout(ranks):
 def test_monitored_barrier_names_the_late_rank(ranks):
     def body(rank):
         world = dist.group.WORLD
-        world.monitored_barrier(timedelta(seconds=60))
+        dist.monitored_barrier()
         if rank == 1:
             store().wait(["0", "2"])
             return None

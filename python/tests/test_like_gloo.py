@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from weft_torch import MismatchError, RankError, WeftError
+from weft_torch._backend import backend_of
 
 
 @pytest.mark.parametrize(("shape", "sparse_dim"), [((9, 2), 1), ((4, 2), 2), ((4,), 1)])
@@ -106,6 +107,26 @@ def test_a_callback_may_wait_for_a_later_future(ranks):
         store.set("chained", "")
         torch.futures.wait_all(ends)
         assert seen == [2, "callback 1", "callback 2"]
+
+    ranks(2, body)
+
+
+def test_a_callback_that_waits_for_a_later_callback_times_out(ranks):
+    def body(rank):
+        store, tensors = dist.group.WORLD.get_group_store(), [torch.ones(1) for _ in range(2)]
+        if rank == 1:
+            store.wait(["chained"])
+            for tensor in tensors:
+                dist.all_reduce(tensor)
+        else:
+            first, second = (dist.all_reduce(t, async_op=True).get_future() for t in tensors)
+            backend_of(dist.group.WORLD).set_timeout(timedelta(seconds=0.2))  # the calls keep theirs
+            later = second.then(lambda future: future.value()[0].item())
+            end = first.then(lambda _: later.wait())
+            store.set("chained", "")
+            assert end.wait() == 2
+        with pytest.raises(RankError, match="callback did not return"):
+            dist.barrier()
 
     ranks(2, body)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from . import _coalescing, _interrupt
+from . import _coalescing, _interrupt, _monitor
 from ._errors import WeftError
 from ._extension import extension
 
@@ -22,6 +22,7 @@ def create(request: Any, options: object) -> Any:
     """Answers init_process_group and new_group. The options may be a back end to use."""
     _interrupt.watch()
     _coalescing.guard_blocks(backend_of)
+    _monitor.allow_barrier(backend_of)
     ranks = request.global_ranks_in_group
     if isinstance(options, extension().Backend):
         backend = options

@@ -18,13 +18,17 @@ class Backend : public c10d::Backend {
   // Seconds that destroy_process_group gives the calls that nobody waited for.
   static constexpr double kGrace = 5;
 
-  Backend(std::shared_ptr<Comm> comm, Milliseconds timeout)
-      : c10d::Backend(comm->rank, comm->size), comm_(std::move(comm)), timeout_(timeout) {}
+  Backend(std::shared_ptr<Comm> comm, Milliseconds timeout) : c10d::Backend(comm->rank, comm->size), comm_(std::move(comm)) {
+    Backend::setTimeout(timeout);
+  }
 
   Comm& comm() const { return *comm_; }
 
   const std::string getBackendName() const override { return "weft"; }
-  void setTimeout(Milliseconds timeout) override { timeout_ = timeout; }
+  void setTimeout(Milliseconds timeout) override {
+    timeout_ = timeout;
+    comm_->notifier->timeout = seconds_or(timeout, kForever);
+  }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collectives_; }
 

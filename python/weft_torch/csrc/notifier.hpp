@@ -11,6 +11,9 @@ namespace weft_torch {
 
 class Notifier : public std::enable_shared_from_this<Notifier> {
  public:
+  // Seconds for which a callback may hold the later ones back. It may be waiting for one of them.
+  std::atomic<double> timeout = kForever;
+
   void add(std::shared_ptr<Request> request) {
     // A callback that waits for a call of its own, as PowerSGD's do, cannot leave it to this thread.
     if (current_ == this) return complete(*request);
@@ -33,7 +36,14 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
 
   // Is every future's first callback. It holds the others back on a helper, since they may make calls.
   static void await_turn() {
-    if (turn_.valid()) turn_.get();
+    if (!turn_.valid()) return;
+    const auto turn = std::move(turn_);
+    for (double waited = 0; turn.wait_for(Seconds(kSlice)) != std::future_status::ready; waited += kSlice) {
+      if (waited < current_->timeout) continue;
+      // Out of their order, callbacks must make no calls.
+      lib.abort(comm_, "a future's callback did not return within the timeout; it must not wait for a later future's callback");
+      return;
+    }
   }
 
  private:
@@ -89,6 +99,7 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
     entry.helper->thread = std::thread([this, request = entry.request, turn = entry.helper->turn.get_future()]() mutable {
       current_ = this;
       turn_ = std::move(turn);
+      comm_ = request->comm;
       complete(*request);
     });
   }
@@ -114,6 +125,7 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
 
   static inline thread_local Notifier* current_ = nullptr;
   static inline thread_local std::future<void> turn_;
+  static inline thread_local weft_comm comm_;  // of that turn
 
   std::mutex mutex_;
   std::condition_variable changed_;
