@@ -62,9 +62,9 @@ type Config struct {
 	// exact names, "^docker" to exclude.
 	SocketIfname string `setting:"WEFT_SOCKET_IFNAME"`
 
-	// SocketWorkers is how many threads share each long TCP message, up to 16. With 1,
-	// the caller's does it all. Zero leaves the number to the planner.
-	SocketWorkers int `setting:"WEFT_SOCKET_WORKERS"`
+	// Workers is how many threads share each long sum, copy or TCP message, up to 16.
+	// With 1, the caller's does it all. Zero leaves the number to the planner.
+	Workers int `setting:"WEFT_WORKERS"`
 
 	// PortRange, such as "40000-40099", bounds the ports that weft picks for
 	// itself.

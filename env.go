@@ -81,8 +81,8 @@ func (c *Config) checkSettings() error {
 	if slices.Contains(c.Plugins, nil) {
 		return errors.New("Config.Plugins holds a nil transport")
 	}
-	if c.SocketWorkers < 0 || c.SocketWorkers > transport.MaxWorkers {
-		return &transport.SettingError{Name: "WEFT_SOCKET_WORKERS", Value: fmt.Sprint(c.SocketWorkers), Err: fmt.Errorf("want 1 to %d", transport.MaxWorkers)}
+	if c.Workers < 0 || c.Workers > transport.MaxWorkers {
+		return &transport.SettingError{Name: "WEFT_WORKERS", Value: fmt.Sprint(c.Workers), Err: fmt.Errorf("want 1 to %d", transport.MaxWorkers)}
 	}
 	level, err := settings.Normal("WEFT_NET_GDR_LEVEL", c.NetGDRLevel)
 	if err != nil {

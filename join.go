@@ -117,7 +117,7 @@ func (c Config) join(ctx context.Context, newcomer bool) (*engine.Comm, error) {
 	// 2. Transports. A rank that fails here still goes to the rendezvous, to tell the others.
 	node := &engine.Node{
 		Log: c.Log, Timeout: job.Timeout, CPUs: placement.CPUs,
-		Transports: strings.Join(c.Transports, ","), Algo: c.Algo, Reproducible: c.Reproducible,
+		Transports: strings.Join(c.Transports, ","), Algo: c.Algo, Reproducible: c.Reproducible, Workers: c.Workers,
 		GPUPaths: plan.GPUOptions{P2PDisable: c.P2PDisable, GDRLevel: c.NetGDRLevel},
 	}
 	defer func() { _ = node.Release() }() // it closes something only when Join fails, with a better error
@@ -202,8 +202,10 @@ func (c *Config) traceError(err error) error {
 	return &transport.SettingError{Name: "WEFT_TRACE", Value: c.TraceDir, Err: err}
 }
 
+var findPlace = place.Find // tests claim more cores than they have
+
 func (c *Config) placement() (*place.Placement, error) {
-	return place.Find(place.Options{TopoFile: c.TopoFile, Device: c.Device, Location: c.Location, Log: c.logger()})
+	return findPlace(place.Options{TopoFile: c.TopoFile, Device: c.Device, Location: c.Location, Log: c.logger()})
 }
 
 // OpenRegistry opens the transports as Join would, without joining a job: for one
@@ -227,7 +229,7 @@ func (c *Config) openRegistry(ctx context.Context, placement *place.Placement, j
 		[]transport.Transport{
 			ncclnet.New(c.NetPlugin),
 			ib.New(c.IB),
-			socket.New(socket.Options{Ifname: c.SocketIfname, PortRange: c.PortRange, Toward: job.Toward(ctx), Workers: c.SocketWorkers}),
+			socket.New(socket.Options{Ifname: c.SocketIfname, PortRange: c.PortRange, Toward: job.Toward(ctx), Workers: c.Workers}),
 		})
 	env := transport.Env{Log: c.logger(), Loopback: job.OnLoopback(), Encrypt: c.Encrypt, PeerTimeout: c.PeerTimeout, Place: placement.Rate}
 	return transport.Open(ctx, env, candidates, c.Transports)

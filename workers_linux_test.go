@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"runtime/pprof"
 	"strings"
 	"testing"
 
@@ -28,7 +29,7 @@ func TestWorkers(t *testing.T) {
 					}
 					return err
 				}, func(cfg *weft.Config) {
-					cfg.SocketWorkers = workers
+					cfg.Workers = workers
 					cfg.Log = slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))
 					cfg.HostID = fmt.Sprint("host", cfg.Rank/tc.perHost)
 					if tc.perHost == tc.ranks {
@@ -39,7 +40,7 @@ func TestWorkers(t *testing.T) {
 			}
 			alone := averageWith(1, trials())
 			if strings.Contains(log.String(), "workers=true") {
-				t.Error("a job with SocketWorkers 1 has workers")
+				t.Error("a job with Workers 1 has workers")
 			}
 			shared := averageWith(3, func(ctx context.Context, c *weft.Comm) error {
 				buf := make([]float32, count)
@@ -58,6 +59,49 @@ func TestWorkers(t *testing.T) {
 			}
 			if err := expect("the average", nil, shared, func(i int) float32 { return alone[i] }); err != nil {
 				t.Error(err)
+			}
+		})
+	}
+}
+
+// On one host, workers share the sums and copies of every collective, and change no bit.
+func TestWorkersInARegion(t *testing.T) {
+	const count = 700_001
+	weft.ClaimCores(t, 16)
+	running := func() int {
+		var stacks strings.Builder
+		_ = pprof.Lookup("goroutine").WriteTo(&stacks, 2) // a Builder cannot fail
+		return strings.Count(stacks.String(), "workers.(*Worker).run")
+	}
+	for _, ranks := range []int{2, 3} {
+		t.Run(fmt.Sprint(ranks), func(t *testing.T) {
+			resultsWith := func(threads int) (results []float32) {
+				job(t, ranks, func(ctx context.Context, c *weft.Comm) error {
+					plain := noise(c.Rank(), count)
+					mapped, free, err := weft.Alloc[float32](c, count)
+					if err != nil {
+						return err
+					}
+					defer free.Close()
+					copy(mapped, plain)
+					err = errors.Join(trials(count, count)(ctx, c),
+						weft.AllReduce(ctx, c, plain, plain, weft.Avg), weft.AllReduce(ctx, c, mapped, mapped, weft.Sum), c.Barrier(ctx))
+					if c.Rank() == 0 {
+						results = append(plain, mapped...)
+						if got, want := running(), ranks*(threads-1); got != want {
+							t.Errorf("with Workers %d, %d workers have started, want %d", threads, got, want)
+						}
+					}
+					return errors.Join(err, c.Barrier(ctx))
+				}, func(cfg *weft.Config) { cfg.Workers = threads })
+				return results
+			}
+			alone, shared := resultsWith(1), resultsWith(3)
+			if err := expect("the results", nil, shared, func(i int) float32 { return alone[i] }); err != nil {
+				t.Error(err)
+			}
+			if left := running(); left > 0 {
+				t.Errorf("%d workers outlive Close", left)
 			}
 		})
 	}

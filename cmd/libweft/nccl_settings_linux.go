@@ -24,7 +24,7 @@ func netOptions() (ncclexport.Options, error) {
 	}
 	// NCCL does not say how many ranks share the host.
 	streams, _ := setting.Parsed.(int)
-	workers := cmp.Or(streams, cfg.SocketWorkers, min(max(runtime.GOMAXPROCS(0)/2-1, 1), 8))
+	workers := cmp.Or(streams, cfg.Workers, min(max(runtime.GOMAXPROCS(0)/2-1, 1), 8))
 	timeout := cmp.Or(cfg.PeerTimeout, control.DefaultPeerTimeout)
 	// Only the connection can tell of a dead peer.
 	tcp := socket.New(socket.Options{Ifname: cfg.SocketIfname, PortRange: cfg.PortRange, Streams: 1, Workers: workers, PeerTimeout: timeout, CheckFirst: true})

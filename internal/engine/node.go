@@ -10,6 +10,7 @@ import (
 	"github.com/weftccl/weft/internal/base/trace"
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/host/cgroup"
+	"github.com/weftccl/weft/internal/host/workers"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
@@ -28,7 +29,9 @@ type Node struct {
 	Algo         string
 	Reproducible bool
 	GPUPaths     plan.GPUOptions
+	Workers      int // the setting, or 0
 
+	workers workers.Pool
 	holders atomic.Int32 // besides its maker
 }
 
@@ -37,6 +40,7 @@ func (n *Node) Release() (err error) {
 	if n.holders.Add(-1) >= 0 {
 		return nil
 	}
+	n.workers.Close()
 	err = deregister(func(r *registration) bool { return r.node == n })
 	if n.Registry != nil {
 		err = errors.Join(err, n.Registry.Close())
@@ -67,4 +71,9 @@ func (n *Node) throttled(p *plan.Planner, group *control.Group) bool {
 	}
 	n.Log.Info("waiting ranks will not spin, since the CPU quota is too small", "ranks", ranks, "quota", quota)
 	return true
+}
+
+// spareCores returns how many cores this rank has for workers.
+func spareCores(p *plan.Planner, rank int) int {
+	return min(p.SpareCores(rank, cgroup.Own().CPUs), runtime.GOMAXPROCS(0)-1)
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,7 +13,6 @@ import (
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/engine/exec"
 	"github.com/weftccl/weft/internal/engine/link"
-	"github.com/weftccl/weft/internal/host/cgroup"
 	"github.com/weftccl/weft/internal/plan"
 	"github.com/weftccl/weft/transport"
 )
@@ -48,10 +48,12 @@ func (n *Node) open(ctx context.Context, group *control.Group, layout Layout, fr
 	if parent == nil {
 		c.env.SharesRuntime = layout.planner.SharesProcess(rank) || runtime.GOMAXPROCS(0) == 1
 		n.Log.Debug("chose how to wait", "yields_to_goroutines", c.env.SharesRuntime)
+		c.env.Workers = exec.Workers{Pool: &n.workers, Threads: cmp.Or(n.Workers, 1+spareCores(layout.planner, rank))}
 		c.env.Throttled = n.throttled(layout.planner, group)
 		c.env.PreferredCPU, c.env.SameCore = layout.planner.PreferredCPU(rank, n.CPUs)
 	} else { // the ranks that are not members still take up cores
 		c.env.SharesRuntime = parent.env.SharesRuntime
+		c.env.Workers = parent.env.Workers
 		c.env.Throttled = parent.env.Throttled
 		c.env.PreferredCPU = parent.env.PreferredCPU
 	}
@@ -115,7 +117,7 @@ func (d dialer) Connect(ctx context.Context, peer int, kind link.Kind, side io.R
 		Peer:     fmt.Sprintf("rank %d on %s%s", peer, d.group.Host(peer), errs.Member(peer, d.group.ID(peer))),
 		SameHost: planner.SameHost(rank, peer),
 		Devices:  d.devices(planner.Transport(rank), planner.Ports(rank, peer, kind.Channel())),
-		Workers:  min(planner.Workers(rank, peer, kind.Channel(), cgroup.Own().CPUs), runtime.GOMAXPROCS(0)-1),
+		Workers:  planner.Workers(rank, peer, kind.Channel(), spareCores(planner, rank)),
 
 		Oversubscribed: planner.Oversubscribed(),
 	})

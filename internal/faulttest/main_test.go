@@ -76,7 +76,7 @@ func onEveryPath(t *testing.T, f func(*testing.T, path)) {
 
 // withWorkers gives TCP so many workers, however few cores there are, and has it log their start.
 func withWorkers(workers int) []string {
-	return []string{fmt.Sprint("WEFT_SOCKET_WORKERS=", workers), "WEFT_LOG=debug"}
+	return []string{fmt.Sprint("WEFT_WORKERS=", workers), "WEFT_LOG=debug"}
 }
 
 func hasWorkers(j *Job) bool {

@@ -8,7 +8,7 @@ import (
 
 // geometry sizes the region of the largest shm group: about 20 MiB, and up to 60 MiB in
 // a job of thousands of ranks. The channels that use every port once have portShares in all.
-func geometry(groups [][]int, portShares int, oversubscribed bool) hostshm.Geometry {
+func geometry(groups [][]int, portShares int, l load) hostshm.Geometry {
 	var ranks, all int
 	for _, group := range groups {
 		ranks = max(ranks, len(group))
@@ -17,6 +17,9 @@ func geometry(groups [][]int, portShares int, oversubscribed bool) hostshm.Geome
 	g := hostshm.Geometry{
 		Ranks: ranks, Slots: 64, SlotBytes: slotFor(4096),
 		Stagings: 10, LockstepStagings: 2, StagingBytes: min(ranks*256<<10, 1536<<10),
+	}
+	if len(groups) == 1 && ranks > 1 && l.spare(l.cores) > 0 {
+		g.StagingBytes = min(g.StagingBytes*(1+l.spare(l.cores)), sched.TilesInRegion)
 	}
 	if len(groups) > 1 && ranks > 1 {
 		// A staging buffer holds a whole tile, which the network then cuts into many messages.
@@ -36,7 +39,7 @@ func geometry(groups [][]int, portShares int, oversubscribed bool) hostshm.Geome
 	case ranks > 16:
 		g.Slots = 32
 		g.SlotBytes = slotFor(1024)
-	case len(groups) == 1 && ranks > 1 && oversubscribed && tuning.LongRunAhead.On():
+	case len(groups) == 1 && ranks > 1 && l.oversubscribed() && tuning.LongRunAhead.On():
 		// A root that runs further ahead gives up its core less often.
 		g.Slots = min(256, 1024/ranks)
 	}

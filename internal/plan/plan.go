@@ -67,7 +67,7 @@ func New(ranks []RankInfo, o Options) *Planner {
 	s := summarize(ranks, o.Parent)
 	t := s.topology(o.Fabric)
 	return &Planner{
-		Layout: sched.NewLayout(t, s.machines(), geometry(s.shmGroups(), portShares(s.channels), s.load.oversubscribed())),
+		Layout: sched.NewLayout(t, s.machines(), geometry(s.shmGroups(), portShares(s.channels), s.load)),
 		ranks:  ranks, access: s.access, channels: s.channels, parted: s.parted, fabric: o.Fabric,
 		load: s.load, algo: o.Algo, reproducible: o.Reproducible,
 	}

@@ -90,7 +90,7 @@ func (s summary) groupsByCore() bool {
 
 func (s summary) machines() sched.Machines {
 	m := sched.Machines{Hosts: len(s.hosts), MostOnHost: len(s.largestHost().Ranks), Oversubscribed: s.load.oversubscribed()}
-	m.Workers = s.load.workers(s.load.cores) > 0
+	m.SpareCores = s.load.spare(s.load.cores)
 	all := make([]int, len(s.ranks))
 	for rank := range all {
 		all[rank] = rank

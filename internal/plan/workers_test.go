@@ -29,8 +29,18 @@ func TestWorkers(t *testing.T) {
 		"400 Gbit/s, 4 cores each": {with(uniform(2, 8), rated(50_000), cores(32)), none, 3},
 		"a virtual interface":      {with(uniform(2, 1), nic(Port{Name: "eth0", MBs: 1250})), none, unratedWorkers},
 	} {
-		if got := New(tc.ranks, Options{}).Workers(0, len(tc.ranks)-1, sched.NoChannel, tc.quota); got != tc.want {
+		p := New(tc.ranks, Options{})
+		if got := p.Workers(0, len(tc.ranks)-1, sched.NoChannel, p.SpareCores(0, tc.quota)); got != tc.want {
 			t.Errorf("%s: %d workers, want %d", name, got, tc.want)
+		}
+	}
+}
+
+func TestARegionHasABlockForEachSpareCore(t *testing.T) {
+	for cpus, tile := range map[uint16]int{2: 256 << 10, 4: 512 << 10, 16: sched.TilesInRegion, 64: sched.TilesInRegion} {
+		p := New(with(cluster(2), cores(cpus)), Options{})
+		if got := p.Choose(sched.AllReduce, SizeClass(128<<20)).Tile; got != tile {
+			t.Errorf("on %d cores a tile has %d bytes, want %d", cpus, got, tile)
 		}
 	}
 }

@@ -9,8 +9,10 @@ import (
 // A GPU's buffers reach the host through a window, which must hold all the tiles that are
 // open. Ranks of one call may differ in their memory, so every plan keeps to that.
 const (
-	windowInRegion, tilesInRegion = 4 << 20, 2 << 20
-	window, tilesInWindow         = 36 << 20, 32 << 20
+	window, tilesInWindow = 36 << 20, 32 << 20
+
+	// TilesInRegion is so the longest staging buffer of a job that has one region.
+	TilesInRegion, windowInRegion = 2 << 20, 4 << 20
 
 	// gpuStaging is the length of a staging buffer where GPUs run the schedules. Two of
 	// them, the windows and the semaphores make just under 128 MiB.
@@ -20,7 +22,7 @@ const (
 // Window returns the bytes of a window each way, and the most that a plan by messages has open.
 func (l *Layout) Window() (bytes, open int) {
 	if l.OneRegion() || l.n == 1 {
-		return windowInRegion, tilesInRegion
+		return windowInRegion, TilesInRegion
 	}
 	return window, tilesInWindow
 }

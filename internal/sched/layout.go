@@ -47,12 +47,15 @@ type Machines struct {
 	Hosts          int
 	MostOnHost     int // ranks
 	Oversubscribed bool
-	Workers        bool // the ranks have cores to spare for them
+	SpareCores     int // that each rank has for workers
 
 	// CoreGroups parts the ranks by the core that they get, for "leaders". The first
 	// group is the largest.
 	CoreGroups [][]int
 }
+
+// hasLanes reports whether workers carry the TCP messages. A single one would only take the rank's own work.
+func (m Machines) hasLanes() bool { return m.SpareCores > 1 }
 
 // NewLayout arranges the ranks in a ring that enters each host, rack and site once.
 func NewLayout(t Topology, m Machines, region hostshm.Geometry) *Layout {

@@ -52,9 +52,9 @@ const (
 	// of a system call, short enough to stay in cache until it is reduced.
 	messagePart = 1 << 20
 
-	// regionPart is the best length for a block in a shared region: several fit in
-	// a core's own cache, and each is worth the flag that announces it. Other
-	// lengths, and two interleaved rings, are no faster.
+	// regionPart is the best length for one thread's share of a block in a shared region:
+	// several fit in a core's own cache, and each is worth the flag that announces it.
+	// Other lengths, and two interleaved rings, are no faster.
 	regionPart = 128 << 10
 
 	// mostPhases bounds the rounds that a flag can count.
@@ -86,7 +86,7 @@ func inRounds(rounds int) func(*Layout, int) shape {
 // keep busy, and finishing one tile before the next keeps it in cache, unless TCP's
 // workers would then wait for each other.
 func (l *Layout) depth(acrossHosts int) int {
-	if l.Hosts == 1 && (!l.Workers || l.OneRegion()) {
+	if l.Hosts == 1 && (!l.hasLanes() || l.OneRegion()) {
 		return 1
 	}
 	return acrossHosts
@@ -98,7 +98,7 @@ func (l *Layout) shape(a *Algorithm, c Collective, bytes int) shape {
 	s.parts = max(s.parts, 1)
 	s.depth = min(cmp.Or(s.depth, l.depth(2)), s.rounds)
 	if a.Medium == Region {
-		s.partBytes = regionPart
+		s.partBytes = regionPart * (1 + l.SpareCores)
 	}
 	if l.onGPUs {
 		s.partBytes = l.Region.StagingBytes

@@ -22,7 +22,11 @@ var ringOnTeam = teamAllReduce{
 	build: (*builder).ringAllReduce,
 	shape: func(l *Layout, n int) shape {
 		s := shape{rounds: 2*n - 1, parts: n, depth: l.depth(3), scratch: min(ringBlocks, n-1)}
-		if s.depth > 1 && !l.Workers && !l.Topology.RDMA {
+		switch {
+		case s.depth == 1 || l.Topology.RDMA:
+		case l.hasLanes():
+			s.partBytes = 2 * messagePart // each worker carries only a chunk
+		default:
 			s.partBytes = messagePart / 2 // several are on their way through one core's cache
 		}
 		return s

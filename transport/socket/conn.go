@@ -106,7 +106,7 @@ func (c *conn) Poll() (moved bool, err error) {
 	if cause := c.hopeless(); cause != nil && c.err == nil {
 		// What the lanes had from the peer before that still counts.
 		for _, l := range c.sharing.lanes {
-			l.step()
+			l.Step()
 		}
 		if c.complete() {
 			return true, nil

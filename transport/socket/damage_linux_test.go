@@ -48,7 +48,7 @@ func TestFlippedBitsAreInvisible(t *testing.T) {
 			n := newHosts(t, 2)
 			f := &flipper{random: rand.New(rand.NewPCG(*flipSeed, 0)), limit: *flips}
 			n.TappedRail("eth0", f.tap)
-			j := startJob(t, n, "checked calls", "WEFT_ENCRYPT="+tc.mode, fmt.Sprint("WEFT_SOCKET_WORKERS=", tc.workers), "WEFT_LOG=debug")
+			j := startJob(t, n, "checked calls", "WEFT_ENCRYPT="+tc.mode, fmt.Sprint("WEFT_WORKERS=", tc.workers), "WEFT_LOG=debug")
 			j.await("the flips", func() bool { return f.done.Load() == f.limit })
 			if shared := strings.Contains(j.String(), "workers share"); shared != (tc.workers > 1) {
 				t.Errorf("with %d workers, long messages were shared: %v", tc.workers, shared)
@@ -82,7 +82,7 @@ func TestARailThatKeepsDamagingIsLeft(t *testing.T) {
 			})
 			workers := 1 + source
 			j := startJob(t, n, "checked calls", "WEFT_SOCKET_IFNAME=eth", // or the tap would stand by
-				fmt.Sprint("WEFT_SOCKET_WORKERS=", workers), "WEFT_LOG=debug")
+				fmt.Sprint("WEFT_WORKERS=", workers), "WEFT_LOG=debug")
 			j.await("the warning", func() bool { return strings.Contains(j.String(), "keeps damaging data") })
 			j.await("the workers", func() bool { return workers == 1 || strings.Count(j.String(), "workers=2") == 2 })
 			j.advance(20 + 100*int64(source)) // enough for a long message, which a lane that still had the rail would lose

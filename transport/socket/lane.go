@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/weftccl/weft/internal/host/workers"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -20,7 +21,8 @@ var (
 // sessions, keys and repairs of its own.
 type lane struct {
 	conn    *conn
-	worker  *worker
+	worker  *workers.Worker
+	shared  *perWorker
 	sharing *sharing
 
 	inbox chan *chunk  // has room for every shared message that may be open
@@ -29,6 +31,12 @@ type lane struct {
 	mu              sync.Mutex // held by whoever drives conn
 	sends, receives ring[*chunk]
 	err             error // final
+}
+
+// perWorker is what the lanes of one worker share.
+type perWorker struct {
+	records recordPool   // they stay in its cache
+	sending atomic.Int32 // chunks
 }
 
 // chunk is a lane's part of a shared message.
@@ -42,18 +50,21 @@ type chunk struct {
 func (l *lane) give(k *chunk) {
 	l.count(k, 1)
 	l.inbox <- k
-	l.worker.wake()
+	l.worker.Wake()
 }
 
 func (l *lane) count(k *chunk, change int32) {
 	l.open.Add(change)
 	if !k.receive {
-		l.worker.sending.Add(change)
+		l.shared.sending.Add(change)
 	}
 }
 
-// step posts the new chunks, polls, and reports those that have ended.
-func (l *lane) step() (moved bool) {
+// Step posts the new chunks, polls, and reports those that have ended.
+func (l *lane) Step() (moved bool) {
+	if l.open.Load() == 0 {
+		return false
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.err == nil {
@@ -122,7 +133,7 @@ func (l *lane) failChunks() {
 	}
 }
 
-func (l *lane) arm(watch []transport.Watch) (_ []transport.Watch, ok bool) {
+func (l *lane) Arm(watch []transport.Watch) (_ []transport.Watch, ok bool) {
 	if l.open.Load() == 0 {
 		return watch, true
 	}
@@ -136,7 +147,7 @@ func (l *lane) arm(watch []transport.Watch) (_ []transport.Watch, ok bool) {
 
 // stop takes conn from the worker for good.
 func (l *lane) stop() {
-	l.conn.e.workers.detach(l)
+	l.worker.Detach(l)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.err == nil {

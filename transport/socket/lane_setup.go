@@ -71,12 +71,13 @@ func (c *conn) makeLanes() error {
 		sh.wakeup = &event
 	}
 	for i := len(sh.lanes); i < sh.width; i++ {
-		l := &lane{sharing: sh, inbox: make(chan *chunk, 2*maxShared)}
+		l := &lane{sharing: sh, shared: &c.e.perWorker[i], inbox: make(chan *chunk, 2*maxShared)}
 		var err error
-		if l.worker, err = c.e.workers.attach(i, l); err != nil {
+		if l.worker, err = c.e.workers.Worker(i); err != nil {
 			return err
 		}
-		l.conn = c.newLaneConn(i, &l.worker.records)
+		l.conn = c.newLaneConn(i, &l.shared.records)
+		l.worker.Attach(l)
 		sh.lanes = append(sh.lanes, l)
 	}
 	return nil

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/host/wait"
+	"github.com/weftccl/weft/internal/host/workers"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -26,15 +27,6 @@ const (
 
 // chunksOf returns among how many of the lanes so many bytes are shared.
 func chunksOf(bytes, lanes int) int { return min(lanes, bytes/minChunk) }
-
-func chunkBounds(bytes, count, index int) (from, to int) {
-	each := bytes / count
-	from, to = index*each&^(pieceAlign-1), (index+1)*each&^(pieceAlign-1)
-	if index == count-1 {
-		to = bytes
-	}
-	return from, to
-}
 
 // sharing is a connection's use of workers. conn.mu guards what is not atomic.
 type sharing struct {
@@ -107,7 +99,7 @@ func (sh *sharing) hand(q *sharedQueue, buf []byte, size, first int) {
 	count := chunksOf(size, width)
 	m.unfinished.Store(int32(count))
 	for i := range count {
-		from, to := chunkBounds(size, count, i)
+		from, to := workers.Bounds(size, count, i)
 		k := &m.chunks[i]
 		*k = chunk{of: m, length: to - from, receive: q == &sh.receives}
 		if size <= len(buf) {
@@ -121,9 +113,9 @@ func (sh *sharing) hand(q *sharedQueue, buf []byte, size, first int) {
 // same bytes, as in a computation, unless they are busy and the message would leave others idle.
 func (sh *sharing) firstLane(size int) (first int) {
 	const busy = 2 // one send may only be waiting for its acknowledgement
-	if chunksOf(size, sh.width) < sh.width && sh.lanes[0].worker.sending.Load() >= busy {
+	if chunksOf(size, sh.width) < sh.width && sh.lanes[0].shared.sending.Load() >= busy {
 		for i, l := range sh.lanes {
-			if l.worker.sending.Load() < sh.lanes[first].worker.sending.Load() {
+			if l.shared.sending.Load() < sh.lanes[first].shared.sending.Load() {
 				first = i
 			}
 		}
@@ -138,6 +130,16 @@ func (c *conn) shares(length int) bool {
 	}
 	c.wantLanes()
 	return c.sharing.ready() != nil
+}
+
+// HasWorkers implements transport.Sharer.
+func (c *conn) HasWorkers() bool { return c.sharing.width > 0 }
+
+// Share implements transport.Sharer. The work is cut as a message is, so that each worker
+// gets the bytes that it has received, or will send.
+func (c *conn) Share(work transport.Work, bytes int) {
+	count := chunksOf(bytes, len(c.sharing.ready()))
+	c.e.workers.Share(work, bytes, count, count)
 }
 
 // takeNotice has the lanes fill r.

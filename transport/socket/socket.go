@@ -13,8 +13,8 @@
 //     received, and a request as Done, only once all its pieces are whole.
 //
 // Where there are spare cores, a long message is instead shared (share.go) among
-// further connections, called lanes (lane.go), each driven by a worker (worker.go).
-// The workers also share the sums of the bytes that they carry (compute.go).
+// further connections, called lanes (lane.go), each driven by a worker.
+// The workers also share the sums of the bytes that they carry (share.go).
 //
 // After any error on a stream but a breach of the protocol, both ends drop the
 // session, make another over the rails that work (repair.go), and resume from
@@ -37,6 +37,7 @@ import (
 
 	"github.com/weftccl/weft/internal/host/netif"
 	"github.com/weftccl/weft/internal/host/secure"
+	"github.com/weftccl/weft/internal/host/workers"
 	"github.com/weftccl/weft/transport"
 )
 
@@ -123,11 +124,12 @@ type endpoint struct {
 	nics    []nic // the devices in use, and then those for peers that they do not reach
 	servers []*secure.Server
 
-	memory  budget // for resend and read-ahead buffers
-	pipes   pipePool
-	records recordPool
-	workers workerPool
-	waits   atomic.Uint64 // segments that had not come when first looked for
+	memory    budget // for resend and read-ahead buffers
+	pipes     pipePool
+	records   recordPool
+	workers   workers.Pool
+	perWorker [transport.MaxWorkers]perWorker
+	waits     atomic.Uint64 // segments that had not come when first looked for
 
 	life    context.Context
 	stop    context.CancelFunc
@@ -150,7 +152,7 @@ func (e *endpoint) Close() error {
 	for _, c := range e.openConns(nil) {
 		c.release()
 	}
-	e.workers.close()
+	e.workers.Close()
 	e.pipes.close()
 	return err
 }

@@ -210,7 +210,7 @@ func TestIdleWorkersPark(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), hung)
 	defer cancel()
 	for _, l := range append(a.sharing.ready(), b.sharing.ready()...) {
-		if err := wait.Until(ctx, func() (bool, error) { return l.worker.asleep.Load(), nil }); err != nil {
+		if err := wait.Until(ctx, func() (bool, error) { return l.worker.Asleep(), nil }); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -264,8 +264,8 @@ func TestShortSharedMessagesSpreadOverTheWorkers(t *testing.T) {
 
 func TestLongMessagesGoOnWithoutLanes(t *testing.T) {
 	a, b := pair(t, Options{Workers: 2})
-	a.e.workers.close()
-	b.e.workers.close()
+	a.e.workers.Close()
+	b.e.workers.Close()
 	for stopped := false; !stopped; {
 		transfer(t, a, b, pattern(1, 2*minChunk))
 		a.mu.Lock()

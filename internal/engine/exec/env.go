@@ -35,6 +35,7 @@ type Env struct {
 	Rank, Size int
 	Group      Group
 	Links      *link.Table
+	Workers    Workers
 	Timeout    time.Duration
 	Log        *slog.Logger
 	Trace      *trace.Writer // may be nil

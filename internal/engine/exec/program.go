@@ -16,7 +16,7 @@ type program struct {
 	ranks  int
 	region *hostshm.Region  // nil unless it uses one
 	links  []*link.Link     // by step, for sends and receives
-	sharer transport.Sharer // nil unless one of those has workers
+	sharer transport.Sharer // nil unless there are workers
 	stages []stage
 	calls  *counter
 
@@ -143,7 +143,7 @@ func (x *Executor) compile(chosen sched.Plan, key programKey) (*program, error) 
 			return nil, err
 		}
 	}
-	p.sharer = sharerAmong(p.links)
+	p.sharer = x.sharer(p)
 	x.direct.connected(key, p)
 	x.Log.Debug("planned", "collective", p.Collective, "algorithm", p.Algo, "tile", p.Tile, "depth", p.Depth, "gpus", p.onGPUs,
 		"workers", p.sharer != nil)

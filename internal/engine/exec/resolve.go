@@ -22,7 +22,7 @@ const (
 	opSpread
 	opFold
 	opMean
-	opShared // any of those from opCopy on, by a connection's workers
+	opShared // any of those from opCopy on, by workers
 	opSend
 	opRecv
 	opAwait

@@ -5,17 +5,40 @@ import (
 	"unsafe"
 
 	"github.com/weftccl/weft/internal/base/reduce"
-	"github.com/weftccl/weft/internal/engine/link"
+	"github.com/weftccl/weft/internal/host/workers"
 	"github.com/weftccl/weft/internal/sched"
 	"github.com/weftccl/weft/transport"
 )
 
-// shareFrom is the length from which a sum or a copy is offered to a connection's workers.
-const shareFrom = 256 << 10
+const (
+	// shareFrom is the length from which a sum or a copy is offered to workers.
+	shareFrom = 256 << 10
 
-// sharerAmong returns the first of a program's connections that has workers, or nil.
-func sharerAmong(links []*link.Link) transport.Sharer {
-	for _, l := range links {
+	// minChunk is the least that is worth handing to a worker which has no message to carry.
+	minChunk = 64 << 10
+)
+
+// Workers is the transport.Sharer of a job that has one region, and so no lanes.
+type Workers struct {
+	Pool    *workers.Pool
+	Threads int // with the caller's
+}
+
+// HasWorkers implements transport.Sharer.
+func (w *Workers) HasWorkers() bool { return w.Threads > 1 }
+
+// Share implements transport.Sharer. The caller has no connection to drive, so the last chunk is its own.
+func (w *Workers) Share(work transport.Work, bytes int) {
+	chunks := min(w.Threads, bytes/minChunk)
+	w.Pool.Share(work, bytes, chunks, chunks-1)
+}
+
+// sharer returns the workers for a program: those that carry its messages, if any do.
+func (x *Executor) sharer(p *program) transport.Sharer {
+	if x.planner.OneRegion() && x.Workers.HasWorkers() {
+		return &x.Workers
+	}
+	for _, l := range p.links {
 		if l == nil {
 			continue
 		}

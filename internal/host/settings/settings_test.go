@@ -46,9 +46,9 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 		{"WEFT_NET_GDR_LEVEL", "PHB", "PHB", "phb", "3"},
 		{"WEFT_NET_GDR_LEVEL", "SYS", "4", "5"},
 		{"WEFT_NET_GDR_LEVEL", "LOC", "0", "Off", "none"},
-		{"WEFT_SOCKET_WORKERS", "1", "1", "0", "OFF", "none"},
-		{"WEFT_SOCKET_WORKERS", "16", "16", `"16"`},
-		{"WEFT_SOCKET_WORKERS", "<nil>", "Auto", "default"},
+		{"WEFT_WORKERS", "1", "1", "0", "OFF", "none"},
+		{"WEFT_WORKERS", "16", "16", `"16"`},
+		{"WEFT_WORKERS", "<nil>", "Auto", "default"},
 		{"WEFT_NET_PLUGIN", "none", "NONE", "off"},
 	} {
 		for _, text := range c[2:] {
@@ -73,7 +73,7 @@ func TestWeftsNamesAreStrict(t *testing.T) {
 		"WEFT_TIMEOUT=30", "WEFT_TIMEOUT=0s", "WEFT_TIMEOUT=1 0s", "WEFT_TIMEOUT=1,5s", "WEFT_TIMEOUT=2 months", "WEFT_REPRODUCIBLE=2",
 		"WEFT_TRANSPORT=,", "WEFT_LOG=loud", "WEFT_SOCKET_IFNAME=^", "WEFT_IB_GID_INDEX=256", "WEFT_IB_GID_INDEX=three", "WEFT_IB_HCA=mlx5_0:x",
 		"WEFT_IB_TIMEOUT=1000", "WEFT_IB_ADDR_RANGE=10.0.0.1", "WEFT_IB_ADDR_FAMILY=4", "WEFT_IB_QPS_PER_CONNECTION=0", "WEFT_NET_PLUGIN= ,",
-		"WEFT_NET_GDR_LEVEL=6", "WEFT_NET_GDR_LEVEL=DIS", "WEFT_NET_GDR_LEVEL=on", "WEFT_P2P_DISABLE=2", "WEFT_SOCKET_WORKERS=17", "WEFT_SOCKET_WORKERS=on",
+		"WEFT_NET_GDR_LEVEL=6", "WEFT_NET_GDR_LEVEL=DIS", "WEFT_NET_GDR_LEVEL=on", "WEFT_P2P_DISABLE=2", "WEFT_WORKERS=17", "WEFT_WORKERS=on",
 	} {
 		name, text, _ := strings.Cut(set, "=")
 		if err := parse(name, text).Err; !errs.IsSetting(err) || !strings.HasPrefix(err.Error(), fmt.Sprintf("%s=%q: want ", name, text)) {

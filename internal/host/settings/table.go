@@ -39,7 +39,7 @@ var Table = []Setting{
 	{"WEFT_LOCATION", own, text, "Slurm's, if it gives one"},
 	{"WEFT_MEASURE", own, onOff.or("auto", "default"), "1"},
 	{"WEFT_SOCKET_IFNAME", shared, interfaces.or("all", "any", "auto"), "all"},
-	{"WEFT_SOCKET_WORKERS", own, workers, "auto"},
+	{"WEFT_WORKERS", own, workers, "auto"},
 	{"WEFT_PORT_RANGE", own, text.or("all", "any", "auto"), "any"},
 
 	{"WEFT_P2P_DISABLE", shared, onlyOne, "0"},
