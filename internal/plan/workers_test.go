@@ -42,6 +42,9 @@ func TestARegionHasABlockForEachSpareCore(t *testing.T) {
 		if got := p.Choose(sched.AllReduce, SizeClass(128<<20)).Tile; got != tile {
 			t.Errorf("on %d cores a tile has %d bytes, want %d", cpus, got, tile)
 		}
+		if got := p.Choose(sched.AllReduce, SizeClass(1<<20)).Tile; got > 512<<10 {
+			t.Errorf("on %d cores a call of 1 MiB is one tile, of %d bytes", cpus, got)
+		}
 	}
 }
 

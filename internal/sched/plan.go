@@ -98,7 +98,8 @@ func (l *Layout) shape(a *Algorithm, c Collective, bytes int) shape {
 	s.parts = max(s.parts, 1)
 	s.depth = min(cmp.Or(s.depth, l.depth(2)), s.rounds)
 	if a.Medium == Region {
-		s.partBytes = regionPart * (1 + l.SpareCores)
+		// Workers need longer blocks, but a call that is one tile would overlap nothing.
+		s.partBytes = regionPart * min(1+l.SpareCores, max(1, bytes/(4*regionPart)))
 	}
 	if l.onGPUs {
 		s.partBytes = l.Region.StagingBytes

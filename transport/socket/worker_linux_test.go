@@ -220,10 +220,12 @@ func TestIdleWorkersPark(t *testing.T) {
 type counting struct {
 	bytes  []byte
 	chunks atomic.Int32
+	lane   *lane
 }
 
 func (w *counting) Do(_, from, to int) {
 	for w.chunks.Add(1); w.chunks.Load() < 2; {
+		w.lane.worker.Wake() // on a busy machine, Share leaves it asleep
 		time.Sleep(time.Millisecond)
 	}
 	for i := from; i < to; i++ {
@@ -234,7 +236,7 @@ func (w *counting) Do(_, from, to int) {
 func TestWorkersShareAComputation(t *testing.T) {
 	a, _ := pairWithLanes(t, 3)
 	for _, size := range []int{2 * minChunk, 3*minChunk - 1, 7*minChunk + 5} {
-		w := &counting{bytes: make([]byte, size)}
+		w := &counting{bytes: make([]byte, size), lane: a.sharing.ready()[0]}
 		a.Share(w, size)
 		if ones := bytes.Count(w.bytes, []byte{1}); ones != size {
 			t.Errorf("%d bytes of %d were computed once", ones, size)

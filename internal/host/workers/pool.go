@@ -13,9 +13,16 @@ import (
 	"github.com/weftccl/weft/transport"
 )
 
-// yieldFor is how long a worker looks for more work before it parks. It
-// outlasts the gaps within a call, since waking takes tens of microseconds.
-const yieldFor = 100 * time.Microsecond
+const (
+	// yieldFor is how long a worker looks for more work before it parks. It outlasts the gaps
+	// within a call, and a GPU's copies between two calls, since waking takes about as long.
+	yieldFor = 250 * time.Microsecond
+
+	// A longer yield shows that the core is not spare: OpenMP's threads spin between their loops,
+	// for one. Its worker only hinders them, so it is left out of computations for a multiple
+	// of that time. Spinning to keep the core is far worse.
+	leftOutFactor, longestLeftOut = 32, time.Second
+)
 
 // Lane is a connection that one worker drives.
 type Lane interface {
@@ -44,6 +51,9 @@ type Worker struct {
 	stopping atomic.Bool
 	parker   *wait.Parker
 	watch    []transport.Watch
+
+	started      time.Time
+	leftOutUntil atomic.Int64 // nanoseconds after that
 }
 
 // Worker returns one by its index. It fails if the process has no descriptor left.
@@ -61,7 +71,7 @@ func (p *Pool) Worker(index int) (*Worker, error) {
 		if err != nil {
 			return nil, err
 		}
-		w := &Worker{pool: p, index: index, parker: parker}
+		w := &Worker{pool: p, index: index, parker: parker, started: time.Now()}
 		w.lanes.Store(new([]Lane))
 		p.workers[index].Store(w)
 		p.running.Go(w.run)
@@ -108,19 +118,32 @@ func (w *Worker) Wake() {
 	}
 }
 
+// offer is Wake for work that can do without w.
+func (w *Worker) offer() {
+	if w.Asleep() && time.Since(w.started) > time.Duration(w.leftOutUntil.Load()) {
+		w.Wake()
+	}
+}
+
 func (w *Worker) run() {
 	defer w.parker.Close()
-	backoff := wait.Backoff{YieldFor: yieldFor}
-	for !w.stopping.Load() {
-		switch backoff.After(w.step()) {
-		case wait.Spinning:
-		case wait.Yielding:
+	for worked := w.started; !w.stopping.Load(); {
+		moved := w.step()
+		switch now := time.Now(); {
+		case moved:
+			worked = now
+		case now.Sub(worked) < yieldFor:
 			wait.Yield()
-		case wait.Parking:
-			if w.park(backoff.Nap()) {
-				backoff.Reset()
-			}
+			w.yielded(time.Since(now))
+		case w.park(wait.Nap(worked)):
+			worked = time.Now()
 		}
+	}
+}
+
+func (w *Worker) yielded(took time.Duration) {
+	if took > yieldFor {
+		w.leftOutUntil.Store(int64(time.Since(w.started) + min(leftOutFactor*took, longestLeftOut)))
 	}
 }
 
@@ -135,10 +158,9 @@ func (w *Worker) step() (moved bool) {
 	return moved
 }
 
-// park sleeps until there may be work, unless a last look finds some.
-func (w *Worker) park(nap time.Duration) (moved bool) {
+// park sleeps until there may be work, unless a last look finds some. It reports whether it found any, or was woken for it.
+func (w *Worker) park(nap time.Duration) (needed bool) {
 	w.asleep.Store(true)
-	defer w.asleep.Store(false)
 	limit := time.Hour
 	w.watch = w.watch[:0]
 	for _, l := range *w.lanes.Load() {
@@ -148,10 +170,9 @@ func (w *Worker) park(nap time.Duration) (moved bool) {
 			limit = nap
 		}
 	}
-	moved = w.step()
+	moved := w.step()
 	if !moved && !w.stopping.Load() {
 		w.parker.Sleep(w.watch, limit)
-		return len(*w.lanes.Load()) == 0 // only work wakes it then, and more will follow what it has missed
 	}
-	return moved
+	return !w.asleep.Swap(false) || moved
 }

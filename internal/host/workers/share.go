@@ -47,7 +47,7 @@ func (p *Pool) Share(work transport.Work, bytes, chunks, workers int) {
 	c.unclaimed.Store(1<<chunks - 1)
 	for i := range workers {
 		if w, err := p.Worker(i); err == nil {
-			w.Wake()
+			w.offer()
 		}
 	}
 	for i := range chunks {

@@ -35,19 +35,47 @@ func share(t *testing.T, p *Pool, size, chunks int, together int32) {
 	}
 }
 
-func TestWorkersRunAtOnceAndThenPark(t *testing.T) {
+// parked waits until a worker is, and forgets whether it has lost its core to another test.
+func parked(t *testing.T, p *Pool, index int) *Worker {
+	t.Helper()
+	w, err := p.Worker(index)
+	if err == nil {
+		err = wait.Until(t.Context(), func() (bool, error) { return w.Asleep(), nil })
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	w.leftOutUntil.Store(0)
+	return w
+}
+
+func TestWorkersWakeAndRunAtOnce(t *testing.T) {
 	var p Pool
 	defer p.Close()
 	for _, size := range []int{4 * chunkAlign, 5*chunkAlign - 1, 70*chunkAlign + 5} {
-		share(t, &p, size, 4, 4)
 		for i := range 3 {
-			w, err := p.Worker(i)
-			if err == nil {
-				err = wait.Until(t.Context(), func() (bool, error) { return w.Asleep(), nil })
-			}
-			if err != nil {
-				t.Fatal(err)
-			}
+			parked(t, &p, i)
+		}
+		share(t, &p, size, 4, 4)
+	}
+}
+
+func TestAWorkerThatLostItsCoreIsWokenOnlyForMessages(t *testing.T) {
+	w := &Worker{started: time.Now()} // with no goroutine, nothing else changes its state
+	var err error
+	if w.parker, err = wait.New(); err != nil {
+		t.Fatal(err)
+	}
+	defer w.parker.Close()
+	for _, tc := range []struct {
+		yield time.Duration
+		call  func()
+		wakes bool
+	}{{yieldFor, w.offer, true}, {time.Hour, w.offer, false}, {time.Hour, w.Wake, true}} {
+		w.asleep.Store(true)
+		w.yielded(tc.yield)
+		if tc.call(); w.Asleep() == tc.wakes {
+			t.Errorf("after a yield of %v, woken is %v", tc.yield, !tc.wakes)
 		}
 	}
 }
