@@ -173,16 +173,16 @@ func (x *Executor) prepare(p *program, call *Call) {
 	outputs, _ := p.Collective.Segments(x.Size)
 	g := geometry{block: bytes, tile: min(bytes, p.Tile), mean: call.op() == reduce.Avg}
 	g.stream = x.bypassesCache(call, bytes*outputs)
-	j := call.tiledTask()
-	if j != nil {
-		g.block = j.stride
+	t := call.tiledTask()
+	if t != nil {
+		g.block = t.stride
 		g.stream = streamStores // only the GPU will read it
 	}
 
 	g.prefetch = prefetchSlot && (!p.Lockstep || !x.Oversubscribed)
 	if kernel := reduce.For(call.elem(), call.op()); kernel != nil {
 		x.kernel, g.float = kernel.Using(&x.local.mode)
-		g.float = g.float && j == nil // a GPU may do the sum that follows a wait
+		g.float = g.float && t == nil // a GPU may do the sum that follows a wait
 	}
 
 	tiles := 1
@@ -196,8 +196,8 @@ func (x *Executor) prepare(p *program, call *Call) {
 
 	x.current = prepared{
 		program: p, inPlace: call.InPlace, kernel: &x.kernel, tiles: tiles,
-		task: j, mayShare: x.mayRunOnGPUs(call.Signature, p),
+		task: t, mayShare: x.mayRunOnGPUs(call.Signature, p),
 		mappable: p.Collective == sched.AllReduce && p.region != nil && sharing == x.Size && bytes >= mapFrom,
-		inline:   inlineRepeat && p.Inline && p.region != nil && p.Requests == 0 && j == nil,
+		inline:   inlineRepeat && p.Inline && p.region != nil && p.Requests == 0 && t == nil,
 	}
 }

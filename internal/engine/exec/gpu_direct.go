@@ -53,8 +53,8 @@ func allCarryGPU(links []*link.Link) bool {
 }
 
 // goDirect makes a task one whose messages leave from the GPU and land there, if it can be. It returns its program.
-func (s *Streams) goDirect(j *task) *program {
-	call := &j.call
+func (s *Streams) goDirect(t *task) *program {
+	call := &t.call
 	if s.direct.memory == nil || call.Kind() >= AllToAllV || s.span(call.Signature) < directFrom {
 		return nil
 	}
@@ -62,5 +62,5 @@ func (s *Streams) goDirect(j *task) *program {
 	if !s.direct.carries(key) || s.program(key).region != nil {
 		return nil
 	}
-	return s.frame(j, key)
+	return s.frame(t, key)
 }

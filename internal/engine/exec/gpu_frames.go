@@ -10,14 +10,14 @@ import (
 // The caller's side of a relayed task: what memory its tiles have.
 
 // share makes a task one that the GPUs of this host run together. It returns nil for one that must be staged.
-func (s *Streams) share(j *task) (*program, error) {
+func (s *Streams) share(t *task) (*program, error) {
 	staging := s.executor.shared.Load().staging
 	if err := staging.Pin(s.device.Load()); err != nil {
 		return nil, err
 	}
-	key := j.call.key(j.call.bytes())
+	key := t.call.key(t.call.bytes())
 	key.onGPUs = s.executor.gpuPlanner != nil
-	if j.call.Scaled {
+	if t.call.Scaled {
 		tiles := staging.Geometry.Stagings
 		if key.onGPUs {
 			tiles = 1
@@ -27,21 +27,21 @@ func (s *Streams) share(j *task) (*program, error) {
 			return nil, err
 		}
 	}
-	p := s.frame(j, key)
+	p := s.frame(t, key)
 	if p == nil {
 		return nil, nil
 	}
 	if !p.onGPUs && !p.homesSet && staging.Peers() {
 		p.homes, p.homesSet = s.planner.Layout.Homes(p.Plan, s.Rank, key.root), true
 	}
-	j.shares, j.homed = true, p.onGPUs || p.homes != nil
+	t.shares, t.homed = true, p.onGPUs || p.homes != nil
 	return p, nil
 }
 
 // frame makes a task relayed, and returns its program, unless its tiles do not fit. What
 // messages touch must be weft's memory: on the GPU if the adapters reach that, or else pinned.
-func (s *Streams) frame(j *task, key programKey) *program {
-	call, p := &j.call, s.program(key)
+func (s *Streams) frame(t *task, key programKey) *program {
+	call, p := &t.call, s.program(key)
 	areas, direct := s.pinnedAreas(), s.direct.memory != nil && s.direct.carries(key)
 	if direct {
 		memory := s.direct.memory
@@ -76,14 +76,14 @@ func (s *Streams) frame(j *task, key programKey) *program {
 		return nil
 	}
 
-	j.relays, j.frames = true, frames
-	j.stride = call.bytes()
-	if j.framed() {
-		j.stride = stride // a scaled call's Dst has one row
+	t.relays, t.frames = true, frames
+	t.stride = call.bytes()
+	if t.framed() {
+		t.stride = stride // a scaled call's Dst has one row
 	}
-	j.path = s.paths[plan.Pinned]
+	t.path = s.paths[plan.Pinned]
 	if direct {
-		j.path = s.paths[plan.GPUDirect]
+		t.path = s.paths[plan.GPUDirect]
 	}
 	call.InPlace, call.Scaled = key.inPlace, false
 	return p

@@ -112,11 +112,11 @@ func (s *Streams) awaitGraphs(ctx context.Context, d *device.Device, kind Kind) 
 	return d.Err()
 }
 
-func (g *graphs) keep(s *Streams, j *task) {
+func (g *graphs) keep(s *Streams, t *task) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	j.previous = lastWhere(g.tasks, func(other *task) bool { return other.sem.Capture == j.sem.Capture })
-	g.tasks = append(g.tasks, j)
+	t.previous = lastWhere(g.tasks, func(other *task) bool { return other.sem.Capture == t.sem.Capture })
+	g.tasks = append(g.tasks, t)
 	if !g.watching {
 		g.watching = true
 		g.watcher.Go(s.watchGraphs)
@@ -142,12 +142,12 @@ func (g *graphs) arrived() *task {
 	defer g.mu.Unlock()
 	for i := range g.tasks {
 		at := (g.next + i) % len(g.tasks)
-		if j := g.tasks[at]; j.sem.Arrived() && !j.sem.Released() {
+		if t := g.tasks[at]; t.sem.Arrived() && !t.sem.Released() {
 			g.next = at
-			for j.previous != nil && j.previous.replays.Load() == j.replays.Load() && !j.previous.sem.Released() {
-				j = j.previous
+			for t.previous != nil && t.previous.replays.Load() == t.replays.Load() && !t.previous.sem.Released() {
+				t = t.previous
 			}
-			return j
+			return t
 		}
 	}
 	return nil
@@ -157,8 +157,8 @@ func (g *graphs) arrived() *task {
 // waits for its stream does.
 func (s *Streams) watchGraphs() {
 	replay := func() {
-		for j := s.graphs.arrived(); j != nil; j = s.graphs.arrived() {
-			_ = s.executor.runTask(context.Background(), j) // Err has it
+		for t := s.graphs.arrived(); t != nil; t = s.graphs.arrived() {
+			_ = s.executor.runTask(context.Background(), t) // Err has it
 		}
 	}
 	home, swept := wait.Home{CPU: -1}, time.Now()
@@ -183,7 +183,7 @@ func (s *Streams) watchGraphs() {
 func (g *graphs) sweep() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.tasks = slices.DeleteFunc(g.tasks, func(j *task) bool { return j.sem.DiscardIfDestroyed() })
+	g.tasks = slices.DeleteFunc(g.tasks, func(t *task) bool { return t.sem.DiscardIfDestroyed() })
 	g.watching = len(g.tasks) > 0
 	return g.watching
 }
@@ -193,8 +193,8 @@ func (g *graphs) release(s *Streams) {
 	g.sweep()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for _, j := range g.tasks {
-		_ = s.release(j, cmp.Or(s.Err(), errs.ErrClosed)) // Err has it
+	for _, t := range g.tasks {
+		_ = s.release(t, cmp.Or(s.Err(), errs.ErrClosed)) // Err has it
 	}
 	g.tasks = nil
 }

@@ -95,24 +95,24 @@ func (p *pump) laneMemory(lane int) device.Memory {
 
 func (p *pump) enqueue(ctx context.Context, calls []Call, outcome *Outcome) (err error) {
 	s := &p.stream
-	j := &messageTask{parts: make([]gpuMessage, len(calls)), stream: s.Handle, outcome: outcome, captured: s.Capturing}
-	for i := range j.parts {
-		m := &j.parts[i]
+	t := &messageTask{parts: make([]gpuMessage, len(calls)), stream: s.Handle, outcome: outcome, captured: s.Capturing}
+	for i := range t.parts {
+		m := &t.parts[i]
 		m.call, m.lane = calls[i], p.laneFor(&calls[i])
 		addBlock(&m.window, address(m.call.buffer()), m.call.bytes(), 1, m.call.Kind().Receives())
 	}
-	if j.sem, err = p.device.Load().Semaphore(s); err != nil {
+	if t.sem, err = p.device.Load().Semaphore(s); err != nil {
 		return err
 	}
-	j.capture = j.sem.Capture
-	p.place(j)
-	p.add(ctx, j)
+	t.capture = t.sem.Capture
+	p.place(t)
+	p.add(ctx, t)
 
-	s.Arrive(j.sem)
+	s.Arrive(t.sem)
 	if s.Capturing {
 		s.Record(p.graphs.matched)
 	}
-	j.copier.Enqueue(s)
+	t.copier.Enqueue(s)
 	return s.Flush()
 }
 
@@ -132,17 +132,17 @@ func (p *pump) laneFor(call *Call) (lane int) {
 }
 
 // place gives a task's messages their room, with the longest chunks for which there is enough.
-func (p *pump) place(j *messageTask) {
+func (p *pump) place(t *messageTask) {
 	piece := longestPiece
-	for !p.findSpans(j, piece) {
+	for !p.findSpans(t, piece) {
 		piece /= 2
 	}
-	next := j.spans
+	next := t.spans
 	listings := p.laneMemory(0).Slice(next[0].from, device.CopierBytes)
 	next[0].from += device.CopierBytes
-	windows := make([]*device.Window, len(j.parts))
-	for i := range j.parts {
-		m := &j.parts[i]
+	windows := make([]*device.Window, len(t.parts))
+	for i := range t.parts {
+		m := &t.parts[i]
 		for k := range m.window.Blocks {
 			m.window.Blocks[k].Unit = piece
 		}
@@ -151,16 +151,16 @@ func (p *pump) place(j *messageTask) {
 		windows[i] = &m.window
 		next[m.lane].from += len(own.Host)
 	}
-	j.copier = device.NewCopier(j.sem, listings, windows)
+	t.copier = device.NewCopier(t.sem, listings, windows)
 }
 
 func (m *gpuMessage) room(piece int) int { return (min(m.call.bytes(), 2*piece) + 255) &^ 255 }
 
 // findSpans reports whether chunks of a length will do.
-func (p *pump) findSpans(j *messageTask, piece int) bool {
+func (p *pump) findSpans(t *messageTask, piece int) bool {
 	bytes := [lanes]int{device.CopierBytes}
-	for i := range j.parts {
-		bytes[j.parts[i].lane] += j.parts[i].room(piece)
+	for i := range t.parts {
+		bytes[t.parts[i].lane] += t.parts[i].room(piece)
 	}
 	for lane, bytes := range bytes {
 		if bytes == 0 {
@@ -168,25 +168,25 @@ func (p *pump) findSpans(j *messageTask, piece int) bool {
 		}
 		limit := len(p.laneMemory(lane).Host)
 		// A task leaves as much again for other streams, which would otherwise wait for its peers.
-		at, free := p.findRoom(j, lane, max(bytes, 2*(bytes-device.CopierBytes)), limit)
+		at, free := p.findRoom(t, lane, max(bytes, 2*(bytes-device.CopierBytes)), limit)
 		if bytes > limit || !free && piece > crowdedPiece {
 			return false
 		}
 		if !free {
-			at, _ = p.findRoom(j, lane, bytes, limit)
+			at, _ = p.findRoom(t, lane, bytes, limit)
 		}
-		j.spans[lane] = span{at, at + bytes}
+		t.spans[lane] = span{at, at + bytes}
 	}
 	return true
 }
 
 // findRoom looks for a span that no task of another stream has. Tasks whose spans overlap take turns.
-func (p *pump) findRoom(j *messageTask, lane, bytes, limit int) (at int, free bool) {
+func (p *pump) findRoom(t *messageTask, lane, bytes, limit int) (at int, free bool) {
 	p.tasksMu.Lock()
 	defer p.tasksMu.Unlock()
 	for at+bytes <= limit {
 		i := slices.IndexFunc(p.tasks, func(other *messageTask) bool {
-			return other.stream != j.stream && other.spans[lane].overlaps(span{at, at + bytes})
+			return other.stream != t.stream && other.spans[lane].overlaps(span{at, at + bytes})
 		})
 		if i < 0 {
 			return at, true

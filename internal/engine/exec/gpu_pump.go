@@ -28,17 +28,17 @@ type pump struct {
 	stopped chan struct{} // nil unless the goroutine runs
 }
 
-func (p *pump) add(ctx context.Context, j *messageTask) {
-	j.outcome.add()
-	if !j.captured {
-		p.begin(ctx, j)
+func (p *pump) add(ctx context.Context, t *messageTask) {
+	t.outcome.add()
+	if !t.captured {
+		p.begin(ctx, t)
 	}
 	p.tasksMu.Lock()
 	defer p.tasksMu.Unlock()
-	if j.captured {
-		j.previous = lastWhere(p.tasks, func(other *messageTask) bool { return other.captured && other.capture == j.capture })
+	if t.captured {
+		t.previous = lastWhere(p.tasks, func(other *messageTask) bool { return other.captured && other.capture == t.capture })
 	}
-	p.tasks = append(p.tasks, j)
+	p.tasks = append(p.tasks, t)
 	p.added = true
 	if p.stopped == nil {
 		p.stopped = make(chan struct{})
@@ -47,11 +47,11 @@ func (p *pump) add(ctx context.Context, j *messageTask) {
 }
 
 // begin starts a task's transfers.
-func (p *pump) begin(ctx context.Context, j *messageTask) {
-	j.begun = true
-	j.copier.Rewind()
-	for i := range j.parts {
-		m := &j.parts[i]
+func (p *pump) begin(ctx context.Context, t *messageTask) {
+	t.begun = true
+	t.copier.Rewind()
+	for i := range t.parts {
+		m := &t.parts[i]
 		call := m.call
 		call.window = &m.window
 		if m.landsEarly() {
@@ -97,8 +97,8 @@ func (p *pump) run() {
 
 		closed := p.Closed.Load() // before the round, which ends the tasks that its caller has seen end
 		var err error
-		for _, j := range tasks {
-			some, failure := p.advance(j, tasks)
+		for _, t := range tasks {
+			some, failure := p.advance(t, tasks)
 			moved, err = moved || some, cmp.Or(err, failure)
 		}
 		if err == nil && !moved && stage == wait.Parking {
@@ -118,60 +118,60 @@ func (p *pump) run() {
 	}
 }
 
-func (p *pump) advance(j *messageTask, all []*messageTask) (moved bool, err error) {
+func (p *pump) advance(t *messageTask, all []*messageTask) (moved bool, err error) {
 	if p.Err() != nil {
 		return false, nil
 	}
-	if j.captured && !j.begun {
-		if !j.sem.Arrived() {
-			p.dropIfDestroyed(j)
+	if t.captured && !t.begun {
+		if !t.sem.Arrived() {
+			p.dropIfDestroyed(t)
 			return false, nil
 		}
-		return p.replay(j), nil
+		return p.replay(t), nil
 	}
-	if !j.started && j.sem.Arrived() && !slices.ContainsFunc(all, j.mustFollow) {
-		j.started, moved = true, true
-		for i := range j.parts {
-			j.parts[i].transfer.waiters.Add(1) // the stream waits, so the timeout runs
-			p.paths[j.parts[i].path()].Add(1)
+	if !t.started && t.sem.Arrived() && !slices.ContainsFunc(all, t.mustFollow) {
+		t.started, moved = true, true
+		for i := range t.parts {
+			t.parts[i].transfer.waiters.Add(1) // the stream waits, so the timeout runs
+			p.paths[t.parts[i].path()].Add(1)
 		}
-		j.sem.Reset()
-		j.sem.Start(0)
+		t.sem.Reset()
+		t.sem.Start(0)
 	}
-	moved = j.started && j.copier.Advance() || moved
+	moved = t.started && t.copier.Advance() || moved
 	passed := true
-	for i := range j.parts {
-		m := &j.parts[i]
-		switch t := m.transfer; {
-		case t.finished() && t.err != nil:
-			return moved, t.err
-		case !j.started:
-		case t.finished():
+	for i := range t.parts {
+		m := &t.parts[i]
+		switch tr := m.transfer; {
+		case tr.finished() && tr.err != nil:
+			return moved, tr.err
+		case !t.started:
+		case tr.finished():
 			moved = m.passRest() || moved
 			passed = passed && m.window.Passed == m.window.Chunks
 		default:
 			passed = false
-			moved = p.messages.drive(t) || moved
+			moved = p.messages.drive(tr) || moved
 		}
 	}
-	if j.started && passed && j.copier.Finish() {
-		p.finish(j)
+	if t.started && passed && t.copier.Finish() {
+		p.finish(t)
 		return true, nil
 	}
 	return moved, nil
 }
 
 // replay begins a captured task, or else an earlier one of its graph that has yet to be matched.
-func (p *pump) replay(j *messageTask) (moved bool) {
-	for j.previous != nil && j.previous.replays == j.replays {
-		j = j.previous
+func (p *pump) replay(t *messageTask) (moved bool) {
+	for t.previous != nil && t.previous.replays == t.replays {
+		t = t.previous
 	}
-	if j.begun { // the replay before is just ending
+	if t.begun { // the replay before is just ending
 		return false
 	}
-	j.replays++
-	j.sem.Rewind()
-	p.begin(context.Background(), j)
+	t.replays++
+	t.sem.Rewind()
+	p.begin(context.Background(), t)
 	return true
 }
 
@@ -181,26 +181,26 @@ func (p *pump) checkStreams(tasks []*messageTask, since time.Time) (err error) {
 	if slices.ContainsFunc(tasks, (*messageTask).waitsForPeer) {
 		return nil
 	}
-	for _, j := range tasks {
-		if call := &j.parts[0].call; j.begun && err == nil {
+	for _, t := range tasks {
+		if call := &t.parts[0].call; t.begun && err == nil {
 			err = streamStalled(p.Env, call.Signature, call.Timeout, since)
 		}
 	}
 	return err
 }
 
-func (j *messageTask) waitsForPeer() bool {
-	for i := range j.parts {
-		if j.started && !j.parts[i].transfer.finished() {
+func (t *messageTask) waitsForPeer() bool {
+	for i := range t.parts {
+		if t.started && !t.parts[i].transfer.finished() {
 			return true
 		}
 	}
 	return false
 }
 
-func (j *messageTask) mustFollow(other *messageTask) bool {
+func (t *messageTask) mustFollow(other *messageTask) bool {
 	for lane := range lanes {
-		if other.started && other.spans[lane].overlaps(j.spans[lane]) {
+		if other.started && other.spans[lane].overlaps(t.spans[lane]) {
 			return true
 		}
 	}
@@ -219,34 +219,34 @@ func (m *gpuMessage) passRest() (moved bool) {
 	return moved
 }
 
-func (p *pump) finish(j *messageTask) {
-	j.begun, j.started = false, false
-	if j.outcome != nil && len(j.parts) == 1 {
-		j.outcome.status = j.parts[0].transfer.status
+func (p *pump) finish(t *messageTask) {
+	t.begun, t.started = false, false
+	if t.outcome != nil && len(t.parts) == 1 {
+		t.outcome.status = t.parts[0].transfer.status
 	}
-	for i := range j.parts {
-		m := &j.parts[i]
+	for i := range t.parts {
+		m := &t.parts[i]
 		if m.early != nil {
 			putBuffer(m.early)
 		}
 		m.early, m.transfer = nil, nil
 	}
-	j.sem.Finish()
-	if !j.captured {
-		p.drop(j)
-		j.outcome.end(nil)
+	t.sem.Finish()
+	if !t.captured {
+		p.drop(t)
+		t.outcome.end(nil)
 	}
 }
 
-func (p *pump) drop(j *messageTask) {
+func (p *pump) drop(t *messageTask) {
 	p.tasksMu.Lock()
 	defer p.tasksMu.Unlock()
-	p.tasks = slices.DeleteFunc(p.tasks, func(other *messageTask) bool { return other == j })
+	p.tasks = slices.DeleteFunc(p.tasks, func(other *messageTask) bool { return other == t })
 }
 
-func (p *pump) dropIfDestroyed(j *messageTask) {
-	if j.sem.DiscardIfDestroyed() {
-		p.drop(j)
+func (p *pump) dropIfDestroyed(t *messageTask) {
+	if t.sem.DiscardIfDestroyed() {
+		p.drop(t)
 	}
 }
 
@@ -260,20 +260,20 @@ func (p *pump) failAll(err error) {
 		return
 	}
 	err = p.device.Load().Fail(err)
-	for _, j := range tasks {
-		if j.begun {
+	for _, t := range tasks {
+		if t.begun {
 			p.Abandoned.Store(true)
 			p.breakOver(err)
 		}
-		for i := range j.parts {
-			if t := j.parts[i].transfer; t != nil {
-				p.messages.end(t, err)
+		for i := range t.parts {
+			if tr := t.parts[i].transfer; tr != nil {
+				p.messages.end(tr, err)
 			}
 		}
 	}
-	for _, j := range tasks {
-		j.sem.Release()
-		j.outcome.end(err)
+	for _, t := range tasks {
+		t.sem.Release()
+		t.outcome.end(err)
 	}
 }
 

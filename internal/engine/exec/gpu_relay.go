@@ -60,40 +60,40 @@ func messageSpace(s *sched.Step) sched.Space {
 }
 
 // runRelayed returns the stream's last step.
-func (x *Executor) runRelayed(ctx context.Context, j *task) (last uint32, err error) {
+func (x *Executor) runRelayed(ctx context.Context, t *task) (last uint32, err error) {
 	x.current = prepared{}
-	j.steps, j.pending = 0, false
-	if err := x.Run(ctx, &j.call); err != nil {
+	t.steps, t.pending = 0, false
+	if err := x.Run(ctx, &t.call); err != nil {
 		return 0, err
 	}
-	j.pending = true // the last step poisons the output if a peer has failed
-	if err := x.step(j, nil, 0); err != nil {
+	t.pending = true // the last step poisons the output if a peer has failed
+	if err := x.step(t, nil, 0); err != nil {
 		return 0, err
 	}
-	if j.shares {
+	if t.shares {
 		if err := x.endShared(); err != nil {
 			return 0, err
 		}
 	}
-	j.sem.Clear(j.steps)
-	return j.steps + 1, nil
+	t.sem.Clear(t.steps)
+	return t.steps + 1, nil
 }
 
 // relay is perform for a relayed task.
 func (x *Executor) relay(f *frame, s stage) error {
-	j, steps := x.current.task, x.current.Steps
+	t, steps := x.current.task, x.current.Steps
 	for i := s.first; i < s.end; i++ {
 		if computes(&steps[i]) {
-			j.pending = j.pending || f.ops[i].bytes > 0
+			t.pending = t.pending || f.ops[i].bytes > 0
 			continue
 		}
-		if publishes(&steps[i]) && j.pending {
-			if err := x.step(j, f, i+1); err != nil {
+		if publishes(&steps[i]) && t.pending {
+			if err := x.step(t, f, i+1); err != nil {
 				return err
 			}
 		}
 		space := messageSpace(&steps[i])
-		x.onGPU = j.frames[space].OnGPU || space == sched.Staging && j.version == device.InPeerMemory
+		x.onGPU = t.frames[space].OnGPU || space == sched.Staging && t.version == device.InPeerMemory
 		if err := x.perform(f, f.ops[i:i+1]); err != nil {
 			return err
 		}
@@ -103,21 +103,21 @@ func (x *Executor) relay(f *frame, s stage) error {
 
 // step lets the stream take its next step, and waits for that. If the flags that the one after
 // needs come meanwhile, it clears that too: a GPU that ranks share would change hands at the wait.
-func (x *Executor) step(j *task, f *frame, next int) error {
-	if j.steps == 0 {
-		j.sem.Start(j.version)
+func (x *Executor) step(t *task, f *frame, next int) error {
+	if t.steps == 0 {
+		t.sem.Start(t.version)
 	} else {
-		j.sem.Clear(j.steps)
+		t.sem.Clear(t.steps)
 	}
-	j.steps++
-	j.pending = false
+	t.steps++
+	t.pending = false
 	peeks := f != nil && x.current.onGPUs
 	return x.awaitStream(func() bool {
 		if peeks && x.needsNothing(f, next) {
-			j.sem.Clear(j.steps)
+			t.sem.Clear(t.steps)
 			peeks = false
 		}
-		return j.sem.Done(j.steps)
+		return t.sem.Done(t.steps)
 	}, x.interrupted)
 }
 
@@ -146,20 +146,20 @@ func (x *Executor) needsNothing(f *frame, from int) (works bool) {
 
 // openOnGPU points a frame at weft's memory, into which the stream copies the tile.
 func (x *Executor) openOnGPU(f *frame, tile int) {
-	j := x.current.task
+	t := x.current.task
 	for _, space := range [...]sched.Space{sched.Src, sched.Dst, sched.Scratch} {
-		if j.frames.has(space) {
-			f.bases[space] = address(j.frames.at(space, tile%x.current.Frames).Host)
+		if t.frames.has(space) {
+			f.bases[space] = address(t.frames.at(space, tile%x.current.Frames).Host)
 		}
 	}
-	j.pending = j.pending || j.framed()
+	t.pending = t.pending || t.framed()
 }
 
 // closeOnGPU comes before the end of a tile.
-func (x *Executor) closeOnGPU(j *task) error {
-	j.pending = j.pending || j.framed()
-	if j.pending && x.current.freesStaging() {
-		return x.step(j, nil, 0)
+func (x *Executor) closeOnGPU(t *task) error {
+	t.pending = t.pending || t.framed()
+	if t.pending && x.current.freesStaging() {
+		return x.step(t, nil, 0)
 	}
 	return nil
 }
@@ -170,7 +170,7 @@ func (p *program) freesStaging() bool { return p.region != nil && !p.Lockstep }
 // sharedBuffer returns a tile's staging buffer, for the host's sums or for messages.
 func (x *Executor) sharedBuffer(tile int) unsafe.Pointer {
 	staging := x.shared.Load().staging
-	if j := x.current.task; j != nil && j.relays && j.version == device.InPeerMemory {
+	if t := x.current.task; t != nil && t.relays && t.version == device.InPeerMemory {
 		return address(device.At(staging.Operand(tile, 0, staging.LocalRank)[device.InPeerMemory], 1))
 	}
 	return staging.Buffer(tile)

@@ -8,21 +8,21 @@ import (
 )
 
 // release lets the stream of a collective that has failed go on, and returns the communicator's error.
-func (s *Streams) release(j *task, err error) error {
+func (s *Streams) release(t *task, err error) error {
 	err = s.device.Load().Fail(err)
-	if !j.connects {
-		s.spoil(j)
+	if !t.connects {
+		s.spoil(t)
 	}
 	return err
 }
 
-func (s *Streams) spoil(j *task) {
-	if j.shares {
+func (s *Streams) spoil(t *task) {
+	if t.shares {
 		staging := s.executor.shared.Load().staging
 		staging.Failed().CompareAndSwap(0, uint32(staging.LocalRank+1))
 	}
 	s.poison.Do(s.ring.Poison)
-	j.sem.Release()
+	t.sem.Release()
 }
 
 // Close releases every stream, in graphs too. It follows the closing of the queue.

@@ -60,16 +60,16 @@ func (x *Executor) mayRunOnGPUs(s Signature, p *program) bool {
 }
 
 func (x *Executor) memory(call *Call) memory {
-	switch j := call.task; {
-	case j == nil:
+	switch t := call.task; {
+	case t == nil:
 		return hostMemory
-	case j.connects:
+	case t.connects:
 		return connecting
-	case j.shares && j.homed && (x.gpuPlanner != nil || allCarryGPU(x.current.links)):
+	case t.shares && t.homed && (x.gpuPlanner != nil || allCarryGPU(x.current.links)):
 		return gpuMemory
-	case j.shares:
+	case t.shares:
 		return gpuMemory | needsPinned
-	case j.hooked && x.gpuPlanner != nil: // its window is cut for the host's tiles
+	case t.hooked && x.gpuPlanner != nil: // its window is cut for the host's tiles
 		return stagedMemory
 	}
 	return hostMemory
@@ -99,18 +99,18 @@ func (x *Executor) runOnGPUs(call *Call) (ran bool, err error) {
 		x.prepare(p, call)
 	}
 	x.current.shares = true
-	j := call.task
-	if j == nil || !j.shares {
+	t := call.task
+	if t == nil || !t.shares {
 		if err := x.run(call); err != nil {
 			return true, err
 		}
 		return true, x.endShared()
 	}
-	j.version, j.path = device.InPinnedMemory, x.streams.paths[plan.Pinned]
+	t.version, t.path = device.InPinnedMemory, x.streams.paths[plan.Pinned]
 	if all == gpuMemory && shared.staging.Peers() {
-		j.version, j.path = device.InPeerMemory, x.streams.paths[plan.Peer]
+		t.version, t.path = device.InPeerMemory, x.streams.paths[plan.Peer]
 		if x.gpuPlanner == nil {
-			j.path = x.streams.paths[plan.GPUDirect]
+			t.path = x.streams.paths[plan.GPUDirect]
 		}
 	}
 	return true, x.run(call)
@@ -131,13 +131,13 @@ func (x *Executor) tellMemory(call *Call) (all memory, err error) {
 
 // connectTask begins a call, and stops after the set-up. Its caller is waiting, and has
 // enqueued nothing behind it, so this thread may call CUDA.
-func (x *Executor) connectTask(j *task) error {
+func (x *Executor) connectTask(t *task) error {
 	if err := cmp.Or(x.streams.Err(), x.admit()); err != nil || x.shared.Load() != nil {
 		return err
 	}
-	x.Journal.record(j.call.Signature)
+	x.Journal.record(t.call.Signature)
 	x.recorded = true
-	all, err := x.tellMemory(&j.call)
+	all, err := x.tellMemory(&t.call)
 	if err != nil {
 		return err
 	}

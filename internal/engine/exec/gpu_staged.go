@@ -43,52 +43,52 @@ func (s *staged) emptied() staged {
 }
 
 // runStaged returns the stream's last step.
-func (x *Executor) runStaged(ctx context.Context, j *task) (last uint32, err error) {
-	if j.gated {
-		j.sem.Start(0)
+func (x *Executor) runStaged(ctx context.Context, t *task) (last uint32, err error) {
+	if t.gated {
+		t.sem.Start(0)
 	}
-	j.at = 0
-	for i := range j.windows {
-		j.windows[i].Rewind()
+	t.at = 0
+	for i := range t.windows {
+		t.windows[i].Rewind()
 	}
-	switch call := &j.call; {
-	case j.hooked:
+	switch call := &t.call; {
+	case t.hooked:
 		x.current = prepared{}
 		err = x.Run(ctx, call)
-	case j.alone:
+	case t.alone:
 	case call.Kind() == AllToAllV:
-		err = x.runSwaps(ctx, j)
+		err = x.runSwaps(ctx, t)
 	default:
-		if err = x.slide(j, 0, 0, 1); err == nil {
+		if err = x.slide(t, 0, 0, 1); err == nil {
 			err = x.Run(ctx, call)
 		}
 	}
 	if err != nil {
 		return 0, err
 	}
-	end := len(j.windows) - 1
-	return j.sem.Last, x.slide(j, end, j.windows[end].Chunks, 0)
+	end := len(t.windows) - 1
+	return t.sem.Last, x.slide(t, end, t.windows[end].Chunks, 0)
 }
 
 // slide finishes a task's earlier windows, hands back the first so many chunks of one, and waits
 // until so many are ready.
-func (d *driver) slide(j *task, window, passed, needed int) error {
-	for ; j.at < window; j.at++ {
-		if err := d.slide(j, j.at, j.windows[j.at].Chunks, 0); err != nil {
+func (d *driver) slide(t *task, window, passed, needed int) error {
+	for ; t.at < window; t.at++ {
+		if err := d.slide(t, t.at, t.windows[t.at].Chunks, 0); err != nil {
 			return err
 		}
 	}
-	w := &j.windows[window]
+	w := &t.windows[window]
 	for ; w.Reached < max(passed, needed); w.Reached++ {
 		w.Pass(min(passed, w.Reached))
 		if w.Reached-w.Passed >= w.Depth() {
-			return d.giveUp(errNoWindow(j.call.Signature))
+			return d.giveUp(errNoWindow(t.call.Signature))
 		}
 		if err := d.awaitStream(func() bool { return w.Ready(w.Reached) }, d.interrupted); err != nil {
 			return err
 		}
-		if j.scaled {
-			j.scaleChunk(w, w.Reached)
+		if t.scaled {
+			t.scaleChunk(w, w.Reached)
 		}
 	}
 	w.Pass(passed)
@@ -99,7 +99,7 @@ func errNoWindow(call Signature) error {
 	return fmt.Errorf("the tiles of %v on so many ranks do not fit in the GPU's staging buffers; make the call in shorter pieces", call)
 }
 
-func (j *task) scaleChunk(w *device.Window, chunk int) {
+func (t *task) scaleChunk(w *device.Window, chunk int) {
 	for i := range w.Blocks {
 		b := &w.Blocks[i]
 		if b.Out || chunk*b.Chunk >= b.Bytes {
@@ -108,7 +108,7 @@ func (j *task) scaleChunk(w *device.Window, chunk int) {
 		piece := w.Piece(b, chunk*b.Chunk)
 		for row := range b.Rows {
 			at := unsafe.Add(address(piece), row*b.Stride)
-			scale(&j.scaler, j.call.elem(), at, at, j.scale, len(piece))
+			scale(&t.scaler, t.call.elem(), at, at, t.scale, len(piece))
 		}
 	}
 }
@@ -116,7 +116,7 @@ func (j *task) scaleChunk(w *device.Window, chunk int) {
 // showTile points a frame at its tile in the window, and lets go of those that are closed.
 func (x *Executor) showTile(f *frame, tile int) error {
 	c := &x.current
-	j, w := c.task, &c.task.windows[0]
+	t, w := c.task, &c.task.windows[0]
 	passed, needed := w.Chunks-1, 0 // the last one lets the stream leave the call
 	for i := range w.Blocks {
 		b, stride := &w.Blocks[i], c.Tile
@@ -128,28 +128,28 @@ func (x *Executor) showTile(f *frame, tile int) error {
 		}
 		if from := tile * stride; from < b.Bytes {
 			needed = max(needed, (min(from+stride, b.Bytes)-1)/b.Chunk+1)
-			f.bases[j.bases[i]] = w.At(b, from)
+			f.bases[t.bases[i]] = w.At(b, from)
 		}
 	}
-	return x.slide(j, 0, passed, needed)
+	return x.slide(t, 0, passed, needed)
 }
 
 // runSwaps runs an AllToAllV. Its first window brings the short blocks and its last takes
 // them back. Between them is one for each group of partners.
-func (x *Executor) runSwaps(ctx context.Context, j *task) error {
-	if err := x.slide(j, 0, 0, 1); err != nil {
+func (x *Executor) runSwaps(ctx context.Context, t *task) error {
+	if err := x.slide(t, 0, 0, 1); err != nil {
 		return err
 	}
-	eachShort(&j.windows[0], j.src, func(pinned, short []byte) { copy(short, pinned) })
-	x.swapper.task = j
-	err := x.Run(ctx, &j.call)
+	eachShort(&t.windows[0], t.src, func(pinned, short []byte) { copy(short, pinned) })
+	x.swapper.task = t
+	err := x.Run(ctx, &t.call)
 	x.swapper.task = nil
-	end := len(j.windows) - 1
+	end := len(t.windows) - 1
 	if err == nil {
-		err = x.slide(j, end, 0, 1)
+		err = x.slide(t, end, 0, 1)
 	}
 	if err == nil {
-		eachShort(&j.windows[end], j.dst, func(pinned, short []byte) { copy(pinned, short) })
+		eachShort(&t.windows[end], t.dst, func(pinned, short []byte) { copy(pinned, short) })
 	}
 	return err
 }
@@ -166,10 +166,10 @@ func eachShort(w *device.Window, list [][]byte, f func(pinned, short []byte)) {
 
 // showPiece returns the host's copy of the piece at an offset of a long block of an AllToAllV.
 // The pieces before it are finished.
-func (d *driver) showPiece(j *task, base, at int) ([]byte, error) {
-	place := j.places[base-sched.Spaces]
-	w := &j.windows[place.window]
+func (d *driver) showPiece(t *task, base, at int) ([]byte, error) {
+	place := t.places[base-sched.Spaces]
+	w := &t.windows[place.window]
 	b := &w.Blocks[place.block]
-	err := d.slide(j, place.window, at/b.Chunk, at/b.Chunk+1)
+	err := d.slide(t, place.window, at/b.Chunk, at/b.Chunk+1)
 	return piece(w.Piece(b, at), 0), err
 }

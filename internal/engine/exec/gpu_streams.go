@@ -154,81 +154,81 @@ func (s *Streams) enqueueCollective(ctx, during context.Context, calls []Call, o
 		}
 	}
 
-	j := spareTasks.Get().(*task)
-	j.call, j.captured = *call, s.stream.Capturing
+	t := spareTasks.Get().(*task)
+	t.call, t.captured = *call, s.stream.Capturing
 	if len(calls) > 1 {
-		j.fused = append(j.fused, calls...)
-		j.call = NewBatch(j.fused)
-		j.call.Timeout = call.Timeout
+		t.fused = append(t.fused, calls...)
+		t.call = NewBatch(t.fused)
+		t.call.Timeout = call.Timeout
 	}
-	j.call.task = j
+	t.call.task = t
 	var relayed *program
 	switch {
 	case shares:
-		relayed, err = s.share(j)
-	case s.Size == 1 && j.call.Kind() < AllToAllV && !call.Scaled:
-		j.window().CutInto(s.ring, 1, 1)
-		j.alone = true
+		relayed, err = s.share(t)
+	case s.Size == 1 && t.call.Kind() < AllToAllV && !call.Scaled:
+		t.window().CutInto(s.ring, 1, 1)
+		t.alone = true
 	default:
-		relayed = s.goDirect(j)
+		relayed = s.goDirect(t)
 	}
-	if err == nil && relayed == nil && !j.alone && !s.stage(j) {
+	if err == nil && relayed == nil && !t.alone && !s.stage(t) {
 		err = errNoWindow(call.Signature)
 	}
 	if err != nil {
 		return err
 	}
-	if err := s.submit(during, j, outcome); err != nil {
+	if err := s.submit(during, t, outcome); err != nil {
 		return err
 	}
 
 	// The task may be running from here on, as it must: a full stream blocks its caller.
-	sem := j.sem
+	sem := t.sem
 	s.graphs.follow(&s.stream)
-	if j.gated {
+	if t.gated {
 		s.stream.Arrive(sem)
 	}
-	s.copyOwn(call, j.alone)
+	s.copyOwn(call, t.alone)
 	if relayed == nil {
-		s.enqueueWindows(j)
+		s.enqueueWindows(t)
 	} else {
-		s.launch(j, relayed, call)
+		s.launch(t, relayed, call)
 		sem.Last++
 	}
 	s.stream.Done(sem, sem.Last)
-	j.enqueued.Store(true)
+	t.enqueued.Store(true)
 	s.graphs.record(&s.stream)
 	return s.stream.Flush()
 }
 
 // submit hands a task to the executor, or keeps it for its replays.
-func (s *Streams) submit(ctx context.Context, j *task, outcome *Outcome) (err error) {
-	if j.sem, err = s.device.Load().Semaphore(&s.stream); err != nil {
+func (s *Streams) submit(ctx context.Context, t *task, outcome *Outcome) (err error) {
+	if t.sem, err = s.device.Load().Semaphore(&s.stream); err != nil {
 		return err
 	}
-	if j.path == nil {
-		j.path = s.paths[plan.Staged]
+	if t.path == nil {
+		t.path = s.paths[plan.Staged]
 	}
-	if !j.relays {
-		for i := range j.windows {
-			j.windows[i].Follow(j.sem)
+	if !t.relays {
+		for i := range t.windows {
+			t.windows[i].Follow(t.sem)
 		}
-		j.sem.Last++
+		t.sem.Last++
 	}
 	// On the stream of the task before, this one's first copy need not wait to be given the ring.
 	const perThread = 2 // the handle that is another stream on each thread
-	j.amongGraphs = s.HasGraphs()
-	j.gated = j.relays || j.amongGraphs || s.used && (s.latest != s.stream.Handle || s.latest == perThread)
+	t.amongGraphs = s.HasGraphs()
+	t.gated = t.relays || t.amongGraphs || s.used && (s.latest != s.stream.Handle || s.latest == perThread)
 	s.latest, s.used = s.stream.Handle, true
-	if j.captured {
-		s.graphs.keep(s, j)
+	if t.captured {
+		s.graphs.keep(s, t)
 		return nil
 	}
-	j.outcome = outcome
+	t.outcome = outcome
 	outcome.add()
-	if err = s.Queue(ctx, &j.call); err != nil {
+	if err = s.Queue(ctx, &t.call); err != nil {
 		outcome.end(err)
-		j.sem.Discard()
+		t.sem.Discard()
 	}
 	return err
 }
@@ -250,11 +250,11 @@ func (s *Streams) copyOwn(call *Call, alone bool) {
 	}
 }
 
-func (s *Streams) launch(j *task, p *program, call *Call) {
+func (s *Streams) launch(t *task, p *program, call *Call) {
 	l := &s.launcher
-	*l = launcher{stream: &s.stream, program: p, task: j, call: *call}
+	*l = launcher{stream: &s.stream, program: p, task: t, call: *call}
 	l.buffers = s.buffers(&l.call)
-	if j.shares {
+	if t.shares {
 		l.staging = s.executor.shared.Load().staging
 	}
 	l.enqueue()
@@ -273,12 +273,12 @@ func (s *Streams) connect(ctx context.Context, call *Call) (shares bool, err err
 	if err := s.awaitGraphs(ctx, d, call.Kind()); err != nil {
 		return false, err
 	}
-	j := &task{call: *call, connects: true, outcome: NewOutcome()}
-	j.call.task = j
+	t := &task{call: *call, connects: true, outcome: NewOutcome()}
+	t.call.task = t
 	d.Leave()
-	if err = s.Queue(ctx, &j.call); err == nil {
-		<-j.outcome.Done()
-		err = j.outcome.Err()
+	if err = s.Queue(ctx, &t.call); err == nil {
+		<-t.outcome.Done()
+		err = t.outcome.Err()
 	}
 	err = cmp.Or(err, d.Enter())
 	return s.mayShare(call), err

@@ -38,10 +38,10 @@ type task struct {
 
 var spareTasks = sync.Pool{New: func() any { return new(task) }}
 
-func (j *task) recycle() {
-	clear(j.fused)
-	*j = task{fused: j.fused[:0], staged: j.emptied()}
-	spareTasks.Put(j)
+func (t *task) recycle() {
+	clear(t.fused)
+	*t = task{fused: t.fused[:0], staged: t.emptied()}
+	spareTasks.Put(t)
 }
 
 // Outcome is the end of some enqueued calls.
@@ -94,8 +94,8 @@ func (o *Outcome) Status() Status { return o.status }
 
 // tiledTask returns the call's task, if that must hear of each tile.
 func (c *Call) tiledTask() *task {
-	if j := c.task; j != nil && (j.hooked || j.relays) {
-		return j
+	if t := c.task; t != nil && (t.hooked || t.relays) {
+		return t
 	}
 	return nil
 }
@@ -103,8 +103,8 @@ func (c *Call) tiledTask() *task {
 // openTaskTile points a frame at the memory through which a tile of a GPU's buffers passes.
 func (x *Executor) openTaskTile(f *frame, tile int) error {
 	for i := range f.transfers { // the sends of the tile that had this frame may still be reading
-		if t := &f.transfers[i]; t.listed {
-			if err := x.finish(t); err != nil {
+		if tr := &f.transfers[i]; tr.listed {
+			if err := x.finish(tr); err != nil {
 				return err
 			}
 		}
@@ -124,59 +124,59 @@ func (x *Executor) RunQueued(ctx context.Context, call *Call) error {
 	return x.runTask(ctx, call.task)
 }
 
-func (x *Executor) runTask(ctx context.Context, j *task) error {
-	x.begin(ctx, &j.call)
+func (x *Executor) runTask(ctx context.Context, t *task) error {
+	x.begin(ctx, &t.call)
 	var err error
-	if j.connects {
-		err = x.connectTask(j)
+	if t.connects {
+		err = x.connectTask(t)
 	} else {
-		err = x.pace(ctx, j)
+		err = x.pace(ctx, t)
 	}
 	x.onGPU = false
-	if j.hooked || j.relays || j.connects {
+	if t.hooked || t.relays || t.connects {
 		x.current = prepared{}
 	}
 	if err != nil {
 		x.Abandoned.Store(true)
 		x.quiesce()
-		err = x.streams.release(j, err)
+		err = x.streams.release(t, err)
 	}
-	j.outcome.end(err)
-	if err == nil && !j.captured && j.enqueued.Load() {
-		j.recycle()
+	t.outcome.end(err)
+	if err == nil && !t.captured && t.enqueued.Load() {
+		t.recycle()
 	}
 	return err
 }
 
 // pace runs a task's call, and keeps its stream in step.
-func (x *Executor) pace(ctx context.Context, j *task) error {
-	if err := x.awaitArrival(ctx, j); err != nil {
+func (x *Executor) pace(ctx context.Context, t *task) error {
+	if err := x.awaitArrival(ctx, t); err != nil {
 		return err
 	}
-	if j.gated {
-		j.sem.Reset()
+	if t.gated {
+		t.sem.Reset()
 	}
-	j.replays.Add(1)
+	t.replays.Add(1)
 	run := x.runStaged
-	if j.relays {
+	if t.relays {
 		run = x.runRelayed
 	}
-	last, err := run(ctx, j)
+	last, err := run(ctx, t)
 	if err == nil {
-		err = x.awaitStream(func() bool { return j.sem.Done(last) }, x.stopped)
+		err = x.awaitStream(func() bool { return t.sem.Done(last) }, x.stopped)
 	}
 	if err == nil {
-		j.path.Add(1)
-		j.sem.Finish()
+		t.path.Add(1)
+		t.sem.Finish()
 	}
 	return err
 }
 
 // awaitArrival waits for the stream to reach a task. Until then the call has not begun, so
 // its peers see this rank as late. Graphs that were launched before it go first.
-func (x *Executor) awaitArrival(ctx context.Context, j *task) error {
+func (x *Executor) awaitArrival(ctx context.Context, t *task) error {
 	s := x.streams
-	arrived := func() bool { return j.gated && j.sem.Arrived() || !j.gated && j.sem.Done(1) }
+	arrived := func() bool { return t.gated && t.sem.Arrived() || !t.gated && t.sem.Done(1) }
 	for {
 		if err := s.Err(); err != nil {
 			return err
@@ -186,16 +186,16 @@ func (x *Executor) awaitArrival(ctx context.Context, j *task) error {
 			if arrived() {
 				return true
 			}
-			if j.amongGraphs {
+			if t.amongGraphs {
 				replay = s.graphs.arrived()
 			}
-			return replay != nil && replay != j
+			return replay != nil && replay != t
 		}, x.admit)
-		if err != nil || replay == nil || replay == j {
+		if err != nil || replay == nil || replay == t {
 			return err
 		}
 		_ = x.runTask(context.Background(), replay) // Err has it
-		x.begin(ctx, &j.call)
+		x.begin(ctx, &t.call)
 	}
 }
 

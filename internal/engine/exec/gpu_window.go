@@ -48,41 +48,41 @@ func (e *Env) buffers(call *Call) [2]buffer {
 }
 
 // stage gives a task its windows, and points its call at them.
-func (s *Streams) stage(j *task) (fits bool) {
-	call := &j.call
+func (s *Streams) stage(t *task) (fits bool) {
+	call := &t.call
 	call.InPlace = false
 	switch {
 	case call.Kind() == Batch:
-		return s.stageWhole(j, j.fused)
+		return s.stageWhole(t, t.fused)
 	case call.Kind() == AllToAllV:
-		return s.stageSwaps(j)
+		return s.stageSwaps(t)
 	case call.Kind().Uneven():
-		return s.stageUneven(j)
+		return s.stageUneven(t)
 	case s.span(call.Signature) <= wholeTo:
-		return s.stageWhole(j, unsafe.Slice(call, 1))
+		return s.stageWhole(t, unsafe.Slice(call, 1))
 	}
-	p, w := s.program(call.key(call.bytes())), j.window()
+	p, w := s.program(call.key(call.bytes())), t.window()
 	for _, b := range s.buffers(call) {
 		if addBlock(w, *b.at, call.bytes(), b.rows, b.out) {
 			w.Blocks[len(w.Blocks)-1].Unit = p.Tile
-			j.bases = append(j.bases, int(b.space))
+			t.bases = append(t.bases, int(b.space))
 		}
 		*b.at = nil
 	}
-	j.hook()
+	t.hook()
 	fits = w.Cut(s.ring, p.Frames)
-	j.stride = w.Blocks[0].Stride
+	t.stride = w.Blocks[0].Stride
 	return fits
 }
 
-func (j *task) hook() {
-	j.hooked = true
-	j.scaled, j.scale = j.call.Scaled, j.call.Scale
-	j.call.Scaled = false
+func (t *task) hook() {
+	t.hooked = true
+	t.scaled, t.scale = t.call.Scaled, t.call.Scale
+	t.call.Scaled = false
 }
 
-func (s *Streams) stageWhole(j *task, calls []Call) bool {
-	w := j.window()
+func (s *Streams) stageWhole(t *task, calls []Call) bool {
+	w := t.window()
 	for i := range calls {
 		for _, b := range s.buffers(&calls[i]) {
 			addBlock(w, *b.at, calls[i].bytes(), b.rows, b.out)
@@ -102,18 +102,18 @@ func (s *Streams) stageWhole(j *task, calls []Call) bool {
 	return fits
 }
 
-func (s *Streams) stageUneven(j *task) bool {
-	call, w := &j.call, j.window()
+func (s *Streams) stageUneven(t *task) bool {
+	call, w := &t.call, t.window()
 	var u uneven
 	list := u.view(call, s.Rank, s.Size)
 	for space, blocks := range [...][][]byte{sched.Src: u.src, sched.Dst: u.dst} {
 		for i, block := range blocks {
 			if addBlock(w, address(block), len(block), 1, sched.Space(space) == sched.Dst) {
-				j.bases = append(j.bases, blockBase(i, sched.Space(space)))
+				t.bases = append(t.bases, blockBase(i, sched.Space(space)))
 			}
 		}
 	}
-	j.hook()
+	t.hook()
 	if list == nil {
 		// The tiles depend on lengths that this rank has yet to hear. Its one block takes the
 		// whole ring, in which a tile may then lie across the end.
@@ -123,11 +123,11 @@ func (s *Streams) stageUneven(j *task) bool {
 		}
 		return w.CutInto(s.ring, 1, len(s.ring.In.Host)/chunk)
 	}
-	j.dst = append(j.dst, list...)
+	t.dst = append(t.dst, list...)
 	if call.listsDst() {
-		call.Dst = address(j.dst)
+		call.Dst = address(t.dst)
 	} else {
-		call.Src = address(j.dst)
+		call.Src = address(t.dst)
 	}
 	s.lengths = s.lengths[:0]
 	for _, block := range list {
@@ -141,40 +141,40 @@ func (s *Streams) stageUneven(j *task) bool {
 	return w.Cut(s.ring, p.Frames)
 }
 
-func (s *Streams) stageSwaps(j *task) bool {
-	call := &j.call
-	j.dst = append(j.dst, unsafe.Slice((*[]byte)(call.Dst), s.Size)...)
-	j.src = append(j.src, unsafe.Slice((*[]byte)(call.Src), s.Size)...)
-	call.Dst, call.Src = address(j.dst), address(j.src)
-	j.dst[s.Rank], j.src[s.Rank] = nil, nil // the stream copies this rank's own
-	j.places = slices.Grow(j.places, 2*s.Size)[:2*s.Size]
+func (s *Streams) stageSwaps(t *task) bool {
+	call := &t.call
+	t.dst = append(t.dst, unsafe.Slice((*[]byte)(call.Dst), s.Size)...)
+	t.src = append(t.src, unsafe.Slice((*[]byte)(call.Src), s.Size)...)
+	call.Dst, call.Src = address(t.dst), address(t.src)
+	t.dst[s.Rank], t.src[s.Rank] = nil, nil // the stream copies this rank's own
+	t.places = slices.Grow(t.places, 2*s.Size)[:2*s.Size]
 
-	fits := s.stageShort(j.window(), j.src, false)
+	fits := s.stageShort(t.window(), t.src, false)
 	for first := 0; first < s.Size; first += swapsAtOnce {
-		w := j.window()
+		w := t.window()
 		for peer := range s.partners(first) {
-			for space, block := range [...][]byte{sched.Src: j.src[peer], sched.Dst: j.dst[peer]} {
+			for space, block := range [...][]byte{sched.Src: t.src[peer], sched.Dst: t.dst[peer]} {
 				if len(block) > plan.AlwaysMerged {
-					j.places[blockBase(peer, sched.Space(space))-sched.Spaces] = place{len(j.windows) - 1, len(w.Blocks)}
+					t.places[blockBase(peer, sched.Space(space))-sched.Spaces] = place{len(t.windows) - 1, len(w.Blocks)}
 					addBlock(w, address(block), len(block), 1, sched.Space(space) == sched.Dst)
 					w.Blocks[len(w.Blocks)-1].Unit = swapPiece
 				}
 			}
 		}
 		if len(w.Blocks) == 0 {
-			j.windows = j.windows[:len(j.windows)-1]
+			t.windows = t.windows[:len(t.windows)-1]
 		} else {
 			fits = w.Cut(s.ring, 1) && fits
 		}
 	}
-	fits = s.stageShort(j.window(), j.dst, true) && fits
+	fits = s.stageShort(t.window(), t.dst, true) && fits
 
-	j.short = j.short[:0]
-	for _, list := range [...][][]byte{j.src, j.dst} {
+	t.short = t.short[:0]
+	for _, list := range [...][][]byte{t.src, t.dst} {
 		for i, block := range list {
 			if isShort(block) {
-				j.short = slices.Grow(j.short, len(block))[:len(j.short)+len(block)]
-				list[i] = j.short[len(j.short)-len(block):]
+				t.short = slices.Grow(t.short, len(block))[:len(t.short)+len(block)]
+				list[i] = t.short[len(t.short)-len(block):]
 			}
 		}
 	}
@@ -191,9 +191,9 @@ func (s *Streams) stageShort(w *device.Window, list [][]byte, out bool) bool {
 }
 
 // enqueueWindows enqueues a staged task's copies.
-func (s *Streams) enqueueWindows(j *task) {
-	for i := range j.windows {
-		w := &j.windows[i]
+func (s *Streams) enqueueWindows(t *task) {
+	for i := range t.windows {
+		w := &t.windows[i]
 		for k := range w.Rounds() {
 			w.Fill(&s.stream, k)
 			w.Drain(&s.stream, k)

@@ -30,7 +30,7 @@ func (x *Executor) run(call *Call) error {
 			if tile := i - s.lag; tile >= 0 && tile < tiles {
 				f := frameOf(frames, tile)
 				var err error
-				if j := x.current.task; j != nil && j.relays {
+				if t := x.current.task; t != nil && t.relays {
 					err = x.relay(f, s)
 				} else {
 					err = x.perform(f, f.ops[s.first:s.end])
@@ -41,8 +41,8 @@ func (x *Executor) run(call *Call) error {
 			}
 		}
 		if oldest := i - len(frames) + 1; oldest >= 0 {
-			if j := x.current.task; j != nil && j.relays {
-				if err := x.closeOnGPU(j); err != nil {
+			if t := x.current.task; t != nil && t.relays {
+				if err := x.closeOnGPU(t); err != nil {
 					return err
 				}
 			}
