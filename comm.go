@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/weftccl/weft/internal/engine"
 )
@@ -37,6 +38,14 @@ func (c *Comm) Transport(peer int) string {
 		return ""
 	}
 	return c.engine.Transport(peer)
+}
+
+// Timeout returns that of the calls which have none of their own.
+func (c *Comm) Timeout() time.Duration {
+	if c.isNil() {
+		return 0
+	}
+	return c.engine.Timeout()
 }
 
 // SharesGPU reports whether ranks of this host run their calls on one GPU, on which

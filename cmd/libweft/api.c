@@ -118,6 +118,7 @@ int weft_size(weft_comm comm) { return GO(weftSize(comm)); }
 weft_result weft_error(weft_comm comm) { return GO(weftError(comm)); }
 int weft_waiting(weft_comm comm) { return GO(weftWaiting(comm)); }
 int weft_shares_gpu(weft_comm comm) { return GO(weftSharesGPU(comm)); }
+weft_result weft_timeout(weft_comm comm, double *seconds) { return GO(weftTimeout(comm, for_go(seconds))); }
 weft_result weft_member(weft_comm comm, int rank, weft_member_info *member) { return GO(weftMember(comm, rank, for_go(member))); }
 weft_result weft_stats(weft_comm comm, char *json, size_t capacity) { return GO(weftStats(comm, for_go(json), capacity)); }
 

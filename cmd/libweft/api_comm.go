@@ -241,6 +241,17 @@ func weftSharesGPU(handle C.weft_comm) C.weft_result {
 	})
 }
 
+//export weftTimeout
+func weftTimeout(handle C.weft_comm, seconds *C.double) C.weft_result {
+	return withComm(handle, func(c *comm) C.weft_result {
+		if seconds == nil {
+			return outcome(badArgument("the place for the timeout is NULL"))
+		}
+		*seconds = C.double(c.Timeout().Seconds())
+		return C.WEFT_OK
+	})
+}
+
 //export weftMember
 func weftMember(handle C.weft_comm, rank C.int, out *C.weft_member_info) C.weft_result {
 	return withComm(handle, func(c *comm) C.weft_result {

@@ -127,6 +127,7 @@ int weft_rank(weft_comm comm);
 int weft_size(weft_comm comm);
 int weft_waiting(weft_comm comm); // in weft_join_running; it does not block
 int weft_shares_gpu(weft_comm comm); // 1 once a long call has found ranks that take turns on one GPU
+weft_result weft_timeout(weft_comm comm, double *seconds); // of the calls that have none of their own
 
 // The process behind a rank. Texts that are too long are cut.
 typedef struct {

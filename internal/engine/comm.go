@@ -6,6 +6,7 @@ import (
 	"context"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/weftccl/weft/internal/control"
 	"github.com/weftccl/weft/internal/engine/exec"
@@ -40,6 +41,9 @@ func (c *Comm) Rank() int { return c.env.Rank }
 
 // Size returns the number of ranks.
 func (c *Comm) Size() int { return c.env.Size }
+
+// Timeout returns that of the calls which have none of their own.
+func (c *Comm) Timeout() time.Duration { return c.env.Timeout }
 
 // Do runs a call and returns when it has ended. On an idle queue it calls Run by
 // name, and not through queue.run, so that the call need not escape to the heap.

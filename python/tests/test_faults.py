@@ -1,10 +1,12 @@
 import atexit
 import contextlib
+import importlib
 import os
 import signal
 import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 from pathlib import Path
 
 import pytest
@@ -213,6 +215,21 @@ def test_an_open_receive_outlasts_the_timeout(ranks):
             dist.send(torch.ones(1), 0, tag=1)
             store().set("sent", "")
 
+    ranks(2, body)
+
+
+def test_monitored_barrier_where_pytorch_keeps_it_for_gloo(ranks, monkeypatch):
+    def only_gloo(group=None, timeout=None, wait_all_ranks=False):
+        return "PyTorch's own"
+
+    def body(rank):
+        dist.monitored_barrier()
+        assert dist.monitored_barrier(None, 60.0, wait_all_ranks=True) is None
+        assert dist.monitored_barrier(dist.new_group(backend="gloo")) == "PyTorch's own"
+
+    older = SimpleNamespace(__version__=type(torch.__version__)("2.11.0"))
+    monkeypatch.setattr(importlib.import_module("weft_torch._monitor"), "torch", older)
+    monkeypatch.setattr(dist.distributed_c10d, "monitored_barrier", only_gloo)
     ranks(2, body)
 
 

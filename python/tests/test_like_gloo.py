@@ -111,22 +111,41 @@ def test_a_callback_may_wait_for_a_later_future(ranks):
     ranks(2, body)
 
 
+def chained(rank, count, chain):
+    """Rank 0 gives the futures of so many calls their callbacks before any of them ends."""
+    store, tensors = dist.group.WORLD.get_group_store(), [torch.ones(1) for _ in range(count)]
+    if rank == 1:
+        store.wait(["chained"], timedelta(seconds=60))
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+        return store.wait(["done"], timedelta(seconds=60))
+    ends = chain([dist.all_reduce(t, async_op=True).get_future() for t in tensors])
+    store.set("chained", "")
+    torch.futures.wait_all(ends)
+    return store.set("done", "")
+
+
 def test_a_callback_that_waits_for_a_later_callback_times_out(ranks):
+    def chain(futures):
+        later = futures[1].then(lambda _: None)
+        return [futures[0].then(lambda _: later.wait())]
+
     def body(rank):
-        store, tensors = dist.group.WORLD.get_group_store(), [torch.ones(1) for _ in range(2)]
-        if rank == 1:
-            store.wait(["chained"])
-            for tensor in tensors:
-                dist.all_reduce(tensor)
-        else:
-            first, second = (dist.all_reduce(t, async_op=True).get_future() for t in tensors)
-            backend_of(dist.group.WORLD).set_timeout(timedelta(seconds=0.2))  # the calls keep theirs
-            later = second.then(lambda future: future.value()[0].item())
-            end = first.then(lambda _: later.wait())
-            store.set("chained", "")
-            assert end.wait() == 2
+        chained(rank, 2, chain)
         with pytest.raises(RankError, match="callback did not return"):
             dist.barrier()
+
+    ranks(2, body, env={"WEFT_TIMEOUT": "3s"}, timeout=3600)
+
+
+def test_each_callback_has_the_whole_timeout(ranks):
+    def chain(futures):
+        backend_of(dist.group.WORLD).set_timeout(timedelta(seconds=2))  # the calls keep theirs
+        return [future.then(lambda _: time.sleep(0.8)) for future in futures]
+
+    def body(rank):
+        chained(rank, 6, chain)
+        dist.barrier()
 
     ranks(2, body)
 

@@ -232,6 +232,8 @@ static void growing(int rank) {
   if (rank == 2) OK(weft_cancel(in_vain));
   FAILS(in_vain, WEFT_ERR_FAILED, "gave up waiting");
   CHECK(weft_waiting(first) == 0);
+  double timeout;
+  CHECK(weft_timeout(first, &timeout) == WEFT_OK && timeout == 60);
   OK(weft_split(first, rank ? 0 : -1, 0, &c, WEFT_BLOCK));
   OK(weft_close(first));
   if (rank == 0) {

@@ -27,7 +27,9 @@ class Backend : public c10d::Backend {
   const std::string getBackendName() const override { return "weft"; }
   void setTimeout(Milliseconds timeout) override {
     timeout_ = timeout;
-    comm_->notifier->timeout = seconds_or(timeout, kForever);
+    double seconds = limit();
+    if (seconds == 0 && lib.timeout(comm_->handle, &seconds) < 0) return;  // it is closed
+    comm_->notifier->timeout = seconds;
   }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collectives_; }

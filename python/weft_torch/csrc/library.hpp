@@ -25,7 +25,7 @@ struct Error : c10::DistBackendError {
 #define WEFT_FUNCTIONS(F)                                                                  \
   F(abort) F(batch) F(cancel) F(close) F(error) F(grow) F(join) F(join_running)            \
   F(last_error) F(last_error_rank) F(member) F(on_done) F(rank) F(shares_gpu) F(shrink)    \
-  F(size) F(subgroup) F(wait) F(waiting)
+  F(size) F(subgroup) F(timeout) F(wait) F(waiting)
 
 // The library is loaded with the first group, so that until then a parent can fork its ranks.
 struct Library {

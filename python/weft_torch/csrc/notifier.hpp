@@ -38,7 +38,9 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
   static void await_turn() {
     if (!turn_.valid()) return;
     const auto turn = std::move(turn_);
+    uint64_t seen = 0;
     for (double waited = 0; turn.wait_for(Seconds(kSlice)) != std::future_status::ready; waited += kSlice) {
+      if (uint64_t taken = current_->taken_; std::exchange(seen, taken) != taken) waited = 0;  // another callback's turn
       if (waited < current_->timeout) continue;
       // Out of their order, callbacks must make no calls.
       lib.abort(comm_, "a future's callback did not return within the timeout; it must not wait for a later future's callback");
