@@ -36,9 +36,9 @@ type operand struct{ base, offset int }
 
 // op is a step with its addresses worked out for one length of tile.
 type op struct {
-	code                      opcode
-	stream                    bool // write out, or else to, past the cache
-	readsMode                 bool // before it waits, for the floating-point op that follows
+	code, shared              opcode // the second is what opShared stands for
+	stream                    bool   // write out, or else to, past the cache
+	readsMode                 bool   // before it waits, for the floating-point op that follows
 	request, localRank, phase int32
 	claim                     int32 // bytes of a coming slot to prefetch afterwards
 	bytes                     int
@@ -103,7 +103,7 @@ func (p *program) resolveFor(r *resolved, g geometry, tile *sched.Tile) {
 		default:
 		}
 		if p.sharer != nil && o.bytes >= shareFrom && (s.Action == sched.Copy || s.Action == sched.Combine) {
-			o.code = opShared
+			o.code, o.shared = opShared, o.code
 		}
 		used += len(s.From)
 	}

@@ -74,6 +74,10 @@ func (s *workerOp) Do(chunk, from, to int) {
 	switch first, second := s.at(o.to, from), s.at(o.out, from); {
 	case o.weights != nil:
 		s.kernel.Mean(first, second, operands, o.weights, o.divisor, to-from, o.stream)
+	case o.shared == opCopyOnce:
+		reduce.CopyOnce(first, operands[0], to-from)
+	case o.shared == opSpread:
+		s.kernel.Spread(first, second, operands[0], operands[1], to-from)
 	case len(operands) == 1:
 		reduce.CopyTee(first, second, operands[0], to-from, o.stream)
 	default:
