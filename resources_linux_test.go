@@ -62,6 +62,29 @@ func TestJoinAndCloseLeakNothing(t *testing.T) {
 	}
 }
 
+// All the ranks of a region wait for one that is late, but few connect to it to ask why.
+func TestALateRankIsNotAskedByEveryRankOfItsHost(t *testing.T) {
+	if testing.Short() {
+		t.Skip("not a short test")
+	}
+	const ranks = 48
+	var before, after usage
+	job(t, ranks, func(ctx context.Context, c *weft.Comm) error {
+		time.Sleep(500 * time.Millisecond) // the neighbours finish connecting
+		err := c.Barrier(ctx)
+		if c.Rank() == 0 {
+			before = currentUsage(t)
+			time.Sleep(time.Second)
+			after = currentUsage(t)
+		}
+		return errors.Join(err, weft.AllReduce(ctx, c, []int{0}, []int{1}, weft.Sum))
+	}, func(cfg *weft.Config) { cfg.Algo = "shared" })
+	// A rank parks on one descriptor, and a connection has two ends.
+	if connections := (after.descriptors - before.descriptors - ranks) / 2; connections > ranks*2/3 {
+		t.Errorf("the wait made %d connections", connections)
+	}
+}
+
 func TestMain(m *testing.M) {
 	testrank.Main(m, testrank.Roles{
 		"collectives": testjob.Role(trials(0, 1, 1037, 300_007)),

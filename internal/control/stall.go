@@ -23,6 +23,9 @@ type Stall struct {
 	Waited time.Duration
 
 	Timeout time.Duration // the call's own, or 0
+
+	// Crowded says that many ranks may be waiting for these peers, and that others will ask them.
+	Crowded bool
 }
 
 // Limit returns the timeout that applies to a call, and its name for messages.
@@ -183,6 +186,9 @@ func (d *stalls) queryPeers(s Stall) {
 			d.asked[peer] = time.Now()
 			d.query(peer, cmp.Or(s.Seq, latest), briefHistory)
 		}
+	}
+	if s.Crowded && !d.someLeft && d.exit.death == nil { // only asking shows who else has gone
+		s.Peers = nil
 	}
 	for _, peer := range s.Peers[:min(len(s.Peers), maxAsked)] {
 		if s.Seq == 0 {

@@ -132,8 +132,9 @@ func (d *driver) park(g *goal, backoff *wait.Backoff) (err error) {
 	defer stall.end()
 	d.journal.parks.Add(1)
 	defer d.journal.parks.Add(1)
-	if g.region != nil {
-		defer g.region.CancelWake()
+	if r := g.region; r != nil {
+		stall.crowded = r.Distance(g.localRank) > maxAskers
+		defer r.CancelWake()
 	}
 	for {
 		limit := d.arm(g, backoff.Nap())
