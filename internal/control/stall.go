@@ -24,8 +24,8 @@ type Stall struct {
 
 	Timeout time.Duration // the call's own, or 0
 
-	// Crowded says that many ranks may be waiting for these peers, and that others will ask them.
-	Crowded bool
+	// Behind is how many ranks may be waiting for the same peer ahead of this one, as those of a region do.
+	Behind int
 }
 
 // Limit returns the timeout that applies to a call, and its name for messages.
@@ -40,6 +40,9 @@ const (
 	// maxAsked is how many of a stall's peers are asked, since each takes a
 	// connection. The others are seen by their own neighbours.
 	maxAsked = 4
+
+	// maxAskers is, for the same reason, how many of the ranks that wait for one peer ask it.
+	maxAskers = 16
 
 	// A rank that closed may have left data on its way here. The longer grace is
 	// for one known to have made the call.
@@ -105,10 +108,10 @@ func (d *stalls) Departed(peer int) error {
 	return nil
 }
 
-// WaitContext returns a context for a wait on peer that is part of no call. Like a
+// WaitContext returns a context for a wait that is part of no call. Like a
 // call, that wait warns of a late peer, and fails the group at the timeout. The
 // context ends once over, which runs on another goroutine, says so.
-func (d *stalls) WaitContext(ctx context.Context, call string, peer int, over func() bool) (context.Context, context.CancelFunc) {
+func (d *stalls) WaitContext(ctx context.Context, wait Stall, over func() bool) (context.Context, context.CancelFunc) {
 	const looksPerStall = 5
 	ctx, cancel := context.WithCancel(ctx)
 	go func() {
@@ -116,7 +119,8 @@ func (d *stalls) WaitContext(ctx context.Context, call string, peer int, over fu
 		began := time.Now()
 		for looks := 1; !over() && secure.Sleep(ctx, stallPeriod/looksPerStall); looks++ {
 			if looks%looksPerStall == 0 {
-				d.Stalled(Stall{Call: call, Peers: []int{peer}, Waited: time.Since(began)})
+				wait.Waited = time.Since(began)
+				d.Stalled(wait)
 			}
 		}
 	}()
@@ -187,14 +191,12 @@ func (d *stalls) queryPeers(s Stall) {
 			d.query(peer, cmp.Or(s.Seq, latest), briefHistory)
 		}
 	}
-	if s.Crowded && !d.someLeft && d.exit.death == nil { // only asking shows who else has gone
-		s.Peers = nil
-	}
+	asks := s.Behind < maxAskers || d.someLeft || d.exit.death != nil // only asking shows who else has gone
 	for _, peer := range s.Peers[:min(len(s.Peers), maxAsked)] {
 		if s.Seq == 0 {
 			d.awaited[peer] = time.Now()
 		}
-		if s.Seq == 0 || d.theirs[peer].last < s.Seq {
+		if asks && (s.Seq == 0 || d.theirs[peer].last < s.Seq) {
 			query(peer, min(s.Waited/2, 1500*time.Millisecond))
 		}
 	}
@@ -223,7 +225,7 @@ func (d *stalls) warn(s Stall, timeout time.Duration) {
 			direct = direct || slices.Contains(s.Peers, seen.rank)
 		}
 	}
-	if !direct && d.rank >= maxWarningRanks {
+	if (!direct || s.Behind >= maxAskers) && d.rank >= maxWarningRanks {
 		return
 	}
 	slices.Sort(late)

@@ -68,7 +68,7 @@ func (c *Comm) finish() error {
 func (c *Comm) whileNeeded(peer int) (context.Context, context.CancelFunc) {
 	const afterFailure = 5 * time.Second // the peer may yet finish its last call
 	sound := time.Now()
-	return c.group.WaitContext(context.Background(), "Close", peer, func() bool {
+	return c.group.WaitContext(context.Background(), control.Stall{Call: "Close", Peers: []int{peer}}, func() bool {
 		if c.group.Err() == nil {
 			sound = time.Now()
 		}

@@ -77,7 +77,8 @@ func shareRegion(ctx context.Context, group *control.Group, p *plan.Planner, att
 	failures, err := allGatherErrors(ctx, group, failure)
 	if err == nil && len(failures) == 0 {
 		if localRank > 0 {
-			fetching, stop := group.WaitContext(ctx, "the sharing of memory", ranks[0], func() bool { return group.Fault() != nil })
+			wait := control.Stall{Call: "the sharing of memory", Peers: ranks[:1], Behind: localRank - 1}
+			fetching, stop := group.WaitContext(ctx, wait, func() bool { return group.Fault() != nil })
 			segment, failure = shmem.Fetch(fetching, key, geometry.Size())
 			stop()
 		}

@@ -6,8 +6,8 @@ import signal
 import threading
 import time
 from datetime import timedelta
-from types import SimpleNamespace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch

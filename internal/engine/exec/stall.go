@@ -13,7 +13,7 @@ type stall struct {
 	*driver
 	peer          int
 	since, latest time.Time
-	crowded       bool
+	behind        int // see control.Stall
 }
 
 const (
@@ -21,10 +21,6 @@ const (
 
 	// stallGrace is how long past the timeout the control plane has to name a rank.
 	stallGrace = 2 * time.Second
-
-	// maxAskers is how many of a region's ranks ask one that they all wait for, since each
-	// takes a connection of its. They are the ones that follow it.
-	maxAskers = 16
 )
 
 func (d *driver) stall(since time.Time, peer int) stall {
@@ -37,7 +33,7 @@ func (s *stall) report() {
 		return
 	}
 	s.latest = time.Now()
-	s.reportStall(control.Stall{Seq: s.journal.Started(), Call: s.call.String(), Waited: s.latest.Sub(s.since), Timeout: s.ownTimeout, Crowded: s.crowded}, s.peer)
+	s.reportStall(control.Stall{Seq: s.journal.Started(), Call: s.call.String(), Waited: s.latest.Sub(s.since), Timeout: s.ownTimeout, Behind: s.behind}, s.peer)
 }
 
 func (s *stall) end() { s.journal.awaited.Store(0) }

@@ -133,7 +133,7 @@ func (d *driver) park(g *goal, backoff *wait.Backoff) (err error) {
 	d.journal.parks.Add(1)
 	defer d.journal.parks.Add(1)
 	if r := g.region; r != nil {
-		stall.crowded = r.Distance(g.localRank) > maxAskers
+		stall.behind = r.Distance(g.localRank) - 1
 		defer r.CancelWake()
 	}
 	for {
