@@ -44,7 +44,6 @@ var tuningCases = []struct {
 	{tuning.Vmsplice, "socket", 2, "allreduce", 4 * mib, ""},
 	{tuning.StreamEachWay, "socket", 2, "allreduce", mib, ""},
 	{tuning.Reno, "socket", 2, "allreduce", 4 * mib, ""},
-	{tuning.OpenWindow, "socket", 2, "allreduce", 4 * mib, ""},
 	{tuning.ShmPrefetch, "shm", 2, "pingpong", kib, ""},
 	{tuning.ShmStreamStores, "shm", 2, "pingpong", 64 * mib, ""},
 	{tuning.ShmRouteTiming, "shm", 2, "pingpong", mib, ""},

@@ -27,9 +27,6 @@ func tune(fd int, local, hasSpare bool) {
 	if useReno && (local || bbrOnShortPath(fd)) {
 		disablePacing(fd)
 	}
-	if local && useOpenWindow {
-		openWindow(fd)
-	}
 }
 
 // reset ends a stream at once, and keeps its descriptor.

@@ -34,8 +34,6 @@ func disablePacing(int) {}
 
 func bbrOnShortPath(int) bool { return false }
 
-func openWindow(int) {}
-
 func acknowledgeNow(int) {}
 
 func unsent(int) bool { return true }

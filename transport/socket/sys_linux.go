@@ -77,14 +77,6 @@ func bbrOnShortPath(fd int) bool {
 	return nameErr == nil && infoErr == nil && strings.HasPrefix(name, "bbr") && info.Min_rtt < shortPath
 }
 
-// openWindow widens the receive window at once, so that a long piece need not wait
-// for a reader that is off its core. SO_RCVBUF would be held to a small limit, and
-// would stop the kernel's own tuning; raising the low-water mark does neither.
-func openWindow(fd int) {
-	setOption(fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, 4<<20)
-	setOption(fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, 1)
-}
-
 // acknowledgeNow sends the acknowledgement that the kernel is delaying, if any.
 func acknowledgeNow(fd int) { setOption(fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) }
 

@@ -11,7 +11,6 @@ var (
 	useVmsplice      = tuning.Vmsplice.On()
 	useStreamEachWay = tuning.StreamEachWay.On()
 	useReno          = tuning.Reno.On()
-	useOpenWindow    = tuning.OpenWindow.On()
 
 	// Without it, loopback is encrypted or checksummed as a network is.
 	usePlainInHost = tuning.PlainInHost.On()

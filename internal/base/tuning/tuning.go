@@ -39,7 +39,6 @@ const (
 	Vmsplice      Switch = "Vmsplice"
 	StreamEachWay Switch = "StreamEachWay"
 	Reno          Switch = "Reno"
-	OpenWindow    Switch = "OpenWindow"
 	PlainInHost   Switch = "PlainInHost"
 
 	// The shm transport.
