@@ -74,7 +74,8 @@ func TestAWorkerThatLostItsCoreIsWokenOnlyForMessages(t *testing.T) {
 	}{{yieldFor, w.offer, true}, {time.Hour, w.offer, false}, {time.Hour, w.Wake, true}} {
 		w.asleep.Store(true)
 		w.yielded(tc.yield)
-		if tc.call(); w.Asleep() == tc.wakes {
+		tc.call()
+		if w.Asleep() == tc.wakes {
 			t.Errorf("after a yield of %v, woken is %v", tc.yield, !tc.wakes)
 		}
 	}
