@@ -40,7 +40,7 @@ func (c *Comm) Transport(peer int) string {
 	return c.engine.Transport(peer)
 }
 
-// Timeout returns that of the calls which have none of their own.
+// Timeout returns how long a call with no timeout of its own waits for a late rank.
 func (c *Comm) Timeout() time.Duration {
 	if c.isNil() {
 		return 0

@@ -85,6 +85,30 @@ func TestALateRankIsNotAskedByEveryRankOfItsHost(t *testing.T) {
 	}
 }
 
+// A rank that waits alone asks, however many share its region.
+func TestALoneWaiterAmongManyFindsAMismatch(t *testing.T) {
+	const ranks, odd, oddRoot = 24, 3, 5
+	found := make(chan struct{})
+	job(t, ranks, func(ctx context.Context, c *weft.Comm) error {
+		all := make([]int, ranks)
+		switch c.Rank() {
+		case 0:
+			err := weft.Gather(ctx, c, all, []int{1}, 0)
+			close(found)
+			if !errors.As(err, new(*weft.MismatchError)) {
+				return fmt.Errorf("the root got %q", fmt.Sprint(err))
+			}
+		case odd, oddRoot: // these two agree, and then make no call
+			_ = weft.Broadcast(ctx, c, all, oddRoot) // only the root must know
+		default:
+			_ = weft.Gather(ctx, c, nil, []int{1}, 0) // likewise
+		}
+		<-found
+		c.Abort(nil)
+		return nil
+	}, func(cfg *weft.Config) { cfg.Algo, cfg.Timeout = "shared", time.Hour })
+}
+
 func TestMain(m *testing.M) {
 	testrank.Main(m, testrank.Roles{
 		"collectives": testjob.Role(trials(0, 1, 1037, 300_007)),

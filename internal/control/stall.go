@@ -24,7 +24,7 @@ type Stall struct {
 
 	Timeout time.Duration // the call's own, or 0
 
-	// Behind is how many ranks may be waiting for the same peer ahead of this one, as those of a region do.
+	// Behind is how many ranks are waiting for the same peer ahead of this one, as those of a region do.
 	Behind int
 }
 
@@ -191,7 +191,9 @@ func (d *stalls) queryPeers(s Stall) {
 			d.query(peer, cmp.Or(s.Seq, latest), briefHistory)
 		}
 	}
-	asks := s.Behind < maxAskers || d.someLeft || d.exit.death != nil // only asking shows who else has gone
+	// Only asking shows who else has gone, and whether a peer that is about to be blamed made another call.
+	timeout, _ := Limit(s.Timeout, d.timeout)
+	asks := s.Behind < maxAskers || d.someLeft || d.exit.death != nil || s.Waited >= timeout
 	for _, peer := range s.Peers[:min(len(s.Peers), maxAsked)] {
 		if s.Seq == 0 {
 			d.awaited[peer] = time.Now()

@@ -42,7 +42,7 @@ func (c *Comm) Rank() int { return c.env.Rank }
 // Size returns the number of ranks.
 func (c *Comm) Size() int { return c.env.Size }
 
-// Timeout returns that of the calls which have none of their own.
+// Timeout returns how long a call with no timeout of its own waits for a late rank.
 func (c *Comm) Timeout() time.Duration { return c.env.Timeout }
 
 // Do runs a call and returns when it has ended. On an idle queue it calls Run by

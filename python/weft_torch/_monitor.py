@@ -21,7 +21,9 @@ def allow_barrier(backend_of: Callable[[dist.ProcessGroup], Any]) -> None:
         chosen = group or c10d._get_default_group()
         if c10d._rank_not_in_group(group) or not backend_of(chosen):
             return for_gloo(group, timeout, wait_all_ranks)
-        if isinstance(timeout, float):
+        if timeout is None:
+            timeout = c10d.default_pg_timeout
+        elif isinstance(timeout, float):
             timeout = timedelta(seconds=timeout)
         return chosen.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
 

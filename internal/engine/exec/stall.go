@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/weftccl/weft/internal/control"
+	"github.com/weftccl/weft/internal/host/hostshm"
 )
 
 // stall tells the control plane about a wait that is making no progress, so that
@@ -13,7 +14,7 @@ type stall struct {
 	*driver
 	peer          int
 	since, latest time.Time
-	behind        int // see control.Stall
+	region        *hostshm.Region // nil unless it sleeps there
 }
 
 const (
@@ -33,7 +34,11 @@ func (s *stall) report() {
 		return
 	}
 	s.latest = time.Now()
-	s.reportStall(control.Stall{Seq: s.journal.Started(), Call: s.call.String(), Waited: s.latest.Sub(s.since), Timeout: s.ownTimeout, Behind: s.behind}, s.peer)
+	report := control.Stall{Seq: s.journal.Started(), Call: s.call.String(), Waited: s.latest.Sub(s.since), Timeout: s.ownTimeout}
+	if s.region != nil {
+		report.Behind = s.region.Ahead()
+	}
+	s.reportStall(report, s.peer)
 }
 
 func (s *stall) end() { s.journal.awaited.Store(0) }

@@ -132,9 +132,9 @@ func (d *driver) park(g *goal, backoff *wait.Backoff) (err error) {
 	defer stall.end()
 	d.journal.parks.Add(1)
 	defer d.journal.parks.Add(1)
-	if r := g.region; r != nil {
-		stall.behind = r.Distance(g.localRank) - 1
-		defer r.CancelWake()
+	if g.region != nil {
+		stall.region = g.region
+		defer g.region.CancelWake()
 	}
 	for {
 		limit := d.arm(g, backoff.Nap())

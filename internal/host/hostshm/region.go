@@ -244,8 +244,3 @@ func (r *Region) Close() error {
 	r.Arena.close()
 	return errors.Join(r.waker.Close(), r.segment.Close())
 }
-
-// Distance returns how far this rank comes after a local rank, counting round.
-func (r *Region) Distance(localRank int) int {
-	return (r.LocalRank - localRank + r.geometry.Ranks) % r.geometry.Ranks
-}

@@ -22,6 +22,17 @@ func (r *Region) CancelWake() {
 	r.sleepsOn[r.LocalRank].Store(0)
 }
 
+// Ahead counts the ranks before this one that sleep on the same local rank.
+func (r *Region) Ahead() (sleepers int) {
+	awaited := r.sleepsOn[r.LocalRank].Load()
+	for localRank := range r.LocalRank {
+		if awaited != 0 && r.sleepsOn[localRank].Load() == awaited {
+			sleepers++
+		}
+	}
+	return sleepers
+}
+
 func (r *Region) wakeSleepers() {
 	me := int32(r.LocalRank + 1)
 	for localRank := range r.sleepsOn {
