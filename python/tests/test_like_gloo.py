@@ -169,3 +169,12 @@ def test_all_reduce_of_an_expanded_tensor(ranks):
         assert base.tolist() == [1, 1 + rank, 5, 3 + rank]
 
     ranks(2, body)
+
+
+@pytest.mark.parametrize("other", [torch.ones(3, 1).expand(3, 3), torch.ones(3)])
+def test_ranks_must_expand_the_same_dimensions(ranks, other):
+    def body(rank):
+        with pytest.raises(MismatchError, match="expanded in dimension 0"):
+            dist.all_reduce(other if rank else torch.ones(1, 3).expand(3, 3))
+
+    ranks(2, body)

@@ -57,6 +57,10 @@ inline std::string load_library(const std::string& path) {
   return "";
 }
 
+// Opaque types below this number stand for dtypes, and the rest for the dimensions of an expanded tensor.
+inline constexpr int kExpanded = 64;
+static_assert(int(at::ScalarType::Undefined) <= kExpanded);
+
 // Puts the library's words into PyTorch's.
 inline std::string reworded(std::string text) {
   auto replace = [&](const std::string& from, const std::string& to) {
@@ -68,6 +72,9 @@ inline std::string reworded(std::string text) {
   replace("context canceled", "its time was up");
   for (int n = 0; n < int(at::ScalarType::Undefined); n++) {
     replace(c10::str("opaque(", n, ")"), c10::str(at::ScalarType(n), " bytes"));
+  }
+  for (int d = 0; d < kExpanded; d++) {
+    replace(c10::str("AllGather(0 x opaque(", kExpanded + d, "))"), c10::str("AllReduce(expanded in dimension ", d, ")"));
   }
   return text;
 }

@@ -108,11 +108,14 @@ class Transfers : public Call {
     return call;
   }
 
-  // Returns a view without the repeats that expand() makes, which cannot be written to.
-  static Tensor unexpanded(Tensor tensor) {
+  // Returns a view without the repeats that expand() makes, which cannot be written to. An empty
+  // call for each such dimension, which runs first, makes sure that all ranks leave out the same ones.
+  Tensor unexpanded(Tensor tensor) {
     if (tensor.layout() != at::kStrided || tensor.is_contiguous()) return tensor;
     for (int64_t d = 0; d < tensor.dim(); d++) {
-      if (tensor.stride(d) == 0) tensor = tensor.slice(d, 0, 1);
+      if (tensor.stride(d) != 0 || tensor.size(d) < 2) continue;
+      tensor = tensor.slice(d, 0, 1);
+      add(WEFT_ALL_GATHER).type = weft_type(WEFT_OPAQUE + kExpanded + d);
     }
     return tensor;
   }
