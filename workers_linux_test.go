@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime/pprof"
+	"slices"
 	"strings"
 	"testing"
 
@@ -87,7 +88,7 @@ func TestWorkersInARegion(t *testing.T) {
 					err = errors.Join(trials(count, count)(ctx, c),
 						weft.AllReduce(ctx, c, plain, plain, weft.Avg), weft.AllReduce(ctx, c, mapped, mapped, weft.Sum), c.Barrier(ctx))
 					if c.Rank() == 0 {
-						results = append(plain, mapped...)
+						results = slices.Concat(plain, mapped)
 						if got, want := running(), ranks*(threads-1); got != want {
 							t.Errorf("with Workers %d, %d workers have started, want %d", threads, got, want)
 						}

@@ -18,7 +18,7 @@ def allow_barrier(backend_of: Callable[[dist.ProcessGroup], Any]) -> None:
 
     @functools.wraps(for_gloo)
     def barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> Any:
-        chosen = group or c10d._get_default_group()
+        chosen: Any = group or c10d._get_default_group()
         if c10d._rank_not_in_group(group) or not backend_of(chosen):
             return for_gloo(group, timeout, wait_all_ranks)
         if timeout is None:
