@@ -138,12 +138,12 @@ func (d *stalls) stalled(s Stall) {
 		d.stalledSeq = s.Seq
 		clear(d.late)
 	}
-	d.queryPeers(s)
+	timeout, name := Limit(s.Timeout, d.timeout)
+	d.queryPeers(s, timeout)
 	d.checkDepartures(s)
 	if d.Err() != nil {
 		return
 	}
-	timeout, name := Limit(s.Timeout, d.timeout)
 	d.warn(s, timeout)
 	if s.Waited < timeout {
 		return
@@ -184,7 +184,7 @@ func (d *stalls) checkDepartures(s Stall) {
 }
 
 // queryPeers is sparing, since a stall may be nothing but a busy machine.
-func (d *stalls) queryPeers(s Stall) {
+func (d *stalls) queryPeers(s Stall, timeout time.Duration) {
 	query := func(peer int, period time.Duration) {
 		if d.gone[peer].orderly || time.Since(d.asked[peer]) >= period {
 			d.asked[peer] = time.Now()
@@ -192,7 +192,6 @@ func (d *stalls) queryPeers(s Stall) {
 		}
 	}
 	// Only asking shows who else has gone, and whether a peer that is about to be blamed made another call.
-	timeout, _ := Limit(s.Timeout, d.timeout)
 	asks := s.Behind < maxAskers || d.someLeft || d.exit.death != nil || s.Waited >= timeout
 	for _, peer := range s.Peers[:min(len(s.Peers), maxAsked)] {
 		if s.Seq == 0 {

@@ -18,7 +18,7 @@ func geometry(groups [][]int, portShares int, l load) hostshm.Geometry {
 		Ranks: ranks, Slots: 64, SlotBytes: slotFor(4096),
 		Stagings: 10, LockstepStagings: 2, StagingBytes: min(ranks*256<<10, 1536<<10),
 	}
-	if len(groups) == 1 && ranks > 1 && l.spare(l.cores) > 0 {
+	if len(groups) == 1 && ranks > 1 {
 		g.StagingBytes = min(g.StagingBytes*(1+l.spare(l.cores)), sched.TilesInRegion)
 	}
 	if len(groups) > 1 && ranks > 1 {

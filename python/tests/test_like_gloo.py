@@ -95,22 +95,6 @@ def test_a_death_ends_a_send_that_nobody_waits_for(ranks):
     ranks(2, body, killed=[1])
 
 
-def test_a_callback_may_wait_for_a_later_future(ranks):
-    def body(rank):
-        store, tensors = dist.group.WORLD.get_group_store(), [torch.ones(1) for _ in range(3)]
-        if rank == 1:
-            store.wait(["chained"])
-            return [dist.all_reduce(tensor) for tensor in tensors]
-        futures, seen = [dist.all_reduce(t, async_op=True).get_future() for t in tensors], []
-        ends = [futures[0].then(lambda _: seen.append(futures[2].wait()[0].item()))]
-        ends += [futures[i].then(lambda _, i=i: seen.append(f"callback {i}")) for i in (1, 2)]
-        store.set("chained", "")
-        torch.futures.wait_all(ends)
-        assert seen == [2, "callback 1", "callback 2"]
-
-    ranks(2, body)
-
-
 def chained(rank, count, chain):
     """Rank 0 gives the futures of so many calls their callbacks before any of them ends."""
     store, tensors = dist.group.WORLD.get_group_store(), [torch.ones(1) for _ in range(count)]
@@ -123,6 +107,21 @@ def chained(rank, count, chain):
     store.set("chained", "")
     torch.futures.wait_all(ends)
     return store.set("done", "")
+
+
+def test_a_callback_may_wait_for_a_later_future(ranks):
+    def body(rank):
+        def chain(futures):
+            ends = [futures[0].then(lambda _: seen.append(futures[2].wait()[0].item()))]
+            ends += [futures[i].then(lambda _, i=i: seen.append(f"callback {i}")) for i in (1, 2)]
+            return ends
+
+        seen = []
+        chained(rank, 3, chain)
+        if rank == 0:
+            assert seen == [2, "callback 1", "callback 2"]
+
+    ranks(2, body)
 
 
 def test_a_callback_that_waits_for_a_later_callback_times_out(ranks):

@@ -33,7 +33,7 @@ func (w *Workers) Share(work transport.Work, bytes int) {
 	w.Pool.Share(work, bytes, chunks, chunks-1)
 }
 
-// sharer returns the workers for a program: those that carry its messages, if any do.
+// sharer returns the workers for a program: the rank's own in one region, or else those that carry its messages.
 func (x *Executor) sharer(p *program) transport.Sharer {
 	if x.planner.OneRegion() && x.Workers.HasWorkers() {
 		return &x.Workers

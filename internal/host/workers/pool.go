@@ -36,7 +36,7 @@ type Lane interface {
 type Pool struct {
 	mu      sync.Mutex
 	workers [transport.MaxWorkers]atomic.Pointer[Worker]
-	closed  bool
+	closed  atomic.Bool // set under mu
 	running sync.WaitGroup
 
 	computation computation
@@ -44,13 +44,12 @@ type Pool struct {
 
 // Worker is one goroutine of a pool.
 type Worker struct {
-	pool     *Pool
-	index    int
-	lanes    atomic.Pointer[[]Lane] // replaced under Pool.mu, never changed
-	asleep   atomic.Bool
-	stopping atomic.Bool
-	parker   *wait.Parker
-	watch    []transport.Watch
+	pool   *Pool
+	index  int
+	lanes  atomic.Pointer[[]Lane] // replaced under Pool.mu, never changed
+	asleep atomic.Bool
+	parker *wait.Parker
+	watch  []transport.Watch
 
 	started      time.Time
 	leftOutUntil atomic.Int64 // nanoseconds after that
@@ -58,12 +57,12 @@ type Worker struct {
 
 // Worker returns one by its index. It fails if the process has no descriptor left.
 func (p *Pool) Worker(index int) (*Worker, error) {
-	if w := p.workers[index].Load(); w != nil && !w.stopping.Load() {
+	if w := p.workers[index].Load(); w != nil && !p.closed.Load() {
 		return w, nil
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.closed {
+	if p.closed.Load() {
 		return nil, errors.New("the workers have stopped")
 	}
 	if p.workers[index].Load() == nil {
@@ -82,10 +81,9 @@ func (p *Pool) Worker(index int) (*Worker, error) {
 // Close ends the workers.
 func (p *Pool) Close() {
 	p.mu.Lock()
-	p.closed = true
+	p.closed.Store(true)
 	for i := range p.workers {
 		if w := p.workers[i].Load(); w != nil {
-			w.stopping.Store(true)
 			w.Wake()
 		}
 	}
@@ -125,9 +123,10 @@ func (w *Worker) offer() {
 	}
 }
 
+// run has no wait.Backoff, which reads the clock too seldom to time each yield.
 func (w *Worker) run() {
 	defer w.parker.Close()
-	for worked := w.started; !w.stopping.Load(); {
+	for worked := w.started; !w.pool.closed.Load(); {
 		moved := w.step()
 		switch now := time.Now(); {
 		case moved:
@@ -171,7 +170,7 @@ func (w *Worker) park(nap time.Duration) (needed bool) {
 		}
 	}
 	moved := w.step()
-	if !moved && !w.stopping.Load() {
+	if !moved && !w.pool.closed.Load() {
 		w.parker.Sleep(w.watch, limit)
 	}
 	return !w.asleep.Swap(false) || moved

@@ -45,7 +45,7 @@ class Comm {
 
   const weft_comm handle;
   const int rank, size;
-  const std::shared_ptr<Notifier> notifier = std::make_shared<Notifier>();
+  const std::shared_ptr<Notifier> notifier = std::make_shared<Notifier>(handle);
 
   void check_open() const {
     refuse_if_forked();

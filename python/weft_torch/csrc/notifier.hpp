@@ -11,6 +11,8 @@ namespace weft_torch {
 
 class Notifier : public std::enable_shared_from_this<Notifier> {
  public:
+  explicit Notifier(weft_comm comm) : comm_(comm) {}
+
   // Seconds for which a callback may hold the later ones back. It may be waiting for one of them.
   std::atomic<double> timeout = kForever;
 
@@ -43,7 +45,7 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
       if (uint64_t taken = current_->taken_; std::exchange(seen, taken) != taken) waited = 0;  // another callback's turn
       if (waited < current_->timeout) continue;
       // Out of their order, callbacks must make no calls.
-      lib.abort(comm_, "a future's callback did not return within the timeout; it must not wait for a later future's callback");
+      lib.abort(current_->comm_, "a future's callback did not return within the timeout; it must not wait for a later future's callback");
       return;
     }
   }
@@ -101,7 +103,6 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
     entry.helper->thread = std::thread([this, request = entry.request, turn = entry.helper->turn.get_future()]() mutable {
       current_ = this;
       turn_ = std::move(turn);
-      comm_ = request->comm;
       complete(*request);
     });
   }
@@ -127,8 +128,8 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
 
   static inline thread_local Notifier* current_ = nullptr;
   static inline thread_local std::future<void> turn_;
-  static inline thread_local weft_comm comm_;  // of that turn
 
+  const weft_comm comm_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Entry> queue_;
